@@ -1,0 +1,1 @@
+"""The `fsprof` command: one file for each subcommand."""

@@ -1,0 +1,35 @@
+"""What to say when a command finds no worker."""
+
+from forksafe_prof._cli.terminal import printable, shorten
+from forksafe_prof._fields import Fields
+from forksafe_prof._outside.survey import Sighting
+
+_MOST_LINES = 8
+_HOW_TO_ARM = (
+    "To arm a job, add `import forksafe_prof.auto` to it or start it with FSPROF=1; "
+    "or capture all of it with `fsprof run -- COMMAND`."
+)
+
+
+def no_workers(home: str, sightings: list[Sighting]) -> str:
+    lines = [f"no armed process found in FSPROF_DIR {home}."]
+    if elsewhere := [s for s in sightings if s.home and not s.is_ours]:
+        lines.append("These are armed with another FSPROF_DIR; set the same one here:")
+        lines += _listed([f"{s.pid}  FSPROF_DIR={s.home}  {s.command}" for s in elsewhere])
+    if unarmed := [s for s in sightings if not s.home]:
+        lines.append("These Python processes are not armed:")
+        lines += _listed([f"{s.pid}  {s.command}" for s in reversed(unarmed)])
+    return "\n".join([*lines, _HOW_TO_ARM])
+
+
+def all_excluded(filters: str, workers: list[Fields], unarmed: list[Sighting]) -> str:
+    lines = [f"no armed process matches {filters}."]
+    lines += [f"{s.pid} is a Python process, but is not armed here. {_HOW_TO_ARM}" for s in unarmed]
+    lines.append("The armed processes are these (`fsprof ps` shows all):")
+    lines += _listed([f"{w['pid']}  job {w.get('job', '?')}  role {w.get('role', '?')}" for w in workers])
+    return "\n".join(lines)
+
+
+def _listed(items: list[str]) -> list[str]:
+    lines = [f"  {shorten(printable(item), 160)}" for item in items[:_MOST_LINES]]
+    return lines + ([f"  ... and {len(items) - _MOST_LINES} more"] if len(items) > _MOST_LINES else [])

@@ -1,0 +1,136 @@
+"""fsprof trace"""
+
+import contextlib
+import importlib
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Iterator
+
+import click
+
+from forksafe_prof import _home, _procfs
+from forksafe_prof._cli import advice, options, summary, terminal
+from forksafe_prof._daemon.remote import Daemon, ensure_running
+from forksafe_prof._export.results import Result
+from forksafe_prof._native import core
+from forksafe_prof._output import check_output, default_output
+from forksafe_prof._outside.survey import Sighting, wait_for_workers
+from forksafe_prof._outside.window import Window
+from forksafe_prof._spool import owner
+from forksafe_prof._spool.capture import Capture
+from forksafe_prof._spool.selection import Selection
+from forksafe_prof._units import format_duration, format_size
+
+
+@click.command("trace")
+@click.option(
+    "-d",
+    "--duration",
+    metavar="DURATION",
+    default="2s",
+    callback=options.duration_ns,
+    help="How long to record: 500ms, 2s, 1.5, 1m.  [default: 2s]",
+)
+@click.option(
+    "--pid", "pids", metavar="PID", type=click.IntRange(1), multiple=True, help="It and its descendants."
+)
+@click.option("--job", metavar="JOB", default="", help="Only this job.")
+@click.option("--role", metavar="GLOB", default="", help="Only roles that match.")
+@options.output_options
+@options.capture_options
+@options.json_option
+def command(
+    duration: int,
+    pids: tuple[int, ...],
+    job: str,
+    role: str,
+    output: str | None,
+    per_process: bool,
+    as_json: bool,
+    **given: str | None,
+) -> None:
+    """Capture running workers: by default, all of them.
+
+    Ctrl-C ends the capture early and keeps what was recorded. Exits 0 if every match was traced, 3 if only
+    some were, 1 if none was, and 2 on bad usage.
+    """
+    path = check_output(default_output() if output is None else output)
+    settings = options.with_defaults(given)
+    home = _home.locate()
+    selection = _select(pids, job, role)
+    ensure_running(home)
+    with Daemon(home) as daemon:
+        sightings = wait_for_workers(daemon, home)
+        with _interruptions() as is_interrupted:
+            capture = owner.begin(home, selection, settings, path, duration)
+            try:
+                window = Window(home, daemon, capture, sightings)
+                if not window.has_matches():
+                    owner.end(capture)
+                    owner.remove(capture.path)
+                    _explain_no_match(home, selection, window, sightings, as_json)
+                    sys.exit(1)
+                _wait(window, capture, duration, is_interrupted)
+                observed = window.close()
+            finally:
+                owner.end(capture)
+    result = summary.export(capture, observed, path, per_process)
+    if is_interrupted():
+        result.notes.append("the capture was ended early by a signal")
+    summary.show(result, as_json, sys.stdout)
+    sys.exit(summary.exit_code(result))
+
+
+def _select(pids: tuple[int, ...], job: str, role: str) -> Selection:
+    # A root that has ended can still have descendants, which remember it.
+    roots = tuple((pid, found.start_ns if (found := _procfs.stat(pid)) else 0) for pid in pids)
+    return Selection(roots, job, role, namespace=_procfs.pid_namespace())
+
+
+@contextlib.contextmanager
+def _interruptions() -> Iterator[Callable[[], bool]]:
+    received: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not under nohup
+        numbers.append(signal.SIGHUP)
+    before = {n: signal.signal(n, lambda number, frame: received.append(number)) for n in numbers}
+    try:
+        yield lambda: bool(received)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _wait(window: Window, capture: Capture, duration_ns: int, is_interrupted: Callable[[], bool]) -> None:
+    for module in ("rich.console", "rich.table"):  # now, rather than between the window and the result
+        importlib.import_module(module)
+    with terminal.progress_bar() as show:
+
+        def on_tick() -> None:
+            elapsed_ns = core.now_ns() - capture.start_ns
+            times = f"{format_duration(elapsed_ns)} of {format_duration(duration_ns)}"
+            amounts = f"{window.monitor.worker_count} processes, {format_size(capture.used_bytes())}"
+            show(f"{times}, {amounts} (Ctrl-C to end)", elapsed_ns / duration_ns)
+
+        window.wait(is_interrupted, on_tick)
+
+
+def _explain_no_match(
+    home: str, selection: Selection, window: Window, sightings: list[Sighting], as_json: bool
+) -> None:
+    pids = [pid for pid, _ in selection.roots]
+    words = [word for pid in pids for word in ("--pid", str(pid))]
+    words += [
+        *(("--job", selection.job) if selection.job else ()),
+        *(("--role", selection.role) if selection.role else ()),
+    ]
+    if window.everyone and words:
+        filters = terminal.printable(shlex.join(words))
+        message = advice.all_excluded(filters, window.everyone, [s for s in sightings if s.pid in pids])
+    else:
+        message = advice.no_workers(home, sorted(sightings, key=lambda s: s.pid in pids))
+    message += "".join(f"\nThere is no process {pid}." for pid in pids if not _procfs.stat(pid))
+    terminal.say(message)
+    if as_json:
+        summary.show(Result([], [], 0, [message]), as_json, sys.stdout)

@@ -1,0 +1,23 @@
+"""Garbage-collection pauses."""
+
+from __future__ import annotations
+
+import gc
+
+from forksafe_prof._collectors.contract import OK, Collector
+
+
+class GcPauses(Collector):
+    name = "gc"
+
+    def start(self) -> str:
+        gc.callbacks.append(self._context.recorder.on_gc)
+        return OK
+
+    def stop(self) -> None:
+        try:
+            gc.callbacks.remove(self._context.recorder.on_gc)
+        except ValueError:
+            pass  # the host cleared the list
+
+    abandon = stop

@@ -1,0 +1,41 @@
+"""A round: one request pushed to every worker, and the answers or the reasons for silence."""
+
+from dataclasses import dataclass, field
+
+from forksafe_prof._daemon.registry import Member
+from forksafe_prof._fields import Fields
+from forksafe_prof._spool.census import why_silent
+from forksafe_prof._spool.selection import Selection, unpack_lineage
+
+
+@dataclass
+class Round:
+    requester: bytes
+    request: str  # echoed in the reply
+    deadline_ns: int
+    selection: Selection | None  # of the capture that it is about, if any
+    waiting: dict[bytes, Member] = field(default_factory=dict)
+    results: list[Fields] = field(default_factory=list)
+
+    def answered(self, member: Member) -> None:
+        if self.waiting.pop(member.route, None):
+            self.results.append(member.fields | {"pid": str(member.pid)})
+
+    def give_up(self, member: Member, outcome: str, reason: str = "") -> None:
+        """Answers for a worker that cannot, from what it last said."""
+        self.waiting.pop(member.route, None)
+        state = "exited" if outcome == "exited" else "unresponsive"
+        reason = reason or why_silent(member.pid)
+        verdict = outcome if self._selects(member.fields) else ""
+        self.results.append(
+            member.fields | {"pid": str(member.pid), "state": state, "outcome": verdict, "reason": reason}
+        )
+
+    def _selects(self, fields: Fields) -> bool:
+        if self.selection is None:
+            return False
+        lineage = unpack_lineage(fields.get("lineage", ""))
+        in_family = self.selection.includes_family(
+            lineage, int(fields.get("namespace", 0)), fields.get("run", "")
+        )
+        return in_family and self.selection.includes_name(fields.get("job", ""), fields.get("role", ""))

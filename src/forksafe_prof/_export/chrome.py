@@ -1,0 +1,103 @@
+"""Writes Chrome trace JSON in Kineto's layout, one event at a time.
+
+Events are formatted directly, which is quicker than building a dict for any JSON library to take apart.
+"""
+
+import json
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import count
+
+from forksafe_prof._export.sink import Args, Track
+
+_BATCH = 2000
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+
+
+def _quote(text: str) -> str:
+    # Perfetto's JSON reader takes a final backslash to escape the closing quote, and rejects the whole file.
+    if not text.endswith("\\"):
+        return _encode(text)
+    return _encode(text[:-1])[:-1] + '\\u005c"'
+
+
+_quote_cached = lru_cache(maxsize=4096)(_quote)
+
+
+def _text(text: str) -> str:
+    return _quote_cached(text) if len(text) < 256 else _quote(text)
+
+
+def _value(value: object) -> str:
+    if isinstance(value, str):
+        return _text(value)
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_text(key)}: {_value(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",\n".join(map(_value, value)) + "]"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'"{value}"'
+    return _encode(value)
+
+
+class ChromeWriter:
+    def __init__(self, write: Callable[[bytes], object], header: Args, zero_ns: int) -> None:
+        self._write = write
+        self._zero_ns = zero_ns
+        self._events: list[str] = []
+        self._separator = "\n"
+        self._arrow_ids = count(1)
+        self._put(_value(dict(header))[:-1] + ', "traceEvents": [')
+
+    def close(self, footer: Args) -> None:
+        self._flush()
+        self._put("\n], " + _value(dict(footer))[1:] + "\n")
+
+    def slice(
+        self, track: Track, category: str, name: str, start_ns: int, end_ns: int, args: Args | None = None
+    ) -> None:
+        self._add(
+            f'{{"ph":"X","cat":"{category}","name":{_text(name)},{self._place(track, start_ns)},'
+            f'"dur":{(end_ns - start_ns) / 1000:.3f},"args":{_value(args) if args else "{}"}}}'
+        )
+
+    def instant(self, track: Track, name: str, time_ns: int) -> None:
+        place = self._place(track, time_ns)
+        self._add(f'{{"ph":"i","s":"t","cat":"cpu_instant_event","name":{_text(name)},{place}}}')
+
+    def counter(self, pid: int, name: str, time_ns: int, value: float) -> None:
+        place = self._place(Track(pid, pid), time_ns)
+        self._add(f'{{"ph":"C","cat":"counter","name":{_text(name)},{place},"args":{{"value":{value!r}}}}}')
+
+    def arrow(self, name: str, source: Track, source_ns: int, target: Track, target_ns: int) -> None:
+        common = f'"id":{next(self._arrow_ids)},"cat":"{name}","name":"{name}"'
+        self._add(f'{{"ph":"s",{common},{self._place(source, source_ns)}}}')
+        self._add(f'{{"ph":"f","bp":"e",{common},{self._place(target, target_ns)}}}')
+
+    def name_process(self, pid: int, name: str) -> None:
+        self._metadata("process_name", Track(pid, 0), name)
+
+    def name_track(self, track: Track, name: str) -> None:
+        self._metadata("thread_name", track, name)
+
+    def _metadata(self, kind: str, track: Track, name: str) -> None:
+        place = self._place(track, self._zero_ns)
+        self._add(f'{{"ph":"M","name":"{kind}",{place},"args":{{"name":{_text(name)}}}}}')
+
+    def _place(self, track: Track, time_ns: int) -> str:
+        return f'"pid":{track[0]},"tid":{track[1]},"ts":{(time_ns - self._zero_ns) / 1000:.3f}'
+
+    def _add(self, event: str) -> None:
+        self._events.append(event)
+        if len(self._events) >= _BATCH or len(event) > 10_000:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._events:
+            self._put(self._separator + ",\n".join(self._events))
+            self._events, self._separator = [], ",\n"
+
+    def _put(self, text: str) -> None:
+        # A lone surrogate, as in a file name that is not UTF-8, would make strict parsers refuse the file.
+        self._write(text.encode("utf-8", "replace"))

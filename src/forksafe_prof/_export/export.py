@@ -1,0 +1,184 @@
+"""Exports a spool as one trace, or one for each process. It holds one segment in memory at a time."""
+
+import contextlib
+import shlex
+from collections.abc import Callable, Iterator
+from itertools import count
+
+from forksafe_prof._errors import FsprofError, describe
+from forksafe_prof._export import results
+from forksafe_prof._export.chrome import ChromeWriter
+from forksafe_prof._export.files import replacing
+from forksafe_prof._export.resources import write_resources
+from forksafe_prof._export.results import Process, Result
+from forksafe_prof._export.sink import Sink, Track
+from forksafe_prof._export.timeline import Timeline
+from forksafe_prof._export.tracks import FIRST_MADE_UP_ID, Tracks
+from forksafe_prof._output import split_ending
+from forksafe_prof._spool import layout, owner
+from forksafe_prof._spool.capture import Capture
+from forksafe_prof._spool.observed import Observed
+from forksafe_prof._spool.segments import segments_by_worker
+
+TRACE_VERSION = 1
+
+Progress = Callable[[int, int], None]  # segments done, and in all
+
+
+def finish(
+    capture: Capture,
+    observed: Observed,
+    path: str,
+    per_process: bool = False,
+    progress: Progress | None = None,
+) -> Result:
+    """Exports a capture that has ended, and removes its spool once the trace is safely written."""
+    observed.save(capture.path)
+    try:
+        exporter = _Exporter(capture, observed, progress)
+    except FileNotFoundError:
+        raise FsprofError(f"the spool {capture.path} was deleted during the capture") from None
+    try:
+        result = exporter.write_each(path) if per_process else exporter.write_all(path)
+    except OSError as error:
+        owner.abandon(capture)
+        raise FsprofError(
+            f"cannot write {path}: {describe(error)}. The recording is kept; "
+            f"get it with: fsprof recover {shlex.quote(capture.path)} -o FILE"
+        ) from None
+    owner.remove(capture.path)
+    return result
+
+
+class _Exporter:
+    def __init__(self, capture: Capture, observed: Observed, progress: Progress | None) -> None:
+        self._capture = capture
+        self._observed = observed
+        self._progress = progress
+        self._host = capture.fields.get("host", "")
+        found = segments_by_worker(capture.path)
+        # By birth, so that a parent is written before its children.
+        self._segments = dict(sorted(found.items(), key=lambda item: layout.split_worker_id(item[0])[1]))
+        self._segments_done = count(1)
+        self._segment_count = sum(map(len, found.values()))
+        self._made_up_ids = count(FIRST_MADE_UP_ID)
+        self._losses = {loss.worker: loss for loss in capture.losses()[0]}
+        self._recorded: dict[str, Process] = {}
+        self._latest_with_pid: dict[int, Process] = {}
+        self._forks: dict[tuple[str, str], Track] = {}
+        self._notes = results.capture_notes(capture)
+
+    def write_all(self, path: str) -> Result:
+        listed: list[Process] = []
+        with self._trace_file(path, listed) as sink:
+            for worker in self._segments:
+                self._write_worker(sink, worker, path)
+            listed += [*self._recorded.values(), *self._absentees()]
+        return self._result(listed, [path])
+
+    def write_each(self, path: str) -> Result:
+        stem, ending = split_ending(path)
+        absentees = self._absentees()  # in every file, since they have none of their own
+        files = []
+        for worker in self._segments:
+            self._forks.clear()  # an arrow cannot lead into another file
+            pid = self._pid_for(worker)
+            files.append(f"{stem}_{pid}{ending}")
+            listed: list[Process] = []
+            with self._trace_file(files[-1], listed) as sink:
+                listed += [self._write_worker(sink, worker, files[-1], pid), *absentees]
+        return self._result([*self._recorded.values(), *absentees], files)
+
+    def _result(self, processes: list[Process], files: list[str]) -> Result:
+        return Result(processes, files, self._duration_ns(), self._notes)
+
+    def _duration_ns(self) -> int:
+        if self._capture.stop_reason() == layout.STOP_ORPHANED:  # its end was noticed at some later time
+            return max((p.recorded_ns[1] for p in self._recorded.values() if p.recorded_ns), default=0)
+        return self._capture.control.end_ns() - self._capture.start_ns
+
+    @contextlib.contextmanager
+    def _trace_file(self, path: str, listed: list[Process]) -> Iterator[Sink]:
+        header = {
+            "schemaVersion": 1,
+            "deviceProperties": [],
+            "trace_id": self._capture.id,
+            "host_name": self._host,
+            "displayTimeUnit": "ms",
+            "baseTimeNanoseconds": self._capture.wall_ns,
+        }
+        with replacing(path) as write:
+            writer = ChromeWriter(write, header, self._capture.start_ns)
+            yield writer
+            outcome = "traced" if self._segments else "failed"
+            reasons = self._notes or ([] if self._segments else ["no process recorded anything"])
+            summary = {
+                "version": TRACE_VERSION,
+                "duration_us": self._duration_ns() / 1000,
+                "hosts": [{"host": self._host, "outcome": outcome, "reason": "; ".join(reasons)}],
+                "processes": [process.as_data() for process in listed],
+            }
+            writer.close({"fsprof": summary, "traceName": path})
+
+    def _pid_for(self, worker: str) -> int:
+        os_pid = layout.split_worker_id(worker)[0]
+        return next(self._made_up_ids) if os_pid in self._latest_with_pid else os_pid
+
+    def _write_worker(self, sink: Sink, worker: str, path: str, pid: int | None = None) -> Process:
+        capture, os_pid = self._capture, layout.split_worker_id(worker)[0]
+        pid = pid or self._pid_for(worker)
+        timeline = Timeline(
+            sink, Tracks(pid, os_pid, self._made_up_ids), capture.start_ns, self._observed.ready_ns
+        )
+        for segment in self._segments[worker]:
+            timeline.read(segment)
+            if self._progress:
+                self._progress(next(self._segments_done), self._segment_count)
+        timeline.first_ns = timeline.first_ns or capture.start_ns
+        seen_ns = write_resources(sink, pid, f"{capture.path}/{worker}.res")
+
+        parent_id = timeline.fields.get("parent", "")
+        parent = self._recorded.get(parent_id) or self._latest_with_pid.get(timeline.ppid)
+        process = Process(pid, os_pid, parent.pid if parent else timeline.ppid, self._host, file=path)
+        end_ns = results.describe_recording(process, worker, timeline, capture, self._observed, seen_ns)
+        process.collectors["resources"] = "ok" if seen_ns else self._why_no_resources()
+        if loss := self._losses.get(worker):
+            results.apply_loss(process, loss)
+        if capture.stop_reason() == layout.STOP_SIZE and end_ns == capture.control.end_ns() and not loss:
+            process.reasons.append(f"cut short: {results.explain_cause(layout.CAUSE_SIZE)}")
+
+        track = timeline.close(end_ns)
+        sink.name_process(pid, process.role)
+        fork_ns = timeline.fields.get("fork_ns", "")
+        if source := self._forks.pop((parent_id, fork_ns), None):
+            sink.arrow("fork", source, int(fork_ns), track, timeline.first_ns)
+        self._forks |= {(worker, str(began_ns)): source for began_ns, source in timeline.forks.items()}
+        self._recorded[worker] = self._latest_with_pid[os_pid] = process
+        return process
+
+    def _why_no_resources(self) -> str:
+        return (
+            "it had ended before it was measured"
+            if self._observed.resources == "ok"
+            else self._observed.resources
+        )
+
+    def _absentees(self) -> list[Process]:
+        """Those that left no records: as the owner saw them, and as they reported themselves."""
+        known_pids = {layout.split_worker_id(worker)[0] for worker in (*self._segments, *self._losses)}
+        found: dict[str, Process] = {}
+        for seen in self._observed.processes:
+            pid, worker = int(seen["pid"]), seen.get("worker")
+            if worker in self._segments or (not worker and pid in known_pids):
+                continue
+            names = (seen.get(name, "") for name in ("job", "role", "command"))
+            process = Process(pid, pid, int(seen.get("ppid", 0)), self._host)
+            process.job, process.role, process.command = names
+            process.outcome, process.reasons = seen["outcome"], [seen["reason"]]
+            found[worker or str(pid)] = process
+            known_pids.add(pid)
+        for worker, loss in self._losses.items():
+            if worker not in self._segments:
+                process = found.setdefault(worker, Process(loss.pid, loss.pid, loss.ppid, self._host))
+                results.apply_loss(process, loss)
+        return list(found.values())

@@ -1,0 +1,144 @@
+"""What became of each process in a capture, and why."""
+
+import errno
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from forksafe_prof._export.samples import Share
+from forksafe_prof._export.timeline import Timeline
+from forksafe_prof._fields import Fields
+from forksafe_prof._spool import layout
+from forksafe_prof._spool.capture import Capture, Loss
+from forksafe_prof._spool.observed import Observed
+from forksafe_prof._units import MS_NS, SECOND_NS, format_duration, format_size
+
+_LATE_NS = 100 * MS_NS
+
+
+@dataclass
+class Process:
+    pid: int  # as in the events
+    os_pid: int
+    ppid: int
+    host: str
+    job: str = ""
+    role: str = ""
+    command: str = ""
+    outcome: str = "traced"
+    reasons: list[str] = field(default_factory=list)
+    dropped: int = 0
+    collectors: Fields = field(default_factory=dict)
+    recorded_ns: tuple[int, int] | None = None  # from the capture's start
+    top: list[Share] = field(default_factory=list)
+    file: str | None = None
+
+    def as_data(self) -> dict[str, Any]:
+        start_us, end_us = (ns / 1000 for ns in self.recorded_ns) if self.recorded_ns else (None, None)
+        return {
+            "pid": self.pid,
+            "ppid": self.ppid,
+            "os_pid": self.os_pid,
+            "host": self.host,
+            "job": self.job,
+            "role": self.role,
+            "command": self.command,
+            "outcome": self.outcome,
+            "reason": "; ".join(self.reasons),
+            "dropped": self.dropped,
+            "collectors": self.collectors,
+            "start_us": start_us,
+            "end_us": end_us,
+        }
+
+
+@dataclass
+class Result:
+    processes: list[Process]
+    files: list[str]
+    duration_ns: int
+    notes: list[str]  # about the capture as a whole
+
+
+def explain_cause(cause: int) -> str:
+    if cause == layout.CAUSE_SIZE:
+        return "the spool reached --max-size"
+    if cause == errno.EPROTO:
+        return "its forksafe-prof cannot do what the capture asks"
+    return f"cannot write to the spool: {os.strerror(cause)}"
+
+
+def capture_notes(capture: Capture) -> list[str]:
+    notes = []
+    if capture.stop_reason() == layout.STOP_SIZE:
+        notes.append(
+            f"the capture stopped early: its spool reached --max-size ({format_size(capture.max_bytes)})"
+        )
+    if capture.stop_reason() == layout.STOP_ORPHANED:
+        notes.append("the capture stopped because the process that began it had ended")
+    _, unnamed, dropped = capture.losses()
+    if unnamed:
+        notes.append(
+            f"{unnamed} more processes were busy or dropped events ({dropped} in all), too many to name"
+        )
+    return notes
+
+
+def apply_loss(process: Process, loss: Loss) -> None:
+    process.dropped += loss.dropped
+    if loss.cause == layout.CAUSE_BUSY:
+        process.outcome = "busy"
+        process.reasons = process.reasons or ["it was recording another capture"]
+    elif process.recorded_ns:
+        process.reasons.append(f"{loss.dropped} events were dropped: {explain_cause(loss.cause)}")
+    else:
+        process.outcome, process.reasons = "failed", [explain_cause(loss.cause)]
+
+
+def describe_recording(
+    process: Process, worker: str, timeline: Timeline, capture: Capture, observed: Observed, seen_ns: int
+) -> int:
+    """Fills in what the worker's own records say. Returns its last known moment in the window."""
+    fields, window_end_ns = timeline.fields, capture.control.end_ns()
+    process.role = fields.get("role", "forked child")
+    process.job, process.command = fields.get("job", ""), fields.get("command", "")
+    process.collectors = {k.partition(".")[2]: v for k, v in fields.items() if k.startswith("collector.")}
+    process.dropped = timeline.unreadable
+    process.top = timeline.samples.top(3)
+    process.reasons += timeline.damage
+    if timeline.unreadable:
+        process.reasons.append(f"{timeline.unreadable} records could not be read")
+
+    left = fields.get("left")
+    stayed = timeline.last_ns >= window_end_ns or (worker in observed.alive and not left)
+    end_ns = window_end_ns if stayed else min(window_end_ns, max(timeline.last_ns, 0 if left else seen_ns))
+    process.recorded_ns = (
+        timeline.first_ns - capture.start_ns,
+        max(end_ns, timeline.first_ns) - capture.start_ns,
+    )
+    when = f"{format_duration(max(end_ns - capture.start_ns, 0))} into the capture"
+    if not stayed and left == "stop":
+        process.reasons.append(f"it called stop() {when}")
+    elif not stayed and observed.names_exits:
+        process.outcome = "exited"
+        process.reasons.append(f"it ended {when}")
+
+    due_ns = max(capture.start_ns, observed.ready_ns, layout.split_worker_id(worker)[1])
+    if timeline.first_ns - due_ns > _LATE_NS:
+        process.reasons.append(f"it joined {format_duration(timeline.first_ns - due_ns)} late")
+    if process.collectors.get("python") == "ok":
+        _check_samples(process, timeline, end_ns)
+    if timeline.overruns:
+        process.reasons.append(f"{timeline.overruns} of its forks went ahead past the fork deadline")
+    return end_ns
+
+
+def _check_samples(process: Process, timeline: Timeline, end_ns: int) -> None:
+    gap_ns = end_ns - max(timeline.samples.latest_ns, timeline.first_ns)
+    if gap_ns > 250 * MS_NS + 2 * SECOND_NS / float(timeline.fields.get("rate", 1)):
+        process.reasons.append(
+            f"no samples in its last {format_duration(gap_ns)}: "
+            "it was stopped, held the GIL in C, or had started another program"
+        )
+    if not timeline.samples.latest_ns:
+        process.collectors["python"] = "its recording ended before the first sample"

@@ -1,0 +1,95 @@
+"""Turns stack samples into slices, one for each run of equal frames, and adds up where the time went."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from forksafe_prof._export.sink import Sink, Track
+from forksafe_prof._export.tracks import Tracks
+
+
+class Function(NamedTuple):
+    name: str
+    file: str
+    line: int
+
+
+class Share(NamedTuple):
+    """Time with this function innermost, summed over threads."""
+
+    function: Function
+    sampled_ns: int
+    running_ns: int
+
+
+@dataclass(slots=True)
+class _Thread:
+    track: Track
+    stack: tuple[Function, ...] = ()
+    starts_ns: list[int] = field(default_factory=list)
+    until_ns: int = 0
+    cpu_ns: int = 0
+
+
+class Samples:
+    def __init__(self, sink: Sink, tracks: Tracks, not_before_ns: int) -> None:
+        self._sink = sink
+        self._tracks = tracks
+        self._not_before_ns = not_before_ns
+        self._frames: dict[int, Function] = {}
+        self._stacks: dict[int, tuple[Function, ...]] = {}
+        self._threads: dict[int, _Thread] = {}
+        self._sampled: Counter[Function] = Counter()
+        self._running: Counter[Function] = Counter()
+        self.own_folder = ""  # time in our own frames goes to their caller
+        self.latest_ns = 0
+
+    def define_frame(self, key: int, function: Function) -> None:
+        self._frames[key] = function
+
+    def define_stack(self, key: int, frame_keys: tuple[int, ...]) -> None:
+        frames = (self._frames[frame_key] for frame_key in frame_keys)
+        own = self.own_folder + os.sep
+        self._stacks[key] = tuple(f for f in frames if not (self.own_folder and f.file.startswith(own)))
+
+    def add(self, tid: int, since_ns: int, until_ns: int, cpu_ns: int, stack_key: int) -> None:
+        """A sample stands for the time since the one before: a long C call can keep the sampler waiting."""
+        self.latest_ns = until_ns
+        stack = self._stacks[stack_key]
+        thread = self._threads.get(tid)
+        if thread is None:
+            thread = self._threads[tid] = _Thread(self._tracks.of_thread(tid, "samples"), cpu_ns=cpu_ns)
+        used_ns, thread.cpu_ns = cpu_ns - thread.cpu_ns, cpu_ns
+        since_ns = max(since_ns, self._not_before_ns, thread.until_ns)
+        if until_ns <= since_ns:
+            return
+        if since_ns != thread.until_ns:
+            self._switch(thread, (), thread.until_ns)  # the thread had no Python frames in between
+        if stack != thread.stack:
+            self._switch(thread, stack, since_ns)
+        thread.until_ns = until_ns
+        if stack:
+            self._sampled[stack[-1]] += until_ns - since_ns
+            self._running[stack[-1]] += min(max(used_ns, 0), until_ns - since_ns)
+
+    def _switch(self, thread: _Thread, stack: tuple[Function, ...], time_ns: int) -> None:
+        kept = 0
+        for old, new in zip(thread.stack, stack, strict=False):
+            if old != new:
+                break
+            kept += 1
+        for function, start_ns in zip(thread.stack[kept:], thread.starts_ns[kept:], strict=True):
+            args = {"file": function.file, "line": function.line}
+            self._sink.slice(thread.track, "python_sample", function.name, start_ns, time_ns, args)
+        thread.starts_ns[kept:] = [time_ns] * (len(stack) - kept)
+        thread.stack = stack
+
+    def close(self) -> None:
+        for thread in self._threads.values():
+            self._switch(thread, (), thread.until_ns)
+
+    def top(self, count: int) -> list[Share]:
+        """Functions that ran come first; otherwise every idle thread would outrank the work."""
+        shares = (Share(function, ns, self._running[function]) for function, ns in self._sampled.items())
+        return sorted(shares, key=lambda share: (-share.running_ns, -share.sampled_ns))[:count]

@@ -1,0 +1,91 @@
+"""Pairs the beginnings and ends of spans, and finds each a row on which it nests."""
+
+from dataclasses import dataclass, field
+
+from forksafe_prof._export.sink import Sink, Track
+from forksafe_prof._export.tracks import Tracks
+
+UNFINISHED = "fsprof.unfinished"
+BEGAN_EARLIER = "fsprof.began_earlier"
+CATEGORY = "user_annotation"
+
+
+@dataclass(slots=True)
+class _Span:
+    name: str
+    start_ns: int
+    args: dict[str, object]
+    thread: int
+    task: int
+
+
+@dataclass(slots=True)
+class _Row:
+    track: Track
+    open: dict[int, _Span] = field(default_factory=dict)  # outermost first
+    free_from_ns: int = 0
+
+
+class Spans:
+    """A thread's spans go on its own row. An asyncio task borrows a row for as long as it has spans open."""
+
+    def __init__(self, sink: Sink, tracks: Tracks) -> None:
+        self._sink = sink
+        self._tracks = tracks
+        self._row_of_span: dict[int, _Row] = {}
+        self._row_of_owner: dict[tuple[int, int], _Row] = {}
+        self._idle_rows: dict[int, list[_Row]] = {}
+        self._task_row_counts: dict[int, int] = {}
+        self._overlap_rows: dict[int, list[_Row]] = {}
+
+    def track_of(self, thread: int, task: int) -> Track:
+        row = self._row_of_owner.get((thread, task))
+        return row.track if row else self._tracks.of_thread(thread)
+
+    def begin(
+        self, key: int, thread: int, task: int, time_ns: int, name: str, args: dict[str, object]
+    ) -> None:
+        row = self._row_of_owner.get((thread, task))
+        if row is None:
+            row = self._row_of_owner[thread, task] = self._borrow_row(thread, task)
+        row.open[key] = _Span(name, time_ns, args, thread, task)
+        self._row_of_span[key] = row
+
+    def _borrow_row(self, thread: int, task: int) -> _Row:
+        if not task:
+            return _Row(self._tracks.of_thread(thread))
+        if idle := self._idle_rows.get(thread):
+            return idle.pop()
+        number = self._task_row_counts[thread] = self._task_row_counts.get(thread, 0) + 1
+        return _Row(self._tracks.of_thread(thread, f"task {number}"))
+
+    def end(self, key: int, time_ns: int) -> None:
+        row = self._row_of_span.pop(key, None)
+        if row is None:
+            return
+        is_innermost = key == next(reversed(row.open))
+        span = row.open.pop(key)
+        # Generators and greenlets can end a span while a later one is open. It must then leave the row.
+        self._write(row.track if is_innermost else self._overlap_track(span, time_ns), span, time_ns)
+        if span.task and not row.open:
+            self._idle_rows.setdefault(span.thread, []).append(
+                self._row_of_owner.pop((span.thread, span.task))
+            )
+
+    def _overlap_track(self, span: _Span, end_ns: int) -> Track:
+        rows = self._overlap_rows.setdefault(span.thread, [])
+        row = next((row for row in rows if row.free_from_ns <= span.start_ns), None)
+        if row is None:
+            row = _Row(self._tracks.of_thread(span.thread, f"overlap {len(rows) + 1}"))
+            rows.append(row)
+        row.free_from_ns = end_ns
+        return row.track
+
+    def cut_off(self, time_ns: int) -> None:
+        for row in self._row_of_owner.values():
+            for span in row.open.values():
+                span.args[UNFINISHED] = True
+                self._write(row.track, span, time_ns)
+
+    def _write(self, track: Track, span: _Span, end_ns: int) -> None:
+        self._sink.slice(track, CATEGORY, span.name, span.start_ns, max(end_ns, span.start_ns), span.args)

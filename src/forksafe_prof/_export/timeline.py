@@ -1,0 +1,154 @@
+"""Replays one worker's records into a sink."""
+
+import math
+import os
+import struct
+from collections.abc import Callable
+
+from forksafe_prof import _fields
+from forksafe_prof._errors import FormatError, describe
+from forksafe_prof._export import bodies
+from forksafe_prof._export.samples import Function, Samples
+from forksafe_prof._export.sink import Sink, Track
+from forksafe_prof._export.spans import BEGAN_EARLIER, CATEGORY, UNFINISHED, Spans
+from forksafe_prof._export.tracks import Tracks
+from forksafe_prof._fields import Fields
+from forksafe_prof._spool import layout
+from forksafe_prof._spool.segments import Segment
+
+_Handler = Callable[[int, int, bytes], None]
+
+
+class Timeline:
+    def __init__(self, sink: Sink, tracks: Tracks, window_start_ns: int, ready_ns: int) -> None:
+        self._sink = sink
+        self._tracks = tracks
+        self._window_start_ns = window_start_ns
+        self._spans = Spans(sink, tracks)
+        self.samples = Samples(sink, tracks, ready_ns)
+        self._step: tuple[int, int, bool] | None = None  # number, start, whether it began earlier
+        self.fields: Fields = {}
+        self.ppid = 0
+        self.first_ns = 0
+        self.last_ns = 0
+        self.forks: dict[int, Track] = {}  # by the time that each began
+        self.overruns = 0
+        self.damage: list[str] = []
+        self.unreadable = 0
+        self._handlers: dict[int, _Handler] = {
+            layout.PROCESS: self._on_process,
+            layout.THREAD: self._on_thread,
+            layout.SPAN_BEGIN: self._on_span_begin,
+            layout.SPAN_END: self._on_span_end,
+            layout.INSTANT: self._on_instant,
+            layout.COUNTER: self._on_counter,
+            layout.STEP: self._on_step,
+            layout.FRAME: self._on_frame,
+            layout.STACK: self._on_stack,
+            layout.SAMPLE: self._on_sample,
+            layout.GC: self._on_gc,
+            layout.FORK: self._on_fork,
+        }
+
+    def read(self, path: str) -> None:
+        """Damage costs the rest of one segment at most, and is noted. A failure to read or write raises."""
+        with open(path, "rb") as file:
+            data = file.read()
+        try:
+            segment = Segment(data)
+            self.ppid = self.ppid or segment.ppid
+            for kind, thread, time_ns, body in segment.records():
+                self.first_ns = self.first_ns or time_ns
+                self.last_ns = time_ns
+                try:
+                    self._handlers[kind](thread, time_ns, body)
+                except (KeyError, struct.error, FormatError):
+                    self.unreadable += 1
+        except FormatError as error:
+            self.damage.append(f"segment {os.path.basename(path)} {describe(error)}")
+
+    def close(self, end_ns: int) -> Track:
+        """Ends what is open at the last known moment. Returns the row that shows the recording's extent."""
+        self._spans.cut_off(end_ns)
+        self.samples.close()
+        if self._step:
+            self._write_step(*self._step, end_ns, {UNFINISHED: True})
+        track = self._tracks.of_thread(0, "capture")
+        self._sink.slice(track, "fsprof", "recording", self.first_ns, max(end_ns, self.first_ns))
+        self._tracks.write_names(self._sink)
+        return track
+
+    def _on_process(self, thread: int, time_ns: int, body: bytes) -> None:
+        self.fields |= _fields.unpack(body)
+        self.samples.own_folder = self.fields.get("package", "")
+
+    def _on_thread(self, thread: int, time_ns: int, body: bytes) -> None:
+        self._tracks.thread_names[thread] = bodies.text_at(body, 0)[0]
+
+    def _on_span_begin(self, thread: int, time_ns: int, body: bytes) -> None:
+        key, task, flags, count = bodies.SPAN_BEGIN.unpack_from(body)
+        name, offset = bodies.text_at(body, bodies.SPAN_BEGIN.size)
+        args: dict[str, object] = {}
+        for _ in range(count):
+            arg_name, offset = bodies.text_at(body, offset)
+            args[arg_name], offset = bodies.value_at(body, offset)
+        if flags & layout.BEGAN_EARLIER:
+            args[BEGAN_EARLIER] = True
+        self._spans.begin(key, thread, task, time_ns, name, args)
+
+    def _on_span_end(self, thread: int, time_ns: int, body: bytes) -> None:
+        self._spans.end(bodies.U64.unpack_from(body)[0], time_ns)
+
+    def _on_instant(self, thread: int, time_ns: int, body: bytes) -> None:
+        track = self._spans.track_of(thread, bodies.U64.unpack_from(body)[0])
+        self._sink.instant(track, bodies.text_at(body, 8)[0], time_ns)
+
+    def _on_counter(self, thread: int, time_ns: int, body: bytes) -> None:
+        name, offset = bodies.text_at(body, 0)
+        value, _ = bodies.value_at(body, offset)
+        if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
+            self._sink.counter(self._tracks.pid, name, time_ns, value)
+        else:  # it cannot be plotted, and a loss that turns to nan is worth seeing
+            self._sink.instant(self._tracks.of_thread(thread), f"{name} = {value}", time_ns)
+
+    def _on_step(self, thread: int, time_ns: int, body: bytes) -> None:
+        number, flags = bodies.STEP.unpack_from(body)
+        if not flags & layout.BEGAN_EARLIER:
+            ended = self._step or (number - 1, self.first_ns, True)
+            self._write_step(*ended, time_ns, {})
+        self._step = (number, time_ns, bool(flags & layout.BEGAN_EARLIER))
+
+    def _write_step(
+        self, number: int, start_ns: int, earlier: bool, end_ns: int, args: dict[str, bool]
+    ) -> None:
+        args |= {BEGAN_EARLIER: True} if earlier else {}
+        track = self._tracks.of_thread(0, "steps")
+        self._sink.slice(track, CATEGORY, f"ProfilerStep#{number}", start_ns, max(end_ns, start_ns), args)
+
+    def _on_frame(self, thread: int, time_ns: int, body: bytes) -> None:
+        key, line = bodies.FRAME.unpack_from(body)
+        name, offset = bodies.text_at(body, bodies.FRAME.size)
+        self.samples.define_frame(key, Function(name, bodies.text_at(body, offset)[0], line))
+
+    def _on_stack(self, thread: int, time_ns: int, body: bytes) -> None:
+        key, depth = bodies.STACK.unpack_from(body)
+        self.samples.define_stack(key, struct.unpack_from(f"<{depth}I", body, bodies.STACK.size))
+
+    def _on_sample(self, thread: int, time_ns: int, body: bytes) -> None:
+        since_ns, until_ns, cpu_ns, stack_key, _ = bodies.SAMPLE.unpack_from(body)
+        self.samples.add(thread, max(since_ns, self._window_start_ns), until_ns, cpu_ns, stack_key)
+
+    def _on_gc(self, thread: int, time_ns: int, body: bytes) -> None:
+        began_ns, generation, collected = bodies.GC.unpack_from(body)
+        args = {"generation": generation, "collected": collected, "thread": thread}
+        track = self._tracks.of_thread(0, "garbage collection")
+        self._sink.slice(track, "gc", f"gc generation {generation}", began_ns, time_ns, args)
+
+    def _on_fork(self, thread: int, time_ns: int, body: bytes) -> None:
+        began_ns, overran = layout.FORK_BODY.unpack_from(body)
+        track = self._tracks.of_thread(thread)
+        start_ns = max(began_ns, self.first_ns)
+        self._sink.slice(track, "fork", "fork", start_ns, time_ns, {"overran": True} if overran else None)
+        self.overruns += bool(overran)
+        if start_ns == began_ns:
+            self.forks[began_ns] = track

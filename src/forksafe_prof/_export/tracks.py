@@ -1,0 +1,30 @@
+"""The rows of one process in a trace: its threads, and made-up ones beside them."""
+
+from collections.abc import Iterator
+
+from forksafe_prof._export.sink import Sink, Track
+
+# Above the kernel's largest pid, 2**22, so that a made-up id is never a real one.
+FIRST_MADE_UP_ID = 10_000_000
+
+
+class Tracks:
+    def __init__(self, pid: int, os_pid: int, made_up_ids: Iterator[int]) -> None:
+        self.pid = pid
+        self.thread_names = {os_pid: "MainThread"}
+        self._made_up_ids = made_up_ids
+        self._tracks: dict[tuple[int, str], Track] = {}
+
+    def of_thread(self, thread: int, purpose: str = "") -> Track:
+        """With a purpose, a row beside the thread's own. Thread 0 stands for the whole process."""
+        track = self._tracks.get((thread, purpose))
+        if track is None:
+            track = self._tracks[thread, purpose] = Track(
+                self.pid, next(self._made_up_ids) if purpose else thread
+            )
+        return track
+
+    def write_names(self, sink: Sink) -> None:
+        for (thread, purpose), track in self._tracks.items():
+            name = self.thread_names.get(thread, f"thread {thread}") if thread else ""
+            sink.name_track(track, f"{name} {purpose}".strip())

@@ -1,0 +1,93 @@
+"""The reader/writer fork guard.
+
+It has no inner lock for a fork to strand. Each side writes its own name down and then looks for the
+other's, so at least one of two that collide sees the other.
+"""
+
+from __future__ import annotations
+
+from forksafe_prof._native import core
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Collection
+
+
+class Holders(dict[int, int]):
+    """How deep each OS thread is in something re-entrant. A thread changes only its own entry."""
+
+    def enter(self, key: int) -> None:
+        self[key] = self.get(key, 0) + 1
+
+    def leave(self, key: int) -> None:
+        depth = self.get(key, 0)
+        if depth > 1:
+            self[key] = depth - 1
+        elif depth:
+            del self[key]
+
+    def others(self, key: int) -> set[int]:
+        return self.copy().keys() - {key}
+
+
+def wait_until(condition: Callable[[], object], bell: core.Bell, deadline_ns: int) -> bool:
+    """Whoever makes `condition` true rings `bell` afterwards."""
+    while True:
+        seen = bell.rings()
+        if condition():
+            return True
+        if not bell.wait(seen, deadline_ns):
+            return False
+
+
+class ForkGuard:
+    """Shared around steps that a fork must not cut; exclusive for the fork.
+
+    Two forks do not wait for each other: each child rebuilds everything, so they have nothing to protect.
+    """
+
+    def __init__(self, bell: core.Bell) -> None:
+        self._bell = bell
+        self._readers = Holders()
+        self._writers = Holders()
+
+    def acquire_shared(self, deadline_ns: int, cancelled: Callable[[], bool] = bool) -> bool:
+        """False, holding nothing, past the deadline or once `cancelled`."""
+        me = core.thread_key()
+        if me in self._readers or me in self._writers:
+            self._readers.enter(me)
+            return True
+        while True:
+            seen = self._bell.rings()
+            if not self._writers:
+                self._readers.enter(me)
+                if not self._writers:
+                    return True
+                self.release_shared()  # writers go first
+            if cancelled() or not self._bell.wait(seen, deadline_ns):
+                return False
+
+    def force_shared(self) -> None:
+        """For a reader that goes ahead past its deadline. Later forks still wait for it."""
+        self._readers.enter(core.thread_key())
+
+    def release_shared(self) -> None:
+        self._readers.leave(core.thread_key())
+        if self._writers:
+            self._bell.ring()
+
+    def acquire_exclusive(self, deadline_ns: int, excused: Collection[int] = ()) -> bool:
+        """False if other readers remain at the deadline. Release it either way."""
+        me = core.thread_key()
+        self._writers.enter(me)
+        return wait_until(lambda: not self._readers.others(me).difference(excused), self._bell, deadline_ns)
+
+    def release_exclusive(self) -> None:
+        self._writers.leave(core.thread_key())
+        self._bell.ring()
+
+    def reset_in_child(self) -> None:
+        """Only the forking thread came along. If it was inside a guarded block, it still is."""
+        me = core.thread_key()
+        self._readers = Holders({me: self._readers[me]} if me in self._readers else {})
+        self._writers = Holders()

@@ -1,0 +1,47 @@
+"""This process's one fork protocol, its registration with Python, and `fork_guard()`."""
+
+from __future__ import annotations
+
+import atexit
+import os
+
+from forksafe_prof import _diagnostics
+from forksafe_prof._fork.protocol import ForkProtocol
+from forksafe_prof._native import core
+from forksafe_prof._settings import is_switched_off
+from forksafe_prof._units import SECOND_NS
+
+protocol = ForkProtocol(core.Bell())
+
+
+def install() -> None:
+    """Hooks cannot be unregistered, so this does its work once. Shield it from signal handlers."""
+    if core.install_hooks(
+        os.register_at_fork,
+        protocol.before,
+        protocol.after_in_parent,
+        protocol.after_in_child,
+        protocol.resume,
+    ):
+        atexit.register(core.shielded(protocol.at_exit))
+
+
+def _enter() -> None:
+    if not core.hooks_are_installed() and not is_switched_off():
+        install()
+    # A fork waits for the guard until its deadline, and then has the fork itself to do.
+    if not protocol.guard.acquire_shared(core.now_ns() + protocol.deadline_ns + 2 * SECOND_NS):
+        protocol.guard.force_shared()
+        _diagnostics.report("guard-overrun", "a fork_guard() block began while a fork was stuck under way")
+
+
+def _exit(*exc_info: object) -> None:
+    protocol.guard.release_shared()
+
+
+class fork_guard:
+    """Forks by other threads wait, up to the fork deadline, until this block ends."""
+
+    # Shielded, so that Ctrl-C cannot come between taking the guard and entering the block.
+    __enter__ = staticmethod(core.shielded(_enter))
+    __exit__ = staticmethod(core.shielded(_exit))

@@ -1,0 +1,1 @@
+"""Messages between workers, the daemon and the CLI, and the client inside a worker."""

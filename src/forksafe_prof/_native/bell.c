@@ -1,0 +1,84 @@
+/* Waiting and thread identity. gevent and eventlet replace Python's, and a futex has no owner, so there is
+ * nothing in it for a fork to leave locked. */
+#include "native.h"
+
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+static __thread uint32_t cached_thread_id;
+
+uint32_t thread_id(void) {
+    if (!cached_thread_id) cached_thread_id = (uint32_t)syscall(SYS_gettid);
+    return cached_thread_id;
+}
+
+void thread_id_reset(void) { cached_thread_id = 0; }
+
+/* May return early; callers loop. */
+void futex_wait(uint32_t *word, uint32_t seen, uint64_t deadline_ns) {
+    struct timespec deadline = to_timespec(deadline_ns);
+    syscall(SYS_futex, word, FUTEX_WAIT_BITSET_PRIVATE, seen, &deadline, NULL, FUTEX_BITSET_MATCH_ANY);
+}
+
+void futex_wake(uint32_t *word) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX); }
+
+typedef struct {
+    PyObject_HEAD
+    uint32_t rings;
+    uint32_t waiters; /* too high in a child, which only costs a needless wake-up */
+} Bell;
+
+static PyObject *bell_ring(Bell *self, PyObject *unused) {
+    ADD(self->rings, 1);
+    if (LOAD(self->waiters)) futex_wake(&self->rings);
+    Py_RETURN_NONE;
+}
+
+static PyObject *bell_rings(Bell *self, PyObject *unused) { return PyLong_FromUnsignedLong(LOAD(self->rings)); }
+
+static PyObject *bell_wait(Bell *self, PyObject *args) {
+    unsigned int seen;
+    unsigned long long deadline_ns;
+    if (!PyArg_ParseTuple(args, "IK", &seen, &deadline_ns)) return NULL;
+    if (now_ns() >= deadline_ns) Py_RETURN_FALSE;
+    Py_BEGIN_ALLOW_THREADS
+    ADD(self->waiters, 1);
+    while (LOAD(self->rings) == seen && now_ns() < deadline_ns) futex_wait(&self->rings, seen, deadline_ns);
+    ADD(self->waiters, -1);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_TRUE;
+}
+
+static PyMethodDef bell_methods[] = {
+    {"ring", METHOD(bell_ring), METH_NOARGS, NULL},
+    {"rings", METHOD(bell_rings), METH_NOARGS, NULL},
+    {"wait", METHOD(bell_wait), METH_VARARGS, NULL},
+    {NULL},
+};
+
+static PyTypeObject BellType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "forksafe_prof._native.core.Bell",
+    .tp_basicsize = sizeof(Bell),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = PyType_GenericNew,
+    .tp_methods = bell_methods,
+};
+
+static PyObject *py_now_ns(PyObject *module, PyObject *unused) { return PyLong_FromUnsignedLongLong(now_ns()); }
+
+static PyObject *py_thread_key(PyObject *module, PyObject *unused) {
+    return PyLong_FromUnsignedLong((unsigned long)pthread_self());
+}
+
+static PyMethodDef functions[] = {
+    {"now_ns", py_now_ns, METH_NOARGS, NULL},
+    {"thread_key", py_thread_key, METH_NOARGS, NULL},
+    {NULL},
+};
+
+int bell_setup(PyObject *module) {
+    return PyModule_AddType(module, &BellType) < 0 ? -1 : PyModule_AddFunctions(module, functions);
+}

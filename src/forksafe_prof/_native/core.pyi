@@ -1,0 +1,150 @@
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, final, overload
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+SAMPLES_ARE_UNBIASED: bool
+
+# bell.c
+
+def now_ns() -> int:
+    """CLOCK_MONOTONIC, out of reach of clock-faking test tools."""
+
+def thread_key() -> int:
+    """Names the OS thread. The forking thread keeps its key in the child."""
+@final
+class Bell:
+    """Read `rings`, check the condition, then `wait`: no ring in between is missed."""
+
+    def ring(self) -> None: ...
+    def rings(self) -> int: ...
+    def wait(self, seen: int, deadline_ns: int, /) -> bool:
+        """Waits for a ring or the deadline. False if the deadline had passed already."""
+
+# descriptor.c
+
+@final
+class Socket:
+    """A non-blocking Unix connection to a server of this user. Raises EBADF once the host has closed it."""
+
+    def __new__(cls, path: str, /) -> Self: ...
+    def send(self, data: bytes, /) -> int: ...
+    def receive(self) -> bytes:
+        """Empty if nothing has come. Raises at the end of the stream."""
+
+    def close(self) -> None: ...
+    def fileno(self) -> int: ...
+
+# files.c
+
+def read_file(path: str, limit: int, /) -> bytes: ...
+def list_directory(path: str, /) -> list[str]:
+    """Leaves out names that start with a dot."""
+
+def glob_matches(pattern: bytes, text: bytes, /) -> bool: ...
+def set_marker(name: bytes = ..., /) -> None:
+    """Shows `name` in /proc/PID/maps. With no name, removes it."""
+
+# job.c
+
+@final
+class Job:
+    """Calls `step` on a thread of its own whenever it is due. `step` returns the next due time."""
+
+    def __new__(cls, name: str, step: Callable[[], int], due_ns: int, /) -> Self: ...
+    def start(self) -> None:
+        """Starts a thread, or takes the signal back from one that has not left. Never waits."""
+
+    def signal(self) -> None:
+        """Asks the thread to do what is due and leave. Never waits."""
+
+    def signalled(self) -> bool: ...
+    def wait_gone(self, deadline_ns: int, /) -> bool:
+        """True once the kernel no longer counts the thread."""
+
+    def watch(self, fd: int, /) -> None:
+        """Also step when `fd` is readable; -1 for none. Call it from the step, or when no thread runs."""
+
+    def steps(self) -> int:
+        """How many steps have finished."""
+
+    def key(self) -> int: ...
+
+def close_door() -> None:
+    """No job starts or steps after this: the interpreter is about to end."""
+
+# hooks.c
+
+def shielded(function: _F, /) -> _F:
+    """`function`, with signal handlers, collections and tracers held off. Positional arguments only."""
+
+def install_hooks(
+    register_at_fork: Callable[..., None],
+    before: Callable[[], None],
+    after_in_parent: Callable[[], None],
+    after_in_child: Callable[[], None],
+    resume: Callable[[], None],
+    /,
+) -> bool:
+    """Registers the steps, shielded. `resume` runs once fork() has returned. False if done already."""
+
+def hooks_are_installed() -> bool: ...
+def catch_up() -> None:
+    """Runs the child's steps now if this process was forked without Python's hooks."""
+
+def main_thread_is_lost() -> bool:
+    """True in a child forked by a thread other than the main one, and in its forks."""
+
+# control.c
+
+@final
+class Control:
+    def __new__(cls, path: str, /) -> Self: ...
+    def end_ns(self) -> int: ...
+    def read(self) -> bytes: ...
+    def stop(self, reason: int, /) -> None:
+        """Ends the window now, unless it has ended."""
+
+    def spend(self, size: int, /) -> bool:
+        """Takes bytes from the budget, or ends the capture."""
+
+    def report(self, pid: int, ppid: int, birth_ns: int, cause: int, /) -> None: ...
+
+# recorder.c, sampler.c
+
+@final
+class Recorder:
+    """Receives this process's events from its creation until `close`. Its first record opens a segment."""
+
+    def __new__(
+        cls, control: Control, path_prefix: bytes, ppid: int, birth_ns: int, pid_namespace: int, /
+    ) -> Self: ...
+    def note(self, record_type: int, payload: bytes, /) -> bool: ...
+    def sample(self) -> None: ...
+    def on_gc(self, phase: str, info: dict[str, int], /) -> None: ...
+    def close(self) -> None: ...
+
+# span.c, marks.c
+
+@final
+class span:
+    """Name a stretch of time. A context manager, and a decorator."""
+
+    @overload
+    def __new__(cls, function: _F, /) -> _F: ...  # type: ignore[misc]
+    @overload
+    def __new__(cls, name: object, /, **args: object) -> Self: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exc_info: object) -> None: ...
+    def __call__(self, function: _F) -> _F: ...
+    def __copy__(self) -> Self: ...
+
+def set_decorator(decorate: Callable[[span, Any], Any], /) -> None: ...
+def instant(name: object) -> None:
+    """Mark this moment."""
+
+def counter(name: object, value: object) -> None:
+    """Plot a value over time."""
+
+def step() -> None:
+    """End one step of this process's main loop, and begin the next."""

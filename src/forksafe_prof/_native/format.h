@@ -1,0 +1,66 @@
+/* The stored layout of control files and segments. docs/formats.md describes it; _spool/layout.py mirrors it. */
+#ifndef FSPROF_FORMAT_H
+#define FSPROF_FORMAT_H
+
+#include <stdint.h>
+
+#define FORMAT_VERSION 1
+#define CONTROL_MAGIC "FSPRCTL"
+#define SEGMENT_MAGIC "FSPRSEG"
+
+enum { STOP_NONE, STOP_OWNER, STOP_SIZE };
+enum { CAUSE_BUSY = -1, CAUSE_SIZE = -2 }; /* other causes are errno values */
+enum { SEGMENT_APPEND = 1 };
+
+enum {
+    RECORD_THREAD = 2,
+    RECORD_SPAN_BEGIN = 3,
+    RECORD_SPAN_END = 4,
+    RECORD_INSTANT = 5,
+    RECORD_COUNTER = 6,
+    RECORD_STEP = 7,
+    RECORD_FRAME = 8,
+    RECORD_STACK = 9,
+    RECORD_SAMPLE = 10,
+    RECORD_GC = 11,
+};
+
+enum { VALUE_NONE, VALUE_FALSE, VALUE_TRUE, VALUE_INT, VALUE_FLOAT, VALUE_TEXT };
+enum { BEGAN_EARLIER = 1 };
+
+/* Where a worker says what it could not record. It needs no file and no disk space of its own. */
+typedef struct {
+    uint32_t pid, ppid;
+    uint64_t birth_ns, dropped;
+    int32_t cause;
+    uint32_t reserved;
+} LossSlot;
+
+typedef struct {
+    char magic[8];
+    uint32_t version, stop_reason;
+    uint64_t start_ns, end_ns, wall_ns, max_bytes, used_bytes;
+    uint32_t slots_used, slot_count;
+    uint32_t text_size, reserved[7];
+    LossSlot overflow; /* shared by all who find no slot */
+    LossSlot slots[];
+} ControlHeader;
+
+typedef struct {
+    char magic[8]; /* written last */
+    uint16_t version, kind;
+    uint32_t header_size, pid, ppid;
+    uint64_t birth_ns, pid_namespace, size;
+    uint32_t writer, sequence, clock, generation;
+} SegmentHeader;
+
+typedef struct {
+    uint32_t size_and_type; /* bytes << 8 | type; written last, and zero where nothing follows */
+    uint32_t thread;
+    uint64_t time_ns;
+} RecordHeader;
+
+_Static_assert(sizeof(ControlHeader) == 128 && sizeof(SegmentHeader) == 64, "the stored layout is fixed");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the stored layout is little-endian");
+
+#endif

@@ -1,0 +1,209 @@
+/* The native side of the fork hooks: it calls the protocol, which is Python, so that the host cannot tell. */
+#include "recorder.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#define RETURN_DEADLINE_NS (1000 * MS_NS)
+
+static PyObject *protocol;
+static pid_t known_pid;
+static __thread unsigned hooks_in_progress;
+static bool main_thread_is_lost; /* this process, or an ancestor, was forked by another thread */
+bool hooks_were_skipped;
+
+/* Calls Python as if it were C: no signal handler, collection, debugger or profiler gets in between. */
+static PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count) {
+    PyThreadState *thread = PyThreadState_Get();
+    bool deferred = internals_defer_signals();
+    internals_hold_gc();
+    PyThreadState_EnterTracing(thread);
+    PyObject *result = PyObject_Vectorcall(function, args, (size_t)count, NULL);
+    PyThreadState_LeaveTracing(thread);
+    internals_release_gc();
+    if (deferred) internals_resume_signals();
+    return result;
+}
+
+static PyObject *shielded(PyObject *module, PyObject *function) {
+    static PyMethodDef definition = {"shielded", METHOD(call_shielded), METH_FASTCALL, NULL};
+    return PyCFunction_New(&definition, function);
+}
+
+enum { BEFORE, AFTER_IN_PARENT, AFTER_IN_CHILD, RESUME };
+
+static void call_protocol(int step) {
+    if (!protocol || Py_IsInitialized() == 0) return;
+    PyObject *result = call_shielded(PyTuple_GET_ITEM(protocol, step), NULL, 0);
+    if (result) Py_DECREF(result);
+    else PyErr_Clear(); /* the steps report their own errors; what is left is a stack too deep to call them */
+}
+
+/* Python counts threads after the hooks on some versions, and a preexec_fn child never returns from its
+ * fork at all. So threads restart from a pending call, which puts itself off until the forking frame runs
+ * again. The frame is only compared, never followed. */
+static struct {
+    void *frame;
+    int instruction;
+    uint64_t deadline_ns;
+    bool queued;
+} forker;
+
+static bool is_still_forking(void) {
+    PyFrameObject *top = PyEval_GetFrame();
+    if (!forker.frame || !top || top == forker.frame || now_ns() >= forker.deadline_ns) return false;
+    internals_hold_gc();
+    PyFrameObject *frame = PyFrame_GetBack(top);
+    while (frame && frame != forker.frame) Py_SETREF(frame, PyFrame_GetBack(frame));
+    internals_release_gc();
+    PyErr_Clear();
+    bool forking = frame && PyFrame_GetLasti(frame) == forker.instruction;
+    Py_XDECREF(frame);
+    return forking;
+}
+
+static int resume_once_returned(void *unused) {
+    if (is_still_forking() && Py_AddPendingCall(resume_once_returned, NULL) == 0) return 0;
+    forker.queued = false;
+    call_protocol(RESUME);
+    return 0;
+}
+
+static void resume_later(void) {
+    internals_hold_gc();
+    PyFrameObject *frame = PyEval_GetFrame();
+    internals_release_gc();
+    forker.frame = frame;
+    forker.instruction = frame ? PyFrame_GetLasti(frame) : 0;
+    forker.deadline_ns = now_ns() + RETURN_DEADLINE_NS;
+    if (!forker.queued) forker.queued = Py_AddPendingCall(resume_once_returned, NULL) == 0;
+    if (!forker.queued) call_protocol(RESUME);
+}
+
+static bool host_has_other_threads(void) {
+    PyThreadState *own = PyThreadState_Get();
+    bool found = false;
+#ifdef Py_GIL_DISABLED
+    found = LOAD(own->next) || LOAD(own->prev); /* a closer look would stop the world */
+#else
+    internals_lock_threads();
+    for (PyThreadState *thread = PyInterpreterState_ThreadHead(own->interp); thread && !found; thread = thread->next)
+        found = thread != own && thread->thread_id && !job_is_own_thread(thread);
+    internals_unlock_threads();
+#endif
+    return found;
+}
+
+/* Only flags: this runs inside fork(). uvloop calls Python's child hooks from there too, in either order. */
+static void reset_once_in_child(void) {
+    pid_t pid = getpid();
+    if (pid == known_pid) return;
+    known_pid = pid;
+#ifdef Py_GIL_DISABLED
+    state_mutex = (PyMutex){0};
+#endif
+    thread_id_reset();
+    internals_reset_in_child();
+    jobs_reset_in_child();
+    recorder_reset_in_child();
+    spans_reset_in_child();
+    hooks_were_skipped = protocol && !hooks_in_progress;
+    if (hooks_were_skipped) marker_remove();
+}
+
+static __thread bool forker_is_first_thread;
+
+static void native_prepare(void) {
+    forker_is_first_thread = thread_id() == (uint32_t)known_pid;
+    jobs_bar(!hooks_in_progress);
+}
+
+static void rebuild_child(void) {
+    reset_once_in_child();
+    hooks_were_skipped = false;
+    hooks_in_progress = 0;
+    if (!forker_is_first_thread) main_thread_is_lost = true;
+    if (main_thread_is_lost) {
+        /* This child's thread may end without finalizing. Python aborts if a thread state is made after the
+         * last one has gone, so keep one that no thread uses. */
+        PyThreadState *spare = PyThreadState_New(PyInterpreterState_Main());
+        if (spare) spare->thread_id = 0;
+    }
+    call_protocol(AFTER_IN_CHILD);
+}
+
+void hooks_catch_up(void) {
+    rebuild_child();
+    call_protocol(RESUME);
+}
+
+static PyObject *before(PyObject *module, PyObject *unused) {
+    if (hooks_were_skipped) rebuild_child();
+    hooks_in_progress++;
+    call_protocol(BEFORE);
+    Py_RETURN_NONE;
+}
+
+static PyObject *after_in_parent(PyObject *module, PyObject *unused) {
+    if (hooks_in_progress) hooks_in_progress--;
+    call_protocol(AFTER_IN_PARENT);
+    /* A host with threads gets the warning anyway. And were one of them to fork while we are in a pending
+     * call, its child would never run another. */
+    if (thread_id() != (uint32_t)known_pid || host_has_other_threads()) call_protocol(RESUME);
+    else resume_later();
+    Py_RETURN_NONE;
+}
+
+static PyObject *after_in_child(PyObject *module, PyObject *unused) {
+    rebuild_child();
+    resume_later();
+    Py_RETURN_NONE;
+}
+
+/* One call, so that no thread sees the hooks half installed. */
+static PyObject *install_hooks(PyObject *module, PyObject *args) {
+    static PyMethodDef hooks[] = {
+        {"before", before, METH_NOARGS, NULL},
+        {"after_in_parent", after_in_parent, METH_NOARGS, NULL},
+        {"after_in_child", after_in_child, METH_NOARGS, NULL},
+    };
+    if (PyTuple_GET_SIZE(args) != RESUME + 2) return PyErr_Format(PyExc_TypeError, "expected a registrar and four steps");
+    PyObject *steps = PyTuple_GetSlice(args, 1, RESUME + 2);
+    PyObject *keywords = Py_BuildValue("{sNsNsN}", hooks[0].ml_name, PyCFunction_New(&hooks[0], NULL),
+                                       hooks[1].ml_name, PyCFunction_New(&hooks[1], NULL),
+                                       hooks[2].ml_name, PyCFunction_New(&hooks[2], NULL));
+    bool first = steps && keywords && SWAP_IF(protocol, NULL, steps);
+    if (first) Py_XDECREF(PyObject_VectorcallDict(PyTuple_GET_ITEM(args, 0), NULL, 0, keywords));
+    else Py_XDECREF(steps);
+    Py_XDECREF(keywords);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(first);
+}
+
+static PyObject *hooks_are_installed(PyObject *module, PyObject *unused) { return PyBool_FromLong(LOAD(protocol) != NULL); }
+
+static PyObject *catch_up(PyObject *module, PyObject *unused) {
+    if (hooks_were_skipped) hooks_catch_up();
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_main_thread_is_lost(PyObject *module, PyObject *unused) {
+    return PyBool_FromLong(main_thread_is_lost);
+}
+
+static PyMethodDef functions[] = {
+    {"shielded", shielded, METH_O, NULL},
+    {"install_hooks", install_hooks, METH_VARARGS, NULL},
+    {"hooks_are_installed", hooks_are_installed, METH_NOARGS, NULL},
+    {"catch_up", catch_up, METH_NOARGS, NULL},
+    {"main_thread_is_lost", py_main_thread_is_lost, METH_NOARGS, NULL},
+    {NULL},
+};
+
+int hooks_setup(PyObject *module) {
+    if (!known_pid) {
+        errno = pthread_atfork(native_prepare, jobs_admit, reset_once_in_child);
+        if (errno) return PyErr_SetFromErrno(PyExc_OSError), -1;
+        known_pid = getpid();
+    }
+    return PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,357 @@
+/* A runtime job: a Python step function, called from an OS thread that comes and goes around forks.
+ *
+ * Between steps the thread has no thread state, so Python cannot see it and it leaves without the GIL. It
+ * blocks every signal from birth. The due time and the watched descriptor outlive it. */
+#include "native.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#if PY_VERSION_HEX < 0x030D0000
+#define Py_IsFinalizing _Py_IsFinalizing
+#define PyThreadState_GetUnchecked _PyThreadState_UncheckedGet
+#endif
+
+/* Only the thread moves STOPPING to IDLE, after its last step: two threads never do one job at once. */
+enum { IDLE, RUNNING, STOPPING };
+
+#define BAR_DEADLINE_NS (100 * MS_NS)
+#define SLOTS 16
+
+/* Apart from the Python object, because the thread lets go of it without the GIL. */
+typedef struct {
+    uint32_t references, state, thread;
+    pid_t pid;
+    int watched_fd;
+    uint64_t due_ns, steps;
+    unsigned long key;
+    Descriptor wake[2]; /* a pipe, to end a poll */
+    PyObject *step;
+    char name[16];
+} Shared;
+
+typedef struct {
+    PyObject_HEAD
+    Shared *shared;
+} Job;
+
+/* The door to the interpreter. `inside` counts threads that hold or want the GIL; none enters while barred. */
+static uint32_t inside, creating_state, bars;
+static uint32_t entries, entries_when_stuck;
+static bool door_is_closed;
+static PyThreadState *own_states[SLOTS];
+static __thread bool is_inside;
+
+bool job_is_own_thread(PyThreadState *thread) {
+    for (int i = 0; i < SLOTS; i++) {
+        if (LOAD(own_states[i]) == thread) return true;
+    }
+    return false;
+}
+
+static void count_down(uint32_t *count) {
+    ADD(*count, -1);
+    if (LOAD(bars)) futex_wake(count);
+}
+
+static bool wait_for_zero(uint32_t *count, uint64_t deadline_ns) {
+    for (uint32_t seen; (seen = LOAD(*count));) {
+        if (now_ns() >= deadline_ns) return false;
+        futex_wait(count, seen, deadline_ns);
+    }
+    return true;
+}
+
+/* For the native prepare handler. A fork that skips Python's hooks must not catch our threads holding or
+ * asking for the GIL, or its child waits for them for ever; `wait` lets them finish first. */
+void jobs_bar(bool wait) {
+    ADD(bars, 1);
+    uint64_t deadline_ns = now_ns() + BAR_DEADLINE_NS;
+#if PY_VERSION_HEX < 0x030C0000
+    /* A 3.11 child takes the thread-list lock before it resets it. */
+    wait_for_zero(&creating_state, deadline_ns);
+#endif
+    if (!wait || is_inside || !LOAD(inside) || LOAD(entries) == LOAD(entries_when_stuck)) return;
+    PyThreadState *own = PyGILState_GetThisThreadState();
+    bool holds_gil = own && own == PyThreadState_GetUnchecked();
+    if (holds_gil) PyEval_SaveThread();
+    if (!wait_for_zero(&inside, deadline_ns)) STORE(entries_when_stuck, LOAD(entries));
+    if (holds_gil) PyEval_RestoreThread(own);
+}
+
+void jobs_admit(void) {
+    if (ADD(bars, -1) == 0) futex_wake(&bars);
+}
+
+void jobs_reset_in_child(void) {
+    inside = is_inside;
+    creating_state = bars = 0;
+    memset(own_states, 0, sizeof own_states);
+}
+
+static void call_step(Shared *job) {
+    internals_hold_gc();
+    PyObject *due = PyObject_CallNoArgs(job->step);
+    uint64_t due_ns = due ? PyLong_AsUnsignedLongLong(due) : 0;
+    if (PyErr_Occurred()) { /* steps report their own errors; this is the last resort */
+        PyErr_Clear();
+        due_ns = now_ns() + 1000 * MS_NS;
+    }
+    Py_XDECREF(due);
+    STORE(job->due_ns, due_ns);
+    internals_release_gc();
+}
+
+static void run_step(Shared *job) {
+    ADD(inside, 1);
+    ADD(creating_state, 1);
+    uint32_t barred = LOAD(bars);
+    bool closed = LOAD(door_is_closed) || Py_IsFinalizing();
+    PyThreadState *state = barred || closed ? NULL : PyThreadState_New(PyInterpreterState_Main());
+    count_down(&creating_state);
+    if (!state) {
+        count_down(&inside);
+        if (closed) SWAP_IF(job->state, RUNNING, STOPPING);
+        else if (LOAD(job->state) == RUNNING) futex_wait(&bars, barred, now_ns() + 5 * MS_NS);
+        return;
+    }
+    int slot = 0;
+    while (slot < SLOTS && !SWAP_IF(own_states[slot], NULL, state)) slot++;
+    ADD(entries, 1);
+    is_inside = true;
+    internals_request_gil();
+    PyEval_RestoreThread(state);
+    call_step(job);
+    if (slot < SLOTS) STORE(own_states[slot], NULL);
+    PyThreadState_Clear(state);
+    PyThreadState_DeleteCurrent();
+    is_inside = false;
+    ADD(job->steps, 1);
+    count_down(&inside);
+}
+
+/* True when a step is called for. Once signalled it looks without waiting, so that even a thread which
+ * lives only between two forks does what is due. */
+static bool wait_for_work(Shared *job) {
+    uint64_t now = now_ns(), due_ns = LOAD(job->due_ns);
+    if (now >= due_ns) return true;
+    bool running = LOAD(job->state) == RUNNING;
+    int fd = LOAD(job->watched_fd);
+    if (fd < 0) {
+        if (running) futex_wait(&job->state, RUNNING, due_ns);
+    } else {
+        struct pollfd fds[] = {{.fd = fd, .events = POLLIN}, {.fd = job->wake[0].fd, .events = POLLIN}};
+        struct timespec timeout = to_timespec(running ? due_ns - now : 0);
+        bool any = ppoll(fds, 2, &timeout, NULL) > 0;
+        /* A stirring pipe with no signal behind it was closed by the host; the step gets a new one. */
+        if (any && (fds[0].revents || LOAD(job->state) == RUNNING)) return true;
+    }
+    return now_ns() >= due_ns;
+}
+
+static void release_shared(Shared *job) {
+    if (ADD(job->references, -1) == 0) free(job);
+}
+
+static void *thread_main(void *argument) {
+    Shared *job = argument;
+    STORE(job->thread, thread_id());
+    STORE(job->key, (unsigned long)pthread_self());
+    prctl(PR_SET_NAME, job->name);
+    do {
+        if (wait_for_work(job)) run_step(job);
+    } while (!SWAP_IF(job->state, STOPPING, IDLE));
+    futex_wake(&job->state);
+    release_shared(job);
+    return NULL;
+}
+
+static int create_thread(Shared *job) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    ADD(job->references, 1);
+    pthread_t thread;
+    int code = pthread_create(&thread, NULL, thread_main, job);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (code == 0) return pthread_detach(thread);
+    ADD(job->references, -1);
+    STORE(job->state, IDLE);
+    futex_wake(&job->state);
+    return code;
+}
+
+static PyObject *job_start(Job *self, PyObject *unused) {
+    Shared *job = self->shared;
+    int code = 0;
+    LOCK_STATE();
+    if (job->pid == getpid() && !LOAD(door_is_closed) && LOAD(job->state) != RUNNING) {
+        char bytes[64];
+        if (descriptor_is_ours(&job->wake[0])) (void)!read(job->wake[0].fd, bytes, sizeof bytes);
+        if (!SWAP_IF(job->state, STOPPING, RUNNING) && SWAP_IF(job->state, IDLE, RUNNING)) code = create_thread(job);
+    }
+    UNLOCK_STATE();
+    errno = code;
+    return code ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
+}
+
+static PyObject *job_signal(Job *self, PyObject *unused) {
+    Shared *job = self->shared;
+    LOCK_STATE();
+    if (job->pid == getpid() && SWAP_IF(job->state, RUNNING, STOPPING)) {
+        futex_wake(&job->state);
+        /* Both ends, because a write with no reader would raise SIGPIPE in the host. */
+        if (descriptor_is_ours(&job->wake[0]) && descriptor_is_ours(&job->wake[1]))
+            (void)!write(job->wake[1].fd, "", 1);
+    }
+    UNLOCK_STATE();
+    Py_RETURN_NONE;
+}
+
+/* The kernel counts a thread for a little while after it can be joined; so does Python's fork warning. */
+static bool is_gone(Shared *job) {
+    if (job->pid != getpid()) return true;
+    if (LOAD(job->state) != IDLE) return false;
+    uint32_t thread = LOAD(job->thread);
+    if (thread && syscall(SYS_tgkill, job->pid, thread, 0) == 0) return false;
+    SWAP_IF(job->thread, thread, 0);
+    return true;
+}
+
+static PyObject *job_wait_gone(Job *self, PyObject *argument) {
+    Shared *job = self->shared;
+    uint64_t deadline_ns = PyLong_AsUnsignedLongLong(argument);
+    if (PyErr_Occurred()) return NULL;
+    bool gone = is_gone(job);
+    if (gone || now_ns() >= deadline_ns) return PyBool_FromLong(gone);
+    Py_BEGIN_ALLOW_THREADS
+    for (int tries = 0; !(gone = is_gone(job)) && now_ns() < deadline_ns;) {
+        uint32_t state = LOAD(job->state);
+        struct timespec pause = to_timespec(20000);
+        if (state != IDLE) futex_wait(&job->state, state, deadline_ns);
+        else if (tries++ < 50) sched_yield();
+        else nanosleep(&pause, NULL);
+    }
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(gone);
+}
+
+static void close_pipe(Shared *job) {
+    descriptor_close(&job->wake[0]);
+    descriptor_close(&job->wake[1]);
+}
+
+static bool ensure_pipe(Shared *job) {
+    if (descriptor_is_ours(&job->wake[0]) && descriptor_is_ours(&job->wake[1])) return true;
+    close_pipe(job);
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) < 0) return false;
+    int failed = descriptor_adopt(&job->wake[0], ends[0]);
+    return (descriptor_adopt(&job->wake[1], ends[1]) | failed) == 0;
+}
+
+static PyObject *job_watch(Job *self, PyObject *argument) {
+    Shared *job = self->shared;
+    int fd = (int)PyLong_AsLong(argument);
+    if (PyErr_Occurred()) return NULL;
+    LOCK_STATE();
+    /* With no pipe to end it, a poll would hold up forks. The job then runs at its due times only. */
+    if (fd < 0 || !ensure_pipe(job)) {
+        fd = -1;
+        close_pipe(job);
+    }
+    STORE(job->watched_fd, fd);
+    UNLOCK_STATE();
+    Py_RETURN_NONE;
+}
+
+static PyObject *job_signalled(Job *self, PyObject *unused) {
+    return PyBool_FromLong(LOAD(self->shared->state) != RUNNING);
+}
+
+static PyObject *job_steps(Job *self, PyObject *unused) {
+    return PyLong_FromUnsignedLongLong(LOAD(self->shared->steps));
+}
+
+static PyObject *job_key(Job *self, PyObject *unused) { return PyLong_FromUnsignedLong(LOAD(self->shared->key)); }
+
+static PyObject *job_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    const char *name;
+    PyObject *step;
+    unsigned long long due_ns;
+    if (!PyArg_ParseTuple(args, "sOK", &name, &step, &due_ns)) return NULL;
+    Shared *job = malloc(sizeof *job);
+    Job *self = job ? (Job *)type->tp_alloc(type, 0) : NULL;
+    if (!self) {
+        free(job);
+        return PyErr_NoMemory();
+    }
+    *job = (Shared){.references = 1, .pid = getpid(), .watched_fd = -1, .due_ns = due_ns,
+                    .wake = {{.fd = -1}, {.fd = -1}}, .step = Py_NewRef(step)};
+    snprintf(job->name, sizeof job->name, "%s", name);
+    self->shared = job;
+    return (PyObject *)self;
+}
+
+/* A thread that is still there keeps the step and the pipe. */
+static bool has_thread(Shared *job) { return job->pid == getpid() ? LOAD(job->state) != IDLE : is_inside; }
+
+static int job_traverse(Job *self, visitproc visit, void *arg) {
+    if (self->shared && !has_thread(self->shared)) Py_VISIT(self->shared->step);
+    return 0;
+}
+
+static void job_dealloc(Job *self) {
+    Shared *job = self->shared;
+    PyObject_GC_UnTrack(self);
+    Py_DECREF(job_signal(self, NULL));
+    if (!has_thread(job)) {
+        close_pipe(job);
+        Py_CLEAR(job->step);
+    }
+    release_shared(job);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMethodDef job_methods[] = {
+    {"start", METHOD(job_start), METH_NOARGS, NULL},
+    {"signal", METHOD(job_signal), METH_NOARGS, NULL},
+    {"signalled", METHOD(job_signalled), METH_NOARGS, NULL},
+    {"wait_gone", METHOD(job_wait_gone), METH_O, NULL},
+    {"watch", METHOD(job_watch), METH_O, NULL},
+    {"steps", METHOD(job_steps), METH_NOARGS, NULL},
+    {"key", METHOD(job_key), METH_NOARGS, NULL},
+    {NULL},
+};
+
+static PyTypeObject JobType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "forksafe_prof._native.core.Job",
+    .tp_basicsize = sizeof(Job),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_new = job_new,
+    .tp_traverse = (traverseproc)job_traverse,
+    .tp_dealloc = (destructor)job_dealloc,
+    .tp_methods = job_methods,
+};
+
+static PyObject *close_door(PyObject *module, PyObject *unused) {
+    STORE(door_is_closed, true);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    {"close_door", close_door, METH_NOARGS, NULL},
+    {NULL},
+};
+
+int job_setup(PyObject *module) {
+    STORE(door_is_closed, false);
+    return PyModule_AddType(module, &JobType) < 0 ? -1 : PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,99 @@
+/* What the C files share. Unless its comment says otherwise, a function is called with the GIL held. */
+#ifndef FSPROF_NATIVE_H
+#define FSPROF_NATIVE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/types.h>
+#include <time.h>
+
+#define NEVER_NS ((uint64_t)INT64_MAX)
+#define MS_NS 1000000ULL
+
+#define LOAD(place) __atomic_load_n(&(place), __ATOMIC_SEQ_CST)
+#define STORE(place, value) __atomic_store_n(&(place), (value), __ATOMIC_SEQ_CST)
+#define ADD(place, amount) __atomic_add_fetch(&(place), (amount), __ATOMIC_SEQ_CST)
+#define SWAP_IF(place, expected, value)                                                               \
+    ({                                                                                                \
+        __typeof__(place) seen_ = (expected);                                                         \
+        __atomic_compare_exchange_n(&(place), &seen_, (value), false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST); \
+    })
+#define METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+/* Stands in for the GIL on free-threaded builds. No Python code runs under it. A child zeroes it. */
+#ifdef Py_GIL_DISABLED
+extern PyMutex state_mutex;
+#define LOCK_STATE() PyMutex_Lock(&state_mutex)
+#define UNLOCK_STATE() PyMutex_Unlock(&state_mutex)
+#else
+#define LOCK_STATE() ((void)0)
+#define UNLOCK_STATE() ((void)0)
+#endif
+
+/* One clock for every process of a host. */
+static inline uint64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000ULL + (uint64_t)now.tv_nsec;
+}
+
+static inline struct timespec to_timespec(uint64_t ns) {
+    return (struct timespec){.tv_sec = (time_t)(ns / 1000000000ULL), .tv_nsec = (long)(ns % 1000000000ULL)};
+}
+
+/* bell.c; none of these needs the GIL. */
+void futex_wait(uint32_t *word, uint32_t seen, uint64_t deadline_ns);
+void futex_wake(uint32_t *word);
+uint32_t thread_id(void);
+void thread_id_reset(void);
+int bell_setup(PyObject *module);
+
+/* internals.c */
+void internals_request_gil(void); /* without the GIL */
+void internals_hold_gc(void);
+void internals_release_gc(void);
+bool internals_defer_signals(void);
+void internals_resume_signals(void);
+void internals_lock_threads(void);
+void internals_unlock_threads(void);
+bool internals_thread_is_ready(PyThreadState *thread);
+void internals_reset_in_child(void);
+int internals_setup(PyObject *module);
+
+/* descriptor.c */
+typedef struct {
+    int fd; /* -1 when there is none */
+    dev_t device;
+    ino_t inode;
+} Descriptor;
+int descriptor_adopt(Descriptor *descriptor, int fd);
+bool descriptor_is_ours(const Descriptor *descriptor);
+void descriptor_close(Descriptor *descriptor);
+int descriptor_setup(PyObject *module);
+
+/* files.c */
+void marker_remove(void);
+int files_setup(PyObject *module);
+
+/* job.c */
+bool job_is_own_thread(PyThreadState *thread);
+void jobs_bar(bool wait); /* with or without the GIL */
+void jobs_admit(void);
+void jobs_reset_in_child(void);
+int job_setup(PyObject *module);
+
+/* hooks.c */
+extern bool hooks_were_skipped;
+void hooks_catch_up(void);
+int hooks_setup(PyObject *module);
+
+int control_setup(PyObject *module);
+int recorder_setup(PyObject *module);
+int span_setup(PyObject *module);
+int marks_setup(PyObject *module);
+
+#endif

@@ -1,0 +1,1 @@
+"""A worker: its life cycle, its identity, its config thread and its part in captures."""

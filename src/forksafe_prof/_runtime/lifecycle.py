@@ -1,0 +1,196 @@
+"""Arming and disarming: the one start-up path, and what forks and exit do to the worker."""
+
+from __future__ import annotations
+
+from forksafe_prof import _diagnostics, _home, _procfs
+from forksafe_prof._config_file import ConfigFile
+from forksafe_prof._errors import describe
+from forksafe_prof._fork import hooks
+from forksafe_prof._fork.hooks import protocol
+from forksafe_prof._fork.lock import Lock
+from forksafe_prof._fork.protocol import Listener
+from forksafe_prof._native import core
+from forksafe_prof._runtime import environment
+from forksafe_prof._runtime.identity import Identity
+from forksafe_prof._runtime.worker import Worker
+from forksafe_prof._settings import is_switched_off
+from forksafe_prof._units import SECOND_NS
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_CALL_DEADLINE_NS = 2 * SECOND_NS
+
+# Protects the two below and everything in the worker. Hooks never wait for it; a child frees it.
+_lock = Lock()
+_worker: Worker | None = None
+_chosen_role: str | None = None
+
+
+def start() -> None:
+    """Arm this process and its future Python descendants. Idempotent and thread-safe; it never raises."""
+    if _worker is not None or not is_switched_off():
+        _call(_start)
+
+
+def stop() -> None:
+    """Disarm this process. Afterwards it has no thread and no descriptor of ours."""
+    core.catch_up()
+    core.shielded(_stop_and_join)()
+
+
+def set_role(name: str) -> None:
+    """Name this process in `fsprof ps` and in traces. Children do not inherit the name."""
+    role = str(name)
+    _call(lambda: _set_role(role))
+
+
+def status() -> dict[str, Any]:
+    """State, connection, collectors and recent problems, as plain data."""
+    core.catch_up()
+    worker = _worker  # read with no lock, so that it answers even when a runtime thread is stuck
+    recording = worker.captures.recording if worker else None
+    if recording and recording.capture.has_ended():
+        recording = None
+    problems = worker.problems() + _home_problems(worker.home) if worker else _diagnostics.recent()
+    config = worker.config if worker else None
+    return {
+        "state": "recording" if recording else "armed" if worker else "off",
+        "connected": bool(worker and worker.client.is_registered),
+        "role": worker.identity.role if worker else _chosen_role,
+        "job": worker.identity.job if worker else None,
+        "directory": worker.home if worker else None,
+        "capture": recording.capture.id if recording else None,
+        "collectors": recording.states.copy() if recording else {},
+        "config": config.path if config else None,
+        "settings": config.settings.as_data() if config else {},
+        "problems": [{"name": name, "message": text, "count": count} for name, text, count in problems],
+    }
+
+
+def current_worker() -> Worker | None:
+    core.catch_up()
+    return _worker
+
+
+def look_for_captures() -> None:
+    _call(lambda: _worker.look() if _worker else None)
+
+
+def _home_problems(home: str) -> list[tuple[str, str, int]]:
+    try:
+        _home.check_writable(home)
+        _home.socket_path(home)
+    except _home.HomeError as error:
+        return [("directory", str(error), 1)]
+    return []
+
+
+def _call(action: Callable[[], None]) -> None:
+    core.catch_up()
+    core.shielded(_run_exclusively)(action)
+
+
+def _run_exclusively(action: Callable[[], None]) -> None:
+    """The lock first and the guard second, so that nobody waits while holding the guard."""
+    deadline_ns = core.now_ns() + _CALL_DEADLINE_NS
+    if not _lock.acquire(deadline_ns):
+        _diagnostics.report("stuck", "a call was skipped because a runtime thread is stuck")
+        return
+    try:
+        if not protocol.guard.acquire_shared(deadline_ns):
+            protocol.guard.force_shared()
+        try:
+            action()
+        finally:
+            protocol.guard.release_shared()
+    except Exception as error:
+        _diagnostics.report_bug("a call", error)
+    finally:
+        _lock.release()
+
+
+def _start() -> None:
+    global _worker
+    if _worker:
+        return
+    hooks.install()
+    identity = Identity()
+    identity.chosen_role = _chosen_role
+    _worker = Worker(_home.locate(), identity, ConfigFile(), protocol, _lock)
+    environment.export(_worker)
+    _mark(_worker)
+    _worker.launch(in_child=False)
+
+
+def _mark(worker: Worker) -> None:
+    try:
+        core.set_marker(_procfs.marker_name(worker.home))
+    except OSError as error:
+        _diagnostics.report("marker", f"others cannot see that this process is armed: {describe(error)}")
+
+
+def _stop_and_join() -> None:
+    stopped: list[Worker] = []
+
+    def disarm() -> None:
+        global _worker
+        if _worker:
+            stopped.append(_worker)
+            _worker = None
+            core.set_marker()
+            environment.restore()
+            stopped[0].close()
+
+    _run_exclusively(disarm)
+    if not protocol.threads.join_removed(core.now_ns() + _CALL_DEADLINE_NS):
+        _diagnostics.report("stuck", "stop() left a runtime thread behind, because it is stuck")
+    for worker in stopped:
+        worker.release()
+
+
+def _set_role(role: str) -> None:
+    global _chosen_role
+    _chosen_role = role
+    if _worker:
+        _worker.identity.chosen_role = role
+        _worker.captures.reconsider()
+
+
+class _ForkListener(Listener):
+    def forked(self, began_ns: int, overran: bool) -> None:
+        worker = _worker
+        if worker and (recording := worker.captures.recording):
+            recording.note_fork(began_ns, overran)
+
+    def born(self, began_ns: int) -> None:
+        global _worker, _chosen_role
+        _lock.reset_in_child()
+        parent, _worker, _chosen_role = _worker, None, None
+        if parent:
+            _worker = parent.for_child(Identity(parent.identity, began_ns))
+
+    def returned(self) -> None:
+        def launch() -> None:
+            if _worker and not _worker.is_launched:
+                _mark(_worker)
+                _worker.launch(in_child=True)
+
+        worker = _worker
+        if worker and not worker.is_launched:
+            _run_exclusively(launch)
+
+    def exiting(self) -> None:
+        worker = _worker
+        if worker and _lock.acquire(0):
+            try:
+                worker.client.close()
+                if worker.captures.recording:
+                    worker.captures.recording.note_exit()
+            finally:
+                _lock.release()
+
+
+protocol.listener = _ForkListener()

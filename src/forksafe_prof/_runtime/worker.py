@@ -1,0 +1,186 @@
+"""An armed process, and the work of its config thread."""
+
+from __future__ import annotations
+
+import os
+
+from forksafe_prof import _diagnostics, _home, _procfs
+from forksafe_prof._fields import Fields
+from forksafe_prof._ipc.client import Client
+from forksafe_prof._native import core
+from forksafe_prof._runtime.captures import Captures
+from forksafe_prof._units import MS_NS, NEVER_NS, SECOND_NS
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from forksafe_prof._config_file import ConfigFile
+    from forksafe_prof._fork.lock import Lock
+    from forksafe_prof._fork.protocol import ForkProtocol
+    from forksafe_prof._runtime.identity import Identity
+
+_TICK_NS = 250 * MS_NS
+_SOON_NS = 5 * MS_NS
+# Many children exit, exec or close every descriptor at once. They are spared the connection.
+_CHILD_DELAY_NS = 20 * MS_NS
+# File times are coarse, so a second change may not show. Keep looking for this long after one.
+_UNSETTLED_NS = 2 * SECOND_NS
+
+
+class Worker:
+    """Everything here is used under `lock`, with the fork guard held shared."""
+
+    def __init__(
+        self,
+        home: str,
+        identity: Identity,
+        config: ConfigFile,
+        protocol: ForkProtocol,
+        lock: Lock,
+        captures: Captures | None = None,
+    ) -> None:
+        self.home = home
+        self.identity = identity
+        self.config = config
+        self.captures = captures or Captures(home, identity, config, protocol.threads)
+        self.client = Client()
+        self._protocol = protocol
+        self._lock = lock
+        self._job: core.Job | None = None
+        self._is_closed = False
+        self._tick_ns = 0
+        self._home_version: object = None
+        self._unsettled_until_ns = 0
+        self._daemon_may_listen = True
+        self._announced_role = ""
+
+    @property
+    def is_launched(self) -> bool:
+        return self._job is not None
+
+    def launch(self, in_child: bool) -> None:
+        """Joins a capture that is under way, before the host's next line, and starts the config thread."""
+        self._protocol.deadline_ns = self.config.settings.fork_deadline_ns
+        self._tick_ns = core.now_ns() + (_CHILD_DELAY_NS if in_child else 0)
+        self._job = self._protocol.threads.add("fsprof-config", self._step, self._tick_ns)
+        try:
+            self.look()
+        finally:
+            self._protocol.threads.resume()
+
+    def look(self) -> None:
+        try:
+            exists = _home.inspect(self.home) is not None
+        except _home.HomeError:
+            exists = False  # `problems` says why
+        if exists:
+            self.captures.look()
+        else:
+            self.captures.reconsider()
+
+    def for_child(self, identity: Identity) -> Worker:
+        self._is_closed = True
+        self._disconnect()
+        captures = self.captures.for_child(identity)
+        return Worker(self.home, identity, self.config, self._protocol, self._lock, captures)
+
+    def close(self) -> None:
+        """Signals the threads. The caller joins them, holding nothing."""
+        self._is_closed = True
+        self.captures.leave("stop")
+        if self._job:
+            self._protocol.threads.remove(self._job)
+        self.client.close()
+
+    def release(self) -> None:
+        """After the join. A thread that is stuck keeps its pipe."""
+        if self._job and self._job.wait_gone(0):
+            self._disconnect()
+            self._job = None
+
+    def _disconnect(self) -> None:
+        self.client.close()
+        if self._job:
+            self._job.watch(-1)
+
+    def _step(self) -> int:
+        assert self._job
+        # No waiting under the guard. The holder is a host thread, in a call that is soon over.
+        if self._is_closed or not self._lock.acquire(0):
+            self._job.watch(-1)
+            return NEVER_NS if self._is_closed else core.now_ns() + _SOON_NS
+        try:
+            return NEVER_NS if self._is_closed else self._work(self._job)
+        finally:
+            self._lock.release()
+
+    def _work(self, job: core.Job) -> int:
+        # Requests first, with nothing before them that gives up the GIL: a busy host is slow to return it.
+        for kind, fields in self.client.receive():
+            if kind == "connected":
+                self._say_hello()
+            elif kind == "look":
+                self.captures.look()
+                self.client.send("report", self._report(fields))
+        if core.now_ns() >= self._tick_ns:
+            self._tick_ns = core.now_ns() + _TICK_NS
+            self._tick()
+        elif self.captures.recording:
+            self.captures.reconsider()
+        job.watch(self.client.fd)
+        due_ns = core.now_ns() + _SOON_NS if self.client.has_backlog else NEVER_NS
+        if recording := self.captures.recording:
+            due_ns = min(due_ns, recording.capture.control.end_ns())
+        return min(due_ns, self._tick_ns)
+
+    def _tick(self) -> None:
+        """While nothing happens, this costs one stat of FSPROF_DIR and one of the config file."""
+        try:
+            status = _home.inspect(self.home)
+        except _home.HomeError:
+            status = None
+        version = status and (status.st_ino, status.st_ctime_ns)
+        if version != self._home_version:
+            self._home_version = version
+            self._unsettled_until_ns = core.now_ns() + _UNSETTLED_NS
+        unsettled = core.now_ns() < self._unsettled_until_ns
+        if status and (unsettled or self.captures.must_look_again):
+            self.captures.look()
+        else:
+            self.captures.reconsider()
+        if self.client.is_registered and self.identity.role != self._announced_role:
+            self._say_hello()
+        elif status and not self.client.is_open and (unsettled or self._daemon_may_listen):
+            try:
+                self._daemon_may_listen = self.client.connect(_home.socket_path(self.home))
+            except _home.HomeError:
+                self._daemon_may_listen = False
+        self.config.refresh()
+        self._protocol.deadline_ns = self.config.settings.fork_deadline_ns
+        self._protocol.threads.join_removed(0)
+        if core.main_thread_is_lost():
+            self._leave_if_alone()
+
+    def _leave_if_alone(self) -> None:
+        """A child forked by a thread ends when its last thread does. Ours must not keep it alive."""
+        threads = self._protocol.threads
+        found = _procfs.stat(os.getpid())
+        if found and found.state == "Z" and found.threads <= 1 + threads.count():
+            threads.remove_all()
+
+    def _say_hello(self) -> None:
+        fields = self.identity.for_daemon()
+        self._announced_role = fields["role"]
+        self.client.send("hello", fields)
+
+    def _report(self, request: Fields) -> Fields:
+        outcome, reason = self.captures.verdict(request.get("capture", ""))
+        report = self.identity.for_daemon() | {
+            "round": request.get("round", ""),
+            "state": "recording" if self.captures.recording else "armed",
+            "outcome": outcome,
+            "reason": reason,
+        }
+        return report | {f"problem.{name}": message for name, message, _ in self.problems()}
+
+    def problems(self) -> list[tuple[str, str, int]]:
+        return _diagnostics.recent() + ([("config", self.config.error, 1)] if self.config.error else [])

@@ -1,0 +1,96 @@
+"""The settings, and their checks. The CLI, `trace()` and the config file all go through here."""
+
+from __future__ import annotations
+
+import os
+
+from forksafe_prof._errors import UsageError
+from forksafe_prof._units import MS_NS, SECOND_NS, parse_amount, parse_duration_ns, parse_size
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+
+CAPTURE_OPTIONS = ("python", "rate", "max_size")
+
+
+def is_switched_off() -> bool:
+    return os.environ.get("FSPROF", "").strip().lower() in ("0", "false", "no", "off")
+
+
+class Settings:
+    """Never changed once made, so threads and children can share one."""
+
+    python = "sample"
+    rate_hz = 100.0
+    max_bytes = 10**9
+    fork_deadline_ns = 100 * MS_NS
+
+    def updated(self, values: Mapping[str, object]) -> Settings:
+        result = Settings()
+        vars(result).update(vars(self))
+        for name, value in values.items():
+            if name not in _CHECKS:
+                raise UsageError(f"unknown setting {name!r}; the settings are {', '.join(_CHECKS)}")
+            attribute, check = _CHECKS[name]
+            try:
+                checked = check(value)
+            except UsageError as error:
+                raise UsageError(f"{name}: {error}") from None
+            if attribute:
+                setattr(result, attribute, checked)
+        return result
+
+    def as_data(self) -> dict[str, object]:
+        return {
+            "python": self.python,
+            "rate": self.rate_hz,
+            "max_size": self.max_bytes,
+            "fork_deadline": self.fork_deadline_ns / SECOND_NS,
+        }
+
+
+def _check_python(value: object) -> object:
+    if value not in ("sample", "off"):
+        raise UsageError(f"{value!r} is not one of this version's modes, 'sample' and 'off'")
+    return value
+
+
+def _check_rate(value: object) -> float:
+    expected = "a rate from 1 to 10000 Hz"
+    rate_hz = parse_amount(value, {"": 1, "hz": 1, "khz": 1000}, expected)
+    if not 1 <= rate_hz <= 10_000:
+        raise UsageError(f"{value!r} is not {expected}")
+    return rate_hz
+
+
+def _check_max_size(value: object) -> int:
+    size = parse_size(value)
+    if size < 32_000:
+        raise UsageError(f"{value!r} is less than the smallest spool, 32KB")
+    return size
+
+
+def _check_fork_deadline(value: object) -> int:
+    deadline_ns = parse_duration_ns(value)
+    if deadline_ns > 60 * SECOND_NS:
+        raise UsageError(f"{value!r} is more than the longest deadline, 60s (a bare number is seconds)")
+    return deadline_ns
+
+
+def _check_switch(value: object) -> object:
+    if not isinstance(value, bool):
+        raise UsageError(f"{value!r} is not true or false")
+    return value
+
+
+_CHECKS: dict[str, tuple[str | None, Callable[[object], object]]] = {
+    "python": ("python", _check_python),
+    "rate": ("rate_hz", _check_rate),
+    "max_size": ("max_bytes", _check_max_size),
+    "fork_deadline": ("fork_deadline_ns", _check_fork_deadline),
+    # Reserved in config files for collectors that this version lacks: checked, and not used.
+    "min_call": (None, parse_duration_ns),
+    "ops": (None, _check_switch),
+    "gpu": (None, _check_switch),
+}

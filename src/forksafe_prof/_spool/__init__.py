@@ -1,0 +1,1 @@
+"""A capture on disk: its control file, its segments, and what its owner observed."""

@@ -1,0 +1,97 @@
+"""A capture as its control file shows it, to workers and owners alike."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from forksafe_prof import _fields, _procfs
+from forksafe_prof._errors import FormatError
+from forksafe_prof._native import core
+from forksafe_prof._spool import layout
+from forksafe_prof._spool.selection import Selection
+
+# Beside the socket, so that one stat of FSPROF_DIR tells an idle worker whether there is anything new.
+ANNOUNCEMENT = ".capture"
+
+
+def spool_path(home: str, capture_id: str) -> str:
+    return f"{home}/spools/{capture_id}"
+
+
+def announced(home: str) -> list[str]:
+    return sorted(n.removesuffix(ANNOUNCEMENT) for n in core.list_directory(home) if n.endswith(ANNOUNCEMENT))
+
+
+class Loss:
+    """A worker that took no part, or dropped events. Pid 0 stands for all who found no free slot."""
+
+    def __init__(self, pid: int, ppid: int, birth_ns: int, dropped: int, cause: int) -> None:
+        self.worker = layout.worker_id(pid, birth_ns)
+        self.pid, self.ppid, self.dropped, self.cause = pid, ppid, dropped, cause
+
+
+class Capture:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.id = os.path.basename(path)
+        try:
+            self.control = core.Control(f"{path}/control")
+        except OSError as error:
+            if error.errno != errno.EPROTO:
+                raise
+            raise FormatError(_why_unreadable(path)) from None
+        data = self.control.read()
+        header = layout.CONTROL.unpack_from(data)
+        self.start_ns: int = header[3]
+        self.wall_ns: int = header[5]
+        self.max_bytes: int = header[6]
+        self._slot_count: int = header[9]
+        self.fields = _fields.unpack(data[self._slot_offset(self._slot_count) :])
+        try:
+            self.selection = Selection.from_fields(self.fields)
+            self.owner = int(self.fields["owner"])
+            self.namespace = int(self.fields["namespace"])
+        except (KeyError, ValueError) as error:
+            raise FormatError(f"{path}/control is damaged: {error}") from None
+        self.options = {
+            k.removeprefix("option."): v for k, v in self.fields.items() if k.startswith("option.")
+        }
+        self._is_this_boot = self.fields.get("boot", "") in ("", _procfs.boot_id() or self.fields.get("boot"))
+
+    def has_ended(self) -> bool:
+        return not self._is_this_boot or core.now_ns() >= self.control.end_ns()
+
+    def is_orphaned(self, own_namespace: int) -> bool:
+        """From another pid namespace there is no telling; the deadline and the size budget still hold."""
+        if not self._is_this_boot:
+            return True
+        return own_namespace == self.namespace and not _procfs.is_alive(self.owner, self.start_ns)
+
+    def stop_reason(self) -> int:
+        return int(layout.CONTROL.unpack_from(self.control.read())[2])
+
+    def used_bytes(self) -> int:
+        return int(layout.CONTROL.unpack_from(self.control.read())[7])
+
+    def losses(self) -> tuple[list[Loss], int, int]:
+        """Those named in a slot; then how many found none, and what they dropped."""
+        data = self.control.read()
+        claimed: int = layout.CONTROL.unpack_from(data)[8]
+        count = min(claimed, self._slot_count)
+        shared, *named = (
+            Loss(*layout.LOSS_SLOT.unpack_from(data, self._slot_offset(i))) for i in range(-1, count)
+        )
+        return [loss for loss in named if loss.pid], claimed - count, shared.dropped
+
+    @staticmethod
+    def _slot_offset(index: int) -> int:
+        return layout.CONTROL.size + (index + 1) * layout.LOSS_SLOT.size
+
+
+def _why_unreadable(path: str) -> str:
+    start = core.read_file(f"{path}/control", 12)
+    version = int.from_bytes(start[8:], "little")
+    if start[:8] == layout.CONTROL_MAGIC and version > layout.VERSION:
+        return f"{path} has spool format {version}, which needs a newer forksafe-prof"
+    return f"{path}/control is cut short, or is not a capture's control file"

@@ -1,0 +1,76 @@
+"""Finds the descendants of a capture's roots that take no part in it, so that the result can name them."""
+
+from __future__ import annotations
+
+import os
+
+from forksafe_prof import _procfs
+from forksafe_prof._fields import Fields
+from forksafe_prof._native import core
+from forksafe_prof._spool import layout
+from forksafe_prof._spool.segments import segments_by_worker
+from forksafe_prof._units import MS_NS
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from forksafe_prof._spool.capture import Capture
+
+# A younger process may be between fork and exec, or not have reached its .pth entry.
+_NEWBORN_NS = 500 * MS_NS
+
+
+def why_silent(pid: int) -> str:
+    found = _procfs.stat(pid)
+    if found and found.state in "Tt":
+        return "it is stopped"
+    return "it did not answer: it may be in a long C call that holds the GIL, or unable to start a thread"
+
+
+class Census:
+    def __init__(self, home: str, capture: Capture, python_only: bool) -> None:
+        self._home = home
+        self._capture = capture
+        self._python_only = python_only
+        self._unarmed: dict[int, Fields] = {}
+        self._silent: dict[int, tuple[Fields, int]] = {}
+
+    def take(self) -> int:
+        """Returns how many armed descendants have not joined yet."""
+        joined = {layout.split_worker_id(worker)[0] for worker in segments_by_worker(self._capture.path)}
+        joined |= {loss.pid for loss in self._capture.losses()[0]} | {os.getpid()}
+        self._silent = {}
+        for root, _ in self._capture.selection.roots:
+            for process in _procfs.descendants(root):
+                if process.pid not in joined:
+                    self._look_at(process)
+        return len(self._silent)
+
+    def _look_at(self, process: _procfs.Stat) -> None:
+        looks = _procfs.Appearance(process.pid)
+        if not any(looks.argv):
+            return  # it is ending
+        self._unarmed.pop(process.pid, None)
+        entry = {"pid": str(process.pid), "ppid": str(process.ppid), "role": os.path.basename(looks.argv[0])}
+        entry["command"] = " ".join(looks.argv)
+        if looks.is_armed_for(self._home):
+            self._silent[process.pid] = (entry, process.start_ns)
+        elif looks.home is not None:
+            reason = f"it is armed with another FSPROF_DIR, {looks.home}"
+            self._unarmed[process.pid] = entry | {"outcome": "skipped", "reason": reason}
+        elif looks.is_python or not self._python_only:
+            reason = _NOT_ARMED if looks.is_python else "it is not a Python process"
+            self._unarmed[process.pid] = entry | {"outcome": "skipped", "reason": reason}
+
+    def absentees(self) -> list[Fields]:
+        silent = [
+            entry | {"outcome": "unresponsive", "reason": why_silent(pid)}
+            for pid, (entry, start_ns) in self._silent.items()
+            if core.now_ns() - start_ns > _NEWBORN_NS
+        ]
+        return [*self._unarmed.values(), *silent]
+
+
+_NOT_ARMED = (
+    "it is not armed: it began before its parent was armed, or without FSPROF=1, "
+    "or in a Python that lacks forksafe-prof"
+)

@@ -1,0 +1,40 @@
+"""The stored layout. docs/formats.md describes it; _native/format.h mirrors it."""
+
+from struct import Struct
+
+VERSION = 1
+CONTROL_MAGIC = b"FSPRCTL\0"
+SEGMENT_MAGIC = b"FSPRSEG\0"
+
+# magic, version, stop reason, start, end, wall clock at start, budget, used, slots used, slots, text size
+CONTROL = Struct("<8sIIQQQQQIII28x")
+# pid, ppid, birth, dropped, cause. One shared slot follows the header, and then the numbered ones.
+LOSS_SLOT = Struct("<IIQQi4x")
+# magic, version, kind, header size, pid, ppid, birth, namespace, size, writer, sequence, clock, generation
+SEGMENT = Struct("<8sHHIIIQQQIIII")
+# bytes << 8 | type, thread, time
+RECORD = Struct("<IIQ")
+# time, CPU time, resident bytes, bytes read, bytes written
+RESOURCES = Struct("<QQQQQ")
+
+STOP_NONE, STOP_OWNER, STOP_SIZE, STOP_ORPHANED = range(4)
+CAUSE_BUSY, CAUSE_SIZE = -1, -2  # other causes are errno values
+SEGMENT_APPEND = 1
+CLOCK_MONOTONIC = 0
+
+PROCESS, THREAD, SPAN_BEGIN, SPAN_END, INSTANT, COUNTER, STEP, FRAME, STACK, SAMPLE, GC, FORK = range(1, 13)
+VALUE_NONE, VALUE_FALSE, VALUE_TRUE, VALUE_INT, VALUE_FLOAT, VALUE_TEXT = range(6)
+BEGAN_EARLIER = 1
+
+# when it began, whether it overran its deadline
+FORK_BODY = Struct("<QI")
+
+
+def worker_id(pid: int, birth_ns: int) -> str:
+    """Unlike a pid, it is not reused and does not survive exec."""
+    return f"{pid}-{birth_ns}"
+
+
+def split_worker_id(worker: str) -> tuple[int, int]:
+    pid, birth_ns = worker.split("-")
+    return int(pid), int(birth_ns)

@@ -1,0 +1,71 @@
+"""What a capture's owner saw from outside: the part of the result that workers cannot write themselves."""
+
+from __future__ import annotations
+
+import os
+
+from forksafe_prof import _fields, _procfs
+from forksafe_prof._errors import FormatError
+from forksafe_prof._fields import Fields
+from forksafe_prof._spool import layout
+from forksafe_prof._spool.segments import namespace_of, segments_by_worker
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from forksafe_prof._spool.capture import Capture
+
+
+class Observed:
+    def __init__(self) -> None:
+        # Each has `outcome`, `reason` and `pid`, and may have `worker`, `ppid`, `role` and `job`.
+        # What a process recorded itself takes precedence.
+        self.processes: list[Fields] = []
+        self.alive: set[str] = set()  # workers that outlived the window
+        self.names_exits = False  # in a window cut from a running job, a worker's end is news
+        self.ready_ns = 0  # when the owner had waited for its workers, if it did
+        self.resources = "ok"
+
+    def note_survivors(self, capture: Capture) -> None:
+        for worker, paths in segments_by_worker(capture.path).items():
+            if namespace_of(paths[0]) == capture.namespace and _procfs.is_alive(
+                *layout.split_worker_id(worker)
+            ):
+                self.alive.add(worker)
+
+    def save(self, spool: str) -> None:
+        """For `fsprof recover`, should the export fail. So a failure here must not stop the export."""
+        fields = {
+            "alive": " ".join(self.alive),
+            "names_exits": str(int(self.names_exits)),
+            "ready_ns": str(self.ready_ns),
+            "resources": self.resources,
+        }
+        for index, process in enumerate(self.processes):
+            fields |= {f"{index}.{name}": value for name, value in process.items()}
+        try:
+            with open(f"{spool}/observed.tmp", "wb") as file:
+                file.write(_fields.pack(fields))
+            os.rename(f"{spool}/observed.tmp", f"{spool}/observed")
+        except OSError:
+            pass
+
+    @classmethod
+    def load(cls, spool: str) -> Observed:
+        """Empty if the owner did not live to save it."""
+        self = cls()
+        try:
+            with open(f"{spool}/observed", "rb") as file:
+                fields = _fields.unpack(file.read())
+            self.alive = set(fields["alive"].split())
+            self.names_exits = fields["names_exits"] == "1"
+            self.ready_ns = int(fields["ready_ns"])
+            self.resources = fields["resources"]
+        except (OSError, FormatError, KeyError, ValueError):
+            return cls()
+        processes: dict[str, Fields] = {}
+        for key, value in fields.items():
+            index, dot, name = key.partition(".")
+            if dot:
+                processes.setdefault(index, {})[name] = value
+        self.processes = list(processes.values())
+        return self

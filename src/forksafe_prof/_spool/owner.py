@@ -1,0 +1,123 @@
+"""The owner's side of a capture: creating the spool, ending the window, and removing the spool."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from forksafe_prof import _fields, _home, _procfs
+from forksafe_prof._errors import FsprofError, describe
+from forksafe_prof._native import core
+from forksafe_prof._settings import CAPTURE_OPTIONS, Settings
+from forksafe_prof._spool import layout
+from forksafe_prof._spool.capture import ANNOUNCEMENT, Capture, spool_path
+from forksafe_prof._units import NEVER_NS
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from forksafe_prof._spool.selection import Selection
+
+_LOSS_SLOTS = 512
+_ABANDONED = "abandoned"
+
+
+def new_capture_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
+
+
+def begin(
+    home: str,
+    selection: Selection,
+    options: Mapping[str, object],
+    output: str,
+    duration_ns: int | None = None,
+    capture_id: str | None = None,
+) -> Capture:
+    """Opens the window. `options` holds only what was asked for; each worker has its own defaults."""
+    _home.prepare(home)
+    path = spool_path(home, capture_id or new_capture_id())
+    fields = selection.as_fields() | {
+        "owner": str(os.getpid()),
+        "namespace": str(_procfs.pid_namespace()),
+        "boot": _procfs.boot_id(),
+        "host": os.uname().nodename,
+        "output": output,
+    }
+    fields |= {f"option.{name}": str(options[name]) for name in CAPTURE_OPTIONS if name in options}
+    text = _fields.pack(fields)
+    body = bytes((1 + _LOSS_SLOTS) * layout.LOSS_SLOT.size) + text
+    max_bytes = Settings().updated(options).max_bytes
+    try:
+        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+        os.mkdir(path, 0o700)
+        start_ns, wall_ns = core.now_ns(), time.time_ns()
+        end_ns = NEVER_NS if duration_ns is None else start_ns + duration_ns
+        times = (start_ns, end_ns, wall_ns)
+        sizes = (max_bytes, layout.CONTROL.size + len(body), 0, _LOSS_SLOTS, len(text))
+        with open(f"{path}/control", "xb") as file:
+            file.write(layout.CONTROL.pack(layout.CONTROL_MAGIC, layout.VERSION, 0, *times, *sizes) + body)
+        capture = Capture(path)
+        open(_announcement(path), "xb").close()  # last: a worker that sees it finds a whole control file
+    except OSError as error:
+        remove(path)
+        raise FsprofError(f"cannot create a spool in FSPROF_DIR {home}: {describe(error)}") from None
+    return capture
+
+
+def end(capture: Capture, reason: int = layout.STOP_OWNER) -> None:
+    capture.control.stop(reason)
+    _withdraw(capture.path)
+
+
+def remove(path: str) -> None:
+    """Only once its trace is safely written."""
+    _withdraw(path)
+    # Renamed first, so that a late worker cannot add a segment and a half-removed spool is not recovered.
+    doomed = os.path.join(os.path.dirname(path), f".removed-{os.path.basename(path)}")
+    try:
+        os.rename(path, doomed)
+        for name in os.listdir(doomed):
+            if name.endswith((".seg", ".res")) or name in ("control", "observed", "observed.tmp", _ABANDONED):
+                os.unlink(f"{doomed}/{name}")
+        if os.listdir(doomed):  # `fsprof recover` can be pointed at a folder that holds the user's files too
+            os.rename(doomed, path)
+        else:
+            os.rmdir(doomed)
+    except OSError:
+        pass
+
+
+def left_behind(home: str) -> list[Capture]:
+    """Captures whose owner has gone, or has given up on the export; the oldest first."""
+    found = []
+    spools = spool_path(home, "")
+    for name in core.list_directory(spools) if _home.inspect(home) and os.path.isdir(spools) else ():
+        try:
+            capture = Capture(spools + name)
+        except (OSError, FsprofError):
+            continue  # it is being created or removed; or `fsprof recover` with its name says what is wrong
+        if capture.is_orphaned(_procfs.pid_namespace()) or os.path.exists(f"{capture.path}/{_ABANDONED}"):
+            found.append(capture)
+    return sorted(found, key=lambda capture: capture.wall_ns)
+
+
+def abandon(capture: Capture) -> None:
+    """Offers the spool to `fsprof recover`, although its owner may live on."""
+    try:
+        open(f"{capture.path}/{_ABANDONED}", "wb").close()
+    except OSError:
+        pass
+
+
+def _announcement(path: str) -> str:
+    spools, capture_id = os.path.split(path)
+    return f"{os.path.dirname(spools)}/{capture_id}{ANNOUNCEMENT}"
+
+
+def _withdraw(path: str) -> None:
+    try:
+        os.unlink(_announcement(path))
+    except OSError:
+        pass

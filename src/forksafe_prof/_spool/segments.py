@@ -1,0 +1,72 @@
+"""Finds a spool's segments and splits them into records."""
+
+from __future__ import annotations
+
+import os
+
+from forksafe_prof._errors import FormatError
+from forksafe_prof._spool import layout
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+Record = tuple[int, int, int, bytes]  # type, thread, time, body
+
+
+def segments_by_worker(spool: str) -> dict[str, list[str]]:
+    """Each worker's segment paths, by writer and then in the order written."""
+    found: dict[str, list[tuple[int, int, str]]] = {}
+    for name in os.listdir(spool):
+        parts = name.removesuffix(".seg").split("-")
+        if name.endswith(".seg") and len(parts) == 4 and all(map(str.isdecimal, parts)):
+            pid, birth_ns, writer, sequence = map(int, parts)
+            found.setdefault(layout.worker_id(pid, birth_ns), []).append(
+                (writer, sequence, f"{spool}/{name}")
+            )
+    return {worker: [path for _, _, path in sorted(paths)] for worker, paths in found.items()}
+
+
+def namespace_of(path: str) -> int | None:
+    """The writer's pid namespace, once its header is there."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            data = file.read(layout.SEGMENT.size)
+    except OSError:
+        return None
+    whole = len(data) == layout.SEGMENT.size and data.startswith(layout.SEGMENT_MAGIC)
+    return layout.SEGMENT.unpack(data)[7] if whole else None
+
+
+class Segment:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self.ppid = 0
+        self._first = self._size = 0
+        if not any(data[:8]):
+            return  # its writer was killed before it published the header
+        if len(data) < layout.SEGMENT.size:
+            raise FormatError("is cut short")
+        magic, version, kind, self._first, _, self.ppid, _, _, self._size, _, _, clock, _ = (
+            layout.SEGMENT.unpack_from(data)
+        )
+        if magic != layout.SEGMENT_MAGIC or self._first < layout.SEGMENT.size:
+            raise FormatError("has a damaged header")
+        if version > layout.VERSION or kind != layout.SEGMENT_APPEND or clock != layout.CLOCK_MONOTONIC:
+            raise FormatError(f"is from a newer forksafe-prof (format {version}, kind {kind}, clock {clock})")
+
+    def records(self) -> Iterator[Record]:
+        """Every whole record; then a FormatError if the file was cut or damaged there."""
+        data, offset, header = self._data, self._first, layout.RECORD
+        end = min(len(data), self._size)
+        while offset + header.size <= end:
+            word, thread, time_ns = header.unpack_from(data, offset)
+            size = word >> 8
+            if not word or offset + size > end >= len(data) < self._size:
+                break
+            if size < header.size or size % 8 or offset + size > end:
+                raise FormatError(f"is damaged at byte {offset}")
+            yield word & 0xFF, thread, time_ns, data[offset + header.size : offset + size]
+            offset += size
+        if len(data) < self._size:
+            raise FormatError(f"is cut short at byte {len(data)}")

@@ -1,0 +1,64 @@
+"""Whom a capture selects. Each worker decides for itself; the daemon decides for those that are silent."""
+
+from __future__ import annotations
+
+from forksafe_prof._fields import Fields
+from forksafe_prof._native import core
+
+Lineage = tuple[tuple[int, int], ...]  # pids, each with a moment at which it was that process
+
+
+def pack_lineage(lineage: Lineage) -> str:
+    return " ".join(f"{pid}:{moment_ns}" for pid, moment_ns in lineage)
+
+
+def unpack_lineage(text: str) -> Lineage:
+    return tuple((int(pid), int(moment)) for pid, _, moment in (item.partition(":") for item in text.split()))
+
+
+class Selection:
+    """Every filter that is given must match. With none, everyone does."""
+
+    def __init__(self, roots: Lineage = (), job: str = "", role: str = "", run: str = "", namespace: int = 0):
+        self.roots = roots  # with their start times; their descendants match too
+        self.job = job
+        self.role = role
+        self.run = run  # FSPROF_RUN stands in for descent where a process in between has gone
+        self.namespace = namespace  # the pid namespace of the roots
+
+    def includes_family(self, lineage: Lineage, namespace: int, run: str = "") -> bool:
+        if not self.roots or (self.run and run == self.run):
+            return True
+        starts = dict(self.roots)
+        # An ancestor seen before the root started only had the same pid.
+        return namespace == self.namespace and any(
+            pid in starts and seen_ns >= starts[pid] for pid, seen_ns in lineage
+        )
+
+    def includes_name(self, job: str, role: str) -> bool:
+        if self.job and job != self.job:
+            return False
+        return self.role in ("", role) or core.glob_matches(_as_bytes(self.role), _as_bytes(role))
+
+    def as_fields(self) -> Fields:
+        return {
+            "select.roots": pack_lineage(self.roots),
+            "select.job": self.job,
+            "select.role": self.role,
+            "select.run": self.run,
+            "select.namespace": str(self.namespace),
+        }
+
+    @classmethod
+    def from_fields(cls, fields: Fields) -> Selection:
+        return cls(
+            unpack_lineage(fields["select.roots"]),
+            fields["select.job"],
+            fields["select.role"],
+            fields["select.run"],
+            int(fields["select.namespace"]),
+        )
+
+
+def _as_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "backslashreplace").replace(b"\0", b"?")
