@@ -35,7 +35,8 @@ def serve(trace: Path) -> Iterator[int]:
     class Handler(SimpleHTTPRequestHandler):
         def do_GET(self) -> None:
             if self.path not in routes:
-                return super().do_GET()
+                super().do_GET()
+                return
             self.send_response(200)
             self.send_header("Content-Length", str(len(routes[self.path])))
             self.end_headers()

@@ -6,8 +6,8 @@ from forksafe_prof._outside.survey import Sighting
 
 _MOST_LINES = 8
 _HOW_TO_ARM = (
-    "To arm a job, add `import forksafe_prof.auto` to it or start it with FSPROF=1; "
-    "or capture all of it with `fsprof run -- COMMAND`."
+    "To arm a job, add `import forksafe_prof.auto` to it, or start it with FSPROF=1.\n"
+    "To capture one from start to end, use `fsprof run -- COMMAND`."
 )
 
 
@@ -24,8 +24,9 @@ def no_workers(home: str, sightings: list[Sighting]) -> str:
 
 def all_excluded(filters: str, workers: list[Fields], unarmed: list[Sighting]) -> str:
     lines = [f"no armed process matches {filters}."]
-    lines += [f"{s.pid} is a Python process, but is not armed here. {_HOW_TO_ARM}" for s in unarmed]
+    lines += [f"{s.pid} is a Python process, but is not armed here.\n{_HOW_TO_ARM}" for s in unarmed]
     lines.append("The armed processes are these (`fsprof ps` shows all):")
+    workers = sorted(workers, key=lambda worker: int(worker["pid"]))
     lines += _listed([f"{w['pid']}  job {w.get('job', '?')}  role {w.get('role', '?')}" for w in workers])
     return "\n".join(lines)
 

@@ -92,7 +92,7 @@ def _top_functions(process: Process) -> str:
         return ""
     elapsed_ns = max(process.recorded_ns[1] - process.recorded_ns[0], 1)
     shares = [(terminal.shorten(s.function.name, 40), 100 * s.running_ns / elapsed_ns) for s in process.top]
-    if running := [f"{name} {percent:.0f}%" for name, percent in shares if percent >= 2]:
-        return ", ".join(running)
-    longest = max(process.top, key=lambda share: share.sampled_ns)
-    return f"waiting in {terminal.shorten(longest.function.name, 40)}"
+    parts = [f"{name} {percent:.0f}%" for name, percent in shares if percent >= 2]
+    if process.usual_place and not parts:
+        return f"waiting in {terminal.shorten(process.usual_place.name, 40)}"
+    return ", ".join(parts)

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from forksafe_prof._export.samples import Share
+from forksafe_prof._export.samples import Function, Share
 from forksafe_prof._export.timeline import Timeline
 from forksafe_prof._fields import Fields
 from forksafe_prof._spool import layout
@@ -31,6 +31,7 @@ class Process:
     collectors: Fields = field(default_factory=dict)
     recorded_ns: tuple[int, int] | None = None  # from the capture's start
     top: list[Share] = field(default_factory=list)
+    usual_place: Function | None = None  # of its main thread
     file: str | None = None
 
     def as_data(self) -> dict[str, Any]:
@@ -105,6 +106,7 @@ def describe_recording(
     process.collectors = {k.partition(".")[2]: v for k, v in fields.items() if k.startswith("collector.")}
     process.dropped = timeline.unreadable
     process.top = timeline.samples.top(3)
+    process.usual_place = timeline.samples.usual_place(process.os_pid)
     process.reasons += timeline.damage
     if timeline.unreadable:
         process.reasons.append(f"{timeline.unreadable} records could not be read")

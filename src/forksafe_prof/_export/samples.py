@@ -30,6 +30,7 @@ class _Thread:
     starts_ns: list[int] = field(default_factory=list)
     until_ns: int = 0
     cpu_ns: int = 0
+    sampled: Counter[Function] = field(default_factory=Counter)
 
 
 class Samples:
@@ -40,7 +41,6 @@ class Samples:
         self._frames: dict[int, Function] = {}
         self._stacks: dict[int, tuple[Function, ...]] = {}
         self._threads: dict[int, _Thread] = {}
-        self._sampled: Counter[Function] = Counter()
         self._running: Counter[Function] = Counter()
         self.own_folder = ""  # time in our own frames goes to their caller
         self.latest_ns = 0
@@ -70,7 +70,7 @@ class Samples:
             self._switch(thread, stack, since_ns)
         thread.until_ns = until_ns
         if stack:
-            self._sampled[stack[-1]] += until_ns - since_ns
+            thread.sampled[stack[-1]] += until_ns - since_ns
             self._running[stack[-1]] += min(max(used_ns, 0), until_ns - since_ns)
 
     def _switch(self, thread: _Thread, stack: tuple[Function, ...], time_ns: int) -> None:
@@ -89,7 +89,15 @@ class Samples:
         for thread in self._threads.values():
             self._switch(thread, (), thread.until_ns)
 
+    def usual_place(self, tid: int) -> Function | None:
+        """Where a thread spent most of its time, running or not."""
+        thread = self._threads.get(tid)
+        return thread.sampled.most_common(1)[0][0] if thread and thread.sampled else None
+
     def top(self, count: int) -> list[Share]:
         """Functions that ran come first; otherwise every idle thread would outrank the work."""
-        shares = (Share(function, ns, self._running[function]) for function, ns in self._sampled.items())
+        sampled: Counter[Function] = Counter()
+        for thread in self._threads.values():
+            sampled.update(thread.sampled)
+        shares = (Share(function, ns, self._running[function]) for function, ns in sampled.items())
         return sorted(shares, key=lambda share: (-share.running_ns, -share.sampled_ns))[:count]

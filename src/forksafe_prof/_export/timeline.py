@@ -72,7 +72,7 @@ class Timeline:
         self._spans.cut_off(end_ns)
         self.samples.close()
         if self._step:
-            self._write_step(*self._step, end_ns, {UNFINISHED: True})
+            self._write_step(self._step, end_ns, {UNFINISHED: True})
         track = self._tracks.of_thread(0, "capture")
         self._sink.slice(track, "fsprof", "recording", self.first_ns, max(end_ns, self.first_ns))
         self._tracks.write_names(self._sink)
@@ -114,13 +114,11 @@ class Timeline:
     def _on_step(self, thread: int, time_ns: int, body: bytes) -> None:
         number, flags = bodies.STEP.unpack_from(body)
         if not flags & layout.BEGAN_EARLIER:
-            ended = self._step or (number - 1, self.first_ns, True)
-            self._write_step(*ended, time_ns, {})
+            self._write_step(self._step or (number - 1, self.first_ns, True), time_ns, {})
         self._step = (number, time_ns, bool(flags & layout.BEGAN_EARLIER))
 
-    def _write_step(
-        self, number: int, start_ns: int, earlier: bool, end_ns: int, args: dict[str, bool]
-    ) -> None:
+    def _write_step(self, step: tuple[int, int, bool], end_ns: int, args: dict[str, bool]) -> None:
+        number, start_ns, earlier = step
         args |= {BEGAN_EARLIER: True} if earlier else {}
         track = self._tracks.of_thread(0, "steps")
         self._sink.slice(track, CATEGORY, f"ProfilerStep#{number}", start_ns, max(end_ns, start_ns), args)

@@ -1,0 +1,30 @@
+import os
+
+import pytest
+
+from tests.perfetto import engine
+from tests.support import Lab
+
+
+@pytest.fixture
+def lab(tmp_path):
+    lab = Lab(tmp_path)
+    yield lab
+    lab.close()
+
+
+@pytest.fixture
+def perfetto():
+    if reason := engine.missing():
+        pytest.skip(reason)
+    return engine
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """CI installs all that the tests need, so a skip there is a test that has silently stopped running."""
+    report = yield
+    if report.skipped and os.environ.get("FSPROF_TESTS_MUST_RUN") and not item.get_closest_marker("skipif"):
+        report.outcome = "failed"
+        report.longrepr = f"skipped where every test must run: {report.longrepr}"
+    return report

@@ -1,0 +1,192 @@
+"""Runs programs and commands as a user would, in fresh interpreters with an FSPROF_DIR of their own."""
+
+import contextlib
+import gzip
+import json
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+HANG_S = 30  # only ever reached by a hang
+
+# Given to every program: `tell` and `hear` are its half of a handshake with the test.
+PRELUDE = """\
+import os as _os, sys as _sys, time as _time
+def tell(*words): _os.write(1, (" ".join(map(str, words)) + "\\n").encode())
+def hear(): return _sys.stdin.readline().strip()
+def wait_for(condition):
+    while not (result := condition()): _time.sleep(0.002)
+    return result
+"""
+
+
+def wait_for(condition, timeout_s=HANG_S):
+    """For a state that announces itself no other way. Returns the condition's value."""
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return result
+
+
+def _refuse(constant):
+    raise ValueError(f"{constant} is not JSON")
+
+
+class Trace:
+    def __init__(self, path):
+        self.path = Path(path)
+        data = self.path.read_bytes()
+        text = (gzip.decompress(data) if self.path.suffix == ".gz" else data).decode()
+        self.data = json.loads(text, parse_constant=_refuse)
+        self.events = self.data["traceEvents"]
+        self.processes = {process["pid"]: process for process in self.data["fsprof"]["processes"]}
+
+    def find(self, **wanted):
+        """Events with these fields, in order of time."""
+        found = [e for e in self.events if all(e.get(key) == value for key, value in wanted.items())]
+        return sorted(found, key=lambda event: event["ts"])
+
+    def spans(self, **wanted):
+        return self.find(cat="user_annotation", **wanted)
+
+    def samples(self, **wanted):
+        return self.find(cat="python_sample", **wanted)
+
+    def track_name(self, event):
+        (named,) = self.find(name="thread_name", pid=event["pid"], tid=event["tid"])
+        return named["args"]["name"]
+
+
+class Running:
+    """A process that a test started, in a process group of its own."""
+
+    def __init__(self, argv, env, cwd):
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 - a pipe could fill and block it
+        self.process = subprocess.Popen(
+            argv,
+            env=env,
+            cwd=cwd,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._stderr,
+            start_new_session=True,
+        )
+        self.pid = self.process.pid
+        self._unread = b""
+
+    @property
+    def stderr(self):
+        return os.pread(self._stderr.fileno(), 1 << 22, 0).decode(errors="replace")
+
+    def hear(self, timeout_s=HANG_S):
+        """Its next line of output."""
+        while b"\n" not in self._unread:
+            if not select.select([self.process.stdout], [], [], timeout_s)[0]:
+                raise TimeoutError(f"process {self.pid} hangs; its stderr:\n{self.stderr}")
+            data = os.read(self.process.stdout.fileno(), 65536)
+            assert data, f"it ended with {self.process.wait(HANG_S)}; its stderr:\n{self.stderr}"
+            self._unread += data
+        line, _, self._unread = self._unread.partition(b"\n")
+        return line.decode()
+
+    def tell(self, line="go"):
+        self.process.stdin.write(f"{line}\n".encode())
+        self.process.stdin.flush()
+
+    def finish(self, code=0, timeout_s=HANG_S):
+        """Waits for its end, and checks its exit code unless `code` is None."""
+        try:
+            out, _ = self.process.communicate(timeout=timeout_s)
+        except subprocess.TimeoutExpired:
+            raise TimeoutError(f"process {self.pid} hangs; its stderr:\n{self.stderr}") from None
+        stdout = (self._unread + out).decode(errors="replace")
+        done = subprocess.CompletedProcess(self.process.args, self.process.returncode, stdout, self.stderr)
+        assert code in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    def close(self):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.process.wait()
+        for file in (self.process.stdin, self.process.stdout, self._stderr):
+            with contextlib.suppress(BrokenPipeError):
+                file.close()
+
+
+class Lab:
+    """One test's folder, FSPROF_DIR and processes. `env` arguments add variables; None removes one."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self._short = Path(tempfile.mkdtemp(prefix="fsprof-test-", dir="/tmp"))  # a socket's path is limited
+        self.home = self._short / "home"
+        self.python = sys.executable
+        foreign = ("FSPROF", "SLURM_", "PYTHONWARNINGS")
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+        self.env |= {"FSPROF_DIR": str(self.home), "PYTHONFAULTHANDLER": "1"}
+        self._started = []
+
+    def script(self, code):
+        """Saves a program, after PRELUDE, and returns its path."""
+        path = self.folder / f"program{len(list(self.folder.glob('program*.py')))}.py"
+        path.write_text(PRELUDE + textwrap.dedent(code), encoding="utf-8")
+        return str(path)
+
+    def spawn(self, *argv, env=None):
+        merged = {name: str(value) for name, value in (self.env | (env or {})).items() if value is not None}
+        self._started.append(Running(list(map(str, argv)), merged, self.folder))
+        return self._started[-1]
+
+    def start(self, code, *args, env=None):
+        return self.spawn(self.python, self.script(code), *args, env=env)
+
+    def run(self, code, *args, env=None):
+        """Runs a program that must succeed with nothing on stderr. Returns its output."""
+        done = self.start(code, *args, env=env).finish()
+        assert done.stderr == ""
+        return done.stdout
+
+    def start_fsprof(self, *args, env=None):
+        return self.spawn(self.python, "-m", "forksafe_prof", *args, env=env)
+
+    def fsprof(self, *args, code=0, env=None):
+        return self.start_fsprof(*args, env=env).finish(code)
+
+    def record(self, program, *flags, code=0, env=None):
+        """The trace of a whole program, through `fsprof run`."""
+        self.fsprof(
+            "run", "-o", "run.json", *flags, "--", self.python, self.script(program), code=code, env=env
+        )
+        return self.trace("run.json")
+
+    def trace(self, name):
+        return Trace(self.folder / name)
+
+    def ps(self):
+        return {worker["pid"]: worker for worker in json.loads(self.fsprof("ps", "--json").stdout)}
+
+    def start_daemon(self):
+        daemon = self.start_fsprof("daemon")
+        wait_for(lambda: "is listening" in daemon.stderr or daemon.process.poll() is not None)
+        assert daemon.process.poll() is None, daemon.stderr
+        return daemon
+
+    def spools(self):
+        return sorted(self.home.glob("spools/*"))
+
+    def close(self):
+        for running in self._started:
+            running.close()
+        if (self.home / "daemon.log").exists():  # a command started one
+            self.fsprof("daemon", "--stop", code=None)
+            self._started[-1].close()
+        shutil.rmtree(self._short)
