@@ -1,0 +1,1 @@
+"""Fork storms and measurements. Run `python -m stress` from the repository's root."""

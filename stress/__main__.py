@@ -1,0 +1,104 @@
+"""Runs the fork storms and the timed measurements. Exits 1 on any miss."""
+
+import argparse
+import json
+import math
+import multiprocessing
+import random
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+
+from stress import arena, probes, report, storms
+from stress.tally import Tally
+
+_PROBES = {"wedged-config": ("armed", "whole"), "wedged-sampler": ("whole",), "cadence": ("windows",)}
+_PLANTS = "hang crash lost duplicated phantom descriptor thread file memory process stderr".split()  # noqa: SIM905
+_QUICK_SCALE = 0.015
+_FULL_TRIGGERS = 10
+_FULL_FORKS = 100_000
+_LANES = 2
+_LIMIT_S = 300  # for one run, at full size or below
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m stress", description=__doc__)
+    add = parser.add_argument
+    add("--seed", type=int, default=random.randrange(10**6), help="fixes every choice, but not the timing")
+    size = parser.add_mutually_exclusive_group()
+    size.add_argument("--quick", dest="scale", action="store_const", const=_QUICK_SCALE, help="for CI")
+    size.add_argument("--scale", type=float, help="a multiple of the full run, which has over 100,000 forks")
+    parser.set_defaults(scale=1.0)
+    names = [*storms.STORMS, *_PROBES]
+    add("--only", action="append", choices=names, metavar="NAME", help=f"repeatable: {', '.join(names)}")
+    add("--mode", action="append", choices=storms.MODES, help="repeatable; 'off' is a control, with FSPROF=0")
+    add("--hang-after", type=float, default=20, metavar="SECONDS", help="of no progress (default: 20)")
+    add("--plant", choices=_PLANTS, help="put a fault into each storm, to see that it is counted")
+    add("--json", action="store_true", help="print the summary as JSON, and progress to stderr")
+    options = parser.parse_args()
+    if not 0 < options.scale < math.inf:
+        parser.error("--scale must be above 0")
+    if not _storm_runs(options) and not _probe_runs(options):
+        parser.error("nothing runs with that --only in that --mode")
+    return options
+
+
+def _is_chosen(options: argparse.Namespace, name: str, mode: str) -> bool:
+    return name in (options.only or [name]) and (mode in options.mode if options.mode else mode != "off")
+
+
+def _storm_runs(options: argparse.Namespace) -> list[tuple[str, str]]:
+    runs = [(name, mode) for name, storm in storms.STORMS.items() for mode in (*storm.children, "off")]
+    # Faults first: it is the longest in a quick run, and would otherwise end alone.
+    return sorted((run for run in runs if _is_chosen(options, *run)), key=lambda run: run[1] != "faults")
+
+
+def _probe_runs(options: argparse.Namespace) -> list[tuple[str, str]]:
+    return [(name, mode) for name in _PROBES for mode in _PROBES[name] if _is_chosen(options, name, mode)]
+
+
+def _run(options: argparse.Namespace, name: str, mode: str) -> Tally:
+    tally = Tally(name, mode)
+    with arena.opened(tally, options.hang_after, _LIMIT_S * max(options.scale, 1)) as place:
+        if storm := storms.STORMS.get(name):
+            count = math.ceil(storm.children.get(mode, max(storm.children.values())) * options.scale)
+            storms.run(place, storm, f"{options.seed}/{name}", count, options.plant)
+        elif name == "cadence":
+            probes.cadence(place, math.ceil(_FULL_TRIGGERS * options.scale))
+        else:
+            probes.wedged(place, name.removeprefix("wedged-"))
+    return tally
+
+
+def _run_all(options: argparse.Namespace) -> Iterator[Tally]:
+    """In worker processes, because an arena owns all the descendants of its process."""
+    for runs, lanes in ((_storm_runs(options), _LANES), (_probe_runs(options), 1)):
+        pool = ProcessPoolExecutor(lanes, multiprocessing.get_context("fork"))
+        try:
+            for future in [pool.submit(_run, options, *run) for run in runs]:
+                yield future.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def main() -> int:
+    options, began = _parse(), time.monotonic()
+    progress = sys.stderr if options.json else sys.stdout
+    print(f"seed {options.seed}", file=progress, flush=True)
+    tallies = []
+    for tally in _run_all(options):
+        print(report.describe_run(tally), file=progress, flush=True)
+        tallies.append(tally)
+    forks = sum(tally.counts["forks"] for tally in tallies)
+    if options.scale >= 1 and not options.only and not options.mode and forks < _FULL_FORKS:
+        tallies.append(Tally("size", "all"))
+        tallies[-1].miss("missed_targets", f"a full run has {_FULL_FORKS:,} forks, and this had {forks:,}")
+        print(report.describe_run(tallies[-1]), file=progress)
+    summary = report.summarise(tallies, options.seed, time.monotonic() - began)
+    print(json.dumps(summary, indent=2) if options.json else report.describe_summary(summary))
+    return 0 if summary["passed"] else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

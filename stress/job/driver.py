@@ -1,0 +1,72 @@
+"""A storm's parent process. It meets the harness through marker files, so that children inherit nothing."""
+
+import gc
+import importlib
+import json
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable
+
+import forksafe_prof
+from stress import libc
+from stress.job import child, ledger
+from stress.job.plan import Plan
+
+# Past its count, a storm goes on until the harness has made enough captures, but not without end.
+_MOST_EXTRA_CHILDREN = 10_000
+
+
+def _load(name: str) -> Callable[[Plan], None]:
+    """Only what this storm needs: every import makes each fork slower, and some bring fork hooks."""
+    module, function = name.split(".")
+    return getattr(importlib.import_module(f"stress.job.{module}"), function)
+
+
+def _rest(announce: str, until: str, has_daemon: bool) -> None:
+    """Holds still while the harness counts descriptors, threads and memory."""
+    while has_daemon and not forksafe_prof.status()["connected"]:
+        time.sleep(0.005)
+    gc.collect()
+    ledger.write(("objects", sys.getallocatedblocks()))
+    os.symlink(str(os.getpid()), ledger.path(announce))
+    _await(until)
+
+
+def _await(marker: str) -> None:
+    while not os.path.lexists(ledger.path(marker)):
+        time.sleep(0.005)
+
+
+def main(
+    seed: str, ways: dict[str, int], count: int, single_threaded: bool, has_daemon: bool, plant: str | None
+) -> None:
+    child.restore_stderr()
+    libc.adopt_orphans()
+    warnings.filterwarnings("always" if single_threaded else "ignore", ".*multi-threaded")
+    plan, spans = Plan(seed), ledger.Numbered("parent")
+    rounds = [_load(name) for name in ways]
+    planted = _load(f"plants.{plant}") if plant else None
+    for start in rounds * 2:  # imports, helper processes and caches are not leaks
+        start(plan)
+    _rest("warm", "go", has_daemon)
+    if planted:
+        _await("plant")
+        planted(plan)
+    deck = [start for start, weight in zip(rounds, ways.values(), strict=True) for _ in range(weight)]
+    while plan.count < count or (
+        plan.count < count + _MOST_EXTRA_CHILDREN and not os.path.lexists(ledger.path("enough"))
+    ):
+        plan.random.choice(deck)(plan)
+        spans.write(1)
+    os.symlink(str(os.getpid()), ledger.path("done"))
+    _await("calm")
+    _rest("resting", "leave", has_daemon)
+
+
+if __name__ == "__main__":
+    try:
+        main(**json.loads(sys.argv[1]))
+    except child.Returned:
+        pass

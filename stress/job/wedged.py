@@ -1,0 +1,63 @@
+"""Times forks and exit with a runtime thread wedged for good. The argument names the thread."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import forksafe_prof
+from forksafe_prof._collectors.samples import Samples
+from forksafe_prof._config_file import ConfigFile
+from stress.job import child, ledger
+
+_STEPS = {"config": (ConfigFile, "refresh"), "sampler": (Samples, "_step")}
+_LATER_FORKS = 20
+
+
+def _timed_fork() -> tuple[float, int]:
+    began = time.monotonic()
+    pid = os.fork()
+    if not pid:
+        sys.exit(7)
+    return (time.monotonic() - began) * 1000, child.reap(pid)
+
+
+def _subject(thread: str) -> None:
+    owner, name = _STEPS[thread]
+    step, wedged, pid = getattr(owner, name), threading.Event(), os.getpid()
+
+    def wedge(self: object) -> object:
+        if os.getpid() == pid != threading.get_native_id():
+            wedged.set()
+            threading.Event().wait()
+        return step(self)
+
+    forksafe_prof.stop()  # a running job has bound its step already
+    setattr(owner, name, wedge)
+    forksafe_prof.start()
+    wedged.wait()
+    times_ms, statuses = zip(*(_timed_fork() for _ in range(1 + _LATER_FORKS)), strict=True)
+    figures = {
+        "deadline_ms": forksafe_prof.status()["settings"]["fork_deadline"] * 1000,
+        "first_fork_ms": times_ms[0],
+        "slowest_later_fork_ms": max(times_ms[1:]),
+        "crashes": sum(status != 7 for status in statuses),
+        "exit_began": time.monotonic(),
+    }
+    print(json.dumps(figures))
+
+
+def _watch(thread: str) -> None:
+    """From a parent, because only a parent sees when an exit is over."""
+    child.restore_stderr()
+    argv = [sys.executable, "-W", "ignore::DeprecationWarning", "-m", __spec__.name, thread, "subject"]
+    figures = json.loads(subprocess.check_output(argv))
+    figures["exit_ms"] = (time.monotonic() - figures.pop("exit_began")) * 1000
+    with open(ledger.path("figures"), "w") as file:
+        json.dump(figures, file)
+
+
+if __name__ == "__main__":
+    (_subject if sys.argv[2:] else _watch)(sys.argv[1])
