@@ -1,0 +1,19 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def lab(lab):
+    """Its programs can import `probes`."""
+    shutil.copy(Path(__file__).with_name("probes.py"), lab.folder)
+    return lab
+
+
+@pytest.fixture
+def patient(lab):
+    """Forks never give up waiting, so a busy machine causes no overrun and a wrong wait is a hang."""
+    config = lab.folder / "patient.toml"
+    config.write_text('fork_deadline = "60s"\n')
+    lab.env["FSPROF_CONFIG"] = str(config)
