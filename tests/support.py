@@ -9,12 +9,14 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import textwrap
 import time
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 HANG_S = 30  # only ever reached by a hang
 
 # Given to every program: `tell` and `hear` are its half of a handshake with the test.

@@ -4,6 +4,7 @@ import contextlib
 import os
 import resource
 import signal
+import subprocess
 import sys
 from typing import NoReturn
 
@@ -71,13 +72,19 @@ def command(
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON | {signal.SIGCHLD})
     capture = owner.begin(home, selection, options.with_defaults(given), path, capture_id=capture_id)
     try:
-        pid = os.posix_spawnp(argv[0], argv, environment, setsigmask=mask, setsigdef=_IGNORED_BY_PYTHON)
+        # Not posix_spawn, which leaves glibc's own signals ignored in the command.
+        child = subprocess.Popen(
+            argv,
+            env=environment,
+            close_fds=False,
+            preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, mask),
+        )
     except (OSError, ValueError) as error:
         owner.remove(capture.path)
         _cannot_run(argv, error)
     census = Census(home, capture, python_only=True)
     try:
-        status = _watch(pid, capture, census)
+        status = _watch(child, capture, census)
     finally:
         owner.end(capture)
     # A failure of ours from here on must not hide how the command ended.
@@ -89,12 +96,9 @@ def command(
     _end_as(status)
 
 
-def _watch(pid: int, capture: Capture, census: Census) -> int:
+def _watch(child: "subprocess.Popen[bytes]", capture: Capture, census: Census) -> int:
     monitor, census_ns = Monitor(capture), core.now_ns() + _CENSUS_NS // 5
-    while True:
-        ended, status = os.waitpid(pid, os.WNOHANG)
-        if ended:
-            return status
+    while child.poll() is None:
         wake_ns = core.now_ns() + SECOND_NS
         if not capture.has_ended():
             wake_ns = monitor.measure_if_due()
@@ -103,8 +107,9 @@ def _watch(pid: int, capture: Capture, census: Census) -> int:
                     census.take()
                 census_ns = began_ns + max(_CENSUS_NS, 20 * (core.now_ns() - began_ns))
         info = signal.sigtimedwait(_PASSED_ON | {signal.SIGCHLD}, max(wake_ns - core.now_ns(), 0) / SECOND_NS)
-        if info and info.si_signo in _PASSED_ON and not _command_has_it(info, pid):
-            os.kill(pid, info.si_signo)
+        if info and info.si_signo in _PASSED_ON and not _command_has_it(info, child.pid):
+            child.send_signal(info.si_signo)
+    return child.returncode
 
 
 def _command_has_it(info: signal.struct_siginfo, pid: int) -> bool:
@@ -147,8 +152,7 @@ def _cannot_run(argv: tuple[str, ...], error: Exception) -> NoReturn:
     sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
-def _end_as(status: int) -> NoReturn:
-    code = os.waitstatus_to_exitcode(status)
+def _end_as(code: int) -> NoReturn:
     if code < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core would replace the command's
         if -code != signal.SIGKILL:

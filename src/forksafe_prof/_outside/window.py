@@ -38,10 +38,14 @@ class Window:
 
     def has_matches(self) -> bool:
         """Waits for the first answers."""
-        self._collect(self._opening, 3 * SECOND_NS)
-        reports = self._reports.values()
-        return any(report["outcome"] for report in reports) or any(
-            entry["outcome"] == "unresponsive" for entry in self._outsiders()
+        try:
+            self._collect(self._opening, SECOND_NS)
+        except DaemonError:
+            return True  # there is no telling, and workers find the capture without it
+        return (
+            bool(self._matched_pids())
+            or any(entry["outcome"] == "unresponsive" for entry in self._outsiders())
+            or self._capture.has_participants()
         )
 
     def wait(self, is_interrupted: Callable[[], bool], on_tick: Callable[[], None]) -> None:

@@ -9,6 +9,7 @@ from forksafe_prof import _fields, _procfs
 from forksafe_prof._errors import FormatError
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout
+from forksafe_prof._spool.segments import segments_by_worker
 from forksafe_prof._spool.selection import Selection
 
 # Beside the socket, so that one stat of FSPROF_DIR tells an idle worker whether there is anything new.
@@ -67,6 +68,13 @@ class Capture:
         if not self._is_this_boot:
             return True
         return own_namespace == self.namespace and not _procfs.is_alive(self.owner, self.start_ns)
+
+    def has_participants(self) -> bool:
+        """True also if the spool has been deleted: the export then says so."""
+        try:
+            return bool(self.losses()[0] or segments_by_worker(self.path))
+        except FileNotFoundError:
+            return True
 
     def stop_reason(self) -> int:
         return int(layout.CONTROL.unpack_from(self.control.read())[2])

@@ -1,0 +1,77 @@
+"""The .pth entry under each way of installing, away from the checkout."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from tests.programs import capture, end_capture
+from tests.support import ROOT
+from tests.test_main_job import METHODS, POOL_JOB
+
+pytestmark = [pytest.mark.install, pytest.mark.timeout(600)]
+IS_ARMED = "m = _sys.modules.get('forksafe_prof'); tell(m.status()['state'] if m else 'not imported')"
+
+
+def call(*argv, cwd=None):
+    done = subprocess.run(list(map(str, argv)), cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("way", ["wheel", "git", "editable"])
+def test_the_pth_entry_arms_new_interpreters_until_uninstall(lab, way):
+    source, environment = lab.folder / "source", lab.folder / "venv"
+    shutil.copytree(
+        ROOT / "src", source / "src", ignore=shutil.ignore_patterns("*.so", "*.egg-info", "__pycache__")
+    )
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
+        shutil.copy(ROOT / name, source)
+    call(sys.executable, "-m", "venv", "--without-pip", environment)
+    lab.python = environment / "bin/python"
+    (site_packages,) = environment.glob("lib/python*/site-packages")
+    pip = (sys.executable, "-m", "pip", "--python", lab.python)
+    if way == "wheel":  # by way of the source distribution, which must therefore be whole
+        call(sys.executable, "-m", "build", "--outdir", lab.folder / "dist", source)
+        call(*pip, "install", "--no-deps", *lab.folder.glob("dist/*.whl"))
+    elif way == "git":
+        git = ("git", "-c", "user.name=test", "-c", "user.email=test@localhost")
+        for command in (["init"], ["add", "."], ["commit", "-m", "Test"]):
+            call(*git, *command, cwd=source)
+        call(*pip, "install", "--no-deps", f"git+file://{source}")
+    else:
+        call(*pip, "install", "--no-deps", "-e", source)
+
+    # With none of the dependencies installed, which a worker does not need.
+    assert lab.run(IS_ARMED, env={"FSPROF": "1"}) == "armed\n"
+    assert lab.run(IS_ARMED) == lab.run(IS_ARMED, env={"FSPROF": "0"}) == "not imported\n"
+    if way == "wheel":
+        assert (site_packages / "forksafe_prof/py.typed").exists()
+        (site_packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+        trace_running_jobs(lab)
+
+    call(*pip, "uninstall", "-y", "forksafe-prof")
+    assert not list(site_packages.glob("*forksafe*"))
+    assert lab.run(IS_ARMED, env={"FSPROF": "1"}) == "not imported\n"
+    lab.python = sys.executable
+
+
+def trace_running_jobs(lab):
+    for method in METHODS:
+        job = lab.start(POOL_JOB, method)
+        workers = set(map(int, job.hear().split()))
+        command = capture(lab)
+        job.hear()
+        assert {span["pid"] for span in end_capture(lab, command).spans(name="work")} == workers
+        job.finish()
+
+
+@pytest.mark.parametrize("command", [["-m", "forksafe_prof"], ["-Bmforksafe_prof"], ["fsprof"]])
+def test_the_pth_entry_never_arms_our_own_commands(lab, command):
+    """A stand-in for click reports the state, before the command can disarm itself."""
+    (lab.folder / "fsprof").write_text("from forksafe_prof._cli.main import main")
+    (lab.folder / "click.py").write_text(
+        "import forksafe_prof; print(forksafe_prof.status()['state']); exit()"
+    )
+    assert lab.spawn(lab.python, *command, "ps", env={"FSPROF": "1"}).finish().stdout == "off\n"
