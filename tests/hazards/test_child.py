@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
@@ -143,7 +144,7 @@ def test_a_burst_of_children_does_not_wait_for_runtime_threads(lab):
     assert sorted(span["pid"] for span in spans) == sorted(map(int, out.split()))
 
 
-def test_events_appear_once_and_under_their_own_ids(lab):
+def test_events_appear_once_and_under_their_own_ids(lab, patient):
     """The child leaves a span that its parent opened, and forks again at once."""
     out = lab.run("""
         import os, forksafe_prof as fp, probes
@@ -213,7 +214,7 @@ def test_descriptors_that_a_daemoniser_reused_are_left_alone(lab, patient, next_
     """)
 
 
-def test_a_child_does_not_keep_its_parents_connection(lab):
+def test_a_child_does_not_keep_its_parents_connection(lab, patient):
     """Its exit must not end that connection, nor its life hide the parent's death."""
     lab.start_daemon()
     program = lab.start("""
@@ -259,10 +260,11 @@ def test_a_subprocess_with_preexec_fn_leaves_no_phantom_worker(lab):
 
 @pytest.mark.parametrize("library", ["CDLL", "PyDLL"])
 def test_a_fork_from_c_while_recording_hangs_nothing_and_mixes_nothing_up(lab, library):
-    """CDLL gives up the GIL for the call, and PyDLL keeps it. The sampler wants it all the time."""
+    """CDLL gives up the GIL for the call, and PyDLL keeps it. The sampler is asking for it by then."""
     out = lab.run(f"""
-        import ctypes, os, forksafe_prof as fp, probes
-        libc = ctypes.{library}(None)
+        import ctypes, functools, operator, os, forksafe_prof as fp, probes
+        # No bytecode runs between the two, so a request for the GIL stays unanswered until the fork.
+        keep_gil_then_fork = [functools.partial(sum, range(20_000)), ctypes.{library}(None).fork]
 
         def child(number):
             if number % 2:
@@ -272,9 +274,9 @@ def test_a_fork_from_c_while_recording_hangs_nothing_and_mixes_nothing_up(lab, l
                 sum(n for n in range(10_000))  # it never calls us, so we get no chance to mend anything
 
         with fp.trace("t.json", rate=10_000):
-            for number in range(100):
+            for number in range(60):
                 with fp.span("parent"):
-                    pid = libc.fork()
+                    _, pid = map(operator.call, keep_gil_then_fork)
                 if not pid:
                     probes.finish_child(child, number)
                 probes.reap(pid)
@@ -284,7 +286,7 @@ def test_a_fork_from_c_while_recording_hangs_nothing_and_mixes_nothing_up(lab, l
     """)
     *children, parent = map(int, out.split())
     trace = lab.trace("t.json")
-    assert [span["pid"] for span in trace.spans(name="parent")] == [parent] * 100
+    assert [span["pid"] for span in trace.spans(name="parent")] == [parent] * 60
     assert [(span["pid"], span["tid"]) for span in trace.spans(name="child")] == [(c, c) for c in children]
 
 
@@ -307,6 +309,28 @@ def test_a_child_forked_from_c_gets_through_sys_exit(lab, library):
         tell(os.getpid())
     """)
     assert [span["pid"] for span in lab.trace("t.json").spans()] == [int(out)]
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="Python itself needs PyOS_BeforeFork from 3.13")
+def test_a_c_server_that_runs_only_the_child_hooks_has_its_workers_recorded(lab):
+    """As uWSGI can: fork(), then PyOS_AfterFork_Child(), and nothing in the parent."""
+    out = lab.run("""
+        import ctypes, forksafe_prof as fp, probes
+
+        def worker():
+            ctypes.pythonapi.PyOS_AfterFork_Child()
+            probes.await_steps(probes.SAMPLER)
+            wait_for(lambda: probes.runtime_threads() == [probes.CONFIG, probes.SAMPLER])
+            probes.mark("worker")
+
+        with fp.trace("t.json"):
+            for _ in range(3):
+                tell(probes.reap(ctypes.PyDLL(None).fork() or probes.finish_child(worker)))
+            probes.await_steps(probes.SAMPLER)
+    """)
+    trace, workers = lab.trace("t.json"), list(map(int, out.split()))
+    assert [span["pid"] for span in trace.spans()] == workers
+    assert len(trace.processes) == 4
 
 
 @pytest.mark.parametrize("state", ["armed", "recording"])

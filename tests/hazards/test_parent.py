@@ -262,7 +262,7 @@ def test_the_guard_stays_usable_after_an_exception_in_a_before_hook(lab, patient
 
 
 @pytest.mark.parametrize("step", ["halt", "reopen", "resume"])
-def test_ctrl_c_in_one_of_our_hooks_reaches_the_host(lab, step):
+def test_ctrl_c_in_one_of_our_hooks_reaches_the_host(lab, patient, step):
     out = lab.run(f"""
         import os, signal, probes
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -278,12 +278,12 @@ def test_ctrl_c_in_one_of_our_hooks_reaches_the_host(lab, step):
             tell("interrupted", "parent" if os.getpid() == parent else "child")
         assert os.wait()[1] == 0
         probes.await_steps(probes.SAMPLER)
-        assert probes.problems().keys() <= {{"fork-overrun"}}
+        assert probes.problems() == {{}}
     """)
     assert out == "interrupted parent\n"
 
 
-def test_a_handler_that_exits_during_the_child_hook_ends_the_child(lab):
+def test_a_handler_that_exits_during_the_child_hook_ends_the_child(lab, patient):
     """As when a pool terminates a worker that it has only just forked."""
     lab.run("""
         import os, signal, sys, forksafe_prof.auto, probes
@@ -376,6 +376,55 @@ def test_constant_forking_starves_neither_the_config_thread_nor_the_sampler(lab,
     trace = lab.trace("t.json")
     assert trace.processes[program.pid]["outcome"] == "traced"
     assert any("storm" in sample["name"] for sample in trace.samples(pid=program.pid))
+
+
+def test_forks_that_always_overlap_do_not_starve_the_sampler(lab, patient):
+    """Each fork ends only when the next has begun, or when the next is standing back for the threads."""
+    lab.run(
+        """
+        import threading, probes
+        from forksafe_prof._fork import threads as module
+        threads, forkers, standing_back, done = probes.protocol.threads, [], set(), []
+        halt, reopen, wait_until = threads.halt, threads.reopen, module.wait_until
+
+        def noting_wait_until(*args):
+            me = threading.get_ident()
+            if me not in threads._forkers:
+                standing_back.add(me)
+            result = wait_until(*args)
+            standing_back.discard(me)
+            return result
+
+        def noting_halt(deadline_ns):
+            in_time = halt(deadline_ns)
+            forkers.append(threading.get_ident())
+            overlapped.extend(forkers[1:])
+            return in_time
+
+        def late_reopen():
+            me = threading.get_ident()
+            wait_for(lambda: done or (forkers[0] == me and (forkers[1:] or standing_back)))
+            forkers.remove(me)
+            reopen()
+
+        def storm():
+            for _ in range(5000):
+                if done:
+                    return
+                probes.reap(probes.fork())
+            raise AssertionError("the sampler was starved")
+
+        overlapped = []
+        probes.enter("recording")
+        threads.halt, threads.reopen, module.wait_until = noting_halt, late_reopen, noting_wait_until
+        for _ in range(2):
+            threading.Thread(target=storm).start()
+        wait_for(lambda: overlapped)
+        probes.await_steps(probes.SAMPLER, 3)
+        done.append(1)
+        """,
+        env=THREADED,
+    )
 
 
 def test_hooks_do_not_pile_up_over_starts_and_stops(lab):
