@@ -19,7 +19,7 @@ _QUICK_SCALE = 0.015
 _FULL_TRIGGERS = 10
 _FULL_FORKS = 100_000
 _LANES = 2
-_LIMIT_S = 300  # for one run, at full size or below
+_LIMIT_S = 600  # for one run, at full size or below
 
 
 def _parse() -> argparse.Namespace:

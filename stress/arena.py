@@ -39,7 +39,8 @@ class Arena:
         self._ledger_size = 0
         self._started: list[subprocess.Popen[bytes]] = []
         self._daemons: list[subprocess.Popen[bytes]] = []
-        foreign = ("FSPROF", "SLURM_", "PYTHONWARNINGS")
+        # With no cached bytecode, every new interpreter would spend its short life compiling.
+        foreign = ("FSPROF", "SLURM_", "PYTHONWARNINGS", "PYTHONDONTWRITEBYTECODE")
         self._env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
         self._env |= {"FSPROF_DIR": str(self.home), "STRESS_FOLDER": str(folder), "PYTHONFAULTHANDLER": "1"}
         self.home.mkdir(0o700)

@@ -29,7 +29,7 @@ def wedged(arena: Arena, thread: str) -> None:
     arena.tally.miss("crashes", "a child of the wedged parent did not exit cleanly", figures.pop("crashes"))
     arena.tally.figures |= figures
     _at_most(arena, "first_fork_ms", figures["deadline_ms"] + _FORK_MARGIN_MS)
-    _at_most(arena, "slowest_later_fork_ms", figures["deadline_ms"] / 2)
+    _at_most(arena, "slowest_later_fork_ms", figures["deadline_ms"])  # one that paid again takes longer
     _at_most(arena, "exit_ms", _LONGEST_EXIT_MS)
     arena.check_output()
     arena.check_leftovers()

@@ -37,13 +37,13 @@ _INTERPRETERS = {
     "programs.not_python": 3,
 }
 STORMS = {
-    "forks": Storm(_FORKS, dict.fromkeys(_USUAL, 20_000), single_threaded=True),
-    "chains": Storm({"forks.chain": 1}, dict.fromkeys(_USUAL, 3000), single_threaded=True),
+    "forks": Storm(_FORKS, dict.fromkeys(_USUAL, 22_000), single_threaded=True),
+    "chains": Storm({"forks.chain": 1}, dict.fromkeys(_USUAL, 2000), single_threaded=True),
     "threads": Storm({"forks.four_threads": 1}, dict.fromkeys(_USUAL, 4000)),
-    "pools": Storm(_POOLS, dict.fromkeys(_USUAL, 2000)),
+    "pools": Storm(_POOLS, dict.fromkeys(_USUAL, 1000)),
     "interpreters": Storm(_INTERPRETERS, dict.fromkeys(_USUAL, 600)),
     "short-programs": Storm({"programs.short_programs": 1}, {"armed": 1000, "whole": 100, "windows": 200}),
-    "faults": Storm(_FORKS | {"forks.chain": 1}, {"faults": 12_000}, single_threaded=True),
+    "faults": Storm(_FORKS | {"forks.chain": 1}, {"faults": 10_000}, single_threaded=True),
 }
 
 

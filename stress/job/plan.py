@@ -12,11 +12,11 @@ _WEIGHTS = {
     "return": 1,
     "sys.exit": 1,
     "exception": 1,
-    "os._exit": 12,
-    "SIGKILL": 5,
-    "segfault": 3,
-    "exec": 3,
-    "daemon": 1,
+    "os._exit": 40,
+    "SIGKILL": 20,
+    "segfault": 10,
+    "exec": 8,
+    "daemon": 2,
 }
 
 

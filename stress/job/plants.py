@@ -18,7 +18,7 @@ def hang(plan: Plan) -> None:
 
 def crash(plan: Plan) -> None:
     order = plan.order("os.fork", "os._exit")
-    settle(order, child.reap(child.fork() or os.kill(os.getpid(), signal.SIGBUS)))
+    settle(order, child.reap(child.fork() or os.kill(os.getpid(), signal.SIGKILL)))
 
 
 def _in_child(plan: Plan, repeats: int) -> None:

@@ -42,6 +42,7 @@ def _subject(thread: str) -> None:
     figures = {
         "deadline_ms": forksafe_prof.status()["settings"]["fork_deadline"] * 1000,
         "first_fork_ms": times_ms[0],
+        "median_later_fork_ms": sorted(times_ms[1:])[_LATER_FORKS // 2],
         "slowest_later_fork_ms": max(times_ms[1:]),
         "crashes": sum(status != 7 for status in statuses),
         "exit_began": time.monotonic(),
