@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
-import stat
+
+# Bound now, so that the config thread does not call what the host's tests put in their place.
+from os import stat
+from stat import S_ISREG
 
 from forksafe_prof._errors import UsageError, describe
 from forksafe_prof._native import core
@@ -34,12 +37,12 @@ class ConfigFile:
         if not self.path:
             return
         try:
-            status = os.stat(self.path)
+            status = stat(self.path)
             version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
             if version == self._version:
                 return
             self._version = version
-            if not stat.S_ISREG(status.st_mode):
+            if not S_ISREG(status.st_mode):
                 raise UsageError("not a regular file")
             values = self._parse(core.read_file(self.path, _MAX_BYTES + 1))
             self.settings, self.values, self.error = Settings().updated(values), values, None

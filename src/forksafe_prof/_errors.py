@@ -14,6 +14,6 @@ class FormatError(FsprofError):
 
 
 def describe(error: BaseException) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return error.strerror
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
     return str(error) if isinstance(error, FsprofError) else f"{type(error).__name__}: {error}"

@@ -5,6 +5,10 @@ from __future__ import annotations
 import os
 import stat
 
+# Bound now, so that the config thread does not call what the host's tests put in their place.
+from os import getegid, geteuid, lstat
+from os import stat as follow
+
 from forksafe_prof._errors import FsprofError, describe
 
 _MAX_SOCKET_PATH_BYTES = 107
@@ -17,24 +21,24 @@ class HomeError(FsprofError):
 
 def locate() -> str:
     # Not TMPDIR or XDG_RUNTIME_DIR: they differ between a batch job and a login shell.
-    return os.path.abspath(os.environ.get("FSPROF_DIR") or f"/tmp/fsprof-{os.geteuid()}")
+    return os.path.abspath(os.environ.get("FSPROF_DIR") or f"/tmp/fsprof-{geteuid()}")
 
 
 def inspect(home: str) -> os.stat_result | None:
     """The folder's status, or None if it does not exist yet. Whoever can write there can steer workers."""
     try:
-        status = os.lstat(home)
-        if stat.S_ISLNK(status.st_mode) and status.st_uid in (0, os.geteuid()):
-            status = os.stat(home)
+        status = lstat(home)
+        if stat.S_ISLNK(status.st_mode) and status.st_uid in (0, geteuid()):
+            status = follow(home)
     except FileNotFoundError:
         return None
     except OSError as error:
         raise HomeError(f"FSPROF_DIR {home} cannot be used: {describe(error)}; {_ADVICE}") from None
-    if status.st_uid != os.geteuid():
-        raise HomeError(f"FSPROF_DIR {home} belongs to uid {status.st_uid}, not {os.geteuid()}; {_ADVICE}")
+    if status.st_uid != geteuid():
+        raise HomeError(f"FSPROF_DIR {home} belongs to uid {status.st_uid}, not {geteuid()}; {_ADVICE}")
     if not stat.S_ISDIR(status.st_mode):
         raise HomeError(f"FSPROF_DIR {home} is not a folder; {_ADVICE}")
-    if status.st_mode & stat.S_IWOTH or (status.st_mode & stat.S_IWGRP and status.st_gid != os.getegid()):
+    if status.st_mode & stat.S_IWOTH or (status.st_mode & stat.S_IWGRP and status.st_gid != getegid()):
         raise HomeError(f"FSPROF_DIR {home} can be written by other users; chmod it to 700, or {_ADVICE}")
     return status
 

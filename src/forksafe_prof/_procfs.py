@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-import time
+
+# Bound now, so that the config thread does not call what the host's tests put in their place.
+from time import CLOCK_BOOTTIME, clock_gettime_ns
 
 from forksafe_prof._native import core
 from forksafe_prof._units import SECOND_NS
@@ -20,7 +22,7 @@ class Stat:
         self.state = parts[0].decode()
         self.ppid = int(parts[1])
         self.threads = int(parts[17])
-        suspended_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - core.now_ns()
+        suspended_ns = clock_gettime_ns(CLOCK_BOOTTIME) - core.now_ns()
         # On our clock, and never later than the truth.
         self.start_ns = (int(parts[19]) - 1) * _TICK_NS - suspended_ns
 

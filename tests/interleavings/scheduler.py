@@ -167,7 +167,7 @@ class _Job:
         self.state = "idle"
 
     def start(self):
-        if self._core.door_is_closed:
+        if self._core.door_is_closed or not self._step:
             return
         if self.state == "idle":
             self._key = id(self._scheduler.spawn(self._name, self._main, is_runtime=True))
@@ -195,6 +195,10 @@ class _Job:
         if self.state != "idle" and self._scheduler.now_ns < deadline_ns:
             self._scheduler.wait(lambda: self.state == "idle", deadline_ns)
         return self.state == "idle"
+
+    def close(self):
+        if self.state == "idle":
+            self._step = None
 
     def signalled(self):
         return self.state != "running"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from forksafe_prof._fork.hooks import fork_guard
 from forksafe_prof._native.core import counter, instant, set_decorator, span, step
 
 TYPE_CHECKING = False
@@ -14,8 +15,10 @@ __all__ = ["counter", "instant", "span", "step"]
 
 def _decorate(template: span, function: Any) -> Any:
     # Imported here, so that only programs which decorate pay for them.
-    import functools
-    import inspect
+    # Guarded, since a child that is forked halfway through an import hangs when it imports that module.
+    with fork_guard():
+        import functools
+        import inspect
 
     if isinstance(function, staticmethod | classmethod):
         return type(function)(_decorate(template, function.__func__))

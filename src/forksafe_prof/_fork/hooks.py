@@ -6,6 +6,7 @@ import atexit
 import os
 
 from forksafe_prof import _diagnostics
+from forksafe_prof._fork.guard import Holders
 from forksafe_prof._fork.protocol import ForkProtocol
 from forksafe_prof._native import core
 from forksafe_prof._settings import is_switched_off
@@ -26,22 +27,32 @@ def install() -> None:
         atexit.register(core.shielded(protocol.at_exit))
 
 
-def _enter() -> None:
-    if not core.hooks_are_installed() and not is_switched_off():
-        install()
-    # A fork waits for the guard until its deadline, and then has the fork itself to do.
-    if not protocol.guard.acquire_shared(core.now_ns() + protocol.deadline_ns + 2 * SECOND_NS):
-        protocol.guard.force_shared()
-        _diagnostics.report("guard-overrun", "a fork_guard() block began while a fork was stuck under way")
-
-
-def _exit(*exc_info: object) -> None:
-    protocol.guard.release_shared()
-
-
 class fork_guard:
     """Forks by other threads wait, up to the fork deadline, until this block ends."""
 
-    # Shielded, so that Ctrl-C cannot come between taking the guard and entering the block.
-    __enter__ = staticmethod(core.shielded(_enter))
-    __exit__ = staticmethod(core.shielded(_exit))
+    def __init__(self) -> None:
+        self._entries = Holders()
+
+    @core.shielded_method
+    def __enter__(self) -> None:
+        if not core.hooks_are_installed() and not is_switched_off():
+            install()
+        # A fork waits for the guard until its deadline, and then has the fork itself to do.
+        if not protocol.guard.acquire_shared(core.now_ns() + protocol.deadline_ns + 2 * SECOND_NS):
+            protocol.guard.force_shared()
+            _diagnostics.report(
+                "guard-overrun", "a fork_guard() block began while a fork was stuck under way"
+            )
+        self._entries.enter(core.thread_key())
+
+    @core.shielded_method
+    def __exit__(self, *exc_info: object) -> None:
+        self._entries.leave(core.thread_key())
+        protocol.guard.release_shared()
+
+    @core.shielded_method
+    def __del__(self) -> None:
+        # On 3.14, Ctrl-C can come after __enter__ and before the block, and then __exit__ is never called.
+        entries = getattr(self, "_entries", None)
+        while entries and core.thread_key() in entries:
+            self.__exit__()

@@ -22,15 +22,22 @@ class Threads:
     def __init__(self, bell: core.Bell, guard: ForkGuard) -> None:
         self._bell = bell
         self._guard = guard
-        self.reset_in_child()
-
-    def reset_in_child(self) -> None:
         self._jobs: dict[core.Job, None] = {}
-        # Jobs whose thread was signalled and has not left, with its step count if a fork gave up on it.
-        self._deferred: dict[core.Job, int | None] = {}
+        self._deferred: dict[core.Job, None] = {}  # removed, with a thread that may not have left
+        self._stuck_at: dict[core.Job, int] = {}  # the step count at which a fork gave up on it
         self._forkers = Holders()  # while there are any, the gate is closed to new threads
         self._starters = Holders()
         self._closed_ns = 0
+
+    def reset_in_child(self) -> None:
+        """Discards, and joins nothing: the threads did not come along."""
+        for job in self._all():
+            job.close()
+        self._jobs, self._deferred, self._stuck_at = {}, {}, {}
+        self._forkers, self._starters = Holders(), Holders()
+
+    def _all(self) -> dict[core.Job, None]:
+        return self._jobs.copy() | self._deferred.copy()  # in the order in which `remove` moves a job
 
     def add(self, name: str, step: Callable[[], int], due_ns: int) -> core.Job:
         """Makes a job, for `resume` to start. Its steps hold the guard shared, so they must not wait."""
@@ -54,7 +61,7 @@ class Threads:
     def remove(self, job: core.Job) -> None:
         """Signals the job's thread and defers the join."""
         if job in self._jobs:
-            self._deferred.setdefault(job, None)
+            self._deferred[job] = None
             self._jobs.pop(job, None)
         job.signal()
         self._bell.ring()
@@ -97,11 +104,11 @@ class Threads:
         self._bell.ring()
         wait_until(lambda: not self._starters.others(me), self._bell, deadline_ns)
         in_time = True
-        for job in self._jobs.copy() | self._deferred.copy():
+        for job in self._all():
             if job.wait_gone(0 if self._is_stuck(job) or job.key() == me else deadline_ns):
-                self._deferred.pop(job, None)
+                self._forget(job)
             else:
-                self._deferred[job] = job.steps()
+                self._stuck_at[job] = job.steps()
                 in_time = False
         return in_time
 
@@ -119,12 +126,19 @@ class Threads:
             self.resume()
             self._closed_ns = core.now_ns()
 
+    def _forget(self, job: core.Job) -> None:
+        """Its thread has gone."""
+        self._stuck_at.pop(job, None)
+        if job not in self._jobs:
+            job.close()
+            self._deferred.pop(job, None)
+
     def _is_stuck(self, job: core.Job) -> bool:
         """It is still in the step that an earlier fork gave up on, so later forks do not wait again."""
-        return self._deferred.get(job) == job.steps()
+        return self._stuck_at.get(job) == job.steps()
 
     def stuck_keys(self) -> list[int]:
-        return [job.key() for job in self._deferred.copy() if self._is_stuck(job)]
+        return [job.key() for job in self._stuck_at.copy() if self._is_stuck(job)]
 
     def reopen(self) -> None:
         self._forkers.leave(core.thread_key())
@@ -138,13 +152,11 @@ class Threads:
         """Never call this from a hook, or while holding the guard. With deadline 0 it only tidies up."""
         all_gone = True
         for job in self._deferred.copy():
-            if job in self._jobs:
-                continue
             if job.wait_gone(0 if job.key() == core.thread_key() else deadline_ns):
-                self._deferred.pop(job, None)
+                self._forget(job)
             else:
                 all_gone = False
         return all_gone
 
     def count(self) -> int:
-        return sum(not job.wait_gone(0) for job in self._jobs.copy() | self._deferred.copy())
+        return sum(not job.wait_gone(0) for job in self._all())

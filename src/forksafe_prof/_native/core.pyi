@@ -65,10 +65,15 @@ class Job:
     def watch(self, fd: int, /) -> None:
         """Also step when `fd` is readable; -1 for none. Call it from the step, or when no thread runs."""
 
+    def close(self) -> None:
+        """Lets go of the step, the pipe and the thread state, unless a thread is still there."""
+
     def steps(self) -> int:
         """How many steps have finished."""
 
     def key(self) -> int: ...
+
+# door.c
 
 def close_door() -> None:
     """No job starts or steps after this: the interpreter is about to end."""
@@ -77,6 +82,9 @@ def close_door() -> None:
 
 def shielded(function: _F, /) -> _F:
     """`function`, with signal handlers, collections and tracers held off. Positional arguments only."""
+
+def shielded_method(function: _F, /) -> _F:
+    """The same, for a class body."""
 
 def install_hooks(
     register_at_fork: Callable[..., None],

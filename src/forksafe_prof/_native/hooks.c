@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #define RETURN_DEADLINE_NS (1000 * MS_NS)
+#define SPARE_FRAMES 50
 
 static PyObject *protocol;
 static pid_t known_pid;
@@ -13,14 +14,16 @@ static bool main_thread_is_lost; /* this process, or an ancestor, was forked by 
 bool hooks_were_skipped;
 
 /* Calls Python as if it were C: no signal handler, collection, debugger or profiler gets in between. */
-static PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count) {
+PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count) {
     PyThreadState *thread = PyThreadState_Get();
     bool deferred = internals_defer_signals();
-    internals_hold_gc();
+    int hold = internals_hold_gc();
     PyThreadState_EnterTracing(thread);
+    internals_lend_depth(thread, SPARE_FRAMES);
     PyObject *result = PyObject_Vectorcall(function, args, (size_t)count, NULL);
+    internals_lend_depth(thread, -SPARE_FRAMES);
     PyThreadState_LeaveTracing(thread);
-    internals_release_gc();
+    internals_release_gc(hold);
     if (deferred) internals_resume_signals();
     return result;
 }
@@ -30,13 +33,19 @@ static PyObject *shielded(PyObject *module, PyObject *function) {
     return PyCFunction_New(&definition, function);
 }
 
+static PyObject *shielded_method(PyObject *module, PyObject *function) {
+    PyObject *method = shielded(module, function);
+    if (method) Py_SETREF(method, PyInstanceMethod_New(method));
+    return method;
+}
+
 enum { BEFORE, AFTER_IN_PARENT, AFTER_IN_CHILD, RESUME };
 
 static void call_protocol(int step) {
     if (!protocol || Py_IsInitialized() == 0) return;
     PyObject *result = call_shielded(PyTuple_GET_ITEM(protocol, step), NULL, 0);
     if (result) Py_DECREF(result);
-    else PyErr_Clear(); /* the steps report their own errors; what is left is a stack too deep to call them */
+    else PyErr_Clear(); /* the steps report their own errors, so this is the last resort */
 }
 
 /* Python counts threads after the hooks on some versions, and a preexec_fn child never returns from its
@@ -52,10 +61,10 @@ static struct {
 static bool is_still_forking(void) {
     PyFrameObject *top = PyEval_GetFrame();
     if (!forker.frame || !top || top == forker.frame || now_ns() >= forker.deadline_ns) return false;
-    internals_hold_gc();
+    int hold = internals_hold_gc();
     PyFrameObject *frame = PyFrame_GetBack(top);
     while (frame && frame != forker.frame) Py_SETREF(frame, PyFrame_GetBack(frame));
-    internals_release_gc();
+    internals_release_gc(hold);
     PyErr_Clear();
     bool forking = frame && PyFrame_GetLasti(frame) == forker.instruction;
     Py_XDECREF(frame);
@@ -66,16 +75,34 @@ static int resume_once_returned(void *unused) {
     if (is_still_forking() && Py_AddPendingCall(resume_once_returned, NULL) == 0) return 0;
     forker.queued = false;
     call_protocol(RESUME);
-    return 0;
+    /* The interpreter has had its look at signals, and the host's next call may block. */
+    return PyErr_CheckSignals();
 }
 
-static void resume_later(void) {
-    internals_hold_gc();
+static void note_forker(void) {
+    int hold = internals_hold_gc();
     PyFrameObject *frame = PyEval_GetFrame();
-    internals_release_gc();
+    internals_release_gc(hold);
     forker.frame = frame;
     forker.instruction = frame ? PyFrame_GetLasti(frame) : 0;
     forker.deadline_ns = now_ns() + RETURN_DEADLINE_NS;
+}
+
+static int handle_signals_once_returned(void *unused) {
+    if (is_still_forking() && Py_AddPendingCall(handle_signals_once_returned, NULL) == 0) return 0;
+    return PyErr_CheckSignals();
+}
+
+/* A signal that came while we made the fork wait would be handled in the next hook that is written in Python,
+ * such as logging's, and what its handler raised would be discarded. Keep it until fork() has returned. */
+static void keep_signals_from_other_hooks(void) {
+    if (!internals_hide_signals()) return;
+    note_forker();
+    if (Py_AddPendingCall(handle_signals_once_returned, NULL) < 0) internals_resume_signals();
+}
+
+static void resume_later(void) {
+    note_forker();
     if (!forker.queued) forker.queued = Py_AddPendingCall(resume_once_returned, NULL) == 0;
     if (!forker.queued) call_protocol(RESUME);
 }
@@ -88,7 +115,7 @@ static bool host_has_other_threads(void) {
 #else
     internals_lock_threads();
     for (PyThreadState *thread = PyInterpreterState_ThreadHead(own->interp); thread && !found; thread = thread->next)
-        found = thread != own && thread->thread_id && !job_is_own_thread(thread);
+        found = thread != own && thread->thread_id && !door_owns_state(thread);
     internals_unlock_threads();
 #endif
     return found;
@@ -104,7 +131,7 @@ static void reset_once_in_child(void) {
 #endif
     thread_id_reset();
     internals_reset_in_child();
-    jobs_reset_in_child();
+    door_reset_in_child();
     recorder_reset_in_child();
     spans_reset_in_child();
     hooks_were_skipped = protocol && !hooks_in_progress;
@@ -115,7 +142,7 @@ static __thread bool forker_is_first_thread;
 
 static void native_prepare(void) {
     forker_is_first_thread = thread_id() == (uint32_t)known_pid;
-    jobs_bar(!hooks_in_progress);
+    door_bar(!hooks_in_progress);
 }
 
 static void rebuild_child(void) {
@@ -123,12 +150,6 @@ static void rebuild_child(void) {
     hooks_were_skipped = false;
     hooks_in_progress = 0;
     if (!forker_is_first_thread) main_thread_is_lost = true;
-    if (main_thread_is_lost) {
-        /* This child's thread may end without finalizing. Python aborts if a thread state is made after the
-         * last one has gone, so keep one that no thread uses. */
-        PyThreadState *spare = PyThreadState_New(PyInterpreterState_Main());
-        if (spare) spare->thread_id = 0;
-    }
     call_protocol(AFTER_IN_CHILD);
 }
 
@@ -141,6 +162,7 @@ static PyObject *before(PyObject *module, PyObject *unused) {
     if (hooks_were_skipped) rebuild_child();
     hooks_in_progress++;
     call_protocol(BEFORE);
+    keep_signals_from_other_hooks();
     Py_RETURN_NONE;
 }
 
@@ -151,6 +173,7 @@ static PyObject *after_in_parent(PyObject *module, PyObject *unused) {
      * call, its child would never run another. */
     if (thread_id() != (uint32_t)known_pid || host_has_other_threads()) call_protocol(RESUME);
     else resume_later();
+    keep_signals_from_other_hooks();
     Py_RETURN_NONE;
 }
 
@@ -192,6 +215,7 @@ static PyObject *py_main_thread_is_lost(PyObject *module, PyObject *unused) {
 
 static PyMethodDef functions[] = {
     {"shielded", shielded, METH_O, NULL},
+    {"shielded_method", shielded_method, METH_O, NULL},
     {"install_hooks", install_hooks, METH_VARARGS, NULL},
     {"hooks_are_installed", hooks_are_installed, METH_NOARGS, NULL},
     {"catch_up", catch_up, METH_NOARGS, NULL},
@@ -201,7 +225,7 @@ static PyMethodDef functions[] = {
 
 int hooks_setup(PyObject *module) {
     if (!known_pid) {
-        errno = pthread_atfork(native_prepare, jobs_admit, reset_once_in_child);
+        errno = pthread_atfork(native_prepare, door_unbar, reset_once_in_child);
         if (errno) return PyErr_SetFromErrno(PyExc_OSError), -1;
         known_pid = getpid();
     }

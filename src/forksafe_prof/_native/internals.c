@@ -9,6 +9,9 @@
 #if PY_VERSION_HEX >= 0x030D0000
 #include "internal/pycore_ceval.h"
 #endif
+#ifdef Py_GIL_DISABLED
+#include "internal/pycore_interpframe.h"
+#endif
 
 static PyInterpreterState *interpreter;
 static struct _gil_runtime_state *gil;
@@ -19,7 +22,7 @@ static bool thread_list_is_known;
  * but GIL-releasing calls. This raises the request that a waiter raises after the switch interval. The
  * holder then waits for a taker: the caller must go on to take the GIL. */
 void internals_request_gil(void) {
-    if (!gil) return;
+    if (!internals_gil_is_in_use()) return;
     pthread_mutex_lock(&gil->mutex);
 #if PY_VERSION_HEX >= 0x030D0000
     if (gil->locked == 1 && gil->last_holder) _Py_set_eval_breaker_bit(gil->last_holder, _PY_GIL_DROP_REQUEST_BIT);
@@ -32,30 +35,75 @@ void internals_request_gil(void) {
     pthread_mutex_unlock(&gil->mutex);
 }
 
+bool internals_gil_is_in_use(void) {
+#ifdef Py_GIL_DISABLED
+    return gil && LOAD(gil->enabled);
+#else
+    return gil != NULL;
+#endif
+}
+
+/* In a child. A waiter that did not come along would be waited for at the next release. */
+void internals_forget_gil_waiters(void) {
+    if (!gil) return;
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_mutex_init(&gil->mutex, NULL);
+    pthread_mutex_init(&gil->switch_mutex, NULL);
+    pthread_cond_init(&gil->cond, &monotonic);
+    pthread_cond_init(&gil->switch_cond, &monotonic);
+#if PY_VERSION_HEX >= 0x030D0000
+    if (gil->locked == 1 && gil->last_holder) _Py_unset_eval_breaker_bit(gil->last_holder, _PY_GIL_DROP_REQUEST_BIT);
+#else
+    _Py_atomic_store_relaxed(&interpreter->ceval.gil_drop_request, 0);
+#endif
+}
+
+/* Makes `state` the one that PyGILState_Ensure finds on this thread; from 3.12, taking the GIL does that. */
+void internals_adopt_state(PyThreadState *state) {
+#if PY_VERSION_HEX < 0x030C0000
+    _PyThreadState_SetCurrent(state);
+#endif
+    internals_disown_state(state);
+}
+
+void internals_disown_state(PyThreadState *state) {
+#if PY_VERSION_HEX >= 0x030C0000
+    state->_status.bound_gilstate = 0;
+#endif
+}
+
+/* A fork near the recursion limit must not stop our hooks halfway. */
+void internals_lend_depth(PyThreadState *thread, int frames) {
+#if PY_VERSION_HEX >= 0x030C0000
+    thread->py_recursion_remaining += frames;
+#else
+    thread->recursion_remaining += frames;
+#endif
+}
+
 /* A collection set off by our allocations would run the host's finalizers on our thread or in our fork hook.
  * Lowering the allocation count puts it off. Unlike gc.disable(), that leaves the host's own settings and
  * gc.collect() alone, and it wears off by itself if our thread never comes back. */
 #define GC_POSTPONEMENT 50000
-static int gc_holds;
-static int gc_saved_count;
 
-void internals_hold_gc(void) {
-    if (!young_objects) return;
-    LOCK_STATE();
-    gc_holds++;
-    int count = LOAD(young_objects->count);
-    if (count >= 0) gc_saved_count = count;
-    STORE(young_objects->count, -GC_POSTPONEMENT);
-    UNLOCK_STATE();
+int internals_hold_gc(void) {
+    if (!young_objects) return 0;
+    int threshold = LOAD(young_objects->threshold), count = LOAD(young_objects->count);
+    if (threshold <= 0 || count < -INT_MAX / 2) return 0;
+    int hold = Py_MIN(Py_MAX(count, 0), INT_MAX / 4) + GC_POSTPONEMENT;
+    ADD(young_objects->count, -hold);
+#if PY_VERSION_HEX >= 0x030C0000 && PY_VERSION_HEX < 0x030D0000
+    /* Here any thread serves the host's request for a collection. Its next allocation asks again. */
+    _Py_atomic_store_relaxed(&interpreter->ceval.gc_scheduled, 0);
+#endif
+    return hold;
 }
 
-void internals_release_gc(void) {
-    if (!young_objects) return;
-    LOCK_STATE();
-    if (gc_holds > 0) gc_holds--;
+void internals_release_gc(int hold) {
     /* A count that is not negative was reset by a collection, and stands. */
-    if (gc_holds == 0 && LOAD(young_objects->count) < 0) STORE(young_objects->count, gc_saved_count);
-    UNLOCK_STATE();
+    if (hold && LOAD(young_objects->count) < 0) ADD(young_objects->count, hold);
 }
 
 /* CPython runs signal handlers in whatever Python code the main thread is in, and discards what a fork hook
@@ -84,6 +132,19 @@ void internals_resume_signals(void) {
     if (!reminder_is_queued) reminder_is_queued = Py_AddPendingCall(reminded, NULL) == 0;
     else _Py_atomic_store_relaxed(&interpreter->ceval.eval_breaker, 1);
 #endif
+}
+
+/* If a signal awaits its handler, stops the interpreter from looking for it. PyErr_CheckSignals() still does. */
+bool internals_hide_signals(void) {
+    if (!thread_list_is_known || _PyRuntime.main_thread != PyThread_get_thread_ident()) return false;
+#if PY_VERSION_HEX >= 0x030D0000
+    if (!LOAD(_PyRuntime.signals.is_tripped)) return false;
+    _Py_unset_eval_breaker_bit(PyThreadState_Get(), _PY_SIGNALS_PENDING_BIT);
+#else
+    if (!_Py_atomic_load(&_PyRuntime.ceval.signals_pending)) return false;
+    _Py_atomic_store(&_PyRuntime.ceval.signals_pending, 0);
+#endif
+    return true;
 }
 
 /* Keeps the list of threads, and their frames, still. Take no other lock until the unlock. */
@@ -120,16 +181,30 @@ bool internals_thread_is_ready(PyThreadState *thread) {
 #endif
 }
 
+/* Innermost first. Between internals_lock_threads and its unlock. */
+void internals_walk_stack(PyThreadState *thread, void (*visit)(PyCodeObject *, void *), void *context) {
+#ifdef Py_GIL_DISABLED
+    /* A frame object made here would belong to this thread, which delays the release of the frame's locals. */
+    for (_PyInterpreterFrame *frame = thread->current_frame; (frame = _PyFrame_GetFirstComplete(frame));
+         frame = frame->previous)
+        visit(_PyFrame_GetCode(frame), context);
+#else
+    for (PyFrameObject *frame = PyThreadState_GetFrame(thread); frame;) {
+        PyCodeObject *code = PyFrame_GetCode(frame);
+        visit(code, context);
+        Py_DECREF(code);
+        Py_SETREF(frame, PyFrame_GetBack(frame));
+    }
+    PyErr_Clear();
+#endif
+}
+
 void internals_reset_in_child(void) {
     /* The threads that held collections off did not come along. */
-    gc_holds = 0;
-    if (young_objects && young_objects->count < 0) young_objects->count = gc_saved_count;
+    if (young_objects && young_objects->count < 0) young_objects->count = 0;
 }
 
 static struct _gil_runtime_state *find_gil(void) {
-#ifdef Py_GIL_DISABLED
-    return NULL;
-#else
 #if PY_VERSION_HEX >= 0x030C0000
     struct _gil_runtime_state *found = &interpreter->_gil;
     if (interpreter->ceval.gil != found) return NULL;
@@ -137,6 +212,9 @@ static struct _gil_runtime_state *find_gil(void) {
     struct _gil_runtime_state *found = &_PyRuntime.ceval.gil;
 #endif
     if (interpreter->ceval.recursion_limit != Py_GetRecursionLimit()) return NULL;
+#ifdef Py_GIL_DISABLED
+    if (!found->enabled) return found; /* an import may turn it on later */
+#endif
 #if PY_VERSION_HEX >= 0x030D0000
     bool held_by_us = found->locked == 1 && found->last_holder == PyThreadState_Get();
 #else
@@ -144,7 +222,6 @@ static struct _gil_runtime_state *find_gil(void) {
                       _Py_atomic_load_relaxed(&found->last_holder) == (uintptr_t)PyThreadState_Get();
 #endif
     return held_by_us ? found : NULL;
-#endif
 }
 
 static struct gc_generation *find_young_objects(void) {
@@ -164,10 +241,5 @@ int internals_setup(PyObject *module) {
     thread_list_is_known = _PyRuntime.interpreters.main == interpreter;
     gil = find_gil();
     young_objects = find_young_objects();
-#ifdef Py_GIL_DISABLED
-    bool unbiased = true;
-#else
-    bool unbiased = gil != NULL;
-#endif
-    return PyModule_AddObjectRef(module, "SAMPLES_ARE_UNBIASED", unbiased ? Py_True : Py_False);
+    return PyModule_AddObjectRef(module, "SAMPLES_ARE_UNBIASED", gil ? Py_True : Py_False);
 }

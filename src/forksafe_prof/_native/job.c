@@ -1,6 +1,6 @@
 /* A runtime job: a Python step function, called from an OS thread that comes and goes around forks.
  *
- * Between steps the thread has no thread state, so Python cannot see it and it leaves without the GIL. It
+ * Between steps the thread is outside the interpreter, so it has no frames and leaves without the GIL. It
  * blocks every signal from birth. The due time and the watched descriptor outlive it. */
 #include "native.h"
 
@@ -13,16 +13,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#if PY_VERSION_HEX < 0x030D0000
-#define Py_IsFinalizing _Py_IsFinalizing
-#define PyThreadState_GetUnchecked _PyThreadState_UncheckedGet
-#endif
-
 /* Only the thread moves STOPPING to IDLE, after its last step: two threads never do one job at once. */
 enum { IDLE, RUNNING, STOPPING };
-
-#define BAR_DEADLINE_NS (100 * MS_NS)
-#define SLOTS 16
 
 /* Apart from the Python object, because the thread lets go of it without the GIL. */
 typedef struct {
@@ -32,7 +24,8 @@ typedef struct {
     uint64_t due_ns, steps;
     unsigned long key;
     Descriptor wake[2]; /* a pipe, to end a poll */
-    PyObject *step;
+    PyObject *step; /* NULL once closed */
+    PyThreadState *kept_state;
     char name[16];
 } Shared;
 
@@ -41,63 +34,14 @@ typedef struct {
     Shared *shared;
 } Job;
 
-/* The door to the interpreter. `inside` counts threads that hold or want the GIL; none enters while barred. */
-static uint32_t inside, creating_state, bars;
-static uint32_t entries, entries_when_stuck;
-static bool door_is_closed;
-static PyThreadState *own_states[SLOTS];
-static __thread bool is_inside;
-
-bool job_is_own_thread(PyThreadState *thread) {
-    for (int i = 0; i < SLOTS; i++) {
-        if (LOAD(own_states[i]) == thread) return true;
+static void run_step(Shared *job) {
+    PyThreadState *state = door_enter(job->kept_state);
+    if (!state) {
+        if (door_is_closed()) SWAP_IF(job->state, RUNNING, STOPPING);
+        else if (LOAD(job->state) == RUNNING) door_wait_for_fork();
+        return;
     }
-    return false;
-}
-
-static void count_down(uint32_t *count) {
-    ADD(*count, -1);
-    if (LOAD(bars)) futex_wake(count);
-}
-
-static bool wait_for_zero(uint32_t *count, uint64_t deadline_ns) {
-    for (uint32_t seen; (seen = LOAD(*count));) {
-        if (now_ns() >= deadline_ns) return false;
-        futex_wait(count, seen, deadline_ns);
-    }
-    return true;
-}
-
-/* For the native prepare handler. A fork that skips Python's hooks must not catch our threads holding or
- * asking for the GIL, or its child waits for them for ever; `wait` lets them finish first. */
-void jobs_bar(bool wait) {
-    ADD(bars, 1);
-    uint64_t deadline_ns = now_ns() + BAR_DEADLINE_NS;
-#if PY_VERSION_HEX < 0x030C0000
-    /* A 3.11 child takes the thread-list lock before it resets it. */
-    wait_for_zero(&creating_state, deadline_ns);
-#endif
-    if (!wait || is_inside || !LOAD(inside) || LOAD(entries) == LOAD(entries_when_stuck)) return;
-    PyThreadState *own = PyGILState_GetThisThreadState();
-    bool holds_gil = own && own == PyThreadState_GetUnchecked();
-    if (holds_gil) PyEval_SaveThread();
-    if (!wait_for_zero(&inside, deadline_ns)) STORE(entries_when_stuck, LOAD(entries));
-    if (holds_gil) PyEval_RestoreThread(own);
-}
-
-void jobs_admit(void) {
-    if (ADD(bars, -1) == 0) futex_wake(&bars);
-}
-
-void jobs_reset_in_child(void) {
-    inside = is_inside;
-    creating_state = bars = 0;
-    memset(own_states, 0, sizeof own_states);
-}
-
-static void call_step(Shared *job) {
-    internals_hold_gc();
-    PyObject *due = PyObject_CallNoArgs(job->step);
+    PyObject *due = call_shielded(job->step, NULL, 0);
     uint64_t due_ns = due ? PyLong_AsUnsignedLongLong(due) : 0;
     if (PyErr_Occurred()) { /* steps report their own errors; this is the last resort */
         PyErr_Clear();
@@ -105,35 +49,8 @@ static void call_step(Shared *job) {
     }
     Py_XDECREF(due);
     STORE(job->due_ns, due_ns);
-    internals_release_gc();
-}
-
-static void run_step(Shared *job) {
-    ADD(inside, 1);
-    ADD(creating_state, 1);
-    uint32_t barred = LOAD(bars);
-    bool closed = LOAD(door_is_closed) || Py_IsFinalizing();
-    PyThreadState *state = barred || closed ? NULL : PyThreadState_New(PyInterpreterState_Main());
-    count_down(&creating_state);
-    if (!state) {
-        count_down(&inside);
-        if (closed) SWAP_IF(job->state, RUNNING, STOPPING);
-        else if (LOAD(job->state) == RUNNING) futex_wait(&bars, barred, now_ns() + 5 * MS_NS);
-        return;
-    }
-    int slot = 0;
-    while (slot < SLOTS && !SWAP_IF(own_states[slot], NULL, state)) slot++;
-    ADD(entries, 1);
-    is_inside = true;
-    internals_request_gil();
-    PyEval_RestoreThread(state);
-    call_step(job);
-    if (slot < SLOTS) STORE(own_states[slot], NULL);
-    PyThreadState_Clear(state);
-    PyThreadState_DeleteCurrent();
-    is_inside = false;
     ADD(job->steps, 1);
-    count_down(&inside);
+    door_leave(state);
 }
 
 /* True when a step is called for. Once signalled it looks without waiting, so that even a thread which
@@ -191,12 +108,15 @@ static PyObject *job_start(Job *self, PyObject *unused) {
     Shared *job = self->shared;
     int code = 0;
     LOCK_STATE();
-    if (job->pid == getpid() && !LOAD(door_is_closed) && LOAD(job->state) != RUNNING) {
+    if (door_is_closed()) {
+        code = ESHUTDOWN;
+    } else if (job->pid == getpid() && job->step && LOAD(job->state) != RUNNING) {
         char bytes[64];
         if (descriptor_is_ours(&job->wake[0])) (void)!read(job->wake[0].fd, bytes, sizeof bytes);
         if (!SWAP_IF(job->state, STOPPING, RUNNING) && SWAP_IF(job->state, IDLE, RUNNING)) code = create_thread(job);
     }
     UNLOCK_STATE();
+    if (code == ESHUTDOWN) return PyErr_Format(PyExc_OSError, "the interpreter's exit handlers have run");
     errno = code;
     return code ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
 }
@@ -296,26 +216,36 @@ static PyObject *job_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
                     .wake = {{.fd = -1}, {.fd = -1}}, .step = Py_NewRef(step)};
     snprintf(job->name, sizeof job->name, "%s", name);
     self->shared = job;
-    return (PyObject *)self;
+    if (door_keep_state(&job->kept_state)) return (PyObject *)self;
+    Py_DECREF(self);
+    return PyErr_NoMemory();
 }
 
-/* A thread that is still there keeps the step and the pipe. */
-static bool has_thread(Shared *job) { return job->pid == getpid() ? LOAD(job->state) != IDLE : is_inside; }
+static bool has_thread(Shared *job) { return job->pid == getpid() ? LOAD(job->state) != IDLE : door_is_inside(); }
 
-static int job_traverse(Job *self, visitproc visit, void *arg) {
-    if (self->shared && !has_thread(self->shared)) Py_VISIT(self->shared->step);
-    return 0;
+/* A thread that is still there keeps what it uses. */
+static PyObject *job_close(Job *self, PyObject *unused) {
+    Shared *job = self->shared;
+    PyObject *step = NULL;
+    PyThreadState *state = NULL;
+    LOCK_STATE();
+    if (!has_thread(job)) {
+        close_pipe(job);
+        step = job->step;
+        if (job->pid == getpid()) state = job->kept_state; /* Python frees those that a child inherits */
+        job->step = NULL;
+        job->kept_state = NULL;
+    }
+    UNLOCK_STATE();
+    door_free_state(state);
+    Py_XDECREF(step);
+    Py_RETURN_NONE;
 }
 
 static void job_dealloc(Job *self) {
-    Shared *job = self->shared;
-    PyObject_GC_UnTrack(self);
     Py_DECREF(job_signal(self, NULL));
-    if (!has_thread(job)) {
-        close_pipe(job);
-        Py_CLEAR(job->step);
-    }
-    release_shared(job);
+    Py_DECREF(job_close(self, NULL));
+    release_shared(self->shared);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -325,6 +255,7 @@ static PyMethodDef job_methods[] = {
     {"signalled", METHOD(job_signalled), METH_NOARGS, NULL},
     {"wait_gone", METHOD(job_wait_gone), METH_O, NULL},
     {"watch", METHOD(job_watch), METH_O, NULL},
+    {"close", METHOD(job_close), METH_NOARGS, NULL},
     {"steps", METHOD(job_steps), METH_NOARGS, NULL},
     {"key", METHOD(job_key), METH_NOARGS, NULL},
     {NULL},
@@ -334,24 +265,10 @@ static PyTypeObject JobType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "forksafe_prof._native.core.Job",
     .tp_basicsize = sizeof(Job),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = job_new,
-    .tp_traverse = (traverseproc)job_traverse,
     .tp_dealloc = (destructor)job_dealloc,
     .tp_methods = job_methods,
 };
 
-static PyObject *close_door(PyObject *module, PyObject *unused) {
-    STORE(door_is_closed, true);
-    Py_RETURN_NONE;
-}
-
-static PyMethodDef functions[] = {
-    {"close_door", close_door, METH_NOARGS, NULL},
-    {NULL},
-};
-
-int job_setup(PyObject *module) {
-    STORE(door_is_closed, false);
-    return PyModule_AddType(module, &JobType) < 0 ? -1 : PyModule_AddFunctions(module, functions);
-}
+int job_setup(PyObject *module) { return PyModule_AddType(module, &JobType); }

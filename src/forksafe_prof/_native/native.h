@@ -54,13 +54,20 @@ int bell_setup(PyObject *module);
 
 /* internals.c */
 void internals_request_gil(void); /* without the GIL */
-void internals_hold_gc(void);
-void internals_release_gc(void);
+bool internals_gil_is_in_use(void);
+void internals_forget_gil_waiters(void);
+void internals_adopt_state(PyThreadState *state); /* without the GIL */
+void internals_disown_state(PyThreadState *state);
+int internals_hold_gc(void);
+void internals_release_gc(int hold);
+void internals_lend_depth(PyThreadState *thread, int frames);
 bool internals_defer_signals(void);
 void internals_resume_signals(void);
+bool internals_hide_signals(void);
 void internals_lock_threads(void);
 void internals_unlock_threads(void);
 bool internals_thread_is_ready(PyThreadState *thread);
+void internals_walk_stack(PyThreadState *thread, void (*visit)(PyCodeObject *, void *), void *context);
 void internals_reset_in_child(void);
 int internals_setup(PyObject *module);
 
@@ -79,16 +86,26 @@ int descriptor_setup(PyObject *module);
 void marker_remove(void);
 int files_setup(PyObject *module);
 
-/* job.c */
-bool job_is_own_thread(PyThreadState *thread);
-void jobs_bar(bool wait); /* with or without the GIL */
-void jobs_admit(void);
-void jobs_reset_in_child(void);
+/* door.c; enter, wait, bar and unbar are called without the GIL. */
+bool door_keep_state(PyThreadState **kept);
+void door_free_state(PyThreadState *kept);
+bool door_owns_state(PyThreadState *state);
+PyThreadState *door_enter(PyThreadState *kept); /* takes the GIL, or returns NULL */
+void door_leave(PyThreadState *state);
+bool door_is_closed(void);
+bool door_is_inside(void);
+void door_wait_for_fork(void);
+void door_bar(bool wait);
+void door_unbar(void);
+void door_reset_in_child(void);
+int door_setup(PyObject *module);
+
 int job_setup(PyObject *module);
 
 /* hooks.c */
 extern bool hooks_were_skipped;
 void hooks_catch_up(void);
+PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count);
 int hooks_setup(PyObject *module);
 
 int control_setup(PyObject *module);

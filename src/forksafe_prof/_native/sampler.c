@@ -11,20 +11,21 @@ typedef struct {
     size_t depth; /* followed by that many code objects, innermost first */
 } Snapshot;
 
+static void keep_code(PyCodeObject *code, void *context) {
+    Payload *snapshots = context;
+    if (!snapshots->failed) payload_put(snapshots, &code, sizeof code);
+    if (!snapshots->failed) Py_INCREF(code);
+}
+
 static void snapshot_thread(Payload *snapshots, PyThreadState *thread) {
     size_t offset = snapshots->size;
     Snapshot snapshot = {.key = thread->thread_id, .thread = (uint32_t)thread->native_thread_id};
-    PyFrameObject *frame = PyThreadState_GetFrame(thread);
-    if (frame) payload_put(snapshots, &snapshot, sizeof snapshot);
-    while (frame && !snapshots->failed) {
-        PyCodeObject *code = PyFrame_GetCode(frame);
-        payload_put(snapshots, &code, sizeof code);
-        if (snapshots->failed) Py_DECREF(code);
-        else memcpy(snapshots->data + offset, (snapshot.depth++, &snapshot), sizeof snapshot);
-        Py_SETREF(frame, PyFrame_GetBack(frame));
-    }
-    Py_XDECREF(frame);
-    PyErr_Clear();
+    payload_put(snapshots, &snapshot, sizeof snapshot);
+    if (snapshots->failed) return;
+    internals_walk_stack(thread, keep_code, snapshots);
+    size_t depth = (snapshots->size - offset - sizeof snapshot) / sizeof(PyCodeObject *);
+    ((Snapshot *)(snapshots->data + offset))->depth = depth;
+    if (!depth) snapshots->size = offset;
 }
 
 static void snapshot_all(Payload *snapshots) {
@@ -36,7 +37,7 @@ static void snapshot_all(Payload *snapshots) {
     internals_lock_threads();
     for (PyThreadState *thread = PyInterpreterState_ThreadHead(own->interp); thread; thread = thread->next) {
         if (snapshots->failed || !internals_thread_is_ready(thread)) break;
-        if (thread != own && !job_is_own_thread(thread)) snapshot_thread(snapshots, thread);
+        if (thread != own && !door_owns_state(thread)) snapshot_thread(snapshots, thread);
     }
     internals_unlock_threads();
 #if PY_VERSION_HEX < 0x030C0000
@@ -155,7 +156,11 @@ PyObject *recorder_sample(Recorder *self, PyObject *unused) {
         for (size_t i = 0; i < snapshot->depth; i++) Py_DECREF(codes[i]);
         offset += sizeof *snapshot + snapshot->depth * sizeof *codes;
     }
-    if (!snapshots.failed) self->sampled_ns = taken_ns;
-    payload_free(&snapshots);
+    if (snapshots.failed) {
+        append(self, RECORD_SAMPLE, 0, &snapshots); /* counts the drop */
+    } else {
+        self->sampled_ns = taken_ns;
+        payload_free(&snapshots);
+    }
     Py_RETURN_NONE;
 }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from forksafe_prof import _diagnostics, _home, _procfs
 from forksafe_prof._config_file import ConfigFile
 from forksafe_prof._errors import describe
@@ -19,6 +21,7 @@ from forksafe_prof._units import SECOND_NS
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from types import FrameType
     from typing import Any
 
 _CALL_DEADLINE_NS = 2 * SECOND_NS
@@ -133,22 +136,18 @@ def _mark(worker: Worker) -> None:
 
 
 def _stop_and_join() -> None:
-    stopped: list[Worker] = []
-
-    def disarm() -> None:
-        global _worker
-        if _worker:
-            stopped.append(_worker)
-            _worker = None
-            core.set_marker()
-            environment.restore()
-            stopped[0].close()
-
-    _run_exclusively(disarm)
+    _run_exclusively(_stop)
     if not protocol.threads.join_removed(core.now_ns() + _CALL_DEADLINE_NS):
         _diagnostics.report("stuck", "stop() left a runtime thread behind, because it is stuck")
-    for worker in stopped:
-        worker.release()
+
+
+def _stop() -> None:
+    global _worker
+    worker, _worker = _worker, None
+    if worker:
+        core.set_marker()
+        environment.restore()
+        worker.close()
 
 
 def _set_role(role: str) -> None:
@@ -157,6 +156,19 @@ def _set_role(role: str) -> None:
     if _worker:
         _worker.identity.chosen_role = role
         _worker.captures.reconsider()
+
+
+def _is_gevent_subprocess() -> bool:
+    """gevent starts a subprocess with a plain os.fork(), which returns, and runs Python until the exec."""
+    frame: FrameType | None = sys._getframe() if "gevent.subprocess" in sys.modules else None
+    while frame:
+        if (
+            frame.f_code.co_name == "_execute_child"
+            and frame.f_globals.get("__name__") == "gevent.subprocess"
+        ):
+            return True
+        frame = frame.f_back
+    return False
 
 
 class _ForkListener(Listener):
@@ -179,7 +191,7 @@ class _ForkListener(Listener):
                 _worker.launch(in_child=True)
 
         worker = _worker
-        if worker and not worker.is_launched:
+        if worker and not worker.is_launched and not _is_gevent_subprocess():
             _run_exclusively(launch)
 
     def exiting(self) -> None:

@@ -7,6 +7,7 @@ import sys
 
 from forksafe_prof import _diagnostics, _procfs
 from forksafe_prof._errors import FsprofError, UsageError, describe
+from forksafe_prof._fork.hooks import fork_guard
 from forksafe_prof._native import core
 from forksafe_prof._output import check_output, default_output
 from forksafe_prof._runtime import lifecycle
@@ -97,7 +98,8 @@ class trace:
 
     def _export(self, capture: Capture, census: Census, observed: Observed) -> None:
         try:
-            from forksafe_prof._export.export import finish
+            with fork_guard():  # a child that is forked halfway through an import hangs on that module
+                from forksafe_prof._export.export import finish
 
             census.take()
             observed.processes = census.absentees()

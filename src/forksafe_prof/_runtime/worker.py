@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from forksafe_prof import _diagnostics, _home, _procfs
 from forksafe_prof._fields import Fields
 from forksafe_prof._ipc.client import Client
@@ -79,7 +77,7 @@ class Worker:
 
     def for_child(self, identity: Identity) -> Worker:
         self._is_closed = True
-        self._disconnect()
+        self.client.close()
         captures = self.captures.for_child(identity)
         return Worker(self.home, identity, self.config, self._protocol, self._lock, captures)
 
@@ -90,17 +88,6 @@ class Worker:
         if self._job:
             self._protocol.threads.remove(self._job)
         self.client.close()
-
-    def release(self) -> None:
-        """After the join. A thread that is stuck keeps its pipe."""
-        if self._job and self._job.wait_gone(0):
-            self._disconnect()
-            self._job = None
-
-    def _disconnect(self) -> None:
-        self.client.close()
-        if self._job:
-            self._job.watch(-1)
 
     def _step(self) -> int:
         assert self._job
@@ -163,7 +150,7 @@ class Worker:
     def _leave_if_alone(self) -> None:
         """A child forked by a thread ends when its last thread does. Ours must not keep it alive."""
         threads = self._protocol.threads
-        found = _procfs.stat(os.getpid())
+        found = _procfs.stat(self.identity.pid)
         if found and found.state == "Z" and found.threads <= 1 + threads.count():
             threads.remove_all()
 

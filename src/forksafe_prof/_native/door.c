@@ -1,0 +1,136 @@
+/* How a runtime thread enters the interpreter for a step, and when it may not. */
+#include "native.h"
+
+#include <pthread.h>
+
+#if PY_VERSION_HEX < 0x030D0000
+#define Py_IsFinalizing _Py_IsFinalizing
+#define PyThreadState_GetUnchecked _PyThreadState_UncheckedGet
+#endif
+
+/* Up to 3.13, making a thread state without the GIL crashes if tracemalloc stops meanwhile, and aborts if the
+ * last other one has gone. So there a job has one for life, made with the GIL, which each of its threads
+ * adopts. From 3.14 a state is tied to its thread's stack and heap, and each step makes its own. */
+#define STATES_ARE_KEPT (PY_VERSION_HEX < 0x030E0000)
+
+#define BAR_DEADLINE_NS (100 * MS_NS)
+#define SLOTS 32
+
+/* `inside` counts threads that hold or want the GIL; none enters while a fork bars the door. */
+static uint32_t inside, bars;
+static uint32_t entries, entries_when_stuck;
+static bool is_closed;
+static PyThreadState *own_states[SLOTS];
+static __thread bool is_inside;
+
+static void swap_own_state(PyThreadState *old, PyThreadState *new) {
+    for (int slot = 0; slot < SLOTS && !SWAP_IF(own_states[slot], old, new);) slot++;
+}
+
+bool door_owns_state(PyThreadState *state) {
+    for (int slot = 0; slot < SLOTS; slot++) {
+        if (LOAD(own_states[slot]) == state) return true;
+    }
+    return false;
+}
+
+bool door_is_closed(void) { return LOAD(is_closed) || Py_IsFinalizing(); }
+
+bool door_is_inside(void) { return is_inside; }
+
+static PyThreadState *new_state(void) {
+    PyThreadState *state = PyThreadState_New(PyInterpreterState_Main());
+    if (state) swap_own_state(NULL, state);
+    return state;
+}
+
+bool door_keep_state(PyThreadState **kept) {
+    *kept = STATES_ARE_KEPT ? new_state() : NULL;
+    /* It was made with our ids, and would get what is meant for this thread. */
+    if (*kept) (*kept)->thread_id = (*kept)->native_thread_id = 0;
+    return *kept || !STATES_ARE_KEPT;
+}
+
+void door_free_state(PyThreadState *kept) {
+    if (!kept || Py_IsFinalizing()) return; /* the interpreter has freed it */
+    swap_own_state(kept, NULL);
+    internals_disown_state(kept);
+    PyThreadState_Clear(kept);
+    PyThreadState_Delete(kept);
+}
+
+static void count_out(void) {
+    ADD(inside, -1);
+    if (LOAD(bars)) futex_wake(&inside);
+}
+
+PyThreadState *door_enter(PyThreadState *kept) {
+    ADD(inside, 1);
+    PyThreadState *state = LOAD(bars) || door_is_closed() ? NULL : STATES_ARE_KEPT ? kept : new_state();
+    if (!state) {
+        count_out();
+        return NULL;
+    }
+    if (STATES_ARE_KEPT && PyGILState_GetThisThreadState() != state) internals_adopt_state(state);
+    ADD(entries, 1);
+    is_inside = true;
+    internals_request_gil();
+    PyEval_RestoreThread(state);
+    state->thread_id = (unsigned long)pthread_self();
+    state->native_thread_id = thread_id();
+    return state;
+}
+
+void door_leave(PyThreadState *state) {
+    if (STATES_ARE_KEPT) {
+        state->thread_id = state->native_thread_id = 0; /* a thread of the host may get the same ids */
+        PyEval_SaveThread();
+    } else {
+        swap_own_state(state, NULL);
+        PyThreadState_Clear(state);
+        PyThreadState_DeleteCurrent();
+    }
+    is_inside = false;
+    count_out();
+}
+
+void door_wait_for_fork(void) { futex_wait(&bars, LOAD(bars), now_ns() + 5 * MS_NS); }
+
+/* A fork that skips Python's hooks must not catch our thread holding the GIL, or its child waits for ever.
+ * A forker that holds the GIL itself keeps it, since other libraries' prepare handlers hold their locks by
+ * now; its child forgets the waiters instead. */
+void door_bar(bool wait) {
+    ADD(bars, 1);
+    if (!wait || is_inside || !LOAD(inside) || LOAD(entries) == LOAD(entries_when_stuck)) return;
+    PyThreadState *own = PyGILState_GetThisThreadState();
+    bool attached = own && own == PyThreadState_GetUnchecked();
+    if (attached && internals_gil_is_in_use()) return;
+    if (attached) PyEval_SaveThread();
+    uint64_t deadline_ns = now_ns() + BAR_DEADLINE_NS;
+    for (uint32_t seen; (seen = LOAD(inside)) && now_ns() < deadline_ns;) futex_wait(&inside, seen, deadline_ns);
+    if (LOAD(inside)) STORE(entries_when_stuck, LOAD(entries));
+    if (attached) PyEval_RestoreThread(own);
+}
+
+void door_unbar(void) {
+    if (ADD(bars, -1) == 0) futex_wake(&bars);
+}
+
+void door_reset_in_child(void) {
+    if (inside > is_inside) internals_forget_gil_waiters();
+    inside = is_inside;
+    bars = 0;
+    memset(own_states, 0, sizeof own_states);
+}
+
+static PyObject *close_door(PyObject *module, PyObject *unused) {
+    STORE(is_closed, true);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    {"close_door", close_door, METH_NOARGS, NULL},
+    {NULL},
+};
+
+int door_setup(PyObject *module) { return PyModule_AddFunctions(module, functions); }

@@ -1,0 +1,34 @@
+"""Files of every released format version open whole. The samples are never regenerated."""
+
+import shutil
+
+from forksafe_prof._config_file import ConfigFile
+from tests.support import ROOT, Trace
+
+SAMPLES = ROOT / "tests/samples"
+
+
+def test_a_version_1_spool_gives_all_that_its_version_1_trace_held(lab):
+    shutil.copytree(SAMPLES / "spool-v1", lab.folder / "spool-v1")
+    lab.fsprof("recover", "spool-v1", "-o", "t.json")
+    now, then = lab.trace("t.json"), Trace(SAMPLES / "trace-v1.json")
+    categories = {"user_annotation", "python_sample", "cpu_instant_event", "counter", "gc", "fork", "fsprof"}
+    assert {event.get("cat") for event in then.events} >= categories
+    assert [event for event in then.events if event not in now.events] == []
+    for pid, process in then.processes.items():
+        assert process.items() <= now.processes[pid].items()
+
+
+def test_a_spool_from_a_later_version_is_refused_and_kept(lab):
+    spool = shutil.copytree(SAMPLES / "spool-v1", lab.folder / "spool")
+    with open(spool / "control", "r+b") as control:
+        control.seek(8)
+        control.write(b"\x63")
+    assert "spool format 99" in lab.fsprof("recover", spool, code=1).stderr
+    assert len(list(spool.iterdir())) == len(list((SAMPLES / "spool-v1").iterdir()))
+
+
+def test_a_version_1_config_file(monkeypatch):
+    monkeypatch.setenv("FSPROF_CONFIG", str(SAMPLES / "config-v1.toml"))
+    expected = {"python": "sample", "rate": 200, "max_size": 500_000_000, "fork_deadline": 0.25}
+    assert expected.items() <= ConfigFile().settings.as_data().items()

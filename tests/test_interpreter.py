@@ -1,0 +1,161 @@
+"""The runtime reaches into the interpreter. None of that may show in what the host's own code does."""
+
+import subprocess
+import textwrap
+
+import pytest
+
+from tests.support import FREE_THREADED
+
+# The body runs under a capture that samples as often as it can.
+RECORDING = """
+import forksafe_prof as fp
+from forksafe_prof._fork.hooks import protocol
+
+def samples_taken():
+    return list(protocol.threads._jobs)[-1].steps()
+
+def spin_until_sampled():
+    enough = samples_taken() + 2
+    while samples_taken() < enough:
+        pass
+
+capture = fp.trace("t.json", rate=10_000).__enter__()
+"""
+
+
+def run(lab, body, **env):
+    return lab.run(RECORDING + textwrap.dedent(body) + "\ncapture.__exit__()", env=env)
+
+
+def test_tracemalloc_can_be_stopped_while_we_sample(lab):
+    body = """
+        import tracemalloc
+        for _ in range(300):
+            tracemalloc.start()
+            spin_until_sampled()
+            sum(range(20_000))  # keeps the GIL while the sampler comes to ask for it
+            tracemalloc.stop()
+    """
+    assert run(lab, body) == ""
+
+
+def test_a_signal_handler_that_raises_during_a_repr_reaches_the_host(lab):
+    body = """
+        import os, signal, sys
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit("from the handler"))
+        class Signalled:
+            def __repr__(self):
+                os.kill(os.getpid(), signal.SIGUSR1)
+                return "whole"
+            def __float__(self):
+                return len(repr(self)) / 2
+        for mark in (fp.instant, lambda value: fp.counter("c", value)):
+            try:
+                mark(Signalled())
+                os.getpid()
+            except SystemExit as error:
+                tell(error)
+    """
+    assert run(lab, body) == "from the handler\n" * 2
+    assert [event["name"] for event in lab.trace("t.json").events if event["ph"] in "iC"] == ["whole", "c"]
+
+
+def test_a_sampled_function_releases_its_locals_when_it_returns(lab):
+    body = """
+        import weakref
+        class Resource: pass
+        def use():
+            resource = Resource()
+            spin_until_sampled()
+            return weakref.ref(resource)
+        for _ in range(50):
+            assert use()() is None
+    """
+    assert run(lab, body) == ""
+
+
+def test_the_hosts_profiler_and_mocks_see_nothing_of_our_threads_or_hooks(lab):
+    body = """
+        import cProfile, os
+        from unittest import mock
+        config = next(iter(protocol.threads._jobs))
+        with mock.patch("os.lstat") as lstat, cProfile.Profile() as profile:
+            os.waitpid(os.fork() or os._exit(0), 0)
+            enough = config.steps() + 2
+            wait_for(lambda: config.steps() >= enough)
+        assert not lstat.called
+        tell([e.code for e in profile.getstats() if "/forksafe_prof/" in getattr(e.code, "co_filename", "")])
+    """
+    assert run(lab, body) == "[]\n"
+
+
+def test_the_hosts_allocations_count_towards_a_collection_while_our_code_waits(lab):
+    lab.run("""
+        import gc, threading
+        from forksafe_prof._native import core
+        gc.set_threshold(1_000_000)
+        inside, done = threading.Event(), threading.Event()
+        thread = threading.Thread(target=core.shielded(lambda: (inside.set(), done.wait())))
+        thread.start()
+        inside.wait()
+        kept = [[] for _ in range(20_000)]
+        done.set()
+        thread.join()
+        assert gc.get_count()[0] > 19_000
+    """)
+
+
+def test_a_guard_whose_exit_was_never_called_is_released_with_its_object(lab):
+    body = """
+        guard = fp.fork_guard()
+        guard.__enter__()
+        from forksafe_prof._native import core
+        assert core.thread_key() in protocol.guard._readers
+        del guard
+        assert core.thread_key() not in protocol.guard._readers
+    """
+    assert run(lab, body) == ""
+
+
+def test_threads_restart_after_a_fork_at_the_recursion_limit(lab):
+    body = """
+        import os
+        def fork_at_the_limit():
+            try:
+                return fork_at_the_limit()
+            except RecursionError:
+                return os.fork() or os._exit(0)
+        os.waitpid(fork_at_the_limit(), 0)
+        spin_until_sampled()
+    """
+    assert run(lab, body) == ""
+
+
+ATFORK_LIBRARY = """
+#include <pthread.h>
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static void lock(void) { pthread_mutex_lock(&mutex); }
+static void unlock(void) { pthread_mutex_unlock(&mutex); }
+void install(void) { pthread_atfork(lock, unlock, unlock); }
+void use(void) { lock(); unlock(); }
+"""
+
+
+@pytest.mark.skipif(FREE_THREADED, reason="the deadlock needs a GIL")
+def test_a_fork_from_c_keeps_the_gil_while_another_librarys_handler_holds_its_lock(lab):
+    compile_it = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", lab.folder / "library.so"]
+    subprocess.run(compile_it, input=ATFORK_LIBRARY, text=True, check=True)
+    body = """
+        import ctypes, os, subprocess, threading
+        library, done = ctypes.PyDLL("./library.so"), threading.Event()
+        library.install()
+        def use():
+            while not done.wait(0.0002):
+                library.use()
+        threading.Thread(target=use).start()
+        for _ in range(300):
+            subprocess.run(["true"], group=os.getgid())  # fork(), with the GIL and without Python's hooks
+        done.set()
+    """
+    assert run(lab, body) == ""
