@@ -24,8 +24,12 @@ capture = fp.trace("t.json", rate=10_000).__enter__()
 """
 
 
-def run(lab, body, **env):
-    return lab.run(RECORDING + textwrap.dedent(body) + "\ncapture.__exit__()", env=env)
+def source(body):
+    return RECORDING + textwrap.dedent(body) + "\ncapture.__exit__()"
+
+
+def run(lab, body):
+    return lab.run(source(body))
 
 
 def test_tracemalloc_can_be_stopped_while_we_sample(lab):
@@ -155,7 +159,11 @@ def test_a_fork_from_c_keeps_the_gil_while_another_librarys_handler_holds_its_lo
                 library.use()
         threading.Thread(target=use).start()
         for _ in range(300):
-            subprocess.run(["true"], group=os.getgid())  # fork(), with the GIL and without Python's hooks
+            subprocess.run(["true"], group=os.getgid(), env={})  # fork(), with the GIL and no Python hooks
+            tell()
         done.set()
     """
-    assert run(lab, body) == ""
+    program = lab.start(source(body))
+    for _ in range(300):  # fork by fork, so that the timeout tells a hang from a slow machine
+        program.hear()
+    assert program.finish().stderr == ""

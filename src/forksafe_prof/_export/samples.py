@@ -8,6 +8,8 @@ from typing import NamedTuple
 from forksafe_prof._export.sink import Sink, Track
 from forksafe_prof._export.tracks import Tracks
 
+_IMPORTLIB = "<frozen importlib."
+
 
 class Function(NamedTuple):
     name: str
@@ -49,9 +51,16 @@ class Samples:
         self._frames[key] = function
 
     def define_stack(self, key: int, frame_keys: tuple[int, ...]) -> None:
-        frames = (self._frames[frame_key] for frame_key in frame_keys)
-        own = self.own_folder + os.sep
-        self._stacks[key] = tuple(f for f in frames if not (self.own_folder and f.file.startswith(own)))
+        stack: list[Function] = []
+        for function in map(self._frames.__getitem__, frame_keys):
+            is_own = self.own_folder and function.file.startswith(self.own_folder + os.sep)
+            # Each import goes through half a dozen frames of importlib. The first stands for them all.
+            is_machinery = (
+                stack and function.file.startswith(_IMPORTLIB) and stack[-1].file.startswith(_IMPORTLIB)
+            )
+            if not is_own and not is_machinery:
+                stack.append(function)
+        self._stacks[key] = tuple(stack)
 
     def add(self, tid: int, since_ns: int, until_ns: int, cpu_ns: int, stack_key: int) -> None:
         """A sample stands for the time since the one before: a long C call can keep the sampler waiting."""

@@ -14,14 +14,17 @@ class Tracks:
         self.thread_names = {os_pid: "MainThread"}
         self._made_up_ids = made_up_ids
         self._tracks: dict[tuple[int, str], Track] = {}
+        # Viewers order rows by id, with the main thread first. Its samples should come next.
+        self._reserved_ids = {(os_pid, "samples"): next(made_up_ids)}
 
     def of_thread(self, thread: int, purpose: str = "") -> Track:
         """With a purpose, a row beside the thread's own. Thread 0 stands for the whole process."""
         track = self._tracks.get((thread, purpose))
         if track is None:
-            track = self._tracks[thread, purpose] = Track(
-                self.pid, next(self._made_up_ids) if purpose else thread
+            tid = (
+                (self._reserved_ids.get((thread, purpose)) or next(self._made_up_ids)) if purpose else thread
             )
+            track = self._tracks[thread, purpose] = Track(self.pid, tid)
         return track
 
     def write_names(self, sink: Sink) -> None:

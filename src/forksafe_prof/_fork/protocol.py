@@ -45,11 +45,11 @@ class ForkProtocol:
         overran = not (threads_left and readers_left)
         self._forks[core.thread_key()] = (began_ns, overran)
         if overran:
-            culprit = (
-                "a fork_guard() block was still open" if threads_left else "a runtime thread had not left"
-            )
+            culprit = "a fork_guard() block" if threads_left else "a runtime thread"
             deadline = format_duration(self.deadline_ns)
-            _diagnostics.report("fork-overrun", f"a fork went ahead past its {deadline} deadline: {culprit}")
+            _diagnostics.report(
+                "fork-overrun", f"a fork went ahead of {culprit} (the deadline is {deadline})"
+            )
 
     def after_in_parent(self) -> None:
         self.guard.release_exclusive()  # 5

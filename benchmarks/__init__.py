@@ -1,0 +1,1 @@
+"""Measurements. Nothing here is a test: each script prints its figures."""
