@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -238,3 +239,21 @@ def test_a_command_refuses_a_daemon_of_another_protocol_version(lab):
     assert "protocol version 2, not 1" in said and "fsprof daemon --stop" in said
     lab.fsprof("daemon", "--stop")
     daemon.finish()
+
+
+def test_a_spool_whose_removal_was_cut_short_goes_with_the_next_capture(lab):
+    lab.home.mkdir(0o700)
+    (lab.home / "spools/.removed-old").mkdir(parents=True)
+    (lab.home / "spools/.removed-old/1-1-0-0.seg").touch()
+    lab.record("pass")
+    assert os.listdir(lab.home / "spools") == []
+
+
+def test_an_idle_worker_keeps_no_mapping_of_a_capture_that_has_ended(lab):
+    puppet = Puppet(lab)
+    puppet("__import__('gc').disable()")
+    command = capture(lab)
+    puppet("recording()")
+    assert "/spools/" in Path(f"/proc/{puppet.pid}/maps").read_text()
+    end_capture(lab, command)
+    wait_for(lambda: "/spools/" not in Path(f"/proc/{puppet.pid}/maps").read_text())

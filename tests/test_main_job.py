@@ -104,7 +104,8 @@ def test_the_example_pool_loads_in_perfetto_with_every_worker_and_its_arrow(lab,
     example = (lab.python, ROOT / "examples/pool.py", "--start-method", "fork")
     done = lab.fsprof("run", "-o", "pool.json.gz", "--", *example)
     path = lab.folder / "pool.json.gz"
-    owners = "slice s join thread_track t on s.track_id = t.id join thread using (utid) join process p using (upid)"
+    owners = "slice s join thread_track t on s.track_id = t.id"
+    owners += " join thread using (utid) join process p using (upid)"
     working, arrows, counters, slices = perfetto.query(
         path,
         f"select distinct p.name as name from {owners} where s.name = 'count_primes' order by 1",
@@ -150,7 +151,8 @@ def test_two_programs_that_share_a_pid_through_exec_stay_apart(lab):
     trace = lab.record("""
         import os, sys, forksafe_prof as fp
         with fp.span("old"):
-            os.execv(sys.executable, [sys.executable, "-c", "import forksafe_prof; forksafe_prof.instant('new')"])
+            code = "import forksafe_prof; forksafe_prof.instant('new')"
+            os.execv(sys.executable, [sys.executable, "-c", code])
     """)
     (old,), (new,) = trace.spans(name="old"), trace.find(name="new")
     assert old["pid"] != new["pid"]

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _LOSS_SLOTS = 512
 _ABANDONED = "abandoned"
+_REMOVED = ".removed-"
 
 
 def new_capture_id() -> str:
@@ -37,6 +38,7 @@ def begin(
 ) -> Capture:
     """Opens the window. `options` holds only what was asked for; each worker has its own defaults."""
     _home.prepare(home)
+    _sweep(home)
     path = spool_path(home, capture_id or new_capture_id())
     fields = selection.as_fields() | {
         "owner": str(os.getpid()),
@@ -75,22 +77,43 @@ def remove(path: str) -> None:
     """Only once its trace is safely written."""
     _withdraw(path)
     # Renamed first, so that a late worker cannot add a segment and a half-removed spool is not recovered.
-    doomed = os.path.join(os.path.dirname(path), f".removed-{os.path.basename(path)}")
+    doomed = os.path.join(os.path.dirname(path), _REMOVED + os.path.basename(path))
     try:
         os.rename(path, doomed)
-        for name in os.listdir(doomed):
-            if name.endswith((".seg", ".res")) or name in ("control", "observed", "observed.tmp", _ABANDONED):
-                os.unlink(f"{doomed}/{name}")
-        if os.listdir(doomed):  # `fsprof recover` can be pointed at a folder that holds the user's files too
+        if not _delete(doomed):  # `fsprof recover` can be pointed at a folder with the user's files too
             os.rename(doomed, path)
-        else:
-            os.rmdir(doomed)
+    except OSError:
+        pass
+
+
+def _delete(spool: str) -> bool:
+    for name in os.listdir(spool):
+        if name.endswith((".seg", ".res")) or name in ("control", "observed", "observed.tmp", _ABANDONED):
+            try:
+                os.unlink(f"{spool}/{name}")
+            except FileNotFoundError:
+                pass  # another command is sweeping
+    if os.listdir(spool):
+        return False
+    os.rmdir(spool)
+    return True
+
+
+def _sweep(home: str) -> None:
+    """Finishes removals whose owner was killed halfway."""
+    spools = spool_path(home, "")
+    try:
+        for name in os.listdir(spools):
+            if name.startswith(_REMOVED):
+                _delete(spools + name)
     except OSError:
         pass
 
 
 def left_behind(home: str) -> list[Capture]:
     """Captures whose owner has gone, or has given up on the export; the oldest first."""
+    if _home.inspect(home):
+        _sweep(home)
     found = []
     spools = spool_path(home, "")
     for name in core.list_directory(spools) if _home.inspect(home) and os.path.isdir(spools) else ():
