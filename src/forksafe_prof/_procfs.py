@@ -22,9 +22,10 @@ class Stat:
         self.state = parts[0].decode()
         self.ppid = int(parts[1])
         self.threads = int(parts[17])
+        self.start_ticks = int(parts[19])
         suspended_ns = clock_gettime_ns(CLOCK_BOOTTIME) - core.now_ns()
         # On our clock, and never later than the truth.
-        self.start_ns = (int(parts[19]) - 1) * _TICK_NS - suspended_ns
+        self.start_ns = (self.start_ticks - 1) * _TICK_NS - suspended_ns
 
     @property
     def has_ended(self) -> bool:
@@ -61,11 +62,16 @@ def ancestors(pid: int) -> list[int]:
     return chain
 
 
-def descendants(root: int) -> list[Stat]:
+def children_by_parent() -> dict[int, list[Stat]]:
     children: dict[int, list[Stat]] = {}
     for name in os.listdir("/proc"):
         if name.isdigit() and (found := stat(int(name))) and not found.has_ended:
             children.setdefault(found.ppid, []).append(found)
+    return children
+
+
+def descendants(root: int) -> list[Stat]:
+    children = children_by_parent()
     family = children.pop(root, [])
     for member in family:
         family += children.pop(member.pid, [])

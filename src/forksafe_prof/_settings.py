@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
-CAPTURE_OPTIONS = ("python", "rate", "max_size")
+CAPTURE_OPTIONS = ("python", "rate", "max_size", "ops", "record_shapes")
 
 
 def is_switched_off() -> bool:
@@ -25,6 +25,12 @@ class Settings:
     rate_hz = 100.0
     max_bytes = 10**9
     fork_deadline_ns = 100 * MS_NS
+    ops = False
+    record_shapes = False
+
+    @property
+    def wants_ops(self) -> bool:
+        return self.ops or self.record_shapes
 
     def updated(self, values: Mapping[str, object]) -> Settings:
         result = Settings()
@@ -46,6 +52,8 @@ class Settings:
             "python": self.python,
             "rate": self.rate_hz,
             "max_size": self.max_bytes,
+            "ops": self.ops,
+            "record_shapes": self.record_shapes,
             "fork_deadline": self.fork_deadline_ns / SECOND_NS,
         }
 
@@ -79,9 +87,9 @@ def _check_fork_deadline(value: object) -> int:
 
 
 def _check_switch(value: object) -> object:
-    if not isinstance(value, bool):
+    if str(value).lower() not in ("true", "false"):
         raise UsageError(f"{value!r} is not true or false")
-    return value
+    return str(value).lower() == "true"
 
 
 _CHECKS: dict[str, tuple[str | None, Callable[[object], object]]] = {
@@ -89,8 +97,9 @@ _CHECKS: dict[str, tuple[str | None, Callable[[object], object]]] = {
     "rate": ("rate_hz", _check_rate),
     "max_size": ("max_bytes", _check_max_size),
     "fork_deadline": ("fork_deadline_ns", _check_fork_deadline),
+    "ops": ("ops", _check_switch),
+    "record_shapes": ("record_shapes", _check_switch),
     # Reserved in config files for collectors that this version lacks: checked, and not used.
     "min_call": (None, parse_duration_ns),
-    "ops": (None, _check_switch),
     "gpu": (None, _check_switch),
 }

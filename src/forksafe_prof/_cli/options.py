@@ -37,6 +37,9 @@ def _check_setting(ctx: click.Context, parameter: click.Parameter, value: str | 
 
 
 def capture_options(command: _Command) -> _Command:
+    text = "With their input shapes; implies --ops."
+    command = click.option("--record-shapes", is_flag=True, default=None, help=text)(command)
+    command = click.option("--ops/--no-ops", default=None, help="Record PyTorch's operators.")(command)
     for flag, metavar, text in (
         ("--max-size", "SIZE", "Stop when the whole spool is this large.  [default: 1GB]"),
         ("--rate", "HZ", "Samples per second.  [default: 100]"),
@@ -46,7 +49,7 @@ def capture_options(command: _Command) -> _Command:
     return command
 
 
-def with_defaults(given: dict[str, str | None]) -> dict[str, object]:
+def with_defaults(given: dict[str, object]) -> dict[str, object]:
     """Flags first, then this command's FSPROF_CONFIG. Each worker's own fills in the rest."""
     config = ConfigFile()
     if config.error:

@@ -45,7 +45,7 @@ def command(
     per_process: bool,
     idle: bool,
     as_json: bool,
-    **given: str | None,
+    **given: object,
 ) -> None:
     """Capture a command and all its Python descendants, with no daemon.
 
@@ -82,22 +82,24 @@ def command(
     except (OSError, ValueError) as error:
         owner.remove(capture.path)
         _cannot_run(argv, error)
-    census = Census(home, capture, python_only=True)
+    census, monitor = Census(home, capture, python_only=True), Monitor(capture)
     try:
-        status = _watch(child, capture, census)
+        status = _watch(child, capture, census, monitor)
     finally:
         owner.end(capture)
     # A failure of ours from here on must not hide how the command ended.
     try:
-        _write_trace(capture, census, path, per_process, as_json)
+        observed = Observed()
+        observed.programs = monitor.programs.all()
+        _write_trace(capture, census, observed, path, per_process, as_json)
     except (FsprofError, OSError) as error:
         with contextlib.suppress(OSError):
             say(str(error))
     _end_as(status)
 
 
-def _watch(child: "subprocess.Popen[bytes]", capture: Capture, census: Census) -> int:
-    monitor, census_ns = Monitor(capture), core.now_ns() + _CENSUS_NS // 5
+def _watch(child: "subprocess.Popen[bytes]", capture: Capture, census: Census, monitor: Monitor) -> int:
+    census_ns = core.now_ns() + _CENSUS_NS // 5
     while child.poll() is None:
         wake_ns = core.now_ns() + SECOND_NS
         if not capture.has_ended():
@@ -120,11 +122,12 @@ def _command_has_it(info: signal.struct_siginfo, pid: int) -> bool:
     return info.si_pid == pid
 
 
-def _write_trace(capture: Capture, census: Census, path: str, per_process: bool, as_json: bool) -> None:
+def _write_trace(
+    capture: Capture, census: Census, observed: Observed, path: str, per_process: bool, as_json: bool
+) -> None:
     while signal.sigtimedwait({signal.SIGINT}, 0):
         pass  # that one was for the command; the next one interrupts the export
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
-    observed = Observed()
     with contextlib.suppress(FileNotFoundError):
         observed.processes = census.absentees()
         observed.note_survivors(capture)

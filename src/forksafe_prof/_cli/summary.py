@@ -1,5 +1,6 @@
 """The end of a capture: the export, and the table that says what became of each process."""
 
+import contextlib
 import os
 import shlex
 from collections import Counter
@@ -9,6 +10,7 @@ from forksafe_prof._cli import terminal
 from forksafe_prof._errors import FsprofError
 from forksafe_prof._export.export import finish
 from forksafe_prof._export.results import Process, Result
+from forksafe_prof._spool import owner
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.observed import Observed
 from forksafe_prof._units import format_duration, format_size
@@ -20,6 +22,9 @@ _TROUBLE = ("busy", "unresponsive", "failed")
 def export(capture: Capture, observed: Observed, path: str, per_process: bool) -> Result:
     try:
         with terminal.progress_bar() as show:
+            show("waiting for workers to save", 0)
+            with contextlib.suppress(FileNotFoundError):  # the export says that the spool has gone
+                owner.wait_for_saves(capture)
             return finish(
                 capture, observed, path, per_process, lambda done, total: show("writing", done / total)
             )
@@ -40,6 +45,7 @@ def as_data(result: Result) -> dict[str, object]:
         "files": result.files,
         "duration_s": result.duration_ns / 1e9,
         "notes": result.notes,
+        "programs": result.programs,
         "processes": [
             process.as_data() | {"file": process.file, "top": _top_as_data(process)}
             for process in result.processes
@@ -69,6 +75,11 @@ def show(result: Result, as_json: bool, file: IO[str]) -> None:
     if hidden := Counter(process.outcome for process in ranked[_MOST_ROWS:]):
         counts = ", ".join(f"{count} {outcome}" for outcome, count in hidden.items())
         terminal.write_line(f"... and {counts}; the trace and --json list them all", file)
+    if programs := Counter(program["name"] for program in result.programs):
+        counts = ", ".join(
+            f"{terminal.shorten(name, 32)} ({count})" for name, count in programs.most_common(8)
+        )
+        terminal.write_line(f"Other programs that they ran: {counts}", file)
     for note in result.notes:
         terminal.write_line(f"Note: {note}.", file)
     if result.files:

@@ -15,12 +15,16 @@ from forksafe_prof._daemon.remote import Daemon, ensure_running
 from forksafe_prof._export.results import Result
 from forksafe_prof._native import core
 from forksafe_prof._output import check_output, default_output
+from forksafe_prof._outside.stepping import StepWatch
 from forksafe_prof._outside.survey import Sighting, wait_for_workers
 from forksafe_prof._outside.window import Window
 from forksafe_prof._spool import owner
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.selection import Selection
-from forksafe_prof._units import format_duration, format_size
+from forksafe_prof._units import SECOND_NS, format_duration, format_size
+
+_DEFAULT_DURATION_NS = 2 * SECOND_NS
+_DEFAULT_TIMEOUT_NS = 30 * SECOND_NS
 
 
 @click.command("trace")
@@ -28,9 +32,15 @@ from forksafe_prof._units import format_duration, format_size
     "-d",
     "--duration",
     metavar="DURATION",
-    default="2s",
     callback=options.duration_ns,
     help="How long to record: 500ms, 2s, 1.5, 1m.  [default: 2s]",
+)
+@click.option("--steps", metavar="N", type=click.IntRange(1), help="Record N whole steps, not a duration.")
+@click.option(
+    "--timeout",
+    metavar="DURATION",
+    callback=options.duration_ns,
+    help="With --steps: end if no step comes for this long.  [default: 30s]",
 )
 @click.option(
     "--pid", "pids", metavar="PID", type=click.IntRange(1), multiple=True, help="It and its descendants."
@@ -41,20 +51,27 @@ from forksafe_prof._units import format_duration, format_size
 @options.capture_options
 @options.json_option
 def command(
-    duration: int,
+    duration: int | None,
+    steps: int | None,
+    timeout: int | None,
     pids: tuple[int, ...],
     job: str,
     role: str,
     output: str | None,
     per_process: bool,
     as_json: bool,
-    **given: str | None,
+    **given: object,
 ) -> None:
     """Capture running workers: by default, all of them.
 
     Ctrl-C ends the capture early and keeps what was recorded. Exits 0 if every match was traced, 3 if only
     some were, 1 if none was, and 2 on bad usage.
     """
+    if steps and duration:
+        raise click.UsageError("give -d or --steps, not both; --timeout limits the wait for a step")
+    if timeout and not steps:
+        raise click.UsageError("--timeout goes with --steps")
+    duration = None if steps else duration or _DEFAULT_DURATION_NS
     path = check_output(default_output() if output is None else output)
     settings = options.with_defaults(given)
     home = _home.locate()
@@ -63,7 +80,7 @@ def command(
     with Daemon(home) as daemon:
         sightings = wait_for_workers(daemon, home)
         with _interruptions() as is_interrupted:
-            capture = owner.begin(home, selection, settings, path, duration)
+            capture = owner.begin(home, selection, settings, path, duration, steps=steps or 0)
             try:
                 window = Window(home, daemon, capture, sightings)
                 if not window.has_matches():
@@ -71,7 +88,7 @@ def command(
                     owner.remove(capture.path)
                     _explain_no_match(home, selection, window, sightings, as_json)
                     sys.exit(1)
-                _wait(window, capture, duration, is_interrupted)
+                _wait(window, capture, duration, timeout or _DEFAULT_TIMEOUT_NS, is_interrupted)
                 observed = window.close()
             finally:
                 owner.end(capture)
@@ -102,18 +119,33 @@ def _interruptions() -> Iterator[Callable[[], bool]]:
             signal.signal(number, handler)
 
 
-def _wait(window: Window, capture: Capture, duration_ns: int, is_interrupted: Callable[[], bool]) -> None:
+def _wait(
+    window: Window,
+    capture: Capture,
+    duration_ns: int | None,
+    timeout_ns: int,
+    is_interrupted: Callable[[], bool],
+) -> None:
     for module in ("rich.console", "rich.table"):  # now, rather than between the window and the result
         importlib.import_module(module)
+    watch = StepWatch(capture, window.monitor, timeout_ns)
     with terminal.progress_bar() as show:
 
         def on_tick() -> None:
-            elapsed_ns = core.now_ns() - capture.start_ns
-            times = f"{format_duration(elapsed_ns)} of {format_duration(duration_ns)}"
+            done, whole = (
+                (core.now_ns() - capture.start_ns, duration_ns)
+                if duration_ns
+                else (watch.fewest, capture.steps)
+            )
+            label = (
+                f"{format_duration(done)} of {format_duration(whole)}"
+                if duration_ns
+                else f"{done} of {whole} steps"
+            )
             amounts = f"{window.monitor.worker_count} processes, {format_size(capture.used_bytes())}"
-            show(f"{times}, {amounts} (Ctrl-C to end)", elapsed_ns / duration_ns)
+            show(f"{label}, {amounts} (Ctrl-C to end)", done / whole)
 
-        window.wait(is_interrupted, on_tick)
+        window.wait(lambda: is_interrupted() or (not duration_ns and watch.is_done(core.now_ns())), on_tick)
 
 
 def _explain_no_match(

@@ -2,25 +2,55 @@
 
 from __future__ import annotations
 
+from forksafe_prof import _fields
+from forksafe_prof._native import core
+from forksafe_prof._spool import layout
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from forksafe_prof._fork.threads import Threads
-    from forksafe_prof._native import core
     from forksafe_prof._settings import Settings
+    from forksafe_prof._spool.capture import Capture
 
 OK = "ok"
 
 
 class Context:
+    """What the collectors of one recording share."""
+
     def __init__(
-        self, recorder: core.Recorder, settings: Settings, threads: Threads, heartbeat: Callable[[], None]
+        self,
+        capture: Capture,
+        settings: Settings,
+        threads: Threads,
+        spool_prefix: str,
+        new_writer: Callable[[int], core.Recorder],
     ) -> None:
-        self.recorder = recorder
+        self.capture = capture
         self.settings = settings
         self.threads = threads
-        self.heartbeat = heartbeat  # cheap; lets a short-lived worker note its role before it ends
+        self.spool_prefix = spool_prefix  # of this worker's files
+        self.new_writer = new_writer
+        self.recorder = new_writer(0)
+        self.states: dict[str, str] = {}
+        self.awaits_step = False  # a capture by steps has yet to reach its first boundary here
+        # Set while the collectors run. The first is cheap, and lets a short-lived worker note its role.
+        self.heartbeat: Callable[[], None] = _nothing
+        self.finish: Callable[[], None] = _nothing
+
+    def tell(self, collector: str, state: str, writer: core.Recorder | None = None) -> None:
+        self.states[collector] = state
+        (writer or self.recorder).note(layout.PROCESS, _fields.pack({f"collector.{collector}": state}))
+
+    def detach(self) -> None:
+        """Breaks the cycle with the recording: an idle host may never collect it."""
+        self.heartbeat = self.finish = _nothing
+
+
+def _nothing() -> None:
+    pass
 
 
 class Collector:
@@ -31,8 +61,8 @@ class Collector:
     def __init__(self, context: Context) -> None:
         self._context = context
 
-    def start(self) -> str:
-        """Returns OK, or why it gives nothing or less."""
+    def start(self) -> str | None:
+        """Returns OK, or why it gives nothing or less; None if it has nothing to say."""
         raise NotImplementedError
 
     def stop(self) -> None:

@@ -1,9 +1,11 @@
-"""What the host records itself. The calls are native; this adds `span` as a decorator."""
+"""What the host records itself. The calls are native; this adds decorators, and stand-ins for Dynamo."""
 
 from __future__ import annotations
 
+from forksafe_prof._collectors.wrapping import stand_in_attributes, wrap
 from forksafe_prof._fork.hooks import fork_guard
-from forksafe_prof._native.core import counter, instant, set_decorator, span, step
+from forksafe_prof._native import core
+from forksafe_prof._native.core import span
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -11,6 +13,18 @@ if TYPE_CHECKING:
     from typing import Any
 
 __all__ = ["counter", "instant", "span", "step"]
+
+if TYPE_CHECKING:
+    from forksafe_prof._native.core import counter, instant, step
+else:  # so that Dynamo leaves them out of a graph, rather than breaking it
+    counter, instant, step = map(wrap, (core.counter, core.instant, core.step))
+
+
+def _span_in_a_graph(name: object, /, **args: object) -> object:
+    """Only Dynamo calls this. A graph may break inside a nullcontext, but in few other context managers."""
+    import contextlib
+
+    return contextlib.nullcontext()
 
 
 def _decorate(template: span, function: Any) -> Any:
@@ -24,7 +38,8 @@ def _decorate(template: span, function: Any) -> Any:
         return type(function)(_decorate(template, function.__func__))
     if not callable(function):
         raise TypeError(f"span() can decorate only a callable, not {type(function).__name__}")
-    fresh = template.__copy__  # calls can overlap, and each needs a span of its own
+    fresh = wrap(template.__copy__)  # calls can overlap, and each needs a span of its own
+    vars(fresh).update(stand_in_attributes(lambda: _span_in_a_graph(None)))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with fresh():
@@ -65,4 +80,4 @@ def _decorate(template: span, function: Any) -> Any:
     return functools.wraps(function)(wrapper)
 
 
-set_decorator(_decorate)
+core.complete_span(_decorate, stand_in_attributes(_span_in_a_graph))

@@ -12,6 +12,7 @@ STEP = Struct("<QI")  # number of the step that begins, flags
 FRAME = Struct("<II")  # id, first line; then the name and the file
 STACK = Struct("<II")  # id, depth; then the frame ids, outermost first
 SAMPLE = Struct("<QQQII")  # since, until, the thread's CPU time, stack id, innermost frames left out
+LINK = Struct("<QI")  # task, side; then the key
 GC = Struct("<QII")  # began, generation, objects collected
 
 _CONSTANTS = {layout.VALUE_NONE: None, layout.VALUE_FALSE: False, layout.VALUE_TRUE: True}

@@ -29,11 +29,13 @@ def _text(text: str) -> str:
     return _quote_cached(text) if len(text) < 256 else _quote(text)
 
 
-def _value(value: object) -> str:
+def _value(value: object, colon: str = ":") -> str:
     if isinstance(value, str):
         return _text(value)
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_text(key)}: {_value(item)}" for key, item in value.items()) + "}"
+        return (
+            "{" + ",".join(f"{_text(key)}{colon}{_value(item, colon)}" for key, item in value.items()) + "}"
+        )
     if isinstance(value, list):
         return "[" + ",\n".join(map(_value, value)) + "]"
     if isinstance(value, float) and not math.isfinite(value):
@@ -52,7 +54,8 @@ class ChromeWriter:
 
     def close(self, footer: Args) -> None:
         self._flush()
-        self._put("\n], " + _value(dict(footer))[1:] + "\n")
+        # HolisticTraceAnalysis takes the first `"rank":` that a space follows, so only these get one.
+        self._put("\n],\n" + _value(dict(footer), ": ")[1:] + "\n")
 
     def slice(
         self, track: Track, category: str, name: str, start_ns: int, end_ns: int, args: Args | None = None

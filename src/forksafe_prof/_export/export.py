@@ -1,6 +1,7 @@
 """Exports a spool as one trace, or one for each process. It holds one segment in memory at a time."""
 
 import contextlib
+import os
 import shlex
 from collections.abc import Callable, Iterator
 from itertools import count
@@ -8,9 +9,13 @@ from itertools import count
 from forksafe_prof._errors import FsprofError, describe
 from forksafe_prof._export import results
 from forksafe_prof._export.chrome import ChromeWriter
+from forksafe_prof._export.clipping import Clipped
 from forksafe_prof._export.files import replacing
+from forksafe_prof._export.links import Links
+from forksafe_prof._export.programs import describe_programs, write_programs
 from forksafe_prof._export.resources import write_resources
 from forksafe_prof._export.results import Process, Result
+from forksafe_prof._export.scope import Scope
 from forksafe_prof._export.sink import Sink, Track
 from forksafe_prof._export.timeline import Timeline
 from forksafe_prof._export.tracks import FIRST_MADE_UP_ID, Tracks
@@ -50,6 +55,14 @@ def finish(
     return result
 
 
+def _set_aside(processes: list[Process], folder: str) -> None:
+    """HolisticTraceAnalysis takes a file with no rank for rank 0, so only ranks stay beside each other."""
+    for process in processes:
+        os.makedirs(folder, exist_ok=True)
+        written, process.file = process.file or "", os.path.join(folder, os.path.basename(process.file or ""))
+        os.replace(written, process.file)
+
+
 class _Exporter:
     def __init__(self, capture: Capture, observed: Observed, progress: Progress | None) -> None:
         self._capture = capture
@@ -66,36 +79,43 @@ class _Exporter:
         self._recorded: dict[str, Process] = {}
         self._latest_with_pid: dict[int, Process] = {}
         self._forks: dict[tuple[str, str], Track] = {}
-        self._notes = results.capture_notes(capture)
+        self._links = Links()
+        self._scope = Scope(capture, observed)
+        self._notes = results.capture_notes(capture) + self._scope.notes()
 
     def write_all(self, path: str) -> Result:
         listed: list[Process] = []
         with self._trace_file(path, listed) as sink:
             for worker in self._segments:
                 self._write_worker(sink, worker, path)
+            self._links.write(sink)
             listed += [*self._recorded.values(), *self._absentees()]
         return self._result(listed, [path])
 
     def write_each(self, path: str) -> Result:
         stem, ending = split_ending(path)
         absentees = self._absentees()  # in every file, since they have none of their own
-        files = []
         for worker in self._segments:
-            self._forks.clear()  # an arrow cannot lead into another file
+            self._forks, self._links = {}, Links()  # an arrow cannot lead into another file
             pid = self._pid_for(worker)
-            files.append(f"{stem}_{pid}{ending}")
+            file = f"{stem}_{pid}{ending}"
             listed: list[Process] = []
-            with self._trace_file(files[-1], listed) as sink:
-                listed += [self._write_worker(sink, worker, files[-1], pid), *absentees]
-        return self._result([*self._recorded.values(), *absentees], files)
+            with self._trace_file(file, listed) as sink:
+                listed += [self._write_worker(sink, worker, file, pid), *absentees]
+        recorded = list(self._recorded.values())
+        if any(process.distributed for process in recorded):
+            _set_aside([process for process in recorded if not process.distributed], f"{stem}_others")
+        files = [process.file or "" for process in sorted(recorded, key=lambda p: not p.distributed)]
+        return self._result([*recorded, *absentees], files)
 
     def _result(self, processes: list[Process], files: list[str]) -> Result:
-        return Result(processes, files, self._duration_ns(), self._notes)
+        programs = describe_programs(self._observed.programs, self._capture.start_ns)
+        return Result(processes, files, self._duration_ns(), self._notes, programs)
 
     def _duration_ns(self) -> int:
         if self._capture.stop_reason() == layout.STOP_ORPHANED:  # its end was noticed at some later time
             return max((p.recorded_ns[1] for p in self._recorded.values() if p.recorded_ns), default=0)
-        return self._capture.control.end_ns() - self._capture.start_ns
+        return self._scope.end_ns - self._scope.start_ns
 
     @contextlib.contextmanager
     def _trace_file(self, path: str, listed: list[Process]) -> Iterator[Sink]:
@@ -109,7 +129,9 @@ class _Exporter:
         }
         with replacing(path) as write:
             writer = ChromeWriter(write, header, self._capture.start_ns)
-            yield writer
+            sink = Clipped(writer, self._scope.start_ns, self._scope.end_ns)
+            yield sink
+            programs = write_programs(sink, self._observed.programs, listed, self._made_up_ids)
             outcome = "traced" if self._segments else "failed"
             reasons = self._notes or ([] if self._segments else ["no process recorded anything"])
             summary = {
@@ -117,8 +139,11 @@ class _Exporter:
                 "duration_us": self._duration_ns() / 1000,
                 "hosts": [{"host": self._host, "outcome": outcome, "reason": "; ".join(reasons)}],
                 "processes": [process.as_data() for process in listed],
+                "programs": describe_programs(programs, self._capture.start_ns),
             }
-            writer.close({"fsprof": summary, "traceName": path})
+            ranks = [process.distributed for process in listed if process.distributed]
+            distributed = {"distributedInfo": ranks[0]} if len(ranks) == 1 else {}
+            writer.close({**distributed, "fsprof": summary, "traceName": os.path.basename(path)})
 
     def _pid_for(self, worker: str) -> int:
         os_pid = layout.split_worker_id(worker)[0]
@@ -127,9 +152,11 @@ class _Exporter:
     def _write_worker(self, sink: Sink, worker: str, path: str, pid: int | None = None) -> Process:
         capture, os_pid = self._capture, layout.split_worker_id(worker)[0]
         pid = pid or self._pid_for(worker)
-        timeline = Timeline(
-            sink, Tracks(pid, os_pid, self._made_up_ids), capture.start_ns, self._observed.ready_ns
+        tracks, start_ns = (
+            Tracks(pid, os_pid, self._made_up_ids),
+            max(self._scope.start_ns, self._observed.ready_ns),
         )
+        timeline = Timeline(sink, tracks, self._links, start_ns, self._scope.steps_of(worker))
         for segment in self._segments[worker]:
             timeline.read(segment)
             if self._progress:
@@ -140,7 +167,8 @@ class _Exporter:
         parent_id = timeline.fields.get("parent", "")
         parent = self._recorded.get(parent_id) or self._latest_with_pid.get(timeline.ppid)
         process = Process(pid, os_pid, parent.pid if parent else timeline.ppid, self._host, file=path)
-        end_ns = results.describe_recording(process, worker, timeline, capture, self._observed, seen_ns)
+        end_ns = results.describe_recording(process, worker, timeline, self._scope, seen_ns)
+        process.reasons += self._scope.shortfall(worker)
         process.collectors["resources"] = "ok" if seen_ns else self._why_no_resources()
         if loss := self._losses.get(worker):
             results.apply_loss(process, loss)

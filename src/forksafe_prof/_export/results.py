@@ -5,12 +5,14 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from forksafe_prof._collectors.contract import OK
+from forksafe_prof._collectors.torch.operators import NOTHING_TO_RECORD
 from forksafe_prof._export.samples import Function, Share
+from forksafe_prof._export.scope import Scope
 from forksafe_prof._export.timeline import Timeline
 from forksafe_prof._fields import Fields
 from forksafe_prof._spool import layout
 from forksafe_prof._spool.capture import Capture, Loss
-from forksafe_prof._spool.observed import Observed
 from forksafe_prof._units import MS_NS, SECOND_NS, format_duration, format_size
 
 _LATE_NS = 100 * MS_NS
@@ -33,6 +35,7 @@ class Process:
     top: list[Share] = field(default_factory=list)
     usual_place: Function | None = None  # of its main thread
     file: str | None = None
+    distributed: dict[str, object] = field(default_factory=dict)  # for a rank's own process
 
     def as_data(self) -> dict[str, Any]:
         start_us, end_us = (ns / 1000 for ns in self.recorded_ns) if self.recorded_ns else (None, None)
@@ -59,6 +62,7 @@ class Result:
     files: list[str]
     duration_ns: int
     notes: list[str]  # about the capture as a whole
+    programs: list[dict[str, Any]] = field(default_factory=list)  # children that are not Python
 
 
 def explain_cause(cause: int) -> str:
@@ -96,11 +100,12 @@ def apply_loss(process: Process, loss: Loss) -> None:
         process.outcome, process.reasons = "failed", [explain_cause(loss.cause)]
 
 
-def describe_recording(
-    process: Process, worker: str, timeline: Timeline, capture: Capture, observed: Observed, seen_ns: int
-) -> int:
+def describe_recording(process: Process, worker: str, timeline: Timeline, scope: Scope, seen_ns: int) -> int:
     """Fills in what the worker's own records say. Returns its last known moment in the window."""
-    fields, window_end_ns = timeline.fields, capture.control.end_ns()
+    fields, capture, observed, window_end_ns = timeline.fields, scope.capture, scope.observed, scope.end_ns
+    if fields.get("rank", "").isdecimal() and fields.get("world_size", "").isdecimal():
+        process.distributed = {name: int(fields[name]) for name in ("rank", "world_size")}
+        process.distributed["backend"] = fields.get("backend", "")
     process.role = fields.get("role", "forked child")
     process.job, process.command = fields.get("job", ""), fields.get("command", "")
     process.collectors = {k.partition(".")[2]: v for k, v in fields.items() if k.startswith("collector.")}
@@ -114,14 +119,12 @@ def describe_recording(
     left = fields.get("left")
     stayed = timeline.last_ns >= window_end_ns or (worker in observed.alive and not left)
     end_ns = window_end_ns if stayed else min(window_end_ns, max(timeline.last_ns, 0 if left else seen_ns))
-    process.recorded_ns = (
-        timeline.first_ns - capture.start_ns,
-        max(end_ns, timeline.first_ns) - capture.start_ns,
-    )
+    start_ns = max(timeline.first_ns, scope.start_ns)
+    process.recorded_ns = (start_ns - capture.start_ns, max(end_ns, start_ns) - capture.start_ns)
     when = f"{format_duration(max(end_ns - capture.start_ns, 0))} into the capture"
     if not stayed and left == "stop":
         process.reasons.append(f"it called stop() {when}")
-    elif not stayed and observed.names_exits:
+    elif not stayed and left != "steps" and observed.names_exits:
         process.outcome = "exited"
         process.reasons.append(f"it ended {when}")
 
@@ -130,6 +133,8 @@ def describe_recording(
         process.reasons.append(f"it joined {format_duration(timeline.first_ns - due_ns)} late")
     if process.collectors.get("python") == "ok":
         _check_samples(process, timeline, end_ns)
+    if process.collectors.get("ops", OK) not in (OK, *NOTHING_TO_RECORD):
+        process.reasons.append(f"operators: {process.collectors['ops']}")
     if timeline.overruns:
         process.reasons.append(f"{timeline.overruns} of its forks went ahead past the fork deadline")
     return end_ns

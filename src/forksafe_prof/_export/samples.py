@@ -9,6 +9,7 @@ from forksafe_prof._export.sink import Sink, Track
 from forksafe_prof._export.tracks import Tracks
 
 _IMPORTLIB = "<frozen importlib."
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 
 class Function(NamedTuple):
@@ -78,9 +79,10 @@ class Samples:
         if stack != thread.stack:
             self._switch(thread, stack, since_ns)
         thread.until_ns = until_ns
-        if stack:
-            thread.sampled[stack[-1]] += until_ns - since_ns
-            self._running[stack[-1]] += min(max(used_ns, 0), until_ns - since_ns)
+        # In the totals, a comprehension is part of the function that it is written in.
+        if owner := next((f for f in reversed(stack) if not f.name.endswith(_COMPREHENSIONS)), None):
+            thread.sampled[owner] += until_ns - since_ns
+            self._running[owner] += min(max(used_ns, 0), until_ns - since_ns)
 
     def _switch(self, thread: _Thread, stack: tuple[Function, ...], time_ns: int) -> None:
         kept = 0

@@ -22,7 +22,7 @@ class Sink(Protocol):
     def counter(self, pid: int, name: str, time_ns: int, value: float) -> None: ...
 
     def arrow(self, name: str, source: Track, source_ns: int, target: Track, target_ns: int) -> None:
-        """Each end is the start of a slice that has been written."""
+        """Each end lies in a slice that has been written."""
 
     def name_process(self, pid: int, name: str) -> None: ...
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from forksafe_prof._export.links import Links
 from forksafe_prof._export.sink import Sink, Track
 from forksafe_prof._export.tracks import Tracks
 
@@ -17,6 +18,7 @@ class _Span:
     args: dict[str, object]
     thread: int
     task: int
+    link: tuple[int, str] | None = None
 
 
 @dataclass(slots=True)
@@ -29,7 +31,8 @@ class _Row:
 class Spans:
     """A thread's spans go on its own row. An asyncio task borrows a row for as long as it has spans open."""
 
-    def __init__(self, sink: Sink, tracks: Tracks) -> None:
+    def __init__(self, sink: Sink, tracks: Tracks, links: Links) -> None:
+        self._links = links
         self._sink = sink
         self._tracks = tracks
         self._row_of_span: dict[int, _Row] = {}
@@ -58,6 +61,10 @@ class Spans:
             return idle.pop()
         number = self._task_row_counts[thread] = self._task_row_counts.get(thread, 0) + 1
         return _Row(self._tracks.of_thread(thread, f"task {number}"))
+
+    def link(self, thread: int, task: int, side: int, key: str) -> None:
+        if (row := self._row_of_owner.get((thread, task))) and row.open:
+            next(reversed(row.open.values())).link = (side, key)
 
     def end(self, key: int, time_ns: int) -> None:
         row = self._row_of_span.pop(key, None)
@@ -89,3 +96,5 @@ class Spans:
 
     def _write(self, track: Track, span: _Span, end_ns: int) -> None:
         self._sink.slice(track, CATEGORY, span.name, span.start_ns, max(end_ns, span.start_ns), span.args)
+        if span.link:  # at its very end, when the thing is ready or received
+            self._links.add(*span.link, track, max(end_ns - 1, span.start_ns))

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from forksafe_prof import _fields
 from forksafe_prof._errors import FormatError, describe
 from forksafe_prof._export import bodies
+from forksafe_prof._export.links import Links
+from forksafe_prof._export.operators import Operators
 from forksafe_prof._export.samples import Function, Samples
 from forksafe_prof._export.sink import Sink, Track
 from forksafe_prof._export.spans import BEGAN_EARLIER, CATEGORY, UNFINISHED, Spans
@@ -20,12 +22,14 @@ _Handler = Callable[[int, int, bytes], None]
 
 
 class Timeline:
-    def __init__(self, sink: Sink, tracks: Tracks, window_start_ns: int, ready_ns: int) -> None:
+    def __init__(self, sink: Sink, tracks: Tracks, links: Links, start_ns: int, steps: range | None) -> None:
+        """Samples count from `start_ns`. With `steps`, only the steps with those numbers are written."""
         self._sink = sink
         self._tracks = tracks
-        self._window_start_ns = window_start_ns
-        self._spans = Spans(sink, tracks)
-        self.samples = Samples(sink, tracks, ready_ns)
+        self._wanted_steps = steps
+        self._spans = Spans(sink, tracks, links)
+        self._operators = Operators(sink, tracks)
+        self.samples = Samples(sink, tracks, start_ns)
         self._step: tuple[int, int, bool] | None = None  # number, start, whether it began earlier
         self.fields: Fields = {}
         self.ppid = 0
@@ -48,6 +52,8 @@ class Timeline:
             layout.SAMPLE: self._on_sample,
             layout.GC: self._on_gc,
             layout.FORK: self._on_fork,
+            layout.LINK: self._on_link,
+            layout.OPERATORS: lambda thread, time_ns, body: self._operators.write(body),
         }
 
     def read(self, path: str) -> None:
@@ -59,10 +65,11 @@ class Timeline:
             self.ppid = self.ppid or segment.ppid
             for kind, thread, time_ns, body in segment.records():
                 self.first_ns = self.first_ns or time_ns
-                self.last_ns = time_ns
+                if not segment.writer:  # the others save after the fact
+                    self.last_ns = time_ns
                 try:
                     self._handlers[kind](thread, time_ns, body)
-                except (KeyError, struct.error, FormatError):
+                except (KeyError, ValueError, struct.error, FormatError):
                     self.unreadable += 1
         except FormatError as error:
             self.damage.append(f"segment {os.path.basename(path)} {describe(error)}")
@@ -103,6 +110,10 @@ class Timeline:
         track = self._spans.track_of(thread, bodies.U64.unpack_from(body)[0])
         self._sink.instant(track, bodies.text_at(body, 8)[0], time_ns)
 
+    def _on_link(self, thread: int, time_ns: int, body: bytes) -> None:
+        task, side = bodies.LINK.unpack_from(body)
+        self._spans.link(thread, task, side & 1, bodies.text_at(body, bodies.LINK.size)[0])
+
     def _on_counter(self, thread: int, time_ns: int, body: bytes) -> None:
         name, offset = bodies.text_at(body, 0)
         value, _ = bodies.value_at(body, offset)
@@ -119,6 +130,8 @@ class Timeline:
 
     def _write_step(self, step: tuple[int, int, bool], end_ns: int, args: dict[str, bool]) -> None:
         number, start_ns, earlier = step
+        if self._wanted_steps is not None and number not in self._wanted_steps:
+            return
         args |= {BEGAN_EARLIER: True} if earlier else {}
         track = self._tracks.of_thread(0, "steps")
         self._sink.slice(track, CATEGORY, f"ProfilerStep#{number}", start_ns, max(end_ns, start_ns), args)
@@ -134,7 +147,7 @@ class Timeline:
 
     def _on_sample(self, thread: int, time_ns: int, body: bytes) -> None:
         since_ns, until_ns, cpu_ns, stack_key, _ = bodies.SAMPLE.unpack_from(body)
-        self.samples.add(thread, max(since_ns, self._window_start_ns), until_ns, cpu_ns, stack_key)
+        self.samples.add(thread, since_ns, until_ns, cpu_ns, stack_key)
 
     def _on_gc(self, thread: int, time_ns: int, body: bytes) -> None:
         began_ns, generation, collected = bodies.GC.unpack_from(body)

@@ -11,6 +11,7 @@ FIRST_MADE_UP_ID = 10_000_000
 class Tracks:
     def __init__(self, pid: int, os_pid: int, made_up_ids: Iterator[int]) -> None:
         self.pid = pid
+        self.os_pid = os_pid
         self.thread_names = {os_pid: "MainThread"}
         self._made_up_ids = made_up_ids
         self._tracks: dict[tuple[int, str], Track] = {}

@@ -15,6 +15,9 @@ _EXIT_DEADLINE_NS = 300 * MS_NS
 class Listener:
     """What the rest of the runtime hears of forks. None of these may wait."""
 
+    def forking(self) -> None:
+        """Before anything else, on the forking thread."""
+
     def forked(self, began_ns: int, overran: bool) -> None:
         """In the parent."""
 
@@ -37,6 +40,7 @@ class ForkProtocol:
         self._forks: dict[int, tuple[int, bool]] = {}  # by thread: when it began, and whether it overran
 
     def before(self) -> None:
+        self._tell("forking")
         began_ns = core.now_ns()
         deadline_ns = began_ns + self.deadline_ns
         threads_left = self.threads.halt(deadline_ns)  # 1 and 2, holding nothing

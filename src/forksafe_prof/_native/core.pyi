@@ -78,7 +78,15 @@ class Job:
 def close_door() -> None:
     """No job starts or steps after this: the interpreter is about to end."""
 
-# hooks.c
+# wrapper.c
+
+@final
+class Wrapper:
+    """Calls `before(*args)`, `function`, then `after(token, result)`. The observers are shielded."""
+
+    def __new__(cls, function: object, before: object = None, after: object = None, /) -> Self: ...
+
+# shield.c
 
 def shielded(function: _F, /) -> _F:
     """`function`, with signal handlers, collections and tracers held off. Positional arguments only."""
@@ -86,6 +94,15 @@ def shielded(function: _F, /) -> _F:
 def shielded_method(function: _F, /) -> _F:
     """The same, for a class body."""
 
+def shield_from_compiler(swap: Callable[[Any], Any], /) -> None:
+    """`swap` sets this thread's frame compiler and returns the last. Shielded calls then run with none."""
+
+def call_on_main_thread(function: Callable[[], None], /) -> None:
+    """Shielded, when the main thread next runs Python. Dropped if another call is waiting."""
+
+# hooks.c
+
+def is_main_thread() -> bool: ...
 def install_hooks(
     register_at_fork: Callable[..., None],
     before: Callable[[], None],
@@ -122,10 +139,13 @@ class Control:
 
 @final
 class Recorder:
-    """Receives this process's events from its creation until `close`. Its first record opens a segment."""
+    """Receives this process's events from its creation until `close`. Its first record opens a segment.
+
+    With a writer number other than 0, it takes notes only.
+    """
 
     def __new__(
-        cls, control: Control, path_prefix: bytes, ppid: int, birth_ns: int, pid_namespace: int, /
+        cls, control: Control, prefix: bytes, ppid: int, birth_ns: int, namespace: int, writer: int = 0, /
     ) -> Self: ...
     def note(self, record_type: int, payload: bytes, /) -> bool: ...
     def sample(self) -> None: ...
@@ -147,7 +167,9 @@ class span:
     def __call__(self, function: _F) -> _F: ...
     def __copy__(self) -> Self: ...
 
-def set_decorator(decorate: Callable[[span, Any], Any], /) -> None: ...
+def complete_span(decorate: Callable[[span, Any], Any], attributes: dict[str, object], /) -> None:
+    """Gives `span` the parts that are written in Python."""
+
 def instant(name: object) -> None:
     """Mark this moment."""
 
@@ -156,3 +178,15 @@ def counter(name: object, value: object) -> None:
 
 def step() -> None:
     """End one step of this process's main loop, and begin the next."""
+
+def infer_step() -> None:
+    """Like `step`, unless the program has called that."""
+
+def steps_done() -> int: ...
+def observe_steps(observer: Callable[[bool], None] | None, /) -> None:
+    """It is called, shielded, with False before each boundary and True after."""
+
+def link(side: int, key: str, /) -> None:
+    """Makes the innermost open span one end of an arrow."""
+
+def is_recording() -> bool: ...

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #define RETURN_DEADLINE_NS (1000 * MS_NS)
-#define SPARE_FRAMES 50
 
 static PyObject *protocol;
 static pid_t known_pid;
@@ -13,39 +12,10 @@ static __thread unsigned hooks_in_progress;
 static bool main_thread_is_lost; /* this process, or an ancestor, was forked by another thread */
 bool hooks_were_skipped;
 
-/* Calls Python as if it were C: no signal handler, collection, debugger or profiler gets in between. */
-PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count) {
-    PyThreadState *thread = PyThreadState_Get();
-    bool deferred = internals_defer_signals();
-    int hold = internals_hold_gc();
-    PyThreadState_EnterTracing(thread);
-    internals_lend_depth(thread, SPARE_FRAMES);
-    PyObject *result = PyObject_Vectorcall(function, args, (size_t)count, NULL);
-    internals_lend_depth(thread, -SPARE_FRAMES);
-    PyThreadState_LeaveTracing(thread);
-    internals_release_gc(hold);
-    if (deferred) internals_resume_signals();
-    return result;
-}
-
-static PyObject *shielded(PyObject *module, PyObject *function) {
-    static PyMethodDef definition = {"shielded", METHOD(call_shielded), METH_FASTCALL, NULL};
-    return PyCFunction_New(&definition, function);
-}
-
-static PyObject *shielded_method(PyObject *module, PyObject *function) {
-    PyObject *method = shielded(module, function);
-    if (method) Py_SETREF(method, PyInstanceMethod_New(method));
-    return method;
-}
-
 enum { BEFORE, AFTER_IN_PARENT, AFTER_IN_CHILD, RESUME };
 
 static void call_protocol(int step) {
-    if (!protocol || Py_IsInitialized() == 0) return;
-    PyObject *result = call_shielded(PyTuple_GET_ITEM(protocol, step), NULL, 0);
-    if (result) Py_DECREF(result);
-    else PyErr_Clear(); /* the steps report their own errors, so this is the last resort */
+    if (protocol && Py_IsInitialized()) call_quietly(PyTuple_GET_ITEM(protocol, step), NULL);
 }
 
 /* Python counts threads after the hooks on some versions, and a preexec_fn child never returns from its
@@ -149,7 +119,10 @@ static void rebuild_child(void) {
     reset_once_in_child();
     hooks_were_skipped = false;
     hooks_in_progress = 0;
-    if (!forker_is_first_thread) main_thread_is_lost = true;
+    if (!forker_is_first_thread) {
+        main_thread_is_lost = true;
+        internals_forget_pending_call();
+    }
     call_protocol(AFTER_IN_CHILD);
 }
 
@@ -209,13 +182,16 @@ static PyObject *catch_up(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+static PyObject *is_main_thread(PyObject *module, PyObject *unused) {
+    return PyBool_FromLong(thread_id() == (uint32_t)known_pid);
+}
+
 static PyObject *py_main_thread_is_lost(PyObject *module, PyObject *unused) {
     return PyBool_FromLong(main_thread_is_lost);
 }
 
 static PyMethodDef functions[] = {
-    {"shielded", shielded, METH_O, NULL},
-    {"shielded_method", shielded_method, METH_O, NULL},
+    {"is_main_thread", is_main_thread, METH_NOARGS, NULL},
     {"install_hooks", install_hooks, METH_VARARGS, NULL},
     {"hooks_are_installed", hooks_are_installed, METH_NOARGS, NULL},
     {"catch_up", catch_up, METH_NOARGS, NULL},

@@ -204,6 +204,16 @@ void internals_reset_in_child(void) {
     if (young_objects && young_objects->count < 0) young_objects->count = 0;
 }
 
+/* In the child of a thread other than the main one, which may have been in a pending call. */
+void internals_forget_pending_call(void) {
+    if (!gil) return;
+#if PY_VERSION_HEX >= 0x030D0000
+    interpreter->ceval.pending.handling_thread = NULL;
+#elif PY_VERSION_HEX >= 0x030C0000
+    interpreter->ceval.pending.busy = 0;
+#endif
+}
+
 static struct _gil_runtime_state *find_gil(void) {
 #if PY_VERSION_HEX >= 0x030C0000
     struct _gil_runtime_state *found = &interpreter->_gil;

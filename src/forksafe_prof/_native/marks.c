@@ -1,7 +1,9 @@
-/* instant(), counter() and step(), and which asyncio task is running. */
+/* instant(), counter(), step() and links, and which asyncio task is running. */
 #include "recorder.h"
 
 static uint64_t steps_done;
+static bool steps_are_explicit;
+static PyObject *step_observer;
 
 static uint64_t look_up_task(void) {
     PyObject *get_loop = loaded_attribute("_asyncio", "_get_running_loop");
@@ -93,25 +95,81 @@ static void append_step(Recorder *recorder, uint32_t flags) {
     recorder_append(recorder, RECORD_STEP, thread_id(), &payload);
 }
 
-static PyObject *step(PyObject *module, PyObject *unused) {
+static void tell_observer(PyObject *has_passed) {
+    LOCK_STATE();
+    PyObject *observer = Py_XNewRef(step_observer);
+    UNLOCK_STATE();
+    if (observer) call_quietly(observer, has_passed);
+    Py_XDECREF(observer);
+}
+
+static PyObject *pass_boundary(void) {
     bool wanted = wants_marks();
+    tell_observer(Py_False);
     LOCK_STATE();
     steps_done++;
     if (wanted) append_step(*active_recorder, 0);
     UNLOCK_STATE();
+    tell_observer(Py_True);
     Py_RETURN_NONE;
 }
+
+static PyObject *step(PyObject *module, PyObject *unused) {
+    if (hooks_were_skipped) hooks_catch_up();
+    /* The first call takes over from the optimizer, which has counted this iteration already. */
+    bool is_counted = !steps_are_explicit && steps_done;
+    steps_are_explicit = true;
+    return is_counted ? Py_NewRef(Py_None) : pass_boundary();
+}
+
+static PyObject *infer_step(PyObject *module, PyObject *unused) {
+    return steps_are_explicit ? Py_NewRef(Py_None) : pass_boundary();
+}
+
+static PyObject *py_steps_done(PyObject *module, PyObject *unused) { return PyLong_FromUnsignedLongLong(steps_done); }
+
+static PyObject *observe_steps(PyObject *module, PyObject *observer) {
+    LOCK_STATE();
+    PyObject *previous = step_observer;
+    step_observer = observer == Py_None ? NULL : Py_NewRef(observer);
+    UNLOCK_STATE();
+    Py_XDECREF(previous);
+    Py_RETURN_NONE;
+}
+
+static PyObject *link_span(PyObject *module, PyObject *args) {
+    unsigned int side;
+    PyObject *key;
+    if (!PyArg_ParseTuple(args, "IU", &side, &key)) return NULL;
+    if (!wants_marks()) Py_RETURN_NONE;
+    Payload payload;
+    payload_init(&payload);
+    payload_put_u64(&payload, current_task());
+    payload_put_u32(&payload, side);
+    payload_put_text(&payload, key);
+    return finish(RECORD_LINK, &payload, 0);
+}
+
+static PyObject *py_is_recording(PyObject *module, PyObject *unused) { return PyBool_FromLong(is_recording()); }
 
 void marks_replay(Recorder *recorder) {
     if (steps_done) append_step(recorder, BEGAN_EARLIER);
 }
 
-void marks_reset_in_child(void) { steps_done = 0; }
+void marks_reset_in_child(void) {
+    steps_done = 0;
+    steps_are_explicit = false;
+}
 
 static PyMethodDef functions[] = {
     {"instant", METHOD(instant), METH_VARARGS | METH_KEYWORDS, "instant(name)\n--\n\nMark this moment."},
     {"counter", METHOD(counter), METH_VARARGS | METH_KEYWORDS, "counter(name, value)\n--\n\nPlot a value over time."},
     {"step", step, METH_NOARGS, "step()\n--\n\nEnd one step of this process's main loop, and begin the next."},
+    {"infer_step", infer_step, METH_NOARGS, NULL},
+    {"steps_done", py_steps_done, METH_NOARGS, NULL},
+    {"observe_steps", observe_steps, METH_O, NULL},
+    {"link", link_span, METH_VARARGS, NULL},
+    {"is_recording", py_is_recording, METH_NOARGS, NULL},
     {NULL},
 };
 

@@ -69,6 +69,7 @@ void internals_unlock_threads(void);
 bool internals_thread_is_ready(PyThreadState *thread);
 void internals_walk_stack(PyThreadState *thread, void (*visit)(PyCodeObject *, void *), void *context);
 void internals_reset_in_child(void);
+void internals_forget_pending_call(void);
 int internals_setup(PyObject *module);
 
 /* descriptor.c */
@@ -102,15 +103,20 @@ int door_setup(PyObject *module);
 
 int job_setup(PyObject *module);
 
+/* shield.c */
+PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count);
+void call_quietly(PyObject *function, PyObject *argument); /* the argument may be NULL */
+int shield_setup(PyObject *module);
+
 /* hooks.c */
 extern bool hooks_were_skipped;
 void hooks_catch_up(void);
-PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count);
 int hooks_setup(PyObject *module);
 
 int control_setup(PyObject *module);
 int recorder_setup(PyObject *module);
 int span_setup(PyObject *module);
 int marks_setup(PyObject *module);
+int wrapper_setup(PyObject *module);
 
 #endif

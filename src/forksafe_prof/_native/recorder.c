@@ -75,9 +75,10 @@ void recorder_name_own_thread(void) {
 
 static PyObject *recorder_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     PyObject *control, *prefix;
-    unsigned int ppid;
+    unsigned int ppid, writer = 0;
     unsigned long long birth_ns, pid_namespace;
-    if (!PyArg_ParseTuple(args, "O!SIKK", &ControlType, &control, &prefix, &ppid, &birth_ns, &pid_namespace)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!SIKK|I", &ControlType, &control, &prefix, &ppid, &birth_ns, &pid_namespace, &writer))
+        return NULL;
     Recorder *self = (Recorder *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->path_prefix = Py_NewRef(prefix);
@@ -85,8 +86,10 @@ static PyObject *recorder_new(PyTypeObject *type, PyObject *args, PyObject *keyw
         .control = (Control *)Py_NewRef(control),
         .path_prefix = PyBytes_AS_STRING(prefix),
         .next = {.version = FORMAT_VERSION, .kind = SEGMENT_APPEND, .header_size = sizeof(SegmentHeader),
-                 .pid = (uint32_t)getpid(), .ppid = ppid, .birth_ns = birth_ns, .pid_namespace = pid_namespace},
+                 .pid = (uint32_t)getpid(), .ppid = ppid, .birth_ns = birth_ns, .pid_namespace = pid_namespace,
+                 .writer = writer},
     };
+    if (writer) return (PyObject *)self;
     self->sampled_ns = now_ns();
     LOCK_STATE();
     self->epoch = ++last_epoch;
@@ -128,7 +131,8 @@ static PyObject *recorder_note(Recorder *self, PyObject *args) {
     Py_ssize_t size;
     if (!PyArg_ParseTuple(args, "by#", &type, &data, &size)) return NULL;
     LOCK_STATE();
-    bool written = *active_recorder == self && writer_append(&self->writer, type, thread_id(), now_ns(), data, (size_t)size);
+    bool is_open = self->writer.next.writer ? !is_inherited(self) : *active_recorder == self;
+    bool written = is_open && writer_append(&self->writer, type, thread_id(), now_ns(), data, (size_t)size);
     UNLOCK_STATE();
     return PyBool_FromLong(written);
 }

@@ -207,13 +207,17 @@ static PyTypeObject SpanType = {
     .tp_methods = span_methods,
 };
 
-static PyObject *set_decorator(PyObject *module, PyObject *function) {
+static PyObject *complete_span(PyObject *module, PyObject *args) {
+    PyObject *function, *attributes;
+    if (!PyArg_ParseTuple(args, "OO!", &function, &PyDict_Type, &attributes)) return NULL;
     Py_XSETREF(decorate, Py_NewRef(function));
+    if (PyDict_Update(SpanType.tp_dict, attributes) < 0) return NULL;
+    PyType_Modified(&SpanType);
     Py_RETURN_NONE;
 }
 
 static PyMethodDef functions[] = {
-    {"set_decorator", set_decorator, METH_O, NULL},
+    {"complete_span", complete_span, METH_VARARGS, NULL},
     {NULL},
 };
 

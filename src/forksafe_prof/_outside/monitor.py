@@ -4,6 +4,7 @@ import psutil
 
 from forksafe_prof import _procfs
 from forksafe_prof._native import core
+from forksafe_prof._outside.programs import Programs
 from forksafe_prof._spool import layout
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.segments import namespace_of, segments_by_worker
@@ -18,11 +19,15 @@ class Monitor:
         self._capture = capture
         self._processes: dict[str, psutil.Process | None] = {}
         self._due_ns = 0
+        self.programs = Programs()
         self.host_pids: dict[str, int] = {}  # the daemon knows them for workers in other pid namespaces
 
     @property
     def worker_count(self) -> int:
         return len(self._processes)
+
+    def has_ended(self, worker: str) -> bool:
+        return worker in self._processes and self._processes[worker] is None
 
     def measure_if_due(self) -> int:
         """Returns the next due time."""
@@ -44,6 +49,7 @@ class Monitor:
                     self._measure(worker, process)
                 except psutil.Error:
                     self._processes[worker] = None
+        self.programs.look({process.pid for process in self._processes.values() if process})
 
     def _adopt(self, worker: str, segment: str) -> None:
         pid, birth_ns = layout.split_worker_id(worker)

@@ -48,8 +48,8 @@ class Window:
             or self._capture.has_participants()
         )
 
-    def wait(self, is_interrupted: Callable[[], bool], on_tick: Callable[[], None]) -> None:
-        while not self._capture.has_ended() and not is_interrupted():
+    def wait(self, is_done: Callable[[], bool], on_tick: Callable[[], None]) -> None:
+        while not self._capture.has_ended() and not is_done():
             wake_ns = min(self.monitor.measure_if_due(), self._capture.control.end_ns())
             on_tick()
             time.sleep(min(max(wake_ns - core.now_ns(), 0), _LONGEST_NAP_NS) / SECOND_NS)
@@ -58,6 +58,7 @@ class Window:
         self._capture.control.stop(layout.STOP_OWNER)
         observed = Observed()
         observed.names_exits = True
+        observed.programs = self.monitor.programs.all()
         try:
             observed.note_survivors(self._capture)
             if listening_pid(self._home) is not None:

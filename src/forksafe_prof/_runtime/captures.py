@@ -76,7 +76,7 @@ class Captures:
 
     def reconsider(self) -> None:
         """Acts on what may have changed since the last look: the time, the owner's life, our role."""
-        if self.recording and self._is_over(self.recording.capture):
+        if self.recording and (self.recording.is_finished or self._is_over(self.recording.capture)):
             self.leave("end")
         if self.recording:
             if self.recording.has_begun:

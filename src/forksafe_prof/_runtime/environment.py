@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from forksafe_prof._collectors.torch.roles import CLAIM_VARIABLE, place
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from forksafe_prof._runtime.worker import Worker
@@ -15,6 +17,8 @@ def export(worker: Worker) -> None:
     wanted = {"FSPROF": "1"}
     if not os.environ.get("FSPROF_JOB") and not os.environ.get("SLURM_JOB_ID"):
         wanted["FSPROF_JOB"] = worker.identity.job
+    if place.distributed:
+        wanted[CLAIM_VARIABLE] = place.rank
     # As absolute paths, since a child may start in another folder.
     if os.environ.get("FSPROF_DIR"):
         wanted["FSPROF_DIR"] = worker.home

@@ -6,6 +6,8 @@ import os
 import sys
 
 from forksafe_prof import _procfs
+from forksafe_prof._collectors.torch.integration import integration
+from forksafe_prof._collectors.torch.roles import place
 from forksafe_prof._fields import Fields
 from forksafe_prof._native import core
 from forksafe_prof._runtime import roles
@@ -41,6 +43,7 @@ class Identity:
             self.parent_id = ""
             self._default_role = roles.program_name()
             self._inherited_process = None
+            place.read_environment(self._default_role)
             self.job = given_job() or made_up_job(self._default_role)
             self.run = os.environ.get("FSPROF_RUN", "")
             self.command = " ".join(sys.orig_argv)[:_MAX_TEXT]
@@ -48,8 +51,13 @@ class Identity:
 
     @property
     def role(self) -> str:
-        role = self.chosen_role or roles.multiprocessing_role(self._inherited_process) or self._default_role
-        return role[:_MAX_TEXT]
+        name = roles.multiprocessing_role(self._inherited_process)
+        return (self.chosen_role or place.role(name) or name or self._default_role)[:_MAX_TEXT]
+
+    def current(self) -> Fields:
+        """What can change while the process runs."""
+        torch = {"collector.torch": integration.state} if integration.state else {}
+        return {"role": self.role, **place.distributed, **torch}
 
     def is_selected_by(self, selection: Selection) -> bool:
         in_family = selection.includes_family(self.lineage, self.namespace, self.run)

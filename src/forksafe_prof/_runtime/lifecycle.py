@@ -5,6 +5,9 @@ from __future__ import annotations
 import sys
 
 from forksafe_prof import _diagnostics, _home, _procfs
+from forksafe_prof._collectors.torch.integration import integration
+from forksafe_prof._collectors.torch.operators import operators
+from forksafe_prof._collectors.torch.roles import place
 from forksafe_prof._config_file import ConfigFile
 from forksafe_prof._errors import describe
 from forksafe_prof._fork import hooks
@@ -66,7 +69,7 @@ def status() -> dict[str, Any]:
         "job": worker.identity.job if worker else None,
         "directory": worker.home if worker else None,
         "capture": recording.capture.id if recording else None,
-        "collectors": recording.states.copy() if recording else {},
+        "collectors": recording.states if recording else {},
         "config": config.path if config else None,
         "settings": config.settings.as_data() if config else {},
         "problems": [{"name": name, "message": text, "count": count} for name, text, count in problems],
@@ -79,7 +82,14 @@ def current_worker() -> Worker | None:
 
 
 def look_for_captures() -> None:
+    """For the edges of a trace() block."""
     _call(lambda: _worker.look() if _worker else None)
+    core.shielded(operators.safe_point)()
+
+
+def _reconsider() -> None:
+    """A new role may be one that a capture selects."""
+    _call(lambda: _worker.captures.reconsider() if _worker else None)
 
 
 def _home_problems(home: str) -> list[tuple[str, str, int]]:
@@ -125,6 +135,7 @@ def _start() -> None:
     _worker = Worker(_home.locate(), identity, ConfigFile(), protocol, _lock)
     environment.export(_worker)
     _mark(_worker)
+    integration.install(_reconsider)
     _worker.launch(in_child=False)
 
 
@@ -137,6 +148,7 @@ def _mark(worker: Worker) -> None:
 
 def _stop_and_join() -> None:
     _run_exclusively(_stop)
+    operators.pause()
     if not protocol.threads.join_removed(core.now_ns() + _CALL_DEADLINE_NS):
         _diagnostics.report("stuck", "stop() left a runtime thread behind, because it is stuck")
 
@@ -147,7 +159,9 @@ def _stop() -> None:
     if worker:
         core.set_marker()
         environment.restore()
+        integration.watcher.uninstall()
         worker.close()
+        protocol.threads.remove_all()
 
 
 def _set_role(role: str) -> None:
@@ -172,6 +186,9 @@ def _is_gevent_subprocess() -> bool:
 
 
 class _ForkListener(Listener):
+    def forking(self) -> None:
+        operators.pause()  # or the child would inherit torch's profiler, with our events and its locks
+
     def forked(self, began_ns: int, overran: bool) -> None:
         worker = _worker
         if worker and (recording := worker.captures.recording):
@@ -180,6 +197,8 @@ class _ForkListener(Listener):
     def born(self, began_ns: int) -> None:
         global _worker, _chosen_role
         _lock.reset_in_child()
+        place.reset_in_child()
+        operators.reset_in_child()
         parent, _worker, _chosen_role = _worker, None, None
         if parent:
             _worker = parent.for_child(Identity(parent.identity, began_ns))
@@ -193,6 +212,8 @@ class _ForkListener(Listener):
         worker = _worker
         if worker and not worker.is_launched and not _is_gevent_subprocess():
             _run_exclusively(launch)
+        else:
+            operators.safe_point()
 
     def exiting(self) -> None:
         worker = _worker
@@ -203,6 +224,7 @@ class _ForkListener(Listener):
                     worker.captures.recording.note_exit()
             finally:
                 _lock.release()
+        operators.pause()
 
 
 protocol.listener = _ForkListener()

@@ -8,6 +8,8 @@ from forksafe_prof import _diagnostics, _fields
 from forksafe_prof._collectors.contract import Collector, Context
 from forksafe_prof._collectors.gc_pauses import GcPauses
 from forksafe_prof._collectors.samples import Samples
+from forksafe_prof._collectors.steps import Steps
+from forksafe_prof._collectors.torch.operators import Ops
 from forksafe_prof._errors import describe
 from forksafe_prof._fields import Fields
 from forksafe_prof._native import core
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
     from forksafe_prof._settings import Settings
     from forksafe_prof._spool.capture import Capture
 
-_COLLECTORS = (Samples, GcPauses)
+_COLLECTORS = (Samples, GcPauses, Steps, Ops)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
@@ -30,41 +32,53 @@ class Recording:
     def __init__(self, capture: Capture, identity: Identity, settings: Settings, threads: Threads) -> None:
         self.capture = capture
         self.settings = settings
-        self.states: Fields = {}
         self.has_begun = False
+        self.is_finished = False  # it has all that was asked of it
         self._identity = identity
-        self._noted_role = ""
-        self._is_introduced = False
-        prefix = os.fsencode(f"{capture.path}/{identity.id}")
-        self._recorder = core.Recorder(
-            capture.control, prefix, identity.ppid, identity.birth_ns, identity.namespace
-        )
-        self._threads = threads
+        self._noted: Fields | None = None
+        prefix = f"{capture.path}/{identity.id}"
+
+        def new_writer(number: int) -> core.Recorder:
+            origin = (identity.ppid, identity.birth_ns, identity.namespace)
+            return core.Recorder(capture.control, os.fsencode(prefix), *origin, number)
+
+        self._context = Context(capture, settings, threads, prefix, new_writer)
+        self._recorder = self._context.recorder
         self._collectors: list[Collector] = []
+
+    @property
+    def states(self) -> Fields:
+        return self._context.states.copy()
 
     def begin(self) -> None:
         self.has_begun = True
         # Before the collectors, so that this process is in the trace however soon it ends.
         self.refresh()
-        context = Context(self._recorder, self.settings, self._threads, self.refresh)
-        self._collectors = [kind(context) for kind in _COLLECTORS]
+        self._context.heartbeat, self._context.finish = self.refresh, self._finish
+        self._collectors = [kind(self._context) for kind in _COLLECTORS]
         for collector in self._collectors:
             try:
-                self.states[collector.name] = collector.start()
+                state = collector.start()
             except Exception as error:
-                self.states[collector.name] = f"it failed to start: {describe(error)}"
+                state = f"it failed to start: {describe(error)}"
                 _diagnostics.report_bug(collector.name, error)
-        self._note(self._states_as_fields())
+            if state:
+                self._context.tell(collector.name, state)
 
     def refresh(self) -> None:
-        """Notes the role if it has changed. Any thread may call it: the next call mends a race."""
-        role = self._identity.role
-        if not self._is_introduced:
-            fields = self._identity.for_spool() | {"package": _PACKAGE, "rate": str(self.settings.rate_hz)}
-            self._is_introduced = self._note(fields | self._states_as_fields())
-            self._noted_role = fields["role"]
-        elif role != self._noted_role and self._note({"role": role}):
-            self._noted_role = role
+        """Notes what has changed about this process. Any thread may call it: the next call mends a race."""
+        fields = current = self._identity.current()
+        if current == self._noted:
+            return
+        if self._noted is None:
+            fields = (
+                current
+                | self._identity.for_spool()
+                | {"package": _PACKAGE, "rate": str(self.settings.rate_hz)}
+            )
+            fields |= {f"collector.{name}": state for name, state in self.states.items()}
+        if self._note(fields):
+            self._noted = current
 
     def note_fork(self, began_ns: int, overran: bool) -> None:
         if not self.capture.has_ended():
@@ -72,26 +86,34 @@ class Recording:
 
     def note_exit(self) -> None:
         """The recorder stays on: exit handlers that run after ours may still have spans."""
-        self._note({"role": self._identity.role, "left": "exit"})
+        self._note_leaving("exit")
         self._stop_collectors()
+
+    def _finish(self) -> None:
+        """With no lock, so it only mutes. The config thread does the rest."""
+        self._note_leaving("steps")
+        self._recorder.close()
+        self.is_finished = True
 
     def end(self, why: str) -> None:
         if self.has_begun:
-            self._note({"role": self._identity.role, "left": why})
+            self._note_leaving(why)
         self._recorder.close()
         self._stop_collectors()
 
     def abandon(self) -> None:
+        self._context.detach()
         for collector in self._collectors:
             collector.abandon()
 
     def _stop_collectors(self) -> None:
+        self._context.detach()
         collectors, self._collectors = self._collectors, []
         for collector in collectors:
             collector.stop()
 
-    def _states_as_fields(self) -> Fields:
-        return {f"collector.{name}": state for name, state in self.states.copy().items()}
+    def _note_leaving(self, why: str) -> None:
+        self._note(self._identity.current() | {"left": why})
 
     def _note(self, fields: Fields) -> bool:
         return self._recorder.note(layout.PROCESS, _fields.pack(fields))

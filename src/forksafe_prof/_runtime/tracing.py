@@ -104,6 +104,7 @@ class trace:
             census.take()
             observed.processes = census.absentees()
             observed.note_survivors(capture)
+            owner.wait_for_saves(capture)
             self.processes = [process.as_data() for process in finish(capture, observed, self.path).processes]
         except (FsprofError, OSError, ImportError) as error:
             self._fail(f"no trace was written: {describe(error)}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from forksafe_prof import _diagnostics, _home, _procfs
+from forksafe_prof._collectors.torch.integration import integration
 from forksafe_prof._fields import Fields
 from forksafe_prof._ipc.client import Client
 from forksafe_prof._native import core
@@ -142,6 +143,7 @@ class Worker:
             except _home.HomeError:
                 self._daemon_may_listen = False
         self.config.refresh()
+        integration.watcher.catch_up()
         self._protocol.deadline_ns = self.config.settings.fork_deadline_ns
         self._protocol.threads.join_removed(0)
         if core.main_thread_is_lost():

@@ -53,6 +53,7 @@ class Capture:
             self.selection = Selection.from_fields(self.fields)
             self.owner = int(self.fields["owner"])
             self.namespace = int(self.fields["namespace"])
+            self.steps = int(self.fields.get("steps", 0))  # how many to record, in place of a duration
         except (KeyError, ValueError) as error:
             raise FormatError(f"{path}/control is damaged: {error}") from None
         self.options = {

@@ -23,11 +23,16 @@ SEGMENT_APPEND = 1
 CLOCK_MONOTONIC = 0
 
 PROCESS, THREAD, SPAN_BEGIN, SPAN_END, INSTANT, COUNTER, STEP, FRAME, STACK, SAMPLE, GC, FORK = range(1, 13)
+LINK, OPERATORS = 13, 14
 VALUE_NONE, VALUE_FALSE, VALUE_TRUE, VALUE_INT, VALUE_FLOAT, VALUE_TEXT = range(6)
 BEGAN_EARLIER = 1
+GIVES, TAKES = 0, 1
+IS_ANNOTATION, IS_ASYNC, IS_UNFINISHED = 1, 2, 4
 
 # when it began, whether it overran its deadline
 FORK_BODY = Struct("<QI")
+# start, end, name, shapes, torch's thread number or 0 for the main thread, flags
+OPERATOR = Struct("<QQIIII")
 
 
 def worker_id(pid: int, birth_ns: int) -> str:

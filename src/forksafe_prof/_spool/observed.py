@@ -14,12 +14,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from forksafe_prof._spool.capture import Capture
 
+_PROGRAM = "program"
+
 
 class Observed:
     def __init__(self) -> None:
         # Each has `outcome`, `reason` and `pid`, and may have `worker`, `ppid`, `role` and `job`.
         # What a process recorded itself takes precedence.
         self.processes: list[Fields] = []
+        # Workers' children that are not Python. `under` is the pid of the nearest worker above.
+        self.programs: list[Fields] = []
         self.alive: set[str] = set()  # workers that outlived the window
         self.names_exits = False  # in a window cut from a running job, a worker's end is news
         self.ready_ns = 0  # when the owner had waited for its workers, if it did
@@ -40,8 +44,9 @@ class Observed:
             "ready_ns": str(self.ready_ns),
             "resources": self.resources,
         }
-        for index, process in enumerate(self.processes):
-            fields |= {f"{index}.{name}": value for name, value in process.items()}
+        for prefix, entries in (("", self.processes), (_PROGRAM, self.programs)):
+            for index, entry in enumerate(entries):
+                fields |= {f"{prefix}{index}.{name}": value for name, value in entry.items()}
         try:
             with open(f"{spool}/observed.tmp", "wb") as file:
                 file.write(_fields.pack(fields))
@@ -67,5 +72,6 @@ class Observed:
             index, dot, name = key.partition(".")
             if dot:
                 processes.setdefault(index, {})[name] = value
-        self.processes = list(processes.values())
+        self.processes = [entry for index, entry in processes.items() if not index.startswith(_PROGRAM)]
+        self.programs = [entry for index, entry in processes.items() if index.startswith(_PROGRAM)]
         return self

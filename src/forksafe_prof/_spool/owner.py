@@ -9,9 +9,10 @@ from forksafe_prof import _fields, _home, _procfs
 from forksafe_prof._errors import FsprofError, describe
 from forksafe_prof._native import core
 from forksafe_prof._settings import CAPTURE_OPTIONS, Settings
-from forksafe_prof._spool import layout
+from forksafe_prof._spool import layout, notices
 from forksafe_prof._spool.capture import ANNOUNCEMENT, Capture, spool_path
-from forksafe_prof._units import NEVER_NS
+from forksafe_prof._spool.segments import namespace_of
+from forksafe_prof._units import MS_NS, NEVER_NS, SECOND_NS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
 _LOSS_SLOTS = 512
 _ABANDONED = "abandoned"
 _REMOVED = ".removed-"
+_OWN_ENDINGS = (".seg", ".res", f".{notices.HOLD}", f".{notices.STEPS}")
+_OWN_NAMES = ("control", "observed", _ABANDONED)
+_SAVE_DEADLINE_NS = 5 * SECOND_NS
 
 
 def new_capture_id() -> str:
@@ -35,6 +39,7 @@ def begin(
     output: str,
     duration_ns: int | None = None,
     capture_id: str | None = None,
+    steps: int = 0,
 ) -> Capture:
     """Opens the window. `options` holds only what was asked for; each worker has its own defaults."""
     _home.prepare(home)
@@ -46,6 +51,7 @@ def begin(
         "boot": _procfs.boot_id(),
         "host": os.uname().nodename,
         "output": output,
+        "steps": str(steps),
     }
     fields |= {f"option.{name}": str(options[name]) for name in CAPTURE_OPTIONS if name in options}
     text = _fields.pack(fields)
@@ -73,6 +79,19 @@ def end(capture: Capture, reason: int = layout.STOP_OWNER) -> None:
     _withdraw(capture.path)
 
 
+def wait_for_saves(capture: Capture) -> None:
+    """After the end. Operators stay in torch's memory until a worker's main thread reaches a safe point."""
+    deadline_ns, pause = core.now_ns() + _SAVE_DEADLINE_NS, core.Bell()
+
+    def is_coming(worker: str) -> bool:
+        pid, birth_ns = layout.split_worker_id(worker)
+        is_visible = namespace_of(f"{capture.path}/{worker}-1-0.seg") == capture.namespace
+        return not is_visible or (pid != os.getpid() and _procfs.is_alive(pid, birth_ns))
+
+    while core.now_ns() < deadline_ns and any(map(is_coming, notices.read(capture.path, notices.HOLD))):
+        pause.wait(0, core.now_ns() + 10 * MS_NS)
+
+
 def remove(path: str) -> None:
     """Only once its trace is safely written."""
     _withdraw(path)
@@ -88,7 +107,7 @@ def remove(path: str) -> None:
 
 def _delete(spool: str) -> bool:
     for name in os.listdir(spool):
-        if name.endswith((".seg", ".res")) or name in ("control", "observed", "observed.tmp", _ABANDONED):
+        if name.removesuffix(".tmp").endswith(_OWN_ENDINGS) or name.removesuffix(".tmp") in _OWN_NAMES:
             try:
                 os.unlink(f"{spool}/{name}")
             except FileNotFoundError:

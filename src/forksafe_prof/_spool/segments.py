@@ -41,13 +41,13 @@ def namespace_of(path: str) -> int | None:
 class Segment:
     def __init__(self, data: bytes) -> None:
         self._data = data
-        self.ppid = 0
+        self.ppid = self.writer = 0
         self._first = self._size = 0
         if not any(data[:8]):
             return  # its writer was killed before it published the header
         if len(data) < layout.SEGMENT.size:
             raise FormatError("is cut short")
-        magic, version, kind, self._first, _, self.ppid, _, _, self._size, _, _, clock, _ = (
+        magic, version, kind, self._first, _, self.ppid, _, _, self._size, self.writer, _, clock, _ = (
             layout.SEGMENT.unpack_from(data)
         )
         if magic != layout.SEGMENT_MAGIC or self._first < layout.SEGMENT.size:

@@ -1,0 +1,62 @@
+"""Calls back when the host has imported a module, whether before or after arming."""
+
+from __future__ import annotations
+
+import sys
+
+from forksafe_prof._collectors.wrapping import wrap
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+
+class ImportWatcher:
+    """A finder that finds nothing itself. Each callback runs once, on the thread that imported."""
+
+    def __init__(self, callbacks: dict[str, Callable[[ModuleType], None]]) -> None:
+        self._pending = callbacks
+
+    def install(self) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        self.catch_up()
+
+    def uninstall(self) -> None:
+        # A new list, since another thread may be halfway through this one.
+        if self in sys.meta_path:
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+    def catch_up(self) -> None:
+        """For modules that are there already, or that a finder ahead of this one has loaded."""
+        for name in self._pending.copy():
+            module = sys.modules.get(name)
+            if module and not getattr(getattr(module, "__spec__", None), "_initializing", False):
+                self._notify(module)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self._pending:
+            return None
+        finders = list(sys.meta_path)
+        for finder in finders[finders.index(self) + 1 :] if self in finders else ():
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                self._observe(spec.loader)
+                return spec
+        return None
+
+    def _observe(self, loader: Any) -> None:
+        def loaded(module: ModuleType, result: None) -> None:
+            vars(loader).pop("exec_module", None)
+            self._notify(module)
+
+        # On the instance, so that the module keeps the very loader that it would have had.
+        is_instance = hasattr(loader, "__dict__") and not isinstance(loader, type)
+        if is_instance and hasattr(loader, "exec_module") and "exec_module" not in vars(loader):
+            loader.exec_module = wrap(loader.exec_module, lambda module: module, loaded)
+
+    def _notify(self, module: ModuleType) -> None:
+        if callback := self._pending.pop(module.__name__, None):
+            callback(module)

@@ -1,0 +1,85 @@
+"""Attaches each feature when the host imports its part of torch. One that fails is named, and left out."""
+
+from __future__ import annotations
+
+import sys
+
+from forksafe_prof import _diagnostics
+from forksafe_prof._collectors.contract import OK
+from forksafe_prof._collectors.imports import ImportWatcher
+from forksafe_prof._collectors.torch import handoffs, optimizers
+from forksafe_prof._collectors.torch.operators import operators
+from forksafe_prof._collectors.torch.roles import place
+from forksafe_prof._collectors.wrapping import do_nothing, patch
+from forksafe_prof._errors import describe
+from forksafe_prof._native import core
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_GIVING_WAY = "giving way to torch.profiler"
+
+
+class Integration:
+    """What it has attached stays for the life of the process: removing it would make Dynamo recompile."""
+
+    def __init__(self) -> None:
+        self._on_new_role: Callable[[], None] = do_nothing
+        self._faults: dict[str, str] = {}
+        self._is_late = False
+        self.state: str | None = None  # until torch is imported
+        features: dict[str, tuple[str, Callable[[Any], None]]] = {
+            "torch.autograd.profiler": (
+                _GIVING_WAY,
+                lambda m: patch(m, "_enable_profiler", operators.give_way),
+            ),
+            "torch.autograd.profiler_legacy": (
+                _GIVING_WAY,
+                lambda m: patch(m, "_enable_profiler_legacy", operators.give_way),
+            ),
+            "torch.optim.optimizer": ("optimizer steps", optimizers.attach),
+            "torch.utils.data.dataloader": (
+                "batches",
+                lambda m: handoffs.attach_loader(m, self._on_new_role),
+            ),
+            "torch.distributed.distributed_c10d": ("ranks", self._attach_ranks),
+            "torch._inductor.compile_worker.subproc_pool": ("compile jobs", handoffs.attach_compile_pool),
+            "torch._inductor.cpp_builder": ("compiler runs", handoffs.attach_compiler),
+            "torch": ("staying out of Dynamo", self._attach_torch),
+        }
+        self.watcher = ImportWatcher({name: self._guarded(*feature) for name, feature in features.items()})
+
+    def install(self, on_new_role: Callable[[], None]) -> None:
+        self._on_new_role = on_new_role
+        self._is_late = "torch" in sys.modules
+        self.watcher.install()
+
+    def _guarded(self, feature: str, attach: Callable[[Any], None]) -> Callable[[Any], None]:
+        def guarded(module: Any) -> None:
+            try:
+                attach(module)
+            except Exception as error:
+                self._faults[feature] = f"this torch does not support {feature} ({describe(error)})"
+                _diagnostics.report("torch", "; ".join(self._faults.values()))
+            self.state = "; ".join(self._faults.values()) or OK
+
+        return guarded
+
+    def _attach_torch(self, torch: Any) -> None:
+        operators.attach(torch, _GIVING_WAY not in self._faults, self._is_late)
+        core.shield_from_compiler(torch._C._dynamo.eval_frame.set_eval_frame)
+        if not self._is_late:
+            operators.safe_point()
+
+    def _attach_ranks(self, module: Any) -> None:
+        def on_group(group: object) -> None:
+            place.note_process_group(group)
+            self._on_new_role()
+
+        patch(module, "_update_default_pg", on_group)
+        place.note_process_group(module._world.default_pg)
+
+
+integration = Integration()

@@ -1,0 +1,67 @@
+"""Puts torch's operators on rows beside their threads. They arrive in the order in which they ended."""
+
+import json
+from collections import deque
+
+from forksafe_prof import _fields
+from forksafe_prof._export import bodies
+from forksafe_prof._export.sink import Sink, Track
+from forksafe_prof._export.spans import CATEGORY, UNFINISHED
+from forksafe_prof._export.tracks import Tracks
+from forksafe_prof._spool import layout
+
+_REMEMBERED = 100_000
+
+
+class _Row:
+    def __init__(self, track: Track) -> None:
+        self.track = track
+        self._outermost: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED)
+
+    def take(self, start_ns: int, end_ns: int, may_contain: bool) -> bool:
+        """True if the slice nests here: each one written so far is inside it, or before it."""
+        written, inside = self._outermost, 0
+        for other_start_ns, other_end_ns in reversed(written):
+            if other_end_ns <= start_ns:
+                break
+            if other_start_ns < start_ns or other_end_ns > end_ns or not may_contain:
+                return False
+            inside += 1
+        for _ in range(inside):
+            written.pop()
+        written.append((start_ns, end_ns))
+        return True
+
+
+class Operators:
+    def __init__(self, sink: Sink, tracks: Tracks) -> None:
+        self._sink = sink
+        self._tracks = tracks
+        self._rows: dict[tuple[int, bool], list[_Row]] = {}
+
+    def write(self, body: bytes) -> None:
+        end = 8 + bodies.U64.unpack_from(body)[0] * layout.OPERATOR.size
+        texts = {int(key): text for key, text in _fields.unpack(body[end:]).items()}
+        for start_ns, end_ns, name, shapes, thread, flags in layout.OPERATOR.iter_unpack(body[8:end]):
+            args: dict[str, object] = {"Input Dims": json.loads(texts[shapes])} if shapes else {}
+            if flags & layout.IS_UNFINISHED:
+                args[UNFINISHED] = True
+            track = self._place(thread, bool(flags & layout.IS_ASYNC), start_ns, end_ns)
+            category = CATEGORY if flags & layout.IS_ANNOTATION else "cpu_op"
+            self._sink.slice(track, category, texts[name], start_ns, end_ns, args)
+
+    def _place(self, thread: int, is_async: bool, start_ns: int, end_ns: int) -> Track:
+        rows = self._rows.setdefault((0 if is_async else thread, is_async), [])
+        for row in rows:
+            if row.take(start_ns, end_ns, not is_async):
+                return row.track
+        number = f" {len(rows) + 1}" if rows else ""
+        if is_async:
+            track = self._tracks.of_thread(0, f"async operators{number}")
+        elif thread:
+            track = self._tracks.of_thread(0, f"torch thread {thread} operators{number}")
+        else:
+            track = self._tracks.of_thread(self._tracks.os_pid, f"operators{number}")
+        rows.append(_Row(track))
+        rows[-1].take(start_ns, end_ns, True)
+        return track

@@ -1,0 +1,40 @@
+"""The stretch of time that a trace shows: the window, or the steps that were asked for."""
+
+from forksafe_prof._spool import notices
+from forksafe_prof._spool.capture import Capture
+from forksafe_prof._spool.observed import Observed
+
+
+class Scope:
+    def __init__(self, capture: Capture, observed: Observed) -> None:
+        self.capture = capture
+        self.observed = observed
+        self.start_ns, self.end_ns = capture.start_ns, capture.control.end_ns()
+        self._stretches = notices.stretches(capture.path) if capture.steps else {}
+        begun = [stretch for stretch in self._stretches.values() if stretch.start_ns]
+        if begun:
+            self.start_ns = min(stretch.start_ns for stretch in begun)
+        if begun and not self._behind():
+            self.end_ns = max(stretch.end_ns for stretch in begun)
+
+    def _behind(self) -> dict[str, int]:
+        return {worker: s.count for worker, s in self._stretches.items() if s.count < self.capture.steps}
+
+    def steps_of(self, worker: str) -> range | None:
+        stretch = self._stretches.get(worker)
+        return (
+            range(stretch.first, stretch.first + self.capture.steps) if stretch and stretch.start_ns else None
+        )
+
+    def shortfall(self, worker: str) -> list[str]:
+        count = self._behind().get(worker)
+        return [] if count is None else [f"it finished only {count} of {self.capture.steps} steps"]
+
+    def notes(self) -> list[str]:
+        if self.capture.steps and not any(stretch.start_ns for stretch in self._stretches.values()):
+            return [
+                "no step came, so the trace has all that was recorded until the timeout; "
+                "steps are optimizer steps, or calls of forksafe_prof.step()"
+            ]
+        behind = len(self._behind())
+        return [f"{behind} processes did not finish {self.capture.steps} steps"] if behind else []

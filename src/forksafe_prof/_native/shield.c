@@ -1,0 +1,84 @@
+/* Calls Python as if it were C: no signal handler, collection, tracer or frame compiler gets in between. */
+#include "native.h"
+
+#define SPARE_FRAMES 50
+
+/* Dynamo's set_eval_frame, once torch is there. It would compile our callbacks, and recompile at each step. */
+static PyObject *swap_compiler;
+static PyObject *queued_call;
+
+static PyObject *set_compiler(PyObject *compiler) {
+    PyObject *previous = PyObject_CallOneArg(swap_compiler, compiler);
+    if (!previous) PyErr_Clear();
+    return previous;
+}
+
+PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count) {
+    PyThreadState *thread = PyThreadState_Get();
+    bool deferred = internals_defer_signals();
+    int hold = internals_hold_gc();
+    PyThreadState_EnterTracing(thread);
+    internals_lend_depth(thread, SPARE_FRAMES);
+    PyObject *compiler = swap_compiler && !door_is_inside() ? set_compiler(Py_None) : NULL;
+    PyObject *result = PyObject_Vectorcall(function, args, (size_t)count, NULL);
+    if (compiler && compiler != Py_None) {
+        PyObject *type, *value, *traceback;
+        PyErr_Fetch(&type, &value, &traceback);
+        Py_XDECREF(set_compiler(compiler));
+        PyErr_Restore(type, value, traceback);
+    }
+    Py_XDECREF(compiler);
+    internals_lend_depth(thread, -SPARE_FRAMES);
+    PyThreadState_LeaveTracing(thread);
+    internals_release_gc(hold);
+    if (deferred) internals_resume_signals();
+    return result;
+}
+
+/* For callbacks that report their own errors. */
+void call_quietly(PyObject *function, PyObject *argument) {
+    PyObject *result = call_shielded(function, &argument, argument != NULL);
+    if (result) Py_DECREF(result);
+    else PyErr_Clear();
+}
+
+static PyObject *shielded(PyObject *module, PyObject *function) {
+    static PyMethodDef definition = {"shielded", METHOD(call_shielded), METH_FASTCALL, NULL};
+    return PyCFunction_New(&definition, function);
+}
+
+static PyObject *shielded_method(PyObject *module, PyObject *function) {
+    PyObject *method = shielded(module, function);
+    if (method) Py_SETREF(method, PyInstanceMethod_New(method));
+    return method;
+}
+
+static PyObject *shield_from_compiler(PyObject *module, PyObject *swap) {
+    if (!swap_compiler) swap_compiler = Py_NewRef(swap);
+    Py_RETURN_NONE;
+}
+
+static int run_queued_call(void *unused) {
+    PyObject *function = __atomic_exchange_n(&queued_call, NULL, __ATOMIC_SEQ_CST);
+    if (function && !door_is_closed()) call_quietly(function, NULL);
+    Py_XDECREF(function);
+    /* The interpreter has had its look at signals, and the host's next call may block. */
+    return PyErr_CheckSignals();
+}
+
+static PyObject *call_on_main_thread(PyObject *module, PyObject *function) {
+    Py_INCREF(function);
+    if (!SWAP_IF(queued_call, NULL, function)) Py_DECREF(function);
+    else if (Py_AddPendingCall(run_queued_call, NULL) < 0) Py_CLEAR(queued_call);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    {"shielded", shielded, METH_O, NULL},
+    {"shielded_method", shielded_method, METH_O, NULL},
+    {"shield_from_compiler", shield_from_compiler, METH_O, NULL},
+    {"call_on_main_thread", call_on_main_thread, METH_O, NULL},
+    {NULL},
+};
+
+int shield_setup(PyObject *module) { return PyModule_AddFunctions(module, functions); }
