@@ -1,20 +1,23 @@
-"""Runs the fork storms and the timed measurements. Exits 1 on any miss."""
+"""Runs the fork storms and the timed measurements, or the PyTorch storms. Exits 1 on any miss."""
 
 import argparse
+import importlib.util
 import json
 import math
 import multiprocessing
 import random
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 
 from stress import arena, probes, report, storms
+from stress.pytorch.storms import STORMS as TORCH_STORMS
 from stress.tally import Tally
 
 _PROBES = {"wedged-config": ("armed", "whole"), "wedged-sampler": ("whole",), "cadence": ("windows",)}
 _PLANTS = "hang crash lost duplicated phantom descriptor thread file memory process stderr".split()  # noqa: SIM905
+_TORCH_PLANTS = ["result"]  # compile-pool has none
 _QUICK_SCALE = 0.015
 _FULL_TRIGGERS = 10
 _FULL_FORKS = 100_000
@@ -26,21 +29,32 @@ def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m stress", description=__doc__)
     add = parser.add_argument
     add("--seed", type=int, default=random.randrange(10**6), help="fixes every choice, but not the timing")
+    add("--torch", action="store_true", help="run the PyTorch storms in place of the others")
     size = parser.add_mutually_exclusive_group()
     size.add_argument("--quick", dest="scale", action="store_const", const=_QUICK_SCALE, help="for CI")
     size.add_argument("--scale", type=float, help="a multiple of the full run, which has over 100,000 forks")
     parser.set_defaults(scale=1.0)
-    names = [*storms.STORMS, *_PROBES]
+    names = [*storms.STORMS, *_PROBES, *TORCH_STORMS]
     add("--only", action="append", choices=names, metavar="NAME", help=f"repeatable: {', '.join(names)}")
     add("--mode", action="append", choices=storms.MODES, help="repeatable; 'off' is a control, with FSPROF=0")
     add("--hang-after", type=float, default=20, metavar="SECONDS", help="of no progress (default: 20)")
-    add("--plant", choices=_PLANTS, help="put a fault into each storm, to see that it is counted")
+    add(
+        "--plant",
+        choices=[*_PLANTS, *_TORCH_PLANTS],
+        help="put a fault into each storm, to see that it is counted",
+    )
     add("--json", action="store_true", help="print the summary as JSON, and progress to stderr")
     options = parser.parse_args()
     if not 0 < options.scale < math.inf:
         parser.error("--scale must be above 0")
-    if not _storm_runs(options) and not _probe_runs(options):
-        parser.error("nothing runs with that --only in that --mode")
+    if not any(runs for runs, _ in _batches(options)):
+        parser.error(
+            f"nothing runs with that --only in that --mode, {'with' if options.torch else 'without'} --torch"
+        )
+    if options.plant and options.plant not in (plants := _TORCH_PLANTS if options.torch else _PLANTS):
+        parser.error(f"these storms take only these for --plant: {', '.join(plants)}")
+    if options.torch and not importlib.util.find_spec("torch"):
+        parser.error(f"--torch needs PyTorch, and {sys.executable} has none: pip install torch")
     return options
 
 
@@ -58,12 +72,32 @@ def _probe_runs(options: argparse.Namespace) -> list[tuple[str, str]]:
     return [(name, mode) for name in _PROBES for mode in _PROBES[name] if _is_chosen(options, name, mode)]
 
 
-def _run(options: argparse.Namespace, name: str, mode: str) -> Tally:
+def _torch_runs(options: argparse.Namespace) -> list[tuple[str, str, int]]:
+    return [
+        (name, mode, part)
+        for name, storm in TORCH_STORMS.items()
+        for mode in storm.modes
+        if _is_chosen(options, name, mode)
+        for part in range(len(storm.shares(options.scale)))
+    ]
+
+
+def _batches(options: argparse.Namespace) -> list[tuple[Sequence[tuple[object, ...]], int]]:
+    """Lists of runs, each with how many may go at once."""
+    if options.torch:
+        return [(_torch_runs(options), _LANES)]
+    return [(_storm_runs(options), _LANES), (_probe_runs(options), 1)]
+
+
+def _run(options: argparse.Namespace, name: str, mode: str, part: int = 0) -> Tally:
     tally = Tally(name, mode)
     with arena.opened(tally, options.hang_after, _LIMIT_S * max(options.scale, 1)) as place:
         if storm := storms.STORMS.get(name):
             count = math.ceil(storm.children.get(mode, max(storm.children.values())) * options.scale)
             storms.run(place, storm, f"{options.seed}/{name}", count, options.plant)
+        elif torch_storm := TORCH_STORMS.get(name):
+            count = torch_storm.shares(options.scale)[part]
+            torch_storm.run(place, f"{options.seed}/{name}/{part}", count, options.plant)
         elif name == "cadence":
             probes.cadence(place, math.ceil(_FULL_TRIGGERS * options.scale))
         else:
@@ -73,7 +107,7 @@ def _run(options: argparse.Namespace, name: str, mode: str) -> Tally:
 
 def _run_all(options: argparse.Namespace) -> Iterator[Tally]:
     """In worker processes, because an arena owns all the descendants of its process."""
-    for runs, lanes in ((_storm_runs(options), _LANES), (_probe_runs(options), 1)):
+    for runs, lanes in _batches(options):
         pool = ProcessPoolExecutor(lanes, multiprocessing.get_context("fork"))
         try:
             for future in [pool.submit(_run, options, *run) for run in runs]:
@@ -91,7 +125,7 @@ def main() -> int:
         print(report.describe_run(tally), file=progress, flush=True)
         tallies.append(tally)
     forks = sum(tally.counts["forks"] for tally in tallies)
-    if options.scale >= 1 and not options.only and not options.mode and forks < _FULL_FORKS:
+    if options.scale >= 1 and not (options.only or options.mode or options.torch) and forks < _FULL_FORKS:
         tallies.append(Tally("size", "all"))
         tallies[-1].miss("missed_targets", f"a full run has {_FULL_FORKS:,} forks, and this had {forks:,}")
         print(report.describe_run(tallies[-1]), file=progress)

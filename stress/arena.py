@@ -64,12 +64,13 @@ class Arena:
     def fsprof(self, *arguments: object) -> subprocess.Popen[bytes]:
         return self._spawn("-m", "forksafe_prof", *arguments)
 
-    def start_job(self, module: str, *arguments: str, mode: str) -> None:
+    def start_job(self, module: str, *arguments: str, mode: str, **env: str) -> None:
+        assert not (env and mode == "whole")
         program = ("-m", f"stress.job.{module}", *arguments)
         if mode == "whole":
             self.job = self.fsprof("run", "-o", self.folder / "whole.json", "--", sys.executable, *program)
         else:
-            self.job = self._spawn(*program, FSPROF="0" if mode == "off" else "1")
+            self.job = self._spawn(*program, FSPROF="0" if mode == "off" else "1", **env)
 
     def finish_job(self, patience_s: float = 0) -> None:
         job, self.job = self.job, None

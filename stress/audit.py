@@ -58,6 +58,7 @@ class Ledger:
         self.foreign: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
         self.wrong_ends: list[tuple[str, str, str]] = []
         self.objects: list[int] = []
+        self.done = Counter[str]()
         for line in path.read_text().splitlines():
             match line.split():
                 case ["span", key, n, pid, began, ended, is_open, "."]:
@@ -74,6 +75,8 @@ class Ledger:
                     self.foreign[int(pid)].append((int(began), int(ended)))
                 case ["objects", count, "."]:
                     self.objects.append(int(count))
+                case ["done", what, "."]:
+                    self.done[what] += 1
         self.in_order = sorted(self.spans.values())
 
     def count(self, tally: Tally) -> None:
@@ -101,7 +104,8 @@ class Audit:
         self._processes = {process["pid"]: process for process in trace["fsprof"]["processes"]}
         self._recorded = [process for process in self._processes.values() if process["start_us"] is not None]
         self._events: defaultdict[tuple[str, int], list[dict[str, Any]]] = defaultdict(list)
-        for event in trace["traceEvents"]:
+        self._all_events: list[dict[str, Any]] = trace["traceEvents"]
+        for event in self._all_events:
             if event.get("cat") == "user_annotation" and event["name"] == "numbered":
                 self._events[event["args"]["key"], event["args"]["n"]].append(event)
         self._earliest_ns, self._latest_ns = self._bound_start()

@@ -18,7 +18,18 @@ _SHORTEST_S, _LONGEST_S = 0.3, 0.7
 
 
 class Captures:
-    def __init__(self, arena: Arena, seed: str, parent: int, kinds: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        arena: Arena,
+        seed: str,
+        parent: int,
+        kinds: tuple[str, ...],
+        options: tuple[tuple[str, ...], ...] = ((),),
+        longest_s: float = _LONGEST_S,
+    ) -> None:
+        """Each capture draws one of `options` for its command."""
+        self._options = options
+        self._longest_s = longest_s
         self._arena = arena
         self._random = random.Random(seed)
         self._parent = parent
@@ -33,10 +44,11 @@ class Captures:
     def take_one(self) -> None:
         arena, kind = self._arena, next(self._kinds)
         self._begun += 1
-        length_ms = int(1000 * self._random.uniform(_SHORTEST_S, _LONGEST_S))
+        length_ms = int(1000 * self._random.uniform(_SHORTEST_S, self._longest_s))
         asked_ms = 60_000 if kind == "Ctrl-C" else length_ms
         window = Window(arena.folder / f"window{self._begun}.json", time.monotonic_ns(), asked_ms * 10**6)
-        cli = arena.fsprof("trace", "--pid", self._parent, "-d", f"{asked_ms}ms", "-o", window.path)
+        options = self._random.choice(self._options)
+        cli = arena.fsprof("trace", "--pid", self._parent, "-d", f"{asked_ms}ms", *options, "-o", window.path)
         # Workers find a capture by this file, so from now on every new process owes all its spans.
         arena.wait(lambda: any(arena.home.glob("*.capture")) or cli.poll() is not None)
         window.open_ns = time.monotonic_ns()

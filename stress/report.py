@@ -9,6 +9,7 @@ from typing import Any
 from stress.tally import MISSES, Tally
 
 _TOTALS = ("forks", "children", "captures", "committed_events")
+_TORCH_TOTALS = ("rounds", "jobs_in_windows", "steps", "operators", "user_profiles")
 _GROWTH = ("memory_growth_kib", "helper_growth_kib", "object_growth")
 
 
@@ -26,7 +27,9 @@ def summarise(tallies: list[Tally], seed: int, seconds: float) -> dict[str, Any]
         "seconds": round(seconds, 1),
         "totals": {name: counts[name] for name in (*_TOTALS, *MISSES)} | dict(counts),
         "largest_growth": {
-            name: max((t.figures.get(name, 0) for t in tallies), default=0) for name in _GROWTH
+            name: max(t.figures.get(name, 0) for t in tallies)
+            for name in _GROWTH
+            if any(name in t.figures for t in tallies)
         },
         "children_kept": {way: {"kept": kept[way], "of": owing[way]} for way in sorted(owing, reverse=True)},
         "runs": [_as_data(tally) for tally in tallies],
@@ -47,7 +50,7 @@ def _as_data(tally: Tally) -> dict[str, Any]:
 
 
 def describe_run(tally: Tally) -> str:
-    numbers = [f"{tally.counts[name]:,} {name}" for name in _TOTALS if tally.counts[name]]
+    numbers = [f"{tally.counts[name]:,} {name}" for name in _TOTALS + _TORCH_TOTALS if tally.counts[name]]
     numbers += [f"{name} {value:.4g}" for name, value in tally.figures.items() if name not in _GROWTH]
     verdict = "ok" if tally.passed else "FAILED"
     head = f"{verdict:6} {tally.name:15} {tally.mode:8} {tally.seconds:5.1f} s  {', '.join(numbers)}"
@@ -61,7 +64,8 @@ def describe_summary(summary: dict[str, Any]) -> str:
         share = row["kept"] * 1000 // row["of"] / 10  # rounded down: 100% means all
         lines.append(f"  {way.replace('/', ': '):28} {row['kept']:8,} of {row['of']:<8,} {share:5.1f}%")
     for title, name in (("Totals", "totals"), ("Largest growth in one run", "largest_growth")):
-        lines += ["", title, *(f"  {k.replace('_', ' '):28} {v:8,}" for k, v in summary[name].items())]
+        rows = [f"  {k.replace('_', ' '):28} {v:8,}" for k, v in summary[name].items()]
+        lines += ["", title, *rows] if rows else []
     verdict = "Passed" if summary["passed"] else "FAILED"
     setting = f"Python {summary['python']}, {summary['cores']} cores, --seed {summary['seed']}"
     return "\n".join([*lines, "", f"{verdict} in {summary['seconds']:.0f} s ({setting})"])

@@ -11,6 +11,7 @@ MISSES = (
     "duplicated_events",
     "phantom_workers",
     "failed_captures",
+    "changed_results",
     "leaked_descriptors",
     "leaked_threads",
     "leaked_mappings",

@@ -1,5 +1,6 @@
 """The storms' checks can fail: each planted fault is counted, as that fault and no other."""
 
+import importlib.util
 import json
 import shutil
 import subprocess
@@ -8,15 +9,24 @@ import sys
 import pytest
 
 from stress.audit import Audit, Ledger, Window
+from stress.pytorch import operator_audit
+from stress.pytorch.compiling import JobAudit
+from stress.pytorch.storms import STORMS as TORCH_STORMS
 from stress.tally import MISSES, Tally
 from tests.support import ROOT
 
 MS = 1_000_000
 
 
-def storm(mode, *flags):
+@pytest.fixture
+def torch():
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("PyTorch is not installed: pip install torch==2.13.0 numpy")
+
+
+def storm(mode, *flags, only="chains"):
     """A small storm's summary, and its misses."""
-    argv = [sys.executable, "-m", "stress", "--json", "--seed=1", "--scale=0.001", "--only=chains"]
+    argv = [sys.executable, "-m", "stress", "--json", "--seed=1", "--scale=0.001", "--only", only]
     done = subprocess.run([*argv, "--mode", mode, *flags], cwd=ROOT, capture_output=True, text=True)
     assert done.stdout, done.stderr
     summary = json.loads(done.stdout)
@@ -111,3 +121,77 @@ def test_what_a_window_owes(tmp_path, asked_ms, joined_ms, span_ms, is_owed):
     Audit(Ledger(tmp_path / "ledger"), Window(path, 800 * MS, 100 * MS, 1008 * MS), tally).run()
     assert tally.counts["lost_events"] == is_owed
     assert tally.counts["committed_events"] == 1 + is_owed
+
+
+def test_the_torch_storms_refuse_to_run_without_torch():
+    code = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('stress', run_name='__main__')"
+    done = subprocess.run([sys.executable, "-c", code, "--torch"], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "--torch needs PyTorch" in done.stderr
+
+
+def test_splitting_a_storm_into_runs_keeps_its_size():
+    assert sum(TORCH_STORMS["compile-pool"].shares(1)) == 200
+    assert TORCH_STORMS["compile-pool"].shares(0.255) == [17, 17, 17]
+
+
+@pytest.mark.usefixtures("torch")
+def test_a_checksum_that_differs_from_the_control_is_counted():
+    _, misses = storm("windows", "--torch", "--plant=result", only="operators")
+    assert misses == {"changed_results": 1}
+
+
+@pytest.mark.usefixtures("torch")
+def test_each_user_profile_that_lacks_its_operators_is_counted():
+    summary, misses = storm("off", "--torch", "--plant=result", only="user-profiler")
+    assert misses == {"changed_results": summary["totals"]["user_profiles"]}
+
+
+def write_trace(folder, events, **process):
+    process = {"pid": 10, "os_pid": 10, "start_us": 0, "outcome": "traced"} | process
+    events = [{"pid": 10, "cat": "user_annotation", "args": {}} | event for event in events]
+    path = folder / "trace.json"
+    path.write_text(json.dumps({"traceEvents": events, "fsprof": {"processes": [process]}}))
+    return path
+
+
+def misses_of(tally):
+    return {kind: tally.counts[kind] for kind in MISSES if tally.counts[kind]}
+
+
+@pytest.mark.parametrize(
+    ("role", "job_us", "expected"),
+    [
+        ("compile worker 1", 900, {}),
+        ("forked child", 900, {"failed_captures": 1}),
+        ("compile worker 1", 5000, {"lost_events": 1}),
+    ],
+)
+def test_a_compile_job_must_have_its_span_in_a_named_worker(tmp_path, role, job_us, expected):
+    (tmp_path / "ledger").write_text(f"span w 0 10 {MS} {MS} 0 .")
+    body = {"name": "numbered", "ts": 1000, "args": {"key": "w", "n": 0}}
+    path = write_trace(tmp_path, [body, {"name": "compile job", "ts": job_us, "dur": 200}], role=role)
+    tally = Tally("made up", "windows")
+    JobAudit(Ledger(tmp_path / "ledger"), Window(path), tally).run()
+    assert misses_of(tally) == expected
+
+
+@pytest.mark.parametrize(
+    ("copies", "state", "steps", "shapes", "expected"),
+    [
+        pytest.param(2, "ok", 1, False, {}, id="whole"),
+        pytest.param(0, "ok", 1, False, {"failed_captures": 1}, id="no operators"),
+        pytest.param(1, "ok", 1, False, {"lost_events": 2}, id="half a step"),
+        pytest.param(4, "ok", 1, False, {"duplicated_events": 2}, id="saved twice"),
+        pytest.param(2, "it gave way", 1, False, {"failed_captures": 1}, id="gave way to nobody"),
+        pytest.param(2, "ok", 2, False, {"failed_captures": 1}, id="too few steps"),
+        pytest.param(2, "ok", 1, True, {"failed_captures": 1}, id="no shapes"),
+    ],
+)
+def test_what_a_capture_of_operators_owes(tmp_path, copies, state, steps, shapes, expected):
+    events = [{"cat": "cpu_op", "name": name, "ts": 5} for name in ("aten::addmm", "AddmmBackward0") * copies]
+    events.append({"name": "ProfilerStep#3", "ts": 0, "dur": 10})
+    path = write_trace(tmp_path, events, collectors={"ops": state})
+    tally = Tally("made up", "windows")
+    operator_audit.audit(path, 10, operator_audit.Request("--steps", 0, steps, shapes), False, tally)
+    assert misses_of(tally) == expected

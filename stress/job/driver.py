@@ -3,7 +3,6 @@
 import gc
 import importlib
 import json
-import os
 import sys
 import time
 import warnings
@@ -30,12 +29,12 @@ def _rest(announce: str, until: str, has_daemon: bool) -> None:
         time.sleep(0.005)
     gc.collect()
     ledger.write(("objects", sys.getallocatedblocks()))
-    os.symlink(str(os.getpid()), ledger.path(announce))
+    ledger.announce(announce)
     _await(until)
 
 
 def _await(marker: str) -> None:
-    while not os.path.lexists(ledger.path(marker)):
+    while not ledger.has(marker):
         time.sleep(0.005)
 
 
@@ -55,12 +54,10 @@ def main(
         _await("plant")
         planted(plan)
     deck = [start for start, weight in zip(rounds, ways.values(), strict=True) for _ in range(weight)]
-    while plan.count < count or (
-        plan.count < count + _MOST_EXTRA_CHILDREN and not os.path.lexists(ledger.path("enough"))
-    ):
+    while plan.count < count or (plan.count < count + _MOST_EXTRA_CHILDREN and not ledger.has("enough")):
         plan.random.choice(deck)(plan)
         spans.write(1)
-    os.symlink(str(os.getpid()), ledger.path("done"))
+    ledger.announce("done")
     _await("calm")
     _rest("resting", "leave", has_daemon)
 

@@ -10,6 +10,15 @@ def path(name: str) -> str:
     return f"{os.environ['STRESS_FOLDER']}/{name}"
 
 
+def has(marker: str) -> bool:
+    return os.path.lexists(path(marker))
+
+
+def announce(marker: str) -> None:
+    """A link is made in one step, so the harness never sees the marker without the pid."""
+    os.symlink(str(os.getpid()), path(marker))
+
+
 def write(*records: tuple[object, ...]) -> None:
     """Opens the file each time, because daemons close every descriptor.
 

@@ -1,0 +1,50 @@
+"""Each round starts a real sidecar, runs jobs, dismisses the workers and forks new ones, and shuts down."""
+
+import json
+import random
+import sys
+import time
+
+from torch._inductor.compile_worker.subproc_pool import SubprocPool
+
+from stress.job import child, compile_job, ledger
+
+_WORKERS = 2
+
+
+def _run_jobs(pool: SubprocPool, dice: random.Random) -> None:
+    lengths_s = [dice.uniform(0, 0.03) for _ in range(dice.randint(2, 6))]
+    for future in [pool.submit(compile_job.run, length_s) for length_s in lengths_s]:
+        future.result()
+        ledger.write(("done", "jobs"))
+
+
+def _round(number: int, dice: random.Random, spans: ledger.Numbered) -> None:
+    pool = SubprocPool(_WORKERS)
+    if dice.random() < 0.5:
+        pool.wakeup()
+    _run_jobs(pool, dice)
+    for _ in range(dice.randint(1, 3)):
+        spans.write(1)
+        pool.quiesce()
+        ledger.write(("done", "dismissals"))
+        _run_jobs(pool, dice)
+    if dice.random() < 0.3:
+        pool.submit(time.sleep, 60)  # the shutdown's SIGTERM must end a busy worker too
+    pool.shutdown()
+    ledger.write(("status", f"sidecar-{number}", 0, pool.process.returncode), ("done", "rounds"))
+
+
+def main(seed: str, count: int) -> None:
+    child.restore_stderr()
+    dice, spans = random.Random(seed), ledger.Numbered("parent")
+    ledger.announce("warm")
+    for number in range(count):
+        _round(number, dice, spans)
+    ledger.announce("done")
+    while not ledger.has("leave"):
+        time.sleep(0.005)
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""The PyTorch storms. Only their programs, in `stress.job`, import torch."""
