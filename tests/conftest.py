@@ -33,5 +33,7 @@ def pytest_runtest_makereport(item, call):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "perfetto" in item.fixturenames:
-            item.add_marker("perfetto")
+        for need in {"perfetto", "torch"}.intersection(item.fixturenames):
+            item.add_marker(need)
+        if "torch" in item.fixturenames:
+            item.add_marker(pytest.mark.timeout(600))

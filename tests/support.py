@@ -39,6 +39,13 @@ def wait_for(condition, timeout_s=HANG_S):
     return result
 
 
+def within(outer, inner):
+    """In time, whatever their rows."""
+    return (
+        outer["ts"] <= inner["ts"] and inner["ts"] + inner.get("dur", 0) <= outer["ts"] + outer["dur"] + 0.001
+    )
+
+
 def _refuse(constant):
     raise ValueError(f"{constant} is not JSON")
 
@@ -63,6 +70,12 @@ class Trace:
     def samples(self, **wanted):
         return self.find(cat="python_sample", **wanted)
 
+    def steps(self, **wanted):
+        return [span for span in self.spans(**wanted) if span["name"].startswith("ProfilerStep#")]
+
+    def roles(self):
+        return sorted({process["role"] for process in self.processes.values()})
+
     def track_name(self, event):
         (named,) = self.find(name="thread_name", pid=event["pid"], tid=event["tid"])
         return named["args"]["name"]
@@ -71,7 +84,8 @@ class Trace:
 class Running:
     """A process that a test started, in a process group of its own."""
 
-    def __init__(self, argv, env, cwd):
+    def __init__(self, argv, env, cwd, hang_s=HANG_S):
+        self._hang_s = hang_s
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 - a pipe could fill and block it
         self.process = subprocess.Popen(
             argv,
@@ -89,10 +103,10 @@ class Running:
     def stderr(self):
         return os.pread(self._stderr.fileno(), 1 << 22, 0).decode(errors="replace")
 
-    def hear(self, timeout_s=HANG_S):
+    def hear(self, timeout_s=None):
         """Its next line of output."""
         while b"\n" not in self._unread:
-            if not select.select([self.process.stdout], [], [], timeout_s)[0]:
+            if not select.select([self.process.stdout], [], [], timeout_s or self._hang_s)[0]:
                 raise TimeoutError(f"process {self.pid} hangs; its stderr:\n{self.stderr}")
             data = os.read(self.process.stdout.fileno(), 65536)
             assert data, f"it ended with {self.process.wait(HANG_S)}; its stderr:\n{self.stderr}"
@@ -104,10 +118,10 @@ class Running:
         self.process.stdin.write(f"{line}\n".encode())
         self.process.stdin.flush()
 
-    def finish(self, code=0, timeout_s=HANG_S):
+    def finish(self, code=0, timeout_s=None):
         """Waits for its end, and checks its exit code unless `code` is None."""
         try:
-            out, _ = self.process.communicate(timeout=timeout_s)
+            out, _ = self.process.communicate(timeout=timeout_s or self._hang_s)
         except subprocess.TimeoutExpired:
             raise TimeoutError(f"process {self.pid} hangs; its stderr:\n{self.stderr}") from None
         stdout = (self._unread + out).decode(errors="replace")
@@ -135,6 +149,7 @@ class Lab:
         foreign = ("FSPROF", "SLURM_", "PYTHONWARNINGS")
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
         self.env |= {"FSPROF_DIR": str(self.home), "PYTHONFAULTHANDLER": "1"}
+        self.hang_s = HANG_S
         self._started = []
 
     def script(self, code):
@@ -145,7 +160,7 @@ class Lab:
 
     def spawn(self, *argv, env=None):
         merged = {name: str(value) for name, value in (self.env | (env or {})).items() if value is not None}
-        self._started.append(Running(list(map(str, argv)), merged, self.folder))
+        self._started.append(Running(list(map(str, argv)), merged, self.folder, self.hang_s))
         return self._started[-1]
 
     def start(self, code, *args, env=None):
@@ -154,7 +169,7 @@ class Lab:
     def run(self, code, *args, env=None):
         """Runs a program that must succeed with nothing on stderr. Returns its output."""
         done = self.start(code, *args, env=env).finish()
-        assert done.stderr == ""
+        assert done.stderr == "", done.stderr
         return done.stdout
 
     def start_fsprof(self, *args, env=None):

@@ -2,9 +2,11 @@
 
 import asyncio
 import inspect
+import pickle
 
 import pytest
 
+import forksafe_prof
 from forksafe_prof import span
 
 
@@ -180,3 +182,8 @@ def test_a_decorated_function_keeps_its_kind_and_its_behaviour():
     assert (asyncio.run(drive()), closed) == ([1, "sent", "caught"], [True])
     with pytest.raises(ZeroDivisionError), span("passes it on"):
         raise ZeroDivisionError
+
+
+def test_the_public_callables_pickle_by_name():
+    for name in forksafe_prof.__all__:
+        assert pickle.loads(pickle.dumps(getattr(forksafe_prof, name))) is getattr(forksafe_prof, name)

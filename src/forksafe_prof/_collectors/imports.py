@@ -14,6 +14,15 @@ if TYPE_CHECKING:
     from typing import Any
 
 
+def module_globals(name: str) -> dict[str, Any]:
+    """Empty unless the host has loaded it. Plain attribute access would load a LazyLoader's module."""
+    module = sys.modules.get(name)
+    if not issubclass(type(module), type(sys)) or type(module).__name__ == "_LazyModule":
+        return {}
+    found: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    return found
+
+
 class ImportWatcher:
     """A finder that finds nothing itself. Each callback runs once, on the thread that imported."""
 
@@ -33,9 +42,9 @@ class ImportWatcher:
     def catch_up(self) -> None:
         """For modules that are there already, or that a finder ahead of this one has loaded."""
         for name in self._pending.copy():
-            module = sys.modules.get(name)
-            if module and not getattr(getattr(module, "__spec__", None), "_initializing", False):
-                self._notify(module)
+            spec = module_globals(name).get("__spec__")
+            if spec and not getattr(spec, "_initializing", False):
+                self._notify(name, sys.modules[name])
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in self._pending:
@@ -43,20 +52,20 @@ class ImportWatcher:
         finders = list(sys.meta_path)
         for finder in finders[finders.index(self) + 1 :] if self in finders else ():
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                self._observe(spec.loader)
+                self._observe(name, spec.loader)
                 return spec
         return None
 
-    def _observe(self, loader: Any) -> None:
+    def _observe(self, name: str, loader: Any) -> None:
         def loaded(module: ModuleType, result: None) -> None:
             vars(loader).pop("exec_module", None)
-            self._notify(module)
+            self._notify(name, module)
 
         # On the instance, so that the module keeps the very loader that it would have had.
         is_instance = hasattr(loader, "__dict__") and not isinstance(loader, type)
         if is_instance and hasattr(loader, "exec_module") and "exec_module" not in vars(loader):
             loader.exec_module = wrap(loader.exec_module, lambda module: module, loaded)
 
-    def _notify(self, module: ModuleType) -> None:
-        if callback := self._pending.pop(module.__name__, None):
+    def _notify(self, name: str, module: ModuleType) -> None:
+        if callback := self._pending.pop(name, None):
             callback(module)

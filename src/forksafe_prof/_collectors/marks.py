@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from forksafe_prof._native.core import counter, instant, step
 else:  # so that Dynamo leaves them out of a graph, rather than breaking it
     counter, instant, step = map(wrap, (core.counter, core.instant, core.step))
+    counter.__module__ = instant.__module__ = step.__module__ = "forksafe_prof"  # where pickle finds them
 
 
 def _span_in_a_graph(name: object, /, **args: object) -> object:

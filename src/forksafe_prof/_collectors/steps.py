@@ -40,7 +40,7 @@ class Steps(Collector):
         wanted, stretch = self._context.capture.steps, self._stretch
         self._context.awaits_step = False
         if not wanted or not stretch or stretch.count + 1 < wanted:
-            operators.safe_point()
+            operators.at_step()
         if wanted and not stretch:
             self._stretch = notices.Stretch(first=core.steps_done() + 1, start_ns=core.now_ns())
 

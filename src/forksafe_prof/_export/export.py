@@ -110,7 +110,8 @@ class _Exporter:
 
     def _result(self, processes: list[Process], files: list[str]) -> Result:
         programs = describe_programs(self._observed.programs, self._capture.start_ns)
-        return Result(processes, files, self._duration_ns(), self._notes, programs)
+        notes = self._notes + results.why_no_operators(processes)
+        return Result(processes, files, self._duration_ns(), notes, programs)
 
     def _duration_ns(self) -> int:
         if self._capture.stop_reason() == layout.STOP_ORPHANED:  # its end was noticed at some later time

@@ -89,6 +89,13 @@ def capture_notes(capture: Capture) -> list[str]:
     return notes
 
 
+def why_no_operators(processes: list[Process]) -> list[str]:
+    """A process with none to record is no news, unless they all are such."""
+    states = {process.collectors["ops"] for process in processes if "ops" in process.collectors}
+    reason = next((state for state in NOTHING_TO_RECORD if state in states), "")
+    return [f"no process recorded operators: {reason}"] if reason and states <= set(NOTHING_TO_RECORD) else []
+
+
 def apply_loss(process: Process, loss: Loss) -> None:
     process.dropped += loss.dropped
     if loss.cause == layout.CAUSE_BUSY:

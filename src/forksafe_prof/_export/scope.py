@@ -34,7 +34,7 @@ class Scope:
         if self.capture.steps and not any(stretch.start_ns for stretch in self._stretches.values()):
             return [
                 "no step came, so the trace has all that was recorded until the timeout; "
-                "steps are optimizer steps, or calls of forksafe_prof.step()"
+                "steps are optimizer steps, or calls of forksafe_prof.step() outside compiled code"
             ]
         behind = len(self._behind())
         return [f"{behind} processes did not finish {self.capture.steps} steps"] if behind else []

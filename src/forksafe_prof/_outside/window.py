@@ -17,6 +17,7 @@ from forksafe_prof._units import MS_NS, SECOND_NS
 
 _ANSWER_NS = 200 * MS_NS  # one that answers later still joins, and is listed as late
 _DAEMON_GRACE_NS = 150 * MS_NS
+_ROLE_PATIENCE_NS = 5 * SECOND_NS
 _LONGEST_NAP_NS = 50 * MS_NS
 _SHOWN = ("worker", "pid", "ppid", "role", "job", "command", "outcome", "reason")
 
@@ -42,11 +43,17 @@ class Window:
             self._collect(self._opening, SECOND_NS)
         except DaemonError:
             return True  # there is no telling, and workers find the capture without it
-        return (
-            bool(self._matched_pids())
-            or any(entry["outcome"] == "unresponsive" for entry in self._outsiders())
-            or self._capture.has_participants()
+        if self._matched_pids() or any(entry["outcome"] == "unresponsive" for entry in self._outsiders()):
+            return True
+        # Workers in a role come and go, as a DataLoader's do between epochs.
+        deadline_ns = core.now_ns() + (
+            _ROLE_PATIENCE_NS if self._capture.selection.role and self._reports else 0
         )
+        while not self._capture.has_participants():
+            if core.now_ns() >= min(deadline_ns, self._capture.control.end_ns()):
+                return False
+            time.sleep(0.02)
+        return True
 
     def wait(self, is_done: Callable[[], bool], on_tick: Callable[[], None]) -> None:
         while not self._capture.has_ended() and not is_done():

@@ -34,7 +34,7 @@ class Identity:
             self.run: str = parent.run
             self.command: str = parent.command
             self._default_role = roles.FORKED
-            self._inherited_process = roles.multiprocessing_process()
+            self._inherited_process: object = roles.multiprocessing_process()
             self.lineage += parent.lineage
             if len(self.lineage) > _MAX_LINEAGE:
                 self.lineage = self.lineage[: _MAX_LINEAGE // 2] + self.lineage[-_MAX_LINEAGE // 2 :]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
+from forksafe_prof._collectors.imports import module_globals
+
 FORKED = "forked child"
 _HELPERS = {
     "multiprocessing.resource_tracker": "resource tracker",
@@ -27,12 +29,13 @@ def program_name() -> str:
     return (os.path.basename(folder) if name == "__main__.py" else name).strip("-") or "python"
 
 
-def multiprocessing_process() -> object:
-    """What `multiprocessing.current_process()` returns, with no import."""
-    return getattr(sys.modules.get("multiprocessing.process"), "_current_process", None)
+def multiprocessing_process() -> tuple[object, object]:
+    """What `multiprocessing.current_process()` returns, and its name, with no import."""
+    process = module_globals("multiprocessing.process").get("_current_process")
+    return process, getattr(process, "_name", None)
 
 
 def multiprocessing_role(inherited: object) -> str | None:
-    process = multiprocessing_process()
-    name = None if process is inherited else getattr(process, "_name", None)
-    return name if isinstance(name, str) and name != "MainProcess" else None
+    """A fork server's child renames the process object that it inherits, before it replaces it."""
+    _, name = current = multiprocessing_process()
+    return name if current != inherited and isinstance(name, str) and name != "MainProcess" else None

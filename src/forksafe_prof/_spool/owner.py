@@ -86,7 +86,8 @@ def wait_for_saves(capture: Capture) -> None:
     def is_coming(worker: str) -> bool:
         pid, birth_ns = layout.split_worker_id(worker)
         is_visible = namespace_of(f"{capture.path}/{worker}-1-0.seg") == capture.namespace
-        return not is_visible or (pid != os.getpid() and _procfs.is_alive(pid, birth_ns))
+        is_caller = pid == os.getpid() and core.is_main_thread()  # it cannot save while it waits here
+        return not is_visible or (not is_caller and _procfs.is_alive(pid, birth_ns))
 
     while core.now_ns() < deadline_ns and any(map(is_coming, notices.read(capture.path, notices.HOLD))):
         pause.wait(0, core.now_ns() + 10 * MS_NS)

@@ -22,6 +22,31 @@ if TYPE_CHECKING:
 _GIVING_WAY = "giving way to torch.profiler"
 
 
+def _attach_low_level_profiler(module: Any) -> None:
+    patch(module, "_enable_profiler", operators.give_way)
+    patch(module, "_run_on_profiler_stop", None, operators.after_user_profiler)
+
+
+def _attach_profiler(module: Any) -> None:
+    patch(module.profile, "__init__", operators.expect_user_profiler)
+    patch(module.profile, "start", operators.expect_user_profiler)
+    patch(module.profile, "stop", lambda it: it, lambda it, result: operators.user_profilers.remove(it))
+
+
+def _attach_fake_tensors(module: Any) -> None:
+    for name in ("__init__", "__enter__"):
+        patch(module.FakeTensorMode, name, operators.before_fake_tensors)
+
+
+def _attach_rpc(module: Any) -> None:
+    def refuse(*args: object) -> None:
+        operators.refuse("it uses torch.distributed.rpc, which would take our profiler for the program's")
+
+    patch(module, "_init_rpc_states", refuse)
+    if module._is_current_rpc_agent_set():
+        refuse()
+
+
 class Integration:
     """What it has attached stays for the life of the process: removing it would make Dynamo recompile."""
 
@@ -31,10 +56,10 @@ class Integration:
         self._is_late = False
         self.state: str | None = None  # until torch is imported
         features: dict[str, tuple[str, Callable[[Any], None]]] = {
-            "torch.autograd.profiler": (
-                _GIVING_WAY,
-                lambda m: patch(m, "_enable_profiler", operators.give_way),
-            ),
+            "torch.autograd.profiler": (_GIVING_WAY, _attach_low_level_profiler),
+            "torch.profiler.profiler": (_GIVING_WAY, _attach_profiler),
+            "torch._subclasses.fake_tensor": ("shapes beside torch.compile", _attach_fake_tensors),
+            "torch.distributed.rpc.api": ("operators beside RPC", _attach_rpc),
             "torch.autograd.profiler_legacy": (
                 _GIVING_WAY,
                 lambda m: patch(m, "_enable_profiler_legacy", operators.give_way),

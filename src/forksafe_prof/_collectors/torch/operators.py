@@ -6,9 +6,9 @@ none is interrupted by a pending call, which acts only if the stack shows that i
 
 from __future__ import annotations
 
-import sys
-
 from forksafe_prof._collectors.contract import OK, Collector, Context
+from forksafe_prof._collectors.imports import module_globals
+from forksafe_prof._collectors.torch.neighbours import UserProfilers, is_stack_plain
 from forksafe_prof._collectors.torch.profiler import Profiler
 from forksafe_prof._collectors.torch.roles import place
 from forksafe_prof._errors import describe
@@ -18,7 +18,6 @@ from forksafe_prof._units import MS_NS, SECOND_NS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
     from typing import Any
 
 _WRITER = 1
@@ -26,13 +25,15 @@ _PATROL_NS = 20 * MS_NS
 # Events wait in torch's memory until a stop. Restarting bounds that memory, and what a kill loses.
 _EVENTS_PER_RESTART = 100_000
 _RESTART_NS = (100 * MS_NS, 2 * SECOND_NS)
-_SAFE_TORCH_MODULES = ("torch.nn.", "torch.functional", "torch._tensor", "torch.utils._contextlib")
 
 _NO_TORCH = "torch is not imported"
 _NOT_STARTED = "its main thread ran no torch work at which the profiler could start"
 _IS_HELPER = "it is not a process that runs operators"
-NOTHING_TO_RECORD = (_NO_TORCH, _NOT_STARTED, _IS_HELPER)
-_IN_MEMORY = "its latest operators were lost in torch's memory: it was killed, or blocked, before saving them"
+NOTHING_TO_RECORD = (_NOT_STARTED, _NO_TORCH, _IS_HELPER)
+_IN_MEMORY = (
+    "its latest operators were lost in torch's memory: it was killed, or reached no safe point in time"
+)
+_OTHER_THREAD = "it steps on a thread other than the main one, whose operators cannot be recorded"
 _GAVE_WAY = "it gave way to the program's own torch.profiler for part or all of the window"
 
 
@@ -65,7 +66,13 @@ class Ops(Collector):
             self._state = state
             self.context.tell(self.name, state, self._writer)
 
-    def save(self, body: bytes, count: int) -> None:
+    def qualify(self, reason: str) -> None:
+        """Some operators are missing, whatever happens later."""
+        self.result = reason
+        if self._state != _IN_MEMORY:
+            self.tell(reason)
+
+    def save(self, body: bytes) -> None:
         if self._writer and not self._writer.note(layout.OPERATORS, body):
             self.result = "some operators could not be written to the spool"
 
@@ -80,8 +87,12 @@ class Operators:
     def __init__(self) -> None:
         self._profiler: Profiler | None = None
         self._fault = _NO_TORCH
+        self._refusal = ""
         self._has_foreign_ranges = False
         self._has_own_ranges = False
+        self._needs_plain_stack = False  # the next start must be outside any compiled or traced code
+        self._is_stray = False
+        self.user_profilers = UserProfilers()
         self._restart_after_ns = _RESTART_NS[1] // 4
         self._reset()
 
@@ -92,7 +103,7 @@ class Operators:
         self._started_ns = 0
         self._in_batches_only = False
         self._is_busy = False
-        self._saves_at_exit = False
+        self._finalizer: Any = None
 
     def attach(self, torch: Any, can_give_way: bool, is_late: bool) -> None:
         try:
@@ -106,7 +117,7 @@ class Operators:
 
     def why_not(self) -> str:
         is_helper = place.is_launcher or (place.service() or "").startswith("compile")
-        return self._fault or (_IS_HELPER if is_helper else "")
+        return self._fault or self._refusal or (_IS_HELPER if is_helper else "")
 
     def request(self, ops: Ops) -> None:
         def patrol() -> int:
@@ -141,33 +152,68 @@ class Operators:
         return self._may_start()
 
     def _interrupt(self) -> None:
-        frame: FrameType | None = sys._getframe()
-        while frame:
-            module = str(frame.f_globals.get("__name__", ""))
-            if f"{module}.".startswith("torch.") and not module.startswith(_SAFE_TORCH_MODULES):
-                return
-            frame = frame.f_back
-        self.safe_point()
+        if is_stack_plain():
+            self.safe_point()
 
     def safe_point(self, for_batch: bool = False) -> None:
-        if self._wanted or self._running:
+        if self._wanted or self._running or self._is_stray:
             self._act(self._may_start(for_batch))
+
+    def at_step(self) -> None:
+        if self._wanted and not core.is_main_thread():
+            self._wanted.qualify(_OTHER_THREAD)
+        self.safe_point()
 
     def pause(self) -> None:
         """Stops and saves. The next safe point starts it again."""
-        if self._running:
+        if self._running or self._is_stray:
             self._act(False)
+
+    def refuse(self, reason: str) -> None:
+        self._refusal = reason
+        if self._wanted:
+            self._wanted.qualify(reason)
+        self.pause()
+
+    def before_fake_tensors(self, *args: object) -> None:
+        """Reading a fake tensor's shape fixes its symbolic sizes, which changes what is compiled."""
+        ops = self._running
+        if ops and ops.context.settings.record_shapes and self._profiler:
+            self._needs_plain_stack = True
+            if self._profiler.is_in_backward():
+                self._profiler.mute_backward()
+            else:
+                self.pause()
+
+    def expect_user_profiler(self, profiler: object, *args: object) -> None:
+        self.user_profilers.add(profiler)
+        self.give_way()
 
     def give_way(self, *args: object) -> None:
         """The program's own profiler is about to start."""
         if self._wanted and not self._is_over(self._wanted):
-            self._wanted.result = _GAVE_WAY
+            self._wanted.qualify(_GAVE_WAY)
+        self._has_foreign_ranges = self._needs_plain_stack = True
         if self._profiler and core.is_main_thread():
+            self._clear_stray(self._profiler)
             if self._running:
+                self._is_stray = self._profiler.is_in_backward()
                 self._stop(self._profiler, self._running, again=False)
             if self._has_own_ranges:
                 self._profiler.end_open_ranges()
-            self._has_own_ranges, self._has_foreign_ranges = False, True
+            self._has_own_ranges = False
+
+    def after_user_profiler(self, *args: object) -> None:
+        """Ours could not stop while one was on in another thread."""
+        if self._running:
+            core.call_on_main_thread(self._interrupt)
+
+    def _clear_stray(self, profiler: Profiler) -> None:
+        """A stop inside the backward pass is undone when that returns."""
+        if self._is_stray and not profiler.is_in_backward():
+            self._is_stray = False
+            if profiler.is_on():
+                profiler.discard()
 
     def _act(self, may_run: bool) -> None:
         profiler = self._profiler
@@ -175,6 +221,7 @@ class Operators:
             return
         self._is_busy = True
         try:
+            self._clear_stray(profiler)
             # While another thread profiles all threads, a stop would take its profiler in place of ours.
             if (ops := self._running) and not profiler.is_wanted_elsewhere():
                 again = may_run and ops is self._wanted
@@ -194,9 +241,11 @@ class Operators:
             self._is_busy = False
 
     def _start(self, profiler: Profiler, ops: Ops) -> None:
-        if profiler.is_taken():
-            ops.result = _GAVE_WAY
-            return ops.tell(_GAVE_WAY)
+        if self.user_profilers or profiler.is_taken():
+            return ops.qualify(_GAVE_WAY)
+        if self._needs_plain_stack and not is_stack_plain():
+            return None
+        self._needs_plain_stack = False
         if self._has_foreign_ranges:
             profiler.end_open_ranges()
         self._has_own_ranges, self._has_foreign_ranges = True, False
@@ -212,21 +261,22 @@ class Operators:
         with core.span("fsprof: save operators"):
             self._running = None
             events = profiler.stop()
-            for body, count in profiler.records(events, None if again else cut_ns):
-                ops.save(body, count)
+            for body in profiler.records(events, cut_ns, again):
+                ops.save(body)
         if again:
             wanted_ns = (cut_ns - self._started_ns) * _EVENTS_PER_RESTART // len(events)
             self._restart_after_ns = min(max(wanted_ns, _RESTART_NS[0]), _RESTART_NS[1])
-            return self._start(profiler, ops)
-        ops.tell(ops.result)
-        return ops.hold(False)
+            self._start(profiler, ops)
+        if not self._running:
+            ops.tell(ops.result)
+            ops.hold(False)
 
     def _save_when_multiprocessing_ends(self) -> None:
-        """Its children skip atexit."""
-        tools = sys.modules.get("multiprocessing.util")
-        if tools and not self._saves_at_exit:
-            self._saves_at_exit = True
-            tools.Finalize(None, core.shielded(self.pause), exitpriority=0)
+        """Its children skip atexit, and forget the finalizers that were made before they began."""
+        tools = module_globals("multiprocessing.util")
+        if "Finalize" in tools and not (self._finalizer and self._finalizer.still_active()):
+            self._finalizer = tools["Finalize"](None, core.shielded(self.pause), exitpriority=0)
+            tools["register_after_fork"](self._finalizer, lambda _: self._save_when_multiprocessing_ends())
 
     def reset_in_child(self) -> None:
         """The parent stops it before a fork where it can. Otherwise the child has the parent's events."""

@@ -20,13 +20,16 @@ class StepFinder:
     """A step ends when an optimizer steps for the second time, so several in one iteration count once."""
 
     def __init__(self) -> None:
-        self._stepped: list[ref[object]] = []  # since the last boundary, and at it
+        self._stepped: dict[int, ref[object]] = {}  # since the last boundary, and at it
 
     def is_boundary(self, optimizer: object) -> bool:
-        alive = [found for found in (weak() for weak in self._stepped) if found is not None]
-        boundary = not alive or any(found is optimizer for found in alive)
-        self._stepped = [ref(found) for found in ([optimizer] if boundary else [*alive, optimizer])]
-        return boundary
+        known = self._stepped.get(id(optimizer))
+        # A program that makes a new optimizer for each iteration has no second time.
+        boundary = (known and known() is optimizer) or all(weak() is None for weak in self._stepped.values())
+        if boundary:
+            self._stepped = {}
+        self._stepped[id(optimizer)] = ref(optimizer)
+        return bool(boundary)
 
 
 _finder = StepFinder()

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 _CLOCK_MARK = "fsprof clock"
 _USER_SCOPE = 7
-_ROWS_PER_RECORD = 2000
+_ROWS_PER_RECORD = 1000
+_MOST_CHARACTERS = 4096
 # torch's own plumbing; and a waiting torch.profiler's steps, which would pass for ours.
 _HIDDEN = (_CLOCK_MARK, "profiler::_record_function", "ProfilerStep#", "aten::is_leaf", "aten::output_nr")
 
@@ -57,6 +58,13 @@ class Profiler:
     def is_taken(self) -> bool:
         return self.is_wanted_elsewhere() or self._is_enabled()
 
+    def is_on(self) -> bool:
+        return bool(self._torch._C._autograd._profiler_type().name == "LEGACY")
+
+    def mute_backward(self) -> None:
+        """Until the autograd engine puts thread-local state back."""
+        self._torch._C._autograd._enable_record_function(False)
+
     def start(self, shapes: bool) -> None:
         self._shapes = shapes
         self._enable(self._config(shapes))
@@ -78,11 +86,11 @@ class Profiler:
                 with self._torch._C.DisableTorchFunction():
                     self._torch.ops.profiler._record_function_exit._RecordFunction(record)
 
-    def records(self, events: list[Any], cut_ns: int | None) -> Iterator[tuple[bytes, int]]:
-        """Record bodies, each with its count. With `cut_ns`, ranges that are still open end there."""
+    def records(self, events: list[Any], cut_ns: int, restarts: bool) -> Iterator[bytes]:
+        """Ranges that are still open end at `cut_ns`, except those whose end a restart will see."""
         texts: dict[str, int] = {"": 0}
         rows: list[bytes] = []
-        for (start_ns, name, shapes, thread, flags), end_ns in self._ranges(events, cut_ns):
+        for (start_ns, name, shapes, thread, flags), end_ns in self._ranges(events, cut_ns, restarts):
             ids = texts.setdefault(name, len(texts)), texts.setdefault(shapes, len(texts))
             rows.append(layout.OPERATOR.pack(start_ns, max(end_ns, start_ns), *ids, thread, flags))
             if len(rows) == _ROWS_PER_RECORD:
@@ -91,7 +99,7 @@ class Profiler:
         if rows:
             yield _body(rows, texts)
 
-    def _ranges(self, events: list[Any], cut_ns: int | None) -> Iterator[tuple[Range, int]]:
+    def _ranges(self, events: list[Any], cut_ns: int, restarts: bool) -> Iterator[tuple[Range, int]]:
         # Events give only the time between them, so one whose time we know ties them to our clock.
         marks = (event for event in events if event.name() == _CLOCK_MARK)
         next(marks)
@@ -108,16 +116,23 @@ class Profiler:
                 opened[event.handle()] = (
                     mark_ns + round(1000 * since_mark_us(event)),
                     name,
-                    str(event.shapes()) if self._shapes else "",
+                    _shapes_of(event) if self._shapes else "",
                     0 if thread == own_thread else thread,
                     layout.IS_ANNOTATION * (event.scope() == _USER_SCOPE)
                     | layout.IS_ASYNC * event.is_async(),
                 )
-        while cut_ns is not None and opened:
-            start_ns, name, shapes, thread, flags = opened.popitem()[1]
+        for handle, (start_ns, name, shapes, thread, flags) in reversed(opened.copy().items()):
+            if restarts and not thread and not flags & layout.IS_ASYNC:
+                continue
+            del opened[handle]
             yield (start_ns, name, shapes, thread, flags | layout.IS_UNFINISHED), cut_ns
 
 
-def _body(rows: list[bytes], texts: dict[str, int]) -> tuple[bytes, int]:
-    table = _fields.pack({str(key): text[:65536] for text, key in texts.items()})
-    return len(rows).to_bytes(8, "little") + b"".join(rows) + table, len(rows)
+def _shapes_of(event: Any) -> str:
+    text = str(event.shapes())
+    return text if len(text) <= _MOST_CHARACTERS else ""
+
+
+def _body(rows: list[bytes], texts: dict[str, int]) -> bytes:
+    table = _fields.pack({str(key): text[:_MOST_CHARACTERS] for text, key in texts.items()})
+    return len(rows).to_bytes(8, "little") + b"".join(rows) + table

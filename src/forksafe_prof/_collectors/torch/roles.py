@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
+from forksafe_prof._collectors.imports import module_globals
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -45,7 +47,7 @@ class Place:
 
     def reset_in_child(self) -> None:
         self.is_launcher, self.distributed = False, {}
-        self._inherited_loader = _global(_LOADER, "_worker_info")
+        self._inherited_loader = module_globals(_LOADER).get("_worker_info")
 
     def role(self, multiprocessing_name: str | None) -> str | None:
         if self.is_launcher:
@@ -56,11 +58,11 @@ class Place:
         return f"rank {self.rank} / {service}" if service and self.rank else service
 
     def service(self, multiprocessing_name: str | None = None) -> str | None:
-        loader = _global(_LOADER, "_worker_info")
+        loader = module_globals(_LOADER).get("_worker_info")
         if loader is not None and loader is not self._inherited_loader:
             return f"loader {loader.id}"
         argv = getattr(sys, "argv", None) or [""]
-        in_pool = _global("torch._inductor.compile_worker.utils", "_IN_TOPLEVEL_PROCESS") is False
+        in_pool = module_globals("torch._inductor.compile_worker.utils").get("_IN_TOPLEVEL_PROCESS") is False
         if not in_pool and not str(argv[0]).endswith(_SIDECAR):
             return None
         number = (multiprocessing_name or "").rpartition("-")[2]
@@ -70,10 +72,6 @@ class Place:
         sizes = [word.partition("=")[2] for word in argv if str(word).startswith("--workers=")]
         size = int(sizes[0]) if sizes and sizes[0].isdecimal() else 0
         return f"compile worker {(int(number) - 1) % size if size else int(number) - 1}"
-
-
-def _global(module: str, name: str) -> Any:
-    return getattr(sys.modules.get(module), "__dict__", {}).get(name)
 
 
 place = Place()
