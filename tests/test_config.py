@@ -9,6 +9,7 @@ from tests.programs import Puppet, capture, end_capture
 from tests.support import wait_for
 
 CLEAN = '# défauts\nrate = 250\npython = "off"\nmax_size = "2MB"\nfork_deadline = "50ms"\nmin_call = "10us"\n'
+CLEAN += "ops = true\n"
 
 
 @pytest.mark.parametrize(
@@ -39,7 +40,8 @@ def read(tmp_path, monkeypatch, data):
 def test_a_config_file_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, encoding, newline):
     config = read(tmp_path, monkeypatch, CLEAN.replace("\n", newline).encode(encoding))
     assert config.error is None
-    assert config.settings.as_data() == {"python": "off", "rate": 250, "max_size": 2e6, "fork_deadline": 0.05}
+    expected = {"python": "off", "rate": 250, "max_size": 2e6, "fork_deadline": 0.05}
+    assert config.settings.as_data() == expected | {"ops": True, "record_shapes": False}
 
 
 @pytest.mark.parametrize(

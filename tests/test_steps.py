@@ -3,7 +3,7 @@
 import json
 
 from tests.programs import Puppet
-from tests.support import within
+from tests.support import wait_for, within
 
 LOOP = """
     import os, signal, sys, time, forksafe_prof.auto, forksafe_prof as fp
@@ -77,7 +77,11 @@ def test_a_torch_that_lacks_what_we_use_loses_features_and_never_the_job(lab):
     (lab.folder / "torch/optim").mkdir(parents=True)
     for name in ("__init__", "optim/__init__", "optim/optimizer"):
         (lab.folder / f"torch/{name}.py").touch()
-    trace = lab.record("import torch.optim.optimizer, forksafe_prof as fp; fp.instant('ran')", "--ops")
+    trace = lab.record(
+        "import torch.optim.optimizer, forksafe_prof as fp; fp.instant('ran')",
+        "--ops",
+        env={"PYTHONPATH": lab.folder},
+    )
     (process,) = trace.processes.values()
     assert "does not support optimizer steps" in process["collectors"]["torch"]
     assert "lacks the profiler" in process["collectors"]["ops"]
@@ -102,3 +106,11 @@ def test_a_lazily_loaded_torch_stays_unloaded(lab):
 def test_ops_with_no_torch_says_so(lab):
     said = lab.fsprof("run", "--ops", lab.python, "-c", "").stderr
     assert "no process recorded operators: torch is not imported" in said
+
+
+def test_a_torch_that_comes_onto_the_path_after_arming_is_noticed(lab):
+    (lab.folder / "vendored").mkdir()
+    (lab.folder / "vendored/torch.py").touch()
+    puppet = Puppet(lab)
+    puppet("_sys.path.insert(0, 'vendored'), __import__('torch') and 0")
+    assert "does not support" in wait_for(puppet.problems)["torch"]

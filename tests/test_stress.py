@@ -15,6 +15,8 @@ from stress.pytorch.storms import STORMS as TORCH_STORMS
 from stress.tally import MISSES, Tally
 from tests.support import ROOT
 
+pytestmark = pytest.mark.any_python
+
 MS = 1_000_000
 
 
@@ -43,7 +45,8 @@ def test_a_storm_with_no_fault_passes_and_has_checked_something():
     assert summary["seed"] == 1
     assert summary["totals"]["forks"] >= 20
     assert summary["totals"]["committed_events"] >= 40
-    assert summary["children_kept"]["start/chain"] == {"kept": 20, "of": 20}
+    chains = summary["children_kept"]["start/chain"]
+    assert chains["kept"] == chains["of"] >= 20  # it goes on forking until the harness says "enough"
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,7 @@ def main(
     if planted:
         _await("plant")
         planted(plan)
+        rounds[0](plan)  # however small the storm, something is forked after the fault
     deck = [start for start, weight in zip(rounds, ways.values(), strict=True) for _ in range(weight)]
     while plan.count < count or (plan.count < count + _MOST_EXTRA_CHILDREN and not ledger.has("enough")):
         plan.random.choice(deck)(plan)

@@ -71,7 +71,7 @@ def memory(plan: Plan) -> None:
 
 def process(plan: Plan) -> None:
     if not child.fork():
-        time.sleep(3600)
+        os.execlp("sleep", "sleep", "3600")  # unarmed, or the daemon would gain a descriptor too
 
 
 def stderr(plan: Plan) -> None:

@@ -1,5 +1,6 @@
 """The host cannot tell that we are there."""
 
+import importlib.util
 import signal
 import sysconfig
 from pathlib import Path
@@ -74,6 +75,8 @@ def test_the_hosts_global_state_is_as_it_was(lab, state):
         import _thread, builtins, gc, logging, multiprocessing.process, os, random, signal, socket
         import subprocess, sys, threading, time, warnings
 
+        HAS_TORCH = {bool(importlib.util.find_spec("torch"))}
+
         def snapshot():
             with open("/proc/self/status") as file:
                 signals = [line for line in file if line.startswith(("SigBlk", "SigIgn"))]
@@ -85,7 +88,9 @@ def test_the_hosts_global_state_is_as_it_was(lab, state):
                 "wakeup fd": signal.set_wakeup_fd(-1),
                 "start method": multiprocessing.get_start_method(allow_none=True),
                 "functions": [{{k: v for k, v in vars(each).items() if callable(v)}} for each in patchable],
-                "lists": [list(x) for x in (sys.argv, sys.path, sys.meta_path, warnings.filters)],
+                "lists": [list(x) for x in (sys.argv, sys.path, warnings.filters)],
+                # Where torch is installed, one of ours waits for its import.
+                "finders": [f for f in sys.meta_path if not (HAS_TORCH and "Watcher" in repr(f))],
                 "hooks": (sys.excepthook, sys.unraisablehook, sys.gettrace(), sys.getprofile()),
                 "tuning": (sys.getswitchinterval(), sys.getrecursionlimit()),
                 "collector": (gc.isenabled(), gc.get_threshold()),

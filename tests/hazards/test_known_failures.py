@@ -84,7 +84,7 @@ def test_a_process_armed_late_by_another_thread_is_matched(lab, first):
         threading.Thread(target=arm).start()
         hear()
         wait_for(sys.modules["probes"].connected)
-        assert not [name for name in sys.modules if "cuda" in name or "torch" in name]
+        assert not [name for name in sys.modules if name.startswith(("cuda", "torch"))]
     """)
     assert program.hear() == "armed"
     if first == "worker":

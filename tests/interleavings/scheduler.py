@@ -39,7 +39,7 @@ class Scheduler:
     def spawn(self, name, function, is_runtime=False):
         task = _Task(name, is_runtime)
         self._tasks.append(task)
-        self._threads.append(threading.Thread(target=self._main, args=(task, function)))
+        self._threads.append(threading.Thread(target=self._main, args=(task, function), daemon=True))
         self._threads[-1].start()
         return task
 

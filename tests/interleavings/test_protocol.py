@@ -14,6 +14,9 @@ from forksafe_prof._fork import guard, lock, protocol, threads
 from forksafe_prof._units import MS_NS, NEVER_NS
 from tests.interleavings.scheduler import Core, Scheduler, Violation
 
+# Thousands of threads start and are traced, which is slow on a free-threaded build.
+pytestmark = [pytest.mark.any_python, pytest.mark.timeout(900)]
+
 MODULES = (guard, lock, protocol, threads)
 RANDOM_SCHEDULES = int(os.environ.get("FSPROF_TEST_SCHEDULES", "100"))
 

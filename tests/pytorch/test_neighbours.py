@@ -17,7 +17,7 @@ def test_the_users_schedule_can_switch_inside_a_compiled_function(lab):
     with profile(schedule=schedule(wait=1, warmup=1, active=1)) as theirs:
         for _ in range(9):
             train()
-    fp.step()
+    fp.step(), fp.step()  # the first only takes over from the optimizer
     x.cos()
     """
     assert "aten::cos" in names(lab.record(SETUP + program, "--ops", env=QUIET))

@@ -1,5 +1,7 @@
 """What to say when a command finds no worker."""
 
+from collections.abc import Collection
+
 from forksafe_prof._cli.terminal import printable, shorten
 from forksafe_prof._fields import Fields
 from forksafe_prof._outside.survey import Sighting
@@ -11,14 +13,15 @@ _HOW_TO_ARM = (
 )
 
 
-def no_workers(home: str, sightings: list[Sighting]) -> str:
+def no_workers(home: str, sightings: list[Sighting], asked: Collection[int] = ()) -> str:
+    sightings = sorted(sightings, key=lambda seen: (seen.pid not in asked, -seen.start_ns))
     lines = [f"no armed process found in FSPROF_DIR {home}."]
     if elsewhere := [s for s in sightings if s.home and not s.is_ours]:
         lines.append("These are armed with another FSPROF_DIR; set the same one here:")
         lines += _listed([f"{s.pid}  FSPROF_DIR={s.home}  {s.command}" for s in elsewhere])
     if unarmed := [s for s in sightings if not s.home]:
         lines.append("These Python processes are not armed:")
-        lines += _listed([f"{s.pid}  {s.command}" for s in reversed(unarmed)])
+        lines += _listed([f"{s.pid}  {s.command}" for s in unarmed])
     return "\n".join([*lines, _HOW_TO_ARM])
 
 

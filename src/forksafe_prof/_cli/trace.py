@@ -161,7 +161,7 @@ def _explain_no_match(
         filters = terminal.printable(shlex.join(words))
         message = advice.all_excluded(filters, window.everyone, [s for s in sightings if s.pid in pids])
     else:
-        message = advice.no_workers(home, sorted(sightings, key=lambda s: s.pid in pids))
+        message = advice.no_workers(home, sightings, pids)
     message += "".join(f"\nThere is no process {pid}." for pid in pids if not _procfs.stat(pid))
     terminal.say(message)
     if as_json:

@@ -29,17 +29,21 @@ class ImportWatcher:
     def __init__(self, callbacks: dict[str, Callable[[ModuleType], None]]) -> None:
         self._pending = callbacks
 
+    @property
+    def is_installed(self) -> bool:
+        return self in sys.meta_path
+
     def install(self) -> None:
-        if self not in sys.meta_path:
+        if not self.is_installed:
             sys.meta_path.insert(0, self)
-        self.catch_up()
+        self._catch_up()
 
     def uninstall(self) -> None:
         # A new list, since another thread may be halfway through this one.
-        if self in sys.meta_path:
+        if self.is_installed:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
-    def catch_up(self) -> None:
+    def _catch_up(self) -> None:
         """For modules that are there already, or that a finder ahead of this one has loaded."""
         for name in self._pending.copy():
             spec = module_globals(name).get("__spec__")

@@ -28,7 +28,8 @@ static void snapshot_thread(Payload *snapshots, PyThreadState *thread) {
     if (!depth) snapshots->size = offset;
 }
 
-static void snapshot_all(Payload *snapshots) {
+/* Returns the moment. Any later, it would include waiting for a CPU that the threads we wake have taken. */
+static uint64_t snapshot_all(Payload *snapshots) {
     PyThreadState *own = PyThreadState_Get();
     /* With the GIL, this hides the pause from everyone; a finalizer must not run under the list's lock. */
 #if PY_VERSION_HEX < 0x030C0000
@@ -39,10 +40,12 @@ static void snapshot_all(Payload *snapshots) {
         if (snapshots->failed || !internals_thread_is_ready(thread)) break;
         if (thread != own && !door_owns_state(thread)) snapshot_thread(snapshots, thread);
     }
+    uint64_t taken_ns = now_ns();
     internals_unlock_threads();
 #if PY_VERSION_HEX < 0x030C0000
     if (gc_was_enabled) PyGC_Enable();
 #endif
+    return taken_ns;
 }
 
 static bool append(Recorder *self, uint8_t type, uint32_t thread, Payload *payload) {
@@ -147,8 +150,7 @@ PyObject *recorder_sample(Recorder *self, PyObject *unused) {
     if (!prepare_tables(self)) return NULL;
     Payload snapshots;
     payload_init(&snapshots);
-    snapshot_all(&snapshots);
-    uint64_t taken_ns = now_ns();
+    uint64_t taken_ns = snapshot_all(&snapshots);
     for (size_t offset = 0; offset < snapshots.size;) {
         Snapshot *snapshot = (Snapshot *)(snapshots.data + offset);
         PyCodeObject **codes = (PyCodeObject **)(snapshot + 1);

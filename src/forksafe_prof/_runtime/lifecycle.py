@@ -159,7 +159,7 @@ def _stop() -> None:
     if worker:
         core.set_marker()
         environment.restore()
-        integration.watcher.uninstall()
+        integration.uninstall()
         worker.close()
         protocol.threads.remove_all()
 

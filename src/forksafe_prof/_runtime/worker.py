@@ -143,7 +143,7 @@ class Worker:
             except _home.HomeError:
                 self._daemon_may_listen = False
         self.config.refresh()
-        integration.watcher.catch_up()
+        integration.catch_up()
         self._protocol.deadline_ns = self.config.settings.fork_deadline_ns
         self._protocol.threads.join_removed(0)
         if core.main_thread_is_lost():

@@ -17,7 +17,10 @@ from forksafe_prof._native import core
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from importlib.machinery import PathFinder
     from typing import Any
+else:  # the same class, without importing importlib
+    from _frozen_importlib_external import PathFinder
 
 _GIVING_WAY = "giving way to torch.profiler"
 
@@ -74,12 +77,23 @@ class Integration:
             "torch._inductor.cpp_builder": ("compiler runs", handoffs.attach_compiler),
             "torch": ("staying out of Dynamo", self._attach_torch),
         }
-        self.watcher = ImportWatcher({name: self._guarded(*feature) for name, feature in features.items()})
+        self._watcher = ImportWatcher({name: self._guarded(*feature) for name, feature in features.items()})
 
     def install(self, on_new_role: Callable[[], None]) -> None:
         self._on_new_role = on_new_role
         self._is_late = "torch" in sys.modules
-        self.watcher.install()
+        # A finder is one more thing for the host to notice, so there is none where there is no torch.
+        if self._is_late or PathFinder.find_spec("torch"):
+            self._watcher.install()
+
+    def catch_up(self) -> None:
+        """For a torch that came onto the path after arming."""
+        if "torch" in sys.modules:
+            self._is_late = self._is_late or not self._watcher.is_installed
+            self._watcher.install()
+
+    def uninstall(self) -> None:
+        self._watcher.uninstall()
 
     def _guarded(self, feature: str, attach: Callable[[Any], None]) -> Callable[[Any], None]:
         def guarded(module: Any) -> None:

@@ -212,8 +212,7 @@ class Operators:
         """A stop inside the backward pass is undone when that returns."""
         if self._is_stray and not profiler.is_in_backward():
             self._is_stray = False
-            if profiler.is_on():
-                profiler.discard()
+            profiler.remove_revenant()
 
     def _act(self, may_run: bool) -> None:
         profiler = self._profiler

@@ -58,8 +58,13 @@ class Profiler:
     def is_taken(self) -> bool:
         return self.is_wanted_elsewhere() or self._is_enabled()
 
-    def is_on(self) -> bool:
-        return bool(self._torch._C._autograd._profiler_type().name == "LEGACY")
+    def remove_revenant(self) -> None:
+        """After a stop that the autograd engine undid. torch has lost the handle of our callback by then,
+        and it would write into the next profiler's state."""
+        autograd = self._torch._C._autograd
+        if autograd._profiler_type().name == "LEGACY":
+            self.discard()
+            autograd._clear_callbacks()
 
     def mute_backward(self) -> None:
         """Until the autograd engine puts thread-local state back."""
