@@ -2,17 +2,25 @@
 
 import shutil
 
+import pytest
+
 from forksafe_prof._config_file import ConfigFile
 from tests.support import ROOT, Trace
 
 SAMPLES = ROOT / "tests/samples"
 
 
-def test_a_version_1_spool_gives_all_that_its_version_1_trace_held(lab):
-    shutil.copytree(SAMPLES / "spool-v1", lab.folder / "spool-v1")
-    lab.fsprof("recover", "spool-v1", "-o", "t.json")
-    now, then = lab.trace("t.json"), Trace(SAMPLES / "trace-v1.json")
-    categories = {"user_annotation", "python_sample", "cpu_instant_event", "counter", "gc", "fork", "fsprof"}
+@pytest.mark.parametrize(
+    ("sample", "categories"),
+    [
+        ("v1", {"user_annotation", "python_sample", "cpu_instant_event", "counter", "gc", "fork", "fsprof"}),
+        ("v1-torch", {"cpu_op", "handoff", "batch"}),
+    ],
+)
+def test_a_stored_spool_gives_all_that_its_stored_trace_held(lab, sample, categories):
+    shutil.copytree(SAMPLES / f"spool-{sample}", lab.folder / "spool")
+    lab.fsprof("recover", "spool", "-o", "t.json")
+    now, then = lab.trace("t.json"), Trace(SAMPLES / f"trace-{sample}.json")
     assert {event.get("cat") for event in then.events} >= categories
     assert [event for event in then.events if event not in now.events] == []
     for pid, process in then.processes.items():
