@@ -14,7 +14,7 @@ def test_sampled_shares_match_measured_ones_beside_a_call_that_releases_the_gil(
             hashlib.sha256(data).digest()
         spent = {"in_python": 0, "in_hashlib": 0}
         with fp.trace("t.json", rate=1000):
-            while time.thread_time() < 5:  # CPU time: on a busy machine, samples are fewer
+            for _ in range(6000):  # a count, not a time: a busy machine gives fewer samples a second
                 for phase in (in_python, in_hashlib):
                     began = time.perf_counter()
                     phase()

@@ -36,6 +36,7 @@ class Context:
         self.recorder = new_writer(0)
         self.states: dict[str, str] = {}
         self.awaits_step = False  # a capture by steps has yet to reach its first boundary here
+        self.is_finished = False  # it has all the steps that were asked for
         # Set while the collectors run. The first is cheap, and lets a short-lived worker note its role.
         self.heartbeat: Callable[[], None] = _nothing
         self.finish: Callable[[], None] = _nothing

@@ -33,7 +33,6 @@ class Recording:
         self.capture = capture
         self.settings = settings
         self.has_begun = False
-        self.is_finished = False  # it has all that was asked of it
         self._identity = identity
         self._noted: Fields | None = None
         prefix = f"{capture.path}/{identity.id}"
@@ -49,6 +48,10 @@ class Recording:
     @property
     def states(self) -> Fields:
         return self._context.states.copy()
+
+    @property
+    def is_finished(self) -> bool:
+        return self._context.is_finished
 
     def begin(self) -> None:
         self.has_begun = True
@@ -93,7 +96,7 @@ class Recording:
         """With no lock, so it only mutes. The config thread does the rest."""
         self._note_leaving("steps")
         self._recorder.close()
-        self.is_finished = True
+        self._context.is_finished = True
 
     def end(self, why: str) -> None:
         if self.has_begun:

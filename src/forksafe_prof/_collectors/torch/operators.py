@@ -112,8 +112,8 @@ class Operators:
         except (AttributeError, TypeError) as error:
             self._fault = f"this torch lacks the profiler that we use: {describe(error)}"
         self._has_foreign_ranges = is_late
-        if self._wanted:
-            self._wanted.tell(self.why_not() or _NOT_STARTED)
+        if ops := self._wanted:
+            ops.tell(self.why_not() or _NOT_STARTED)
 
     def why_not(self) -> str:
         is_helper = place.is_launcher or (place.service() or "").startswith("compile")
@@ -123,6 +123,8 @@ class Operators:
         def patrol() -> int:
             if self._running is not ops and not (ops.is_open and self._wanted is ops):
                 ops.context.threads.remove(job)
+                if self._wanted is ops:
+                    self._wanted = None
             elif self._is_overdue():
                 core.call_on_main_thread(self._interrupt)
             return core.now_ns() + _PATROL_NS
@@ -137,7 +139,7 @@ class Operators:
         self.pause()
 
     def _is_over(self, ops: Ops) -> bool:
-        return not ops.is_open or ops.context.capture.has_ended()
+        return not ops.is_open or ops.context.is_finished or ops.context.capture.has_ended()
 
     def _may_start(self, for_batch: bool = False) -> bool:
         ops = self._wanted
@@ -160,8 +162,8 @@ class Operators:
             self._act(self._may_start(for_batch))
 
     def at_step(self) -> None:
-        if self._wanted and not core.is_main_thread():
-            self._wanted.qualify(_OTHER_THREAD)
+        if (ops := self._wanted) and not core.is_main_thread():
+            ops.qualify(_OTHER_THREAD)
         self.safe_point()
 
     def pause(self) -> None:
@@ -171,8 +173,8 @@ class Operators:
 
     def refuse(self, reason: str) -> None:
         self._refusal = reason
-        if self._wanted:
-            self._wanted.qualify(reason)
+        if ops := self._wanted:
+            ops.qualify(reason)
         self.pause()
 
     def before_fake_tensors(self, *args: object) -> None:
@@ -191,8 +193,8 @@ class Operators:
 
     def give_way(self, *args: object) -> None:
         """The program's own profiler is about to start."""
-        if self._wanted and not self._is_over(self._wanted):
-            self._wanted.qualify(_GAVE_WAY)
+        if (ops := self._wanted) and not self._is_over(ops):
+            ops.qualify(_GAVE_WAY)
         self._has_foreign_ranges = self._needs_plain_stack = True
         if self._profiler and core.is_main_thread():
             self._clear_stray(self._profiler)
@@ -226,10 +228,8 @@ class Operators:
                 again = may_run and ops is self._wanted
                 if not again or core.now_ns() > self._started_ns + self._restart_after_ns:
                     self._stop(profiler, ops, again)
-            if may_run and self._wanted and not self._running:
-                self._start(profiler, self._wanted)
-            if self._wanted and not self._wanted.is_open:
-                self._wanted = None
+            if may_run and (ops := self._wanted) and not self._running:
+                self._start(profiler, ops)
         except Exception as error:
             self._fault = f"torch's profiler failed: {describe(error)}"
             for ops in filter(None, (self._running, self._wanted)):
