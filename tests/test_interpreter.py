@@ -167,3 +167,20 @@ def test_a_fork_from_c_keeps_the_gil_while_another_librarys_handler_holds_its_lo
     for _ in range(300):  # fork by fork, so that the timeout tells a hang from a slow machine
         program.hear()
     assert program.finish().stderr == ""
+
+
+def test_a_child_forked_by_a_signal_handler_inside_our_pending_call_comes_to_life(lab):
+    """Python runs no pending call inside another, and a child is launched by one."""
+    body = """
+        import os, signal
+        from forksafe_prof._native import core
+        statuses = []
+        def handler(*_):
+            if (pid := os.fork()) == 0:
+                os._exit(0 if fp.status()["collectors"].get("python") == "ok" else 1)
+            statuses.append(os.waitpid(pid, 0)[1])
+        signal.signal(signal.SIGUSR1, handler)
+        core.call_on_main_thread(lambda: os.kill(os.getpid(), signal.SIGUSR1))
+        tell(*wait_for(lambda: statuses))
+    """
+    assert run(lab, body) == "0\n"

@@ -45,8 +45,7 @@ static int resume_once_returned(void *unused) {
     if (is_still_forking() && Py_AddPendingCall(resume_once_returned, NULL) == 0) return 0;
     forker.queued = false;
     call_protocol(RESUME);
-    /* The interpreter has had its look at signals, and the host's next call may block. */
-    return PyErr_CheckSignals();
+    return finish_pending_call();
 }
 
 static void note_forker(void) {
@@ -60,7 +59,7 @@ static void note_forker(void) {
 
 static int handle_signals_once_returned(void *unused) {
     if (is_still_forking() && Py_AddPendingCall(handle_signals_once_returned, NULL) == 0) return 0;
-    return PyErr_CheckSignals();
+    return finish_pending_call();
 }
 
 /* A signal that came while we made the fork wait would be handled in the next hook that is written in Python,
@@ -119,10 +118,7 @@ static void rebuild_child(void) {
     reset_once_in_child();
     hooks_were_skipped = false;
     hooks_in_progress = 0;
-    if (!forker_is_first_thread) {
-        main_thread_is_lost = true;
-        internals_forget_pending_call();
-    }
+    if (!forker_is_first_thread) main_thread_is_lost = true;
     call_protocol(AFTER_IN_CHILD);
 }
 
@@ -152,7 +148,8 @@ static PyObject *after_in_parent(PyObject *module, PyObject *unused) {
 
 static PyObject *after_in_child(PyObject *module, PyObject *unused) {
     rebuild_child();
-    resume_later();
+    if (internals_forget_pending_call() || !pending_calls_in_progress) resume_later();
+    else call_protocol(RESUME);
     Py_RETURN_NONE;
 }
 

@@ -204,14 +204,16 @@ void internals_reset_in_child(void) {
     if (young_objects && young_objects->count < 0) young_objects->count = 0;
 }
 
-/* In the child of a thread other than the main one, which may have been in a pending call. */
-void internals_forget_pending_call(void) {
-    if (!gil) return;
+/* Python runs no pending call inside another, and a child may never return from the one that was under way
+ * at the fork. False if this version keeps that flag out of reach. */
+bool internals_forget_pending_call(void) {
+    if (!gil) return false;
 #if PY_VERSION_HEX >= 0x030D0000
     interpreter->ceval.pending.handling_thread = NULL;
 #elif PY_VERSION_HEX >= 0x030C0000
     interpreter->ceval.pending.busy = 0;
 #endif
+    return PY_VERSION_HEX >= 0x030C0000;
 }
 
 static struct _gil_runtime_state *find_gil(void) {

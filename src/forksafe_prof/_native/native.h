@@ -69,7 +69,7 @@ void internals_unlock_threads(void);
 bool internals_thread_is_ready(PyThreadState *thread);
 void internals_walk_stack(PyThreadState *thread, void (*visit)(PyCodeObject *, void *), void *context);
 void internals_reset_in_child(void);
-void internals_forget_pending_call(void);
+bool internals_forget_pending_call(void);
 int internals_setup(PyObject *module);
 
 /* descriptor.c */
@@ -106,6 +106,8 @@ int job_setup(PyObject *module);
 /* shield.c */
 PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count);
 void call_quietly(PyObject *function, PyObject *argument); /* the argument may be NULL */
+extern int pending_calls_in_progress; /* ours, in which the host's signal handlers are running */
+int finish_pending_call(void);
 int shield_setup(PyObject *module);
 
 /* hooks.c */

@@ -58,12 +58,21 @@ static PyObject *shield_from_compiler(PyObject *module, PyObject *swap) {
     Py_RETURN_NONE;
 }
 
+int pending_calls_in_progress;
+
+/* The interpreter has had its look at signals, and the host's next call may block. */
+int finish_pending_call(void) {
+    pending_calls_in_progress++;
+    int status = PyErr_CheckSignals();
+    pending_calls_in_progress--;
+    return status;
+}
+
 static int run_queued_call(void *unused) {
     PyObject *function = __atomic_exchange_n(&queued_call, NULL, __ATOMIC_SEQ_CST);
     if (function && !door_is_closed()) call_quietly(function, NULL);
     Py_XDECREF(function);
-    /* The interpreter has had its look at signals, and the host's next call may block. */
-    return PyErr_CheckSignals();
+    return finish_pending_call();
 }
 
 static PyObject *call_on_main_thread(PyObject *module, PyObject *function) {
