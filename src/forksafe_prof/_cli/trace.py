@@ -11,20 +11,15 @@ import click
 
 from forksafe_prof import _home, _procfs
 from forksafe_prof._cli import advice, options, summary, terminal
-from forksafe_prof._daemon.remote import Daemon, ensure_running
 from forksafe_prof._export.results import Result
 from forksafe_prof._native import core
 from forksafe_prof._output import check_output, default_output
-from forksafe_prof._outside.stepping import StepWatch
-from forksafe_prof._outside.survey import Sighting, wait_for_workers
-from forksafe_prof._outside.window import Window
-from forksafe_prof._spool import owner
-from forksafe_prof._spool.capture import Capture
+from forksafe_prof._outside.taking import STEP_TIMEOUT_NS, NoMatchError, Progress, Request, take_capture
+from forksafe_prof._spool.capture import StepPlan
 from forksafe_prof._spool.selection import Selection
 from forksafe_prof._units import SECOND_NS, format_duration, format_size
 
 _DEFAULT_DURATION_NS = 2 * SECOND_NS
-_DEFAULT_TIMEOUT_NS = 30 * SECOND_NS
 
 
 @click.command("trace")
@@ -71,27 +66,24 @@ def command(
         raise click.UsageError("give -d or --steps, not both; --timeout limits the wait for a step")
     if timeout and not steps:
         raise click.UsageError("--timeout goes with --steps")
-    duration = None if steps else duration or _DEFAULT_DURATION_NS
     path = check_output(default_output() if output is None else output)
-    settings = options.with_defaults(given)
+    request = Request(
+        _select(pids, job, role),
+        options.with_defaults(given),
+        path,
+        None if steps else duration or _DEFAULT_DURATION_NS,
+        StepPlan(steps) if steps else None,
+        timeout or STEP_TIMEOUT_NS,
+    )
     home = _home.locate()
-    selection = _select(pids, job, role)
-    ensure_running(home)
-    with Daemon(home) as daemon:
-        sightings = wait_for_workers(daemon, home)
-        with _interruptions() as is_interrupted:
-            capture = owner.begin(home, selection, settings, path, duration, steps=steps or 0)
-            try:
-                window = Window(home, daemon, capture, sightings)
-                if not window.has_matches():
-                    owner.end(capture)
-                    owner.remove(capture.path)
-                    _explain_no_match(home, selection, window, sightings, as_json)
-                    sys.exit(1)
-                _wait(window, capture, duration, timeout or _DEFAULT_TIMEOUT_NS, is_interrupted)
-                observed = window.close()
-            finally:
-                owner.end(capture)
+    try:
+        with _interruptions() as is_interrupted, terminal.progress_bar() as show:
+            capture, observed = take_capture(
+                home, request, is_interrupted, lambda progress: show(*_describe(request, progress))
+            )
+    except NoMatchError as found:
+        _explain_no_match(home, request.selection, found, as_json)
+        sys.exit(1)
     result = summary.export(capture, observed, path, per_process)
     if is_interrupted():
         result.notes.append("the capture was ended early by a signal")
@@ -119,47 +111,31 @@ def _interruptions() -> Iterator[Callable[[], bool]]:
             signal.signal(number, handler)
 
 
-def _wait(
-    window: Window,
-    capture: Capture,
-    duration_ns: int | None,
-    timeout_ns: int,
-    is_interrupted: Callable[[], bool],
-) -> None:
+def _describe(request: Request, progress: Progress) -> tuple[str, float]:
     for module in ("rich.console", "rich.table"):  # now, rather than between the window and the result
         importlib.import_module(module)
-    watch = StepWatch(capture, window.monitor, timeout_ns)
-    with terminal.progress_bar() as show:
-
-        def on_tick() -> None:
-            done, whole = (
-                (core.now_ns() - capture.start_ns, duration_ns)
-                if duration_ns
-                else (watch.fewest, capture.steps)
-            )
-            label = (
-                f"{format_duration(done)} of {format_duration(whole)}"
-                if duration_ns
-                else f"{done} of {whole} steps"
-            )
-            amounts = f"{window.monitor.worker_count} processes, {format_size(capture.used_bytes())}"
-            show(f"{label}, {amounts} (Ctrl-C to end)", done / whole)
-
-        window.wait(lambda: is_interrupted() or (not duration_ns and watch.is_done(core.now_ns())), on_tick)
+    capture = progress.capture
+    if whole := request.duration_ns:
+        done = core.now_ns() - capture.start_ns
+        label = f"{format_duration(done)} of {format_duration(whole)}"
+    else:
+        done, whole = progress.steps, capture.steps
+        label = f"{done} of {whole} steps"
+    amounts = f"{progress.processes} processes, {format_size(capture.used_bytes())}"
+    return f"{label}, {amounts} (Ctrl-C to end)", done / whole
 
 
-def _explain_no_match(
-    home: str, selection: Selection, window: Window, sightings: list[Sighting], as_json: bool
-) -> None:
+def _explain_no_match(home: str, selection: Selection, found: NoMatchError, as_json: bool) -> None:
+    sightings = found.sightings
     pids = [pid for pid, _ in selection.roots]
     words = [word for pid in pids for word in ("--pid", str(pid))]
     words += [
         *(("--job", selection.job) if selection.job else ()),
         *(("--role", selection.role) if selection.role else ()),
     ]
-    if window.everyone and words:
+    if found.workers and words:
         filters = terminal.printable(shlex.join(words))
-        message = advice.all_excluded(filters, window.everyone, [s for s in sightings if s.pid in pids])
+        message = advice.all_excluded(filters, found.workers, [s for s in sightings if s.pid in pids])
     else:
         message = advice.no_workers(home, sightings, pids)
     message += "".join(f"\nThere is no process {pid}." for pid in pids if not _procfs.stat(pid))

@@ -37,12 +37,15 @@ class Steps(Collector):
             _diagnostics.report_bug(self.name, error)
 
     def _prepare(self) -> None:
-        wanted, stretch = self._context.capture.steps, self._stretch
-        self._context.awaits_step = False
+        context, stretch, number = self._context, self._stretch, core.steps_done() + 1
+        wanted = context.capture.steps
+        context.awaits_step = bool(wanted) and not stretch and not context.capture.step_plan.begins_at(number)
         if not wanted or not stretch or stretch.count + 1 < wanted:
             operators.at_step()
-        if wanted and not stretch:
-            self._stretch = notices.Stretch(first=core.steps_done() + 1, start_ns=core.now_ns())
+        if context.awaits_step:  # the owner's timeout is for a job that does not step at all
+            notices.post(context.spool_prefix, notices.STEPS, notices.Stretch(end_ns=core.now_ns()).as_text())
+        elif wanted and not stretch:
+            self._stretch = notices.Stretch(first=number, start_ns=core.now_ns())
 
     def _count(self) -> None:
         context, stretch = self._context, self._stretch

@@ -27,11 +27,16 @@ class Scope:
         )
 
     def shortfall(self, worker: str) -> list[str]:
-        count = self._behind().get(worker)
-        return [] if count is None else [f"it finished only {count} of {self.capture.steps} steps"]
+        count, steps, plan = self._behind().get(worker), self.steps_of(worker), self.capture.step_plan
+        reasons = [] if count is None else [f"it finished only {count} of {self.capture.steps} steps"]
+        if steps and plan.first and steps.start != plan.first and plan.multiple == 1:
+            reasons.append(f"it was past step {plan.first}, so it began at step {steps.start}")
+        return reasons
 
     def notes(self) -> list[str]:
         if self.capture.steps and not any(stretch.start_ns for stretch in self._stretches.values()):
+            if any(stretch.end_ns for stretch in self._stretches.values()):
+                return ["no process reached the first step asked for, so the trace has all that was recorded"]
             return [
                 "no step came, so the trace has all that was recorded until the timeout; "
                 "steps are optimizer steps, or calls of forksafe_prof.step() outside compiled code"

@@ -32,6 +32,31 @@ class Loss:
         self.pid, self.ppid, self.dropped, self.cause = pid, ppid, dropped, cause
 
 
+class StepPlan:
+    """Which steps to record: `count` of them from number `first`.
+
+    A process that is past `first` begins at the next multiple of `multiple`. Ranks that hear of a capture
+    at slightly different moments then mostly still agree.
+    """
+
+    def __init__(self, count: int, first: int = 0, multiple: int = 1) -> None:
+        self.count, self.first, self.multiple = count, first, max(multiple, 1)
+
+    def begins_at(self, number: int) -> bool:
+        return number == self.first or (number > self.first and number % self.multiple == 0)
+
+    def as_fields(self) -> _fields.Fields:
+        return {
+            "steps": str(self.count),
+            "steps.first": str(self.first),
+            "steps.multiple": str(self.multiple),
+        }
+
+    @classmethod
+    def from_fields(cls, fields: _fields.Fields) -> StepPlan:
+        return cls(*(int(fields.get(name, 0)) for name in ("steps", "steps.first", "steps.multiple")))
+
+
 class Capture:
     def __init__(self, path: str) -> None:
         self.path = path
@@ -53,7 +78,8 @@ class Capture:
             self.selection = Selection.from_fields(self.fields)
             self.owner = int(self.fields["owner"])
             self.namespace = int(self.fields["namespace"])
-            self.steps = int(self.fields.get("steps", 0))  # how many to record, in place of a duration
+            self.step_plan = StepPlan.from_fields(self.fields)
+            self.steps = self.step_plan.count  # how many to record, in place of a duration
         except (KeyError, ValueError) as error:
             raise FormatError(f"{path}/control is damaged: {error}") from None
         self.options = {

@@ -10,7 +10,7 @@ from forksafe_prof._errors import FsprofError, describe
 from forksafe_prof._native import core
 from forksafe_prof._settings import CAPTURE_OPTIONS, Settings
 from forksafe_prof._spool import layout, notices
-from forksafe_prof._spool.capture import ANNOUNCEMENT, Capture, spool_path
+from forksafe_prof._spool.capture import ANNOUNCEMENT, Capture, StepPlan, spool_path
 from forksafe_prof._spool.segments import namespace_of
 from forksafe_prof._units import MS_NS, NEVER_NS, SECOND_NS
 
@@ -39,9 +39,13 @@ def begin(
     output: str,
     duration_ns: int | None = None,
     capture_id: str | None = None,
-    steps: int = 0,
+    steps: StepPlan | None = None,
+    start_ns: int = 0,
 ) -> Capture:
-    """Opens the window. `options` holds only what was asked for; each worker has its own defaults."""
+    """Opens the window. `options` holds only what was asked for; each worker has its own defaults.
+
+    Workers join at once. If `start_ns` is still to come, what they record until then is left out.
+    """
     _home.prepare(home)
     _sweep(home)
     path = spool_path(home, capture_id or new_capture_id())
@@ -51,8 +55,8 @@ def begin(
         "boot": _procfs.boot_id(),
         "host": os.uname().nodename,
         "output": output,
-        "steps": str(steps),
     }
+    fields |= (steps or StepPlan(0)).as_fields()
     fields |= {f"option.{name}": str(options[name]) for name in CAPTURE_OPTIONS if name in options}
     text = _fields.pack(fields)
     body = bytes((1 + _LOSS_SLOTS) * layout.LOSS_SLOT.size) + text
@@ -60,7 +64,9 @@ def begin(
     try:
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         os.mkdir(path, 0o700)
-        start_ns, wall_ns = core.now_ns(), time.time_ns()
+        now_ns, wall_ns = core.now_ns(), time.time_ns()
+        start_ns = max(start_ns, now_ns)
+        wall_ns += start_ns - now_ns
         end_ns = NEVER_NS if duration_ns is None else start_ns + duration_ns
         times = (start_ns, end_ns, wall_ns)
         sizes = (max_bytes, layout.CONTROL.size + len(body), 0, _LOSS_SLOTS, len(text))
