@@ -1,9 +1,10 @@
 """What a trace format must be able to write. Times are nanoseconds on the spool's clock."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 Args = Mapping[str, object]
+Event = dict[str, Any]  # as in Chrome trace JSON
 
 
 class Track(NamedTuple):
