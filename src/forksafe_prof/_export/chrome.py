@@ -9,10 +9,12 @@ from collections.abc import Callable
 from functools import lru_cache
 from itertools import count
 
-from forksafe_prof._export.sink import Args, Track
+from forksafe_prof._export import call_rows
+from forksafe_prof._export.sink import Args, Event, Functions, Rows, Track
+from forksafe_prof._native import core
 
 _BATCH = 2000
-_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
 def _quote(text: str) -> str:
@@ -36,11 +38,29 @@ def _value(value: object, colon: str = ":") -> str:
         return (
             "{" + ",".join(f"{_text(key)}{colon}{_value(item, colon)}" for key, item in value.items()) + "}"
         )
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return "[" + ",\n".join(map(_value, value)) + "]"
     if isinstance(value, float) and not math.isfinite(value):
         return f'"{value}"'
     return _encode(value)
+
+
+def as_json(value: object) -> str:
+    """As `_value`, by the standard encoder wherever that gives the same."""
+    try:
+        text = _encode(value)
+    except ValueError:
+        return _value(value)
+    return _value(value) if '\\\\"' in text else text
+
+
+def as_utf8(text: str) -> bytes:
+    # A lone surrogate, as in a file name that is not UTF-8, would make strict parsers refuse the file.
+    return text.encode("utf-8", "replace")
+
+
+def _call(name: str, args: Args) -> bytes:
+    return as_utf8(f',\n{{"ph":"X","cat":"{call_rows.CATEGORY}","name":{_text(name)},"args":{_value(args)},')
 
 
 class ChromeWriter:
@@ -50,6 +70,7 @@ class ChromeWriter:
         self._events: list[str] = []
         self._separator = "\n"
         self._arrow_ids = count(1)
+        self._calls = call_rows.CallEncoder(_call, core.calls_as_json, zero_ns)
         self._put(_value(dict(header))[:-1] + ', "traceEvents": [')
 
     def close(self, footer: Args) -> None:
@@ -61,9 +82,19 @@ class ChromeWriter:
         self, track: Track, category: str, name: str, start_ns: int, end_ns: int, args: Args | None = None
     ) -> None:
         self._add(
-            f'{{"ph":"X","cat":"{category}","name":{_text(name)},{self._place(track, start_ns)},'
-            f'"dur":{(end_ns - start_ns) / 1000:.3f},"args":{_value(args) if args else "{}"}}}'
+            f'{{"ph":"X","cat":{_text(category)},"name":{_text(name)},{self._place(track, start_ns)},'
+            f'"dur":{(end_ns - start_ns) / 1000:.3f},"args":{as_json(args) if args else "{}"}}}'
         )
+
+    def calls(self, track: Track, functions: Functions, rows: Rows) -> None:
+        place = b'"pid":%d,"tid":%d,"ts":' % track
+        for plain in call_rows.plain_rows(self, track, functions, rows):
+            for block in self._calls.blocks(place, functions, plain):
+                self._write(block.removeprefix(b",") if self._separator == "\n" else block)
+                self._separator = ",\n"
+
+    def event(self, track: Track, time_ns: int, fields: Event) -> None:
+        self._add(f"{as_json(fields)[:-1]},{self._place(track, time_ns)}}}")
 
     def instant(self, track: Track, name: str, time_ns: int) -> None:
         place = self._place(track, time_ns)
@@ -102,5 +133,4 @@ class ChromeWriter:
             self._events, self._separator = [], ",\n"
 
     def _put(self, text: str) -> None:
-        # A lone surrogate, as in a file name that is not UTF-8, would make strict parsers refuse the file.
-        self._write(text.encode("utf-8", "replace"))
+        self._write(as_utf8(text))

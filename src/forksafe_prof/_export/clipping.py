@@ -1,6 +1,7 @@
 """Keeps a trace to the stretch that was asked for."""
 
-from forksafe_prof._export.sink import Args, Sink, Track
+from forksafe_prof._export import call_rows
+from forksafe_prof._export.sink import Args, Event, Functions, Rows, Sink, Track
 from forksafe_prof._export.spans import BEGAN_EARLIER, CATEGORY, UNFINISHED
 
 
@@ -11,6 +12,7 @@ class Clipped:
         self._sink = sink
         self._start_ns = start_ns
         self._end_ns = end_ns
+        self._throughout: list[tuple[int, int, Track, str, str, Args | None]] = []
         self.name_process = sink.name_process
         self.name_track = sink.name_track
 
@@ -20,11 +22,27 @@ class Clipped:
         if start_ns < self._start_ns or end_ns > self._end_ns:
             if end_ns <= self._start_ns or start_ns >= self._end_ns:
                 return
-            if category in (CATEGORY, "cpu_op"):
+            if category in (CATEGORY, "cpu_op", call_rows.CATEGORY):
                 cuts = {BEGAN_EARLIER: start_ns < self._start_ns, UNFINISHED: end_ns > self._end_ns}
                 args = {**(args or {}), **{mark: True for mark, is_cut in cuts.items() if is_cut}}
+            if start_ns <= self._start_ns and end_ns >= self._end_ns:
+                self._throughout.append((start_ns, -end_ns, track, category, name, args))
+                return
             start_ns, end_ns = max(start_ns, self._start_ns), min(end_ns, self._end_ns)
         self._sink.slice(track, category, name, start_ns, end_ns, args)
+
+    def close(self) -> None:
+        """Slices that cover the whole window are cut to equal times, so only their order tells the outer."""
+        for _, _, track, category, name, args in sorted(self._throughout, key=lambda held: held[:2]):
+            self._sink.slice(track, category, name, self._start_ns, self._end_ns, args)
+
+    def calls(self, track: Track, functions: Functions, rows: Rows) -> None:
+        for plain in call_rows.plain_rows(self, track, functions, rows, self._start_ns, self._end_ns):
+            self._sink.calls(track, functions, plain)
+
+    def event(self, track: Track, time_ns: int, fields: Event) -> None:
+        if fields["ph"] == "M" or self._start_ns <= time_ns <= self._end_ns:
+            self._sink.event(track, time_ns, fields)
 
     def instant(self, track: Track, name: str, time_ns: int) -> None:
         if self._start_ns <= time_ns <= self._end_ns:

@@ -8,9 +8,8 @@ from itertools import count
 
 from forksafe_prof._errors import FsprofError, describe
 from forksafe_prof._export import results
-from forksafe_prof._export.chrome import ChromeWriter
 from forksafe_prof._export.clipping import Clipped
-from forksafe_prof._export.files import replacing
+from forksafe_prof._export.files import open_writer
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.programs import describe_programs, write_programs
 from forksafe_prof._export.resources import write_resources
@@ -128,11 +127,11 @@ class _Exporter:
             "displayTimeUnit": "ms",
             "baseTimeNanoseconds": self._capture.wall_ns,
         }
-        with replacing(path) as write:
-            writer = ChromeWriter(write, header, self._capture.start_ns)
+        with open_writer(path, header, self._capture.start_ns) as writer:
             sink = Clipped(writer, self._scope.start_ns, self._scope.end_ns)
             yield sink
             programs = write_programs(sink, self._observed.programs, listed, self._made_up_ids)
+            sink.close()
             outcome = "traced" if self._segments else "failed"
             reasons = self._notes or ([] if self._segments else ["no process recorded anything"])
             summary = {

@@ -5,7 +5,16 @@ import gzip
 import os
 from collections.abc import Callable, Iterator
 
+from forksafe_prof._export.chrome import ChromeWriter
+from forksafe_prof._export.sink import Args, Writer
 from forksafe_prof._output import temporary_beside
+
+
+@contextlib.contextmanager
+def open_writer(path: str, header: Args, zero_ns: int) -> Iterator[Writer]:
+    """The ending picks the format. `zero_ns` becomes time 0. Call the writer's `close` inside the block."""
+    with replacing(path) as write:
+        yield ChromeWriter(write, header, zero_ns)
 
 
 @contextlib.contextmanager

@@ -1,10 +1,17 @@
 """What a trace format must be able to write. Times are nanoseconds on the spool's clock."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from struct import Struct
 from typing import Any, NamedTuple, Protocol
 
 Args = Mapping[str, object]
 Event = dict[str, Any]  # as in Chrome trace JSON
+Functions = Sequence[tuple[str, str, int]]  # name, file, line
+Rows = bytes | bytearray | memoryview
+
+CALL = Struct("<QQII")  # start, end, index of the function, flags (1 began earlier, 2 unfinished)
+UNFINISHED = "fsprof.unfinished"
+BEGAN_EARLIER = "fsprof.began_earlier"
 
 
 class Track(NamedTuple):
@@ -18,6 +25,13 @@ class Sink(Protocol):
     ) -> None:
         """Slices of one track must nest. Of two with equal times, the first written is the outer."""
 
+    def calls(self, track: Track, functions: Functions, rows: Rows) -> None:
+        """Exact calls as `CALL` rows, in any order. No two times on the track may be equal.
+
+        Pass the same `functions` each time, and only append to it. A C function has an empty file.
+        Damaged rows raise FormatError once the others are written.
+        """
+
     def instant(self, track: Track, name: str, time_ns: int) -> None: ...
 
     def counter(self, pid: int, name: str, time_ns: int, value: float) -> None: ...
@@ -25,6 +39,14 @@ class Sink(Protocol):
     def arrow(self, name: str, source: Track, source_ns: int, target: Track, target_ns: int) -> None:
         """Each end lies in a slice that has been written."""
 
+    def event(self, track: Track, time_ns: int, fields: Event) -> None:
+        """Any other Chrome event, less its `pid`, `tid` and `ts`. An `id` is a number from 2**32."""
+
     def name_process(self, pid: int, name: str) -> None: ...
 
     def name_track(self, track: Track, name: str) -> None: ...
+
+
+class Writer(Sink, Protocol):
+    def close(self, footer: Args) -> None:
+        """Ends the file, with the top-level keys that were not known at its start."""

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from forksafe_prof._export.links import Links
+from forksafe_prof._export.sink import BEGAN_EARLIER as BEGAN_EARLIER
+from forksafe_prof._export.sink import UNFINISHED as UNFINISHED
 from forksafe_prof._export.sink import Sink, Track
 from forksafe_prof._export.tracks import Tracks
 
-UNFINISHED = "fsprof.unfinished"
-BEGAN_EARLIER = "fsprof.began_earlier"
 CATEGORY = "user_annotation"
 
 

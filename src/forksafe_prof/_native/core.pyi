@@ -45,6 +45,16 @@ def glob_matches(pattern: bytes, text: bytes, /) -> bool: ...
 def set_marker(name: bytes = ..., /) -> None:
     """Shows `name` in /proc/PID/maps. With no name, removes it."""
 
+# encode.c
+
+def sift_calls(rows: memoryview, functions: int, start_ns: int, end_ns: int, /) -> tuple[bytes, bytes]:
+    """The plain rows, and those that are flagged, damaged or touch either time. The rest lie outside."""
+
+def calls_as_json(
+    rows: bytes, offset: int, functions: list[bytes], track: bytes, zero_ns: int, /
+) -> tuple[bytes, int]:
+    """A block of the rows from `offset`, and the offset at which to go on."""
+
 # job.c
 
 @final

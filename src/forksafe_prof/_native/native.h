@@ -87,6 +87,9 @@ int descriptor_setup(PyObject *module);
 void marker_remove(void);
 int files_setup(PyObject *module);
 
+/* encode.c */
+int encode_setup(PyObject *module);
+
 /* door.c; enter, wait, bar and unbar are called without the GIL. */
 bool door_keep_state(PyThreadState **kept);
 void door_free_state(PyThreadState *kept);
