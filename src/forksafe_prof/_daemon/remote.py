@@ -112,6 +112,11 @@ class Daemon:
     def poll(self, timeout_ns: int) -> list[Fields]:
         return self.end_poll(self.begin_poll("", timeout_ns), timeout_ns + _REPLY_DEADLINE_NS)
 
+    def ask(self, question: str, timeout_ns: int) -> list[Fields]:
+        """A poll whose reports also have `answer.*` fields."""
+        request = self._send("poll", {"ask": question, "timeout_ns": str(timeout_ns)})
+        return self.end_poll(request, timeout_ns + _REPLY_DEADLINE_NS)
+
     def _send(self, kind: str, fields: Fields) -> str:
         request = str(next(self._requests))
         self._socket.send(messages.encode(kind, fields | {"request": request}), zmq.NOBLOCK)

@@ -130,6 +130,14 @@ def catch_up() -> None:
 def main_thread_is_lost() -> bool:
     """True in a child forked by a thread other than the main one, and in its forks."""
 
+# stacks.c
+
+def describe_threads() -> str:
+    """The stack of every thread of the host, as JSON of bounded size. docs/formats.md describes it."""
+
+def describe_forks() -> str:
+    """A JSON list: the parent's threads at this process's fork, then at the last before that had several."""
+
 # control.c
 
 @final

@@ -9,14 +9,15 @@
 #if PY_VERSION_HEX >= 0x030D0000
 #include "internal/pycore_ceval.h"
 #endif
-#ifdef Py_GIL_DISABLED
+#include "internal/pycore_frame.h"
+#if PY_VERSION_HEX >= 0x030E0000
 #include "internal/pycore_interpframe.h"
 #endif
 
 static PyInterpreterState *interpreter;
 static struct _gil_runtime_state *gil;
 static struct gc_generation *young_objects;
-static bool thread_list_is_known;
+static bool thread_list_is_known, frames_are_known;
 
 /* A thread that only waits gets the GIL when the holder next lets go of it, so a sampler would see nothing
  * but GIL-releasing calls. This raises the request that a waiter raises after the switch interval. The
@@ -134,6 +135,16 @@ void internals_resume_signals(void) {
 #endif
 }
 
+/* For the main thread. From 3.13, in a child forked by another thread, Python alerts the main thread that
+ * was left behind, and this one would not look until it had blocked, or ever. */
+int internals_add_pending_call(int (*call)(void *)) {
+    int status = Py_AddPendingCall(call, NULL);
+#if PY_VERSION_HEX >= 0x030D0000
+    if (thread_list_is_known) _Py_set_eval_breaker_bit(PyThreadState_Get(), _PY_CALLS_TO_DO_BIT);
+#endif
+    return status;
+}
+
 /* If a signal awaits its handler, stops the interpreter from looking for it. PyErr_CheckSignals() still does. */
 bool internals_hide_signals(void) {
     if (!thread_list_is_known || _PyRuntime.main_thread != PyThread_get_thread_ident()) return false;
@@ -199,6 +210,42 @@ void internals_walk_stack(PyThreadState *thread, void (*visit)(PyCodeObject *, v
 #endif
 }
 
+/* Innermost first, while the thread cannot move. It writes nothing, takes no lock and allocates nothing. */
+void internals_walk_lines(PyThreadState *thread, void (*visit)(PyCodeObject *, int, void *), void *context) {
+    if (!frames_are_known) return;
+#if PY_VERSION_HEX >= 0x030D0000
+    _PyInterpreterFrame *frame = thread->current_frame;
+#else
+    _PyInterpreterFrame *frame = thread->cframe->current_frame;
+#endif
+    for (; frame; frame = frame->previous) {
+        if (_PyFrame_IsIncomplete(frame)) continue;
+#if PY_VERSION_HEX >= 0x030D0000
+        PyCodeObject *code = _PyFrame_GetCode(frame);
+#else
+        PyCodeObject *code = frame->f_code;
+#endif
+        int line = 0, unused, offset = _PyInterpreterFrame_LASTI(frame) * (int)sizeof(_Py_CODEUNIT);
+        PyCode_Addr2Location(code, offset, &line, &unused, &unused, &unused);
+        visit(code, line > 0 ? line : code->co_firstlineno, context);
+    }
+}
+
+/* Inside fork(), after Python's hooks, for a thread that is attached. Calls `read` if it can keep the other
+ * threads and their list still without waiting. From 3.13, Python has done that already. */
+void internals_while_fork_holds_threads(void (*read)(void)) {
+    if (!thread_list_is_known) return;
+#ifdef Py_GIL_DISABLED
+    if (_PyRuntime.stoptheworld.world_stopped && _PyRuntime.stoptheworld.requester == PyThreadState_Get()) read();
+#elif PY_VERSION_HEX >= 0x030D0000
+    if (LOAD(_PyRuntime.interpreters.mutex._bits) & _Py_LOCKED) read();
+#else
+    if (!PyThread_acquire_lock(_PyRuntime.interpreters.mutex, NOWAIT_LOCK)) return;
+    read();
+    PyThread_release_lock(_PyRuntime.interpreters.mutex);
+#endif
+}
+
 void internals_reset_in_child(void) {
     /* The threads that held collections off did not come along. */
     if (young_objects && young_objects->count < 0) young_objects->count = 0;
@@ -248,7 +295,13 @@ static struct gc_generation *find_young_objects(void) {
     return first > 0 && found->threshold == first && interpreter->gc.enabled == PyGC_IsEnabled() ? found : NULL;
 }
 
+static bool check_frames(void) {
+    PyFrameObject *top = PyEval_GetFrame();
+    return top && top->f_frame->frame_obj == top && top->f_frame->owner == FRAME_OWNED_BY_THREAD;
+}
+
 int internals_setup(PyObject *module) {
+    frames_are_known = check_frames();
     interpreter = PyInterpreterState_Main();
     thread_list_is_known = _PyRuntime.interpreters.main == interpreter;
     gil = find_gil();
