@@ -17,9 +17,9 @@ class Round:
     waiting: dict[bytes, Member] = field(default_factory=dict)
     results: list[Fields] = field(default_factory=list)
 
-    def answered(self, member: Member) -> None:
+    def answered(self, member: Member, answer: Fields) -> None:
         if self.waiting.pop(member.route, None):
-            self.results.append(member.fields | {"pid": str(member.pid)})
+            self.results.append(member.fields | answer | {"pid": str(member.pid)})
 
     def give_up(self, member: Member, outcome: str, reason: str = "") -> None:
         """Answers for a worker that cannot, from what it last said."""

@@ -63,12 +63,14 @@ class Service:
     def _on_worker(self, peer: Peer, kind: str, fields: Fields) -> None:
         # Parsed once here, so that a bad value cannot fail somebody else's round later.
         unpack_lineage(fields["lineage"]), int(fields["namespace"]), int(fields["ppid"]), fields["worker"]
+        # An answer is large, and true for a moment only, so the registry does not keep it.
+        answer = {name: fields.pop(name) for name in list(fields) if name.startswith("answer.")}
         self._registry.register(peer.route, peer.pid, fields)
         member = self._registry.get(peer.route)
         if kind == "hello":
             self._send(peer.route, messages.encode("welcome"))
         elif member and (current := self._rounds.get(fields.get("round", ""))):
-            current.answered(member)
+            current.answered(member, answer)
 
     def _on_stranger(self, peer: Peer, fault: str, now_ns: int) -> None:
         """A worker of another version is listed, as far as it can be seen from outside."""
@@ -103,7 +105,9 @@ class Service:
         )
         self._rounds[round_id] = current
         # To everyone: only the worker knows its role at this moment.
-        push = messages.encode("look", {"round": round_id, "capture": capture_id})
+        push = messages.encode(
+            "look", {"round": round_id, "capture": capture_id, "ask": fields.get("ask", "")}
+        )
         for member in self._registry:
             if not self._send(member.route, _PROBE if member.fault else push):
                 self._registry.remove(member)

@@ -42,7 +42,7 @@ static bool is_still_forking(void) {
 }
 
 static int resume_once_returned(void *unused) {
-    if (is_still_forking() && Py_AddPendingCall(resume_once_returned, NULL) == 0) return 0;
+    if (is_still_forking() && internals_add_pending_call(resume_once_returned) == 0) return 0;
     forker.queued = false;
     call_protocol(RESUME);
     return finish_pending_call();
@@ -58,7 +58,7 @@ static void note_forker(void) {
 }
 
 static int handle_signals_once_returned(void *unused) {
-    if (is_still_forking() && Py_AddPendingCall(handle_signals_once_returned, NULL) == 0) return 0;
+    if (is_still_forking() && internals_add_pending_call(handle_signals_once_returned) == 0) return 0;
     return finish_pending_call();
 }
 
@@ -67,12 +67,12 @@ static int handle_signals_once_returned(void *unused) {
 static void keep_signals_from_other_hooks(void) {
     if (!internals_hide_signals()) return;
     note_forker();
-    if (Py_AddPendingCall(handle_signals_once_returned, NULL) < 0) internals_resume_signals();
+    if (internals_add_pending_call(handle_signals_once_returned) < 0) internals_resume_signals();
 }
 
 static void resume_later(void) {
     note_forker();
-    if (!forker.queued) forker.queued = Py_AddPendingCall(resume_once_returned, NULL) == 0;
+    if (!forker.queued) forker.queued = internals_add_pending_call(resume_once_returned) == 0;
     if (!forker.queued) call_protocol(RESUME);
 }
 
@@ -94,6 +94,7 @@ static bool host_has_other_threads(void) {
 static void reset_once_in_child(void) {
     pid_t pid = getpid();
     if (pid == known_pid) return;
+    stacks_reset_in_child(known_pid);
     known_pid = pid;
 #ifdef Py_GIL_DISABLED
     state_mutex = (PyMutex){0};
@@ -112,6 +113,7 @@ static __thread bool forker_is_first_thread;
 static void native_prepare(void) {
     forker_is_first_thread = thread_id() == (uint32_t)known_pid;
     door_bar(!hooks_in_progress);
+    stacks_note_fork(hooks_in_progress);
 }
 
 static void rebuild_child(void) {
@@ -131,12 +133,14 @@ static PyObject *before(PyObject *module, PyObject *unused) {
     if (hooks_were_skipped) rebuild_child();
     hooks_in_progress++;
     call_protocol(BEFORE);
+    stacks_name_threads(host_has_other_threads());
     keep_signals_from_other_hooks();
     Py_RETURN_NONE;
 }
 
 static PyObject *after_in_parent(PyObject *module, PyObject *unused) {
     if (hooks_in_progress) hooks_in_progress--;
+    stacks_name_threads(false);
     call_protocol(AFTER_IN_PARENT);
     /* A host with threads gets the warning anyway. And were one of them to fork while we are in a pending
      * call, its child would never run another. */
@@ -202,5 +206,5 @@ int hooks_setup(PyObject *module) {
         if (errno) return PyErr_SetFromErrno(PyExc_OSError), -1;
         known_pid = getpid();
     }
-    return PyModule_AddFunctions(module, functions);
+    return stacks_setup(module) < 0 ? -1 : PyModule_AddFunctions(module, functions);
 }

@@ -89,6 +89,12 @@ PyObject *loaded_attribute(const char *module, const char *name);
 /* sampler.c */
 PyObject *recorder_sample(Recorder *self, PyObject *unused);
 
+/* stacks.c */
+void stacks_name_threads(bool has_others); /* in the last hook before a fork; and with false, after it */
+void stacks_note_fork(bool hooks_ran);     /* inside fork(), with or without the GIL */
+void stacks_reset_in_child(pid_t parent);
+int stacks_setup(PyObject *module);
+
 /* span.c */
 void spans_replay(Recorder *recorder); /* under LOCK_STATE */
 void spans_reset_in_child(void);

@@ -169,6 +169,8 @@ class Worker:
             "outcome": outcome,
             "reason": reason,
         }
+        if request.get("ask") == "stacks":
+            report |= {"answer.threads": core.describe_threads(), "answer.forks": core.describe_forks()}
         return report | {f"problem.{name}": message for name, message, _ in self.problems()}
 
     def problems(self) -> list[tuple[str, str, int]]:

@@ -1,0 +1,179 @@
+"""fsprof stacks"""
+
+import functools
+import os
+import stat
+import sys
+import tokenize
+from collections.abc import Iterator
+
+import click
+
+from forksafe_prof import _home
+from forksafe_prof._cli import filters, options, terminal
+from forksafe_prof._outside.stacks import TIMEOUT_NS, Data, group_stacks, take_stacks
+from forksafe_prof._outside.taking import NoMatchError
+from forksafe_prof._units import SECOND_NS, format_duration
+
+_LONGEST_TIMEOUT_NS = 10 * SECOND_NS  # the daemon's longest round
+_MOST_NAMED = 8
+_LARGEST_SOURCE = 4 << 20
+
+
+@click.command("stacks")
+@filters.filter_options
+@click.option(
+    "--timeout",
+    metavar="DURATION",
+    callback=options.duration_ns,
+    help="How long to wait for answers; at most 10s.  [default: 2s]",
+)
+@options.json_option
+def command(pids: tuple[int, ...], job: str, role: str, timeout: int | None, as_json: bool) -> None:
+    """Show what every thread of every worker is doing now.
+
+    For a forked child, it also shows where it was forked and what the parent's other threads were doing
+    then. Exits 0 if every match answered, 3 if only some did, and 1 if none did.
+    """
+    if timeout and timeout > _LONGEST_TIMEOUT_NS:
+        raise click.BadParameter("it is at most 10s", param_hint="--timeout")
+    home, selection = _home.locate(), filters.select(pids, job, role)
+    try:
+        workers = take_stacks(home, selection, timeout or TIMEOUT_NS)
+    except NoMatchError as found:
+        terminal.say(filters.why_no_match(home, selection, found))
+        workers = []
+    show(workers, as_json)
+    answered = sum(worker["answered"] for worker in workers)
+    sys.exit(1 if not answered else 3 if answered < len(workers) else 0)
+
+
+def show(workers: list[Data], as_json: bool) -> None:
+    """The workers may be of several hosts."""
+    if as_json:
+        return terminal.print_json({"workers": workers, "groups": group_stacks(workers)}, sys.stdout)
+    for line in _describe(workers) if workers else ():
+        terminal.write_line(line, sys.stdout)
+    return None
+
+
+def _describe(workers: list[Data]) -> Iterator[str]:
+    groups = group_stacks(workers)
+    threads = sum(len(group["threads"]) for group in groups)
+    yield (
+        f"{_count(len(workers), 'worker')}, {_count(threads, 'thread')}, "
+        f"{_count(len(groups), 'different stack')} (most recent call last)"
+    )
+    for group in groups:
+        yield ""
+        if len(group["threads"]) > 1:
+            yield f"{len(group['threads'])} threads:"
+        yield from _some([f"{_process(thread)}, {_thread(thread)}" for thread in group["threads"]])
+        yield from _stack(group, _all_local(group["threads"]))
+    yield from _describe_forks(workers)
+    for worker in workers:
+        if worker["threads_left_out"]:
+            yield from (
+                "",
+                f"{_process(worker)} has {worker['threads_left_out']} more threads, too many to show",
+            )
+        if not worker["answered"]:
+            yield from ("", f"No stacks from {_process(worker)}: {worker['reason']}")
+            yield from _some([f"  {_thread(thread)}" for thread in worker["threads"]])
+
+
+def _describe_forks(workers: list[Data]) -> Iterator[str]:
+    """Children that were forked in the same circumstances, as a pool's are, share one entry."""
+    alike: dict[str, tuple[Data, bool, list[Data]]] = {}
+    for worker in workers:
+        for is_ancestor, fork in enumerate(worker["forks"]):
+            key = repr((worker["host"], is_ancestor, fork | {"age_s": 0}))
+            alike.setdefault(key, (fork, bool(is_ancestor), []))[2].append(worker | {"age_s": fork["age_s"]})
+    for fork, is_ancestor, children in alike.values():
+        yield ""
+        verb = "descends from a fork" if is_ancestor else "was forked"
+        yield from _some([f"{_process(child)} {verb} {_age(child['age_s'])} ago" for child in children])
+        if not fork["forker"]:
+            yield f"  by pid {fork['parent']}, from C: its threads at that moment are not known"
+            continue
+        is_local = _all_local(children)
+        yield f"  by pid {fork['parent']}, {_thread(fork['forker'])}, at:"
+        yield from _stack(fork["forker"], is_local)
+        others = fork["other_threads"]
+        if not (count := len(others) + fork["threads_left_out"]):
+            yield "  The parent had no other Python thread."
+            continue
+        yield f"  The parent had {_count(count, 'other thread')}; a lock held then stays locked in the child."
+        by_stack: dict[str, list[Data]] = {}
+        for thread in others:
+            by_stack.setdefault(repr(thread["frames"]), []).append(thread)
+        for threads in sorted(by_stack.values(), key=len):
+            yield from _some([f"  {_thread(thread)}, at the fork:" for thread in threads])
+            yield from _stack(threads[0], is_local)
+        if fork["threads_left_out"]:
+            yield f"  ... and {fork['threads_left_out']} more, too many to note"
+
+
+def _stack(owner: Data, is_local: bool) -> Iterator[str]:
+    frames = owner["frames"]
+    if not frames:
+        yield "    (no Python frames)"
+    if owner["depth"] > len(frames):
+        yield f"    ... {owner['depth'] - len(frames)} outer frames"
+    repeats = 0
+    for frame, following in zip(frames, [*frames[1:], None], strict=False):
+        if frame == following:
+            repeats += 1
+            continue
+        yield f"    {frame['name']} ({frame['file']}:{frame['line']})" + (
+            f" x{repeats + 1}" if repeats else ""
+        )
+        repeats = 0
+    if frames and is_local:
+        lines, number = _source(frames[-1]["file"]), frames[-1]["line"]
+        if 0 < number <= len(lines):
+            yield f"      {terminal.shorten(lines[number - 1].strip(), 120)}"
+
+
+@functools.cache
+def _source(path: str) -> list[str]:
+    """A code object can name anything as its file, and a relative name is not relative to us."""
+    try:
+        status = os.stat(path)
+        if not os.path.isabs(path) or not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_SOURCE:
+            return []
+        with tokenize.open(path) as file:
+            return file.readlines()
+    except (OSError, ValueError, SyntaxError):
+        return []
+
+
+def _all_local(members: list[Data]) -> bool:
+    return all(member["host"] == os.uname().nodename for member in members)
+
+
+def _process(worker: Data) -> str:
+    host = "" if _all_local([worker]) else f"{worker['host']} "
+    return (
+        f"{host}pid {worker['pid']} ({terminal.shorten(worker['role'] or worker.get('command') or '?', 60)})"
+    )
+
+
+def _thread(thread: Data) -> str:
+    name = f' "{terminal.shorten(thread["name"], 60)}"' if thread["name"] else ""
+    state = " in ".join(filter(None, (thread.get("state"), thread.get("wchan"))))
+    return f"thread {thread['tid']}{name}" + (f": {state}" if state else "")
+
+
+def _some(lines: list[str]) -> list[str]:
+    if len(lines) <= _MOST_NAMED + 1:
+        return lines
+    return [*lines[:_MOST_NAMED], f"  ... and {len(lines) - _MOST_NAMED} more; --json lists them all"]
+
+
+def _age(seconds: float) -> str:
+    return format_duration(round(seconds * SECOND_NS)) if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
