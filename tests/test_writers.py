@@ -22,7 +22,7 @@ def read(path):
         return list(trace.events())
 
 
-@pytest.fixture(params=["t.json"])
+@pytest.fixture(params=["t.json", "t.pftrace"])
 def written(request, tmp_path):
     def written(fill, zero_ns=ZERO_NS):
         with open_writer(str(tmp_path / request.param), {"a": 1}, zero_ns) as writer:
@@ -155,7 +155,13 @@ def test_a_copy_of_kinetos_oddities(written):
         place | {"ph": "i", "s": "t", "cat": "cpu_instant_event", "name": "[memory]", "args": {"Bytes": 8}},
         place | {"ph": "M", "name": "process_labels", "args": {"labels": "CPU"}},
         place
-        | {"ph": "X", "cat": 'a"b', "name": "x", "dur": 0, "args": {"dims": [[1], []], "up": {"a": "\\"}}},
+        | {
+            "ph": "X",
+            "cat": 'a"b',
+            "name": "x",
+            "dur": 0,
+            "args": {"dims": [[1], []], "up": {"a": "\\"}, "n": [2**70, 2**64 - 1]},
+        },
     ]
     source = [
         *kept,

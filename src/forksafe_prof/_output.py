@@ -7,7 +7,7 @@ import time
 
 from forksafe_prof._errors import UsageError, describe
 
-_ENDINGS = (".json.gz", ".json")
+_ENDINGS = (".json.gz", ".json", ".pftrace")
 _NAME_ROOM = 235  # a file name's 255 bytes, less a per-process suffix
 
 
@@ -24,7 +24,7 @@ def split_ending(path: str) -> tuple[str, str]:
     for ending in _ENDINGS:
         if path.lower().endswith(ending):
             return path[: -len(ending)], path[-len(ending) :]
-    raise UsageError(f"cannot tell the format of {path!r}: its name must end in .json or .json.gz")
+    raise UsageError(f"cannot tell the format of {path!r}: its name must end in .json, .json.gz or .pftrace")
 
 
 def check_output(path: str) -> str:

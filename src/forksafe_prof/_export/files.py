@@ -6,7 +6,9 @@ import os
 from collections.abc import Callable, Iterator
 
 from forksafe_prof._export.chrome import ChromeWriter
+from forksafe_prof._export.pftrace import PftraceWriter
 from forksafe_prof._export.sink import Args, Writer
+from forksafe_prof._export.sorting import Sorter
 from forksafe_prof._output import temporary_beside
 
 
@@ -14,7 +16,11 @@ from forksafe_prof._output import temporary_beside
 def open_writer(path: str, header: Args, zero_ns: int) -> Iterator[Writer]:
     """The ending picks the format. `zero_ns` becomes time 0. Call the writer's `close` inside the block."""
     with replacing(path) as write:
-        yield ChromeWriter(write, header, zero_ns)
+        if path.lower().endswith(".pftrace"):
+            with contextlib.closing(Sorter(path)) as sorter:
+                yield PftraceWriter(write, header, zero_ns, sorter)
+        else:
+            yield ChromeWriter(write, header, zero_ns)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 
 from forksafe_prof._errors import FormatError, FsprofError, describe
-from forksafe_prof._export import chrome_reader
+from forksafe_prof._export import chrome_reader, pftrace_reader
 from forksafe_prof._export.sink import Event
 
 Progress = Callable[[int, int], None]  # bytes of the file read, and in all (0 for a pipe)
@@ -54,7 +54,8 @@ class TraceFile:
             for magic, kind in _ARCHIVES.items():
                 if first.startswith(magic):
                     raise FormatError(f"it is a {kind} file. Unpack it first: only gzip is read directly")
-            yield from chrome_reader.read(first, blocks, self.top)
+            reader = pftrace_reader.read if pftrace_reader.recognises(first) else chrome_reader.read
+            yield from reader(first, blocks, self.top)
         except EOFError:
             raise FormatError(f"cannot read {self.path}: it is cut off: its gzip data ends early") from None
         except (gzip.BadGzipFile, zlib.error) as error:

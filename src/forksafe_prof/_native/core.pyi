@@ -55,6 +55,19 @@ def calls_as_json(
 ) -> tuple[bytes, int]:
     """A block of the rows from `offset`, and the offset at which to go on."""
 
+# encode_proto.c
+
+def encode_field(number: int, value: bytes | float, /) -> bytes:
+    """An int as a varint of its low 64 bits, a float as a double."""
+
+def decode_fields(message: bytes, /) -> list[tuple[int, Any]]:
+    """The reverse, with varints signed. Damage raises ValueError."""
+
+def event_packet(time_ns: int, type: int, track: bytes, details: bytes, /) -> bytes: ...
+def calls_as_packets(
+    rows: bytes, offset: int, functions: list[bytes], track: bytes, zero_ns: int, /
+) -> tuple[bytes, int]: ...
+
 # job.c
 
 @final
