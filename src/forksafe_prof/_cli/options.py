@@ -23,7 +23,7 @@ def output_options(command: _Command) -> _Command:
         "-o",
         "--output",
         metavar="FILE",
-        help="The trace file, ending in .json or .json.gz.  [default: fsprof-<date>-<time>.json]",
+        help="The trace file, ending in .json, .json.gz or .pftrace.  [default: fsprof-<date>-<time>.json]",
     )(command)
 
 
