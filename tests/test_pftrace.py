@@ -141,6 +141,7 @@ def test_every_kind_of_event_and_value(tmp_path, perfetto):
         sink.slice(two, "c", "no length", 5000, 5000)
         sink.slice(two, "c", "long " * 5000, 6000, 2**45)
         sink.arrow("fork", one, 1000, two, 5000)
+        sink.slice(one, "c", "ready", 3000, 3001)
         sink.arrow("batch", one, 3000, calls, 7010)
         sink.instant(one, "mark", 1500)
         for time_ns, value in enumerate([-3, 0, 0.5, 2**40, 1e300]):
@@ -154,9 +155,9 @@ def test_every_kind_of_event_and_value(tmp_path, perfetto):
     seen = assert_alike(perfetto, tmp_path)
     assert {(row["name"], row["to_name"]) for row in seen["flows"]} == {
         ("child", "no length"),
-        ("parent <b>", "len"),
+        ("ready", "len"),
     }
-    assert (len(seen["slices"]), len(seen["counters"])) == (9, 5)
+    assert (len(seen["slices"]), len(seen["counters"])) == (10, 5)
 
 
 def test_kinetos_own_trace_is_read_and_copied(lab, perfetto, torch):  # noqa: F811
