@@ -30,6 +30,7 @@ def _parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--seed", type=int, default=random.randrange(10**6), help="fixes every choice, but not the timing")
     add("--torch", action="store_true", help="run the PyTorch storms in place of the others")
+    add("--calls", action="store_true", help="capture with --python calls; the timed probes are left out")
     size = parser.add_mutually_exclusive_group()
     size.add_argument("--quick", dest="scale", action="store_const", const=_QUICK_SCALE, help="for CI")
     size.add_argument("--scale", type=float, help="a multiple of the full run, which has over 100,000 forks")
@@ -69,7 +70,7 @@ def _storm_runs(options: argparse.Namespace) -> list[tuple[str, str]]:
 
 
 def _probe_runs(options: argparse.Namespace) -> list[tuple[str, str]]:
-    return [(name, mode) for name in _PROBES for mode in _PROBES[name] if _is_chosen(options, name, mode)]
+    return [(name, mode) for name in _PROBES for mode in _PROBES[name] if _is_chosen(options, name, mode) and not options.calls]
 
 
 def _torch_runs(options: argparse.Namespace) -> list[tuple[str, str, int]]:
@@ -92,6 +93,7 @@ def _batches(options: argparse.Namespace) -> list[tuple[Sequence[tuple[object, .
 def _run(options: argparse.Namespace, name: str, mode: str, part: int = 0) -> Tally:
     tally = Tally(name, mode)
     with arena.opened(tally, options.hang_after, _LIMIT_S * max(options.scale, 1)) as place:
+        place.traces_calls = options.calls
         if storm := storms.STORMS.get(name):
             count = math.ceil(storm.children.get(mode, max(storm.children.values())) * options.scale)
             storms.run(place, storm, f"{options.seed}/{name}", count, options.plant)

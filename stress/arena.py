@@ -33,6 +33,7 @@ class Arena:
         self.home = folder / "home"
         self.tally = tally
         self.hang_s = hang_s
+        self.traces_calls = False
         self.job: subprocess.Popen[bytes] | None = None
         self._limit_s = limit_s
         self._began = self._progressed = self._looked = time.monotonic()
@@ -62,7 +63,9 @@ class Arena:
         return process
 
     def fsprof(self, *arguments: object) -> subprocess.Popen[bytes]:
-        return self._spawn("-m", "forksafe_prof", *arguments)
+        command, *rest = arguments
+        flags = ("--python", "calls") if self.traces_calls and command in ("run", "trace") else ()
+        return self._spawn("-m", "forksafe_prof", command, *flags, *rest)
 
     def start_job(self, module: str, *arguments: str, mode: str, **env: str) -> None:
         assert not (env and mode == "whole")

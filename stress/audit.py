@@ -119,7 +119,7 @@ class Audit:
                 latest_ns = min(latest_ns, span.ended_ns - _ns(event["ts"]))
         return earliest_ns, latest_ns
 
-    def run(self) -> None:
+    def run(self, owes_calls: bool = False) -> None:
         name, tally = self._window.path.name, self._tally
         tally.counts["captures"] += 1
         if self._earliest_ns > self._latest_ns:
@@ -127,6 +127,8 @@ class Audit:
         if (pid := self._window.must_hold) and all(p["os_pid"] != pid for p in self._recorded):
             tally.miss("failed_captures", f"{name}: the parent is not in it: {self._processes.get(pid)}")
         self._count_lost()
+        if owes_calls:
+            self._count_lost_calls()
         self._count_duplicated()
         self._count_phantoms()
 
@@ -164,6 +166,19 @@ class Audit:
                 for row in (f"start/{child.way}", f"end/{child.end}"):
                     tally.owing[row] += 1
                     tally.kept[row] += not lost
+
+    def _count_lost_calls(self) -> None:
+        """A process that died inside a span was inside some calls too."""
+        died_in_calls = {
+            self._os_pid(event)
+            for event in self._all_events
+            if event.get("cat") == "python_function" and "fsprof.unfinished" in event.get("args", ())
+        }
+        for span in self._owed():
+            self._tally.counts["last_stacks"] += span.is_open
+            if span.is_open and span.pid not in died_in_calls:
+                where = f"{self._window.path.name}: {self._ledger.describe(span.key)}"
+                self._tally.miss("lost_events", f"{where}: the calls that it died in are not there")
 
     def _count_duplicated(self) -> None:
         """Owed or not, a span must show at most once, and never under another process."""

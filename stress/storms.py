@@ -73,7 +73,7 @@ def run(arena: Arena, storm: Storm, seed: str, count: int, plant: str | None) ->
     arena.check_leftovers()
     for window in windows:
         if window.path.exists():
-            Audit(ledger, window, arena.tally).run()
+            Audit(ledger, window, arena.tally).run(arena.traces_calls)
         else:
             arena.tally.miss("failed_captures", f"{window.path.name} was not written")
 

@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
-CAPTURE_OPTIONS = ("python", "rate", "max_size", "ops", "record_shapes")
+CAPTURE_OPTIONS = ("python", "rate", "min_call", "max_size", "ops", "record_shapes")
 
 
 def is_switched_off() -> bool:
@@ -23,6 +23,7 @@ class Settings:
 
     python = "sample"
     rate_hz = 100.0
+    min_call_ns = 50_000
     max_bytes = 10**9
     fork_deadline_ns = 100 * MS_NS
     ops = False
@@ -51,6 +52,7 @@ class Settings:
         return {
             "python": self.python,
             "rate": self.rate_hz,
+            "min_call": self.min_call_ns / SECOND_NS,
             "max_size": self.max_bytes,
             "ops": self.ops,
             "record_shapes": self.record_shapes,
@@ -59,8 +61,8 @@ class Settings:
 
 
 def _check_python(value: object) -> object:
-    if value not in ("sample", "off"):
-        raise UsageError(f"{value!r} is not one of this version's modes, 'sample' and 'off'")
+    if value not in ("sample", "calls", "off"):
+        raise UsageError(f"{value!r} is not 'sample', 'calls' or 'off'")
     return value
 
 
@@ -70,6 +72,13 @@ def _check_rate(value: object) -> float:
     if not 1 <= rate_hz <= 10_000:
         raise UsageError(f"{value!r} is not {expected}")
     return rate_hz
+
+
+def _check_min_call(value: object) -> int:
+    min_call_ns = parse_duration_ns(value)
+    if min_call_ns > 3600 * SECOND_NS:
+        raise UsageError(f"{value!r} is more than 1h (a bare number is seconds)")
+    return min_call_ns
 
 
 def _check_max_size(value: object) -> int:
@@ -95,11 +104,11 @@ def _check_switch(value: object) -> object:
 _CHECKS: dict[str, tuple[str | None, Callable[[object], object]]] = {
     "python": ("python", _check_python),
     "rate": ("rate_hz", _check_rate),
+    "min_call": ("min_call_ns", _check_min_call),
     "max_size": ("max_bytes", _check_max_size),
     "fork_deadline": ("fork_deadline_ns", _check_fork_deadline),
     "ops": ("ops", _check_switch),
     "record_shapes": ("record_shapes", _check_switch),
     # Reserved in config files for collectors that this version lacks: checked, and not used.
-    "min_call": (None, parse_duration_ns),
     "gpu": (None, _check_switch),
 }

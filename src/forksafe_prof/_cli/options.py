@@ -42,8 +42,9 @@ def capture_options(command: _Command) -> _Command:
     command = click.option("--ops/--no-ops", default=None, help="Record PyTorch's operators.")(command)
     for flag, metavar, text in (
         ("--max-size", "SIZE", "Stop when the whole spool is this large.  [default: 1GB]"),
+        ("--min-call", "DURATION", "With calls: drop shorter ones; 0 keeps all.  [default: 50us]"),
         ("--rate", "HZ", "Samples per second.  [default: 100]"),
-        ("--python", "sample|off", "How to record Python code.  [default: sample]"),
+        ("--python", "sample|calls|off", "How to record Python code.  [default: sample]"),
     ):
         command = click.option(flag, metavar=metavar, help=text, callback=_check_setting)(command)
     return command

@@ -16,10 +16,12 @@ class Samples(Collector):
     name = "python"
     _job: core.Job | None = None
 
-    def start(self) -> str:
+    def start(self) -> str | None:
         context = self._context
         if context.settings.python == "off":
             return "switched off by the python option"
+        if context.settings.python == "calls":
+            return None
         self._period_ns = round(SECOND_NS / context.settings.rate_hz)
         self._noise = core.now_ns()
         self._due_ns = core.now_ns() + self._random_below(self._period_ns)

@@ -138,7 +138,10 @@ def describe_recording(process: Process, worker: str, timeline: Timeline, scope:
     due_ns = max(capture.start_ns, observed.ready_ns, layout.split_worker_id(worker)[1])
     if timeline.first_ns - due_ns > _LATE_NS:
         process.reasons.append(f"it joined {format_duration(timeline.first_ns - due_ns)} late")
-    if process.collectors.get("python") == "ok":
+    if fields.get("python") == "calls":
+        if process.collectors.get("python", OK) != OK:
+            process.reasons.append(f"calls: {process.collectors['python']}")
+    elif process.collectors.get("python") == OK:
         _check_samples(process, timeline, end_ns)
     if process.collectors.get("ops", OK) not in (OK, *NOTHING_TO_RECORD):
         process.reasons.append(f"operators: {process.collectors['ops']}")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from forksafe_prof import _fields
 from forksafe_prof._errors import FormatError, describe
 from forksafe_prof._export import bodies
+from forksafe_prof._export.calls import Calls
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.operators import Operators
 from forksafe_prof._export.samples import Function, Samples
@@ -29,6 +30,7 @@ class Timeline:
         self._wanted_steps = steps
         self._spans = Spans(sink, tracks, links)
         self._operators = Operators(sink, tracks)
+        self._calls = Calls(sink, tracks)
         self.samples = Samples(sink, tracks, start_ns)
         self._step: tuple[int, int, bool] | None = None  # number, start, whether it began earlier
         self.fields: Fields = {}
@@ -40,6 +42,7 @@ class Timeline:
         self.damage: list[str] = []
         self.unreadable = 0
         self._handlers: dict[int, _Handler] = {
+            **self._calls.handlers,
             layout.PROCESS: self._on_process,
             layout.THREAD: self._on_thread,
             layout.SPAN_BEGIN: self._on_span_begin,
@@ -63,6 +66,7 @@ class Timeline:
         try:
             segment = Segment(data)
             self.ppid = self.ppid or segment.ppid
+            self._calls.begin_segment(segment.writer)
             for kind, thread, time_ns, body in segment.records():
                 self.first_ns = self.first_ns or time_ns
                 if not segment.writer:  # the others save after the fact
@@ -73,10 +77,12 @@ class Timeline:
                     self.unreadable += 1
         except FormatError as error:
             self.damage.append(f"segment {os.path.basename(path)} {describe(error)}")
+        self.last_ns = max(self.last_ns, self._calls.latest_ns)
 
     def close(self, end_ns: int) -> Track:
         """Ends what is open at the last known moment. Returns the row that shows the recording's extent."""
         self._spans.cut_off(end_ns)
+        self._calls.cut_off(end_ns)
         self.samples.close()
         if self._step:
             self._write_step(self._step, end_ns, {UNFINISHED: True})

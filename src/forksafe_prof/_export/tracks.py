@@ -15,8 +15,8 @@ class Tracks:
         self.thread_names = {os_pid: "MainThread"}
         self._made_up_ids = made_up_ids
         self._tracks: dict[tuple[int, str], Track] = {}
-        # Viewers order rows by id, with the main thread first. Its samples should come next.
-        self._reserved_ids = {(os_pid, "samples"): next(made_up_ids)}
+        # Viewers order rows by id, with the main thread first. Its samples or calls should come next.
+        self._reserved_ids = dict.fromkeys([(os_pid, "samples"), (os_pid, "calls")], next(made_up_ids))
 
     def of_thread(self, thread: int, purpose: str = "") -> Track:
         """With a purpose, a row beside the thread's own. Thread 0 stands for the whole process."""

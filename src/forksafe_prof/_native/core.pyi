@@ -221,3 +221,19 @@ def link(side: int, key: str, /) -> None:
     """Makes the innermost open span one end of an arrow."""
 
 def is_recording() -> bool: ...
+
+# call_tracer.c
+def start_calls(
+    recorder: Recorder,
+    min_call_ns: int,
+    uses_counter: bool,
+    own_folder: str,
+    on_displaced: Callable[[], None],
+    /,
+) -> bool:
+    """False if other tools have every place. NotImplementedError if frames are laid out otherwise."""
+
+def tend_calls() -> None:
+    """On 3.11: hooks threads that are new or free again, and notices those that another hook has taken."""
+
+def stop_calls() -> None: ...

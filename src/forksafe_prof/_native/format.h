@@ -11,6 +11,7 @@
 enum { STOP_NONE, STOP_OWNER, STOP_SIZE };
 enum { CAUSE_BUSY = -1, CAUSE_SIZE = -2 }; /* other causes are errno values */
 enum { SEGMENT_APPEND = 1 };
+enum { SEGMENT_OPEN_CALLS = 3 };
 
 enum {
     RECORD_THREAD = 2,
@@ -26,8 +27,10 @@ enum {
     RECORD_LINK = 13,
 };
 
+enum { RECORD_CALLS = 25, RECORD_FUNCTION = 26, RECORD_OPEN_CALLS = 27 };
+
 enum { VALUE_NONE, VALUE_FALSE, VALUE_TRUE, VALUE_INT, VALUE_FLOAT, VALUE_TEXT };
-enum { BEGAN_EARLIER = 1 };
+enum { BEGAN_EARLIER = 1, UNFINISHED = 2 };
 
 /* Where a worker says what it could not record. It needs no file and no disk space of its own. */
 typedef struct {
@@ -60,6 +63,21 @@ typedef struct {
     uint32_t thread;
     uint64_t time_ns;
 } RecordHeader;
+
+typedef struct {
+    uint64_t start_ns, end_ns;
+    uint32_t function, flags;
+} CallRow;
+
+typedef struct {
+    uint64_t start_ns;
+    uint32_t function, flags;
+} OpenCall;
+
+typedef struct {
+    uint32_t thread, depth; /* a call is written before the depth that includes it */
+    OpenCall calls[];
+} OpenCalls;
 
 _Static_assert(sizeof(ControlHeader) == 128 && sizeof(SegmentHeader) == 64, "the stored layout is fixed");
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the stored layout is little-endian");

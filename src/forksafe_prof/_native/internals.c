@@ -213,18 +213,8 @@ void internals_walk_stack(PyThreadState *thread, void (*visit)(PyCodeObject *, v
 /* Innermost first, while the thread cannot move. It writes nothing, takes no lock and allocates nothing. */
 void internals_walk_lines(PyThreadState *thread, void (*visit)(PyCodeObject *, int, void *), void *context) {
     if (!frames_are_known) return;
-#if PY_VERSION_HEX >= 0x030D0000
-    _PyInterpreterFrame *frame = thread->current_frame;
-#else
-    _PyInterpreterFrame *frame = thread->cframe->current_frame;
-#endif
-    for (; frame; frame = frame->previous) {
-        if (_PyFrame_IsIncomplete(frame)) continue;
-#if PY_VERSION_HEX >= 0x030D0000
-        PyCodeObject *code = _PyFrame_GetCode(frame);
-#else
-        PyCodeObject *code = frame->f_code;
-#endif
+    for (_PyInterpreterFrame *frame = internals_top_frame(thread); frame; frame = internals_caller(frame)) {
+        PyCodeObject *code = internals_code(frame);
         int line = 0, unused, offset = _PyInterpreterFrame_LASTI(frame) * (int)sizeof(_Py_CODEUNIT);
         PyCode_Addr2Location(code, offset, &line, &unused, &unused, &unused);
         visit(code, line > 0 ? line : code->co_firstlineno, context);
@@ -245,6 +235,40 @@ void internals_while_fork_holds_threads(void (*read)(void)) {
     PyThread_release_lock(_PyRuntime.interpreters.mutex);
 #endif
 }
+
+/* The interpreter's own frames. Unlike frame objects, they cost nothing to look at. */
+static _PyInterpreterFrame *frame_of(PyThreadState *thread) {
+#if PY_VERSION_HEX >= 0x030D0000
+    return thread->current_frame;
+#else
+    return thread->cframe->current_frame;
+#endif
+}
+
+void *internals_own_frame(void) { return frame_of(PyThreadState_Get()); }
+
+void *internals_first_complete(void *start) {
+    _PyInterpreterFrame *frame = start;
+    while (frame && _PyFrame_IsIncomplete(frame)) frame = frame->previous;
+    return frame;
+}
+
+void *internals_top_frame(PyThreadState *thread) { return internals_first_complete(frame_of(thread)); }
+
+void *internals_caller(void *frame) { return internals_first_complete(((_PyInterpreterFrame *)frame)->previous); }
+
+PyCodeObject *internals_code(void *frame) {
+#if PY_VERSION_HEX >= 0x030D0000
+    return _PyFrame_GetCode(frame);
+#else
+    return ((_PyInterpreterFrame *)frame)->f_code;
+#endif
+}
+
+bool internals_frames_are_known(void) { return frames_are_known && thread_list_is_known; }
+
+/* Changes whenever a thread state is made. */
+uint64_t internals_newest_thread(void) { return __atomic_load_n(&interpreter->threads.next_unique_id, __ATOMIC_RELAXED); }
 
 void internals_reset_in_child(void) {
     /* The threads that held collections off did not come along. */

@@ -71,6 +71,13 @@ bool internals_thread_is_ready(PyThreadState *thread);
 void internals_walk_stack(PyThreadState *thread, void (*visit)(PyCodeObject *, void *), void *context);
 void internals_walk_lines(PyThreadState *thread, void (*visit)(PyCodeObject *, int, void *), void *context);
 void internals_while_fork_holds_threads(void (*read)(void));
+bool internals_frames_are_known(void); /* the next five may be used */
+void *internals_own_frame(void);
+void *internals_top_frame(PyThreadState *thread);
+void *internals_first_complete(void *frame);
+void *internals_caller(void *frame);
+PyCodeObject *internals_code(void *frame);
+uint64_t internals_newest_thread(void);
 void internals_reset_in_child(void);
 bool internals_forget_pending_call(void);
 int internals_setup(PyObject *module);
@@ -122,6 +129,7 @@ extern bool hooks_were_skipped;
 void hooks_catch_up(void);
 int hooks_setup(PyObject *module);
 
+int call_tracer_setup(PyObject *module);
 int control_setup(PyObject *module);
 int recorder_setup(PyObject *module);
 int span_setup(PyObject *module);

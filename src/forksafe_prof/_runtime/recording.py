@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from forksafe_prof import _diagnostics, _fields
+from forksafe_prof._collectors.calls import Calls
 from forksafe_prof._collectors.contract import Collector, Context
 from forksafe_prof._collectors.gc_pauses import GcPauses
 from forksafe_prof._collectors.samples import Samples
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from forksafe_prof._settings import Settings
     from forksafe_prof._spool.capture import Capture
 
-_COLLECTORS = (Samples, GcPauses, Steps, Ops)
+_COLLECTORS = (Samples, Calls, GcPauses, Steps, Ops)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
@@ -77,7 +78,7 @@ class Recording:
             fields = (
                 current
                 | self._identity.for_spool()
-                | {"package": _PACKAGE, "rate": str(self.settings.rate_hz)}
+                | {"package": _PACKAGE, "rate": str(self.settings.rate_hz), "python": self.settings.python}
             )
             fields |= {f"collector.{name}": state for name, state in self.states.items()}
         if self._note(fields):

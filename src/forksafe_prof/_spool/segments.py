@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
 Record = tuple[int, int, int, bytes]  # type, thread, time, body
+_KINDS = (layout.SEGMENT_APPEND, layout.SEGMENT_OPEN_CALLS)
 
 
 def segments_by_worker(spool: str) -> dict[str, list[str]]:
@@ -52,7 +53,7 @@ class Segment:
         )
         if magic != layout.SEGMENT_MAGIC or self._first < layout.SEGMENT.size:
             raise FormatError("has a damaged header")
-        if version > layout.VERSION or kind != layout.SEGMENT_APPEND or clock != layout.CLOCK_MONOTONIC:
+        if version > layout.VERSION or kind not in _KINDS or clock != layout.CLOCK_MONOTONIC:
             raise FormatError(f"is from a newer forksafe-prof (format {version}, kind {kind}, clock {clock})")
 
     def records(self) -> Iterator[Record]:

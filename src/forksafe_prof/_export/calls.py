@@ -1,0 +1,87 @@
+"""Puts exact calls on a row beside each thread. Finished ones pass through in bulk, unread."""
+
+from dataclasses import dataclass, field
+from struct import Struct
+
+from forksafe_prof._errors import FormatError
+from forksafe_prof._export import bodies
+from forksafe_prof._export.sink import CALL, Sink
+from forksafe_prof._export.tracks import Tracks
+from forksafe_prof._spool import layout
+
+_TABLE = Struct("<II")  # thread, depth
+_OPEN_CALL = Struct("<QII")  # start, function, flags
+_UNKNOWN = ("(its name was lost)", "", 0)
+_MOST_LOST_NAMES = 1_000_000
+
+
+@dataclass(slots=True)
+class _Lane:
+    """A pair of writers, which serves one thread at a time."""
+
+    functions: list[tuple[str, str, int]] = field(default_factory=lambda: [_UNKNOWN])
+    thread: int = 0
+    open_calls: list[tuple[int, int, int]] = field(default_factory=list)
+    last_start_ns: int = 0
+    last_end_ns: int = 0
+
+
+class Calls:
+    def __init__(self, sink: Sink, tracks: Tracks) -> None:
+        self._sink = sink
+        self._tracks = tracks
+        self._lanes: dict[int, _Lane] = {}
+        self._lane = _Lane()
+        self.latest_ns = 0
+        self.handlers = {
+            layout.CALLS: self._on_calls,
+            layout.FUNCTION: self._on_function,
+            layout.OPEN_CALLS: self._on_open_calls,
+        }
+
+    def begin_segment(self, writer: int) -> None:
+        if writer >= layout.FIRST_CALL_WRITER:
+            self._lane = self._lanes.setdefault(writer // 2, _Lane())
+
+    def _on_function(self, thread: int, time_ns: int, body: bytes) -> None:
+        key, line = bodies.FRAME.unpack_from(body)
+        name, offset = bodies.text_at(body, bodies.FRAME.size)
+        functions = self._lane.functions
+        if not 0 <= key - len(functions) <= _MOST_LOST_NAMES:
+            raise FormatError("a function's id is out of order")
+        functions += [_UNKNOWN] * (key - len(functions))
+        functions.append((name, bodies.text_at(body, offset)[0], line))
+
+    def _on_calls(self, thread: int, time_ns: int, body: bytes) -> None:
+        lane = self._lane
+        self._sink.calls(self._tracks.of_thread(thread, "calls"), lane.functions, body)
+        lane.last_start_ns, lane.last_end_ns, _, _ = CALL.unpack(body[-CALL.size :])
+        self.latest_ns = max(self.latest_ns, lane.last_end_ns)
+
+    def _on_open_calls(self, thread: int, time_ns: int, body: bytes) -> None:
+        self._lane.thread, depth = _TABLE.unpack_from(body)
+        calls = _OPEN_CALL.iter_unpack(body[_TABLE.size :][: depth * _OPEN_CALL.size])
+        self._lane.open_calls = [call for call in calls if call[1]]
+        self.latest_ns = max([self.latest_ns, *(call[0] for call in self._lane.open_calls)])
+
+    def cut_off(self, end_ns: int) -> None:
+        """Ends the calls that never returned, each a nanosecond after the one inside it."""
+        for lane in self._lanes.values():
+            # A call leaves the table just after its row is written, and its process may die in between.
+            still_open = [
+                (start_ns, function, flags)
+                for start_ns, function, flags in lane.open_calls
+                if not lane.last_start_ns <= start_ns <= lane.last_end_ns and function < len(lane.functions)
+            ]
+            if not still_open:
+                continue
+            outermost_ns = max(end_ns, max(lane.last_end_ns, still_open[-1][0]) + len(still_open))
+            rows = [
+                CALL.pack(
+                    start_ns, outermost_ns - depth, function, flags & layout.BEGAN_EARLIER | layout.UNFINISHED
+                )
+                for depth, (start_ns, function, flags) in enumerate(still_open)
+                if start_ns < outermost_ns - depth < 2**63
+            ]
+            track = self._tracks.of_thread(lane.thread, "calls")
+            self._sink.calls(track, lane.functions, b"".join(reversed(rows)))
