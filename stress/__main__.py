@@ -70,7 +70,12 @@ def _storm_runs(options: argparse.Namespace) -> list[tuple[str, str]]:
 
 
 def _probe_runs(options: argparse.Namespace) -> list[tuple[str, str]]:
-    return [(name, mode) for name in _PROBES for mode in _PROBES[name] if _is_chosen(options, name, mode) and not options.calls]
+    return [
+        (name, mode)
+        for name in _PROBES
+        for mode in _PROBES[name]
+        if _is_chosen(options, name, mode) and not options.calls
+    ]
 
 
 def _torch_runs(options: argparse.Namespace) -> list[tuple[str, str, int]]:
