@@ -22,6 +22,8 @@ def test_a_stored_spool_gives_all_that_its_stored_trace_held(lab, sample, catego
     lab.fsprof("recover", "spool", "-o", "t.json")
     now, then = lab.trace("t.json"), Trace(SAMPLES / f"trace-{sample}.json")
     assert {event.get("cat") for event in then.events} >= categories
+    for event in now.samples():
+        del event["args"]["cpu_start_us"], event["args"]["cpu_us"]  # the stored traces are older than these
     assert [event for event in then.events if event not in now.events] == []
     for pid, process in then.processes.items():
         assert process.items() <= now.processes[pid].items()

@@ -30,9 +30,10 @@ class Share(NamedTuple):
 class _Thread:
     track: Track
     stack: tuple[Function, ...] = ()
-    starts_ns: list[int] = field(default_factory=list)
+    starts: list[tuple[int, int]] = field(default_factory=list)  # of each frame: the time, and `ran_ns` then
     until_ns: int = 0
     cpu_ns: int = 0
+    ran_ns: int = 0  # the CPU time that has been shared out among samples
     sampled: Counter[Function] = field(default_factory=Counter)
 
 
@@ -79,10 +80,12 @@ class Samples:
         if stack != thread.stack:
             self._switch(thread, stack, since_ns)
         thread.until_ns = until_ns
+        used_ns = min(max(used_ns, 0), until_ns - since_ns)
+        thread.ran_ns += used_ns
         # In the totals, a comprehension is part of the function that it is written in.
         if owner := next((f for f in reversed(stack) if not f.name.endswith(_COMPREHENSIONS)), None):
             thread.sampled[owner] += until_ns - since_ns
-            self._running[owner] += min(max(used_ns, 0), until_ns - since_ns)
+            self._running[owner] += used_ns
 
     def _switch(self, thread: _Thread, stack: tuple[Function, ...], time_ns: int) -> None:
         kept = 0
@@ -90,10 +93,12 @@ class Samples:
             if old != new:
                 break
             kept += 1
-        for function, start_ns in zip(thread.stack[kept:], thread.starts_ns[kept:], strict=True):
-            args = {"file": function.file, "line": function.line}
+        for function, (start_ns, ran_ns) in zip(thread.stack[kept:], thread.starts[kept:], strict=True):
+            # With the clock at each edge, a reader can tell running from waiting in any stretch between two.
+            clock = {"cpu_start_us": ran_ns // 1000, "cpu_us": thread.ran_ns // 1000 - ran_ns // 1000}
+            args = {"file": function.file, "line": function.line, **clock}
             self._sink.slice(thread.track, "python_sample", function.name, start_ns, time_ns, args)
-        thread.starts_ns[kept:] = [time_ns] * (len(stack) - kept)
+        thread.starts[kept:] = [(time_ns, thread.ran_ns)] * (len(stack) - kept)
         thread.stack = stack
 
     def close(self) -> None:
