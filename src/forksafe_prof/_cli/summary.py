@@ -6,7 +6,7 @@ import shlex
 from collections import Counter
 from typing import IO
 
-from forksafe_prof._cli import terminal
+from forksafe_prof._cli import terminal, verdict
 from forksafe_prof._errors import FsprofError
 from forksafe_prof._export.export import finish
 from forksafe_prof._export.results import Process, Result
@@ -62,7 +62,8 @@ def _top_as_data(process: Process) -> list[dict[str, object]]:
 
 def show(result: Result, as_json: bool, file: IO[str]) -> None:
     if as_json:
-        return terminal.print_json(as_data(result), file)
+        finding = verdict.top_finding(result.files).finding
+        return terminal.print_json(as_data(result) | {"top_finding": finding}, file)
     tree = terminal.as_tree(result.processes, lambda process: (process.pid, process.ppid))
     # With too many to read, those in trouble are shown first, and then those that did most.
     ranked = sorted(
@@ -88,7 +89,7 @@ def show(result: Result, as_json: bool, file: IO[str]) -> None:
         terminal.write_line(
             f"Wrote {result.files[0]}{others} ({format_duration(result.duration_ns)}, {size})", file
         )
-        terminal.write_line("Open it at https://ui.perfetto.dev", file)
+        verdict.show(result.files, file)
     return None
 
 

@@ -1,0 +1,1 @@
+"""From a trace file to findings, tables and the page."""

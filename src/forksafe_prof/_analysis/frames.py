@@ -1,0 +1,130 @@
+"""What a function's name and file say about it: whose code it is, and what a thread inside it is doing."""
+
+import os
+import re
+import sys
+from typing import NamedTuple
+
+# Marks. A stack has those of all its frames.
+(
+    IMPORT,
+    SPAWN,  # a new interpreter gets ready to run a multiprocessing target
+    WAIT_FOR_BATCH,
+    PRODUCE_BATCH,
+    FORWARD,
+    BACKWARD,
+    OPTIMIZER,
+    COLLECTIVE,  # it cannot go on until its peers have arrived
+    GPU_SYNC,
+    COMPILE,
+    RECEIVE,  # from a queue or pipe
+    SEND,
+    POOL_WORKER,
+    POOL_FEEDER,  # the parent's threads that pass tasks and results
+    POOL_WAIT,  # for results, or for workers to end
+    POOL_START,
+) = (1 << bit for bit in range(16))
+
+# The end of a file's path; functions in it, or none for any; their mark. Kineto gives no class names.
+_BY_FILE = (
+    ("<frozen importlib._bootstrap>", "_find_and_load", IMPORT),
+    ("multiprocessing/spawn.py", "spawn_main _main prepare", SPAWN),
+    ("torch/utils/data/dataloader.py", "__next__", WAIT_FOR_BATCH),
+    ("torch/utils/data/_utils/fetch.py", "fetch", PRODUCE_BATCH),
+    ("torch/nn/modules/module.py", "_call_impl", FORWARD),
+    ("torch/_tensor.py", "backward", BACKWARD),
+    ("torch/autograd/__init__.py", "backward grad", BACKWARD),
+    ("torch/optim/optimizer.py", "wrapper zero_grad", OPTIMIZER),
+    ("torch/distributed/distributed_c10d.py", "", COLLECTIVE),
+    ("torch/distributed/_functional_collectives.py", "", COLLECTIVE),
+    ("torch/nn/parallel/distributed.py", "_pre_forward _sync_buffers", COLLECTIVE),
+    ("torch/cuda/__init__.py", "synchronize", GPU_SYNC),
+    ("torch/cuda/streams.py", "synchronize", GPU_SYNC),
+    ("torch/_dynamo/convert_frame.py", "_compile", COMPILE),
+    ("torch/_inductor/compile_fx.py", "", COMPILE),
+    ("torch/_inductor/async_compile.py", "", COMPILE),
+    ("queue.py", "get", RECEIVE),
+    ("multiprocessing/queues.py", "get", RECEIVE),
+    ("multiprocessing/connection.py", "recv recv_bytes poll", RECEIVE),
+    ("multiprocessing/queues.py", "put _feed", SEND),
+    ("multiprocessing/connection.py", "send send_bytes", SEND),
+    ("multiprocessing/pool.py", "worker", POOL_WORKER),
+    ("concurrent/futures/process.py", "_process_worker", POOL_WORKER),
+    ("multiprocessing/pool.py", "_handle_tasks _handle_results _handle_workers", POOL_FEEDER),
+    ("concurrent/futures/process.py", "run submit", POOL_FEEDER),
+    ("multiprocessing/pool.py", "wait next join terminate", POOL_WAIT),
+    ("multiprocessing/process.py", "join", POOL_WAIT),
+    ("concurrent/futures/_base.py", "result wait as_completed __exit__", POOL_WAIT),
+    ("multiprocessing/process.py", "start", POOL_START),
+)
+# Ranges, operators and C functions have no file.
+_BY_NAME = (
+    (re.compile(r"wait for batch$|enumerate\(DataLoader\)#"), WAIT_FOR_BATCH),
+    (re.compile(r"produce batch$"), PRODUCE_BATCH),
+    (re.compile(r"nn\.Module: |DistributedDataParallel\.forward$"), FORWARD),
+    (re.compile(r"autograd::engine::evaluate_function"), BACKWARD),
+    (re.compile(r"Optimizer\.(step|zero_grad)#"), OPTIMIZER),
+    (re.compile(r"(gloo|nccl|mpi|ucc|xccl):|c10d::"), COLLECTIVE),
+    (re.compile(r"cuda\w*Synchronize"), GPU_SYNC),
+    (re.compile(r"wait for compile job$|.* \(dynamo_timed\)$"), COMPILE),
+)
+_BARRIERS = ("Barrier.wait", "Barrier._wait")
+_BLOCKING = re.compile(
+    r"(^|[. ])(sleep|acquire|wait|waitpid|select|poll|accept|recv|recv_into|_recv|read|_wait_for_tstate_lock)"
+    r"(>?$| of )|(Lock|lock)\.__enter__$"
+)
+_INSTALLED = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3[.\dt]*/")
+_INLINE = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+_KINETO = re.compile(r"(.*)\((\d{1,9})\): (.*)", re.DOTALL)
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+
+
+class Function(NamedTuple):
+    name: str
+    file: str = ""
+    line: int = 0
+
+    def __str__(self) -> str:
+        place = f"{os.path.basename(self.file)}:{self.line}" if self.line else os.path.basename(self.file)
+        return f"{self.name} ({place})" if place else self.name
+
+    @property
+    def short_name(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    def marks(self) -> int:
+        if not self.file:
+            return next((mark for pattern, mark in _BY_NAME if pattern.match(self.name)), 0)
+        if self.name in _BARRIERS:
+            return COLLECTIVE
+        for file, names, mark in _BY_FILE:
+            if self._is_in(file) and (not names or self.short_name in names.split()):
+                return mark
+        return 0
+
+    def _is_in(self, file: str) -> bool:
+        return self.file.endswith(file) and self.file[-len(file) - 1 : -len(file)] in ("", "/")
+
+    def is_own_code(self) -> bool:
+        """Not Python's, and not an installed package's."""
+        if not self.file or self.file.startswith("<") or _INSTALLED.search(self.file):
+            return False
+        top = self.file.partition("/")[0].removesuffix(".py")  # Kineto cuts off the folders of sys.path
+        return top not in sys.stdlib_module_names and top not in ("torch", "numpy")
+
+    def is_inline(self) -> bool:
+        """Part of the function that it is written in, as it is from Python 3.12."""
+        return self.name.endswith(_INLINE)
+
+    def begins_a_child(self) -> bool:
+        """The frames below this one are copies of the parent's at the fork."""
+        return self.short_name == "_bootstrap" and self._is_in("multiprocessing/process.py")
+
+    def is_known_to_wait(self) -> bool:
+        return bool(_BLOCKING.search(self.name)) and not self.is_own_code()
+
+
+def from_kineto(name: str) -> Function:
+    if found := _KINETO.fullmatch(name):
+        return Function(found[3], found[1], int(found[2]))
+    return Function(_ADDRESS.sub("", name))

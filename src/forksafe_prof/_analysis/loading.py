@@ -1,0 +1,167 @@
+"""Reads trace files into a Job, in bounded memory."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from forksafe_prof._analysis import model, stretches
+from forksafe_prof._analysis.model import Device, Job, Process, Thread
+from forksafe_prof._analysis.rows import HELD_ROWS, Rows, Store
+from forksafe_prof._analysis.sorting import Id, Seen, Sorter
+from forksafe_prof._analysis.stacks import Stacks
+from forksafe_prof._errors import FormatError
+from forksafe_prof._export.reading import open_trace
+from forksafe_prof._export.sink import Event
+
+Progress = Callable[[str, float], object]  # a stage, and how much of it is done; it may raise to give up
+_KNOWN_VERSION = 1
+
+
+@contextlib.contextmanager
+def open_job(
+    paths: Sequence[str], progress: Progress = lambda stage, done: None, held_rows: int = HELD_ROWS
+) -> Iterator[Job]:
+    """Several files are taken as parts of one job, on one clock."""
+    with contextlib.closing(Store(held_rows)) as store:
+        loader = _Loader(store, progress)
+        for index, path in enumerate(paths):
+            loader.read(path, index, len(paths))
+        job = loader.finish(list(paths))
+        store.on_work = lambda: progress("analysing", 1)
+        yield job
+
+
+def _objects(value: object) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def _id(value: object) -> Id:
+    text = str(value)
+    return int(text) if text.isascii() and text.isdecimal() and len(text) < 20 else text
+
+
+class _Loader:
+    def __init__(self, store: Store, progress: Progress) -> None:
+        self._store = store
+        self._progress = progress
+        self._stacks = Stacks()
+        self._base_ns: int | None = None
+        self._seen: list[Seen] = []
+        self._absent: dict[tuple[str, Id], Process] = {}
+        self._parents: dict[Process, tuple[dict[Id, Seen], Id]] = {}
+        self._devices: list[Device] = []
+        self._hosts: list[dict[str, Any]] = []
+
+    def read(self, path: str, index: int, count: int) -> None:
+        stage = f"reading {os.path.basename(path)}"
+        with open_trace(path, lambda done, size: self._show(stage, index, count, done, size)) as trace:
+            base_ns = trace.top.get("baseTimeNanoseconds")
+            base_ns = base_ns if type(base_ns) is int else 0
+            self._base_ns = base_ns if self._base_ns is None else self._base_ns
+            sorter = Sorter(self._store, self._stacks, base_ns - self._base_ns)
+            try:
+                sorter.take(trace.events())
+                self._describe(sorter.seen, trace.top)
+            except FormatError as error:
+                text = str(error)
+                raise FormatError(text if path in text else f"cannot read {path}: {text}") from None
+
+    def _show(self, stage: str, index: int, count: int, done: int, size: int) -> None:
+        self._progress(stage, (index + (done / size if size else 0)) / count)
+
+    def _describe(self, by_pid: dict[Id, Seen], top: Event) -> None:
+        ours = top["fsprof"] if isinstance(top.get("fsprof"), dict) else {}
+        if type(version := ours.get("version")) is int and version > _KNOWN_VERSION:
+            raise FormatError(f"it is of version {version}, which needs a newer forksafe-prof")
+        if not ours and all(seen.start_ns is None for seen in by_pid.values()):
+            raise FormatError("it holds no timed events")
+        self._hosts += [host for host in _objects(ours.get("hosts")) if host not in self._hosts]
+        for seen in by_pid.values():
+            seen.process.host = str(top.get("host_name", ""))
+        for facts in _objects(ours.get("processes")) + _objects(ours.get("programs")):
+            pid = _id(facts.get("pid"))
+            found = by_pid.get(pid)
+            process = found.process if found else Process(pid, self._store)
+            process.facts, process.host = facts, str(facts.get("host") or top.get("host_name", ""))
+            process.role = str(facts.get("role") or facts.get("name") or facts.get("command") or pid)[:1024]
+            if not found or found.start_ns is None:
+                process = self._absent.setdefault((process.host, pid), process)
+            self._parents[process] = by_pid, _id(facts.get("ppid"))
+
+        timed = [seen for seen in by_pid.values() if seen.start_ns is not None]
+        working = [s for s in timed if s.process.facts or s.slices or s.process.kinds]
+        rank = info.get("rank") if isinstance(info := top.get("distributedInfo"), dict) else None
+        for seen in working:
+            if not ours and len(working) == 1 and type(rank) is int:
+                seen.process.role = f"rank {rank}"
+            seen.process.role = seen.process.role or f"process {seen.process.pid}"
+        self._seen += working
+        for seen in timed:
+            if seen.gpu_work:
+                self._add_devices(seen, working)
+
+    def _add_devices(self, seen: Seen, working: list[Seen]) -> None:
+        launchers = [other for other in working if other.launched]
+        if seen in launchers:
+            launchers = [seen]
+        elif len(launchers) > 1:
+            # Each process counts its ids from one, so a tie says nothing.
+            shared = {id(other): len(other.launched & seen.executed) for other in launchers}
+            most = max(shared.values())
+            launchers = [other for other in launchers if shared[id(other)] == most]
+        candidates = launchers or working
+        owner = candidates[0].process if len(candidates) == 1 else None
+        for device, work in seen.gpu_work.items():
+            name = f"GPU {device}" if device else seen.label or f"GPU {seen.process.pid}"
+            self._devices.append(Device(name, owner, work))
+
+    def finish(self, files: list[str]) -> Job:
+        total, done = sum(len(rows) for seen in self._seen for rows in seen.slices.values()), 0
+        self._store.on_work = lambda: self._progress("sorting", done / max(total, 1))
+        for seen in self._seen:
+            process = seen.process
+            process.start_ns, process.end_ns = seen.start_ns or 0, seen.end_ns
+            sources = {source for source, _ in seen.slices}
+            process.source = next(
+                (s for s in (model.CALLS, model.SAMPLES, model.OPERATORS) if s in sources), ""
+            )
+            process.has_cpu_clock &= process.source == model.SAMPLES
+            for name, slices in _threads(seen):
+                thread = Thread(name, self._stacks, Rows(self._store))
+                process.threads.append(thread)
+                for segment in self._stacks.flatten(slices):
+                    thread.segments.add(segment)
+                    done += len(thread.segments) <= len(slices)
+        timed = sorted((seen.process for seen in self._seen), key=lambda process: process.start_ns)
+        processes = timed + list(self._absent.values())
+        self._link(processes)
+        edges = [(process.start_ns, process.end_ns) for process in timed]
+        edges += filter(None, (stretches.extent(device.work) for device in self._devices))
+        start_ns, end_ns = min((e[0] for e in edges), default=0), max((e[1] for e in edges), default=0)
+        return Job(files, self._stacks, processes, self._devices, self._hosts, start_ns, end_ns)
+
+    def _link(self, processes: list[Process]) -> None:
+        anywhere = {(process.host, process.pid): process for process in processes}
+        for process in processes:
+            by_pid, ppid = self._parents.get(process, ({}, ""))
+            parent = by_pid[ppid].process if ppid in by_pid else anywhere.get((process.host, ppid))
+            ancestor = parent
+            while ancestor and ancestor is not process:  # reused pids can make a loop
+                ancestor = ancestor.parent
+            if parent and not ancestor and parent.role:
+                process.parent = parent
+                parent.children.append(process)
+
+
+def _threads(seen: Seen) -> list[tuple[str, Rows]]:
+    """The main one first. Its row of samples has the lowest made-up id, whatever its name."""
+    process = seen.process
+    found = []
+    for (source, tid), rows in seen.slices.items():
+        if source == process.source:
+            name = seen.thread_names.get(tid, f"thread {tid}").removesuffix(f" {source}")
+            is_main = name == "MainThread" or tid in (process.pid, process.facts.get("os_pid"))
+            order = (not is_main, -len(rows) if source == model.OPERATORS else 0, len(str(tid)), str(tid))
+            found.append((order, name, rows))
+    return [(name, rows) for _, name, rows in sorted(found, key=lambda item: item[0])]

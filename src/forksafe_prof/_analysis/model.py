@@ -1,0 +1,186 @@
+"""A trace as the findings see it. Times are nanoseconds, and rows begin with a start and an end."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from forksafe_prof._analysis import stretches
+from forksafe_prof._analysis.rows import Row, Rows, Store
+from forksafe_prof._analysis.stacks import Profile, Stacks
+from forksafe_prof._analysis.stretches import Stretch
+
+# The kinds of rows that a process has.
+STEPS = "steps"  # whole ones only
+BATCH_WAITS = "batch waits"
+BATCHES = "batches"
+COLLECTIVES = "collectives"
+COLLECTIONS = "collections"  # then the generation, and how many objects were freed
+FORKS = "forks"
+COMPILING = "compiling"
+COMPILE_SUBMITS = "compile submits"
+COMPILE_JOBS = "compile jobs"
+COMPILERS = "compilers"  # then the number of the name
+SPANS = "spans"  # then the number of the name, and the row's id
+LAUNCHES = "launches"
+CPU = "CPU (%)"  # a time and a value
+MEMORY = "memory (MB)"
+
+# Where stacks come from, best first.
+CALLS, SAMPLES, OPERATORS = "calls", "samples", "operators"
+
+_RANK = re.compile(r"rank (\d{1,9})")
+_NUMBER = re.compile(r"(?<![A-Za-z\d.])\d+(:\d+)*(?![\w.])")
+_HELPERS = re.compile(r"(^|/ )(launcher|resource tracker|fork server|compile sidecar|compile worker \d+)$")
+
+
+@dataclass(eq=False)
+class Thread:
+    name: str
+    stacks: Stacks
+    segments: Rows
+
+    def profile(self, windows: Iterable[Stretch] | None = None) -> Profile:
+        found, stacks = Profile(), self.stacks.all
+        for start, end, stack, cpu_ns in self.within(windows):
+            time = found.times[stacks[stack]]
+            time.wall_ns += end - start
+            time.cpu_ns += cpu_ns
+            time.visits += 1
+        return found
+
+    def within(self, windows: Iterable[Stretch] | None) -> Iterator[Row]:
+        if windows is None:
+            return iter(self.segments)
+        return (
+            (start, end, row[2], row[3] * (end - start) // (row[1] - row[0]))
+            for start, end, row in stretches.pieces(self.segments, windows)
+        )
+
+    def marked(self, marks: int) -> Iterator[Stretch]:
+        stacks = self.stacks.all
+        return stretches.union(row for row in self.segments if stacks[row[2]].marks & marks)
+
+
+@dataclass(eq=False)
+class Process:
+    pid: int | str
+    store: Store
+    facts: dict[str, Any] = field(default_factory=dict)  # its entry in the trace's `fsprof` object
+    role: str = ""
+    host: str = ""
+    start_ns: int = 0
+    end_ns: int = 0
+    is_python: bool = True
+    parent: "Process | None" = None
+    children: "list[Process]" = field(default_factory=list)
+    threads: list[Thread] = field(default_factory=list)  # the main one first
+    source: str = ""
+    has_cpu_clock: bool = False
+    kinds: dict[str, Rows] = field(default_factory=dict)
+
+    def add(self, kind: str, row: Row) -> None:
+        rows = self.kinds.get(kind)
+        if rows is None:
+            rows = self.kinds[kind] = Rows(self.store)
+        rows.add(row)
+
+    def rows(self, kind: str) -> Rows | tuple[()]:
+        return self.kinds.get(kind, ())
+
+    def during(self, kind: str) -> Iterator[Stretch]:
+        return stretches.union(self.rows(kind))
+
+    @property
+    def life_ns(self) -> int:
+        return self.end_ns - self.start_ns
+
+    @cached_property
+    def step_ns(self) -> int:
+        return stretches.length(self.during(STEPS))
+
+    @cached_property
+    def rank(self) -> int | None:
+        found = _RANK.fullmatch(self.role)
+        rank = int(found[1]) if found else self.facts.get("rank")
+        return rank if type(rank) is int else None
+
+    @cached_property
+    def family(self) -> str:
+        """Its role with no numbers, which its like share."""
+        return _NUMBER.sub("*", self.role)
+
+    @property
+    def is_loader(self) -> bool:
+        return self.family.endswith("loader *")
+
+    @property
+    def is_helper(self) -> bool:
+        return bool(_HELPERS.search(self.role))
+
+    @cached_property
+    def main(self) -> Thread | None:
+        """The thread that does the steps: the main one, unless that only waits while another works."""
+        if len(self.threads) < 2 or not self.step_ns or self.rows(BATCH_WAITS):
+            return self.threads[0] if self.threads else None
+        first = self.threads[0].profile(self.during(STEPS))
+        if not all(stack.function.file.endswith("threading.py") for stack in first.times):
+            return self.threads[0]
+        if any(stack.marks for stack in first.times):  # it waits for a queue or a peer, as part of its steps
+            return self.threads[0]
+        return max(self.threads, key=lambda thread: thread.profile(self.during(STEPS)).total().cpu_ns)
+
+    def profile(self, windows: Iterable[Stretch] | None = None) -> Profile:
+        return self.main.profile(windows) if self.main else Profile()
+
+    def marked(self, marks: int) -> Iterator[Stretch]:
+        return self.main.marked(marks) if self.main else iter(())
+
+    def descendants(self) -> "list[Process]":
+        found = list(self.children)
+        for process in found:
+            found += process.children
+        return found
+
+
+@dataclass(eq=False)
+class Device:
+    """One GPU's work for one process."""
+
+    name: str
+    owner: Process | None
+    work: Rows  # then the number of the name, and whether it is a collective
+
+
+@dataclass(eq=False)
+class Job:
+    files: list[str]
+    stacks: Stacks
+    processes: list[Process]
+    devices: list[Device]
+    hosts: list[dict[str, Any]]
+    start_ns: int
+    end_ns: int
+
+    @property
+    def duration_ns(self) -> int:
+        return self.end_ns - self.start_ns
+
+    @cached_property
+    def has_many_hosts(self) -> bool:
+        return len({process.host for process in self.processes}) > 1
+
+    def name_of(self, process: Process) -> str:
+        return f"{process.role} on {process.host}" if self.has_many_hosts and process.host else process.role
+
+
+def by_family(processes: Iterable[Process]) -> list[list[Process]]:
+    families: dict[str, list[Process]] = {}
+    for process in processes:
+        families.setdefault(process.family, []).append(process)
+    return list(families.values())
+
+
+def name_of_family(processes: list[Process]) -> str:
+    return processes[0].role if len({process.role for process in processes}) == 1 else processes[0].family

@@ -1,0 +1,67 @@
+"""The top finding, at the end of a capture. The trace is already written, and nothing here may spoil that."""
+
+import os
+import shlex
+import time
+from typing import IO, Any, NamedTuple
+
+from forksafe_prof._cli import terminal
+from forksafe_prof._errors import describe
+
+_BUDGET_S = 1.5  # of CPU time, so that a busy machine gives the same answer
+_MOST_BYTES = 30_000_000  # of JSON: more would not be done in that time
+_PACKING = 6  # the other formats are at least this much smaller
+
+
+class Verdict(NamedTuple):
+    finding: dict[str, Any] | None = None
+    why_none: str = ""
+
+
+class _OverBudgetError(Exception):
+    pass
+
+
+def top_finding(files: list[str]) -> Verdict:
+    deadline_s = time.process_time() + _BUDGET_S
+
+    def check(stage: str, done: float) -> None:
+        if time.process_time() > deadline_s:
+            raise _OverBudgetError
+
+    try:
+        sizes = (
+            os.path.getsize(file) * (1 if file.lower().endswith(".json") else _PACKING) for file in files
+        )
+        if sum(sizes) > _MOST_BYTES:
+            raise _OverBudgetError
+        from forksafe_prof._analysis.findings import find_all
+        from forksafe_prof._analysis.loading import open_job
+
+        with open_job(files, check) as job:
+            # The table above has already said what is missing.
+            return Verdict(next((finding.as_data() for finding in find_all(job) if finding.cost_ns), None))
+    except _OverBudgetError:
+        return Verdict(why_none="it is too large to analyse at once")
+    except KeyboardInterrupt:
+        return Verdict(why_none="interrupted")
+    except Exception as error:
+        return Verdict(why_none=describe(error))
+
+
+def show(files: list[str], file: IO[str]) -> None:
+    finding, why_none = top_finding(files)
+    if finding:
+        terminal.write_line(f"Top finding: {finding['title']}", file)
+    elif why_none:
+        terminal.write_line(f"No findings yet: {why_none}", file)
+    name = shlex.quote(os.path.relpath(files[0]) if _is_here(files[0]) else files[0])
+    name += " ..." if len(files) > 1 else ""
+    terminal.write_line(f"Next: fsprof report {name}, or open it at https://ui.perfetto.dev", file)
+
+
+def _is_here(path: str) -> bool:
+    try:
+        return os.path.dirname(path) == os.getcwd()
+    except OSError:  # the job has removed the folder
+        return False
