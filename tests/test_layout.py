@@ -16,7 +16,7 @@ ROWS = [
     {"__init__"},
     {"auto", "_boot"},
     {"_export"},
-    {"_daemon"},
+    {"_daemon", "_analysis"},
     {"_outside"},
     {"_cli"},
     {"__main__"},
