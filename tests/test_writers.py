@@ -117,6 +117,39 @@ def test_long_names_do_not_swell_a_batch_of_calls(written):
     assert len(written(fill)) == 2000
 
 
+def test_slices_of_every_size_and_kind_of_value_come_out_as_they_went_in(written):
+    """C formats those that are plain and short, and Python the rest."""
+    values = [0, -1, -(2**63), 2**63, 0.1, -2.2250738585072014e-308, 1e22, True, False, None, [], {}]
+    values += [
+        "",
+        "a",
+        "\x7f",
+        "\x1f",
+        'a"b',
+        "a\\",
+        "é",
+        [[[[[[[[[[[1]]]]]]]]]]],
+        {"a": [1, {"b": None}, "c"]},
+    ]
+    cases = [("name", {"one": value, "two": [value, value]}) for value in values]
+    for size in range(1500, 2100):
+        cases += [("n" * size, {}), ("", {"k" * size: [[1]]}), ("", {"a": [["v" * size]], "b": -1e-300})]
+
+    def fill(sink):
+        for number, (name, args) in enumerate(cases):
+            sink.slice(Track(-(2**31), 2**31 - 1), "c", name, number, number + 1, args)
+
+    found = [(event["name"], event["args"]) for event in sorted(written(fill), key=lambda event: event["ts"])]
+    assert repr(found) == repr(cases)
+
+
+def test_a_copy_refuses_a_time_that_no_format_holds(written):
+    event = {"ph": "X", "name": "x", "pid": 1, "tid": 1, "ts": 9e15, "dur": 9e15}
+    with pytest.raises(FormatError, match="'x' is centuries away"):
+        written(lambda sink: Copier(sink).copy([event]))
+    assert list(written.path.parent.iterdir()) == []
+
+
 def comparable(events, shift_us=0, pid_shift=0):
     """Arrows get new ids, and the time and thread of a name mean nothing."""
     found = []

@@ -13,7 +13,7 @@ from forksafe_prof._export import call_rows
 from forksafe_prof._export.sink import Args, Event, Functions, Rows, Track
 from forksafe_prof._native import core
 
-_BATCH = 2000
+_BLOCK_BYTES = 200_000
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
@@ -67,8 +67,8 @@ class ChromeWriter:
     def __init__(self, write: Callable[[bytes], object], header: Args, zero_ns: int) -> None:
         self._write = write
         self._zero_ns = zero_ns
-        self._events: list[str] = []
-        self._separator = "\n"
+        self._block = bytearray()
+        self._has_events = False
         self._arrow_ids = count(1)
         self._calls = call_rows.CallEncoder(_call, core.calls_as_json, zero_ns)
         self._put(_value(dict(header))[:-1] + ', "traceEvents": [')
@@ -81,6 +81,14 @@ class ChromeWriter:
     def slice(
         self, track: Track, category: str, name: str, start_ns: int, end_ns: int, args: Args | None = None
     ) -> None:
+        zero_ns = self._zero_ns
+        if event := core.slice_as_json(
+            track[0], track[1], category, name, start_ns - zero_ns, end_ns - zero_ns, args
+        ):
+            self._block += event
+            if len(self._block) >= _BLOCK_BYTES:
+                self._flush()
+            return
         self._add(
             f'{{"ph":"X","cat":{_text(category)},"name":{_text(name)},{self._place(track, start_ns)},'
             f'"dur":{(end_ns - start_ns) / 1000:.3f},"args":{as_json(args) if args else "{}"}}}'
@@ -90,8 +98,7 @@ class ChromeWriter:
         place = b'"pid":%d,"tid":%d,"ts":' % track
         for plain in call_rows.plain_rows(self, track, functions, rows):
             for block in self._calls.blocks(place, functions, plain):
-                self._write(block.removeprefix(b",") if self._separator == "\n" else block)
-                self._separator = ",\n"
+                self._write_events(block)
 
     def event(self, track: Track, time_ns: int, fields: Event) -> None:
         self._add(f"{as_json(fields)[:-1]},{self._place(track, time_ns)}}}")
@@ -123,14 +130,19 @@ class ChromeWriter:
         return f'"pid":{track[0]},"tid":{track[1]},"ts":{(time_ns - self._zero_ns) / 1000:.3f}'
 
     def _add(self, event: str) -> None:
-        self._events.append(event)
-        if len(self._events) >= _BATCH or len(event) > 10_000:
+        self._block += as_utf8(",\n" + event)
+        if len(self._block) >= _BLOCK_BYTES:
             self._flush()
 
     def _flush(self) -> None:
-        if self._events:
-            self._put(self._separator + ",\n".join(self._events))
-            self._events, self._separator = [], ",\n"
+        if self._block:
+            self._write_events(bytes(self._block))
+            self._block.clear()
+
+    def _write_events(self, events: bytes) -> None:
+        """Each comes after a comma, which the file's first must lose."""
+        self._write(events if self._has_events else events[1:])
+        self._has_events = True
 
     def _put(self, text: str) -> None:
         self._write(as_utf8(text))

@@ -6,10 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import count
 
+from forksafe_prof._errors import FormatError
 from forksafe_prof._export.sink import Event, Sink, Track
 
 _FIRST_STAND_IN = 2_000_000_000  # far above the ids that an export makes up, and within Perfetto's 32 bits
 _IDS = 1 << 32  # in a range
+_LATEST_NS = 2**63 - 1
 _PLACE = ("pid", "tid", "ts")
 
 
@@ -39,8 +41,10 @@ class Copier:
                 track = tracks[place] = Track(pids[pid], tid if _fits(tid) else next(self._stand_ins))
             phase, name, args = event["ph"], event["name"], event.get("args", {})
             time_ns = round(event["ts"] * 1000) + shift_ns
+            end_ns = time_ns + max(round(event["dur"] * 1000), 0) if phase == "X" else time_ns
+            if not -_LATEST_NS < time_ns <= end_ns < _LATEST_NS:
+                raise FormatError(f"the event {name!r:.60} is centuries away, at {event['ts']} microseconds")
             if phase == "X":
-                end_ns = time_ns + max(round(event["dur"] * 1000), 0)
                 sink.slice(track, event.get("cat", ""), name, time_ns, end_ns, args)
             elif phase == "C":
                 self._copy_counter(track, name, time_ns, args)

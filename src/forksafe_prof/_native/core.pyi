@@ -50,6 +50,13 @@ def set_marker(name: bytes = ..., /) -> None:
 def sift_calls(rows: memoryview, functions: int, start_ns: int, end_ns: int, /) -> tuple[bytes, bytes]:
     """The plain rows, and those that are flagged, damaged or touch either time. The rest lie outside."""
 
+# encode_json.c
+
+def slice_as_json(
+    pid: int, tid: int, category: str, name: str, start_ns: int, end_ns: int, args: object, /
+) -> bytes | None:
+    """After a comma and a line feed. None if it is long, or holds an unusual text or value."""
+
 def calls_as_json(
     rows: bytes, offset: int, functions: list[bytes], track: bytes, zero_ns: int, /
 ) -> tuple[bytes, int]:

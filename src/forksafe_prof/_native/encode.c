@@ -62,31 +62,12 @@ PyObject *encode_calls(PyObject *args, PutCall put_call) {
     return Py_BuildValue("Nn", block, stop);
 }
 
-/* With three decimals, and free of the host's locale. */
-static char *put_microseconds(char *out, int64_t ns) {
-    char digits[24], *end = digits + sizeof digits, *at = end;
-    uint64_t rest = ns < 0 ? -(uint64_t)ns : (uint64_t)ns;
-    for (int decimal = 0; decimal < 3; decimal++, rest /= 10) *--at = (char)('0' + rest % 10);
-    *--at = '.';
-    do *--at = (char)('0' + rest % 10);
-    while (rest /= 10);
-    if (ns < 0) *--at = '-';
-    return put(out, at, (size_t)(end - at));
-}
-
-static char *put_json(char *out, int64_t start_ns, int64_t end_ns, PyObject *function, PyObject *track) {
-    out = put(out, PyBytes_AS_STRING(function), (size_t)PyBytes_GET_SIZE(function));
-    out = put(out, PyBytes_AS_STRING(track), (size_t)PyBytes_GET_SIZE(track));
-    out = put(put_microseconds(out, start_ns), ",\"dur\":", 7);
-    return put(put_microseconds(out, (int64_t)((uint64_t)end_ns - (uint64_t)start_ns)), "}", 1);
-}
-
-static PyObject *calls_as_json(PyObject *module, PyObject *args) { return encode_calls(args, put_json); }
-
 static PyMethodDef functions[] = {
     {"sift_calls", sift_calls, METH_VARARGS, NULL},
-    {"calls_as_json", calls_as_json, METH_VARARGS, NULL},
     {NULL},
 };
 
-int encode_setup(PyObject *module) { return PyModule_AddFunctions(module, functions); }
+int encode_setup(PyObject *module) {
+    if (encode_json_setup(module) < 0 || encode_proto_setup(module) < 0) return -1;
+    return PyModule_AddFunctions(module, functions);
+}

@@ -97,9 +97,8 @@ int descriptor_setup(PyObject *module);
 void marker_remove(void);
 int files_setup(PyObject *module);
 
-/* encode.c, encode_proto.c */
+/* encode.c */
 int encode_setup(PyObject *module);
-int encode_proto_setup(PyObject *module);
 
 /* door.c; enter, wait, bar and unbar are called without the GIL. */
 bool door_keep_state(PyThreadState **kept);
