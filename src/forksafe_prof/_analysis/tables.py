@@ -118,7 +118,7 @@ def _describe_steps(job: Job, role: Role, whole_ns: int) -> dict[str, Any]:
         "count": role.steps,
         "mean_s": whole_ns / role.steps / 1e9,
         "longest_s": max(row[1] - row[0] for p in role.processes for row in p.rows(model.STEPS)) / 1e9,
-        "split": [{"name": name, "time_s": ns / 1e9} for name, ns in parts if ns > 0],
+        "split": [{"name": name, "time_s": ns / 1e9} for name, ns in parts if ns >= whole_ns / 200],
     }
 
 
@@ -143,12 +143,16 @@ def _split_by_span(job: Job, process: Process) -> dict[str, int]:
 
 
 def _split_by_phase(process: Process) -> dict[str, int]:
+    """By the parts of a training step, and outside those by the user's larger functions."""
     split = defaultdict(int, {"wait for data": stretches.length(starvation.waits(process))})
+    own: defaultdict[str, int] = defaultdict(int)
     rest = stretches.without(process.during(model.STEPS), starvation.waits(process))
     for stack, time in process.profile(rest).times.items():
         if phase := next((name for mark, name in _PHASES.items() if stack.marks & mark), None):
             split[phase] += time.wall_ns
-    return split
+        elif stack.own:
+            own[stack.own.name] += time.wall_ns
+    return split | {name: ns for name, ns in own.items() if ns >= process.step_ns / 20 and name not in split}
 
 
 def _describe_spans(job: Job, role: Role, count: int) -> list[dict[str, Any]]:

@@ -1,8 +1,10 @@
 """fsprof report"""
 
+import os
 import shutil
 import sys
 import textwrap
+from collections.abc import Callable
 from typing import IO, Any
 
 import click
@@ -10,12 +12,24 @@ import click
 from forksafe_prof._analysis.findings.finding import counted, duration, percent
 from forksafe_prof._analysis.frames import Function
 from forksafe_prof._analysis.loading import open_job
+from forksafe_prof._analysis.model import Job
+from forksafe_prof._analysis.page import make_page
 from forksafe_prof._analysis.report import Report, make_report
+from forksafe_prof._analysis.stack_files import Write, write_collapsed, write_speedscope
 from forksafe_prof._cli import options, terminal
 from forksafe_prof._cli.progress import analysis_progress
+from forksafe_prof._errors import FsprofError, UsageError, describe
+from forksafe_prof._export.files import replacing
+from forksafe_prof._export.reading import open_trace
+from forksafe_prof._units import format_size
 
 _NARROWEST = 40
 _MOST_GPUS = 8
+_WRITERS: dict[str, Callable[[Job, Write], object]] = {
+    "html": lambda job, write: write(make_page(job)),
+    "speedscope": write_speedscope,
+    "collapsed": write_collapsed,
+}
 
 
 @click.command("report")
@@ -23,18 +37,58 @@ _MOST_GPUS = 8
 @click.option(
     "--top", metavar="N", type=click.IntRange(1, 1000), default=5, help="Rows a table.  [default: 5]"
 )
+@click.option("--html", metavar="OUT", help="Also write a self-contained page.")
+@click.option("--speedscope", metavar="OUT", help="Also write the stacks for speedscope.")
+@click.option("--collapsed", metavar="OUT", help="Also write the stacks as lines for flamegraph.pl.")
 @options.json_option
-def command(files: tuple[str, ...], top: int, as_json: bool) -> None:
+def command(files: tuple[str, ...], top: int, as_json: bool, **outputs: str | None) -> None:
     """Say where the time went: findings first, then tables by role.
 
     Reads our traces and Kineto's. Several files are taken as parts of one job.
     """
+    wanted = {kind: path for kind, path in outputs.items() if path is not None}
+    _check_outputs(files, wanted)
     with analysis_progress() as progress, open_job(files, progress) as job:
         report = make_report(job, top)
+        for kind, path in wanted.items():
+            try:
+                with replacing(path) as write:
+                    _WRITERS[kind](job, write)
+            except OSError as error:
+                raise FsprofError(f"cannot write {path}: {describe(error)}") from None
     if as_json:
         terminal.print_json(report, sys.stdout)
     else:
         _show(report, sys.stdout)
+    for path in wanted.values():
+        terminal.say(f"wrote {path} ({format_size(os.path.getsize(path))})")
+
+
+def _check_outputs(files: tuple[str, ...], wanted: dict[str, str]) -> None:
+    """Before a long read, and before a slip of the hand replaces a trace."""
+    taken = {os.path.realpath(file): "it is the trace" for file in files}
+    for kind, path in wanted.items():
+        target = os.path.realpath(path)
+        problem = taken.get(target)
+        if os.path.exists(target) and not os.path.isfile(target):
+            problem = "it exists and is not a regular file"
+        elif not os.path.isdir(folder := os.path.dirname(target)):
+            problem = f"the folder {folder} does not exist"
+        elif not os.access(target if os.path.exists(target) else folder, os.W_OK):
+            problem = "it is read-only"
+        elif not problem and _is_a_trace(target):
+            problem = f"it holds a trace. --{kind} takes the name of the file to write"
+        if problem:
+            raise UsageError(f"cannot write {path!r}: {problem}")
+        taken[target] = f"--{kind} writes it"
+
+
+def _is_a_trace(path: str) -> bool:
+    try:
+        with open_trace(path):
+            return True
+    except FsprofError:
+        return False
 
 
 def _seconds(seconds: float) -> str:

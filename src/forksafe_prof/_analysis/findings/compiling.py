@@ -47,29 +47,34 @@ def _explain(job: Job, process: Process, lost_ns: int) -> Finding:
     advice = "Keep TORCHINDUCTOR_CACHE_DIR between runs, so that only the first one compiles."
     parts = []
     if jobs:
-        parts += [f"{duration(queued_ns)} in the queue", f"{duration(running_ns)} in {counted(jobs, 'job')}"]
+        parts.append(
+            f"a job is queued for {duration(queued_ns / jobs)} and runs for {duration(running_ns / jobs)}"
+        )
         longest_ns = max(row[1] - row[0] for worker in workers for row in worker.rows(model.COMPILE_JOBS))
         evidence.append(
-            f"{counted(len(workers), 'worker')} ran the jobs, the longest for {duration(longest_ns)}; "
-            f"on average a job was queued for {duration(queued_ns / jobs)}"
+            f"{counted(len(workers), 'worker')} ran {counted(jobs, 'job')} for {duration(running_ns)} "
+            f"in all, the longest for {duration(longest_ns)}"
         )
         early_ns = _queued_ns(process, workers, min(worker.start_ns for worker in workers))
         if early_ns > queued_ns / 2:
-            evidence.append(f"{duration(early_ns)} of the queueing passed before the pool had started")
+            evidence.append(
+                f"{percent(early_ns / queued_ns)} of the queueing passed before the pool had started"
+            )
         elif queued_ns > running_ns:
             advice = f"Raise TORCHINDUCTOR_COMPILE_THREADS if cores are free. {advice}"
     for name, ns in spent.most_common(3):
-        parts.append(f"{duration(ns)} in {name}")
+        parts.append(f"{name} runs for {duration(ns)} in all")
         evidence.append(f"{name} ran {counted(runs[name], 'time')}, for {duration(ns / runs[name])} each")
-    if parts:
-        title += f"; summed over processes, {', '.join(parts)}"
+    title = "; ".join([title, *parts])
     if in_steps_ns := stretches.length(stretches.common(waits(process), process.during(model.STEPS))):
-        evidence.append(f"{duration(in_steps_ns)} of it came after the first step")
+        evidence.append(f"{duration(in_steps_ns)} of the compiling came after the first step")
         if in_steps_ns > lost_ns / 2:
             advice = "It compiles again as it runs. TORCH_LOGS=recompiles says why; often a shape changes."
     cause = cause_in(process.profile(waits(process)).where(lambda stack: stack.own))
     if cause:
-        evidence.append(f"{percent(cause.time.wall_ns / lost_ns)} of it was called from {cause.function}")
+        evidence.append(
+            f"{percent(cause.time.wall_ns / lost_ns)} of the compiling was called from {cause.function}"
+        )
     return Finding("compile", title, lost_ns, evidence, advice, [process], cause.function if cause else None)
 
 

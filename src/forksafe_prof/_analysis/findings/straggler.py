@@ -124,7 +124,9 @@ def _compare(job: Job, ranks: list[_Rank], window: Stretch | None) -> Finding | 
     name, steps = job.name_of(late.process), 0 if window else len(late.process.rows(model.STEPS))
 
     def amount(ns: float) -> str:
-        return f"{duration(ns / steps)} a step" if steps else duration(ns)
+        return duration(ns / (steps or 1))
+
+    each = " a step" if steps else ""
 
     waiters = listed([job.name_of(rank.process) for rank in prompt])
     title = f"{name} is late, which costs {percent(gap)} of {'step' if steps else 'the'} time"
@@ -135,11 +137,14 @@ def _compare(job: Job, ranks: list[_Rank], window: Stretch | None) -> Finding | 
     finding = Finding("straggler", title, cost_ns, evidence, "", [late.process])
     usual_kernel_ns = median(rank.kernel_ns / rank.whole_ns for rank in prompt) * late.whole_ns
     if late.kernel_ns - usual_kernel_ns >= cost_ns / 2:
-        finding.title += f"; its kernels take {amount(late.kernel_ns)}, against {amount(usual_kernel_ns)}"
+        finding.title += (
+            f"; its kernels take {amount(late.kernel_ns)}{each}, the others' {amount(usual_kernel_ns)}"
+        )
         finding.advice = "Compare its input sizes with the others', then its GPU's clocks and other users."
     elif found := _excess(late, prompt, cost_ns):
         function, time, usual = found
-        finding.title += f"; it spends {amount(time.wall_ns)} in {function}, against {amount(usual.wall_ns)}"
+        finding.title += f"; it spends {amount(time.wall_ns)}{each} in {function}"
+        evidence.append(f"the others spend {amount(usual.wall_ns)}{each} in {function.name}")
         finding.evidence.append(detail_of(_own_work(late.process, window)[0], function))
         finding.function = function
         finding.advice = (

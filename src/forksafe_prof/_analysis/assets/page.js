@@ -1,0 +1,342 @@
+// Draws the page from its data. Names from a trace only ever become text nodes, never markup.
+"use strict";
+
+const byId = (id) => document.getElementById(id);
+const { report, flames, functions, processes, left_out, served } = JSON.parse(byId("data").textContent);
+const PART_COLOURS = ["#d1603d", "#3d7dd1", "#3fa672", "#c9a227", "#8d62c9", "#35a5b5", "#c9609c", "#7c8f3a"];
+const FRAME_COLOURS = { running: ["#f29a4a", "#f9d2ad"], both: ["#e6cb4f", "#f3e8b5"], waiting: ["#86b6ec", "#c9def6"] };
+
+function make(tag, properties = {}, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children);
+  return element;
+}
+
+function draw(tag, attributes, ...children) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children);
+  return element;
+}
+
+const rounded = (number) => (number >= 100 ? Math.round(number) : Number(number.toPrecision(3)));
+const percent = (share) => `${Math.round(100 * share)}%`;
+const counted = (count, one, many = `${one}s`) => `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
+const megabytes = (mb) => (mb >= 1000 ? `${rounded(mb / 1000)} GB` : `${Math.round(mb)} MB`);
+const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
+
+function duration(seconds) {
+  if (seconds >= 1 || !seconds) return `${rounded(seconds)} s`;
+  return seconds >= 1e-3 ? `${rounded(seconds * 1e3)} ms` : `${rounded(seconds * 1e6)} µs`;
+}
+
+function labelOf(name, file, line) {
+  return file ? `${name} (${file.split("/").pop()}${line ? `:${line}` : ""})` : name;
+}
+
+function showTip(event, text) {
+  const tip = Object.assign(byId("tip"), { textContent: text, hidden: false });
+  tip.style.left = `${Math.max(0, Math.min(event.clientX + 12, innerWidth - tip.offsetWidth - 20))}px`;
+  const below = event.clientY + 16;
+  tip.style.top = `${below + tip.offsetHeight < innerHeight ? below : event.clientY - tip.offsetHeight - 8}px`;
+}
+
+const hideTip = () => (byId("tip").hidden = true);
+
+// ---- Header and findings
+
+function showHeader() {
+  const parts = [duration(report.duration_s), counted(report.processes, "process", "processes")];
+  if (report.files.length > 1) parts.unshift(`and ${counted(report.files.length - 1, "more file")}`);
+  parts.push(report.hosts.length > 1 ? counted(report.hosts.length, "host") : report.hosts[0]);
+  byId("about").textContent = parts.filter(Boolean).join(" · ");
+  byId("notes").append(...report.notes.map((note) => make("p", {}, note)));
+  if (!served) return;
+  const file = make("select", { ariaLabel: "File", hidden: report.files.length < 2 });
+  file.append(...Object.entries(served.traces).map(([value, name]) => make("option", { value }, name)));
+  const status = make("span", { id: "status", className: "quiet" });
+  const download = make("a", {}, "Download");
+  file.onchange = () => Object.assign(download, { href: file.value, download: served.traces[file.value] });
+  file.onchange();
+  const onclick = () => openInPerfetto(file.value, (text) => (status.textContent = text));
+  byId("links").append(status, file, make("button", { className: "main", onclick }, "Open in Perfetto"), download);
+}
+
+// The trace goes from this tab to Perfetto's, inside the browser. Perfetto says when it is ready for it.
+async function openInPerfetto(path, say) {
+  const tab = open(served.perfetto);
+  if (!tab) return say("Allow pop-ups for this page, and try again.");
+  const origin = new URL(served.perfetto).origin;
+  say("Opening…");
+  const late = setTimeout(() => say(`No answer from ${origin} yet. With no internet, see --perfetto.`), 10000);
+  const ping = setInterval(() => tab.postMessage("PING", "*"), 100);
+  const ready = new Promise((resolve) => {
+    addEventListener("message", (event) => event.source === tab && event.data === "PONG" && resolve());
+  });
+  try {
+    const response = await fetch(path);
+    if (!response.ok) throw new Error(response.statusText);
+    const [buffer] = await Promise.all([response.arrayBuffer(), ready]);
+    const name = served.traces[path];
+    tab.postMessage({ perfetto: { buffer, title: name, fileName: name } }, origin, [buffer]);
+    say("");
+  } catch (error) {
+    say(`Cannot fetch the trace (${error.message}). Is fsprof view still running?`);
+  } finally {
+    clearInterval(ping);
+    clearTimeout(late);
+  }
+}
+
+const isAmong = (process, finding) => finding.processes.some((p) => p.pid === process.pid && p.host === process.host);
+const roleOf = (finding) => processes.find((p) => p.role !== null && isAmong(p, finding))?.role;
+
+function showFindings() {
+  const cards = report.findings.map((finding, index) => {
+    const advice = make("p", {}, make("b", {}, "Try: "), finding.advice);
+    if (finding.function && roleOf(finding) !== undefined) {
+      const onclick = () => {
+        byId("search").value = finding.function.name;
+        showRole(roleOf(finding), finding.kind === "compile" ? "all" : "steps");
+        byId("detail").scrollIntoView();
+      };
+      advice.append(make("button", { onclick }, "Show in flame graph"));
+    }
+    return make(
+      "article",
+      { className: finding.cost_s ? "finding" : "finding free" },
+      make("span", { className: "cost" }, finding.cost_s ? `costs ${duration(finding.cost_s)}` : ""),
+      make("h3", {}, `${index + 1}. ${finding.title}`),
+      make("ul", {}, ...finding.evidence.map((line) => make("li", {}, line))),
+      advice,
+    );
+  });
+  const none = make("p", { className: "finding none" }, make("b", {}, "No findings. "), "Below is where the time went.");
+  byId("findings").append(...(cards.length ? cards : [none]));
+}
+
+// ---- Timeline
+
+function showTicks() {
+  const rough = (report.duration_s || 1) / Math.max(2, byId("ticks").clientWidth / 90);
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const step = [1, 2, 5, 10].find((factor) => factor * power >= rough) * power;
+  byId("ticks").replaceChildren();
+  for (let count = 0; count * step < report.duration_s * 0.95; count++) {
+    const tick = make("span", {}, duration(count * step));
+    tick.style.left = `${(100 * count * step) / report.duration_s}%`;
+    byId("ticks").append(tick);
+  }
+}
+
+// A plot is 1000 wide and 100 high.
+function plotOf(process, mostCpu, mostMemory) {
+  const left = (1000 * process.start_s) / report.duration_s;
+  const width = Math.max((1000 * process.life_s) / report.duration_s, 1);
+  const steps = (values, most) => {
+    const x = (index) => (left + (width * (index + 1)) / values.length).toFixed(1);
+    return values.map((value, index) => `V${Math.max(100 - (100 * value) / most, 0).toFixed(0)}H${x(index)}`).join("");
+  };
+  const plot = draw("svg", { viewBox: "0 0 1000 100", preserveAspectRatio: "none" });
+  plot.append(draw("rect", { class: process.cpu.length ? "life" : "life bare", x: left, width, height: 100 }));
+  if (process.cpu.length) plot.append(draw("path", { class: "cpu", d: `M${left} 100${steps(process.cpu, mostCpu)}V100` }));
+  if (process.memory.length) {
+    const d = steps(process.memory, mostMemory * 1.1).replace("V", `M${left} `);
+    plot.append(draw("path", { class: "memory", d }));
+  }
+  plot.onmouseleave = hideTip;
+  plot.onmousemove = (event) => {
+    const box = plot.getBoundingClientRect();
+    const seconds = ((event.clientX - box.left) / box.width) * report.duration_s;
+    const at = (values) => values[Math.floor(((seconds - process.start_s) / process.life_s) * values.length)];
+    const [cpu, memory] = [at(process.cpu), at(process.memory)];
+    const now = [cpu !== undefined && `CPU ${cpu}%`, memory !== undefined && megabytes(memory)].filter(Boolean);
+    const life = `recorded from ${duration(process.start_s)} for ${duration(process.life_s)}`;
+    const lines = [process.name, life, now.length && `at ${duration(seconds)}: ${now.join(", ")}`, process.reason];
+    showTip(event, lines.filter(Boolean).join("\n"));
+  };
+  return plot;
+}
+
+function showTimeline() {
+  // Readings come in clock ticks, so one busy core often reads a little over 100%.
+  const peakCpu = Math.max(0, ...processes.map((process) => Math.max(0, ...process.cpu)));
+  const mostCpu = 100 * Math.max(1, Math.round(peakCpu / 100));
+  const mostMemory = Math.max(0, ...processes.map((process) => process.peak_mb ?? 0));
+  byId("cpu-scale").textContent = peakCpu ? `CPU, up to ${counted(mostCpu / 100, "core")}` : "CPU was not measured";
+  byId("memory-scale").textContent = mostMemory ? `memory, up to ${megabytes(mostMemory)}` : "memory was not measured";
+  for (const process of processes) {
+    const name = make("span", { className: "name", title: process.name }, process.name);
+    name.style.paddingLeft = `${12 * Math.min(process.depth, 8)}px`;
+    const absence = [process.outcome, process.reason].filter(Boolean).join(": ");
+    process.row = make(
+      "div",
+      { className: "process" },
+      name,
+      make("span", { className: "number quiet" }, process.os_pid),
+      process.start_s === null
+        ? make("span", { className: "absent", title: absence }, absence)
+        : plotOf(process, mostCpu, mostMemory || 1),
+      make("span", { className: "number" }, process.cpu.length ? percent(mean(process.cpu) / 100) : ""),
+      make("span", { className: "number" }, process.peak_mb === null ? "" : megabytes(process.peak_mb)),
+    );
+    process.row.classList.toggle("blamed", report.findings.some((finding) => isAmong(process, finding)));
+    if (process.role !== null) {
+      const onclick = () => showRole(process.role);
+      const onkeydown = (event) => event.key === "Enter" && onclick();
+      Object.assign(process.row, { role: "button", tabIndex: 0, onclick, onkeydown });
+    }
+  }
+  byId("timeline").append(...processes.map((process) => process.row));
+  if (left_out) byId("left-out").textContent = `${counted(left_out, "process", "processes")} that lived less long are not shown.`;
+  showTicks();
+  const blamed = byId("timeline").querySelector(".blamed");
+  byId("blame").hidden = !blamed;
+  if (blamed) byId("timeline").scrollTop = blamed.offsetTop - byId("timeline").offsetTop - 200;
+}
+
+// ---- One role: its step split, flame graph and tables
+
+let shownRole = null;
+let chart = null;
+
+function showRole(index, scope = "steps") {
+  shownRole = index;
+  const role = report.roles[index];
+  [...byId("roles").children].forEach((button, other) => (button.ariaPressed = String(other === index)));
+  for (const process of processes) process.row.classList.toggle("chosen", process.role === index);
+  Object.assign(byId("scope"), { hidden: !role.steps, value: role.steps ? scope : "all" });
+  showSplit(role);
+  showFlame();
+  const within = role.steps ? ", in whole steps" : "";
+  const tables = ["self", "total"].map((kind) => {
+    const rows = role[`by_${kind}`].map((row) => {
+      const { running_s, waiting_s } = row[kind];
+      const share = percent((running_s + waiting_s) / role.time_s);
+      return [labelOf(row.name, row.file, row.line), share, duration(running_s), duration(waiting_s)];
+    });
+    return tableOf(`By ${kind} time${within}`, ["function", "share", "running", "waiting"], rows);
+  });
+  byId("tables").replaceChildren(...tables, totalsOf("Spans", "name", role.spans));
+}
+
+function showSplit({ steps, time_s }) {
+  if (!steps) return byId("split").replaceChildren();
+  const bar = make("div", { className: "parts" });
+  const lengths = ` of ${duration(steps.mean_s)} (longest ${duration(steps.longest_s)})`;
+  const line = make("p", {}, make("b", {}, counted(steps.count, "whole step")), lengths);
+  steps.split.forEach((part, index) => {
+    const [key, piece] = [make("i", { className: "key" }), make("span", { title: part.name })];
+    key.style.background = piece.style.background = part.name === "other" ? "#9aa3b2" : PART_COLOURS[index];
+    piece.style.flexGrow = (1000 * part.time_s) / time_s;
+    bar.append(piece);
+    line.append(" ", key, `${part.name} ${percent(part.time_s / time_s)}`);
+  });
+  byId("split").replaceChildren(line, bar);
+}
+
+function tableOf(caption, headings, rows) {
+  if (!rows.length) return "";
+  const cell = (tag) => (text, index) => make(tag, index ? { className: "number" } : { title: text }, text);
+  const lines = [headings.map(cell("th")), ...rows.map((row) => row.map(cell("td")))];
+  return make("table", {}, make("caption", {}, caption), ...lines.map((cells) => make("tr", {}, ...cells)));
+}
+
+function totalsOf(caption, heading, totals) {
+  const rowOf = ({ name, count, time_s }) => [name, count.toLocaleString("en"), duration(time_s), duration(time_s / count)];
+  return tableOf(caption, [heading, "count", "in all", "mean"], totals.map(rowOf));
+}
+
+function treeOf(frames, runningOnly) {
+  const nodes = frames.map(([, number, all, running]) => {
+    const [name, file, line, isOwn] = functions[number];
+    const value = runningOnly ? running : all;
+    return { name: labelOf(name, file, line), title: name, file, line, isOwn, all, running, value, children: [] };
+  });
+  frames.forEach(([parent], place) => nodes[place].value && nodes[parent]?.children.push(nodes[place]));
+  return nodes[0];
+}
+
+function colourOf({ data, highlight }) {
+  if (highlight) return "#e879f9";
+  const running = data.running / (data.value || 1);
+  const [own, library] = FRAME_COLOURS[running >= 0.6 ? "running" : running >= 0.2 ? "both" : "waiting"];
+  return data.isOwn ? own : library;
+}
+
+function showFlame() {
+  const root = treeOf(flames[shownRole][byId("scope").value], byId("measure").value === "running");
+  byId("flame").replaceChildren();
+  byId("reset").disabled = true;
+  byId("matches").textContent = "";
+  chart = null;
+  if (!root?.value) return byId("flame").append(make("p", { className: "quiet" }, "No stacks were recorded for this."));
+  const tooltip = Object.assign(() => {}, {
+    hide: hideTip,
+    show(event, { data }) {
+      const times = `${duration(data.running / 1e6)} running, ${duration((data.all - data.running) / 1e6)} waiting`;
+      const place = data.file && `${data.file}:${data.line}`;
+      showTip(event, [data.title, place, `${percent(data.value / root.value)}: ${times}`].filter(Boolean).join("\n"));
+    },
+  });
+  const matches = ({ name, file }, term) => term && `${name}\n${file}`.toLowerCase().includes(term.toLowerCase());
+  const matching = (node, term) =>
+    matches(node, term) ? node.value : node.children.reduce((sum, child) => sum + matching(child, term), 0);
+  chart = d3
+    .flamegraph()
+    .width(byId("flame").clientWidth)
+    .cellHeight(19)
+    .inverted(true)
+    .sort((one, other) => other.data.value - one.data.value)
+    .minFrameSize(3)
+    .transitionDuration(0)
+    .resetHeightOnZoom(true)
+    .tooltip(tooltip)
+    .setColorMapper(colourOf)
+    .setSearchMatch((node, term) => matches(node.data, term))
+    .setSearchHandler(() => {
+      const term = byId("search").value.trim();
+      const share = matching(root, term) / root.value;
+      byId("matches").textContent = term && (share ? `${rounded(100 * share)}% matches` : "No match");
+    })
+    .onClick((node) => (byId("reset").disabled = !node.parent));
+  d3.select(byId("flame")).datum(root).call(chart);
+  if (byId("search").value) search();
+}
+
+const search = () => chart?.search(byId("search").value.trim());
+
+function showDetail() {
+  if (!report.roles.length) return (byId("detail").hidden = true);
+  const buttons = report.roles.map(({ role, pids }, index) =>
+    make("button", { title: role, onclick: () => showRole(index) }, pids.length > 1 ? `${role} (${pids.length})` : role),
+  );
+  byId("roles").append(...buttons);
+  byId("search").oninput = search;
+  byId("scope").onchange = byId("measure").onchange = showFlame;
+  byId("reset").onclick = () => chart.resetZoom();
+  const running = report.roles.map((role) => role.by_self.reduce((sum, row) => sum + row.self.running_s, 0));
+  const [first] = report.findings;
+  showRole((first && roleOf(first)) ?? running.indexOf(Math.max(...running)), first?.kind === "compile" ? "all" : "steps");
+}
+
+function showGpus() {
+  byId("gpus").hidden = !report.gpus.length;
+  for (const { device, role, idle_s, time_s, kernels } of report.gpus) {
+    const caption = `${device}${role ? ` of ${role}` : ""}: idle ${percent(idle_s / (time_s || 1))} of ${duration(time_s)}`;
+    byId("gpus").lastChild.append(totalsOf(caption, "kernel or copy", kernels));
+  }
+}
+
+showHeader();
+showFindings();
+showTimeline();
+showDetail();
+showGpus();
+let drawnWidth = innerWidth;
+addEventListener("resize", () => {
+  if (innerWidth === drawnWidth) return;
+  drawnWidth = innerWidth;
+  showTicks();
+  if (shownRole !== null) showFlame();
+});
