@@ -29,13 +29,13 @@ static int profile_hook(PyObject *object, PyFrameObject *frame, int what, PyObje
 int hook_interpreter(void) { return 1; }
 
 static void set_hook(PyThreadState *thread, Py_tracefunc hook) {
-    thread->c_profilefunc = hook;
+    *profile_hook_of(thread) = hook;
     PyThreadState_EnterTracing(thread); /* this pair makes the thread look at its hooks again */
     PyThreadState_LeaveTracing(thread);
 }
 
 Hooking hook_thread(PyThreadState *thread) {
-    if (thread->c_profilefunc) return thread->c_profilefunc == profile_hook ? ALREADY_OURS : TAKEN;
+    if (*profile_hook_of(thread)) return *profile_hook_of(thread) == profile_hook ? ALREADY_OURS : TAKEN;
     set_hook(thread, profile_hook);
     return NEWLY_OURS;
 }
@@ -44,7 +44,7 @@ void unhook_all(void) {
     internals_lock_threads();
     PyThreadState *head = PyInterpreterState_ThreadHead(PyInterpreterState_Main());
     for (PyThreadState *thread = head; thread; thread = thread->next) {
-        if (thread->c_profilefunc == profile_hook) set_hook(thread, NULL);
+        if (*profile_hook_of(thread) == profile_hook) set_hook(thread, NULL);
     }
     internals_unlock_threads();
 }

@@ -41,11 +41,11 @@ static bool is_still_forking(void) {
     return forking;
 }
 
-static int resume_once_returned(void *unused) {
-    if (is_still_forking() && internals_add_pending_call(resume_once_returned) == 0) return 0;
+static bool resume_once_returned(void) {
+    if (is_still_forking() && pending_put_off(resume_once_returned)) return false;
     forker.queued = false;
     call_protocol(RESUME);
-    return finish_pending_call();
+    return true;
 }
 
 static void note_forker(void) {
@@ -57,9 +57,8 @@ static void note_forker(void) {
     forker.deadline_ns = now_ns() + RETURN_DEADLINE_NS;
 }
 
-static int handle_signals_once_returned(void *unused) {
-    if (is_still_forking() && internals_add_pending_call(handle_signals_once_returned) == 0) return 0;
-    return finish_pending_call();
+static bool handle_signals_once_returned(void) {
+    return !(is_still_forking() && pending_put_off(handle_signals_once_returned));
 }
 
 /* A signal that came while we made the fork wait would be handled in the next hook that is written in Python,
@@ -67,12 +66,12 @@ static int handle_signals_once_returned(void *unused) {
 static void keep_signals_from_other_hooks(void) {
     if (!internals_hide_signals()) return;
     note_forker();
-    if (internals_add_pending_call(handle_signals_once_returned) < 0) internals_resume_signals();
+    if (!pending_add(handle_signals_once_returned)) internals_resume_signals();
 }
 
 static void resume_later(void) {
     note_forker();
-    if (!forker.queued) forker.queued = internals_add_pending_call(resume_once_returned) == 0;
+    if (!forker.queued) forker.queued = pending_add(resume_once_returned);
     if (!forker.queued) call_protocol(RESUME);
 }
 

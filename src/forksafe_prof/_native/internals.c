@@ -58,6 +58,7 @@ void internals_forget_gil_waiters(void) {
     if (gil->locked == 1 && gil->last_holder) _Py_unset_eval_breaker_bit(gil->last_holder, _PY_GIL_DROP_REQUEST_BIT);
 #else
     _Py_atomic_store_relaxed(&interpreter->ceval.gil_drop_request, 0);
+    internals_settle_breaker();
 #endif
 }
 
@@ -107,11 +108,29 @@ void internals_release_gc(int hold) {
     if (hold && LOAD(young_objects->count) < 0) ADD(young_objects->count, hold);
 }
 
+/* 3.11 leaves its eval breaker up while it has work that it cannot do now, and under a tracer it then spins for
+ * ever. This raises it just when there is work that can be done. False on other versions. */
+bool internals_settle_breaker(void) {
+#if PY_VERSION_HEX < 0x030C0000
+    if (!gil) return false;
+    struct _ceval_state *ceval = &interpreter->ceval;
+    _Py_atomic_store(&ceval->eval_breaker, 0); /* first, so that what arrives meanwhile is not lost */
+    _Py_atomic_store(&ceval->pending.calls_to_do, 0);
+    bool has_calls = !pending_calls_in_progress && LOAD(ceval->pending.first) != LOAD(ceval->pending.last);
+    if (has_calls) _Py_atomic_store(&ceval->pending.calls_to_do, 1);
+    if (_Py_atomic_load(&ceval->gil_drop_request) || ceval->pending.async_exc ||
+        (_Py_IsMainThread() && (has_calls || _Py_atomic_load(&_PyRuntime.ceval.signals_pending))))
+        _Py_atomic_store(&ceval->eval_breaker, 1);
+#endif
+    return PY_VERSION_HEX < 0x030C0000;
+}
+
 /* CPython runs signal handlers in whatever Python code the main thread is in, and discards what a fork hook
  * raises. While no thread counts as the main one, they stay pending, as they would during a C call. */
 bool internals_defer_signals(void) {
     if (!thread_list_is_known || _PyRuntime.main_thread != PyThread_get_thread_ident()) return false;
     _PyRuntime.main_thread = 0;
+    internals_settle_breaker();
     return true;
 }
 
@@ -130,15 +149,16 @@ void internals_resume_signals(void) {
 #if PY_VERSION_HEX >= 0x030D0000
     _Py_set_eval_breaker_bit(PyThreadState_Get(), _PY_SIGNALS_PENDING_BIT | _PY_CALLS_TO_DO_BIT);
 #else
+    if (internals_settle_breaker()) return;
     if (!reminder_is_queued) reminder_is_queued = Py_AddPendingCall(reminded, NULL) == 0;
     else _Py_atomic_store_relaxed(&interpreter->ceval.eval_breaker, 1);
 #endif
 }
 
-/* For the main thread. From 3.13, in a child forked by another thread, Python alerts the main thread that
+/* From 3.13, in a child forked by another thread, Python alerts the main thread that
  * was left behind, and this one would not look until it had blocked, or ever. */
-int internals_add_pending_call(int (*call)(void *)) {
-    int status = Py_AddPendingCall(call, NULL);
+int internals_add_pending_call(int (*call)(void *), void *argument) {
+    int status = Py_AddPendingCall(call, argument);
 #if PY_VERSION_HEX >= 0x030D0000
     if (thread_list_is_known) _Py_set_eval_breaker_bit(PyThreadState_Get(), _PY_CALLS_TO_DO_BIT);
 #endif

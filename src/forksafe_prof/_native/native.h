@@ -61,9 +61,10 @@ void internals_disown_state(PyThreadState *state);
 int internals_hold_gc(void);
 void internals_release_gc(int hold);
 void internals_lend_depth(PyThreadState *thread, int frames);
+bool internals_settle_breaker(void);
 bool internals_defer_signals(void);
 void internals_resume_signals(void);
-int internals_add_pending_call(int (*call)(void *));
+int internals_add_pending_call(int (*call)(void *), void *argument);
 bool internals_hide_signals(void);
 void internals_lock_threads(void);
 void internals_unlock_threads(void);
@@ -116,11 +117,16 @@ int door_setup(PyObject *module);
 
 int job_setup(PyObject *module);
 
+/* pending.c */
+typedef bool (*PendingCall)(void); /* false if it has put itself off */
+extern int pending_calls_in_progress;
+bool pending_add(PendingCall call);
+bool pending_put_off(PendingCall call); /* from within a pending call */
+Py_tracefunc *profile_hook_of(PyThreadState *thread); /* 3.11 only */
+
 /* shield.c */
 PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count);
 void call_quietly(PyObject *function, PyObject *argument); /* the argument may be NULL */
-extern int pending_calls_in_progress; /* ours, in which the host's signal handlers are running */
-int finish_pending_call(void);
 int shield_setup(PyObject *module);
 
 /* hooks.c */

@@ -58,27 +58,17 @@ static PyObject *shield_from_compiler(PyObject *module, PyObject *swap) {
     Py_RETURN_NONE;
 }
 
-int pending_calls_in_progress;
-
-/* The interpreter has had its look at signals, and the host's next call may block. */
-int finish_pending_call(void) {
-    pending_calls_in_progress++;
-    int status = PyErr_CheckSignals();
-    pending_calls_in_progress--;
-    return status;
-}
-
-static int run_queued_call(void *unused) {
+static bool run_queued_call(void) {
     PyObject *function = __atomic_exchange_n(&queued_call, NULL, __ATOMIC_SEQ_CST);
     if (function && !door_is_closed()) call_quietly(function, NULL);
     Py_XDECREF(function);
-    return finish_pending_call();
+    return true;
 }
 
 static PyObject *call_on_main_thread(PyObject *module, PyObject *function) {
     Py_INCREF(function);
     if (!SWAP_IF(queued_call, NULL, function)) Py_DECREF(function);
-    else if (Py_AddPendingCall(run_queued_call, NULL) < 0) Py_CLEAR(queued_call);
+    else if (!pending_add(run_queued_call)) Py_CLEAR(queued_call);
     Py_RETURN_NONE;
 }
 
