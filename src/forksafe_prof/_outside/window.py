@@ -7,6 +7,7 @@ from forksafe_prof import _procfs
 from forksafe_prof._daemon.remote import Daemon, DaemonError, listening_pid
 from forksafe_prof._fields import Fields
 from forksafe_prof._native import core
+from forksafe_prof._outside.listing import slurm_job_of
 from forksafe_prof._outside.monitor import Monitor
 from forksafe_prof._outside.survey import Sighting
 from forksafe_prof._spool import layout, owner
@@ -98,6 +99,8 @@ class Window:
         for seen in self._unregistered:
             lineage = tuple((pid, now_ns) for pid in (seen.pid, *_procfs.ancestors(seen.pid)))
             if seen.pid in registered or not selection.includes_family(lineage, selection.namespace):
+                continue
+            if selection.slurm_job and slurm_job_of(seen.pid) != selection.slurm_job:
                 continue
             entry = {"pid": str(seen.pid), "ppid": str(seen.ppid), "command": seen.command}
             if seen.is_ours and (selection.job or selection.role):

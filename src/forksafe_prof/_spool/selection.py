@@ -19,12 +19,21 @@ def unpack_lineage(text: str) -> Lineage:
 class Selection:
     """Every filter that is given must match. With none, everyone does."""
 
-    def __init__(self, roots: Lineage = (), job: str = "", role: str = "", run: str = "", namespace: int = 0):
+    def __init__(
+        self,
+        roots: Lineage = (),
+        job: str = "",
+        role: str = "",
+        run: str = "",
+        namespace: int = 0,
+        slurm_job: str = "",
+    ):
         self.roots = roots  # with their start times; their descendants match too
         self.job = job
         self.role = role
         self.run = run  # FSPROF_RUN stands in for descent where a process in between has gone
         self.namespace = namespace  # the pid namespace of the roots
+        self.slurm_job = slurm_job  # apart from `job`, which FSPROF_JOB can replace
 
     def includes_family(self, lineage: Lineage, namespace: int, run: str = "") -> bool:
         if not self.roots or (self.run and run == self.run):
@@ -35,10 +44,18 @@ class Selection:
             pid in starts and seen_ns >= starts[pid] for pid, seen_ns in lineage
         )
 
-    def includes_name(self, job: str, role: str) -> bool:
-        if self.job and job != self.job:
+    def includes_name(self, job: str, role: str, slurm_job: str = "") -> bool:
+        if self.job not in ("", job) or self.slurm_job not in ("", slurm_job):
             return False
         return self.role in ("", role) or core.glob_matches(_as_bytes(self.role), _as_bytes(role))
+
+    def includes_report(self, report: Fields) -> bool:
+        """By what a worker last told the daemon."""
+        lineage = unpack_lineage(report.get("lineage", ""))
+        in_family = self.includes_family(lineage, int(report.get("namespace", 0)), report.get("run", ""))
+        return in_family and self.includes_name(
+            *(report.get(key, "") for key in ("job", "role", "slurm_job"))
+        )
 
     def as_fields(self) -> Fields:
         return {
@@ -47,6 +64,7 @@ class Selection:
             "select.role": self.role,
             "select.run": self.run,
             "select.namespace": str(self.namespace),
+            "select.slurm_job": self.slurm_job,
         }
 
     @classmethod
@@ -57,6 +75,7 @@ class Selection:
             fields["select.role"],
             fields["select.run"],
             int(fields["select.namespace"]),
+            fields.get("select.slurm_job", ""),
         )
 
 
