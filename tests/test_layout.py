@@ -18,6 +18,7 @@ ROWS = [
     {"_export"},
     {"_daemon", "_analysis"},
     {"_outside"},
+    {"_cluster"},
     {"_cli"},
     {"__main__"},
 ]

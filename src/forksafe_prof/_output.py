@@ -6,6 +6,7 @@ import os
 import time
 
 from forksafe_prof._errors import UsageError, describe
+from forksafe_prof._placeholders import fill_in
 
 _ENDINGS = (".json.gz", ".json", ".pftrace")
 _NAME_ROOM = 235  # a file name's 255 bytes, less a per-process suffix
@@ -29,6 +30,7 @@ def split_ending(path: str) -> tuple[str, str]:
 
 def check_output(path: str) -> str:
     """Returns the absolute path, since the job may change directory before the trace is written."""
+    path = fill_in(path)
     absolute = os.path.abspath(path)
     target = os.path.realpath(absolute)
     folder = os.path.dirname(target)

@@ -1,12 +1,13 @@
-"""Whom `stacks` and `snapshot` are about."""
+"""Whom `trace`, `stacks` and `snapshot` are about."""
 
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
 
 from forksafe_prof import _procfs
-from forksafe_prof._cli import advice
+from forksafe_prof._cli import advice, terminal
 from forksafe_prof._outside.taking import NoMatchError
 from forksafe_prof._spool.selection import Selection
 
@@ -21,12 +22,24 @@ def filter_options(command: _Command) -> _Command:
     )(command)
 
 
-def select(pids: tuple[int, ...], job: str, role: str) -> Selection:
+def select(pids: Iterable[int], job: str, role: str, slurm_job: str = "") -> Selection:
+    # A root that has ended can still have descendants, which remember it.
     roots = tuple((pid, found.start_ns if (found := _procfs.stat(pid)) else 0) for pid in pids)
-    return Selection(roots, job, role, namespace=_procfs.pid_namespace())
+    return Selection(roots, job, role, namespace=_procfs.pid_namespace(), slurm_job=slurm_job)
 
 
 def why_no_match(home: str, selection: Selection, found: NoMatchError) -> str:
-    if found.workers:
-        return advice.all_excluded("these filters", found.workers, [])
-    return advice.no_workers(home, found.sightings)
+    sightings = found.sightings
+    pids = [pid for pid, _ in selection.roots]
+    words = [word for pid in pids for word in ("--pid", str(pid))]
+    words += [
+        *(("--job", selection.job) if selection.job else ()),
+        *(("--role", selection.role) if selection.role else ()),
+        *(("--slurm-job", selection.slurm_job) if selection.slurm_job else ()),
+    ]
+    if found.workers and words:
+        filters = terminal.printable(shlex.join(words))
+        message = advice.all_excluded(filters, found.workers, [s for s in sightings if s.pid in pids])
+    else:
+        message = advice.no_workers(home, sightings, pids)
+    return message + "".join(f"\nThere is no process {pid}." for pid in pids if not _procfs.stat(pid))

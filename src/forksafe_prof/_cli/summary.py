@@ -70,7 +70,7 @@ def show(result: Result, as_json: bool, file: IO[str]) -> None:
         result.processes, key=lambda p: (p.outcome not in _TROUBLE, -sum(s.running_ns for s in p.top))
     )
     shown = set(map(id, ranked[:_MOST_ROWS]))
-    rows = [_row(depth, process) for depth, process in tree if id(process) in shown]
+    rows = [row(depth, process) for depth, process in tree if id(process) in shown]
     if rows:
         terminal.print_table(("PID", "ROLE", "OUTCOME", "TOP FUNCTIONS (% of a core)"), rows, file)
     if hidden := Counter(process.outcome for process in ranked[_MOST_ROWS:]):
@@ -93,7 +93,7 @@ def show(result: Result, as_json: bool, file: IO[str]) -> None:
     return None
 
 
-def _row(depth: int, process: Process) -> tuple[str, ...]:
+def row(depth: int, process: Process) -> tuple[str, ...]:
     role = terminal.shorten(process.role or process.command, 32)
     details = "; ".join(filter(None, (_top_functions(process), *process.reasons)))
     return str(process.os_pid), "  " * min(depth, 6) + role, process.outcome, details

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from forksafe_prof._daemon.registry import Member
 from forksafe_prof._fields import Fields
 from forksafe_prof._spool.census import why_silent
-from forksafe_prof._spool.selection import Selection, unpack_lineage
+from forksafe_prof._spool.selection import Selection
 
 
 @dataclass
@@ -32,10 +32,4 @@ class Round:
         )
 
     def _selects(self, fields: Fields) -> bool:
-        if self.selection is None:
-            return False
-        lineage = unpack_lineage(fields.get("lineage", ""))
-        in_family = self.selection.includes_family(
-            lineage, int(fields.get("namespace", 0)), fields.get("run", "")
-        )
-        return in_family and self.selection.includes_name(fields.get("job", ""), fields.get("role", ""))
+        return self.selection is not None and self.selection.includes_report(fields)

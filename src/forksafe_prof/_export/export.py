@@ -35,6 +35,7 @@ def finish(
     path: str,
     per_process: bool = False,
     progress: Progress | None = None,
+    keeps_spool: bool = False,
 ) -> Result:
     """Exports a capture that has ended, and removes its spool once the trace is safely written."""
     observed.save(capture.path)
@@ -50,7 +51,8 @@ def finish(
             f"cannot write {path}: {describe(error)}. The recording is kept; "
             f"get it with: fsprof recover {shlex.quote(capture.path)} -o FILE"
         ) from None
-    owner.remove(capture.path)
+    if not keeps_spool:
+        owner.remove(capture.path)
     return result
 
 

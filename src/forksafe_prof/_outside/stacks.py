@@ -11,7 +11,7 @@ from forksafe_prof._native import core
 from forksafe_prof._outside.survey import Sighting, wait_for_workers
 from forksafe_prof._outside.taking import NoMatchError
 from forksafe_prof._spool.census import why_silent
-from forksafe_prof._spool.selection import Selection, pack_lineage, unpack_lineage
+from forksafe_prof._spool.selection import Selection, pack_lineage
 from forksafe_prof._units import SECOND_NS
 
 Data = dict[str, Any]
@@ -53,9 +53,7 @@ def group_stacks(workers: list[Data]) -> list[Data]:
 
 def is_selected(fields: Fields, selection: Selection) -> bool:
     """By what a worker has said of itself."""
-    lineage = unpack_lineage(fields.get("lineage", ""))
-    in_family = selection.includes_family(lineage, int(fields.get("namespace", 0)), fields.get("run", ""))
-    return in_family and selection.includes_name(fields.get("job", ""), fields.get("role", ""))
+    return selection.includes_report(fields)
 
 
 def _from_outside(seen: Sighting) -> Fields:
@@ -68,6 +66,7 @@ def _from_outside(seen: Sighting) -> Fields:
         "ppid": str(seen.ppid),
         "command": seen.command,
         "job": environment.get("FSPROF_JOB") or environment.get("SLURM_JOB_ID", ""),
+        "slurm_job": environment.get("SLURM_JOB_ID", ""),
         "reason": why_silent(seen.pid),
         "lineage": pack_lineage(lineage),
         "namespace": str(_procfs.pid_namespace()),

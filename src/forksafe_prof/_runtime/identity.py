@@ -26,6 +26,7 @@ class Identity:
         self.namespace = _procfs.pid_namespace()
         self.fork_ns = fork_ns
         self.chosen_role: str | None = None
+        self.slurm_job: str = parent.slurm_job if parent else os.environ.get("SLURM_JOB_ID", "")[:_MAX_TEXT]
         self.lineage: Lineage = ((self.pid, self.birth_ns),)
         if parent:
             self.ppid: int = parent.pid  # getppid() is wrong once the parent has gone
@@ -61,7 +62,7 @@ class Identity:
 
     def is_selected_by(self, selection: Selection) -> bool:
         in_family = selection.includes_family(self.lineage, self.namespace, self.run)
-        return in_family and selection.includes_name(self.job, self.role)
+        return in_family and selection.includes_name(self.job, self.role, self.slurm_job)
 
     def for_spool(self) -> Fields:
         return self._names() | {"parent": self.parent_id, "fork_ns": str(self.fork_ns)}
@@ -76,7 +77,7 @@ class Identity:
         }
 
     def _names(self) -> Fields:
-        return {"role": self.role, "job": self.job, "command": self.command}
+        return {"role": self.role, "job": self.job, "command": self.command, "slurm_job": self.slurm_job}
 
 
 def given_job() -> str:

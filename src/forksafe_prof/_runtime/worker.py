@@ -168,6 +168,7 @@ class Worker:
             "state": "recording" if self.captures.recording else "armed",
             "outcome": outcome,
             "reason": reason,
+            "step": str(core.steps_done()),
         }
         if request.get("ask") == "stacks":
             report |= {"answer.threads": core.describe_threads(), "answer.forks": core.describe_forks()}
