@@ -6,50 +6,48 @@ from typing import Any
 import click
 
 from forksafe_prof import _home
-from forksafe_prof._cli import advice, options, terminal
-from forksafe_prof._daemon.remote import Daemon, ensure_running
-from forksafe_prof._outside.survey import wait_for_workers
-from forksafe_prof._spool.census import why_silent
-from forksafe_prof._units import SECOND_NS
+from forksafe_prof._cli import advice, hosts, options, terminal
+from forksafe_prof._cluster.fleet import Cluster
+from forksafe_prof._outside.listing import list_workers
+
+_HEADINGS = ("PID", "ROLE", "JOB", "STATE", "DETAILS")
 
 
 @click.command("ps")
+@hosts.cluster_options
 @options.json_option
-def command(as_json: bool) -> None:
+def command(cluster: Cluster | None, as_json: bool) -> None:
     """Show the tree of armed processes."""
+    if cluster:
+        sys.exit(_list_cluster(cluster, as_json))
     home = _home.locate()
-    ensure_running(home)
-    with Daemon(home) as daemon:
-        sightings = wait_for_workers(daemon, home)
-        reports = [report for report in daemon.poll(SECOND_NS) if report["state"] != "exited"]
-    registered = {int(report["pid"]) for report in reports}
-    reports += [
-        {"pid": str(s.pid), "ppid": str(s.ppid), "command": s.command, "reason": why_silent(s.pid)}
-        for s in sightings
-        if s.is_ours and s.pid not in registered
-    ]
-    workers = sorted(map(_as_data, reports), key=lambda worker: worker["pid"])
-    tree = terminal.as_tree(workers, lambda worker: (worker["pid"], worker["ppid"]))
+    workers, sightings = list_workers(home)
+    tree = _as_tree(workers)
     if as_json:
         terminal.print_json([worker for _, worker in tree], sys.stdout)
     elif tree:
-        terminal.print_table(
-            ("PID", "ROLE", "JOB", "STATE", "DETAILS"), [_row(*item) for item in tree], sys.stdout
-        )
+        terminal.print_table(_HEADINGS, [_row(*item) for item in tree], sys.stdout)
     else:
         terminal.say(advice.no_workers(home, sightings))
 
 
-def _as_data(report: dict[str, str]) -> dict[str, Any]:
-    return {
-        "pid": int(report["pid"]),
-        "ppid": int(report["ppid"]),
-        "role": report.get("role", ""),
-        "job": report.get("job", ""),
-        "state": report.get("state", "unresponsive"),
-        "reason": report.get("reason", ""),
-        "command": report.get("command", ""),
-    }
+def _list_cluster(cluster: Cluster, as_json: bool) -> int:
+    answers, code = hosts.ask_all(cluster, "ps", hosts.filters(cluster))
+    tree = [
+        (depth, {"host": host} | worker)
+        for host, answer in answers.items()
+        for depth, worker in _as_tree(answer["workers"])
+    ]
+    if as_json:
+        terminal.print_json([worker for _, worker in tree], sys.stdout)
+    elif tree:
+        rows = [(worker["host"], *_row(depth, worker)) for depth, worker in tree]
+        terminal.print_table(("HOST", *_HEADINGS), rows, sys.stdout)
+    return code
+
+
+def _as_tree(workers: list[dict[str, Any]]) -> list[tuple[int, dict[str, Any]]]:
+    return terminal.as_tree(workers, lambda worker: (worker["pid"], worker["ppid"]))
 
 
 def _row(depth: int, worker: dict[str, Any]) -> tuple[str, ...]:

@@ -1,0 +1,151 @@
+"""What the commands that reach other hosts share: their options, their progress, and naming the missing."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+
+from forksafe_prof._cli import options, terminal
+from forksafe_prof._cluster import hostlist, launchers, talks
+from forksafe_prof._cluster.fleet import Cluster, Fleet
+from forksafe_prof._cluster.wire import Message
+from forksafe_prof._errors import UsageError
+from forksafe_prof._units import SECOND_NS
+
+_TIMEOUT_NS = 30 * SECOND_NS
+_MOST_BARS = 16
+_MOST_NAMES = 8
+_OPTIONS = (
+    click.option("--hosts", metavar="A,B", multiple=True, help="Other hosts, by ssh: a,b or node[01-16]."),
+    click.option("--hostfile", metavar="FILE", help="The same from a file, one to a line."),
+    click.option("--slurm-job", metavar="ID", help="This Slurm job on its nodes, by srun."),
+    click.option("--via", metavar="'CMD {host}'", help="Reach hosts with this command, not with ssh."),
+    click.option("--remote-fsprof", metavar="CMD", help="How to run fsprof there.  [default: fsprof]"),
+    click.option(
+        "--host-timeout",
+        metavar="DURATION",
+        callback=options.duration_ns,
+        help="Leave out a host that is silent for this long.  [default: 30s]",
+    ),
+)
+_NAMES = ("hosts", "hostfile", "slurm_job", "via", "remote_fsprof", "host_timeout")
+
+
+def cluster_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets them all as `cluster`, which is None for this host alone."""
+
+    @functools.wraps(command)
+    def with_cluster(**given: Any) -> None:
+        chosen = [given.pop(name) for name in _NAMES]
+        command(cluster=_cluster(*chosen), **given)
+
+    decorated: Callable[..., None] = with_cluster
+    for option in reversed(_OPTIONS):
+        decorated = option(decorated)
+    return decorated
+
+
+def _cluster(
+    hosts: tuple[str, ...],
+    hostfile: str | None,
+    slurm_job: str | None,
+    via: str | None,
+    remote_fsprof: str | None,
+    timeout_ns: int | None,
+) -> Cluster | None:
+    if not hosts and hostfile is None and slurm_job is None and via is None:
+        if remote_fsprof is not None or timeout_ns:
+            raise UsageError("--remote-fsprof and --host-timeout go with --hosts, --slurm-job or --via")
+        return None
+    timeout_ns = timeout_ns or _TIMEOUT_NS
+    fsprof = launchers.split_command("fsprof" if remote_fsprof is None else remote_fsprof, "--remote-fsprof")
+    names = hostlist.parse([*hosts, *(() if hostfile is None else hostlist.read_file(hostfile))])
+    if hosts and not names:
+        raise UsageError("--hosts names no host")
+    job = ""
+    if slurm_job is not None:
+        job, nodes = launchers.find_slurm_job(slurm_job, timeout_ns)
+        if strangers := [name for name in names if name not in nodes]:
+            raise UsageError(f"Slurm job {slurm_job} does not run on {some_of(strangers)}")
+        names = names or nodes
+    if via is None:
+        launchers.require(*(("srun", "--slurm-job") if job else ("ssh", "--hosts")))
+        return Cluster(names, launchers.Srun(job) if job else launchers.Ssh(), fsprof, timeout_ns, job)
+    words = launchers.split_command(via, "--via")
+    launchers.require(words[0], "--via")
+    if launchers.HOST in via and not names:
+        raise UsageError(f"--via has {launchers.HOST}, so it needs --hosts, --hostfile or --slurm-job")
+    if launchers.HOST not in via and len(names) > 1:
+        raise UsageError(f"--via needs {launchers.HOST} in it to reach more than one host")
+    only = next(word for word in reversed(words) if not word.startswith("-"))
+    return Cluster(names or [only], launchers.Via(words), fsprof, timeout_ns, job)
+
+
+def filters(cluster: Cluster, pids: tuple[int, ...] = (), job: str = "", role: str = "") -> Message:
+    """As the agents take them."""
+    if pids and len(cluster.hosts) > 1:
+        raise UsageError("a pid names a process on one host; across several, select by --job or --role")
+    return {"filters": {"pids": pids, "job": job, "role": role, "slurm_job": cluster.slurm_job}}
+
+
+def some_of(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
+
+
+@contextlib.contextmanager
+def progress_by_host() -> Iterator[Callable[[Fleet], None]]:
+    """A bar for each host, on a terminal. Of too many, it shows those that are being waited for."""
+    if not sys.stderr.isatty():
+        yield lambda fleet: None
+        return
+    from rich.console import Console
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    def show(fleet: Fleet) -> None:
+        busy, table = set(fleet.busy), Table.grid(padding=(0, 1))
+        shown = set(
+            sorted(fleet.hosts, key=lambda h: (h not in busy, not h.outcome, h.activity[1]))[:_MOST_BARS]
+        )
+        for host in filter(shown.__contains__, fleet.hosts):
+            label, fraction = host.activity
+            table.add_row(Text(host.name), ProgressBar(1, fraction, 24), Text(terminal.printable(label)))
+        if hidden := len(fleet.hosts) - len(shown):
+            table.add_row(Text(f"and {hidden} more"), "", Text(f"waiting for {len(busy)} in all"))
+        live.update(table, refresh=True)
+
+    with Live(
+        console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False
+    ) as live:
+        yield show
+
+
+def say_what_is_missing(entries: list[Message]) -> None:
+    """Hosts with the same trouble share a line."""
+    alike: dict[tuple[str, str], list[str]] = {}
+    for entry in entries:
+        if entry["outcome"] != "traced":
+            alike.setdefault((entry["outcome"], entry["reason"]), []).append(entry["host"])
+    for (outcome, reason), names in alike.items():
+        terminal.say(f"{', '.join(names)} {outcome}: {reason}")
+
+
+def is_in_trouble(entry: Message) -> bool:
+    return entry["outcome"] in ("failed", "unresponsive")
+
+
+def ask_all(cluster: Cluster, kind: str, request: Message) -> tuple[dict[str, Message], int]:
+    """One question to every host. Returns the answers by host, and the exit code."""
+    with progress_by_host() as show, Fleet(cluster, show) as fleet:
+        fleet.connect()
+        answers = talks.ask(fleet, kind, lambda host: request)
+    entries = [host.as_data() for host in fleet.hosts]
+    say_what_is_missing(entries)
+    failed = any(map(is_in_trouble, entries))
+    return {host.name: answer for host, answer in answers.items()}, (0 if not failed else 3 if answers else 1)

@@ -1,0 +1,36 @@
+"""A capture of running workers as a user follows it, on this host or through an agent."""
+
+import contextlib
+import signal
+from collections.abc import Callable, Iterator
+
+from forksafe_prof._native import core
+from forksafe_prof._outside.taking import Progress, Request
+from forksafe_prof._units import format_duration, format_size
+
+
+@contextlib.contextmanager
+def interruptions() -> Iterator[Callable[[], int]]:
+    """Yields a function that counts the signals that have asked this command to end."""
+    received: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not under nohup
+        numbers.append(signal.SIGHUP)
+    before = {n: signal.signal(n, lambda number, frame: received.append(number)) for n in numbers}
+    try:
+        yield lambda: len(received)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def describe(request: Request, progress: Progress) -> tuple[str, float]:
+    capture = progress.capture
+    if whole := request.duration_ns:
+        done = core.now_ns() - capture.start_ns
+        label = f"{format_duration(done)} of {format_duration(whole)}"
+    else:
+        done, whole = progress.steps, capture.steps
+        label = f"{done} of {whole} steps"
+    amounts = f"{progress.processes} processes, {format_size(capture.used_bytes())}"
+    return f"{label}, {amounts}", done / whole

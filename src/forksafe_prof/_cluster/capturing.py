@@ -1,0 +1,39 @@
+"""One capture on every host, from agreeing on its start until all windows have closed."""
+
+from forksafe_prof._cluster import clock, starting, talks
+from forksafe_prof._cluster.fleet import Fleet, Host
+from forksafe_prof._cluster.wire import Message
+from forksafe_prof._native import core
+from forksafe_prof._units import MS_NS, format_duration
+
+_LATE_NS = 20 * MS_NS
+
+
+def record(fleet: Fleet, request: Message) -> list[str]:
+    """`request` is what `_cli/agent.py` takes, less the start. Returns notes on the capture as a whole."""
+    fleet.connect()
+    prepared = talks.ask(fleet, "prepare", lambda host: request)
+    talks.compare_clocks(fleet)
+    paces = talks.ask(fleet, "pace", lambda host: {}) if request["steps"] else {}
+    if not fleet.live:
+        return []
+    survey_ns = max(prepared[host]["survey_ns"] for host in fleet.live)
+    start_ns = core.now_ns() + starting.lead_ns(fleet.live, survey_ns)
+    stepping = [
+        starting.Pace._make([*answer["pace"], host.heard_ns])
+        for host, answer in paces.items()
+        if answer["pace"]
+    ]
+    first = starting.first_step(stepping, start_ns) if stepping else 0
+
+    def start_on(host: Host) -> Message:
+        return {"start_ns": start_ns + clock.estimate(host.clock).offset_ns, "first_step": first or 0}
+
+    fleet.has_begun = True
+    for host, answer in talks.ask(fleet, "record", start_on).items():
+        if answer["late_ns"] > _LATE_NS and not request["steps"]:
+            host.reason = f"it began {format_duration(answer['late_ns'])} late"
+    talks.compare_clocks(fleet)
+    if first is None:
+        return ["the processes' step numbers are far apart, so each began at its own next step"]
+    return []

@@ -1,0 +1,39 @@
+"""How far a host's clock is from ours, by round trips."""
+
+import time
+from typing import NamedTuple
+
+from forksafe_prof._native import core
+
+
+class Offset(NamedTuple):
+    """Its clock less ours lies between these, however unevenly the delay fell on the two ways."""
+
+    low_ns: int
+    high_ns: int
+
+    @classmethod
+    def of_round_trip(cls, sent_ns: int, theirs_ns: int, received_ns: int) -> "Offset":
+        return cls(theirs_ns - received_ns, theirs_ns - sent_ns)
+
+    @classmethod
+    def narrowest(cls, trips: list["Offset"]) -> "Offset":
+        """The quickest way out and the quickest way back, which need not be of the same trip."""
+        return cls(*sorted((max(trip.low_ns for trip in trips), min(trip.high_ns for trip in trips))))
+
+
+class Estimate(NamedTuple):
+    offset_ns: int
+    uncertainty_ns: int
+
+
+def wall_less_monotonic_ns() -> int:
+    """Several readings, since this process can lose the CPU between the two clocks."""
+    trips = [Offset.of_round_trip(core.now_ns(), time.time_ns(), core.now_ns()) for _ in range(5)]
+    return sum(Offset.narrowest(trips)) // 2
+
+
+def estimate(measured: list[Offset]) -> Estimate:
+    """From before and after a capture. The uncertainty spans both, and so covers the drift in between."""
+    offset_ns = sum(Offset.narrowest(measured)) // 2
+    return Estimate(offset_ns, max(abs(bound_ns - offset_ns) for offset in measured for bound_ns in offset))
