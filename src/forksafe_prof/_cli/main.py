@@ -10,7 +10,19 @@ from forksafe_prof import stop
 from forksafe_prof._cli.terminal import say
 from forksafe_prof._errors import FsprofError, UsageError
 
-_COMMANDS = ("run", "trace", "ps", "stacks", "daemon", "report", "view", "recover", "doctor")
+_COMMANDS = (
+    "run",
+    "trace",
+    "ps",
+    "stacks",
+    "daemon",
+    "report",
+    "view",
+    "merge",
+    "recover",
+    "doctor",
+    "agent",
+)
 
 
 class _Group(click.Group):

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 import click
 
 from forksafe_prof import _home
-from forksafe_prof._cli import filters, options, terminal
+from forksafe_prof._cli import filters, hosts, options, terminal
+from forksafe_prof._cluster.fleet import Cluster
 from forksafe_prof._outside.stacks import TIMEOUT_NS, Data, group_stacks, take_stacks
 from forksafe_prof._outside.taking import NoMatchError
 from forksafe_prof._units import SECOND_NS, format_duration
@@ -28,8 +29,11 @@ _LARGEST_SOURCE = 4 << 20
     callback=options.duration_ns,
     help="How long to wait for answers; at most 10s.  [default: 2s]",
 )
+@hosts.cluster_options
 @options.json_option
-def command(pids: tuple[int, ...], job: str, role: str, timeout: int | None, as_json: bool) -> None:
+def command(
+    cluster: Cluster | None, pids: tuple[int, ...], job: str, role: str, timeout: int | None, as_json: bool
+) -> None:
     """Show what every thread of every worker is doing now.
 
     For a forked child, it also shows where it was forked and what the parent's other threads were doing
@@ -37,6 +41,12 @@ def command(pids: tuple[int, ...], job: str, role: str, timeout: int | None, as_
     """
     if timeout and timeout > _LONGEST_TIMEOUT_NS:
         raise click.BadParameter("it is at most 10s", param_hint="--timeout")
+    if cluster:
+        request = hosts.filters(cluster, pids, job, role) | {"timeout_ns": timeout or TIMEOUT_NS}
+        answers, code = hosts.ask_all(cluster, "stacks", request)
+        workers = [each | {"host": host} for host, answer in answers.items() for each in answer["workers"]]
+        show(workers, as_json)
+        sys.exit(_exit_code(workers) or code)
     home, selection = _home.locate(), filters.select(pids, job, role)
     try:
         workers = take_stacks(home, selection, timeout or TIMEOUT_NS)
@@ -44,8 +54,12 @@ def command(pids: tuple[int, ...], job: str, role: str, timeout: int | None, as_
         terminal.say(filters.why_no_match(home, selection, found))
         workers = []
     show(workers, as_json)
+    sys.exit(_exit_code(workers))
+
+
+def _exit_code(workers: list[Data]) -> int:
     answered = sum(worker["answered"] for worker in workers)
-    sys.exit(1 if not answered else 3 if answered < len(workers) else 0)
+    return 1 if not answered else 3 if answered < len(workers) else 0
 
 
 def show(workers: list[Data], as_json: bool) -> None:
