@@ -1,8 +1,18 @@
+import importlib.util
+
 import pytest
 
 from tests.cluster import network, openssh
 from tests.cluster.simulated import SimulatedHosts
-from tests.pytorch.conftest import torch  # noqa: F401 - a fixture
+
+
+@pytest.fixture
+def torch(lab):
+    """Only the programs under test import it."""
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("PyTorch is not installed: pip install torch==2.13.0 numpy")
+    lab.env["OMP_NUM_THREADS"] = "1"
+    lab.hang_s = 240
 
 
 @pytest.fixture
