@@ -28,6 +28,8 @@ class Settings:
     fork_deadline_ns = 100 * MS_NS
     ops = False
     record_shapes = False
+    flight_ns = 0
+    flight_bytes = 300 * 10**6
 
     @property
     def wants_ops(self) -> bool:
@@ -57,6 +59,8 @@ class Settings:
             "ops": self.ops,
             "record_shapes": self.record_shapes,
             "fork_deadline": self.fork_deadline_ns / SECOND_NS,
+            "flight": self.flight_ns / SECOND_NS,
+            "flight_size": self.flight_bytes,
         }
 
 
@@ -95,6 +99,20 @@ def _check_fork_deadline(value: object) -> int:
     return deadline_ns
 
 
+def _check_flight(value: object) -> int:
+    window_ns = 0 if str(value).strip().lower() in ("off", "false", "no") else parse_duration_ns(value)
+    if window_ns > 3600 * SECOND_NS:
+        raise UsageError(f"{value!r} is more than the longest past that is kept, 1h")
+    return window_ns
+
+
+def _check_flight_size(value: object) -> int:
+    size = parse_size(value)
+    if not 2 * 10**6 <= size <= 10**10:
+        raise UsageError(f"{value!r} is not a size from 2MB to 10GB")
+    return size
+
+
 def _check_switch(value: object) -> object:
     if str(value).lower() not in ("true", "false"):
         raise UsageError(f"{value!r} is not true or false")
@@ -107,6 +125,8 @@ _CHECKS: dict[str, tuple[str | None, Callable[[object], object]]] = {
     "min_call": ("min_call_ns", _check_min_call),
     "max_size": ("max_bytes", _check_max_size),
     "fork_deadline": ("fork_deadline_ns", _check_fork_deadline),
+    "flight": ("flight_ns", _check_flight),
+    "flight_size": ("flight_bytes", _check_flight_size),
     "ops": ("ops", _check_switch),
     "record_shapes": ("record_shapes", _check_switch),
     # Reserved in config files for collectors that this version lacks: checked, and not used.

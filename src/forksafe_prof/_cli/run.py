@@ -18,7 +18,7 @@ from forksafe_prof._native import core
 from forksafe_prof._output import check_output, default_output
 from forksafe_prof._outside.monitor import Monitor
 from forksafe_prof._runtime.identity import given_job, made_up_job
-from forksafe_prof._settings import is_switched_off
+from forksafe_prof._settings import Settings, is_switched_off
 from forksafe_prof._spool import owner
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.census import Census
@@ -37,6 +37,11 @@ _CENSUS_NS = 500 * MS_NS
 @options.output_options
 @options.capture_options
 @click.option("--idle", is_flag=True, help="Only arm the command, for a later `fsprof trace`.")
+@click.option(
+    "--flight",
+    metavar="DURATION",
+    help="Keep this much of the past, for `fsprof snapshot`. With no capture option, implies --idle.",
+)
 @options.json_option
 @click.argument("argv", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(
@@ -44,6 +49,7 @@ def command(
     output: str | None,
     per_process: bool,
     idle: bool,
+    flight: str | None,
     as_json: bool,
     **given: object,
 ) -> None:
@@ -51,7 +57,9 @@ def command(
 
     Passes on stdio, signals and the exit status, and writes its own words to stderr only.
     """
-    if idle and (output or per_process or any(given.values())):
+    asks_for_capture = bool(output or per_process or any(given.values()))
+    keeps_past = flight is not None and Settings().updated({"flight": flight}).flight_ns > 0
+    if idle and asks_for_capture:
         raise click.UsageError("--idle records nothing, so it takes no output or capture options")
     if is_switched_off():
         say("FSPROF=0 turns everything off, so the command runs with no capture")
@@ -61,7 +69,9 @@ def command(
     if not given_job():
         scripts = [word for word in argv if word.endswith(".py")]
         environment["FSPROF_JOB"] = made_up_job(os.path.basename((scripts or argv)[0]))
-    if idle:
+    if flight is not None:
+        environment["FSPROF_FLIGHT"] = flight
+    if idle or (keeps_past and not asks_for_capture):
         _become(argv, environment)
 
     path = check_output(default_output() if output is None else output)

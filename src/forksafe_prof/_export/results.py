@@ -74,7 +74,7 @@ def explain_cause(cause: int) -> str:
 
 
 def capture_notes(capture: Capture) -> list[str]:
-    notes = []
+    notes = [text for name, text in capture.fields.items() if name.startswith("note.")]
     if capture.stop_reason() == layout.STOP_SIZE:
         notes.append(
             f"the capture stopped early: its spool reached --max-size ({format_size(capture.max_bytes)})"
@@ -119,7 +119,7 @@ def describe_recording(process: Process, worker: str, timeline: Timeline, scope:
     process.dropped = timeline.unreadable
     process.top = timeline.samples.top(3)
     process.usual_place = timeline.samples.usual_place(process.os_pid)
-    process.reasons += timeline.damage
+    process.reasons += timeline.damage + ([fields["remark"]] if "remark" in fields else [])
     if timeline.unreadable:
         process.reasons.append(f"{timeline.unreadable} records could not be read")
 
@@ -131,7 +131,7 @@ def describe_recording(process: Process, worker: str, timeline: Timeline, scope:
     when = f"{format_duration(max(end_ns - capture.start_ns, 0))} into the capture"
     if not stayed and left == "stop":
         process.reasons.append(f"it called stop() {when}")
-    elif not stayed and left != "steps" and observed.names_exits:
+    elif not stayed and left not in ("steps", "off") and observed.names_exits:
         process.outcome = "exited"
         process.reasons.append(f"it ended {when}")
 

@@ -186,8 +186,33 @@ class Recorder:
         cls, control: Control, prefix: bytes, ppid: int, birth_ns: int, namespace: int, writer: int = 0, /
     ) -> Self: ...
     def note(self, record_type: int, payload: bytes, /) -> bool: ...
-    def sample(self) -> None: ...
+    def sample(self) -> int: ...
     def on_gc(self, phase: str, info: dict[str, int], /) -> None: ...
+    def close(self) -> None: ...
+
+# ring.c, hangar.c
+
+RING_BYTES: int
+
+@final
+class Ring:
+    """The flight recorder: keeps this process's latest events, from its creation until `close`.
+
+    It takes one of `slots` files in `folder`, and raises EBUSY if live processes have them all. `place` tells
+    pid namespaces and boots apart. `facts` is a process record, which is kept however often the ring turns.
+    """
+
+    def __new__(
+        cls, folder: bytes, slots: int, place: int, ppid: int, birth_ns: int, namespace: int, facts: bytes, /
+    ) -> Self: ...
+    def note(self, record_type: int, payload: bytes, /) -> bool: ...
+    def set_facts(self, facts: bytes, /) -> None: ...
+    def sample(self) -> int:
+        """Returns how many threads it saw."""
+
+    def keep_until(self, time_ns: int, /) -> bool:
+        """Of the rings of dead processes, the one with the earliest time goes first. False if it has gone."""
+
     def close(self) -> None: ...
 
 # span.c, marks.c
