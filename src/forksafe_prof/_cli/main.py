@@ -15,6 +15,7 @@ _COMMANDS = (
     "trace",
     "ps",
     "stacks",
+    "snapshot",
     "daemon",
     "report",
     "view",

@@ -1,6 +1,7 @@
 """fsprof stacks"""
 
 import functools
+import itertools
 import os
 import stat
 import sys
@@ -128,21 +129,20 @@ def _describe_forks(workers: list[Data]) -> Iterator[str]:
             yield f"  ... and {fork['threads_left_out']} more, too many to note"
 
 
+def describe_frames(frames: list[Data], depth: int) -> Iterator[str]:
+    """They are the innermost of `depth`."""
+    if not frames:
+        yield "(no Python frames)"
+    if depth > len(frames):
+        yield f"... {depth - len(frames)} outer frames"
+    for frame, run in itertools.groupby(frames):
+        count = len(list(run))
+        yield f"{frame['name']} ({frame['file']}:{frame['line']})" + (f" x{count}" if count > 1 else "")
+
+
 def _stack(owner: Data, is_local: bool) -> Iterator[str]:
     frames = owner["frames"]
-    if not frames:
-        yield "    (no Python frames)"
-    if owner["depth"] > len(frames):
-        yield f"    ... {owner['depth'] - len(frames)} outer frames"
-    repeats = 0
-    for frame, following in zip(frames, [*frames[1:], None], strict=False):
-        if frame == following:
-            repeats += 1
-            continue
-        yield f"    {frame['name']} ({frame['file']}:{frame['line']})" + (
-            f" x{repeats + 1}" if repeats else ""
-        )
-        repeats = 0
+    yield from (f"    {line}" for line in describe_frames(frames, owner["depth"]))
     if frames and is_local:
         lines, number = _source(frames[-1]["file"]), frames[-1]["line"]
         if 0 < number <= len(lines):

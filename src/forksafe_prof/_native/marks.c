@@ -40,7 +40,7 @@ uint64_t current_task(void) {
 
 static bool wants_marks(void) {
     if (hooks_were_skipped) hooks_catch_up();
-    if (!is_recording()) return false;
+    if (!is_recording() && !has_ring()) return false;
     recorder_name_own_thread();
     return true;
 }
@@ -87,10 +87,10 @@ static PyObject *counter(PyObject *module, PyObject *args, PyObject *keywords) {
     return finish(RECORD_COUNTER, &payload, status);
 }
 
-static void append_step(Recorder *recorder, uint32_t flags) {
+static void append_step(Recorder *recorder, uint64_t number, uint32_t flags) {
     Payload payload;
     payload_init(&payload);
-    payload_put_u64(&payload, steps_done);
+    payload_put_u64(&payload, number);
     payload_put_u32(&payload, flags);
     recorder_append(recorder, RECORD_STEP, thread_id(), &payload);
 }
@@ -107,8 +107,10 @@ static PyObject *pass_boundary(void) {
     bool wanted = wants_marks();
     tell_observer(Py_False);
     LOCK_STATE();
+    /* The count follows, so that a ring which turns here replays the step that is ending. */
+    if (wanted) append_step(*active_recorder, steps_done + 1, 0);
+    if (wanted) append_step(*active_ring, steps_done + 1, 0);
     steps_done++;
-    if (wanted) append_step(*active_recorder, 0);
     UNLOCK_STATE();
     tell_observer(Py_True);
     Py_RETURN_NONE;
@@ -153,7 +155,7 @@ static PyObject *link_span(PyObject *module, PyObject *args) {
 static PyObject *py_is_recording(PyObject *module, PyObject *unused) { return PyBool_FromLong(is_recording()); }
 
 void marks_replay(Recorder *recorder) {
-    if (steps_done) append_step(recorder, BEGAN_EARLIER);
+    if (steps_done) append_step(recorder, steps_done, BEGAN_EARLIER);
 }
 
 void marks_reset_in_child(void) {

@@ -11,10 +11,12 @@ static __thread uint64_t named_in_epoch;
 
 void recorder_reset_in_child(void) {
     if (is_recording()) *active_recorder = NULL; /* for kernels that do not wipe the page */
+    if (has_ring()) *active_ring = NULL;
 }
 
 bool recorder_append(Recorder *recorder, uint8_t type, uint32_t thread, const Payload *payload) {
-    if (!recorder || recorder != *active_recorder) return false;
+    if (!recorder) return false;
+    if (recorder != *active_recorder) return recorder == *active_ring && ring_append(recorder, type, thread, payload);
     Writer *writer = &recorder->writer;
     uint64_t now = now_ns();
     /* The window's end is enforced here, so that it holds even if nobody tells this process. */
@@ -27,6 +29,7 @@ bool recorder_append(Recorder *recorder, uint8_t type, uint32_t thread, const Pa
 void recorder_emit(uint8_t type, const Payload *payload) {
     LOCK_STATE();
     recorder_append(*active_recorder, type, thread_id(), payload);
+    recorder_append(*active_ring, type, thread_id(), payload);
     UNLOCK_STATE();
 }
 
@@ -57,6 +60,7 @@ bool recorder_name_thread(Recorder *recorder, unsigned long key, uint32_t thread
         payload_put_text(&payload, name);
         LOCK_STATE();
         recorder_append(recorder ? recorder : *active_recorder, RECORD_THREAD, thread, &payload);
+        if (!recorder) recorder_append(*active_ring, RECORD_THREAD, thread, &payload);
         UNLOCK_STATE();
         payload_free(&payload);
     }
@@ -72,6 +76,8 @@ void recorder_name_own_thread(void) {
     named_in_epoch = last_epoch;
     recorder_name_thread(NULL, (unsigned long)pthread_self(), thread_id());
 }
+
+void recorder_rename_threads(void) { last_epoch++; }
 
 static PyObject *recorder_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     PyObject *control, *prefix;
@@ -112,15 +118,18 @@ static PyObject *recorder_close(Recorder *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+void recorder_release_tables(Recorder *self) {
+    if (is_inherited(self)) return; /* the parent's sampler may have been halfway through these */
+    Py_XDECREF(self->sampled_ids);
+    Py_XDECREF(self->sampled_codes);
+    Py_XDECREF(self->named_threads);
+}
+
 static void recorder_dealloc(Recorder *self) {
     Py_DECREF(recorder_close(self, NULL));
     Py_DECREF(self->writer.control);
     Py_DECREF(self->path_prefix);
-    if (!is_inherited(self)) { /* the parent's sampler may have been halfway through these */
-        Py_XDECREF(self->sampled_ids);
-        Py_XDECREF(self->sampled_codes);
-        Py_XDECREF(self->named_threads);
-    }
+    recorder_release_tables(self);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -182,12 +191,12 @@ static PyTypeObject RecorderType = {
 
 int recorder_setup(PyObject *module) {
     if (!active_recorder) {
-        void *page = mmap(NULL, sizeof *active_recorder, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        void *page = mmap(NULL, 2 * sizeof *active_recorder, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (page == MAP_FAILED) return PyErr_SetFromErrno(PyExc_OSError), -1;
 #ifdef MADV_WIPEONFORK
-        madvise(page, sizeof *active_recorder, MADV_WIPEONFORK);
+        madvise(page, 2 * sizeof *active_recorder, MADV_WIPEONFORK);
 #endif
         active_recorder = page;
     }
-    return PyModule_AddType(module, &RecorderType);
+    return ring_setup(module) < 0 ? -1 : PyModule_AddType(module, &RecorderType);
 }

@@ -26,6 +26,7 @@ typedef struct {
     LossSlot *loss;
     uint64_t retry_ns;
 } Writer;
+int map_file_blocks(const char *path, int flags, size_t size, char **base); /* returns an errno value */
 bool writer_append(Writer *writer, uint8_t type, uint32_t thread, uint64_t time_ns, const void *data, size_t size);
 void writer_count_drop(Writer *writer, int32_t cause);
 void writer_close(Writer *writer);
@@ -73,18 +74,30 @@ typedef struct {
     PyObject *sampled_ids;   /* stacks, as bytes, and code objects, by address, to their ids */
     PyObject *sampled_codes; /* keeps those addresses from being reused */
     PyObject *named_threads;
+    bool ids_are_stale; /* what was defined so far is of no use to a later record */
 } Recorder;
 
 /* Points into a page that every kind of fork wipes, so a child is mute even if no handler ran. */
 extern Recorder **active_recorder;
 static inline bool is_recording(void) { return __atomic_load_n(active_recorder, __ATOMIC_RELAXED) != NULL; }
 
+/* The flight recorder, in the same page. It is a Recorder to recorder_append, with no writer and epoch 0. */
+#define active_ring (active_recorder + 1)
+static inline bool has_ring(void) { return __atomic_load_n(active_ring, __ATOMIC_RELAXED) != NULL; }
+
 bool recorder_append(Recorder *recorder, uint8_t type, uint32_t thread, const Payload *payload); /* under LOCK_STATE */
 void recorder_emit(uint8_t type, const Payload *payload);
 bool recorder_name_thread(Recorder *recorder, unsigned long key, uint32_t thread);
 void recorder_name_own_thread(void);
+void recorder_rename_threads(void); /* under LOCK_STATE */
+void recorder_release_tables(Recorder *recorder);
 void recorder_reset_in_child(void);
 PyObject *loaded_attribute(const char *module, const char *name);
+
+/* ring.c */
+bool ring_append(Recorder *ring, uint8_t type, uint32_t thread, const Payload *payload); /* under LOCK_STATE */
+bool ring_make_room_for_sample(Recorder *ring, bool is_retry); /* false, counting a drop, if it is no use */
+int ring_setup(PyObject *module);
 
 /* sampler.c */
 PyObject *recorder_sample(Recorder *self, PyObject *unused);

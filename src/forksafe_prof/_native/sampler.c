@@ -119,9 +119,10 @@ static void name_once(Recorder *self, const Snapshot *snapshot) {
     Py_XDECREF(thread);
 }
 
-static void write_sample(Recorder *self, const Snapshot *snapshot, PyCodeObject **codes, uint64_t taken_ns) {
+static bool write_sample(Recorder *self, const Snapshot *snapshot, PyCodeObject **codes, uint64_t taken_ns) {
     size_t cut = snapshot->depth > MAX_DEPTH ? snapshot->depth - MAX_DEPTH : 0;
     uint32_t stack = stack_id(self, codes + cut, snapshot->depth - cut);
+    bool written = false;
     if (stack) {
         name_once(self, snapshot);
         Payload payload;
@@ -131,14 +132,16 @@ static void write_sample(Recorder *self, const Snapshot *snapshot, PyCodeObject 
         payload_put_u64(&payload, cpu_time_ns(snapshot->thread));
         payload_put_u32(&payload, stack);
         payload_put_u32(&payload, (uint32_t)cut);
-        append(self, RECORD_SAMPLE, snapshot->thread, &payload);
+        written = append(self, RECORD_SAMPLE, snapshot->thread, &payload);
     }
     PyErr_Clear();
+    return written;
 }
 
 /* Ids start again when the tables are full. A later definition replaces an earlier one for the reader. */
 static bool prepare_tables(Recorder *self) {
-    if (self->sampled_ids && PyDict_GET_SIZE(self->sampled_ids) < MAX_IDS) return true;
+    if (self->sampled_ids && PyDict_GET_SIZE(self->sampled_ids) < MAX_IDS && !self->ids_are_stale) return true;
+    self->ids_are_stale = false;
     Py_CLEAR(self->sampled_ids);
     Py_XSETREF(self->sampled_codes, PyList_New(0));
     Py_XSETREF(self->named_threads, PySet_New(NULL));
@@ -146,15 +149,23 @@ static bool prepare_tables(Recorder *self) {
     return self->sampled_ids != NULL;
 }
 
+/* A ring's chunk is read without the one before, so a sample that does not fit starts again in the next. */
+static void keep_sample(Recorder *self, const Snapshot *snapshot, PyCodeObject **codes, uint64_t taken_ns) {
+    for (bool is_retry = false; prepare_tables(self); is_retry = true) {
+        if (write_sample(self, snapshot, codes, taken_ns) || self->epoch || !ring_make_room_for_sample(self, is_retry)) return;
+    }
+    PyErr_Clear();
+}
+
 PyObject *recorder_sample(Recorder *self, PyObject *unused) {
-    if (!prepare_tables(self)) return NULL;
+    long threads = 0;
     Payload snapshots;
     payload_init(&snapshots);
     uint64_t taken_ns = snapshot_all(&snapshots);
-    for (size_t offset = 0; offset < snapshots.size;) {
+    for (size_t offset = 0; offset < snapshots.size; threads++) {
         Snapshot *snapshot = (Snapshot *)(snapshots.data + offset);
         PyCodeObject **codes = (PyCodeObject **)(snapshot + 1);
-        if (!snapshots.failed) write_sample(self, snapshot, codes, taken_ns);
+        if (!snapshots.failed) keep_sample(self, snapshot, codes, taken_ns);
         for (size_t i = 0; i < snapshot->depth; i++) Py_DECREF(codes[i]);
         offset += sizeof *snapshot + snapshot->depth * sizeof *codes;
     }
@@ -164,5 +175,5 @@ PyObject *recorder_sample(Recorder *self, PyObject *unused) {
         self->sampled_ns = taken_ns;
         payload_free(&snapshots);
     }
-    Py_RETURN_NONE;
+    return PyLong_FromLong(threads);
 }

@@ -24,10 +24,10 @@ void writer_close(Writer *writer) {
     writer->base = writer->cursor = writer->limit = NULL;
 }
 
-static int map_new_file(const char *path, size_t size, char **base) {
+int map_file_blocks(const char *path, int flags, size_t size, char **base) {
     struct rlimit limit; /* past it, the kernel would send the host SIGXFSZ */
     if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur) return EFBIG;
-    int fd = open(path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | flags, 0600);
     if (fd < 0) return errno;
     /* Blocks first: touching a mapped hole on a full disk is SIGBUS. */
     int code, tries = 0;
@@ -35,8 +35,8 @@ static int map_new_file(const char *path, size_t size, char **base) {
     while (code == EINTR && ++tries < 100);
     if (!code && (*base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)) == MAP_FAILED) code = errno;
     close(fd);
-    if (code) unlink(path);
-    else madvise(*base, size, MADV_DONTFORK);
+    if (!code) madvise(*base, size, MADV_DONTFORK);
+    else if (flags & O_EXCL) unlink(path);
     return code;
 }
 
@@ -49,7 +49,7 @@ static int32_t open_segment(Writer *writer, size_t record_size) {
     if (!size) return CAUSE_SIZE;
     char path[PATH_MAX], *base = NULL;
     int length = snprintf(path, sizeof path, "%s-%u-%u.seg", writer->path_prefix, next->writer, next->sequence);
-    int code = (size_t)length < sizeof path ? map_new_file(path, size, &base) : ENAMETOOLONG;
+    int code = (size_t)length < sizeof path ? map_file_blocks(path, O_EXCL, size, &base) : ENAMETOOLONG;
     if (code) {
         ADD(writer->control->header->used_bytes, -(uint64_t)size);
         return code;

@@ -48,21 +48,26 @@ static int build_beginning(Payload *payload, Span *span, uint64_t task, uint32_t
     return 0;
 }
 
-static void append_beginning(Recorder *recorder, Opening *opening, Payload *payload) {
+static bool append_beginning(Recorder *recorder, Opening *opening, Payload *payload) {
     memcpy(payload->data, &opening->id, sizeof opening->id);
-    if (recorder_append(recorder, RECORD_SPAN_BEGIN, opening->thread, payload)) opening->epoch = recorder->epoch;
+    bool written = recorder && recorder_append(recorder, RECORD_SPAN_BEGIN, opening->thread, payload);
+    if (written && recorder->epoch) opening->epoch = recorder->epoch;
+    return written;
 }
 
-static void replay(Recorder *recorder, Opening *opening) {
+static bool replay(Recorder *recorder, Opening *opening) {
     Payload payload;
     payload_init(&payload);
     build_beginning(&payload, opening->span, opening->task, BEGAN_EARLIER);
-    append_beginning(recorder, opening, &payload);
+    bool written = append_beginning(recorder, opening, &payload);
     payload_free(&payload);
+    return written;
 }
 
 void spans_replay(Recorder *recorder) {
-    for (Opening *opening = openings.newer; opening != &openings; opening = opening->newer) replay(recorder, opening);
+    for (Opening *opening = openings.newer; opening != &openings; opening = opening->newer) {
+        if (!replay(recorder, opening) && recorder == *active_ring) break; /* it has no room for more */
+    }
 }
 
 static PyObject *span_enter(Span *self, PyObject *unused) {
@@ -70,7 +75,7 @@ static PyObject *span_enter(Span *self, PyObject *unused) {
     uint64_t task = current_task();
     Payload payload;
     payload_init(&payload);
-    if (is_recording()) {
+    if (is_recording() || has_ring()) {
         recorder_name_own_thread();
         if (build_beginning(&payload, self, task, 0) < 0) {
             payload_free(&payload);
@@ -82,6 +87,9 @@ static PyObject *span_enter(Span *self, PyObject *unused) {
     if (opening) {
         *opening = (Opening){.older = openings.older, .newer = &openings, .outer = self->innermost, .span = self,
                              .id = ++last_id, .task = task, .thread = thread_id(), .generation = generation};
+        /* Before it is listed, or a ring that turns here would replay it first. */
+        if (payload.size) append_beginning(*active_ring, opening, &payload);
+        else if (has_ring()) replay(*active_ring, opening);
         openings.older = opening->older->newer = self->innermost = opening;
         if (payload.size) append_beginning(*active_recorder, opening, &payload);
         else if (is_recording()) replay(*active_recorder, opening); /* it began a moment ago, on another thread */
@@ -117,11 +125,13 @@ static PyObject *span_exit(Span *self, PyObject *const *args, Py_ssize_t count) 
     if (self->innermost) {
         Opening **link = find_opening(self, task);
         Recorder *recorder = *active_recorder;
-        if (recorder && (*link)->epoch == recorder->epoch) {
+        bool has_beginning = recorder && (*link)->epoch == recorder->epoch;
+        if (has_beginning || has_ring()) {
             Payload payload;
             payload_init(&payload);
             payload_put_u64(&payload, (*link)->id);
-            recorder_append(recorder, RECORD_SPAN_END, (*link)->thread, &payload);
+            if (has_beginning) recorder_append(recorder, RECORD_SPAN_END, (*link)->thread, &payload);
+            if (has_ring()) ring_append(*active_ring, RECORD_SPAN_END, (*link)->thread, &payload);
         }
         forget(self, link);
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 from forksafe_prof import _diagnostics, _home, _procfs
@@ -70,6 +71,7 @@ def status() -> dict[str, Any]:
         "directory": worker.home if worker else None,
         "capture": recording.capture.id if recording else None,
         "collectors": recording.states if recording else {},
+        "flight": worker.flight.seconds if worker and worker.flight else 0,
         "config": config.path if config else None,
         "settings": config.settings.as_data() if config else {},
         "problems": [{"name": name, "message": text, "count": count} for name, text, count in problems],
@@ -133,6 +135,10 @@ def _start() -> None:
     identity = Identity()
     identity.chosen_role = _chosen_role
     _worker = Worker(_home.locate(), identity, ConfigFile(), protocol, _lock)
+    if _worker.config.path or os.environ.get("FSPROF_FLIGHT"):
+        from forksafe_prof._runtime.flight import Flight, window_from_environment
+
+        _worker.flight = Flight(_worker.home, identity, _worker.config, window_from_environment())
     environment.export(_worker)
     _mark(_worker)
     integration.install(_reconsider)
@@ -170,6 +176,8 @@ def _set_role(role: str) -> None:
     if _worker:
         _worker.identity.chosen_role = role
         _worker.captures.reconsider()
+        if _worker.flight:
+            _worker.flight.refresh()
 
 
 def _is_gevent_subprocess() -> bool:
@@ -193,6 +201,8 @@ class _ForkListener(Listener):
         worker = _worker
         if worker and (recording := worker.captures.recording):
             recording.note_fork(began_ns, overran)
+        if worker and worker.flight:
+            worker.flight.note_fork(began_ns, overran)
 
     def born(self, began_ns: int) -> None:
         global _worker, _chosen_role
@@ -222,6 +232,8 @@ class _ForkListener(Listener):
                 worker.client.close()
                 if worker.captures.recording:
                     worker.captures.recording.note_exit()
+                if worker.flight:
+                    worker.flight.note_leaving("exit")
             finally:
                 _lock.release()
         operators.pause()

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from forksafe_prof._config_file import ConfigFile
     from forksafe_prof._fork.lock import Lock
     from forksafe_prof._fork.protocol import ForkProtocol
+    from forksafe_prof._runtime.flight import Flight
     from forksafe_prof._runtime.identity import Identity
 
 _TICK_NS = 250 * MS_NS
@@ -27,6 +28,8 @@ _UNSETTLED_NS = 2 * SECOND_NS
 
 class Worker:
     """Everything here is used under `lock`, with the fork guard held shared."""
+
+    flight: Flight | None = None  # only where it is on, or a config file could turn it on
 
     def __init__(
         self,
@@ -63,6 +66,8 @@ class Worker:
         self._job = self._protocol.threads.add("fsprof-config", self._step, self._tick_ns)
         try:
             self.look()
+            if self.flight:
+                self.flight.reconsider()
         finally:
             self._protocol.threads.resume()
 
@@ -80,12 +85,17 @@ class Worker:
         self._is_closed = True
         self.client.close()
         captures = self.captures.for_child(identity)
-        return Worker(self.home, identity, self.config, self._protocol, self._lock, captures)
+        child = Worker(self.home, identity, self.config, self._protocol, self._lock, captures)
+        if self.flight:
+            child.flight = self.flight.for_child(identity)
+        return child
 
     def close(self) -> None:
         """Signals the threads. The caller joins them, holding nothing."""
         self._is_closed = True
         self.captures.leave("stop")
+        if self.flight:
+            self.flight.close("stop")
         if self._job:
             self._protocol.threads.remove(self._job)
         self.client.close()
@@ -109,6 +119,7 @@ class Worker:
             elif kind == "look":
                 self.captures.look()
                 self.client.send("report", self._report(fields))
+        flight_ns = self.flight.step() if self.flight else NEVER_NS
         if core.now_ns() >= self._tick_ns:
             self._tick_ns = core.now_ns() + _TICK_NS
             self._tick()
@@ -118,7 +129,7 @@ class Worker:
         due_ns = core.now_ns() + _SOON_NS if self.client.has_backlog else NEVER_NS
         if recording := self.captures.recording:
             due_ns = min(due_ns, recording.capture.control.end_ns())
-        return min(due_ns, self._tick_ns)
+        return min(due_ns, self._tick_ns, flight_ns)
 
     def _tick(self) -> None:
         """While nothing happens, this costs one stat of FSPROF_DIR and one of the config file."""
