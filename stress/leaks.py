@@ -27,7 +27,7 @@ def _read(arena: Arena, processes: list[psutil.Process]) -> Gauges:
             gauges[process] = Counter(
                 descriptors=process.num_fds(),
                 threads=process.num_threads(),
-                mappings=maps.count(f"{arena.home}/spools/"),
+                mappings=maps.count(f"{arena.home}/"),
                 kib=(memory.rss - memory.shared) // 1024,
             )
     return gauges

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from stress import captures, leaks
 from stress.arena import Arena
 from stress.audit import Audit, Ledger, Window
+from stress.flight import Snapshots
 
 # armed: beside a daemon, recording nothing. whole: under `fsprof run`. windows: `fsprof trace` at random.
 # faults: windows, each with a fault. off: FSPROF=0, to tell a fault of Python's from one of ours.
-MODES = ("armed", "whole", "windows", "faults", "off")
+# flight: windows, beside the flight recorder and its snapshots.
+MODES = ("armed", "whole", "windows", "faults", "flight", "off")
 _USUAL = MODES[:3]
 
 
@@ -44,22 +46,24 @@ STORMS = {
     "interpreters": Storm(_INTERPRETERS, dict.fromkeys(_USUAL, 600)),
     "short-programs": Storm({"programs.short_programs": 1}, {"armed": 1000, "whole": 100, "windows": 200}),
     "faults": Storm(_FORKS | {"forks.chain": 1}, {"faults": 10_000}, single_threaded=True),
+    "flight": Storm(_FORKS | {"forks.chain": 1, "forks.four_threads": 1}, {"flight": 4000}),
 }
 
 
 def run(arena: Arena, storm: Storm, seed: str, count: int, plant: str | None) -> None:
     mode = arena.tally.mode
-    has_daemon = mode in ("armed", "windows", "faults")
+    has_daemon = mode in ("armed", "windows", "faults", "flight")
     if has_daemon:
         arena.start_daemon()
     orders = {"seed": seed, "ways": storm.ways, "count": count, "plant": plant}
     orders |= {"single_threaded": storm.single_threaded, "has_daemon": has_daemon}
-    arena.start_job("driver", json.dumps(orders), mode=mode)
+    snapshots = Snapshots(arena) if mode == "flight" else None
+    arena.start_job("driver", json.dumps(orders), mode=mode, **(snapshots.environment if snapshots else {}))
     try:
         parent = arena.await_marker("warm")
         before = leaks.baseline(arena)
         arena.mark("go")
-        windows = _weather(arena, seed, parent)
+        windows = _weather(arena, seed, parent, snapshots)
         arena.mark("calm")
         arena.await_marker("resting")
         leaks.compare(arena, before, parent)
@@ -69,6 +73,8 @@ def run(arena: Arena, storm: Storm, seed: str, count: int, plant: str | None) ->
         ledger = Ledger(arena.folder / "ledger")
         ledger.count(arena.tally)
     leaks.compare_objects(arena, *ledger.objects)
+    if snapshots:
+        snapshots.audit(ledger)
     arena.check_output()
     arena.check_leftovers()
     for window in windows:
@@ -78,21 +84,27 @@ def run(arena: Arena, storm: Storm, seed: str, count: int, plant: str | None) ->
             arena.tally.miss("failed_captures", f"{window.path.name} was not written")
 
 
-def _weather(arena: Arena, seed: str, parent: int) -> list[Window]:
+def _weather(arena: Arena, seed: str, parent: int, snapshots: Snapshots | None) -> list[Window]:
     """Returns once the parent has started all its children and no capture is under way."""
-    kinds = {"windows": captures.ENDINGS, "faults": captures.FAULTS}.get(arena.tally.mode)
+    kinds = {"windows": captures.ENDINGS, "flight": captures.ENDINGS, "faults": captures.FAULTS}.get(
+        arena.tally.mode
+    )
     if not kinds:
         arena.mark("plant")
         arena.mark("enough")
         arena.await_marker("done")
         return [Window(arena.folder / "whole.json", must_hold=parent)] if arena.tally.mode == "whole" else []
     series = captures.Captures(arena, seed, parent, kinds)
+    look_back = snapshots.take_one if snapshots else lambda: None
     for _ in kinds:
         series.take_one()
+        look_back()
     arena.mark("enough")
     arena.wait(lambda: arena.has("done"), timeout_s=0.2)
     while not arena.has("done"):
         series.take_one()
+        look_back()
+    look_back()
     if not arena.daemons():  # the count of descriptors began with a connection
         arena.start_daemon()
     return series.windows
