@@ -58,7 +58,7 @@ def take_snapshot(home: str, selection: Selection, output: str, last_ns: int | N
         window_ns = int(newest.facts["flight_ns"])
         ended = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime((wall_ns + end_ns) // SECOND_NS))
         notes.append(f"no worker is running, so this is the time before the last one ended, at {ended}")
-    start_ns = end_ns - (last_ns or window_ns or max(end_ns - newest.began_ns, 0))
+    start_ns = end_ns - (last_ns or window_ns)
     earlier = [ring for ring in rings if ring.last_ns < start_ns and ring.worker not in alive]
     rings = [ring for ring in rings if ring.last_ns >= start_ns or ring.worker in alive]
     notes += _note_earlier(earlier, rings, end_ns) + _note_shortage(hangar, start_ns, end_ns)

@@ -42,7 +42,7 @@ class Flight:
         self._given_ns = given_ns  # by FSPROF_FLIGHT, which beats the config file
         self._ring: core.Ring | None = None
         self._noted: Fields = {}
-        self._due_ns = self._checked_ns = 0
+        self._window_ns = self._due_ns = self._checked_ns = 0
 
     def for_child(self, identity: Identity) -> Flight:
         """It gets its ring in `reconsider`, so a child on its way to exec takes none."""
@@ -51,10 +51,6 @@ class Flight:
     @property
     def seconds(self) -> float:
         return self._window_ns / SECOND_NS if self._ring else 0
-
-    @property
-    def _window_ns(self) -> int:
-        return self._config.settings.flight_ns if self._given_ns is None else self._given_ns
 
     def step(self) -> int:
         """Returns when to call again."""
@@ -79,11 +75,13 @@ class Flight:
     def reconsider(self) -> None:
         """Opens or closes the ring as the settings say, and replaces one that somebody has deleted."""
         self._checked_ns = now_ns = core.now_ns()
+        wanted_ns = self._config.settings.flight_ns if self._given_ns is None else self._given_ns
+        self._window_ns = wanted_ns or self._window_ns
         # Brief children come in crowds, and must not push out a worker that ran for a while and was killed.
         worth_ns = min(10 * (now_ns - self._identity.birth_ns), self._window_ns)
-        if self._ring and not (self._window_ns and self._ring.keep_until(now_ns + worth_ns)):
+        if self._ring and not (wanted_ns and self._ring.keep_until(now_ns + worth_ns)):
             self.close("off")
-        if self._window_ns and not self._ring:
+        if wanted_ns and not self._ring:
             self._open()
 
     def _open(self) -> None:
