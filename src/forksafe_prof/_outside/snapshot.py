@@ -12,7 +12,6 @@ from forksafe_prof import _fields, _home, _procfs
 from forksafe_prof._errors import FormatError, FsprofError, describe
 from forksafe_prof._export.unrolling import LastMoments, unroll
 from forksafe_prof._native import core
-from forksafe_prof._outside.stacks import is_selected
 from forksafe_prof._spool import layout, owner
 from forksafe_prof._spool.capture import Capture, spool_path
 from forksafe_prof._spool.observed import Observed
@@ -43,7 +42,7 @@ def take_snapshot(home: str, selection: Selection, output: str, last_ns: int | N
     """
     hangar = f"{home}/{layout.HANGAR}"
     everyone, notes = _read_rings(hangar) if _home.inspect(home) else ([], [])
-    rings = [ring for ring in everyone if is_selected(ring.facts, selection)]
+    rings = [ring for ring in everyone if selection.includes_report(ring.facts)]
     if not rings:
         raise NoRingError("\n".join([_why_none(home, everyone), *notes]))
     # Times from two boots cannot share a trace.
@@ -83,7 +82,8 @@ def _read_rings(hangar: str) -> tuple[list[Ring], list[str]]:
     for name in names:
         try:
             ring = Ring(f"{hangar}/{name}")
-            is_selected(ring.facts, Selection()), int(ring.facts["flight_ns"]), _wall_ns(ring)
+            # Parsed once here, so that a bad value costs this ring only.
+            Selection().includes_report(ring.facts), int(ring.facts["flight_ns"]), _wall_ns(ring)
         except (Unpublished, FileNotFoundError):
             continue  # it is changing hands
         except OSError as error:

@@ -29,7 +29,7 @@ def take_stacks(home: str, selection: Selection, timeout_ns: int = TIMEOUT_NS) -
         reports = [report for report in daemon.ask("stacks", timeout_ns) if report["state"] != "exited"]
     registered = {int(report["pid"]) for report in reports}
     reports += [_from_outside(seen) for seen in sightings if seen.is_ours and seen.pid not in registered]
-    workers = [_worker(report) for report in reports if is_selected(report, selection)]
+    workers = [_worker(report) for report in reports if selection.includes_report(report)]
     if not workers:
         raise NoMatchError(reports, sightings)
     return sorted(workers, key=lambda worker: worker["pid"])
@@ -49,11 +49,6 @@ def group_stacks(workers: list[Data]) -> list[Data]:
                 owner | {name: thread[name] for name in ("tid", "name", "state", "wchan")}
             )
     return sorted(groups.values(), key=lambda group: len(group["threads"]))
-
-
-def is_selected(fields: Fields, selection: Selection) -> bool:
-    """By what a worker has said of itself."""
-    return selection.includes_report(fields)
 
 
 def _from_outside(seen: Sighting) -> Fields:
