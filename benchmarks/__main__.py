@@ -4,7 +4,7 @@ import argparse
 import os
 import platform
 
-from benchmarks import export, harness, peers, presence
+from benchmarks import export, flight, harness, peers, presence
 
 
 def _export(rounds: int, folder: str) -> None:
@@ -20,6 +20,7 @@ _PARTS = {
     "calls": peers.calls,
     "cpu-bound": peers.cpu_bound,
     "training": peers.training,
+    "flight": flight.run,
     "forks": presence.forks,
     "workers": presence.many_workers,
     "export": _export,
