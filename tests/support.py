@@ -130,8 +130,10 @@ class Running:
         return done
 
     def close(self):
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
+        # Once it is reaped and its group is empty, the number can be given to a stranger.
+        if self.process.returncode is None or not os.path.exists(f"/proc/{self.pid}"):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
         self.process.wait()
         for file in (self.process.stdin, self.process.stdout, self._stderr):
             with contextlib.suppress(BrokenPipeError):

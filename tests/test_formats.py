@@ -14,6 +14,7 @@ SAMPLES = ROOT / "tests/samples"
     ("sample", "categories"),
     [
         ("v1", {"user_annotation", "python_sample", "cpu_instant_event", "counter", "gc", "fork", "fsprof"}),
+        ("v1-calls", {"python_function"}),
         ("v1-torch", {"cpu_op", "handoff", "batch"}),
     ],
 )
