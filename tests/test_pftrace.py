@@ -7,11 +7,9 @@ import shutil
 import pytest
 
 from forksafe_prof._export import pftrace, pftrace_schema, sorting
-from forksafe_prof._export.copying import Copier
 from forksafe_prof._export.files import open_writer
 from forksafe_prof._export.reading import open_trace
 from forksafe_prof._export.sink import CALL, Track
-from tests.pytorch.conftest import torch  # noqa: F401
 from tests.support import ROOT
 
 SAMPLES = ROOT / "tests/samples"
@@ -160,23 +158,46 @@ def test_every_kind_of_event_and_value(tmp_path, perfetto):
     assert (len(seen["slices"]), len(seen["counters"])) == (10, 5)
 
 
-def test_kinetos_own_trace_is_read_and_copied(lab, perfetto, torch):  # noqa: F811
-    lab.start("""
-        import torch
-        weight = torch.ones(4, 4, requires_grad=True)
-        with torch.profiler.profile(record_shapes=True, with_stack=True, profile_memory=True) as profile:
-            (weight @ weight).sum().backward()
-        profile.export_chrome_trace("kineto.json")
-    """).finish()
-    with open_trace(lab.folder / "kineto.json") as trace:
-        write_both(lab.folder, lambda sink: Copier(sink).copy(trace.events()))
-    original, copy = (
-        as_perfetto_sees(perfetto, lab.folder / "kineto.json"),
-        assert_alike(perfetto, lab.folder),
+@pytest.mark.any_python
+def test_real_calls_nest_in_perfetto_in_each_process_s_own_file(lab, perfetto):
+    program = lab.script("""
+        import os
+        def fib(n):
+            return n if n < 2 else fib(n - 1) + fib(n - 2)
+        if os.fork():
+            os.wait()
+        fib(15)
+    """)
+    flags = ("--python", "calls", "--min-call", "0", "--per-process", "-o", "t.pftrace")
+    lab.fsprof("run", *flags, "--", lab.python, program)
+    files = list(lab.folder.glob("t_*.pftrace"))
+    assert len(files) == 2
+    for path in files:
+        shape = "select count(*) as calls, max(depth) - min(depth) as deeper from slice where name = 'fib'"
+        assert perfetto.query(path, shape, QUERIES["errors"]) == [[{"calls": 1973, "deeper": 14}], []]
+
+
+@pytest.mark.any_python
+def test_a_spill_that_finds_no_room_keeps_the_recording_and_leaves_no_file(lab):
+    error = (
+        lab.start("""
+        import resource, forksafe_prof as fp
+        from forksafe_prof._export import sorting
+        sorting._RUN_BYTES = 50_000
+        with fp.trace("t.pftrace", python="off"):
+            for _ in range(5000):
+                with fp.span("work"):
+                    pass
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+    """)
+        .finish()
+        .stderr
     )
-    for table in ("slices", "flows"):
-        before, after = (sorted((row["ts"], row["name"]) for row in seen[table]) for seen in (original, copy))
-        assert before and after == before
+    assert "File too large. The recording is kept" in error
+    assert [path.name for path in lab.folder.iterdir()] == ["program0.py"]
+    lab.fsprof("recover", *lab.spools(), "-o", "t.pftrace")
+    with open_trace(lab.folder / "t.pftrace") as trace:
+        assert sum(event["name"] == "work" for event in trace.events()) == 5000
 
 
 def test_a_program_writes_one_itself_with_only_the_standard_library(lab):
