@@ -18,7 +18,7 @@ ROWS = [
     {"_export"},
     {"_daemon", "_analysis"},
     {"_outside"},
-    {"_cluster"},
+    {"_cluster", "_kineto"},
     {"_cli"},
     {"__main__"},
 ]

@@ -41,6 +41,10 @@ class Service:
         self._round_ids = count(1)
         self._started_ns = self._swept_ns = self._checked_ns = now_ns
         self.last_used_ns = now_ns
+        self.extensions: dict[str, Callable[[int, Fields], Fields]] = {}  # by kind; given the command's pid
+
+    def members(self) -> list[Member]:
+        return list(self._registry)
 
     def handle(self, peer: Peer, data: bytes, now_ns: int) -> None:
         """A bad message is refused and changes nothing."""
@@ -89,6 +93,9 @@ class Service:
         reply = {"request": fields.get("request", "")}
         if kind == "poll":
             return self._begin_round(peer, fields, now_ns)
+        if extension := self.extensions.get(kind):
+            self._send(peer.route, messages.encode("reply", reply | extension(peer.pid, fields)))
+            return None
         if kind != "status":
             return self._refuse(peer, f"unknown kind of message: {kind[:40]!r}")
         reply |= {"pid": str(os.getpid()), "age_ns": str(now_ns - self._started_ns)}

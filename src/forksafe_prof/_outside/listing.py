@@ -1,5 +1,6 @@
 """This host's armed processes, as `fsprof ps` shows them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -11,12 +12,15 @@ from forksafe_prof._spool.census import why_silent
 from forksafe_prof._units import SECOND_NS
 
 
-def list_workers(home: str, slurm_job: str = "") -> tuple[list[dict[str, Any]], list[Sighting]]:
+def list_workers(
+    home: str, slurm_job: str = "", others: Callable[[Daemon, str], list[Fields]] | None = None
+) -> tuple[list[dict[str, Any]], list[Sighting]]:
     """The workers by pid; and the Python processes that the daemon does not know, armed or not."""
     ensure_running(home)
     with Daemon(home) as daemon:
         sightings = wait_for_workers(daemon, home)
         reports = [report for report in daemon.poll(SECOND_NS) if report["state"] != "exited"]
+        reports += others(daemon, home) if others else []
     registered = {int(report["pid"]) for report in reports}
     if slurm_job:
         reports = [report for report in reports if report.get("slurm_job") == slurm_job]

@@ -34,11 +34,14 @@ class Selection:
         self.run = run  # FSPROF_RUN stands in for descent where a process in between has gone
         self.namespace = namespace  # the pid namespace of the roots
         self.slurm_job = slurm_job  # apart from `job`, which FSPROF_JOB can replace
+        self.born_ns = 0  # the roots' descendants match only if they were born since
 
     def includes_family(self, lineage: Lineage, namespace: int, run: str = "") -> bool:
         if not self.roots or (self.run and run == self.run):
             return True
         starts = dict(self.roots)
+        if lineage and lineage[0][1] < self.born_ns:
+            lineage = lineage[:1]
         # An ancestor seen before the root started only had the same pid.
         return namespace == self.namespace and any(
             pid in starts and seen_ns >= starts[pid] for pid, seen_ns in lineage
@@ -65,11 +68,12 @@ class Selection:
             "select.run": self.run,
             "select.namespace": str(self.namespace),
             "select.slurm_job": self.slurm_job,
+            "select.born": str(self.born_ns),
         }
 
     @classmethod
     def from_fields(cls, fields: Fields) -> Selection:
-        return cls(
+        self = cls(
             unpack_lineage(fields["select.roots"]),
             fields["select.job"],
             fields["select.role"],
@@ -77,6 +81,8 @@ class Selection:
             int(fields["select.namespace"]),
             fields.get("select.slurm_job", ""),
         )
+        self.born_ns = int(fields.get("select.born", 0))
+        return self
 
 
 def _as_bytes(text: str) -> bytes:
