@@ -11,6 +11,8 @@ import click
 from forksafe_prof import _home, _procfs
 from forksafe_prof._cli import options
 from forksafe_prof._cli.terminal import say
+from forksafe_prof._daemon.dynolog.bridge import Setup
+from forksafe_prof._daemon.dynolog.errands import Errand
 from forksafe_prof._daemon.remote import EXIT_ALREADY_RUNNING, listening_pid
 from forksafe_prof._daemon.server import AlreadyRunning, serve
 from forksafe_prof._errors import FsprofError
@@ -18,6 +20,7 @@ from forksafe_prof._native import core
 from forksafe_prof._units import SECOND_NS
 
 _STOP_DEADLINE_NS = 5 * SECOND_NS
+_DYNOLOG_PORT = 1778
 
 
 @click.command("daemon")
@@ -28,17 +31,76 @@ _STOP_DEADLINE_NS = 5 * SECOND_NS
     callback=options.duration_ns,
     help="Leave when no command has used the daemon for this long.",
 )
-def command(stop: bool, idle_exit: int | None) -> None:
+@click.option("--dynolog", is_flag=True, help="Stand in for Dynolog: serve `dyno`, and PyTorch's Kineto.")
+@click.option(
+    "--dynolog-port",
+    metavar="PORT",
+    type=click.IntRange(0, 65535),
+    help=f"The port for `dyno`; 0 picks a free one.  [default: {_DYNOLOG_PORT}]",
+)
+@click.option(
+    "--dynolog-address",
+    metavar="ADDRESS",
+    help="Listen for `dyno` there. Whoever can connect can start captures.  [default: loopback]",
+)
+@click.option("--dynolog-upstream", is_flag=True, help="Poll a real Dynolog on behalf of each worker.")
+@click.option("--errand", is_flag=True, hidden=True)
+def command(
+    stop: bool,
+    idle_exit: int | None,
+    dynolog: bool,
+    dynolog_port: int | None,
+    dynolog_address: str | None,
+    dynolog_upstream: bool,
+    errand: bool,
+) -> None:
     """Run the daemon in the foreground. `trace` and `ps` start one by themselves."""
     home = _home.locate()
     if stop:
         return _stop(home)
+    if errand:
+        return _run_errand(home)
+    if dynolog and dynolog_upstream:
+        raise click.UsageError(
+            "give --dynolog to replace Dynolog, or --dynolog-upstream to follow it; not both"
+        )
+    if not dynolog and (dynolog_port, dynolog_address) != (None, None):
+        raise click.UsageError("--dynolog-port and --dynolog-address go with --dynolog")
+    setup = None
+    if dynolog or dynolog_upstream:
+        if idle_exit:
+            raise click.UsageError("--idle-exit would end a daemon that `dyno` cannot start again")
+        setup = Setup(
+            dynolog_upstream, dynolog_address, _DYNOLOG_PORT if dynolog_port is None else dynolog_port, _log
+        )
     try:
-        why = serve(home, idle_exit, lambda: say(f"daemon {os.getpid()} is listening in {home}"))
+        why = serve(home, idle_exit, lambda: say(f"daemon {os.getpid()} is listening in {home}"), setup)
     except AlreadyRunning as error:
         say(f"{error}; `fsprof daemon --stop` ends it")
         sys.exit(EXIT_ALREADY_RUNNING)
     return say(f"daemon {os.getpid()} stopped, because {why}")
+
+
+def _log(message: str) -> None:
+    """A log that has gone away must cost neither the daemon nor a trace."""
+    with contextlib.suppress(OSError):
+        say(message)
+
+
+def _run_errand(home: str) -> None:
+    """The daemon's child: see `Errands`."""
+    from forksafe_prof._kineto.errand import Runner  # the daemon itself does without the exporter
+
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, frame: signals.append(number))
+    errand = Errand.from_json(sys.stdin.read())
+
+    def release(pid: int) -> None:
+        with contextlib.suppress(OSError):  # the daemon has gone
+            os.write(1, b"%d\n" % pid)
+
+    Runner(home, errand, lambda: bool(signals) or os.getppid() != errand.daemon, release, _log).run()
 
 
 def _stop(home: str) -> None:

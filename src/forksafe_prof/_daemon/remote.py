@@ -29,6 +29,10 @@ class DaemonError(FsprofError):
     pass
 
 
+class RefusedError(DaemonError):
+    pass
+
+
 def listening_pid(home: str) -> int | None:
     """From the kernel, so it works for a daemon that is stopped or of another version."""
     path = _home.socket_path(home)
@@ -61,15 +65,21 @@ def ensure_running(home: str) -> None:
         child.returncode = 0  # it is meant to outlive us
 
 
-def _launch(home: str) -> "subprocess.Popen[bytes]":
+def own_command(home: str, *words: str) -> tuple[list[str], dict[str, str]]:
+    """The argv and environment that run this same `fsprof`, unarmed, from any folder."""
     package_root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     environment = os.environ | {"FSPROF_DIR": home, "FSPROF": "0"}
     if search_path := os.environ.get("PYTHONPATH"):  # relative entries would break in another folder
         entries = [os.path.abspath(entry) for entry in search_path.split(os.pathsep)]
         environment["PYTHONPATH"] = os.pathsep.join([*entries, package_root])
+    return [sys.executable, "-P", "-m", "forksafe_prof", *words], environment
+
+
+def _launch(home: str) -> "subprocess.Popen[bytes]":
+    argv, environment = own_command(home, "daemon", "--idle-exit", _IDLE_EXIT)
     with open(f"{home}/daemon.log", "ab") as log:
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "forksafe_prof", "daemon", "--idle-exit", _IDLE_EXIT],
+            argv,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -101,6 +111,10 @@ class Daemon:
     def status(self) -> Fields:
         return self._receive(self._send("status", {}), _REPLY_DEADLINE_NS)
 
+    def call(self, kind: str, fields: Fields | None = None) -> Fields:
+        """For one of the service's extensions."""
+        return self._receive(self._send(kind, fields or {}), _REPLY_DEADLINE_NS)
+
     def begin_poll(self, capture_id: str, timeout_ns: int) -> str:
         """Has every worker look for captures and report. Pass the result to `end_poll`."""
         return self._send("poll", {"capture": capture_id, "timeout_ns": str(timeout_ns)})
@@ -131,7 +145,7 @@ class Daemon:
             except FormatError as error:
                 raise DaemonError(f"cannot use the daemon in {self._home}: {error}; {advice}") from None
             if kind == "refused":
-                raise DaemonError(f"the daemon in {self._home} refused: {fields.get('reason')}")
+                raise RefusedError(f"the daemon in {self._home} refused: {fields.get('reason')}")
             if fields.get("request") == request:
                 return fields
         raise DaemonError(f"the daemon in {self._home} does not answer; {advice}")

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 import zmq
 
 from forksafe_prof import _home
+from forksafe_prof._daemon.dynolog.bridge import Bridge, Setup
 from forksafe_prof._daemon.service import Peer, Service
 from forksafe_prof._errors import FsprofError, describe
 from forksafe_prof._ipc import messages
@@ -17,24 +18,31 @@ from forksafe_prof._native import core
 from forksafe_prof._units import MS_NS
 
 _LONGEST_POLL_MS = 250
-_BURST = 1000
+_BURST = 100  # then Kineto's polls get their turn
 
 
 class AlreadyRunning(FsprofError):
     pass
 
 
-def serve(home: str, idle_limit_ns: int | None, on_ready: Callable[[], None]) -> str:
+def serve(
+    home: str, idle_limit_ns: int | None, on_ready: Callable[[], None], dynolog: Setup | None = None
+) -> str:
     """Returns why it stopped."""
     path = _home.socket_path(home)
     _home.prepare(home)
-    os.umask(0o077)
+    umask = os.umask(0o077)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # one descriptor for each worker
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, frame: signals.append(number))
-    with _only_daemon(home), zmq.Context() as context, context.socket(zmq.ROUTER) as router:
+    with (
+        _only_daemon(home),
+        zmq.Context() as context,
+        context.socket(zmq.ROUTER) as router,
+        contextlib.ExitStack() as stack,
+    ):
         router.setsockopt(zmq.ROUTER_MANDATORY, 1)
         router.setsockopt(zmq.MAXMSGSIZE, messages.MAX_BYTES)
         router.setsockopt(zmq.BACKLOG, 4096)
@@ -46,15 +54,22 @@ def serve(home: str, idle_limit_ns: int | None, on_ready: Callable[[], None]) ->
             raise FsprofError(f"cannot listen on {path}: {error}") from None
         inode = _inode(path)
         service = Service(home, lambda route, data: _send(router, route, data), core.now_ns())
-        on_ready()
+        poller = zmq.Poller()
+        poller.register(router, zmq.POLLIN)
         try:
+            if bridge := dynolog and Bridge(home, dynolog, service, umask, stack):
+                poller.register(bridge.fileno(), zmq.POLLIN)
+            on_ready()
             while not signals:
                 if _inode(path) != inode:
                     return f"its socket {path} was removed"
                 if idle_limit_ns is not None and core.now_ns() - service.last_used_ns > idle_limit_ns:
                     return "it was unused"
-                wait_ms = (service.advance(core.now_ns()) - core.now_ns()) // MS_NS + 1
-                if router.poll(min(max(wait_ms, 0), _LONGEST_POLL_MS)):
+                due_ns = service.advance(core.now_ns())
+                if bridge:
+                    due_ns = min(due_ns, bridge.advance(core.now_ns()))
+                wait_ms = (due_ns - core.now_ns()) // MS_NS + 1
+                if router in dict(poller.poll(min(max(wait_ms, 0), _LONGEST_POLL_MS))):
                     _receive(router, service)
             return "it was asked to"
         finally:

@@ -1,0 +1,1 @@
+"""Dynolog's and Kineto's protocols, as the daemon speaks them. docs/dynolog.md describes each part."""

@@ -1,0 +1,1 @@
+"""Captures that involve Kineto or Dynolog, as a command takes them."""
