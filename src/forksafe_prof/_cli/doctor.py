@@ -15,6 +15,7 @@ from forksafe_prof._cli import options, terminal
 from forksafe_prof._config_file import ConfigFile
 from forksafe_prof._daemon.remote import Daemon, listening_pid
 from forksafe_prof._errors import FsprofError, describe
+from forksafe_prof._kineto import variable as kineto_variable
 from forksafe_prof._native import core
 from forksafe_prof._outside.survey import survey
 from forksafe_prof._settings import is_switched_off
@@ -52,6 +53,7 @@ def command(as_json: bool) -> None:
         "workers": _workers,
         "spools": _spools,
         "fork": _fork,
+        "kineto": _kineto,
     }
     rows = []
     for name, check in checks.items():
@@ -137,6 +139,13 @@ def _workers(home: str) -> Iterator[Finding]:
     for other in sorted({seen.home for seen in sightings if seen.home and not seen.is_ours}):
         pids = ", ".join(str(seen.pid) for seen in sightings if seen.home == other)
         yield Finding("warning", f"process {terminal.shorten(pids, 60)} uses another FSPROF_DIR, {other}")
+
+
+def _kineto(home: str) -> Iterator[Finding]:
+    warnings = kineto_variable.warnings(survey(home, set()))
+    yield from [Finding("warning", text) for text in warnings] or [
+        Finding("ok", "KINETO_USE_DAEMON is not set")
+    ]
 
 
 def _spools(home: str) -> Iterator[Finding]:

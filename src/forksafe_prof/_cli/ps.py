@@ -8,6 +8,7 @@ import click
 from forksafe_prof import _home
 from forksafe_prof._cli import advice, hosts, options, terminal
 from forksafe_prof._cluster.fleet import Cluster
+from forksafe_prof._kineto.listing import reports as kineto_reports
 from forksafe_prof._outside.listing import list_workers
 
 _HEADINGS = ("PID", "ROLE", "JOB", "STATE", "DETAILS")
@@ -21,7 +22,7 @@ def command(cluster: Cluster | None, as_json: bool) -> None:
     if cluster:
         sys.exit(_list_cluster(cluster, as_json))
     home = _home.locate()
-    workers, sightings = list_workers(home)
+    workers, sightings = list_workers(home, others=kineto_reports)
     tree = _as_tree(workers)
     if as_json:
         terminal.print_json([worker for _, worker in tree], sys.stdout)

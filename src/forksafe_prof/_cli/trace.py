@@ -6,12 +6,14 @@ import sys
 import click
 
 from forksafe_prof import _home
-from forksafe_prof._cli import filters, hosts, options, summary, terminal, watching
+from forksafe_prof._cli import filters, hosts, kineto, options, summary, terminal, watching
 from forksafe_prof._cluster import capturing
 from forksafe_prof._cluster.fleet import Cluster
+from forksafe_prof._daemon.dynolog.config import Config
 from forksafe_prof._export.results import Result
+from forksafe_prof._kineto.joint import JointCapture
 from forksafe_prof._output import check_output, default_output
-from forksafe_prof._outside.taking import STEP_TIMEOUT_NS, NoMatchError, Progress, Request, take_capture
+from forksafe_prof._outside.taking import STEP_TIMEOUT_NS, NoMatchError, Progress, Request
 from forksafe_prof._spool.capture import StepPlan
 from forksafe_prof._units import SECOND_NS
 
@@ -37,6 +39,7 @@ _DEFAULT_DURATION_NS = 2 * SECOND_NS
 @options.output_options
 @options.capture_options
 @hosts.cluster_options
+@kineto.config_option
 @options.json_option
 def command(
     cluster: Cluster | None,
@@ -49,6 +52,7 @@ def command(
     output: str | None,
     per_process: bool,
     as_json: bool,
+    kineto_config: Config | None,
     **given: object,
 ) -> None:
     """Capture running workers: by default, all of them.
@@ -73,10 +77,10 @@ def command(
         )
     plan = StepPlan(steps) if steps else None
     request = Request(filters.select(pids, job, role), chosen, check_output(path), duration, plan, timeout)
-    sys.exit(_take_here(request, per_process, as_json))
+    sys.exit(_take_here(request, kineto_config, per_process, as_json))
 
 
-def _take_here(request: Request, per_process: bool, as_json: bool) -> int:
+def _take_here(request: Request, kineto_config: Config | None, per_process: bool, as_json: bool) -> int:
     def on_progress(progress: Progress) -> None:
         for module in ("rich.console", "rich.table"):  # now, rather than between the window and the result
             importlib.import_module(module)
@@ -84,15 +88,16 @@ def _take_here(request: Request, per_process: bool, as_json: bool) -> int:
         show(f"{label} (Ctrl-C to end)", fraction)
 
     home = _home.locate()
+    joint = JointCapture(home, request, kineto_config, terminal.say)
     try:
         with watching.interruptions() as count_signals, terminal.progress_bar() as show:
-            capture, observed = take_capture(home, request, lambda: count_signals() > 0, on_progress)
+            taken = joint.take(lambda: count_signals() > 0, on_progress)
     except NoMatchError as found:
         terminal.say(message := filters.why_no_match(home, request.selection, found))
         if as_json:
             summary.show(Result([], [], 0, [message]), as_json, sys.stdout)
         return 1
-    result = summary.export(capture, observed, request.output, per_process)
+    result = joint.complete(taken and summary.export(*taken, request.output, per_process), per_process)
     if count_signals():
         result.notes.append("the capture was ended early by a signal")
     summary.show(result, as_json, sys.stdout)
