@@ -1,0 +1,8 @@
+import pytest
+
+from tests.dynolog.peers import Dyno
+
+
+@pytest.fixture
+def dyno(lab):
+    return Dyno(lab)

@@ -1,0 +1,155 @@
+"""A real Dynolog drives the workers, here through a stand-in that keeps its timing."""
+
+import os
+import socket
+import struct
+import threading
+import time
+from itertools import count
+
+import pytest
+
+from tests.dynolog.peers import datagram, start_daemon, start_pool, use_private_sockets
+from tests.support import wait_for
+
+pytestmark = pytest.mark.any_python
+
+# Each child lives until the test has seen Dynolog hear of it.
+SHORT_LIVED = """
+    import os, signal, forksafe_prof.auto
+    while hear():
+        if (pid := os.fork()) == 0:
+            signal.pause()
+        tell(pid)
+        hear()
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+"""
+
+
+class Dynolog(threading.Thread):
+    """One datagram, then 10 ms of sleep. A reply that cannot be sent is tried for 10 s; all else waits."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        (folder / "dynolog").unlink(missing_ok=True)
+        self._socket.bind(str(folder / "dynolog"))
+        self._socket.settimeout(0.05)
+        self._ids = count(1)
+        self._lock = threading.Lock()
+        self._slots = {}
+        self._has_ended = False
+        self.may_reply = threading.Event()
+        self.may_reply.set()
+        self.polls, self.senders, self.stalls, self.replies = [], set(), 0, 0
+        self.start()
+
+    def run(self):
+        while not self._has_ended:
+            try:
+                data, sender = self._socket.recvfrom(4096)
+            except TimeoutError:
+                continue
+            mask, size, job = struct.unpack_from("=iiq", data, 40)
+            if pids := struct.unpack_from(f"={size}i", data, 56):
+                self.senders.add(sender)
+                with self._lock:
+                    config = self._slots.setdefault((job, pids), "") if mask & 2 else ""
+                    self._slots[job, pids] = "" if mask & 2 else self._slots.get((job, pids), "")
+                    self.polls.append((job, pids, mask))
+                self.may_reply.wait()
+                self._reply(sender, config)
+            time.sleep(0.01)
+
+    def _reply(self, sender, config):
+        for attempt in range(10):
+            try:
+                if not self._has_ended:
+                    self._socket.sendto(datagram(b"req", config.encode()), sender)
+                    self.replies += 1
+                return
+            except OSError:
+                self.stalls += 1
+                time.sleep(0.01 * 2**attempt)
+
+    def known(self):
+        return {pids[0] for _, pids, _ in list(self.polls)}
+
+    def request(self, config, wanted):
+        with self._lock:
+            for key in self._slots:
+                if key[1][0] in wanted:
+                    self._slots[key] = f"\n    {config}\n    REQUEST_TRACE_ID={next(self._ids)}\n"
+
+    def hold_a_reply(self):
+        self.may_reply.clear()
+        replies = self.replies
+        wait_for(lambda: len(self.polls) > max(replies, self.replies))
+
+    def close(self):
+        self._has_ended = True
+        self.may_reply.set()
+        self.join()
+        self._socket.close()
+
+
+@pytest.fixture
+def start_dynolog(lab):
+    folder, started = use_private_sockets(lab), []
+    yield lambda: started.append(Dynolog(folder)) or started[-1]
+    for dynolog in started:
+        dynolog.close()
+
+
+def test_fifty_short_lived_workers_cause_no_stall_and_a_request_still_arrives(lab, start_dynolog):
+    began = time.monotonic()
+    dynolog, daemon = start_dynolog(), start_daemon(lab, "--dynolog-upstream")
+    parent, *workers = start_pool(lab, 3, env={"SLURM_JOB_ID": 9})
+    nurseries = [lab.start(SHORT_LIVED) for _ in range(2)]
+    for _ in range(25):
+        born = {int(nursery.tell() or nursery.hear()) for nursery in nurseries}
+        wait_for(lambda: born <= dynolog.known())  # noqa: B023
+        for nursery in nurseries:
+            nursery.tell()
+    wait_for(lambda: {parent, *workers} <= dynolog.known())
+    assert {(job, pids[1:3]) for job, pids, _ in dynolog.polls if pids[0] in workers} == {
+        (9, (parent, os.getpid()))
+    }
+    chosen = [parent, *workers[:2]]
+    dynolog.request(f"ACTIVITIES_LOG_FILE={lab.folder}/t.json\nPROFILE_WITH_FLOPS=true", chosen)
+    wait_for(lambda: daemon.stderr.count(": wrote ") == 3)
+    assert {path.name for path in lab.folder.glob("*.json")} == {f"t_{pid}.json" for pid in chosen}
+    traces = {pid: lab.trace(f"t_{pid}.json") for pid in chosen}
+    assert all(trace.spans(name="work", pid=pid) for pid, trace in traces.items())
+    assert len({trace.data["baseTimeNanoseconds"] for trace in traces.values()}) == 1  # one capture
+    assert "PROFILE_WITH_FLOPS has no effect" in daemon.stderr
+    assert (len(dynolog.known()), len(dynolog.senders), dynolog.stalls) == (56, 1, 0)
+    assert len(dynolog.polls) <= 50 * (time.monotonic() - began)
+
+
+def test_a_late_restarted_or_slow_dynolog_is_followed_and_never_left_with_a_reply(lab, start_dynolog):
+    daemon = start_daemon(lab, "--dynolog-upstream")
+    pids = start_pool(lab, 1)
+    wait_for(lambda: "cannot be reached" in daemon.stderr)
+    first = start_dynolog()
+    first.hold_a_reply()
+    wait_for(lambda: "is slow to answer" in daemon.stderr)
+    assert len(first.polls) - first.replies == 1
+    first.close()  # with our poll unanswered
+
+    second = start_dynolog()
+    wait_for(lambda: second.known() == set(pids))
+    second.request("ACTIVITIES_LOG_FILE=/no-such-folder/t.json", pids)
+    wait_for(lambda: "refused a request from Dynolog: cannot write" in daemon.stderr)
+    second.request("ACTIVITIES_LOG_FILE=t.json\nACTIVITIES_DURATION_SECS=600", pids[:1])
+    wait_for(lambda: any(polled[0] == pids[0] and not mask & 2 for _, polled, mask in list(second.polls)))
+    wait_for(lab.spools)
+
+    second.hold_a_reply()
+    daemon.process.terminate()
+    wait_for(lambda: not (lab.home / "daemon.sock").exists())
+    second.may_reply.set()
+    daemon.finish()
+    assert second.stalls == 0 and second.senders == first.senders
+    wait_for((lab.folder / f"t_{pids[0]}.json").exists)
