@@ -64,7 +64,7 @@ def options(config: Config) -> dict[str, object]:
     if types is not None and "python_function" not in types:
         chosen["python"] = "off"
     elif config.values.get("PROFILE_WITH_STACK"):
-        chosen["python"] = "calls"
+        chosen |= {"python": "calls", "min_call": "0"}  # all, so that each operator has its stack
     return chosen
 
 
