@@ -252,6 +252,16 @@ def test_the_port_is_off_by_default_and_on_loopback_unless_an_address_is_given(l
     assert list(sockets.iterdir()) == []
 
 
+def test_flags_that_contradict_each_other_are_refused(lab):
+    use_private_sockets(lab)
+    for flags, why in [
+        (("--dynolog", "--dynolog-port", 0, "--dynolog-upstream"), "not both"),
+        (("--dynolog-port", 0), "go with --dynolog"),
+        (("--dynolog-upstream", "--idle-exit", "1m"), "cannot start again"),
+    ]:
+        assert why in lab.fsprof("daemon", *flags, code=2).stderr
+
+
 def test_a_taken_port_or_socket_is_named_and_a_stale_socket_is_replaced(lab, dyno):
     other = {"FSPROF_DIR": lab.home.parent / "other"}
     said = lab.fsprof("daemon", "--dynolog", "--dynolog-port", dyno.port, env=other, code=1).stderr

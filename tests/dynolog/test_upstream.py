@@ -9,7 +9,7 @@ from itertools import count
 
 import pytest
 
-from tests.dynolog.peers import datagram, start_daemon, start_pool, use_private_sockets
+from tests.dynolog.peers import datagram, start_daemon, start_pool, unshared, use_private_sockets
 from tests.support import wait_for
 
 pytestmark = pytest.mark.any_python
@@ -126,6 +126,22 @@ def test_fifty_short_lived_workers_cause_no_stall_and_a_request_still_arrives(la
     assert "PROFILE_WITH_FLOPS has no effect" in daemon.stderr
     assert (len(dynolog.known()), len(dynolog.senders), dynolog.stalls) == (56, 1, 0)
     assert len(dynolog.polls) <= 50 * (time.monotonic() - began)
+
+
+def test_by_default_it_polls_the_abstract_socket_from_a_name_that_dynolog_can_answer(lab):
+    isolated = unshared("--net")
+    program = lab.script("""
+        import socket, subprocess, sys
+        dynolog = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        dynolog.bind("\\0dynolog\\0")
+        subprocess.Popen([sys.executable, "-m", "forksafe_prof", "daemon", "--dynolog-upstream"])
+        import forksafe_prof.auto
+        name = dynolog.recvfrom(999)[1][1:].partition(b"\\0")[0]  # Dynolog cuts it there, and adds a NUL
+        dynolog.sendto(bytes(8) + b"req".ljust(32, b"\\0"), b"\\0" + name + b"\\0")
+        hear()
+    """)
+    job = lab.spawn(*isolated, lab.python, program, env={"KINETO_IPC_SOCKET_DIR": None})
+    wait_for(lambda: "the abstract socket @dynolog answers" in job.stderr)
 
 
 def test_a_late_restarted_or_slow_dynolog_is_followed_and_never_left_with_a_reply(lab, start_dynolog):
