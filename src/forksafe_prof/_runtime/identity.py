@@ -53,7 +53,8 @@ class Identity:
     @property
     def role(self) -> str:
         name = roles.multiprocessing_role(self._inherited_process)
-        return (self.chosen_role or place.role(name) or name or self._default_role)[:_MAX_TEXT]
+        default = (not self.parent_id and roles.ray_role()) or self._default_role
+        return (self.chosen_role or place.role(name) or name or default)[:_MAX_TEXT]
 
     def current(self) -> Fields:
         """What can change while the process runs."""

@@ -39,3 +39,13 @@ def multiprocessing_role(inherited: object) -> str | None:
     """A fork server's child renames the process object that it inherits, before it replaces it."""
     _, name = current = multiprocessing_process()
     return name if current != inherited and isinstance(name, str) and name != "MainProcess" else None
+
+
+def ray_role() -> str | None:
+    """All of Ray's workers run one script. An actor's process holds its one instance."""
+    actors = getattr(module_globals("ray._private.worker").get("global_worker"), "actors", None)
+    return (
+        f"actor {type(next(iter(actors.copy().values()))).__name__}"
+        if type(actors) is dict and actors
+        else None
+    )
