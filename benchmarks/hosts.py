@@ -37,16 +37,20 @@ def peak_mb() -> float:
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
+def stopwatch(since: tuple[float, float] = (0, 0)) -> tuple[float, float]:
+    return time.perf_counter() - since[0], time.process_time() - since[1]
+
+
 def run_command() -> None:
     """`fsprof`, with a stopwatch on its merge. The figures are those at the merge's end."""
     from forksafe_prof._cli.main import main
     from forksafe_prof._cluster import gathering
 
     def timed(parts, *args):
-        began = time.perf_counter()
+        began = stopwatch()
         summary = merge(parts, *args)
         usage, sent = resource.getrusage(resource.RUSAGE_SELF), sum(os.path.getsize(p.path) for p in parts)
-        figures = [time.perf_counter() - began, usage.ru_utime + usage.ru_stime, peak_mb(), sent * 4 / 3]
+        figures = [*stopwatch(began), usage.ru_utime + usage.ru_stime, peak_mb(), sent * 4 / 3]
         Path("figures").write_text(json.dumps(figures))
         return summary
 
@@ -57,9 +61,9 @@ def run_command() -> None:
 def merge_copies(count: int, part: str, path: str) -> None:
     from forksafe_prof._cluster.merging import Part, merge
 
-    began = time.perf_counter()
+    began = stopwatch()
     merge([Part(part, f"host{number}") for number in range(count)], path)
-    print(json.dumps([time.perf_counter() - began, peak_mb()]))
+    print(json.dumps([*stopwatch(began), peak_mb()]))
 
 
 def count_spans(path: Path, expected: int) -> None:
@@ -115,19 +119,22 @@ def main() -> None:
     parser.add_argument("--ending", default=".json", choices=[".json", ".json.gz", ".pftrace"])
     options = parser.parse_args()
     name = f"all{options.ending}"
-    print(f"{'hosts':>11} {'spans':>11} {'merge s':>8} {'us/span':>8} {'peak MB':>8} {'file MB':>8}", end="")
+    print(
+        f"{'hosts':>11} {'spans':>11} {'merge s':>8} {'CPU us/span':>11} {'peak MB':>8} {'file MB':>8}",
+        end="",
+    )
     print(f" {'all CPU s':>9} {'sent MB':>8}")
 
-    def show(label: str, count: int, merge_s: float, peak: float, rest: str = "") -> None:
+    def show(label: str, count: int, merge_s: float, cpu_s: float, peak: float, rest: str = "") -> None:
         spans, size = count * options.spans, (folder / name).stat().st_size / 1e6
-        figures = f"{spans:11,} {merge_s:8.2f} {merge_s / spans * 1e6:8.2f} {peak:8.1f} {size:8.1f}"
+        figures = f"{spans:11,} {merge_s:8.2f} {cpu_s / spans * 1e6:11.2f} {peak:8.1f} {size:8.1f}"
         print(f"{label:>11} {figures} {rest}", flush=True)
 
     with tempfile.TemporaryDirectory(dir="/tmp") as temporary:
         folder = Path(temporary)
         for count in options.hosts:
-            merge_s, cpu_s, peak, sent = capture(count, options.spans, folder, name)
-            show(str(count), count, merge_s, peak, f"{cpu_s:9.2f} {sent / 1e6:8.1f}")
+            merge_s, cpu_s, all_s, peak, sent = capture(count, options.spans, folder, name)
+            show(str(count), count, merge_s, cpu_s, peak, f"{all_s:9.2f} {sent / 1e6:8.1f}")
         if options.copies:
             capture(1, options.spans, folder, "one.json.gz")
             call = f"merge_copies({options.copies}, 'one.json.gz', {name!r})"

@@ -1,6 +1,5 @@
 """A trace of many hosts: Ctrl-C, and the table that says what became of each host and process."""
 
-import contextlib
 import os
 import re
 import signal
@@ -9,8 +8,9 @@ from collections import Counter
 from collections.abc import Callable
 
 from forksafe_prof._cli import hosts, terminal, verdict, watching
+from forksafe_prof._cluster import talks
 from forksafe_prof._cluster.fleet import Cluster, Fleet
-from forksafe_prof._cluster.gathering import Destination, Gathered, gather
+from forksafe_prof._cluster.gathering import Destination, Gathered, write_out
 from forksafe_prof._errors import FsprofError
 from forksafe_prof._units import format_duration, format_size
 
@@ -19,43 +19,28 @@ _RANK = re.compile(r" *rank [0-9]+")
 _TROUBLE = ("busy", "unresponsive", "failed")
 
 
-def take(
-    cluster: Cluster, record: Callable[[Fleet], list[str]], path: str, per_process: bool, as_json: bool
-) -> int:
-    """`record` has every host record, and returns notes. Returns the exit code."""
+def take(cluster: Cluster, record: Callable[[Fleet], list[str]], path: str, per_process: bool) -> Gathered:
+    """`record` has every host record, and returns notes on the whole."""
     destination = Destination.checked(path, per_process, cluster.hosts)
-    with contextlib.ExitStack() as outer, contextlib.ExitStack() as talking:
-        signals = talking.enter_context(watching.interruptions())
-        show_hosts = talking.enter_context(hosts.progress_by_host())
-        interrupts = _Interrupts(signals)
+    with Fleet(cluster) as fleet, destination.scratch_folder() as folder:
+        with watching.interruptions() as count_signals, hosts.progress_by_host() as show_hosts:
+            interrupts = _Interrupts(count_signals)
+            fleet.watchers = [interrupts.act, show_hosts]
+            notes = record(fleet)
+            deliveries = talks.fetch(fleet, folder, per_process)
+        fleet.watchers = []
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the folder is removed
+        with terminal.progress_bar() as show_bar:
+            gathered = write_out(fleet, deliveries, destination, lambda done: show_bar("merging", done))
+    gathered.notes = notes + ["the capture was ended early by a signal"] * interrupts.ended_early
+    return gathered
 
-        def on_tick(fleet: Fleet) -> None:
-            interrupts.act(fleet)
-            show_hosts(fleet)
 
-        bars: list[Callable[[str, float], None]] = []
-
-        def on_merging(fraction: float) -> None:
-            if not bars:
-                talking.close()
-                before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-                talking.callback(signal.signal, signal.SIGTERM, before)
-                bars.append(talking.enter_context(terminal.progress_bar()))
-            bars[0]("merging", fraction)
-
-        fleet = outer.enter_context(Fleet(cluster, on_tick))
-        notes = record(fleet)
-        gathered = gather(fleet, destination, on_merging)
-    if interrupts.ended_early:
-        notes.append("the capture was ended early by a signal")
-    _show(gathered, notes, as_json)
+def exit_code(gathered: Gathered) -> int:
     processes = [process for each in gathered.summaries.values() for process in each["processes"]]
     if not any(process["start_us"] is not None for process in processes):
         return 1
-    in_trouble = any(map(hosts.is_in_trouble, gathered.hosts)) or any(
-        p["outcome"] in _TROUBLE for p in processes
-    )
-    return 3 if in_trouble else 0
+    return 3 if any(each["outcome"] in _TROUBLE for each in (*gathered.hosts, *processes)) else 0
 
 
 class _Interrupts:
@@ -75,19 +60,19 @@ class _Interrupts:
         for host in fleet.busy:
             if self._handled == 1:
                 host.send("stop")
-                self.ended_early = self.ended_early or len(host.clock) == 1
+                self.ended_early = fleet.is_recording
             else:
                 fleet.drop(host, "a second signal ended the wait for it", "unresponsive")
 
 
-def _show(gathered: Gathered, notes: list[str], as_json: bool) -> None:
+def show(gathered: Gathered, as_json: bool, **more_data: object) -> None:
     summaries = gathered.summaries
     alike: dict[str, list[str]] = {}
     for entry in gathered.hosts:
         if entry["host"] in summaries:
             for note in filter(None, [entry["reason"], *summaries[entry["host"]]["notes"]]):
                 alike.setdefault(note, []).append(entry["host"])
-    notes = notes + [f"on {hosts.some_of(names)}, {note}" for note, names in alike.items()]
+    notes = gathered.notes + [f"on {hosts.some_of(names)}, {note}" for note, names in alike.items()]
     rows = [(name, *row) for name, each in summaries.items() for row in each["rows"]]
     hosts.say_what_is_missing(gathered.hosts)
     if as_json:
@@ -100,7 +85,7 @@ def _show(gathered: Gathered, notes: list[str], as_json: bool) -> None:
             "programs": [p | {"host": name} for name, each in summaries.items() for p in each["programs"]],
             "processes": [process for each in summaries.values() for process in each["processes"]],
         }
-        return terminal.print_json(data, sys.stdout)
+        return terminal.print_json(data | more_data, sys.stdout)
     _print_processes(rows)
     for note in notes:
         terminal.write_line(f"Note: {note}.", sys.stdout)

@@ -18,15 +18,16 @@ from forksafe_prof._cluster.wire import Message
 from forksafe_prof._daemon.remote import Daemon, ensure_running
 from forksafe_prof._errors import FsprofError, describe
 from forksafe_prof._export.export import finish
-from forksafe_prof._export.results import Result
 from forksafe_prof._native import core
 from forksafe_prof._outside.listing import list_workers
+from forksafe_prof._outside.snapshot import NoRingError, take_snapshot
 from forksafe_prof._outside.stacks import take_stacks
 from forksafe_prof._outside.stepping import watch_pace
 from forksafe_prof._outside.survey import wait_for_workers
 from forksafe_prof._outside.taking import NoMatchError, Progress, Request, take_capture
 from forksafe_prof._spool import owner
-from forksafe_prof._spool.capture import StepPlan
+from forksafe_prof._spool.capture import Capture, StepPlan
+from forksafe_prof._spool.observed import Observed
 
 
 class _NothingHere(FsprofError):
@@ -56,7 +57,7 @@ class _Agent:
     """Each request gets one answer, after any number of reports of progress."""
 
     _request: Request
-    _export: Callable[[str, bool], tuple[Result, int]]  # also returns the moment of the trace's time 0
+    _recording: tuple[Capture, Observed, int]  # and the moment of its time 0
 
     def __init__(self, link: Uplink) -> None:
         self._link = link
@@ -72,6 +73,7 @@ class _Agent:
             "pace": self._watch_pace,
             "record": self._record,
             "stop": lambda message: None,  # it ended the capture by arriving
+            "snapshot": self._take_snapshot,
             "export": self._deliver,
             "release": self._release,
         }
@@ -136,25 +138,38 @@ class _Agent:
                 capture, observed = take_capture(self._home, request, is_cancelled, on_progress)
         except NoMatchError as found:
             raise _NothingHere(filters.why_no_match(self._home, request.selection, found)) from None
-        # From here on it can be recovered whole, whatever becomes of the channel or of this process.
-        observed.save(capture.path)
-        link.spool = capture.path
-
-        def export(path: str, per_process: bool) -> tuple[Result, int]:
-            owner.wait_for_saves(capture)
-            result = finish(capture, observed, path, per_process, self._on_exporting, keeps_spool=True)
-            return result, capture.start_ns
-
-        self._export = export
-        link.progress("recorded", 1, at_once=True)
+        self._keep(capture, observed, capture.start_ns)
         link.send("recorded", late_ns=capture.start_ns - request.start_ns)
+
+    def _take_snapshot(self, message: Message) -> None:
+        try:
+            taken = take_snapshot(self._home, filters.select(**message["filters"]), "", message["last_ns"])
+        except NoRingError as error:
+            raise _NothingHere(str(error)) from None
+        capture = taken.capture
+        # With no worker alive, the rings may be from before a reboot, which only the time of day spans.
+        zero_ns = (
+            capture.start_ns if taken.observed.alive else capture.wall_ns - clock.wall_less_monotonic_ns()
+        )
+        self._keep(capture, taken.observed, zero_ns)
+        self._link.send("snapshot", vanished=taken.vanished)
+
+    def _keep(self, capture: Capture, observed: Observed, zero_ns: int) -> None:
+        """From here on it can be recovered whole, whatever becomes of the channel or of this process."""
+        observed.save(capture.path)
+        self._recording, self._link.spool = (capture, observed, zero_ns), capture.path
+        self._link.progress("recorded", 1, at_once=True)
 
     def _on_exporting(self, done: int, total: int) -> None:
         self._link.progress("exporting", done / total)
 
     def _deliver(self, message: Message) -> None:
+        capture, observed, zero_ns = self._recording
+        with contextlib.suppress(FileNotFoundError):  # the export says that the spool has gone
+            owner.wait_for_saves(capture)
         with tempfile.TemporaryDirectory(prefix="outgoing-", dir=self._home) as folder:
-            result, zero_ns = self._export(f"{folder}/trace.json.gz", message["per_process"])
+            path, per_process = f"{folder}/trace.json.gz", message["per_process"]
+            result = finish(capture, observed, path, per_process, self._on_exporting, keeps_spool=True)
             paths, sizes = result.files, list(map(os.path.getsize, result.files))
             result.files = [os.path.relpath(path, folder) for path in paths]
             for process in result.processes:

@@ -118,6 +118,8 @@ def progress_by_host() -> Iterator[Callable[[Fleet], None]]:
             table.add_row(Text(host.name), ProgressBar(1, fraction, 24), Text(terminal.printable(label)))
         if hidden := len(fleet.hosts) - len(shown):
             table.add_row(Text(f"and {hidden} more"), "", Text(f"waiting for {len(busy)} in all"))
+        if fleet.is_recording:
+            table.add_row("", Text("Ctrl-C to end"), "")
         live.update(table, refresh=True)
 
     with Live(
@@ -127,25 +129,26 @@ def progress_by_host() -> Iterator[Callable[[Fleet], None]]:
 
 
 def say_what_is_missing(entries: list[Message]) -> None:
-    """Hosts with the same trouble share a line."""
-    alike: dict[tuple[str, str], list[str]] = {}
+    """Hosts with the same trouble share a line, and the details are those of the first."""
+    alike: dict[tuple[str, str], list[Message]] = {}
     for entry in entries:
         if entry["outcome"] != "traced":
-            alike.setdefault((entry["outcome"], entry["reason"]), []).append(entry["host"])
-    for (outcome, reason), names in alike.items():
-        terminal.say(f"{', '.join(names)} {outcome}: {reason}")
-
-
-def is_in_trouble(entry: Message) -> bool:
-    return entry["outcome"] in ("failed", "unresponsive")
+            alike.setdefault((entry["outcome"], entry["reason"].partition("\n")[0]), []).append(entry)
+    for (outcome, reason), (first, *others) in alike.items():
+        details = first["reason"].split("\n")[1:]
+        if any(other["reason"] != first["reason"] for other in others):
+            details.insert(0, f"On {first['host']}:")
+        names = ", ".join(entry["host"] for entry in (first, *others))
+        terminal.say("\n".join([f"{names} {outcome}: {reason}", *details]))
 
 
 def ask_all(cluster: Cluster, kind: str, request: Message) -> tuple[dict[str, Message], int]:
     """One question to every host. Returns the answers by host, and the exit code."""
-    with progress_by_host() as show, Fleet(cluster, show) as fleet:
+    with progress_by_host() as show, Fleet(cluster) as fleet:
+        fleet.watchers = [show]
         fleet.connect()
         answers = talks.ask(fleet, kind, lambda host: request)
     entries = [host.as_data() for host in fleet.hosts]
     say_what_is_missing(entries)
-    failed = any(map(is_in_trouble, entries))
+    failed = any(entry["outcome"] not in ("traced", "skipped") for entry in entries)
     return {host.name: answer for host, answer in answers.items()}, (0 if not failed else 3 if answers else 1)

@@ -72,9 +72,9 @@ def command(
 
         wanted = hosts.filters(cluster, pids, job, role) | {"options": chosen}
         wanted |= {"duration_ns": duration, "steps": steps, "step_timeout_ns": timeout}
-        sys.exit(
-            across.take(cluster, lambda fleet: capturing.record(fleet, wanted), path, per_process, as_json)
-        )
+        gathered = across.take(cluster, lambda fleet: capturing.record(fleet, wanted), path, per_process)
+        across.show(gathered, as_json)
+        sys.exit(across.exit_code(gathered))
     plan = StepPlan(steps) if steps else None
     request = Request(filters.select(pids, job, role), chosen, check_output(path), duration, plan, timeout)
     sys.exit(_take_here(request, kineto_config, per_process, as_json))

@@ -1,4 +1,4 @@
-"""One capture on every host, from agreeing on its start until all windows have closed."""
+"""One capture or snapshot on every host, up to the point where each has a spool to export."""
 
 from forksafe_prof._cluster import clock, starting, talks
 from forksafe_prof._cluster.fleet import Fleet, Host
@@ -29,11 +29,21 @@ def record(fleet: Fleet, request: Message) -> list[str]:
     def start_on(host: Host) -> Message:
         return {"start_ns": start_ns + clock.estimate(host.clock).offset_ns, "first_step": first or 0}
 
-    fleet.has_begun = True
+    fleet.has_begun = fleet.is_recording = True
     for host, answer in talks.ask(fleet, "record", start_on).items():
         if answer["late_ns"] > _LATE_NS and not request["steps"]:
             host.reason = f"it began {format_duration(answer['late_ns'])} late"
+    fleet.is_recording = False
     talks.compare_clocks(fleet)
     if first is None:
         return ["the processes' step numbers are far apart, so each began at its own next step"]
     return []
+
+
+def snapshot(fleet: Fleet, request: Message) -> list[Message]:
+    """Returns the last moments of the workers that vanished."""
+    fleet.connect()
+    fleet.has_begun = True
+    answers = talks.ask(fleet, "snapshot", lambda host: request)  # first: the rings are being overwritten
+    talks.compare_clocks(fleet)
+    return [worker | {"host": host.name} for host, answer in answers.items() for worker in answer["vanished"]]

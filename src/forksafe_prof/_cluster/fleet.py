@@ -142,11 +142,12 @@ class Host:
 
 
 class Fleet:
-    def __init__(self, cluster: Cluster, on_tick: Callable[["Fleet"], None]) -> None:
+    def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.hosts = [Host(name) for name in cluster.hosts]
         self.has_begun = False  # hosts may hold recordings from here on
-        self._on_tick = on_tick
+        self.is_recording = False
+        self.watchers: list[Callable[[Fleet], None]] = []  # called ten times a second
         self._selector = selectors.DefaultSelector()
         self._talks: dict[Host, Talk] = {}
 
@@ -195,7 +196,8 @@ class Fleet:
                 self._advance(key.data, is_readable=True)
             if now_ns >= tick_ns:  # after the reads, so that a pause of ours is not taken for a host's
                 self._drop_the_silent(now_ns - self.cluster.timeout_ns)
-                self._on_tick(self)
+                for watcher in self.watchers:
+                    watcher(self)
                 tick_ns = core.now_ns() + _TICK_NS
 
     def _begin(self, host: Host, talk: Talk) -> None:

@@ -1,4 +1,4 @@
-"""Brings the hosts' recordings here and writes them out on our clock."""
+"""Writes out the recordings that the hosts have sent, on our clock."""
 
 import os
 import tempfile
@@ -20,19 +20,23 @@ _KEPT = "Each host keeps its recording; `fsprof recover` there writes it, and `f
 class Destination:
     path: str  # may hold {host}
     per_process: bool
+    folder: str  # of one of the files
 
     @classmethod
     def checked(cls, path: str, per_process: bool, hosts: list[str]) -> "Destination":
         if _placeholders.RANK in path:
             raise UsageError(f"{_placeholders.RANK} is for `fsprof run`; here, use --per-process")
         paths = {_placeholders.with_host(path, host) for host in hosts}
-        for each in paths:
-            check_output(each)
+        folders = sorted(os.path.dirname(check_output(each)) for each in paths)
         if (per_process or _placeholders.HOST in path) and len(
             {host.replace("/", "_") for host in hosts}
         ) < len(hosts):
             raise UsageError("two hosts would share a file, since '/' in a name becomes '_'")
-        return cls(os.path.abspath(path), per_process)
+        return cls(os.path.abspath(path), per_process, folders[0])
+
+    def scratch_folder(self) -> tempfile.TemporaryDirectory[str]:
+        """Beside the trace, since /tmp is often small."""
+        return tempfile.TemporaryDirectory(".tmp", ".fsprof-", self.folder)
 
 
 @dataclass
@@ -41,21 +45,22 @@ class Gathered:
     files: list[str] = field(default_factory=list)
     summaries: dict[str, Data] = field(default_factory=dict)  # each host's, with our pids and files
     duration_ns: int = 0
+    notes: list[str] = field(default_factory=list)
 
 
-def gather(fleet: Fleet, destination: Destination, progress: Callable[[float], None]) -> Gathered:
+def write_out(
+    fleet: Fleet,
+    deliveries: dict[Host, Delivery],
+    destination: Destination,
+    progress: Callable[[float], None],
+) -> Gathered:
     """Hosts delete their spools only once the trace is safely written."""
-    first_path = _placeholders.with_host(destination.path, fleet.hosts[0].name)
-    # Beside the trace, since /tmp is often small.
-    with tempfile.TemporaryDirectory(".tmp", ".fsprof-", os.path.dirname(first_path)) as folder:
-        deliveries = talks.fetch(fleet, folder, destination.per_process)
-        writer = _Writer(fleet, deliveries, destination)
-        try:
-            gathered = writer.write(progress)
-        except FsprofError as error:
-            raise FsprofError(f"{error}\n{_KEPT}") from None
-        except KeyboardInterrupt:
-            raise FsprofError(f"interrupted.\n{_KEPT}") from None
+    try:
+        gathered = _Writer(fleet, deliveries, destination).write(progress)
+    except (FsprofError, OSError) as error:
+        raise FsprofError(f"{error}\n{_KEPT}") from None
+    except KeyboardInterrupt:
+        raise FsprofError(f"interrupted.\n{_KEPT}") from None
     talks.ask(fleet, "release", lambda host: {})
     return gathered
 
@@ -71,6 +76,8 @@ class _Writer:
         for host, delivery in deliveries.items():
             offset_ns, uncertainty_ns = clock.estimate(host.clock)
             self._bases_ns[host] = delivery.zero_ns - offset_ns + wall_less_monotonic_ns
+            if all(process["start_us"] is None for process in delivery.summary["processes"]):
+                self._entries[host] |= {"outcome": "failed", "reason": "no process recorded anything"}
             self._entries[host] |= {
                 "clock_offset_us": (offset_ns + host.wall_less_monotonic_ns - wall_less_monotonic_ns) / 1000,
                 "clock_uncertainty_us": uncertainty_ns / 1000,

@@ -161,12 +161,13 @@ class _Union:
     def _add_summary(self, summary: Data, part: Part, head: _Head, shift_us: float) -> None:
         self._longest_us = max(self._longest_us, summary.get("duration_us", 0))
         for entry in summary["hosts"]:
-            entry |= {"host": part.host or entry["host"]}
-            reasons = [entry["reason"], part.about_host.get("reason", "")]
-            known = self._hosts.setdefault(entry["host"], entry | part.about_host | {"reason": ""})
-            known["reason"] = "; ".join(filter(None, dict.fromkeys([*known["reason"].split("; "), *reasons])))
-            if entry["outcome"] == "traced":
-                known["outcome"] = "traced"
+            reasons = _joined(entry["reason"], part.about_host.get("reason", ""))
+            entry |= part.about_host | {"host": part.host or entry["host"], "reason": reasons}
+            known = self._hosts.setdefault(entry["host"], entry)
+            if known["outcome"] == entry["outcome"]:
+                known["reason"] = _joined(known["reason"], reasons)
+            elif entry["outcome"] == "traced":  # it was missing, and this is what was recovered there
+                known |= entry
         for kind, listed in self._listed.items():
             for entry in summary.get(kind, ()):
                 entry["pid"], entry["ppid"] = self._pids.of(head, index(entry["pid"])), index(entry["ppid"])
@@ -192,6 +193,10 @@ class _Union:
         summary["duration_us"] = round(max(self._longest_us, whole_us), 3)
         distributed = {"distributedInfo": self._ranks[0]} if len(self._ranks) == 1 else {}
         return {"deviceProperties": self._devices, **distributed, "fsprof": summary}
+
+
+def _joined(*reasons: str) -> str:
+    return "; ".join(dict.fromkeys(each for reason in reasons for each in reason.split("; ") if each))
 
 
 def _summary_of_foreign(top: Data, host: str, times_us: dict[int, list[float]]) -> Data:

@@ -10,6 +10,7 @@ from itertools import count
 from forksafe_prof._cluster.clock import Offset
 from forksafe_prof._cluster.fleet import Fleet, Host, HostError, Talk
 from forksafe_prof._cluster.wire import Message
+from forksafe_prof._errors import describe
 from forksafe_prof._native import core
 from forksafe_prof._units import MS_NS, format_size
 
@@ -81,5 +82,11 @@ def fetch(fleet: Fleet, folder: str, per_process: bool) -> dict[Host, Delivery]:
         host.activity = ("received", 1)
         deliveries[host] = Delivery(files, answer["summary"], answer["zero_ns"])
 
-    fleet.talk(talk)
+    def saving(host: Host) -> Talk:
+        try:
+            yield from talk(host)
+        except OSError as error:
+            raise HostError(f"its trace cannot be saved here, in {folder}: {describe(error)}") from None
+
+    fleet.talk(saving)
     return {host: deliveries[host] for host in fleet.live}

@@ -22,7 +22,10 @@ Message = dict[str, Any]
 def version() -> str:
     from importlib import metadata  # slow, and most commands reach no other host
 
-    return metadata.version("forksafe-prof")
+    try:
+        return metadata.version("forksafe-prof")
+    except metadata.PackageNotFoundError:
+        return "from a source tree"
 
 
 def encode(mark: bytes, kind: str, fields: Message) -> bytes:
