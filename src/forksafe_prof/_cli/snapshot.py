@@ -8,8 +8,10 @@ from typing import Any
 import click
 
 from forksafe_prof import _home
-from forksafe_prof._cli import filters, options, summary, terminal
+from forksafe_prof._cli import across, filters, hosts, options, summary, terminal
 from forksafe_prof._cli.stacks import describe_frames
+from forksafe_prof._cluster import capturing
+from forksafe_prof._cluster.fleet import Cluster, Fleet
 from forksafe_prof._output import check_output, default_output
 from forksafe_prof._outside.snapshot import take_snapshot
 from forksafe_prof._units import MS_NS, SECOND_NS, format_duration, format_size
@@ -29,8 +31,10 @@ _MOST_FRAMES = 12
 )
 @filters.filter_options
 @options.output_options
+@hosts.cluster_options
 @options.json_option
 def command(
+    cluster: Cluster | None,
     last: int | None,
     pids: tuple[int, ...],
     job: str,
@@ -44,7 +48,11 @@ def command(
     The job must have been started with FSPROF_FLIGHT=30s, `fsprof run --flight 30s` or `flight` in its config
     file. It is not paused, and may have ended.
     """
-    path = check_output(default_output() if output is None else output)
+    path = default_output() if output is None else output
+    if cluster:
+        request = hosts.filters(cluster, pids, job, role) | {"last_ns": last}
+        sys.exit(_take_across(cluster, request, path, per_process, as_json))
+    path = check_output(path)
     snapshot = take_snapshot(_home.locate(), filters.select(pids, job, role), path, last)
     result = summary.export(snapshot.capture, snapshot.observed, path, per_process)
     if as_json:
@@ -53,24 +61,41 @@ def command(
     return summary.show(result, as_json, sys.stdout)
 
 
-def show_vanished(workers: list[dict[str, Any]]) -> None:
+def _take_across(
+    cluster: Cluster, request: dict[str, Any], path: str, per_process: bool, as_json: bool
+) -> int:
+    vanished: list[dict[str, Any]] = []
+
+    def record(fleet: Fleet) -> list[str]:
+        vanished.extend(capturing.snapshot(fleet, request))
+        return []
+
+    gathered = across.take(cluster, record, path, per_process)
+    if not as_json:
+        show_vanished(vanished, names_hosts=True)
+    across.show(gathered, as_json, vanished=vanished)
+    return across.exit_code(gathered)
+
+
+def show_vanished(workers: list[dict[str, Any]], names_hosts: bool = False) -> None:
     """A kill looks like os._exit(), which ends every pool worker. One in mid-span is the likelier victim."""
     ranked = sorted(
         workers,
         key=lambda worker: (any(t["open_spans"] for t in worker["threads"]), worker["resident_bytes"] or 0),
         reverse=True,
     )
-    lines = [line for worker in ranked[:_MOST_WORKERS] for line in (*_describe(worker), "")]
+    lines = [line for worker in ranked[:_MOST_WORKERS] for line in (*_describe(worker, names_hosts), "")]
     if ranked[_MOST_WORKERS:]:
         lines += [f"... and {len(ranked) - _MOST_WORKERS} more ended that way; --json lists them all", ""]
     for line in lines:
         terminal.write_line(line, sys.stdout)
 
 
-def _describe(worker: dict[str, Any]) -> Iterator[str]:
+def _describe(worker: dict[str, Any], names_host: bool) -> Iterator[str]:
     when = time.strftime("%H:%M:%S", time.localtime(worker["last_seen"]))
     memory = f", with {format_size(worker['resident_bytes'])} resident" if worker["resident_bytes"] else ""
     who = f"pid {worker['pid']} ({terminal.shorten(worker['role'], 60)})"
+    who += f" on {worker['host']}" if names_host else ""
     yield f"{who} was killed, crashed or called os._exit(). It was last seen at {when}{memory}."
     threads = sorted(
         worker["threads"], key=lambda thread: (not thread["open_spans"], thread["tid"] != worker["pid"])
