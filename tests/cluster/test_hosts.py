@@ -204,3 +204,33 @@ def test_equal_stacks_of_several_hosts_are_grouped(lab, hosts):
     (group,) = hosts.json("stacks", "a,b,down", code=3)["groups"]
     assert [thread["host"] for thread in group["threads"]] == ["a", "b"]
     assert group["frames"][0]["file"] == program
+
+
+def test_a_snapshot_names_the_host_on_which_a_worker_was_killed(lab, hosts):
+    program = """
+        import forksafe_prof.auto, forksafe_prof as fp, sys
+        fp.set_role(sys.argv[1])
+        with fp.span("last words"):
+            tell() or hear()
+    """
+    flying = {"FSPROF_FLIGHT": "30s"}
+    hosts.start("a", code=program, env=flying)
+    hosts.start("b", "victim", program, flying).close()
+    done = lab.fsprof("snapshot", *hosts.flags("a,b,idle"), "-o", "t.pftrace")
+    assert "(victim) on b was killed" in done.stdout and "idle skipped: no flight recorder" in done.stderr
+    assert [worker["host"] for worker in hosts.json("snapshot", "a,b", "-o", "t.json")["vanished"]] == ["b"]
+    trace = lab.trace("t.json")
+    assert [trace.processes[span["pid"]]["host"] for span in trace.spans(name="last words")] == ["a", "b"]
+    assert not hosts.spools("a") and not hosts.spools("b")
+
+
+def test_a_host_whose_workers_are_all_busy_has_failed(lab, hosts):
+    hosts.start("free")
+    busy = hosts.start("busy")
+    lab.start_fsprof("trace", "-d", "1h", env=hosts.env("busy"))
+    assert busy.hear() == "recording"
+    data = hosts.json("trace", "free,busy", "-d", "0.2", "-o", "t.json", code=3)
+    assert (
+        outcomes(data) == outcomes(lab.trace("t.json").data["fsprof"]) == {"free": "traced", "busy": "failed"}
+    )
+    assert [process["outcome"] for process in data["processes"]] == ["traced", "busy"]
