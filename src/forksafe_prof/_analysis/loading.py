@@ -78,7 +78,7 @@ class _Loader:
             raise FormatError("it holds no timed events")
         self._hosts += [host for host in _objects(ours.get("hosts")) if host not in self._hosts]
         for seen in by_pid.values():
-            seen.process.host = str(top.get("host_name", ""))
+            seen.process.host, seen.process.role = str(top.get("host_name", "")), seen.name
         for facts in _objects(ours.get("processes")) + _objects(ours.get("programs")):
             pid = _id(facts.get("pid"))
             found = by_pid.get(pid)
@@ -97,27 +97,27 @@ class _Loader:
                 seen.process.role = f"rank {rank}"
             seen.process.role = seen.process.role or f"process {seen.process.pid}"
         self._seen += working
+        named: dict[str, list[Seen]] = {}
+        for seen in working:
+            named.setdefault(seen.name or seen.process.role, []).append(seen)
         for seen in timed:
-            if seen.gpu_work:
-                self._add_devices(seen, working)
+            if seen.gpu_work:  # our device rows are named after their process
+                self._add_devices(seen, named.get(seen.name.rpartition(" / GPU ")[0], working))
 
-    def _add_devices(self, seen: Seen, working: list[Seen]) -> None:
-        launchers = [other for other in working if other.launched]
-        if seen in launchers:
-            launchers = [seen]
-        elif len(launchers) > 1:
-            # Each process counts its ids from one, so a tie says nothing.
-            shared = {id(other): len(other.launched & seen.executed) for other in launchers}
+    def _add_devices(self, seen: Seen, candidates: list[Seen]) -> None:
+        if seen.launched:
+            candidates = [seen]
+        elif launchers := [other for other in candidates if other.launched]:
+            shared = {other: len(other.launched & seen.executed) for other in launchers}
             most = max(shared.values())
-            launchers = [other for other in launchers if shared[id(other)] == most]
-        candidates = launchers or working
+            candidates = [other for other in launchers if shared[other] == most]
         owner = candidates[0].process if len(candidates) == 1 else None
         for device, work in seen.gpu_work.items():
             name = f"GPU {device}" if device else seen.label or f"GPU {seen.process.pid}"
             self._devices.append(Device(name, owner, work))
 
     def finish(self, files: list[str]) -> Job:
-        total, done = sum(len(rows) for seen in self._seen for rows in seen.slices.values()), 0
+        total, done = sum(len(rows) for seen in self._seen for rows in seen.slices.values()), 0.0
         self._store.on_work = lambda: self._progress("sorting", done / max(total, 1))
         for seen in self._seen:
             process = seen.process
@@ -128,11 +128,12 @@ class _Loader:
             )
             process.has_cpu_clock &= process.source == model.SAMPLES
             for name, slices in _threads(seen):
-                thread = Thread(name, self._stacks, Rows(self._store))
+                thread = Thread(name, self._stacks, Rows(self._store), process.has_cpu_clock)
                 process.threads.append(thread)
                 for segment in self._stacks.flatten(slices):
                     thread.segments.add(segment)
-                    done += len(thread.segments) <= len(slices)
+                    thread.marks |= self._stacks.all[segment[2]].marks
+                    done += 0.5  # a slice makes up to two segments
         timed = sorted((seen.process for seen in self._seen), key=lambda process: process.start_ns)
         processes = timed + list(self._absent.values())
         self._link(processes)

@@ -1,7 +1,7 @@
 """A trace as the findings see it. Times are nanoseconds, and rows begin with a start and an end."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -40,9 +40,11 @@ class Thread:
     name: str
     stacks: Stacks
     segments: Rows
+    has_cpu_clock: bool
+    marks: int = 0  # of all its stacks
 
     def profile(self, windows: Iterable[Stretch] | None = None) -> Profile:
-        found, stacks = Profile(), self.stacks.all
+        found, stacks = Profile(self.has_cpu_clock), self.stacks.all
         for start, end, stack, cpu_ns in self.within(windows):
             time = found.times[stacks[stack]]
             time.wall_ns += end - start
@@ -53,14 +55,16 @@ class Thread:
     def within(self, windows: Iterable[Stretch] | None) -> Iterator[Row]:
         if windows is None:
             return iter(self.segments)
+        if isinstance(windows, Rows) and (first := next(iter(self.segments), None)):
+            windows = windows.since(first[0])  # or thousands of short-lived workers would each pass them all
         return (
             (start, end, row[2], row[3] * (end - start) // (row[1] - row[0]))
             for start, end, row in stretches.pieces(self.segments, windows)
         )
 
     def marked(self, marks: int) -> Iterator[Stretch]:
-        stacks = self.stacks.all
-        return stretches.union(row for row in self.segments if stacks[row[2]].marks & marks)
+        stacks, segments = self.stacks.all, self.segments if self.marks & marks else ()
+        return stretches.union(row for row in segments if stacks[row[2]].marks & marks)
 
 
 @dataclass(eq=False)
@@ -88,6 +92,11 @@ class Process:
 
     def rows(self, kind: str) -> Rows | tuple[()]:
         return self.kinds.get(kind, ())
+
+    def remember(self, kind: str, compute: Callable[[], Iterable[Row]]) -> Rows:
+        if kind not in self.kinds:
+            self.kinds[kind] = Rows(self.store, compute())
+        return self.kinds[kind]
 
     def during(self, kind: str) -> Iterator[Stretch]:
         return stretches.union(self.rows(kind))

@@ -4,13 +4,17 @@ import heapq
 import marshal
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from operator import itemgetter
 from typing import IO, Any
 
 from forksafe_prof._errors import FsprofError, describe
 
 Row = tuple[Any, ...]
-_Run = list[tuple[int, int]]  # the offset and size of each chunk in the file
+_Run = list[
+    tuple[int, int, Any]
+]  # of each chunk: its offset and size in the file, and where its last row ends
 
 HELD_ROWS = 200_000
 _CHUNK_ROWS = 500  # a merge holds one chunk of each run
@@ -30,10 +34,10 @@ class Store:
         for rows in holders:
             rows.spill()
 
-    def write(self, chunk: list[Row]) -> tuple[int, int]:
+    def write(self, chunk: list[Row]) -> tuple[int, int, Any]:
         try:
             self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 - see close()
-            place = self._file.tell(), self._file.write(marshal.dumps(chunk))
+            place = self._file.tell(), self._file.write(marshal.dumps(chunk)), chunk[-1][1]
             self._file.flush()
         except OSError as error:
             raise FsprofError(
@@ -43,7 +47,7 @@ class Store:
         return place
 
     def read(self, run: _Run) -> Iterator[Row]:
-        for offset, size in run:
+        for offset, size, _ in run:
             assert self._file
             self.on_work()
             yield from marshal.loads(os.pread(self._file.fileno(), size, offset))
@@ -59,14 +63,16 @@ class Store:
 class Rows:
     """Yields its rows in sorted order, any number of times."""
 
-    __slots__ = ("_held", "_last", "_runs", "_spilled", "_store")
+    __slots__ = ("_held", "_last", "_runs", "_sorted_at", "_spilled", "_store")
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, rows: Iterable[Row] = ()) -> None:
         self._store = store
         self._held: list[Row] = []
         self._runs: list[_Run] = []
         self._last: Row = ()
-        self._spilled = 0
+        self._spilled = self._sorted_at = 0
+        for row in rows:
+            self.add(row)
 
     def add(self, row: Row) -> None:
         store = self._store
@@ -86,13 +92,26 @@ class Rows:
         self._last = held[-1]
         self._spilled += len(held)
 
+    def _sorted(self) -> list[Row]:
+        self._store.on_work()
+        if self._sorted_at != len(self):
+            self._held.sort()
+            self._sorted_at = len(self)
+        return self._held
+
+    def since(self, time_ns: int) -> Iterator[Row]:
+        """Skips most rows that end before then. Only for rows that begin with times, and do not overlap."""
+        held = self._sorted()
+        later = map(held.__getitem__, range(bisect_left(held, time_ns, key=itemgetter(1)), len(held)))
+        runs = (run[bisect_left(run, time_ns, key=itemgetter(2)) :] for run in self._runs)
+        return heapq.merge(*map(self._store.read, runs), later)
+
     def __len__(self) -> int:
         return self._spilled + len(self._held)
 
     def __iter__(self) -> Iterator[Row]:
-        self._store.on_work()
-        self._held.sort()
+        held = self._sorted()
         if not self._runs:
-            return iter(self._held)
+            return iter(held)
         # Copies, since a spill during this pass adds the held rows to a run.
-        return heapq.merge(*(self._store.read(run.copy()) for run in self._runs), self._held)
+        return heapq.merge(*(self._store.read(run.copy()) for run in self._runs), held)

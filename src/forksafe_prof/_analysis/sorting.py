@@ -8,8 +8,7 @@ from forksafe_prof._analysis.model import Process
 from forksafe_prof._analysis.rows import Rows, Store
 from forksafe_prof._analysis.stacks import NO_CLOCK, Stacks
 from forksafe_prof._errors import FormatError
-from forksafe_prof._export.sink import Event
-from forksafe_prof._export.spans import BEGAN_EARLIER, UNFINISHED
+from forksafe_prof._export.sink import BEGAN_EARLIER, UNFINISHED, Event
 
 Id = int | str
 MOST_TRACKS = 100_000
@@ -27,13 +26,14 @@ _BY_MARK = {
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class Seen:
     """What the events of one pid hold."""
 
     process: Process
     start_ns: int | None = None
     end_ns: int = 0
+    name: str = ""
     label: str = ""
     thread_names: dict[Id, str] = field(default_factory=dict)
     slices: dict[tuple[str, Id], Rows] = field(default_factory=dict)  # by source and thread
@@ -91,7 +91,7 @@ class Sorter:
         seen, args = self._of(event), event.get("args", {})
         name = str(args.get("name", ""))[:1024].strip()
         if event["name"] == "process_name":
-            seen.process.role = name
+            seen.name = name
         elif event["name"] == "process_labels":
             seen.label = str(args.get("labels", ""))[:64]
         elif event["name"] == "thread_name" and len(seen.thread_names) < MOST_TRACKS:
@@ -147,7 +147,7 @@ class Sorter:
         if category == "cpu_op":
             return True
         if category in _GPU_WORK:
-            device = str(args.get("device", ""))[:20]
+            device = str(args.get("device", args.get("inDevice", "")))[:20]
             if device not in seen.gpu_work:
                 self._count_track()
                 seen.gpu_work[device] = Rows(self._store)

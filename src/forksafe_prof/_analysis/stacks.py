@@ -149,16 +149,18 @@ class Stacks:
 class Profile:
     """Time by stack."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_measured: bool = True) -> None:
         self.times: defaultdict[Stack, Time] = defaultdict(Time)
+        self.is_measured = is_measured  # or else its CPU times go by the functions' names
 
     def add(self, other: "Profile") -> "Profile":
         for stack, time in other.times.items():
             self.times[stack].add(time)
+        self.is_measured &= other.is_measured
         return self
 
     def where(self, wanted: Callable[[Stack], object]) -> "Profile":
-        chosen = Profile()
+        chosen = Profile(self.is_measured)
         chosen.times.update((stack, time) for stack, time in self.times.items() if wanted(stack))
         return chosen
 

@@ -54,7 +54,9 @@ def cause_in(profile: Profile, whole_ns: int = 0) -> Cause | None:
 def detail_of(profile: Profile, function: Function) -> str:
     inside = profile.where(lambda stack: (stack.own or stack.function) == function)
     whole = inside.total()
-    text = f"{function} took {duration(whole.wall_ns)}, and ran on a CPU for {duration(whole.cpu_ns)} of it"
+    text = f"{function} took {duration(whole.wall_ns)}"
+    if profile.is_measured:
+        text += f", and ran on a CPU for {duration(whole.cpu_ns)} of it"
     for leaf, time in inside.by_self().items():
         if leaf != function and time.wall_ns > whole.wall_ns / 2:
             text += f"; {percent(time.wall_ns / whole.wall_ns)} was in {leaf}"

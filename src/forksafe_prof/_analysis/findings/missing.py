@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from forksafe_prof._analysis.findings.finding import Finding, counted, listed
 from forksafe_prof._analysis.model import Job, Process
 from forksafe_prof._collectors.contract import OK
-from forksafe_prof._collectors.torch.operators import NOTHING_TO_RECORD
 
 _MOST_LINES = 8
 _ADVICE = {
@@ -43,14 +42,13 @@ def _is_in_trouble(host: dict[str, object]) -> bool:
 
 def _reason(process: Process) -> str:
     facts = process.facts
-    outcome, reason = facts.get("outcome", "traced"), facts.get("reason")
+    outcome, reason = facts.get("outcome", "traced"), str(facts.get("reason") or "")
     if outcome not in ("traced", "exited"):
         return f"{outcome}: {reason}" if reason else str(outcome)
-    if facts.get("dropped"):
-        return str(reason or f"{facts['dropped']} events were dropped")
+    # GPU work that is under way as the window closes counts as dropped, and is no loss.
+    if facts.get("dropped") and ("dropped" in reason or "had not finished" not in reason):
+        return reason or f"{facts['dropped']} events were dropped"
+    # A collector that had nothing to record says why too. Only a real loss is repeated in the reason.
     collectors = facts["collectors"] if isinstance(facts.get("collectors"), dict) else {}
-    return "; ".join(
-        f"{name}: {state}"
-        for name, state in collectors.items()
-        if name in ("ops", "gpu") and state not in (OK, *NOTHING_TO_RECORD)
-    )
+    losses = {name: str(state) for name, state in collectors.items() if state and state != OK}
+    return "; ".join(f"{name}: {state}" for name, state in losses.items() if state in reason)

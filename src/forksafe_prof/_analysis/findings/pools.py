@@ -151,7 +151,7 @@ class _Pool:
     def _uneven(self, few: Rows, cost_ns: int) -> Finding | None:
         def long_tasks(worker: Process) -> Iterator[Stretch]:
             long = (task for task in self._busy(worker) if task[1] - task[0] >= _LONG_TASK_NS)
-            return stretches.common(long, stretches.union(few))
+            return stretches.common(long, stretches.union(few.since(worker.start_ns)))
 
         if not self._is_costly(cost_ns):
             return None

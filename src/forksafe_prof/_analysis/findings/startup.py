@@ -1,6 +1,7 @@
 """Workers that spend much of their life getting ready."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from forksafe_prof._analysis import frames, model, stretches
 from forksafe_prof._analysis.findings.finding import (
@@ -77,6 +78,11 @@ def starts(workers: list[Process]) -> dict[Process, Stretch]:
 
 def _firm_ns(worker: Process, start: Stretch) -> int:
     """CPU time and long sleeps, which a busy machine does not stretch."""
+    if not worker.has_cpu_clock:
+        waited = worker.profile([start]).where(lambda stack: stack.waits).total()
+        readings = ((one[0], other[0], one[1]) for one, other in pairwise(worker.rows(model.CPU)))
+        used = ((end - begin) * row[2] / 100 for begin, end, row in stretches.pieces(readings, [start]))
+        return waited.wall_ns + int(sum(used))
     return sum(
         end - begin if end - begin >= _SLEEP_NS and cpu_ns < (end - begin) / 50 else cpu_ns
         for begin, end, _, cpu_ns in worker.threads[0].within([start])

@@ -1,6 +1,6 @@
 """Steps that wait for their input."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from forksafe_prof._analysis import frames, model, stretches
 from forksafe_prof._analysis.findings.finding import (
@@ -43,7 +43,11 @@ def _window(process: Process) -> Iterator[Stretch]:
     return filter(None, [stretches.extent(batches) if len(batches) >= _LEAST_BATCHES else None])
 
 
-def waits(process: Process) -> Iterator[Stretch]:
+def waits(process: Process) -> Rows:
+    return process.remember("waits for data", lambda: _waits(process))
+
+
+def _waits(process: Process) -> Iterator[Stretch]:
     """For a DataLoader; or with none, for a queue or pipe in the middle of a step."""
     if process.rows(model.BATCH_WAITS):
         return stretches.common(process.during(model.BATCH_WAITS), _window(process))
@@ -92,18 +96,19 @@ def _blame(finding: Finding, profile: Profile, whole_ns: int, who: str) -> None:
         )
 
 
+def _shared_ns(waiting: Rows, loader: Process, doing: Iterable[Stretch]) -> int:
+    return stretches.length(stretches.common(doing, waiting.since(loader.start_ns)))
+
+
 def _blame_loaders(finding: Finding, process: Process, loaders: list[Process]) -> None:
     """Only what they did while the trainer waited can be the cause."""
-    waiting = Rows(process.store)
-    for stretch in waits(process):
-        waiting.add(stretch)
+    waiting = waits(process)
     alive_ns = making_ns = collecting_ns = 0
     profile = Profile()
     for loader in loaders:
-        life = [(loader.start_ns, loader.end_ns)]
-        alive_ns += stretches.length(stretches.common(waiting, life))
-        making_ns += stretches.length(stretches.common(loader.during(model.BATCHES), waiting))
-        collecting_ns += stretches.length(stretches.common(loader.during(model.COLLECTIONS), waiting))
+        alive_ns += _shared_ns(waiting, loader, [(loader.start_ns, loader.end_ns)])
+        making_ns += _shared_ns(waiting, loader, loader.during(model.BATCHES))
+        collecting_ns += _shared_ns(waiting, loader, loader.during(model.COLLECTIONS))
         profile.add(loader.profile(waiting))
     making = profile.marked(frames.PRODUCE_BATCH)
     making_ns = max(making_ns, making.total().wall_ns)  # a batch that began before the capture has no span

@@ -77,7 +77,7 @@ def _window(process: Process, window: Stretch | None) -> Iterator[Stretch]:
 
 def _own_work(process: Process, window: Stretch | None) -> tuple[Profile, int]:
     """Also returns the rest. DDP waits for its all-reduce inside backward(), with no frame to say so."""
-    own, waited_ns = Profile(), 0
+    own, waited_ns = Profile(process.has_cpu_clock), 0
     for stack, time in process.profile(_window(process, window)).times.items():
         if stack.marks & (frames.COLLECTIVE | frames.GPU_SYNC):
             waited_ns += time.wall_ns
