@@ -56,6 +56,7 @@ _BY_FILE = (
     ("multiprocessing/process.py", "join", POOL_WAIT),
     ("concurrent/futures/_base.py", "result wait as_completed __exit__", POOL_WAIT),
     ("multiprocessing/process.py", "start", POOL_START),
+    ("multiprocessing/pool.py", "__init__", POOL_START),
 )
 # Ranges, operators and C functions have no file.
 _BY_NAME = (

@@ -3,10 +3,11 @@
 from typing import Any
 
 from forksafe_prof._analysis import model, tables
-from forksafe_prof._analysis.findings import find_all
+from forksafe_prof._analysis.findings import find_all, missing
 from forksafe_prof._analysis.model import Job
 
 Report = dict[str, Any]
+_MOST_REMARKS = 8
 
 
 def make_report(job: Job, rows: int = 10) -> Report:
@@ -23,9 +24,12 @@ def make_report(job: Job, rows: int = 10) -> Report:
 
 
 def _notes(job: Job) -> list[str]:
-    notes = []
+    remarks = (host["reason"] for host in job.hosts if host.get("reason") and not missing.is_in_trouble(host))
+    notes = [f"{remark[0].upper()}{remark[1:]}." for remark in dict.fromkeys(map(str, remarks))][
+        :_MOST_REMARKS
+    ]
     sources = {process.source for process in job.processes if process.is_python and process.life_ns}
-    if not sources & {model.SAMPLES, model.CALLS}:
+    if sources and not sources & {model.SAMPLES, model.CALLS}:
         notes.append(
             "This trace has no Python stacks, so spans and operators stand in for functions, "
             "and pools and start-up are not checked."

@@ -9,7 +9,7 @@ from forksafe_prof._cli import terminal
 from forksafe_prof._errors import describe
 
 _BUDGET_S = 1.5  # of CPU time, so that a busy machine gives the same answer
-_MOST_BYTES = 30_000_000  # of JSON: more would not be done in that time
+_MOST_BYTES = 20_000_000  # of JSON: more would not be done in that time
 _PACKING = 6  # the other formats are at least this much smaller
 
 

@@ -1,5 +1,6 @@
 """What the trace should hold and does not. It has no cost, so it comes last."""
 
+import re
 from collections.abc import Iterator
 
 from forksafe_prof._analysis.findings.finding import Finding, counted, listed
@@ -7,6 +8,7 @@ from forksafe_prof._analysis.model import Job, Process
 from forksafe_prof._collectors.contract import OK
 
 _MOST_LINES = 8
+_LOSS = re.compile(r"stopped|dropped|missing|no ring|did not finish")
 _ADVICE = {
     "skipped": "Arm the job before it starts its workers; `fsprof doctor` checks the set-up.",
     "busy": "Capture again once the other capture has ended.",
@@ -21,7 +23,7 @@ def find(job: Job) -> Iterator[Finding]:
         if reason := _reason(process):
             by_reason.setdefault(reason, []).append(process)
     processes = [process for found in by_reason.values() for process in found]
-    hosts = [host for host in job.hosts if _is_in_trouble(host)]
+    hosts = [host for host in job.hosts if is_in_trouble(host)]
     if not processes and not hosts:
         return
     evidence = [f"host {host.get('host')}: {host.get('reason') or host.get('outcome')}" for host in hosts]
@@ -36,8 +38,9 @@ def find(job: Job) -> Iterator[Finding]:
     yield Finding("missing-data", title, 0, evidence, _ADVICE.get(outcome, _OTHERWISE), processes)
 
 
-def _is_in_trouble(host: dict[str, object]) -> bool:
-    return host.get("outcome", "traced") != "traced" or bool(host.get("reason"))
+def is_in_trouble(host: dict[str, object]) -> bool:
+    """A host's reason can also be a remark, such as when a snapshot ends. The report's notes have those."""
+    return host.get("outcome", "traced") != "traced" or bool(_LOSS.search(str(host.get("reason"))))
 
 
 def _reason(process: Process) -> str:

@@ -59,8 +59,10 @@ class _Pool:
         lives = (edge for worker in workers for edge in ((worker.start_ns, 1), (worker.end_ns, -1)))
         self._size = max((count for _, _, count in _levels(iter(sorted(lives)))), default=0)
 
-    def _busy(self, worker: Process) -> Iterator[Stretch]:
-        return stretches.without(stretches.union(worker.threads[0].segments), worker.marked(_TRANSFER))
+    def _busy(self, worker: Process) -> Rows:
+        stacks = self._job.stacks.all
+        working = (row for row in worker.threads[0].segments if not stacks[row[2]].marks & _TRANSFER)
+        return worker.remember("busy", lambda: stretches.union(working))
 
     def _edges(self, worker: Process, ready_ns: int) -> Iterator[tuple[int, int]]:
         """A worker that is starting is not idle, even before its first sample."""

@@ -1,0 +1,91 @@
+"""Traces written by hand, in which every time is known. Times are milliseconds."""
+
+import json
+
+from forksafe_prof._analysis.loading import open_job
+from forksafe_prof._analysis.report import make_report
+
+LIB = "/usr/lib/python3.13/"
+TORCH = "/env/site-packages/torch/"
+FILES = {
+    "all_reduce": f"{TORCH}distributed/distributed_c10d.py",
+    "Tensor.backward": f"{TORCH}_tensor.py",
+    "_engine_run_backward": f"{TORCH}autograd/graph.py",
+    "Module._call_impl": f"{TORCH}nn/modules/module.py",
+    "_MapDatasetFetcher.fetch": f"{TORCH}utils/data/_utils/fetch.py",
+    "_compile": f"{TORCH}_dynamo/convert_frame.py",
+    "_find_and_load": "<frozen importlib._bootstrap>",
+    "worker": f"{LIB}multiprocessing/pool.py",
+    "ApplyResult.wait": f"{LIB}multiprocessing/pool.py",
+    "SimpleQueue.get": f"{LIB}multiprocessing/queues.py",
+    "socket.accept": f"{LIB}socket.py",
+}
+BACKWARD = "Tensor.backward;_engine_run_backward"
+
+
+class MadeUp:
+    def __init__(self):
+        self.events, self.processes, self.hosts = [], [], []
+        self._clocks = {}
+
+    def process(self, pid, role, ppid=0, **facts):
+        self.processes.append(
+            {"pid": pid, "ppid": ppid, "role": role, "host": "h", "outcome": "traced"} | facts
+        )
+        return pid
+
+    def slice(self, pid, cat, name, start, length, tid=None, **args):
+        times = {"ts": start * 1000, "dur": length * 1000}
+        self.events.append(
+            {"ph": "X", "cat": cat, "name": name, "pid": pid, "tid": tid or pid, **times, "args": args}
+        )
+
+    def span(self, pid, name, start, length, **args):
+        self.slice(pid, "user_annotation", name, start, length, **args)
+
+    def stacks(self, pid, start, *parts):
+        """Each part is a stack as `outer;inner`, its length and its CPU time. Returns when the last ends."""
+        for stack, length, cpu in parts:
+            clock = self._clocks.get(pid, 0)
+            self._clocks[pid] = clock + round(cpu * 1000)
+            for name in stack.split(";"):
+                args = {"file": FILES.get(name, "/job/train.py"), "line": 7}
+                args |= {"cpu_start_us": clock, "cpu_us": round(cpu * 1000)}
+                self.slice(pid, "python_sample", name, start, length, 10**7 + pid, **args)
+            start += length
+        return start
+
+    def steps(self, pid, count, *parts, start=0):
+        for number in range(count):
+            end = self.stacks(pid, start, *parts)
+            self.span(pid, f"ProfilerStep#{number}", start, end - start, tid=2 * 10**7 + pid)
+            start = end
+
+    def save(self, path):
+        ours = {"version": 1, "hosts": self.hosts, "processes": self.processes}
+        path.write_text(json.dumps({"traceEvents": self.events, "fsprof": ours}))
+        return path
+
+    def report(self, folder, **options):
+        return report_of(self.save(folder / "made-up.json"), **options)
+
+
+def report_of(*paths, **options):
+    with open_job(list(map(str, paths)), **options) as job:
+        return make_report(job)
+
+
+def starved(cause="slow_denoise", role="train.py"):
+    """Twenty steps of 100 ms, each of which waits 90 ms for two busy loader workers."""
+    trace = MadeUp()
+    trace.process(1, role)
+    trace.steps(1, 20, ("main;SimpleQueue.get", 90, 0), ("main;Module._call_impl", 4, 4), (BACKWARD, 6, 6))
+    for number in range(20):
+        trace.span(1, "wait for batch", 100 * number, 90)
+    for pid in (2, 3):
+        trace.process(pid, f"loader {pid - 2}", 1)
+        for start in range(0, 2000, 200):
+            trace.span(pid, "produce batch", start, 200)
+            fetch = "_MapDatasetFetcher.fetch"
+            trace.stacks(pid, start, (f"{fetch};{cause};<listcomp>", 190, 190), (f"{fetch};flip", 10, 10))
+    return trace

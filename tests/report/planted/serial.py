@@ -1,0 +1,23 @@
+"""The parent merges each round's results while its pool has nothing to do."""
+
+import multiprocessing
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+
+def score(item):
+    time.sleep(0.1)
+
+
+def merge_scores():
+    end = time.monotonic() + (0.4 if "--planted" in sys.argv else 0)
+    while time.monotonic() < end:
+        pass
+
+
+if __name__ == "__main__":
+    with ProcessPoolExecutor(3, multiprocessing.get_context("fork")) as pool:
+        for _ in range(3):
+            list(pool.map(score, range(6)))
+            merge_scores()

@@ -1,0 +1,13 @@
+"""A pool is sent its items one by one."""
+
+import multiprocessing
+import sys
+
+
+def square(number):
+    return number * number
+
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        pool.map(square, range(20_000), chunksize=1 if "--planted" in sys.argv else None)

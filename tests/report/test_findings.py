@@ -1,0 +1,256 @@
+"""Each finding's figures, and the cases that look like one and are not."""
+
+import json
+
+import pytest
+
+from tests.report.made_up import BACKWARD, MadeUp, report_of, starved
+from tests.support import ROOT
+
+pytestmark = pytest.mark.any_python
+
+
+def titles(trace, folder):
+    return [finding["title"] for finding in trace.report(folder)["findings"]]
+
+
+def test_starvation_names_the_function_that_the_comprehension_is_in(tmp_path):
+    report = starved().report(tmp_path)
+    (finding,) = report["findings"]
+    title = "90% of step time waits for data; loader workers spend 100% in slow_denoise (train.py:7)"
+    assert (finding["title"], finding["cost_s"]) == (title, 1.8)
+    trainer, loaders = report["roles"]
+    assert {part["name"]: part["time_s"] for part in trainer["steps"]["split"]} == {
+        "wait for data": 1.8,
+        "backward": 0.12,
+        "forward": 0.08,
+    }
+    assert trainer["by_total"][0]["total"] == {"running_s": 0.08, "waiting_s": 1.8}
+    assert (loaders["role"], loaders["pids"]) == ("loader *", [2, 3])
+    assert loaders["by_self"][0]["self"] == {"running_s": 3.8, "waiting_s": 0}
+
+
+def test_a_wait_for_new_workers_is_not_blamed_on_the_dataset(tmp_path):
+    trace = MadeUp()
+    trace.process(1, "train.py")
+    trace.steps(1, 5, ("main;SimpleQueue.get", 200, 0), (BACKWARD, 100, 100))
+    for epoch in range(5):
+        trace.span(1, "wait for batch", 300 * epoch, 200)
+        pid = trace.process(10 + epoch, "loader 0", 1)
+        trace.stacks(pid, 300 * epoch, ("open_index", 190, 190), ("_MapDatasetFetcher.fetch;flip", 10, 10))
+        trace.span(pid, "produce batch", 300 * epoch + 190, 10)
+    (finding,) = trace.report(tmp_path)["findings"]
+    assert "persistent_workers" in finding["advice"] and finding["function"]["name"] == "open_index"
+
+
+def test_the_first_step_is_not_counted(tmp_path):
+    trace = MadeUp()
+    trace.process(1, "train.py")
+    trace.span(1, "ProfilerStep#0", 0, 5000, **{"fsprof.began_earlier": True})
+    trace.span(1, "wait for batch", 0, 4000)
+    trace.steps(1, 10, (BACKWARD, 100, 100), start=5000)
+    assert titles(trace, tmp_path) == []
+
+
+def ranks(*steps, hosts=1):
+    trace = MadeUp()
+    for rank, parts in enumerate(steps):
+        host = f"node{rank * hosts // len(steps)}"
+        trace.process(rank + 1, f"rank {rank}", host=host, job=f"made up on {host}")
+        trace.steps(rank + 1, 50, *parts)
+    return trace
+
+
+PROMPT = (("main;read_shard", 1, 0), (f"main;{BACKWARD}", 29, 5))
+LATE = (("main;read_shard", 21, 0), (f"main;{BACKWARD}", 9, 5))
+
+
+def test_the_late_rank_is_blamed_across_hosts_and_not_those_that_wait(tmp_path):
+    (finding,) = ranks(PROMPT, PROMPT, PROMPT, LATE, hosts=2).report(tmp_path)["findings"]
+    assert finding["title"] == (
+        "rank 3 on node1 is late, which costs 67% of step time; "
+        "it spends 21 ms a step in read_shard (train.py:7)"
+    )
+    assert finding["processes"] == [{"pid": 4, "host": "node1", "role": "rank 3"}] and finding["cost_s"] == 1
+
+
+def test_most_ranks_can_be_late_at_once(tmp_path):
+    (finding,) = ranks(PROMPT, LATE, LATE, LATE).report(tmp_path)["findings"]
+    assert [process["role"] for process in finding["processes"]] == ["rank 1", "rank 2", "rank 3"]
+
+
+def test_a_rank_that_computes_more_in_backward_is_late(tmp_path):
+    (title,) = titles(ranks([(f"main;{BACKWARD}", 40, 10)], [(f"main;{BACKWARD}", 40, 38)]), tmp_path)
+    assert title.startswith("rank 1 is late, which costs 70%")
+
+
+def test_a_rank_that_got_less_of_a_busy_machine_is_not_blamed(tmp_path):
+    lucky = (("main;augment", 20, 10), ("main;all_reduce", 30, 0))
+    unlucky = (("main;augment", 45, 10), ("main;all_reduce", 5, 0))
+    assert titles(ranks(lucky, unlucky), tmp_path) == []
+    overworked = (("main;augment", 45, 22), ("main;all_reduce", 5, 0))
+    assert "45 ms a step in augment" in titles(ranks(lucky, overworked), tmp_path)[0]
+
+
+def test_equal_ranks_on_a_slow_network_and_ranks_of_two_jobs_have_no_straggler(tmp_path):
+    assert titles(ranks(PROMPT, PROMPT), tmp_path) == []
+    trace = ranks(PROMPT, PROMPT, LATE, LATE, hosts=2)
+    for process in trace.processes:
+        process["role"] = f"rank {process['pid'] % 2}"
+    assert titles(trace, tmp_path) == []
+
+
+def kineto(path, rank, *kernels, cpu=()):
+    """Twenty steps of 10 ms, laid out as torch.profiler lays them out. Kernels are (name, start, length)."""
+    trace = MadeUp()
+    trace.slice("Spans", "Trace", "PyTorch Profiler (0)", 0, 200, tid="PyTorch Profiler")
+    for step in range(20):
+        trace.span(4242, f"ProfilerStep#{step}", 10 * step, 10)
+        for name, start, length in cpu:
+            trace.slice(4242, "python_function", name, 10 * step + start, length)
+        for name, start, length in kernels:
+            number = len(trace.events)
+            trace.slice(
+                4242, "cuda_runtime", "cudaLaunchKernel", 10 * step + start, 0.004, correlation=number
+            )
+            trace.slice(0, "kernel", name, 10 * step + start, length, tid=7, device=0, correlation=number)
+    path.write_text(json.dumps({"distributedInfo": {"rank": rank}, "traceEvents": trace.events}))
+    return path
+
+
+def test_an_idle_gpu_is_put_down_to_what_the_cpu_did_in_the_gaps(tmp_path):
+    cpu = [("train.py(30): log_metrics", 2, 6), ("json/encoder.py(183): encode", 2.5, 5)]
+    report = report_of(kineto(tmp_path / "t.json", 0, ("gemm", 0, 2), ("gemm", 8, 2), cpu=cpu))
+    (finding,) = report["findings"]
+    assert finding["title"] == (
+        "GPU 0 of rank 0 is idle 60% of the time; meanwhile the CPU spends 100% in log_metrics (train.py:30)"
+    )
+    assert report["gpus"][0]["kernels"] == [{"name": "gemm", "count": 40, "time_s": 0.08}]
+
+
+def test_a_gpu_that_waits_for_launches_and_a_busy_one(tmp_path):
+    tiny = [("add", number / 50, 0.005) for number in range(500)]
+    (finding,) = report_of(kineto(tmp_path / "t.json", 0, *tiny))["findings"]
+    assert "CUDA graphs" in finding["advice"]
+    assert report_of(kineto(tmp_path / "t.json", 0, ("gemm", 0, 9)))["findings"] == []
+
+
+def test_the_rank_with_the_shortest_collective_kernels_is_the_late_one(tmp_path):
+    prompt = kineto(tmp_path / "0.json", 0, ("gemm", 0, 4), ("ncclDevKernel_AllReduce", 4, 6))
+    late = kineto(tmp_path / "1.json", 1, ("gemm", 0, 9), ("ncclDevKernel_AllReduce", 9, 1))
+    assert [finding["title"] for finding in report_of(prompt, late)["findings"]] == [
+        "rank 1 is late, which costs 50% of step time; its kernels take 9 ms a step, the others' 4 ms"
+    ]
+
+
+def test_a_gpu_that_waits_for_data_gets_one_finding_which_names_the_cause(tmp_path):
+    trace = starved()
+    trace.events.append({"ph": "M", "name": "process_name", "pid": 99, "args": {"name": "train.py / GPU 0"}})
+    for step in range(20):
+        trace.slice(99, "kernel", "gemm", 100 * step + 90, 10, device=0)
+    report = trace.report(tmp_path)
+    assert [finding["kind"] for finding in report["findings"]] == ["input-starvation"]
+    assert (report["gpus"][0]["role"], report["gpus"][0]["idle_s"]) == ("train.py", 1.71)
+
+
+def test_compile_time_is_split_into_queue_job_and_compiler(tmp_path):
+    trace = MadeUp()
+    (
+        trace.process(1, "train.py"),
+        trace.process(2, "compile sidecar", 1),
+        trace.process(3, "compile worker 0", 2),
+    )
+    trace.stacks(1, 0, ("main;_compile", 4000, 100), (f"main;{BACKWARD}", 1000, 1000))
+    trace.stacks(2, 0, ("SimpleQueue.get", 5000, 0))
+    for job in range(4):
+        trace.events.append({"ph": "i", "name": f"submit compile job {job}", "pid": 1, "tid": 1, "ts": 0})
+        trace.span(3, "compile job", 1000 * job, 1000)
+        trace.span(3, "run g++", 1000 * job + 100, 800, command="g++ k.cpp")
+    (finding,) = trace.report(tmp_path)["findings"]
+    assert finding["title"] == (
+        "Compiling takes 80% of the time of train.py; a job is queued for 1.5 s and runs for 1 s; "
+        "g++ runs for 3.2 s in all"
+    )
+    assert "TORCHINDUCTOR_COMPILE_THREADS" in finding["advice"]
+
+
+def test_collections_during_imports_are_no_finding_and_the_costlier_finding_comes_first(tmp_path):
+    def collecting(stack, share):
+        trace = starved()
+        trace.stacks(trace.process(9, "indexer.py"), 0, (stack, 4000, 4000))
+        for start in range(0, 4000, 100):
+            trace.slice(9, "gc", "gc generation 2", start, 100 * share, tid=5, generation=2, collected=0)
+        return [finding["kind"] for finding in trace.report(tmp_path)["findings"]]
+
+    assert collecting("main;_find_and_load", 0.5) == ["input-starvation"]
+    assert collecting("main;parse", 0.3) == ["input-starvation", "garbage-collection"]
+    assert collecting("main;parse", 0.5) == ["garbage-collection", "input-starvation"]
+
+
+@pytest.mark.parametrize(
+    ("parent", "kinds"), [("serve;socket.accept", []), ("main;read_input", ["pool-idle"])]
+)
+def test_a_pool_that_waits_for_requests_is_not_too_idle(tmp_path, parent, kinds):
+    trace = MadeUp()
+    (
+        trace.process(1, "server.py"),
+        trace.process(2, "ForkPoolWorker-1", 1),
+        trace.process(3, "ForkPoolWorker-2", 1),
+    )
+    for start in range(0, 5000, 1000):
+        trace.stacks(1, start, (parent, 900, 0), ("ApplyResult.wait", 100, 0))
+        for pid in (2, 3):
+            trace.stacks(pid, start, ("worker;SimpleQueue.get", 900, 0), ("worker;answer", 100, 100))
+    assert [finding["kind"] for finding in trace.report(tmp_path)["findings"]] == kinds
+
+
+def test_many_slow_forks_are_start_up_cost(tmp_path):
+    trace = MadeUp()
+    trace.process(1, "big.py")
+    for number in range(40):
+        trace.slice(1, "fork", "fork", 50 * number, 40)
+        trace.stacks(trace.process(10 + number, f"Process-{number}", 1), 50 * number + 40, ("task", 10, 10))
+    assert titles(trace, tmp_path) == ["Forking 40 of Process-* takes 80% of the time"]
+
+
+def test_missing_data_comes_last_and_only_for_real_losses(tmp_path):
+    trace = starved()
+    trace.hosts = [{"host": "h", "outcome": "traced", "reason": "this is the time before the last one ended"}]
+    trace.processes[1] |= {"outcome": "exited", "reason": "it ended 2 s into the capture; it joined 1 s late"}
+    trace.processes[2] |= {"collectors": {"gpu": "it did not use CUDA"}, "reason": ""}
+    report = trace.report(tmp_path)
+    assert len(report["findings"]) == 1 and report["notes"] == ["This is the time before the last one ended."]
+
+    trace.hosts.append({"host": "node7", "outcome": "failed", "reason": "ssh timed out"})
+    trace.process(8, "stuck.py", outcome="unresponsive", reason="it is stopped")
+    trace.processes[0] |= {"dropped": 5, "reason": "5 events were dropped: the disk is full"}
+    trace.processes[2] |= {"collectors": {"ops": "it gave way"}, "reason": "operators: it gave way"}
+    _, missing = trace.report(tmp_path)["findings"]
+    assert missing["title"] == "Data is missing for 1 host and 3 processes"
+    assert missing["evidence"] == [
+        "host node7: ssh timed out",
+        "train.py (pid 1): 5 events were dropped: the disk is full",
+        "loader 1 (pid 3): ops: it gave way",
+        "stuck.py (pid 8): unresponsive: it is stopped",
+    ]
+
+
+def test_steps_are_split_by_the_users_own_spans(tmp_path):
+    trace = MadeUp()
+    trace.steps(trace.process(1, "solve.py"), 10, ("main", 100, 100))
+    for start in range(0, 1000, 100):
+        trace.span(1, "assemble", start, 70), trace.span(1, "inner", start + 5, 50)
+        trace.span(1, "solve", start + 70, 20)
+    split = trace.report(tmp_path)["roles"][0]["steps"]["split"]
+    assert [(part["name"], part["time_s"]) for part in split] == [
+        ("assemble", 0.7),
+        ("solve", 0.2),
+        ("other", 0.1),
+    ]
+
+
+@pytest.mark.parametrize(
+    "sample", sorted((ROOT / "tests/samples").glob("trace-*")), ids=lambda path: path.name
+)
+def test_every_stored_trace_gives_a_report(lab, sample):
+    assert json.loads(lab.fsprof("report", sample, "--json", "--html", "t.html").stdout)["roles"]

@@ -1,0 +1,91 @@
+"""Real programs, each with a cause planted and then removed."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+PLANTED = Path(__file__).parent / "planted"
+
+
+def findings_of(lab, program, *arguments, flags=(), output="t.json"):
+    ended = lab.fsprof("run", "-o", output, *flags, "--", lab.python, PLANTED / program, *arguments).stderr
+    findings = json.loads(lab.fsprof("report", output, "--json").stdout)["findings"]
+    assert [line for line in ended.splitlines() if "finding" in line] == [
+        f"Top finding: {finding['title']}" for finding in findings[:1]
+    ]
+    return findings
+
+
+def cause(finding):
+    return finding["kind"], finding["function"] and finding["function"]["name"]
+
+
+# The findings know the standard library's pools by their functions' names, so these run on every version.
+@pytest.mark.parametrize(
+    ("program", "kind", "function"),
+    [
+        ("uneven.py", "pool-uneven", "fetch_video"),
+        ("serial.py", "pool-idle", "merge_scores"),
+        ("slow_start.py", "worker-start-up", "load_model"),
+        pytest.param("tiny_tasks.py", "pool-overhead", None, marks=pytest.mark.any_python),
+        pytest.param("garbage.py", "garbage-collection", "parse_records", marks=pytest.mark.any_python),
+        pytest.param("producer.py", "input-starvation", "decode_frame", marks=pytest.mark.any_python),
+        pytest.param("barrier.py", "straggler", "read_tile", marks=pytest.mark.any_python),
+    ],
+)
+def test_a_planted_cause_is_named_first_and_nothing_once_it_is_removed(lab, program, kind, function):
+    assert cause(findings_of(lab, program, "--planted")[0]) == (kind, function)
+    assert findings_of(lab, program) == []
+
+
+@pytest.mark.any_python
+def test_exact_calls_in_a_pftrace_give_the_same_cause(lab):
+    found = findings_of(lab, "barrier.py", "--planted", flags=["--python", "calls"], output="t.pftrace")
+    assert cause(found[0]) == ("straggler", "read_tile")
+    assert [process["role"] for process in found[0]["processes"]] == ["solver 2"]
+
+
+@pytest.mark.any_python
+def test_files_for_each_process_are_read_as_one_job(lab):
+    argv = (lab.python, PLANTED / "producer.py", "--planted")
+    result = json.loads(lab.fsprof("run", "--per-process", "--json", "-o", "t.json.gz", *argv).stderr)
+    report = json.loads(lab.fsprof("report", "--json", *result["files"]).stdout)
+    assert len(result["files"]) == 2 and result["top_finding"] == report["findings"][0]
+    assert cause(result["top_finding"]) == ("input-starvation", "decode_frame")
+
+
+@pytest.mark.any_python
+def test_a_trace_of_a_running_job_ends_with_its_top_finding(lab):
+    lab.start("""
+        import queue, threading
+        import forksafe_prof.auto
+        def download(): _time.sleep(0.05)
+        def produce():
+            while True: items.put(download())
+        items = queue.Queue()
+        threading.Thread(target=produce).start()
+        tell()
+        while True:
+            items.get()
+            forksafe_prof.step()
+    """).hear()
+    ended = lab.fsprof("trace", "--steps", "15", "-o", "a b.json").stdout
+    assert "of step time waits for data; meanwhile its other threads spend" in ended
+    assert "% in download (program0.py:" in ended and "Next: fsprof report 'a b.json'" in ended
+
+
+def test_running_and_waiting_are_told_apart(lab):
+    lab.record("""
+        import time
+        def spin():
+            end = time.thread_time() + 0.3
+            while time.thread_time() < end: pass
+        def rest(): time.sleep(0.6)
+        spin()
+        rest()
+    """)
+    (role,) = json.loads(lab.fsprof("report", "run.json", "--json").stdout)["roles"]
+    times = {row["name"]: row["self"] for row in role["by_self"]}
+    assert 0.2 < times["spin"]["running_s"] < 0.4
+    assert times["rest"]["running_s"] < 0.1 and times["rest"]["waiting_s"] > 0.4
