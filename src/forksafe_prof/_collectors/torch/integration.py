@@ -6,8 +6,10 @@ import sys
 
 from forksafe_prof import _diagnostics
 from forksafe_prof._collectors.contract import OK
+from forksafe_prof._collectors.gpu.session import session as gpu
 from forksafe_prof._collectors.imports import ImportWatcher
 from forksafe_prof._collectors.torch import handoffs, optimizers
+from forksafe_prof._collectors.torch.neighbours import is_profiler_under_way
 from forksafe_prof._collectors.torch.operators import operators
 from forksafe_prof._collectors.torch.roles import place
 from forksafe_prof._collectors.wrapping import do_nothing, patch
@@ -27,7 +29,11 @@ _GIVING_WAY = "giving way to torch.profiler"
 
 def _attach_low_level_profiler(module: Any) -> None:
     patch(module, "_enable_profiler", operators.give_way)
-    patch(module, "_run_on_profiler_stop", None, operators.after_user_profiler)
+    patch(module, "_run_on_profiler_stop", gpu.after_other_client, operators.after_user_profiler)
+    # Kineto takes CUPTI here, at the start of its warm-up, whatever activities it was asked for.
+    patch(module, "_prepare_profiler", gpu.give_way)
+    if core.gpu_has_driver() and is_profiler_under_way(module):
+        gpu.yield_now()
 
 
 def _attach_profiler(module: Any) -> None:

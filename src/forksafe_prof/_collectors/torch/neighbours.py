@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from _weakref import ref
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
+    from typing import Any
 
 # Frames of these have no range of torch's C++ open below them, and no tracing compiler.
 _PLAIN_MODULES = (
@@ -31,6 +33,14 @@ def is_stack_plain() -> bool:
             return False
         frame = frame.f_back
     return True
+
+
+def is_profiler_under_way(module: Any) -> bool:
+    """For one that began before arming. In its warm-up, only the object shows it."""
+    found = (vars(it) for it in gc.get_referrers(module.profile) if type(it) is module.profile)
+    return module._is_profiler_enabled or any(
+        it.get("entered") and not it.get("kineto_results") for it in found
+    )
 
 
 class UserProfilers:

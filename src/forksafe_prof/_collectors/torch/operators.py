@@ -7,7 +7,7 @@ none is interrupted by a pending call, which acts only if the stack shows that i
 from __future__ import annotations
 
 from forksafe_prof._collectors.contract import OK, Collector, Context
-from forksafe_prof._collectors.imports import module_globals
+from forksafe_prof._collectors.leaving import Finalizer
 from forksafe_prof._collectors.torch.neighbours import UserProfilers, is_stack_plain
 from forksafe_prof._collectors.torch.profiler import Profiler
 from forksafe_prof._collectors.torch.roles import place
@@ -103,7 +103,7 @@ class Operators:
         self._started_ns = 0
         self._in_batches_only = False
         self._is_busy = False
-        self._finalizer: Any = None
+        self._finalizer = Finalizer(self.pause, 0)
 
     def attach(self, torch: Any, can_give_way: bool, is_late: bool) -> None:
         try:
@@ -248,7 +248,7 @@ class Operators:
         if self._has_foreign_ranges:
             profiler.end_open_ranges()
         self._has_own_ranges, self._has_foreign_ranges = True, False
-        self._save_when_multiprocessing_ends()
+        self._finalizer.ensure()
         ops.tell(_IN_MEMORY)
         ops.hold(True)
         profiler.start(ops.context.settings.record_shapes)
@@ -269,13 +269,6 @@ class Operators:
         if not self._running:
             ops.tell(ops.result)
             ops.hold(False)
-
-    def _save_when_multiprocessing_ends(self) -> None:
-        """Its children skip atexit, and forget the finalizers that were made before they began."""
-        tools = module_globals("multiprocessing.util")
-        if "Finalize" in tools and not (self._finalizer and self._finalizer.still_active()):
-            self._finalizer = tools["Finalize"](None, core.shielded(self.pause), exitpriority=0)
-            tools["register_after_fork"](self._finalizer, lambda _: self._save_when_multiprocessing_ends())
 
     def reset_in_child(self) -> None:
         """The parent stops it before a fork where it can. Otherwise the child has the parent's events."""

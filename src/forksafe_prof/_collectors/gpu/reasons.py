@@ -1,0 +1,16 @@
+"""Why a process has no GPU activity, or less than all. _native/cupti_*.c adds CUPTI's own failures."""
+
+SWITCHED_OFF = "switched off by the gpu option"
+NO_DRIVER = "this host has no NVIDIA driver"
+NO_CUDA = "it did not use CUDA"
+POISONED = (
+    "it was forked after its parent had used CUDA, so CUDA cannot work in it; "
+    "for workers that need the GPU, use the spawn or forkserver start method"
+)
+POISONED_WHILE_LOADING = f"{POISONED} (the fork also came while cuda-python was being loaded)"
+STILL_STOPPING = "CUPTI has not finished with the previous capture"
+TORCH_PROFILER = "it gave way to the program's own torch.profiler for part or all of the window"
+INJECTED_TOOL = "it gave way to the tool in CUDA_INJECTION64_PATH, such as Nsight"
+
+# Of one process, these are no news. The most telling comes first.
+NOTHING_TO_RECORD = (POISONED, POISONED_WHILE_LOADING, NO_CUDA, NO_DRIVER, SWITCHED_OFF)

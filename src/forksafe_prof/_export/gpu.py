@@ -1,0 +1,128 @@
+"""Writes one process's GPU records with Kineto's categories, names and arguments."""
+
+import math
+import re
+from collections import OrderedDict
+from struct import Struct
+
+from forksafe_prof._export import bodies
+from forksafe_prof._export.gpu_rows import GpuRows
+from forksafe_prof._export.sink import Sink, Track
+from forksafe_prof._export.tracks import Tracks
+from forksafe_prof._fields import Fields
+from forksafe_prof._native import core
+
+# start, end, graph node, device, context, stream, correlation, graph
+_WORK = Struct("<QQQIIIII4x")
+# after the work: name, registers, shared memory, grid, block
+_KERNEL = Struct("<QII3I3I")
+# after the work: bytes, kind, direction, the memories, and for a peer copy each end's device and context
+_TRANSFER = Struct("<QHHHHIIII")
+# start, end, name, correlation, callback id, kind
+_CALL = Struct("<QQQIHH")
+
+_SET, _DRIVER, _PEER_COPY = 2, 4, 22
+_DIRECTIONS = ("Unknown", "HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP")
+_MEMORIES = ("Unknown", "Pageable", "Pinned", "Device", "Array", "Managed", "Device Static", "Managed Static")
+_VERSION_SUFFIX = re.compile(r"(_ptsz|_ptds|_v\d+)+$")
+_LAUNCHES = re.compile("Launch|Memcpy|Memset")
+_REMEMBERED = 200_000  # launches; far more than a GPU can have queued
+
+_End = tuple[Track, int]
+
+
+def _one_of(names: tuple[str, ...], index: int) -> str:
+    return names[index if index < len(names) else 0]
+
+
+class _Arrows:
+    """From a call to each piece of work that it launched. Either may be read first."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self._launches: OrderedDict[int, _End] = OrderedDict()
+        self._waiting: OrderedDict[int, list[_End]] = OrderedDict()
+
+    def launch(self, correlation: int, source: _End) -> None:
+        self._launches[correlation] = source
+        if len(self._launches) > _REMEMBERED:
+            self._launches.popitem(last=False)
+        for target in self._waiting.pop(correlation, ()):
+            self._sink.arrow("ac2g", *source, *target)
+
+    def work(self, correlation: int, target: _End) -> None:
+        if source := self._launches.get(correlation):
+            self._sink.arrow("ac2g", *source, *target)
+            return
+        self._waiting.setdefault(correlation, []).append(target)
+        if len(self._waiting) > _REMEMBERED:
+            self._waiting.popitem(last=False)
+
+
+class GpuActivity:
+    def __init__(self, sink: Sink, tracks: Tracks, fields: Fields) -> None:
+        """`fields` are the process's, and fill as its records are read."""
+        self._sink = sink
+        self._tracks = tracks
+        self._fields = fields
+        self._arrows = _Arrows(sink)
+        self._names: dict[int, str] = {}
+        self.rows = GpuRows(tracks.made_up_id)
+        # Every process counts from one, and readers join a call to its work by this number alone.
+        self.correlation_base = self.highest_correlation = 0
+        self.latest_call_ns = 0
+
+    def on_name(self, thread: int, time_ns: int, body: bytes) -> None:
+        name = bodies.text_at(body, 8)[0]
+        is_mangled = name.startswith("_Z") and "\0" not in name
+        self._names[bodies.U64.unpack_from(body)[0]] = core.demangle(name) if is_mangled else name
+
+    def on_call(self, thread: int, time_ns: int, body: bytes) -> None:
+        start_ns, end_ns, key, correlation, callback_id, kind = _CALL.unpack_from(body)
+        name = _VERSION_SUFFIX.sub("", self._names.get(key, f"CUDA call {callback_id}"))
+        track = self._tracks.of_thread(thread)
+        category = "cuda_driver" if kind == _DRIVER else "cuda_runtime"
+        correlation = self._renumber(correlation)
+        args = {"cbid": callback_id, "correlation": correlation}
+        self._sink.slice(track, category, name, start_ns, max(end_ns, start_ns), args)
+        self.latest_call_ns = max(self.latest_call_ns, end_ns)
+        if _LAUNCHES.search(name):
+            self._arrows.launch(correlation, (track, start_ns))
+
+    def on_kernel(self, thread: int, time_ns: int, body: bytes) -> None:
+        work = _WORK.unpack_from(body)
+        key, registers, shared_bytes, *shape = _KERNEL.unpack_from(body, _WORK.size)
+        args: dict[str, object] = {"queued": 0, "device": work[3], "context": work[4]}
+        args |= {"registers per thread": registers, "shared memory": shared_bytes}
+        if count := int(self._fields.get(f"gpu.device.{work[3]}.numSms", 0)):
+            args["blocks per SM"] = round(math.prod(shape[:3]) / count, 6)
+            args["warps per SM"] = round(math.prod(shape) / 32 / count, 6)
+        args |= {"grid": shape[:3], "block": shape[3:]}
+        self._write("kernel", self._names.get(key, "unnamed kernel"), work, args)
+
+    def on_transfer(self, thread: int, time_ns: int, body: bytes) -> None:
+        work = _WORK.unpack_from(body)
+        size, kind, direction, source, target, *peers = _TRANSFER.unpack_from(body, _WORK.size)
+        args: dict[str, object] = {"device": work[3], "context": work[4]}
+        if kind == _PEER_COPY:
+            args = {"fromDevice": peers[0], "inDevice": work[3], "toDevice": peers[2]}
+            args |= {"fromContext": peers[1], "inContext": work[4], "toContext": peers[3]}
+        duration_ns = work[1] - work[0]
+        args |= {"bytes": size, "memory bandwidth (GB/s)": size / duration_ns if duration_ns > 0 else "N/A"}
+        if kind == _SET:
+            self._write("gpu_memset", f"Memset ({_one_of(_MEMORIES, target)})", work, args)
+        else:
+            ends = f"{_one_of(_MEMORIES, source)} -> {_one_of(_MEMORIES, target)}"
+            self._write("gpu_memcpy", f"Memcpy {_one_of(_DIRECTIONS, direction)} ({ends})", work, args)
+
+    def _renumber(self, correlation: int) -> int:
+        self.highest_correlation = max(self.highest_correlation, correlation)
+        return self.correlation_base + correlation
+
+    def _write(self, category: str, name: str, work: tuple[int, ...], args: dict[str, object]) -> None:
+        start_ns, end_ns, graph_node, device, _, stream, correlation, graph = work
+        end_ns, correlation = max(end_ns, start_ns), self._renumber(correlation)
+        args |= {"stream": stream, "correlation": correlation, "graph id": graph, "graph node id": graph_node}
+        track = self.rows.place(device, stream, start_ns, end_ns)
+        self._sink.slice(track, category, name, start_ns, end_ns, args)
+        self._arrows.work(correlation, (track, start_ns))
