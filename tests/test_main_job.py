@@ -131,6 +131,7 @@ def test_the_trace_has_the_documented_summary(lab):
     parent, child = summary["processes"]
     assert child["ppid"] == parent["pid"] == parent["os_pid"]
     assert (child["outcome"], child["dropped"], child["role"]) == ("traced", 0, "forked child")
+    assert child["collectors"].pop("gpu") != "ok"
     assert child["collectors"] == {"python": "ok", "gc": "ok", "resources": "ok"}
 
 

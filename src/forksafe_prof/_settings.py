@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
-CAPTURE_OPTIONS = ("python", "rate", "min_call", "max_size", "ops", "record_shapes")
+CAPTURE_OPTIONS = ("python", "rate", "min_call", "max_size", "ops", "record_shapes", "gpu")
 
 
 def is_switched_off() -> bool:
@@ -30,6 +30,7 @@ class Settings:
     record_shapes = False
     flight_ns = 0
     flight_bytes = 300 * 10**6
+    gpu = True
 
     @property
     def wants_ops(self) -> bool:
@@ -58,6 +59,7 @@ class Settings:
             "max_size": self.max_bytes,
             "ops": self.ops,
             "record_shapes": self.record_shapes,
+            "gpu": self.gpu,
             "fork_deadline": self.fork_deadline_ns / SECOND_NS,
             "flight": self.flight_ns / SECOND_NS,
             "flight_size": self.flight_bytes,
@@ -129,6 +131,5 @@ _CHECKS: dict[str, tuple[str | None, Callable[[object], object]]] = {
     "flight_size": ("flight_bytes", _check_flight_size),
     "ops": ("ops", _check_switch),
     "record_shapes": ("record_shapes", _check_switch),
-    # Reserved in config files for collectors that this version lacks: checked, and not used.
-    "gpu": (None, _check_switch),
+    "gpu": ("gpu", _check_switch),
 }

@@ -12,6 +12,7 @@ import click
 
 from forksafe_prof import _home
 from forksafe_prof._cli import options, terminal
+from forksafe_prof._cli.doctor_gpu import check_gpu
 from forksafe_prof._config_file import ConfigFile
 from forksafe_prof._daemon.remote import Daemon, listening_pid
 from forksafe_prof._errors import FsprofError, describe
@@ -54,6 +55,7 @@ def command(as_json: bool) -> None:
         "spools": _spools,
         "fork": _fork,
         "kineto": _kineto,
+        "gpu": lambda home: iter([Finding(*check_gpu(home))]),
     }
     rows = []
     for name, check in checks.items():

@@ -39,6 +39,8 @@ def _check_setting(ctx: click.Context, parameter: click.Parameter, value: str | 
 def capture_options(command: _Command) -> _Command:
     text = "With their input shapes; implies --ops."
     command = click.option("--record-shapes", is_flag=True, default=None, help=text)(command)
+    text = "Record GPU activity.  [default: wherever a process uses CUDA]"
+    command = click.option("--gpu/--no-gpu", default=None, help=text)(command)
     command = click.option("--ops/--no-ops", default=None, help="Record PyTorch's operators.")(command)
     for flag, metavar, text in (
         ("--max-size", "SIZE", "Stop when the whole spool is this large.  [default: 1GB]"),

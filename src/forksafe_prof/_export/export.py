@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import count
 
 from forksafe_prof._errors import FsprofError, describe
-from forksafe_prof._export import results
+from forksafe_prof._export import gpu_results, results
 from forksafe_prof._export.clipping import Clipped
 from forksafe_prof._export.files import open_writer
 from forksafe_prof._export.links import Links
@@ -81,6 +81,7 @@ class _Exporter:
         self._latest_with_pid: dict[int, Process] = {}
         self._forks: dict[tuple[str, str], Track] = {}
         self._links = Links()
+        self._correlations = 0
         self._scope = Scope(capture, observed)
         self._notes = results.capture_notes(capture) + self._scope.notes()
 
@@ -112,6 +113,7 @@ class _Exporter:
     def _result(self, processes: list[Process], files: list[str]) -> Result:
         programs = describe_programs(self._observed.programs, self._capture.start_ns)
         notes = self._notes + results.why_no_operators(processes)
+        notes += gpu_results.gpu_notes((process.gpu for process in processes), self._capture.options)
         return Result(processes, files, self._duration_ns(), notes, programs)
 
     def _duration_ns(self) -> int:
@@ -123,7 +125,6 @@ class _Exporter:
     def _trace_file(self, path: str, listed: list[Process]) -> Iterator[Sink]:
         header = {
             "schemaVersion": 1,
-            "deviceProperties": [],
             "trace_id": self._capture.id,
             "host_name": self._host,
             "displayTimeUnit": "ms",
@@ -145,7 +146,8 @@ class _Exporter:
             }
             ranks = [process.distributed for process in listed if process.distributed]
             distributed = {"distributedInfo": ranks[0]} if len(ranks) == 1 else {}
-            writer.close({**distributed, "fsprof": summary, "traceName": os.path.basename(path)})
+            devices = gpu_results.trace_keys(process.gpu for process in listed)
+            writer.close({**devices, **distributed, "fsprof": summary, "traceName": os.path.basename(path)})
 
     def _pid_for(self, worker: str) -> int:
         os_pid = layout.split_worker_id(worker)[0]
@@ -159,10 +161,13 @@ class _Exporter:
             max(self._scope.start_ns, self._observed.ready_ns),
         )
         timeline = Timeline(sink, tracks, self._links, start_ns, self._scope.steps_of(worker))
+        timeline.gpu.correlation_base = self._correlations
         for segment in self._segments[worker]:
             timeline.read(segment)
             if self._progress:
                 self._progress(next(self._segments_done), self._segment_count)
+        self._correlations += timeline.gpu.highest_correlation
+        timeline.last_ns = max(timeline.last_ns, timeline.gpu.latest_call_ns)
         timeline.first_ns = timeline.first_ns or capture.start_ns
         seen_ns = write_resources(sink, pid, f"{capture.path}/{worker}.res")
 
@@ -179,6 +184,7 @@ class _Exporter:
 
         track = timeline.close(end_ns)
         sink.name_process(pid, process.role)
+        timeline.gpu.rows.write_names(sink, process.role)
         fork_ns = timeline.fields.get("fork_ns", "")
         if source := self._forks.pop((parent_id, fork_ns), None):
             sink.arrow("fork", source, int(fork_ns), track, timeline.first_ns)

@@ -7,6 +7,7 @@ from typing import Any
 
 from forksafe_prof._collectors.contract import OK
 from forksafe_prof._collectors.torch.operators import NOTHING_TO_RECORD
+from forksafe_prof._export.gpu_results import GpuResult, describe_gpu
 from forksafe_prof._export.samples import Function, Share
 from forksafe_prof._export.scope import Scope
 from forksafe_prof._export.timeline import Timeline
@@ -36,6 +37,7 @@ class Process:
     usual_place: Function | None = None  # of its main thread
     file: str | None = None
     distributed: dict[str, object] = field(default_factory=dict)  # for a rank's own process
+    gpu: GpuResult = field(default_factory=GpuResult)
 
     def as_data(self) -> dict[str, Any]:
         start_us, end_us = (ns / 1000 for ns in self.recorded_ns) if self.recorded_ns else (None, None)
@@ -145,6 +147,10 @@ def describe_recording(process: Process, worker: str, timeline: Timeline, scope:
         _check_samples(process, timeline, end_ns)
     if process.collectors.get("ops", OK) not in (OK, *NOTHING_TO_RECORD):
         process.reasons.append(f"operators: {process.collectors['ops']}")
+    process.gpu = describe_gpu(fields)
+    process.collectors |= {"gpu": process.gpu.state} if process.gpu.state else {}
+    process.reasons += process.gpu.reasons
+    process.dropped += process.gpu.dropped
     if timeline.overruns:
         process.reasons.append(f"{timeline.overruns} of its forks went ahead past the fork deadline")
     return end_ns

@@ -9,6 +9,7 @@ from forksafe_prof import _fields
 from forksafe_prof._errors import FormatError, describe
 from forksafe_prof._export import bodies
 from forksafe_prof._export.calls import Calls
+from forksafe_prof._export.gpu import GpuActivity
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.operators import Operators
 from forksafe_prof._export.samples import Function, Samples
@@ -34,6 +35,7 @@ class Timeline:
         self.samples = Samples(sink, tracks, start_ns)
         self._step: tuple[int, int, bool] | None = None  # number, start, whether it began earlier
         self.fields: Fields = {}
+        self.gpu = GpuActivity(sink, tracks, self.fields)
         self.ppid = 0
         self.first_ns = 0
         self.last_ns = 0
@@ -55,6 +57,10 @@ class Timeline:
             layout.SAMPLE: self._on_sample,
             layout.GC: self._on_gc,
             layout.FORK: self._on_fork,
+            layout.GPU_NAME: self.gpu.on_name,
+            layout.GPU_KERNEL: self.gpu.on_kernel,
+            layout.GPU_TRANSFER: self.gpu.on_transfer,
+            layout.GPU_CALL: self.gpu.on_call,
             layout.LINK: self._on_link,
             layout.OPERATORS: lambda thread, time_ns, body: self._operators.write(body),
         }

@@ -28,6 +28,9 @@ class Tracks:
             track = self._tracks[thread, purpose] = Track(self.pid, tid)
         return track
 
+    def made_up_id(self) -> int:
+        return next(self._made_up_ids)
+
     def write_names(self, sink: Sink) -> None:
         for (thread, purpose), track in self._tracks.items():
             name = self.thread_names.get(thread, f"thread {thread}") if thread else ""

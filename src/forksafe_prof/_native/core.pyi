@@ -173,6 +173,43 @@ class Control:
 
     def report(self, pid: int, ppid: int, birth_ns: int, cause: int, /) -> None: ...
 
+# cupti_module.c
+
+def gpu_has_driver() -> bool: ...
+def gpu_is_initialised() -> bool: ...
+def gpu_hook_is_foreign() -> bool:
+    """CUDA_INJECTION64_PATH names another tool."""
+
+def gpu_is_suspect() -> bool:
+    """An ancestor seems to have used CUDA before it forked."""
+
+def gpu_phase() -> int: ...
+def gpu_state() -> str:
+    """What it last wrote for `collectors.gpu` in this capture, if anything."""
+
+def gpu_watch(writer: Recorder, hold_path: bytes, folders: bytes, on_start: Callable[[], None], /) -> bool:
+    """Starts CUPTI at the host's cuInit. False unless idle. Each of `folders` ends in NUL."""
+
+def gpu_poll(has_new_library: bool, /) -> None:
+    """Starts CUPTI, on its own thread, if the host has initialised the driver."""
+
+def gpu_save(deadline_ns: int, /) -> None:
+    """Waits until finished work is in the spool."""
+
+def gpu_stop(grace_ns: int, reason: str = ..., /) -> None:
+    """Never waits."""
+
+def gpu_settle(deadline_ns: int, /) -> bool:
+    """Waits for a start or a stop that is under way."""
+
+def gpu_release() -> bool:
+    """Lets go of the writer and the driver's hook. False unless idle."""
+
+def gpu_close() -> None:
+    """Nothing calls CUPTI after this."""
+
+def demangle(name: str, /) -> str: ...
+
 # recorder.c, sampler.c
 
 @final

@@ -121,6 +121,7 @@ int job_setup(PyObject *module);
 typedef bool (*PendingCall)(void); /* false if it has put itself off */
 extern int pending_calls_in_progress;
 bool pending_add(PendingCall call);
+bool pending_add_without_gil(PendingCall call); /* it may come late */
 bool pending_put_off(PendingCall call); /* from within a pending call */
 Py_tracefunc *profile_hook_of(PyThreadState *thread); /* 3.11 only */
 
@@ -135,6 +136,7 @@ void hooks_catch_up(void);
 int hooks_setup(PyObject *module);
 
 int call_tracer_setup(PyObject *module);
+int gpu_setup(PyObject *module);
 int control_setup(PyObject *module);
 int recorder_setup(PyObject *module);
 int span_setup(PyObject *module);

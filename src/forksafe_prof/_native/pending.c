@@ -22,6 +22,8 @@ bool pending_add(PendingCall call) {
     return added;
 }
 
+bool pending_add_without_gil(PendingCall call) { return Py_AddPendingCall(run, (void *)call) == 0; }
+
 #if PY_VERSION_HEX < 0x030C0000
 
 static Py_tracefunc covered_hook;

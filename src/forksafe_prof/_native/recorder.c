@@ -179,7 +179,7 @@ static PyMethodDef recorder_methods[] = {
     {NULL},
 };
 
-static PyTypeObject RecorderType = {
+PyTypeObject RecorderType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "forksafe_prof._native.core.Recorder",
     .tp_basicsize = sizeof(Recorder),

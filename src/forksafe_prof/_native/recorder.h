@@ -76,6 +76,7 @@ typedef struct {
     PyObject *named_threads;
     bool ids_are_stale; /* what was defined so far is of no use to a later record */
 } Recorder;
+extern PyTypeObject RecorderType;
 
 /* Points into a page that every kind of fork wipes, so a child is mute even if no handler ran. */
 extern Recorder **active_recorder;

@@ -6,6 +6,7 @@ import os
 import sys
 
 from forksafe_prof import _diagnostics, _home, _procfs
+from forksafe_prof._collectors.gpu.session import session as gpu
 from forksafe_prof._collectors.torch.integration import integration
 from forksafe_prof._collectors.torch.operators import operators
 from forksafe_prof._collectors.torch.roles import place
@@ -86,6 +87,7 @@ def current_worker() -> Worker | None:
 def look_for_captures() -> None:
     """For the edges of a trace() block."""
     _call(lambda: _worker.look() if _worker else None)
+    core.shielded(gpu.settle)()
     core.shielded(operators.safe_point)()
 
 
@@ -154,6 +156,7 @@ def _mark(worker: Worker) -> None:
 
 def _stop_and_join() -> None:
     _run_exclusively(_stop)
+    gpu.settle()
     operators.pause()
     if not protocol.threads.join_removed(core.now_ns() + _CALL_DEADLINE_NS):
         _diagnostics.report("stuck", "stop() left a runtime thread behind, because it is stuck")
@@ -209,6 +212,7 @@ class _ForkListener(Listener):
         _lock.reset_in_child()
         place.reset_in_child()
         operators.reset_in_child()
+        gpu.reset_in_child()
         parent, _worker, _chosen_role = _worker, None, None
         if parent:
             _worker = parent.for_child(Identity(parent.identity, began_ns))
@@ -226,6 +230,7 @@ class _ForkListener(Listener):
             operators.safe_point()
 
     def exiting(self) -> None:
+        gpu.close()
         worker = _worker
         if worker and _lock.acquire(0):
             try:

@@ -8,6 +8,7 @@ from forksafe_prof import _diagnostics, _fields
 from forksafe_prof._collectors.calls import Calls
 from forksafe_prof._collectors.contract import Collector, Context
 from forksafe_prof._collectors.gc_pauses import GcPauses
+from forksafe_prof._collectors.gpu.session import Gpu
 from forksafe_prof._collectors.samples import Samples
 from forksafe_prof._collectors.steps import Steps
 from forksafe_prof._collectors.torch.operators import Ops
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from forksafe_prof._settings import Settings
     from forksafe_prof._spool.capture import Capture
 
-_COLLECTORS = (Samples, Calls, GcPauses, Steps, Ops)
+_COLLECTORS = (Samples, Calls, GcPauses, Steps, Ops, Gpu)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 

@@ -91,7 +91,7 @@ def wait_for_saves(capture: Capture) -> None:
 
     def is_coming(worker: str) -> bool:
         pid, birth_ns = layout.split_worker_id(worker)
-        is_visible = namespace_of(f"{capture.path}/{worker}-1-0.seg") == capture.namespace
+        is_visible = namespace_of(f"{capture.path}/{worker}-0-0.seg") == capture.namespace
         is_caller = pid == os.getpid() and core.is_main_thread()  # it cannot save while it waits here
         return not is_visible or (not is_caller and _procfs.is_alive(pid, birth_ns))
 
