@@ -1,0 +1,55 @@
+import textwrap
+from collections import Counter
+
+from tests.support import Lab
+
+SETUP = """\
+import ctypes, multiprocessing, os, signal, sys, threading
+import forksafe_prof as fp
+from stress.gpu.device import CudaError, Device
+def cupti(): return ctypes.CDLL(os.environ["STAND_IN_CUPTI"])
+def is_tracing(): return fp.status()["collectors"].get("gpu") == "ok"
+def in_child(work):
+    if (pid := os.fork()) == 0:
+        work()
+        sys.exit()
+    assert os.waitpid(pid, 0)[1] == 0
+def cuda_error():
+    try:
+        Device()
+    except CudaError as error:
+        return error.code
+"""
+
+
+class GpuLab(Lab):
+    def __init__(self, folder, stand_ins):
+        super().__init__(folder)
+        self.stand_ins = stand_ins
+        self._log = folder / "calls.log"
+        self._log.touch()
+        self.env |= stand_ins.env | {"STAND_IN_LOG": str(self._log), "STAND_IN_CUPTI": str(stand_ins.cupti)}
+
+    def script(self, code):
+        return super().script(SETUP + textwrap.dedent(code))
+
+    def calls(self, prefix="cu"):
+        """The pid, function and argument of each call that the stand-ins logged."""
+        lines = (line.split() for line in self._log.read_text().splitlines())
+        return [(int(pid), name, int(value)) for pid, name, value in lines if name.startswith(prefix)]
+
+
+def kernels(trace):
+    return Counter(event["name"] for event in trace.find(cat="kernel"))
+
+
+def launcher(trace, work):
+    """The process whose call launched it."""
+    calls = trace.find(cat="cuda_driver") + trace.find(cat="cuda_runtime")
+    (call,) = (call for call in calls if call["args"]["correlation"] == work["args"]["correlation"])
+    return trace.processes[call["pid"]]
+
+
+def only_process(trace):
+    (process,) = trace.processes.values()
+    return process

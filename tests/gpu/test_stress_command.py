@@ -1,0 +1,40 @@
+"""`python -m stress --gpu`, as far as the stand-ins can take it."""
+
+import json
+
+import pytest
+
+from forksafe_prof._native import core
+from stress.gpu.checks import CHECKS
+from tests.support import ROOT
+
+pytestmark = pytest.mark.any_python
+
+
+def stress(lab, names, *flags, code=0, env=None):
+    only = [f"--only={name}" for name in names]
+    command = lab.spawn(lab.python, "-m", "stress", "--gpu", "--quick", "--json", *only, *flags, env=env)
+    done = command.finish(code, timeout_s=110)
+    return json.loads(done.stdout), done.stderr
+
+
+@pytest.mark.skipif(core.gpu_has_driver(), reason="this host has a driver")
+def test_it_skips_loudly_with_no_gpu(lab):
+    summary, said = stress(lab, [], env={"PYTHONPATH": ROOT})
+    assert summary["outcome"] == "skipped" and "SKIPPED" in said and "NOTHING was checked" in said
+
+
+def test_the_checks_that_count_pass(gpu):
+    """Those left out need torch with CUDA, depend on timing, or repeat a check with another start method."""
+    timed = ("records", "killed", "outside", "launch-cost", "spawn", "forkserver")
+    names = [name for name in CHECKS if name not in timed and "torch" not in name]
+    summary, _ = stress(gpu, names)
+    assert [(check["name"], check["outcome"]) for check in summary["checks"]] == [
+        (n, "passed") for n in names
+    ]
+
+
+def test_lost_kernels_fail_it_and_leave_evidence(gpu):
+    summary, said = stress(gpu, ["graphs"], "--keep", "kept", code=1, env={"STAND_IN_DROP": 50})
+    assert summary["outcome"] == "failed" and "kernels in first.json" in said and "CUPTI dropped" in said
+    assert (gpu.folder / "kept/graphs.tar.gz").exists()
