@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 
 from stress import arena, probes, report, storms
+from stress.gpu import command as gpu
 from stress.pytorch.storms import STORMS as TORCH_STORMS
 from stress.tally import Tally
 
@@ -31,6 +32,7 @@ def _parse() -> argparse.Namespace:
     add("--seed", type=int, default=random.randrange(10**6), help="fixes every choice, but not the timing")
     add("--torch", action="store_true", help="run the PyTorch storms in place of the others")
     add("--calls", action="store_true", help="capture with --python calls; the timed probes are left out")
+    add("--gpu", action="store_true", help="run the checks that need a GPU; see --gpu --help")
     size = parser.add_mutually_exclusive_group()
     size.add_argument("--quick", dest="scale", action="store_const", const=_QUICK_SCALE, help="for CI")
     size.add_argument("--scale", type=float, help="a multiple of the full run, which has over 100,000 forks")
@@ -124,6 +126,8 @@ def _run_all(options: argparse.Namespace) -> Iterator[Tally]:
 
 
 def main() -> int:
+    if "--gpu" in sys.argv:
+        return gpu.main()
     options, began = _parse(), time.monotonic()
     progress = sys.stderr if options.json else sys.stdout
     print(f"seed {options.seed}", file=progress, flush=True)
