@@ -72,6 +72,6 @@ def test_the_late_rank_and_its_function_are_named(lab):
         "torch.distributed.run",
     ]
     flags = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
-    lab.spawn(*isolated, *run, *flags, EXAMPLES / "ddp_straggler.py", "--seconds", "2").finish()
+    lab.spawn(*isolated, *run, *flags, EXAMPLES / "ddp_straggler.py", "--seconds", "3").finish()
     first = findings(lab, "t.json")[0]
     assert first["title"].startswith("rank 1 is late") and first["function"]["name"] == "read_shard"

@@ -92,6 +92,20 @@ def test_a_rank_that_got_less_of_a_busy_machine_is_not_blamed(tmp_path):
     assert "45 ms a step in augment" in titles(ranks(lucky, overworked), tmp_path)[0]
 
 
+def test_with_no_stacks_the_collectives_still_show_the_late_rank(tmp_path):
+    trace = MadeUp()
+    for rank, arrives in enumerate((6, 26)):
+        pid = trace.process(rank + 1, f"rank {rank}")
+        for start in range(0, 600, 30):
+            trace.span(pid, f"ProfilerStep#{start // 30}", start, 30)
+            trace.slice(pid, "cpu_op", "aten::mm", start + arrives - 5, 5)
+            trace.span(pid, "gloo:all_reduce", start + arrives, 30 - arrives, tid=77)
+    assert titles(trace, tmp_path) == [
+        "rank 1 is late, which costs 67% of step time; "
+        "it spends 21 ms a step in code outside spans and operators"
+    ]
+
+
 def test_equal_ranks_on_a_slow_network_and_ranks_of_two_jobs_have_no_straggler(tmp_path):
     assert titles(ranks(PROMPT, PROMPT), tmp_path) == []
     trace = ranks(PROMPT, PROMPT, LATE, LATE, hosts=2)
@@ -202,6 +216,17 @@ def test_a_pool_that_waits_for_requests_is_not_too_idle(tmp_path, parent, kinds)
         for pid in (2, 3):
             trace.stacks(pid, start, ("worker;SimpleQueue.get", 900, 0), ("worker;answer", 100, 100))
     assert [finding["kind"] for finding in trace.report(tmp_path)["findings"]] == kinds
+
+
+@pytest.mark.parametrize(("cpu", "count"), [(100, 0), (900, 1)])
+def test_imports_that_only_a_busy_machine_made_slow_are_no_finding(tmp_path, cpu, count):
+    trace = MadeUp()
+    trace.stacks(trace.process(1, "pool.py"), 0, ("ApplyResult.wait", 2000, 0))
+    for pid in (2, 3):
+        trace.process(pid, f"SpawnPoolWorker-{pid}", 1)
+        importing = ("_find_and_load", 1000, cpu), ("main;_find_and_load", 500, 0)
+        trace.stacks(pid, 0, *importing, ("worker;task", 500, 0))
+    assert len(titles(trace, tmp_path)) == count
 
 
 def test_many_slow_forks_are_start_up_cost(tmp_path):

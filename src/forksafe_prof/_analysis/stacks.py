@@ -102,7 +102,8 @@ class Stacks:
             found = self.call(0, number)
         else:
             found = len(self.all)
-            own = function if is_own else parent.own
+            # A wait for a batch is not the fault of the loop that asks for it.
+            own = function if is_own or marks & frames.WAIT_FOR_BATCH else parent.own
             task = parent.task or (function if parent.marks & frames.POOL_WORKER else None)
             self.all.append(Stack(found, parent, function, parent.marks | marks, own, waits, task))
         self._children[key] = found

@@ -10,6 +10,7 @@ from forksafe_prof._errors import describe
 
 _BUDGET_S = 1.5  # of CPU time, so that a busy machine gives the same answer
 _MOST_BYTES = 20_000_000  # of JSON: more would not be done in that time
+_MOST_NAMED = 4
 _PACKING = 6  # the other formats are at least this much smaller
 
 
@@ -55,9 +56,11 @@ def show(files: list[str], file: IO[str]) -> None:
         terminal.write_line(f"Top finding: {finding['title']}", file)
     elif why_none:
         terminal.write_line(f"No findings yet: {why_none}", file)
-    name = shlex.quote(os.path.relpath(files[0]) if _is_here(files[0]) else files[0])
-    name += " ..." if len(files) > 1 else ""
-    terminal.write_line(f"Next: fsprof report {name}, or open it at https://ui.perfetto.dev", file)
+    names = [os.path.basename(path) if _is_here(path) else path for path in files]
+    words = shlex.join(names)
+    if len(names) > _MOST_NAMED:  # --per-process ends each name with _<pid>
+        words = " ".join(dict.fromkeys(f"{shlex.quote(name.rpartition('_')[0])}_[0-9]*" for name in names))
+    terminal.write_line(f"Next: fsprof report {words}, or open it at https://ui.perfetto.dev", file)
 
 
 def _is_here(path: str) -> bool:

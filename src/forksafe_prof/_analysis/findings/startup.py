@@ -16,13 +16,14 @@ from forksafe_prof._analysis.frames import Function
 from forksafe_prof._analysis.model import Job, Process
 from forksafe_prof._analysis.stacks import Profile, Stack, combined
 from forksafe_prof._analysis.stretches import Stretch
-from forksafe_prof._units import MS_NS
+from forksafe_prof._units import MS_NS, SECOND_NS
 
 _LEAST_SHARE = 0.25
 _LEAST_NS = 500 * MS_NS
-_LEAST_EACH_NS = 200 * MS_NS  # a new interpreter that imports little takes less
+_LEAST_EACH_NS = 400 * MS_NS  # a new interpreter that imports little takes less
+_SLOW_ANYHOW_NS = 10 * SECOND_NS  # as with imports from a slow file system
 _MANY = 20
-_SLEEP_NS = 50 * MS_NS
+_SLEEP_NS = 100 * MS_NS
 _TASK_RUNNERS = ("mapstar", "starmapstar", "_process_chunk")
 
 
@@ -77,16 +78,19 @@ def starts(workers: list[Process]) -> dict[Process, Stretch]:
 
 
 def _firm_ns(worker: Process, start: Stretch) -> int:
-    """CPU time and long sleeps, which a busy machine does not stretch."""
+    """CPU time, and long sleeps in the user's code, which a busy machine does not stretch."""
     if not worker.has_cpu_clock:
         waited = worker.profile([start]).where(lambda stack: stack.waits).total()
         readings = ((one[0], other[0], one[1]) for one, other in pairwise(worker.rows(model.CPU)))
         used = ((end - begin) * row[2] / 100 for begin, end, row in stretches.pieces(readings, [start]))
         return waited.wall_ns + int(sum(used))
-    return sum(
-        end - begin if end - begin >= _SLEEP_NS and cpu_ns < (end - begin) / 50 else cpu_ns
-        for begin, end, _, cpu_ns in worker.threads[0].within([start])
-    )
+    thread, firm_ns = worker.threads[0], 0
+    for begin, end, number, cpu_ns in thread.within([start]):
+        stack = thread.stacks.all[number]
+        is_wanted = stack.function == stack.own or (stack.own and not stack.marks & frames.IMPORT)
+        is_sleep = is_wanted and end - begin >= _SLEEP_NS and cpu_ns < (end - begin) / 50
+        firm_ns += end - begin if is_sleep else cpu_ns
+    return firm_ns
 
 
 def _judge(job: Job, parent: Process, workers: list[Process]) -> Finding | None:
@@ -106,7 +110,9 @@ def _judge(job: Job, parent: Process, workers: list[Process]) -> Finding | None:
         ]
         advice += ". A fork takes longer the more memory the parent has."
         return Finding("worker-start-up", title, forking_ns, evidence, advice, [parent])
-    is_slow = firm_ns >= _LEAST_EACH_NS * min(len(workers), _MANY / 2) and firm_ns >= _LEAST_NS
+    is_slow = firm_ns >= _LEAST_EACH_NS * min(len(workers), _MANY / 4) or spent_ns >= _SLOW_ANYHOW_NS * len(
+        workers
+    )
     if not is_slow or spent_ns < _LEAST_SHARE * life_ns or cost_ns < 0.1 * job.duration_ns:
         return None
 

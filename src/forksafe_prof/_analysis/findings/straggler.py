@@ -24,10 +24,11 @@ from forksafe_prof._analysis.stacks import Profile, Stack, Time
 from forksafe_prof._analysis.stretches import Stretch
 from forksafe_prof._units import MS_NS, SECOND_NS
 
-_LEAST_SHARE = 0.15
+_LEAST_SHARE = 0.08
 _LEAST_NS = 50 * MS_NS
 _GRAIN_NS = {model.SAMPLES: 10 * MS_NS}  # of the noise in a sum; otherwise, a turn of the scheduler
 _LEAST_GRAIN_NS = 3 * MS_NS
+_UNRECORDED = Function("code outside spans and operators")
 _MOST_KEPT = 200  # functions for each rank
 
 
@@ -107,6 +108,10 @@ def _measure(job: Job, process: Process, window: Stretch | None) -> _Rank:
         waited_ns, how = exact_ns, "in collectives"
     kernel_ns = inside(stretches.union(*((row for row in rows if not row[3]) for rows in work)))
     longest = dict(list(own.by_owner().items())[:_MOST_KEPT])
+    if process.source == model.OPERATORS and process.main:
+        known_ns = inside(stretches.union(process.main.segments, process.rows(model.COLLECTIVES)))
+        unknown_ns = stretches.length(_window(process, window)) - known_ns
+        longest[_UNRECORDED] = Time(unknown_ns, unknown_ns, len(process.rows(model.STEPS)))
     return _Rank(process, stretches.length(_window(process, window)), waited_ns, how, longest, kernel_ns)
 
 
@@ -145,19 +150,24 @@ def _compare(job: Job, ranks: list[_Rank], window: Stretch | None) -> Finding | 
         function, time, usual = found
         finding.title += f"; it spends {amount(time.wall_ns)}{each} in {function}"
         evidence.append(f"the others spend {amount(usual.wall_ns)}{each} in {function.name}")
-        finding.evidence.append(detail_of(_own_work(late.process, window)[0], function))
-        finding.function = function
-        finding.advice = (
-            f"Find what {function.name} waits for there: its storage, its shard or its host."
-            if mostly_waits(time)
-            else f"Even out the work that {function.name} gets, or check that host's CPUs."
-        ) + " The ranks that wait are not the problem."
+        if function != _UNRECORDED:
+            evidence.append(detail_of(_own_work(late.process, window)[0], function))
+            finding.function = function
+        finding.advice = f"{_advice(function, time)} The ranks that wait are not the problem."
     else:
         return None
     if also := [rank.process for rank in ranks[1:] if rank not in prompt]:
         finding.evidence.append(f"also late: {listed([job.name_of(process) for process in also])}")
         finding.processes += also
     return finding
+
+
+def _advice(function: Function, time: Time) -> str:
+    if function == _UNRECORDED:
+        return "Capture again with Python stacks, which name the function."
+    if mostly_waits(time):
+        return f"Find what {function.name} waits for there: its storage, its shard or its host."
+    return f"Even out the work that {function.name} gets, or check that host's CPUs."
 
 
 def _excess(late: _Rank, prompt: list[_Rank], cost_ns: int) -> tuple[Function, Time, Time] | None:
