@@ -150,6 +150,20 @@ def test_a_copy_refuses_a_time_that_no_format_holds(written):
     assert list(written.path.parent.iterdir()) == []
 
 
+def test_a_copy_refuses_arguments_that_are_nested_too_deeply(written):
+    event = {"ph": "X", "name": "x", "pid": 1, "tid": 1, "ts": 1, "dur": 1, "args": {"a": "\\"}}
+    for _ in range(900):  # which the reader lets through
+        event["args"] = {"a": event["args"]}
+    with pytest.raises(FormatError, match="nested too deeply"):
+        written(lambda sink: Copier(sink).copy([event]))
+
+
+def test_the_name_of_an_arrow_stays_text(written):
+    name = 'a"\n\\'  # as a damaged record can give
+    events = written(lambda sink: sink.arrow(name, TRACK, ZERO_NS, TRACK, ZERO_NS + 1))
+    assert [(event["cat"], event["name"]) for event in events] == [(name, name)] * 2
+
+
 def comparable(events, shift_us=0, pid_shift=0):
     """Arrows get new ids, and the time and thread of a name mean nothing."""
     found = []

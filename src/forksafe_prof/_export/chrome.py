@@ -112,7 +112,7 @@ class ChromeWriter:
         self._add(f'{{"ph":"C","cat":"counter","name":{_text(name)},{place},"args":{{"value":{value!r}}}}}')
 
     def arrow(self, name: str, source: Track, source_ns: int, target: Track, target_ns: int) -> None:
-        common = f'"id":{next(self._arrow_ids)},"cat":"{name}","name":"{name}"'
+        common = f'"id":{next(self._arrow_ids)},"cat":{_text(name)},"name":{_text(name)}'
         self._add(f'{{"ph":"s",{common},{self._place(source, source_ns)}}}')
         self._add(f'{{"ph":"f","bp":"e",{common},{self._place(target, target_ns)}}}')
 

@@ -28,6 +28,12 @@ class Copier:
 
         A pid or tid that is a text, as some of Kineto's are, gets a number of its own and becomes the name.
         """
+        try:
+            self._copy(events, shift_ns, pid_for)
+        except RecursionError:  # the writers use more of the stack for each level than the reader does
+            raise FormatError("an event's arguments are nested too deeply") from None
+
+    def _copy(self, events: Iterable[Event], shift_ns: int, pid_for: Callable[[int], int]) -> None:
         sink = self._sink
         id_ranges: dict[int, int] = defaultdict(self._id_ranges.__next__)  # a merged file has many
         pids: dict[int | str, int] = {}
