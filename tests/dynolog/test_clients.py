@@ -5,12 +5,18 @@ import json
 import os
 import socket
 import struct
+from dataclasses import asdict
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
 from forksafe_prof._daemon.dynolog import datagrams
 from forksafe_prof._daemon.dynolog.clients import Clients
+from forksafe_prof._kineto import listing, orders
 from forksafe_prof._native import core
+from forksafe_prof._outside.taking import Request
+from forksafe_prof._spool.selection import Selection
 from tests.dynolog.peers import CLIENT, CLIENT_TRACE, datagram, poll, start_pool, unshared
 from tests.programs import Puppet
 from tests.support import HANG_S, wait_for
@@ -209,6 +215,34 @@ def test_a_client_is_busy_for_a_second_command_until_the_first_has_gone(lab, dyn
     assert "Kineto cannot end a trace early" in first.finish(1).stdout
     assert lab.ps()[os.getpid()]["state"] == "armed"
     assert len(list(lab.folder.glob("*/staging-*"))) == 1  # Kineto has yet to write there
+
+
+def test_a_command_that_is_ended_before_any_client_has_heard_leaves_no_folder(lab, dyno, bind):
+    own = bind(dyno.sockets / "own")
+    own.sendto(poll([1]), str(dyno.sockets / "dynolog"))
+    own.recv(999)
+    command = lab.start_fsprof("trace")
+    wait_for(lambda: list(lab.folder.glob("*/staging-*")))
+    command.process.terminate()
+    command.finish(1)
+    assert not list(lab.folder.glob("*/staging-*"))
+
+
+def test_a_client_that_traces_across_a_restart_of_the_daemon_is_waited_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(orders, "_BUSY_NS", 0)
+    before = listing.Client(os.getpid(), 0, core.now_ns(), False, False, False, 0)
+    after = asdict(before) | {"since_ns": core.now_ns(), "is_tracing": True}  # and no word of an order
+    file, looks = tmp_path / f"{before.pid}_{before.pid}.json", count()
+
+    def call(kind, fields=None):
+        if kind == "kineto-list" and next(looks):
+            file.touch()
+        return {"pids": str(before.pid), "start_ns": "0", "clients": json.dumps([after]), "unheard": ""}
+
+    request = Request(Selection(), {}, "t.json", 10**9)
+    with orders.ordering(SimpleNamespace(call=call), [before], request, {}, str(tmp_path)) as order:
+        (delivery,) = order.wait(lambda: False)
+    assert (delivery.outcome, list(tmp_path.iterdir())) == ("traced", [file])
 
 
 def test_trace_takes_a_kineto_config_file_and_flags_beat_it(lab):

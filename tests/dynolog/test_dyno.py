@@ -12,7 +12,9 @@ import psutil
 import pytest
 
 from forksafe_prof._daemon.dynolog import paths
+from forksafe_prof._daemon.dynolog.errands import Errand
 from forksafe_prof._errors import UsageError
+from forksafe_prof._kineto.errand import Runner
 from tests.dynolog.peers import (
     POOL,
     framed,
@@ -164,6 +166,13 @@ def test_iterations_are_rounded_up_and_a_start_time_is_kept(lab, dyno):
     trace = lab.trace(*dyno.wait_for_files("timed.json", [job.pid]))
     assert trace.data["baseTimeNanoseconds"] // 10**6 >= start_ms - 1
     assert not trace.samples() and "ops" not in trace.processes[job.pid]["collectors"]
+
+
+def test_a_start_time_that_the_daemon_accepted_is_not_refused_by_its_child(lab, monkeypatch):
+    monkeypatch.setenv("KINETO_ONDEMAND_TRACE_DIR", str(lab.folder))
+    text, said = f"PROFILE_START_TIME={time.time_ns() // 10**6 - 11_000}", []
+    Runner(str(lab.home), Errand(text, 0, 0, 0, folders={"7": "/"}), bool, pytest.fail, said.append).run()
+    assert said == ["process 7 has no trace: it, or the capture, ended before it could record"]
 
 
 def test_a_bad_value_or_path_refuses_the_whole_request(lab, dyno):

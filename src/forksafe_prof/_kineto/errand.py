@@ -42,7 +42,7 @@ class Runner:
         self._is_cancelled = is_cancelled
         self._release = release
         self._log = log
-        self._config = config.parse(errand.config)
+        self._config = config.parse(errand.config, was_accepted=True)
         self._folders = {int(pid): path for pid, path in errand.folders.items()}
         self._unaccounted = set(self._folders)
         self._room = errand.room

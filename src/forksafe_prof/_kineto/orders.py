@@ -50,7 +50,6 @@ class Order:
         for client in clients:
             if client.is_silent:
                 self._settle(client.pid, "unresponsive", listing.SILENT)
-        open(f"{folder}/{AWAITED}", "xb").close()
         placed = daemon.call(
             "kineto-order",
             {
@@ -64,21 +63,37 @@ class Order:
         )
         for pid in set(self._pending()).difference(map(int, placed["pids"].split())):
             self._settle(pid, "busy", "it was recording another capture")
+        self._awaited = set(self._pending())  # those that may yet write into the folder
+        open(f"{folder}/{AWAITED}", "xb").close()
         self.request = replace(request, start_ns=int(placed["start_ns"]) or request.start_ns)
         self.wall_ns = time.time_ns() - core.now_ns() + max(int(placed["start_ns"]), self._placed_ns)
 
     def wait(self, is_cancelled: Callable[[], bool]) -> list[Delivery]:
-        was_cancelled = False
         while self._pending():
             was_cancelled = is_cancelled()
             with contextlib.suppress(DaemonError):  # a client that has its order needs no daemon
-                self._clients |= {client.pid: client for client in listing.clients(self._daemon)}
+                self._refresh()
             for pid in self._pending():
                 self._look_at(self._clients[pid], was_cancelled)
+                if self.deliveries[pid].file or (self.deliveries[pid].outcome and not was_cancelled):
+                    self._awaited.discard(pid)
             time.sleep(0.1 if self._pending() else 0)
-        if not was_cancelled:
-            os.unlink(f"{self._folder}/{AWAITED}")
         return list(self.deliveries.values())
+
+    def withdraw(self) -> None:
+        """Frees the clients for other commands, and the folder too unless one may yet write there."""
+        with contextlib.suppress(DaemonError):
+            self._awaited.difference_update(map(int, self._daemon.call("kineto-withdraw")["unheard"].split()))
+        if not self._awaited:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(f"{self._folder}/{AWAITED}")
+
+    def _refresh(self) -> None:
+        for client in listing.clients(self._daemon):
+            if known := self._clients.get(client.pid):
+                if client.since_ns != known.since_ns:  # a new daemon cannot say who fetched from the old one
+                    client.since_ns, client.fetched_ns = known.since_ns, known.fetched_ns or self._placed_ns
+                self._clients[client.pid] = client
 
     def _look_at(self, client: Client, is_cancelled: bool) -> None:
         pid, now_ns = client.pid, core.now_ns()
@@ -125,11 +140,11 @@ class Order:
 def ordering(
     daemon: Daemon, clients: list[Client], request: Request, settings: dict[str, str], folder: str
 ) -> Iterator[Order]:
+    order = Order(daemon, clients, request, settings, folder)  # if this fails, its orders end with us
     try:
-        yield Order(daemon, clients, request, settings, folder)
+        yield order
     finally:
-        with contextlib.suppress(DaemonError):
-            daemon.call("kineto-withdraw")
+        order.withdraw()
 
 
 def _settings(request: Request) -> dict[str, str]:

@@ -178,7 +178,10 @@ class Clients:
         return {"pids": " ".join(str(client.target.pid) for client in free), "start_ns": str(start_ns)}
 
     def withdraw_orders(self, owner: int) -> Fields:
-        for client in self._clients.values():
+        """Names the clients that never fetched theirs, and so will write nothing."""
+        unheard = []
+        for pid, client in self._clients.items():
             if client.order and client.order.owner == owner:
+                unheard += [] if client.order.fetched_ns else [str(pid)]
                 client.order = None
-        return {}
+        return {"unheard": " ".join(unheard)}

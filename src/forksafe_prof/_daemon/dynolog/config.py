@@ -48,8 +48,12 @@ def _switch(text: str) -> bool:
     raise ValueError("true or false")
 
 
+def _moment(text: str) -> int:
+    return _integer(text, most=2**63 - 1)
+
+
 def _start_time(text: str) -> int:
-    start_ms, now_ms = _integer(text, most=2**63 - 1), time.time_ns() // 10**6
+    start_ms, now_ms = _moment(text), time.time_ns() // 10**6
     if start_ms and not now_ms - _LATEST_MS <= start_ms <= now_ms + _EARLIEST_MS:
         raise ValueError(f"0, or Unix milliseconds from 10 s ago to a day ahead (it is now {now_ms})")
     return start_ms
@@ -111,7 +115,9 @@ _MAIN_NAMES = {
 _MOST_UNKNOWN = 20
 
 
-def parse(text: str) -> Config:
+def parse(text: str, was_accepted: bool = False) -> Config:
+    """A text that `was_accepted` is not refused because its start time has aged since."""
+    checks = _CHECKS | {"PROFILE_START_TIME": _moment} if was_accepted else _CHECKS
     if len(text.encode("utf-8", "replace")) > MAX_BYTES:
         raise UsageError(f"the config is longer than {MAX_BYTES // 1024} KiB")
     config, lines, unknown = Config(), {}, {}
@@ -130,7 +136,7 @@ def parse(text: str) -> Config:
             continue
         name = _MAIN_NAMES.get(key, key)
         try:
-            config.values[name], lines[name] = _CHECKS[key](value), number
+            config.values[name], lines[name] = checks[key](value), number
         except ValueError as expected:
             raise UsageError(f"line {number}: {key}: {value[:80]!r} is not {expected}") from None
     _check_whole(config, lines)
