@@ -121,7 +121,8 @@ class Operators:
 
     def request(self, ops: Ops) -> None:
         def patrol() -> int:
-            if self._running is not ops and not (ops.is_open and self._wanted is ops):
+            # In the middle of a restart nothing runs, but the profiler is about to.
+            if not self._is_busy and self._running is not ops and not (ops.is_open and self._wanted is ops):
                 ops.context.threads.remove(job)
                 if self._wanted is ops:
                     self._wanted = None
