@@ -72,7 +72,8 @@ class Order:
         while self._pending():
             was_cancelled = is_cancelled()
             with contextlib.suppress(DaemonError):  # a client that has its order needs no daemon
-                self._refresh()
+                if not was_cancelled:  # perhaps by the daemon's end, and then its answer would be waited for
+                    self._refresh()
             for pid in self._pending():
                 self._look_at(self._clients[pid], was_cancelled)
                 if self.deliveries[pid].file or (self.deliveries[pid].outcome and not was_cancelled):
