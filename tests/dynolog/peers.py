@@ -61,6 +61,17 @@ CLIENT_TRACE = """{"schemaVersion": 1, "baseTimeNanoseconds": BASE, "traceEvents
 {"ph": "X", "cat": "kernel", "name": "gemm", "pid": 0, "tid": 7, "ts": 1020010, "dur": 5},
 {"ph": "X", "cat": "Trace", "name": "all", "pid": "Spans", "tid": "PyTorch", "ts": 1010000, "dur": 50000}]}"""
 
+# `fsprof`, without the pauses that only real peers need. The deadlines stay as they are.
+HURRIED = """
+    from forksafe_prof._cli.main import main
+    from forksafe_prof._daemon.dynolog import clients, upstream
+    for name in ("_PERIOD_NS", "_LOOK_NS", "_RETRY_NS", "_PROBE_NS"):
+        setattr(upstream, name, getattr(upstream, name) // 10)
+    clients._NOTICE_NS //= 10
+    del _sys.argv[0]  # "fsprof" follows, by which commands know this for one of their own
+    main()
+"""
+
 
 def use_private_sockets(lab):
     folder = lab.home.parent / "sockets"
@@ -78,8 +89,8 @@ def unshared(*flags):
     return prefix
 
 
-def start_daemon(lab, *flags):
-    daemon = lab.start_fsprof("daemon", *flags)
+def start_daemon(lab, *flags, hurried=False):
+    daemon = lab.start(HURRIED, "fsprof", "daemon", *flags) if hurried else lab.start_fsprof("daemon", *flags)
     wait_for(lambda: "is listening" in daemon.stderr or daemon.process.poll() is not None)
     assert daemon.process.poll() is None, daemon.stderr
     return daemon
@@ -114,9 +125,9 @@ def poll(pids, job=0, mask=3):
 class Dyno:
     """A daemon that stands in for Dynolog on a free port, and the way to call it."""
 
-    def __init__(self, lab):
+    def __init__(self, lab, hurried=False):
         self.sockets = use_private_sockets(lab)
-        self.daemon = start_daemon(lab, "--dynolog", "--dynolog-port", 0)
+        self.daemon = start_daemon(lab, "--dynolog", "--dynolog-port", 0, hurried=hurried)
         self.port = int(re.search(r"on port (\d+)", self.daemon.stderr)[1])
 
     def connect(self):

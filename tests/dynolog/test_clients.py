@@ -17,7 +17,7 @@ from forksafe_prof._kineto import listing, orders
 from forksafe_prof._native import core
 from forksafe_prof._outside.taking import Request
 from forksafe_prof._spool.selection import Selection
-from tests.dynolog.peers import CLIENT, CLIENT_TRACE, datagram, poll, start_pool, unshared
+from tests.dynolog.peers import CLIENT, CLIENT_TRACE, Dyno, datagram, poll, start_pool, unshared
 from tests.programs import Puppet
 from tests.support import HANG_S, wait_for
 
@@ -146,7 +146,8 @@ def test_the_defaults_are_dynologs_port_and_abstract_socket(lab):
     assert "port 1778" in said and "@dynolog" in said and str((NOTHING, b"\0dynolog\0")) in said
 
 
-def test_trace_merges_clients_with_workers_and_names_those_that_give_nothing(lab, dyno, perfetto):
+def test_trace_merges_clients_with_workers_and_names_those_that_give_nothing(lab, perfetto):
+    Dyno(lab, hurried=True)
     workers = start_pool(lab, 1)
     *good, damaged, dying = [start_client(lab, text) for text in (CLIENT_TRACE, CLIENT_TRACE, "{cut", "")]
     armed = start_client(lab, env={"FSPROF": 1})
@@ -205,15 +206,26 @@ def test_a_client_is_busy_for_a_second_command_until_the_first_has_gone(lab, dyn
         own.sendto(poll([1], mask=mask), daemon)
         return own.recv(9999)[40:]
 
+    def run(*args, code=0):
+        """Polling meanwhile, since a client that falls silent is called unresponsive."""
+        command = lab.start_fsprof(*args)
+        wait_for(lambda: fetch() or command.process.poll() is not None)
+        assert command.process.poll() is not None, "a second order was handed out"
+        return command.finish(code).stdout
+
+    def state():
+        (listed,) = json.loads(run("ps", "--json"))
+        return listed["state"]
+
     fetch()
     first = lab.start_fsprof("trace", "--steps", 1)
     wait_for(lambda: not fetch(mask=1) and list(lab.folder.glob("*/staging-*")))
     assert b"ACTIVITIES_ITERATIONS=1" in wait_for(fetch) and fetch() == b""
-    assert lab.ps()[os.getpid()]["state"] == "recording"
-    assert "busy" in lab.fsprof("trace", "--steps", 1, code=1).stdout
+    assert state() == "recording"
+    assert "busy" in run("trace", "--steps", 1, code=1)
     first.process.terminate()
     assert "Kineto cannot end a trace early" in first.finish(1).stdout
-    assert lab.ps()[os.getpid()]["state"] == "armed"
+    assert fetch() == b"" and state() == "armed"
     assert len(list(lab.folder.glob("*/staging-*"))) == 1  # Kineto has yet to write there
 
 

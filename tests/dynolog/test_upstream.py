@@ -1,6 +1,7 @@
 """A real Dynolog drives the workers, here through a stand-in that keeps its timing."""
 
 import os
+import select
 import socket
 import struct
 import threading
@@ -18,12 +19,10 @@ pytestmark = pytest.mark.any_python
 SHORT_LIVED = """
     import os, signal, forksafe_prof.auto
     while hear():
-        if (pid := os.fork()) == 0:
-            signal.pause()
-        tell(pid)
-        hear()
-        os.kill(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)
+        tell(*(os.fork() or signal.pause() for _ in range(10)))
+        for _ in range(10):
+            os.kill(pid := int(hear()), signal.SIGKILL)
+            os.waitpid(pid, 0)
 """
 
 
@@ -42,7 +41,8 @@ class Dynolog(threading.Thread):
         self._has_ended = False
         self.may_reply = threading.Event()
         self.may_reply.set()
-        self.polls, self.senders, self.stalls, self.replies = [], set(), 0, 0
+        self._is_holding = False
+        self.polls, self.senders, self.stalls = [], set(), 0
         self.start()
 
     def run(self):
@@ -58,7 +58,9 @@ class Dynolog(threading.Thread):
                     config = self._slots.setdefault((job, pids), "") if mask & 2 else ""
                     self._slots[job, pids] = "" if mask & 2 else self._slots.get((job, pids), "")
                     self.polls.append((job, pids, mask))
-                self.may_reply.wait()
+                if not self.may_reply.is_set():
+                    self._is_holding = True
+                    self.may_reply.wait()
                 self._reply(sender, config)
             time.sleep(0.01)
 
@@ -67,7 +69,6 @@ class Dynolog(threading.Thread):
             try:
                 if not self._has_ended:
                     self._socket.sendto(datagram(b"req", config.encode()), sender)
-                    self.replies += 1
                 return
             except OSError:
                 self.stalls += 1
@@ -84,8 +85,12 @@ class Dynolog(threading.Thread):
 
     def hold_a_reply(self):
         self.may_reply.clear()
-        replies = self.replies
-        wait_for(lambda: len(self.polls) > max(replies, self.replies))
+        wait_for(lambda: self._is_holding)
+
+    def next_pid_count(self):
+        """Of the next datagram that comes while a reply is held."""
+        wait_for(lambda: select.select([self._socket], [], [], 0)[0])
+        return struct.unpack_from("=i", self._socket.recv(4096), 44)[0]
 
     def close(self):
         self._has_ended = True
@@ -106,12 +111,13 @@ def test_fifty_short_lived_workers_cause_no_stall_and_a_request_still_arrives(la
     began = time.monotonic()
     dynolog, daemon = start_dynolog(), start_daemon(lab, "--dynolog-upstream")
     parent, *workers = start_pool(lab, 3, env={"SLURM_JOB_ID": 9})
-    nurseries = [lab.start(SHORT_LIVED) for _ in range(2)]
-    for _ in range(25):
-        born = {int(nursery.tell() or nursery.hear()) for nursery in nurseries}
-        wait_for(lambda: born <= dynolog.known())  # noqa: B023
-        for nursery in nurseries:
-            nursery.tell()
+    nursery = lab.start(SHORT_LIVED)
+    for _ in range(5):
+        living = set(map(int, (nursery.tell() or nursery.hear()).split()))
+        while living:
+            for pid in wait_for(lambda: living & dynolog.known()):  # noqa: B023
+                nursery.tell(pid)
+                living.remove(pid)
     wait_for(lambda: {parent, *workers} <= dynolog.known())
     assert {(job, pids[1:3]) for job, pids, _ in dynolog.polls if pids[0] in workers} == {
         (9, (parent, os.getpid()))
@@ -124,7 +130,7 @@ def test_fifty_short_lived_workers_cause_no_stall_and_a_request_still_arrives(la
     assert all(trace.spans(name="work", pid=pid) for pid, trace in traces.items())
     assert len({trace.data["baseTimeNanoseconds"] for trace in traces.values()}) == 1  # one capture
     assert "PROFILE_WITH_FLOPS has no effect" in daemon.stderr
-    assert (len(dynolog.known()), len(dynolog.senders), dynolog.stalls) == (56, 1, 0)
+    assert (len(dynolog.known()), len(dynolog.senders), dynolog.stalls) == (55, 1, 0)
     assert len(dynolog.polls) <= 50 * (time.monotonic() - began)
 
 
@@ -145,13 +151,13 @@ def test_by_default_it_polls_the_abstract_socket_from_a_name_that_dynolog_can_an
 
 
 def test_a_late_restarted_or_slow_dynolog_is_followed_and_never_left_with_a_reply(lab, start_dynolog):
-    daemon = start_daemon(lab, "--dynolog-upstream")
+    daemon = start_daemon(lab, "--dynolog-upstream", hurried=True)
     pids = start_pool(lab, 1)
     wait_for(lambda: "cannot be reached" in daemon.stderr)
     first = start_dynolog()
     first.hold_a_reply()
     wait_for(lambda: "is slow to answer" in daemon.stderr)
-    assert len(first.polls) - first.replies == 1
+    assert [first.next_pid_count() for _ in range(3)] == [0, 0, 0]  # probes, and never a second poll
     first.close()  # with our poll unanswered
 
     second = start_dynolog()
