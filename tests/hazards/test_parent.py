@@ -288,6 +288,7 @@ def test_a_handler_that_exits_during_the_child_hook_ends_the_child(lab, patient)
     lab.run("""
         import os, signal, sys, forksafe_prof.auto, probes
         signal.signal(signal.SIGTERM, lambda *args: sys.exit(7))
+        probes.protocol.listener.settled = lambda began_ns: None  # so that the child does not nap
         probes.precede(probes.protocol.threads, "reset_in_child", lambda: signal.raise_signal(signal.SIGTERM))
         if pid := os.fork():
             probes.reap(pid, 7)

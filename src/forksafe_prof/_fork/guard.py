@@ -80,7 +80,12 @@ class ForkGuard:
         """False if other readers remain at the deadline. Release it either way."""
         me = core.thread_key()
         self._writers.enter(me)
-        return wait_until(lambda: not self._readers.others(me).difference(excused), self._bell, deadline_ns)
+        return not self._readers or wait_until(
+            lambda: not self._readers.others(me).difference(excused), self._bell, deadline_ns
+        )
+
+    def has_no_readers(self) -> bool:
+        return not self._readers
 
     def release_exclusive(self) -> None:
         self._writers.leave(core.thread_key())

@@ -9,6 +9,11 @@ from forksafe_prof._native import core
 from forksafe_prof._settings import Settings
 from forksafe_prof._units import MS_NS, format_duration
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    # From a child that put its steps off: the fork's start, its birth, its recorder and its alarm.
+    Nap = tuple[int, int, core.Recorder | None, core.Job | None]
+
 _EXIT_DEADLINE_NS = 300 * MS_NS
 
 
@@ -18,11 +23,14 @@ class Listener:
     def forking(self) -> None:
         """Before anything else, on the forking thread."""
 
+    def settled(self, began_ns: int) -> None:
+        """Last before the fork, if no runtime thread is left and nobody is in the guard."""
+
     def forked(self, began_ns: int, overran: bool) -> None:
         """In the parent."""
 
-    def born(self, began_ns: int) -> None:
-        """In the child, inside the hook. It may be about to exec. `began_ns` is 0 if no hook ran before."""
+    def born(self, began_ns: int, nap: Nap | None) -> None:
+        """In the child, which may be about to exec. `began_ns` is 0 if no hook ran before."""
 
     def returned(self) -> None:
         """In either, once fork() has returned."""
@@ -54,6 +62,8 @@ class ForkProtocol:
             _diagnostics.report(
                 "fork-overrun", f"a fork went ahead of {culprit} (the deadline is {deadline})"
             )
+        elif self.guard.has_no_readers():
+            self._tell("settled", began_ns)
 
     def after_in_parent(self) -> None:
         self.guard.release_exclusive()  # 5
@@ -61,13 +71,16 @@ class ForkProtocol:
         if fork := self._forks.pop(core.thread_key(), None):
             self._tell("forked", *fork)
 
-    def after_in_child(self) -> None:
-        began_ns, _ = self._forks.get(core.thread_key(), (0, False))
+    def after_in_child(self, nap: Nap | None = None) -> None:
+        """After a nap, any thread may run this."""
+        began_ns = nap[0] if nap else self._forks.get(core.thread_key(), (0, False))[0]
         self._forks = {}
         self.guard.reset_in_child()  # 6
         self.threads.reset_in_child()
+        if nap and nap[3]:
+            self.threads.dismiss(nap[3])
         _diagnostics.clear()
-        self._tell("born", began_ns)
+        self._tell("born", began_ns, nap)
 
     def resume(self) -> None:
         self._tell("returned")

@@ -66,6 +66,11 @@ class Threads:
         job.signal()
         self._bell.ring()
 
+    def dismiss(self, job: core.Job) -> None:
+        """Like `remove`, for a job that was started without `add`."""
+        self._deferred[job] = None
+        job.signal()
+
     def resume(self) -> str | None:
         """Starts every job's thread unless a fork is under way. Returns why one could not start."""
         me = core.thread_key()
@@ -102,7 +107,8 @@ class Threads:
         for job in self._jobs.copy():
             job.signal()
         self._bell.ring()
-        wait_until(lambda: not self._starters.others(me), self._bell, deadline_ns)
+        if self._starters:
+            wait_until(lambda: not self._starters.others(me), self._bell, deadline_ns)
         in_time = True
         for job in self._all():
             if job.wait_gone(0 if self._is_stuck(job) or job.key() == me else deadline_ns):

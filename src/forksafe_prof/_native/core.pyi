@@ -137,18 +137,38 @@ def install_hooks(
     register_at_fork: Callable[..., None],
     before: Callable[[], None],
     after_in_parent: Callable[[], None],
-    after_in_child: Callable[[], None],
+    after_in_child: Callable[..., None],
     resume: Callable[[], None],
     /,
 ) -> bool:
     """Registers the steps, shielded. `resume` runs once fork() has returned. False if done already."""
 
+def has_other_threads() -> bool: ...
 def hooks_are_installed() -> bool: ...
 def catch_up() -> None:
     """Runs the child's steps now if this process was forked without Python's hooks."""
 
 def main_thread_is_lost() -> bool:
     """True in a child forked by a thread other than the main one, and in its forks."""
+
+# nap.c
+
+def plan_nap(
+    fork_ns: int,
+    home: bytes,
+    delay_ns: int,
+    control: Control = ...,
+    spool: bytes = ...,
+    namespace: int = ...,
+    facts: bytes = ...,
+    takes_sample: bool = ...,
+    /,
+) -> None:
+    """Last in `before`: lets this fork's child put off `after_in_child` and `resume` for up to `delay_ns`.
+
+    With a `control` it records meanwhile. `facts` is its process record, which ends with an empty `fork_ns`.
+    `after_in_child` is then given a `protocol.Nap`.
+    """
 
 # stacks.c
 

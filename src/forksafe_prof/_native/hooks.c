@@ -7,15 +7,21 @@
 #define RETURN_DEADLINE_NS (1000 * MS_NS)
 
 static PyObject *protocol;
-static pid_t known_pid;
+static pid_t known_pid, parent_pid;
 static __thread unsigned hooks_in_progress;
 static bool main_thread_is_lost; /* this process, or an ancestor, was forked by another thread */
 bool hooks_were_skipped;
 
 enum { BEFORE, AFTER_IN_PARENT, AFTER_IN_CHILD, RESUME };
 
-static void call_protocol(int step) {
-    if (protocol && Py_IsInitialized()) call_quietly(PyTuple_GET_ITEM(protocol, step), NULL);
+static void call_protocol_with(int step, PyObject *argument) {
+    if (protocol && Py_IsInitialized()) call_quietly(PyTuple_GET_ITEM(protocol, step), argument);
+}
+
+static void call_protocol(int step) { call_protocol_with(step, NULL); }
+
+static void resume(void) {
+    if (LOAD(nap_state) < NAP_ASLEEP || !nap_continue()) call_protocol(RESUME);
 }
 
 /* Python counts threads after the hooks on some versions, and a preexec_fn child never returns from its
@@ -44,7 +50,7 @@ static bool is_still_forking(void) {
 static bool resume_once_returned(void) {
     if (is_still_forking() && pending_put_off(resume_once_returned)) return false;
     forker.queued = false;
-    call_protocol(RESUME);
+    resume();
     return true;
 }
 
@@ -72,7 +78,7 @@ static void keep_signals_from_other_hooks(void) {
 static void resume_later(void) {
     note_forker();
     if (!forker.queued) forker.queued = pending_add(resume_once_returned);
-    if (!forker.queued) call_protocol(RESUME);
+    if (!forker.queued) resume();
 }
 
 static bool host_has_other_threads(void) {
@@ -93,7 +99,9 @@ static bool host_has_other_threads(void) {
 static void reset_once_in_child(void) {
     pid_t pid = getpid();
     if (pid == known_pid) return;
-    stacks_reset_in_child(known_pid);
+    parent_pid = known_pid;
+    stacks_reset_in_child(parent_pid);
+    nap_reset_in_child(hooks_in_progress == 1);
     known_pid = pid;
 #ifdef Py_GIL_DISABLED
     state_mutex = (PyMutex){0};
@@ -120,7 +128,12 @@ static void rebuild_child(void) {
     hooks_were_skipped = false;
     hooks_in_progress = 0;
     if (!forker_is_first_thread) main_thread_is_lost = true;
-    call_protocol(AFTER_IN_CHILD);
+    if (!nap_begin(parent_pid)) call_protocol(AFTER_IN_CHILD);
+}
+
+void hooks_wake_child(PyObject *nap, bool has_returned) {
+    call_protocol_with(AFTER_IN_CHILD, nap);
+    if (has_returned) call_protocol(RESUME);
 }
 
 void hooks_catch_up(void) {
@@ -132,7 +145,9 @@ static PyObject *before(PyObject *module, PyObject *unused) {
     if (hooks_were_skipped) rebuild_child();
     hooks_in_progress++;
     call_protocol(BEFORE);
-    stacks_name_threads(host_has_other_threads());
+    bool has_others = host_has_other_threads();
+    if (has_others) nap_cancel();
+    stacks_name_threads(has_others);
     keep_signals_from_other_hooks();
     Py_RETURN_NONE;
 }
@@ -152,7 +167,7 @@ static PyObject *after_in_parent(PyObject *module, PyObject *unused) {
 static PyObject *after_in_child(PyObject *module, PyObject *unused) {
     rebuild_child();
     if (internals_forget_pending_call() || !pending_calls_in_progress) resume_later();
-    else call_protocol(RESUME);
+    else resume();
     Py_RETURN_NONE;
 }
 
@@ -179,8 +194,11 @@ static PyObject *hooks_are_installed(PyObject *module, PyObject *unused) { retur
 
 static PyObject *catch_up(PyObject *module, PyObject *unused) {
     if (hooks_were_skipped) hooks_catch_up();
+    if (LOAD(nap_state)) nap_wake();
     Py_RETURN_NONE;
 }
+
+static PyObject *has_other_threads(PyObject *module, PyObject *unused) { return PyBool_FromLong(host_has_other_threads()); }
 
 static PyObject *is_main_thread(PyObject *module, PyObject *unused) {
     return PyBool_FromLong(thread_id() == (uint32_t)known_pid);
@@ -191,6 +209,7 @@ static PyObject *py_main_thread_is_lost(PyObject *module, PyObject *unused) {
 }
 
 static PyMethodDef functions[] = {
+    {"has_other_threads", has_other_threads, METH_NOARGS, NULL},
     {"is_main_thread", is_main_thread, METH_NOARGS, NULL},
     {"install_hooks", install_hooks, METH_VARARGS, NULL},
     {"hooks_are_installed", hooks_are_installed, METH_NOARGS, NULL},
@@ -205,5 +224,5 @@ int hooks_setup(PyObject *module) {
         if (errno) return PyErr_SetFromErrno(PyExc_OSError), -1;
         known_pid = getpid();
     }
-    return stacks_setup(module) < 0 ? -1 : PyModule_AddFunctions(module, functions);
+    return stacks_setup(module) < 0 || nap_setup(module) < 0 ? -1 : PyModule_AddFunctions(module, functions);
 }

@@ -34,6 +34,9 @@ typedef struct {
     Shared *shared;
 } Job;
 
+static PyTypeObject JobType;
+static __thread Shared *own_job;
+
 static void run_step(Shared *job) {
     PyThreadState *state = door_enter(job->kept_state);
     if (!state) {
@@ -77,7 +80,7 @@ static void release_shared(Shared *job) {
 }
 
 static void *thread_main(void *argument) {
-    Shared *job = argument;
+    Shared *job = own_job = argument;
     STORE(job->thread, thread_id());
     STORE(job->key, (unsigned long)pthread_self());
     prctl(PR_SET_NAME, job->name);
@@ -201,27 +204,38 @@ static PyObject *job_steps(Job *self, PyObject *unused) {
 
 static PyObject *job_key(Job *self, PyObject *unused) { return PyLong_FromUnsignedLong(LOAD(self->shared->key)); }
 
-static PyObject *job_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    const char *name;
-    PyObject *step;
-    unsigned long long due_ns;
-    if (!PyArg_ParseTuple(args, "sOK", &name, &step, &due_ns)) return NULL;
+static PyObject *make_job(const char *name, PyObject *step, uint64_t due_ns) {
     Shared *job = malloc(sizeof *job);
-    Job *self = job ? (Job *)type->tp_alloc(type, 0) : NULL;
+    Job *self = job ? PyObject_New(Job, &JobType) : NULL;
     if (!self) {
         free(job);
         return PyErr_NoMemory();
     }
     *job = (Shared){.references = 1, .pid = getpid(), .watched_fd = -1, .due_ns = due_ns,
                     .wake = {{.fd = -1}, {.fd = -1}}, .step = Py_NewRef(step)};
-    snprintf(job->name, sizeof job->name, "%s", name);
+    memcpy(job->name, name, Py_MIN(strlen(name), sizeof job->name - 1));
     self->shared = job;
     if (door_keep_state(&job->kept_state)) return (PyObject *)self;
     Py_DECREF(self);
     return PyErr_NoMemory();
 }
 
-static bool has_thread(Shared *job) { return job->pid == getpid() ? LOAD(job->state) != IDLE : door_is_inside(); }
+static PyObject *job_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    const char *name;
+    PyObject *step;
+    unsigned long long due_ns;
+    return PyArg_ParseTuple(args, "sOK", &name, &step, &due_ns) ? make_job(name, step, due_ns) : NULL;
+}
+
+PyObject *job_launch(const char *name, PyObject *step, uint64_t due_ns) {
+    PyObject *job = make_job(name, step, due_ns), *started = job ? job_start((Job *)job, NULL) : NULL;
+    PyErr_Clear();
+    if (started) Py_DECREF(started);
+    else Py_CLEAR(job);
+    return job;
+}
+
+static bool has_thread(Shared *job) { return job->pid == getpid() ? LOAD(job->state) != IDLE : own_job == job; }
 
 /* A thread that is still there keeps what it uses. */
 static PyObject *job_close(Job *self, PyObject *unused) {

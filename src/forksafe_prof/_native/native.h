@@ -92,6 +92,7 @@ typedef struct {
 int descriptor_adopt(Descriptor *descriptor, int fd);
 bool descriptor_is_ours(const Descriptor *descriptor);
 void descriptor_close(Descriptor *descriptor);
+void descriptors_close_all(void);
 int descriptor_setup(PyObject *module);
 
 /* files.c */
@@ -115,7 +116,19 @@ void door_unbar(void);
 void door_reset_in_child(void);
 int door_setup(PyObject *module);
 
+/* job.c */
+PyObject *job_launch(const char *name, PyObject *step, uint64_t due_ns); /* started; or NULL, with no error */
 int job_setup(PyObject *module);
+
+/* nap.c */
+enum { NAP_NONE, NAP_PLANNED, NAP_ASLEEP, NAP_WAKING };
+extern uint32_t nap_state;
+void nap_cancel(void);
+void nap_reset_in_child(bool hooks_ran);
+bool nap_begin(pid_t parent);
+bool nap_continue(void);
+void nap_wake(void);
+int nap_setup(PyObject *module);
 
 /* pending.c */
 typedef bool (*PendingCall)(void); /* false if it has put itself off */
@@ -133,6 +146,7 @@ int shield_setup(PyObject *module);
 /* hooks.c */
 extern bool hooks_were_skipped;
 void hooks_catch_up(void);
+void hooks_wake_child(PyObject *nap, bool has_returned);
 int hooks_setup(PyObject *module);
 
 int call_tracer_setup(PyObject *module);

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 Recorder **active_recorder; /* borrowed */
+static PyTypeObject RecorderType;
 static uint64_t last_epoch;
 static __thread uint64_t named_in_epoch;
 
@@ -79,13 +80,9 @@ void recorder_name_own_thread(void) {
 
 void recorder_rename_threads(void) { last_epoch++; }
 
-static PyObject *recorder_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    PyObject *control, *prefix;
-    unsigned int ppid, writer = 0;
-    unsigned long long birth_ns, pid_namespace;
-    if (!PyArg_ParseTuple(args, "O!SIKK|I", &ControlType, &control, &prefix, &ppid, &birth_ns, &pid_namespace, &writer))
-        return NULL;
-    Recorder *self = (Recorder *)type->tp_alloc(type, 0);
+PyObject *recorder_open(PyObject *control, PyObject *prefix, uint32_t ppid, uint64_t birth_ns, uint64_t pid_namespace,
+                        uint32_t writer) {
+    Recorder *self = (Recorder *)PyType_GenericAlloc(&RecorderType, 0);
     if (!self) return NULL;
     self->path_prefix = Py_NewRef(prefix);
     self->writer = (Writer){
@@ -104,6 +101,15 @@ static PyObject *recorder_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     marks_replay(self);
     UNLOCK_STATE();
     return (PyObject *)self;
+}
+
+static PyObject *recorder_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    PyObject *control, *prefix;
+    unsigned int ppid, writer = 0;
+    unsigned long long birth_ns, pid_namespace;
+    if (!PyArg_ParseTuple(args, "O!SIKK|I", &ControlType, &control, &prefix, &ppid, &birth_ns, &pid_namespace, &writer))
+        return NULL;
+    return recorder_open(control, prefix, ppid, birth_ns, pid_namespace, writer);
 }
 
 static bool is_inherited(Recorder *self) { return self->writer.next.pid != (uint32_t)getpid(); }
@@ -149,6 +155,7 @@ static PyObject *recorder_note(Recorder *self, PyObject *args) {
 /* For gc.callbacks. In C, so that no signal handler can run in it and have its exception discarded. */
 static PyObject *recorder_on_gc(Recorder *self, PyObject *const *args, Py_ssize_t count) {
     if (count != 2 || !PyUnicode_Check(args[0]) || !PyDict_Check(args[1])) Py_RETURN_NONE;
+    if (LOAD(nap_state) == NAP_ASLEEP && is_recording()) self = *active_recorder; /* this is the parent's callback */
     if (PyUnicode_CompareWithASCIIString(args[0], "start") == 0) {
         self->gc_began_ns = now_ns();
         Py_RETURN_NONE;

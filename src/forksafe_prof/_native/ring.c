@@ -55,7 +55,7 @@ static void turn(Ring *self, int number) {
     if (number == LANE_SAMPLES) {
         lane->limit = chunk_bytes;
         self->recorder.ids_are_stale = true;
-        put(lane, RECORD_PROCESS_FACTS, 0, PyBytes_AS_STRING(self->facts), (size_t)PyBytes_GET_SIZE(self->facts));
+        put(lane, RECORD_PROCESS, 0, PyBytes_AS_STRING(self->facts), (size_t)PyBytes_GET_SIZE(self->facts));
         return;
     }
     lane->limit = chunk_bytes / 2; /* the rest is for what is new */
@@ -175,7 +175,7 @@ static PyObject *ring_note(Ring *self, PyObject *args) {
     const char *data;
     Py_ssize_t size;
     if (!PyArg_ParseTuple(args, "by#", &type, &data, &size)) return NULL;
-    int lane = type == RECORD_PROCESS_FACTS || type == RECORD_RESOURCES ? LANE_SAMPLES : LANE_MARKS;
+    int lane = type == RECORD_PROCESS || type == RECORD_RESOURCES ? LANE_SAMPLES : LANE_MARKS;
     LOCK_STATE();
     bool written = is_open(self) && put_turning(self, lane, type, thread_id(), data, (size_t)size);
     UNLOCK_STATE();

@@ -5,7 +5,7 @@
 #include "recorder.h"
 
 enum { SEGMENT_RING = 2 };
-enum { RECORD_PROCESS_FACTS = 1, RECORD_RESOURCES = 20 };
+enum { RECORD_RESOURCES = 20 };
 enum { LANE_MARKS, LANE_SAMPLES };
 
 #define USED_BITS 20

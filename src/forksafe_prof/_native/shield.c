@@ -14,6 +14,7 @@ static PyObject *set_compiler(PyObject *compiler) {
 }
 
 PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count) {
+    if (LOAD(nap_state)) nap_wake();
     PyThreadState *thread = PyThreadState_Get();
     bool deferred = internals_defer_signals();
     int hold = internals_hold_gc();

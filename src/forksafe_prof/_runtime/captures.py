@@ -14,6 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from forksafe_prof._config_file import ConfigFile
     from forksafe_prof._fork.threads import Threads
+    from forksafe_prof._native import core
     from forksafe_prof._runtime.identity import Identity
 
 
@@ -30,7 +31,7 @@ class Captures:
         self.recording: Recording | None = None
         self.must_look_again = False
 
-    def for_child(self, identity: Identity) -> Captures:
+    def for_child(self, identity: Identity, recorder: core.Recorder | None) -> Captures:
         """The child inherits the mapped control files, so it follows a capture with no round trip."""
         child = Captures(self._home, identity, self._config, self._threads)
         child._known = self._known.copy()
@@ -38,7 +39,7 @@ class Captures:
             recording.abandon()
             capture = recording.capture
             if not capture.has_ended() and identity.is_selected_by(capture.selection):
-                child.recording = Recording(capture, identity, recording.settings, self._threads)
+                child.recording = Recording(capture, identity, recording.settings, self._threads, recorder)
                 child._verdicts[capture.id] = ("traced", "")
         return child
 

@@ -52,6 +52,12 @@ class Flight:
     def seconds(self) -> float:
         return self._window_ns / SECOND_NS if self._ring else 0
 
+    def is_off(self) -> bool:
+        return not self._ring and not self._wanted_ns()
+
+    def _wanted_ns(self) -> int:
+        return self._config.settings.flight_ns if self._given_ns is None else self._given_ns
+
     def step(self) -> int:
         """Returns when to call again."""
         now_ns = core.now_ns()
@@ -75,7 +81,7 @@ class Flight:
     def reconsider(self) -> None:
         """Opens or closes the ring as the settings say, and replaces one that somebody has deleted."""
         self._checked_ns = now_ns = core.now_ns()
-        wanted_ns = self._config.settings.flight_ns if self._given_ns is None else self._given_ns
+        wanted_ns = self._wanted_ns()
         self._window_ns = wanted_ns or self._window_ns
         # Brief children come in crowds, and must not push out a worker that ran for a while and was killed.
         worth_ns = min(10 * (now_ns - self._identity.birth_ns), self._window_ns)

@@ -19,9 +19,12 @@ _MAX_LINEAGE = 256
 
 
 class Identity:
-    def __init__(self, parent: Identity | None = None, fork_ns: int = 0) -> None:
+    process_at_fork: object = None  # multiprocessing's, at the latest fork whose child could nap
+
+    def __init__(self, parent: Identity | None = None, fork_ns: int = 0, napped_ns: int = 0) -> None:
+        """`napped_ns` is the birth of a child that has run since."""
         self.pid = os.getpid()
-        self.birth_ns = core.now_ns()
+        self.birth_ns = napped_ns or core.now_ns()
         self.id = layout.worker_id(self.pid, self.birth_ns)
         self.namespace = _procfs.pid_namespace()
         self.fork_ns = fork_ns
@@ -35,7 +38,9 @@ class Identity:
             self.run: str = parent.run
             self.command: str = parent.command
             self._default_role = roles.FORKED
-            self._inherited_process: object = roles.multiprocessing_process()
+            self._inherited_process: object = (
+                parent.process_at_fork if napped_ns else roles.multiprocessing_process()
+            )
             self.lineage += parent.lineage
             if len(self.lineage) > _MAX_LINEAGE:
                 self.lineage = self.lineage[: _MAX_LINEAGE // 2] + self.lineage[-_MAX_LINEAGE // 2 :]
@@ -67,6 +72,9 @@ class Identity:
 
     def for_spool(self) -> Fields:
         return self._names() | {"parent": self.parent_id, "fork_ns": str(self.fork_ns)}
+
+    def for_napping_child(self) -> Fields:
+        return self._names() | {"role": roles.FORKED, "parent": self.id, "fork_ns": ""}
 
     def for_daemon(self) -> Fields:
         return self._names() | {

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
+    from forksafe_prof._fork.protocol import Nap
+
 _CALL_DEADLINE_NS = 2 * SECOND_NS
 
 # Protects the two below and everything in the worker. Hooks never wait for it; a child frees it.
@@ -183,6 +185,12 @@ def _set_role(role: str) -> None:
             _worker.flight.refresh()
 
 
+def _launch_child() -> None:
+    if _worker and not _worker.is_launched:
+        _mark(_worker)
+        _worker.launch(in_child=True)
+
+
 def _is_gevent_subprocess() -> bool:
     """gevent starts a subprocess with a plain os.fork(), which returns, and runs Python until the exec."""
     frame: FrameType | None = sys._getframe() if "gevent.subprocess" in sys.modules else None
@@ -200,6 +208,16 @@ class _ForkListener(Listener):
     def forking(self) -> None:
         operators.pause()  # or the child would inherit torch's profiler, with our events and its locks
 
+    def settled(self, began_ns: int) -> None:
+        # A child of torch's has a profiler and a role to set right, and one of gevent's may be a subprocess.
+        if (
+            _worker
+            and "torch" not in sys.modules
+            and "gevent" not in sys.modules
+            and not core.has_other_threads()
+        ):
+            _worker.plan_nap(began_ns)
+
     def forked(self, began_ns: int, overran: bool) -> None:
         worker = _worker
         if worker and (recording := worker.captures.recording):
@@ -207,7 +225,7 @@ class _ForkListener(Listener):
         if worker and worker.flight:
             worker.flight.note_fork(began_ns, overran)
 
-    def born(self, began_ns: int) -> None:
+    def born(self, began_ns: int, nap: Nap | None) -> None:
         global _worker, _chosen_role
         _lock.reset_in_child()
         place.reset_in_child()
@@ -215,17 +233,13 @@ class _ForkListener(Listener):
         gpu.reset_in_child()
         parent, _worker, _chosen_role = _worker, None, None
         if parent:
-            _worker = parent.for_child(Identity(parent.identity, began_ns))
+            identity = Identity(parent.identity, began_ns, nap[1] if nap else 0)
+            _worker = parent.for_child(identity, nap[2] if nap else None)
 
     def returned(self) -> None:
-        def launch() -> None:
-            if _worker and not _worker.is_launched:
-                _mark(_worker)
-                _worker.launch(in_child=True)
-
         worker = _worker
         if worker and not worker.is_launched and not _is_gevent_subprocess():
-            _run_exclusively(launch)
+            _run_exclusively(_launch_child)
         else:
             operators.safe_point()
 

@@ -6,7 +6,7 @@ import os
 
 from forksafe_prof import _diagnostics, _fields
 from forksafe_prof._collectors.calls import Calls
-from forksafe_prof._collectors.contract import Collector, Context
+from forksafe_prof._collectors.contract import OK, Collector, Context
 from forksafe_prof._collectors.gc_pauses import GcPauses
 from forksafe_prof._collectors.gpu.session import Gpu
 from forksafe_prof._collectors.samples import Samples
@@ -16,9 +16,12 @@ from forksafe_prof._errors import describe
 from forksafe_prof._fields import Fields
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout
+from forksafe_prof._units import SECOND_NS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from forksafe_prof._fork.threads import Threads
     from forksafe_prof._runtime.identity import Identity
     from forksafe_prof._settings import Settings
@@ -31,15 +34,25 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 class Recording:
     """Spans are recorded from its creation. It leaves no other mark on the spool until `begin`."""
 
-    def __init__(self, capture: Capture, identity: Identity, settings: Settings, threads: Threads) -> None:
+    def __init__(
+        self,
+        capture: Capture,
+        identity: Identity,
+        settings: Settings,
+        threads: Threads,
+        recorder: core.Recorder | None = None,
+    ) -> None:
         self.capture = capture
         self.settings = settings
         self.has_begun = False
         self._identity = identity
         self._noted: Fields | None = None
+        self._nap_plan: tuple[Fields, tuple[Any, ...]] | None = None  # with the states that it was made for
         prefix = f"{capture.path}/{identity.id}"
 
         def new_writer(number: int) -> core.Recorder:
+            if recorder and not number:
+                return recorder
             origin = (identity.ppid, identity.birth_ns, identity.namespace)
             return core.Recorder(capture.control, os.fsencode(prefix), *origin, number)
 
@@ -76,14 +89,33 @@ class Recording:
         if current == self._noted:
             return
         if self._noted is None:
-            fields = (
-                current
-                | self._identity.for_spool()
-                | {"package": _PACKAGE, "rate": str(self.settings.rate_hz), "python": self.settings.python}
-            )
-            fields |= {f"collector.{name}": state for name, state in self.states.items()}
+            fields = current | self._identity.for_spool() | self._own_fields()
         if self._note(fields):
             self._noted = current
+
+    def _own_fields(self) -> Fields:
+        fields = {"package": _PACKAGE, "rate": str(self.settings.rate_hz), "python": self.settings.python}
+        return fields | {f"collector.{name}": state for name, state in self.states.items()}
+
+    def nap_plan(self, longest_ns: int) -> tuple[Any, ...]:
+        """The rest of the arguments of `core.plan_nap`; none if a child needs its collectors at once."""
+        if not self._nap_plan or self._nap_plan[0] != self._context.states:
+            self._nap_plan = (self.states, self._make_nap_plan(longest_ns))
+        return self._nap_plan[1] if self.has_begun else ()
+
+    def _make_nap_plan(self, longest_ns: int) -> tuple[Any, ...]:
+        capture, settings = self.capture, self.settings
+        working = {name for name, state in self.states.items() if state == OK}
+        needs_more = (
+            working - {Samples.name, GcPauses.name} or settings.wants_ops or settings.python == "calls"
+        )
+        if needs_more or capture.steps or capture.selection.role:
+            return ()
+        takes_sample = settings.python == "sample"
+        delay_ns = min(longest_ns, round(SECOND_NS / settings.rate_hz)) if takes_sample else longest_ns
+        facts = _fields.pack(self._own_fields() | self._identity.for_napping_child())
+        origin = (os.fsencode(capture.path), self._identity.namespace)
+        return delay_ns, capture.control, *origin, facts, takes_sample
 
     def note_fork(self, began_ns: int, overran: bool) -> None:
         if not self.capture.has_ended():

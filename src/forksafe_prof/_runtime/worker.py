@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
+
 from forksafe_prof import _diagnostics, _home, _procfs
 from forksafe_prof._collectors.torch.integration import integration
 from forksafe_prof._fields import Fields
 from forksafe_prof._ipc.client import Client
 from forksafe_prof._native import core
+from forksafe_prof._runtime import roles
 from forksafe_prof._runtime.captures import Captures
 from forksafe_prof._units import MS_NS, NEVER_NS, SECOND_NS
 
@@ -41,6 +44,7 @@ class Worker:
         captures: Captures | None = None,
     ) -> None:
         self.home = home
+        self._home_bytes = os.fsencode(home)
         self.identity = identity
         self.config = config
         self.captures = captures or Captures(home, identity, config, protocol.threads)
@@ -62,7 +66,7 @@ class Worker:
     def launch(self, in_child: bool) -> None:
         """Joins a capture that is under way, before the host's next line, and starts the config thread."""
         self._protocol.deadline_ns = self.config.settings.fork_deadline_ns
-        self._tick_ns = core.now_ns() + (_CHILD_DELAY_NS if in_child else 0)
+        self._tick_ns = self.identity.birth_ns + (_CHILD_DELAY_NS if in_child else 0)
         self._job = self._protocol.threads.add("fsprof-config", self._step, self._tick_ns)
         try:
             self.look()
@@ -81,10 +85,21 @@ class Worker:
         else:
             self.captures.reconsider()
 
-    def for_child(self, identity: Identity) -> Worker:
+    def plan_nap(self, fork_ns: int) -> None:
+        """Spares the coming child our Python code for a while, if it is sure to miss nothing by that."""
+        if self.flight and not self.flight.is_off():
+            return
+        recording = self.captures.recording
+        plan = recording.nap_plan(_CHILD_DELAY_NS) if recording else (_CHILD_DELAY_NS,)
+        if plan and self.is_launched:
+            self.identity.process_at_fork = roles.multiprocessing_process()
+            core.plan_nap(fork_ns, self._home_bytes, *plan)
+
+    def for_child(self, identity: Identity, recorder: core.Recorder | None) -> Worker:
+        """`recorder` is the one that the child has used while it napped."""
         self._is_closed = True
         self.client.close()
-        captures = self.captures.for_child(identity)
+        captures = self.captures.for_child(identity, recorder)
         child = Worker(self.home, identity, self.config, self._protocol, self._lock, captures)
         if self.flight:
             child.flight = self.flight.for_child(identity)
