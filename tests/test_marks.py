@@ -187,3 +187,39 @@ def test_a_decorated_function_keeps_its_kind_and_its_behaviour():
 def test_the_public_callables_pickle_by_name():
     for name in forksafe_prof.__all__:
         assert pickle.loads(pickle.dumps(getattr(forksafe_prof, name))) is getattr(forksafe_prof, name)
+
+
+def test_a_spans_methods_act_as_usual_and_hide_no_cycle(lab):
+    trace = lab.record("""
+        import contextlib, gc, weakref
+        from forksafe_prof import span
+
+        plain = span("plain")
+        enter, leave = plain.__enter__, plain.__exit__
+        assert enter.__self__ is plain and leave.__name__ == "__exit__" and enter() is plain
+        with contextlib.suppress(TypeError):
+            enter(1)
+            raise SystemExit("it took an argument")
+        del plain, enter
+        with contextlib.ExitStack() as stack:
+            stack.push(leave)
+            stack.enter_context(span("stacked"))
+
+        class Owner:
+            def steps(self):
+                with span("cyclic", owner=self):
+                    yield
+
+        owner = Owner()
+        owner.running = owner.steps()
+        next(owner.running)
+        gone = weakref.ref(owner)
+        del owner
+        gc.collect()
+        assert gone() is None
+    """)
+    assert [(span["name"], "fsprof.unfinished" in span.get("args", {})) for span in trace.spans()] == [
+        ("plain", False),
+        ("stacked", False),
+        ("cyclic", False),
+    ]

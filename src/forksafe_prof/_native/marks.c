@@ -25,17 +25,21 @@ static uint64_t look_up_task(void) {
     return key;
 }
 
-/* 0 outside a task. Every task switch changes the thread's context version, so the answer keeps until then. */
-uint64_t current_task(void) {
+/* Every task switch changes the thread's context version, so the answer keeps until then. */
+static __attribute__((noinline)) uint64_t task_in_context(PyThreadState *thread) {
     static __thread uint64_t state_id, context_version, task;
-    PyThreadState *thread = PyThreadState_Get();
-    if (!thread->context) return 0;
     if (thread->id != state_id || thread->context_ver != context_version) {
         task = look_up_task();
         state_id = thread->id;
         context_version = thread->context_ver;
     }
     return task;
+}
+
+/* 0 outside a task. */
+uint64_t current_task(void) {
+    PyThreadState *thread = PyThreadState_Get();
+    return thread->context ? task_in_context(thread) : 0;
 }
 
 static bool wants_marks(void) {

@@ -120,6 +120,9 @@ int door_setup(PyObject *module);
 PyObject *job_launch(const char *name, PyObject *step, uint64_t due_ns); /* started; or NULL, with no error */
 int job_setup(PyObject *module);
 
+/* bound.c; for a static type */
+int bind_cheaply(PyTypeObject *type, const char *name);
+
 /* nap.c */
 enum { NAP_NONE, NAP_PLANNED, NAP_ASLEEP, NAP_WAKING };
 extern uint32_t nap_state;

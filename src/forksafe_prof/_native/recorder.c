@@ -8,7 +8,10 @@
 Recorder **active_recorder; /* borrowed */
 static PyTypeObject RecorderType;
 static uint64_t last_epoch;
-static __thread uint64_t named_in_epoch;
+static __thread struct {
+    uint64_t epoch;
+    uint32_t thread; /* a child has a new epoch before it records */
+} named;
 
 void recorder_reset_in_child(void) {
     if (is_recording()) *active_recorder = NULL; /* for kernels that do not wipe the page */
@@ -72,10 +75,13 @@ bool recorder_name_thread(Recorder *recorder, unsigned long key, uint32_t thread
     return found;
 }
 
-void recorder_name_own_thread(void) {
-    if (named_in_epoch == last_epoch) return;
-    named_in_epoch = last_epoch;
+uint32_t recorder_name_own_thread(void) {
+    __typeof__(named) seen = named;
+    if (seen.epoch == LOAD(last_epoch)) return seen.thread;
+    named.epoch = last_epoch;
+    named.thread = thread_id();
     recorder_name_thread(NULL, (unsigned long)pthread_self(), thread_id());
+    return thread_id();
 }
 
 void recorder_rename_threads(void) { last_epoch++; }
@@ -95,8 +101,8 @@ PyObject *recorder_open(PyObject *control, PyObject *prefix, uint32_t ppid, uint
     if (writer) return (PyObject *)self;
     self->sampled_ns = now_ns();
     LOCK_STATE();
-    self->epoch = ++last_epoch;
-    *active_recorder = self;
+    self->epoch = ADD(last_epoch, 1);
+    STORE(*active_recorder, self);
     spans_replay(self);
     marks_replay(self);
     UNLOCK_STATE();

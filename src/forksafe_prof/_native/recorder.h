@@ -91,7 +91,7 @@ PyObject *recorder_open(PyObject *control, PyObject *prefix, uint32_t ppid, uint
 bool recorder_append(Recorder *recorder, uint8_t type, uint32_t thread, const Payload *payload); /* under LOCK_STATE */
 void recorder_emit(uint8_t type, const Payload *payload);
 bool recorder_name_thread(Recorder *recorder, unsigned long key, uint32_t thread);
-void recorder_name_own_thread(void);
+uint32_t recorder_name_own_thread(void); /* returns its id */
 void recorder_rename_threads(void); /* under LOCK_STATE */
 void recorder_release_tables(Recorder *recorder);
 void recorder_reset_in_child(void);

@@ -143,8 +143,8 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *keywords
     }
     LOCK_STATE();
     self->header = (RingHeader *)base;
-    *active_ring = &self->recorder;
     recorder_rename_threads();
+    STORE(*active_ring, &self->recorder);
     lay_out(self);
     UNLOCK_STATE();
     return (PyObject *)self;

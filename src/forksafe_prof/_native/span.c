@@ -27,13 +27,21 @@ static uint32_t generation; /* what was open at a fork belongs to the parent */
 static PyObject *decorate;
 static PyTypeObject SpanType;
 
+/* The memory of one span with no arguments, kept for the next. The GIL protects it. */
+#ifdef Py_GIL_DISABLED
+#define HAS_GIL false
+#else
+#define HAS_GIL true
+#endif
+static Span *spare;
+
 void spans_reset_in_child(void) {
     openings.older = openings.newer = &openings;
     generation++;
     marks_reset_in_child();
 }
 
-static int build_beginning(Payload *payload, Span *span, uint64_t task, uint32_t flags) {
+static inline __attribute__((always_inline)) int build_beginning(Payload *payload, Span *span, uint64_t task, uint32_t flags) {
     /* Replay runs on another thread, where the host's __repr__ methods must not. */
     bool may_run_python = !(flags & BEGAN_EARLIER);
     payload_put_u64(payload, 0);
@@ -48,7 +56,7 @@ static int build_beginning(Payload *payload, Span *span, uint64_t task, uint32_t
     return 0;
 }
 
-static bool append_beginning(Recorder *recorder, Opening *opening, Payload *payload) {
+static inline bool append_beginning(Recorder *recorder, Opening *opening, Payload *payload) {
     memcpy(payload->data, &opening->id, sizeof opening->id);
     bool written = recorder && recorder_append(recorder, RECORD_SPAN_BEGIN, opening->thread, payload);
     if (written && recorder->epoch) opening->epoch = recorder->epoch;
@@ -75,18 +83,20 @@ static PyObject *span_enter(Span *self, PyObject *unused) {
     uint64_t task = current_task();
     Payload payload;
     payload_init(&payload);
-    if (is_recording() || has_ring()) {
-        recorder_name_own_thread();
+    bool is_wanted = is_recording() || has_ring();
+    uint32_t began_in = generation, thread = is_wanted ? recorder_name_own_thread() : 0;
+    if (is_wanted) {
         if (build_beginning(&payload, self, task, 0) < 0) {
             payload_free(&payload);
             return NULL;
         }
     }
+    if (!is_wanted || generation != began_in) thread = thread_id(); /* an argument's __repr__ may have forked */
     LOCK_STATE();
     Opening *opening = self->first.span ? malloc(sizeof *opening) : &self->first;
     if (opening) {
         *opening = (Opening){.older = openings.older, .newer = &openings, .outer = self->innermost, .span = self,
-                             .id = ++last_id, .task = task, .thread = thread_id(), .generation = generation};
+                             .id = ++last_id, .task = task, .thread = thread, .generation = generation};
         /* Before it is listed, or a ring that turns here would replay it first. */
         if (payload.size) append_beginning(*active_ring, opening, &payload);
         else if (has_ring()) replay(*active_ring, opening);
@@ -120,7 +130,7 @@ static Opening **find_opening(Span *self, uint64_t task) {
 }
 
 static PyObject *span_exit(Span *self, PyObject *const *args, Py_ssize_t count) {
-    uint64_t task = current_task();
+    uint64_t task = HAS_GIL && self->innermost && !self->innermost->outer ? 0 : current_task();
     LOCK_STATE();
     if (self->innermost) {
         Opening **link = find_opening(self, task);
@@ -141,7 +151,9 @@ static PyObject *span_exit(Span *self, PyObject *const *args, Py_ssize_t count) 
 
 static PyObject *make_span(PyObject *name, PyObject *keys, PyObject *const *values) {
     Py_ssize_t count = keys ? PyTuple_GET_SIZE(keys) : 0;
-    Span *self = PyObject_GC_NewVar(Span, &SpanType, count);
+    Span *self = count ? NULL : spare;
+    if (self) spare = NULL, PyObject_InitVar((PyVarObject *)self, &SpanType, 0);
+    else self = PyObject_GC_NewVar(Span, &SpanType, count);
     if (!self) return NULL;
     self->innermost = NULL;
     self->first.span = NULL;
@@ -192,7 +204,8 @@ static void span_dealloc(Span *self) {
     Py_DECREF(self->name);
     Py_XDECREF(self->keys);
     for (Py_ssize_t i = 0; i < Py_SIZE(self); i++) Py_DECREF(self->values[i]);
-    PyObject_GC_Del(self);
+    if (HAS_GIL && !spare && !Py_SIZE(self)) spare = self;
+    else PyObject_GC_Del(self);
 }
 
 static PyMethodDef span_methods[] = {
@@ -232,5 +245,7 @@ static PyMethodDef functions[] = {
 };
 
 int span_setup(PyObject *module) {
-    return PyModule_AddType(module, &SpanType) < 0 ? -1 : PyModule_AddFunctions(module, functions);
+    if (PyModule_AddType(module, &SpanType) < 0) return -1;
+    if (bind_cheaply(&SpanType, "__enter__") < 0 || bind_cheaply(&SpanType, "__exit__") < 0) return -1;
+    return PyModule_AddFunctions(module, functions);
 }
