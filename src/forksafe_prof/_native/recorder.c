@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 Recorder **active_recorder; /* borrowed */
-static PyTypeObject RecorderType;
 static uint64_t last_epoch;
 static __thread struct {
     uint64_t epoch;
