@@ -109,7 +109,8 @@ class Recording:
         needs_more = (
             working - {Samples.name, GcPauses.name} or settings.wants_ops or settings.python == "calls"
         )
-        if needs_more or capture.steps or capture.selection.role:
+        may_use_cuda = settings.gpu and core.gpu_has_driver()  # the watch must be set before its cuInit
+        if needs_more or may_use_cuda or capture.steps or capture.selection.role:
             return ()
         takes_sample = settings.python == "sample"
         delay_ns = min(longest_ns, round(SECOND_NS / settings.rate_hz)) if takes_sample else longest_ns
