@@ -15,6 +15,7 @@ SAMPLES = ROOT / "tests/samples"
     [
         ("v1", {"user_annotation", "python_sample", "cpu_instant_event", "counter", "gc", "fork", "fsprof"}),
         ("v1-calls", {"python_function"}),
+        ("v1-gpu", {"kernel", "gpu_memcpy", "gpu_memset", "cuda_driver", "cuda_runtime", "ac2g"}),
         ("v1-torch", {"cpu_op", "handoff", "batch"}),
     ],
 )
