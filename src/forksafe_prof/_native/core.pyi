@@ -95,6 +95,12 @@ class Job:
     def watch(self, fd: int, /) -> None:
         """Also step when `fd` is readable; -1 for none. Call it from the step, or when no thread runs."""
 
+    def patrol(self, path: bytes, inode: int, ctime_ns: int, due_ns: int, period_ns: int, /) -> bool:
+        """Until the next step, also step if `path` has changed; it looks with no GIL. Call it from the step.
+
+        Zeros stand for a path that does not exist. False if the path is too long.
+        """
+
     def close(self) -> None:
         """Lets go of the step, the pipe and the thread state, unless a thread is still there."""
 

@@ -10,6 +10,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -27,6 +28,10 @@ typedef struct {
     PyObject *step; /* NULL once closed */
     PyThreadState *kept_state;
     char name[16];
+    struct { /* only the job's thread uses it */
+        uint64_t period_ns, due_ns, inode, changed_ns;
+        char path[128];
+    } patrol;
 } Shared;
 
 typedef struct {
@@ -44,6 +49,7 @@ static void run_step(Shared *job) {
         else if (LOAD(job->state) == RUNNING) door_wait_for_fork();
         return;
     }
+    job->patrol.period_ns = 0;
     PyObject *due = call_shielded(job->step, NULL, 0);
     uint64_t due_ns = due ? PyLong_AsUnsignedLongLong(due) : 0;
     if (PyErr_Occurred()) { /* steps report their own errors; this is the last resort */
@@ -56,18 +62,31 @@ static void run_step(Shared *job) {
     door_leave(state);
 }
 
+/* True if the folder has changed, or the host has closed our pipe and so very likely our socket. */
+static bool patrol_finds_change(Shared *job, uint64_t now) {
+    struct stat status = {0};
+    job->patrol.due_ns = now + job->patrol.period_ns;
+    if (stat(job->patrol.path, &status) < 0 && errno != ENOENT) return true;
+    uint64_t changed_ns = (uint64_t)status.st_ctim.tv_sec * 1000 * MS_NS + (uint64_t)status.st_ctim.tv_nsec;
+    if (status.st_ino != job->patrol.inode || changed_ns != job->patrol.changed_ns) return true;
+    return LOAD(job->watched_fd) >= 0 && !descriptor_is_ours(&job->wake[0]);
+}
+
 /* True when a step is called for. Once signalled it looks without waiting, so that even a thread which
  * lives only between two forks does what is due. */
 static bool wait_for_work(Shared *job) {
     uint64_t now = now_ns(), due_ns = LOAD(job->due_ns);
     if (now >= due_ns) return true;
+    bool patrols = job->patrol.period_ns;
+    if (patrols && now >= job->patrol.due_ns && patrol_finds_change(job, now)) return STORE(job->due_ns, now), true;
+    uint64_t wake_ns = patrols ? Py_MIN(due_ns, job->patrol.due_ns) : due_ns;
     bool running = LOAD(job->state) == RUNNING;
     int fd = LOAD(job->watched_fd);
     if (fd < 0) {
-        if (running) futex_wait(&job->state, RUNNING, due_ns);
+        if (running) futex_wait(&job->state, RUNNING, wake_ns);
     } else {
         struct pollfd fds[] = {{.fd = fd, .events = POLLIN}, {.fd = job->wake[0].fd, .events = POLLIN}};
-        struct timespec timeout = to_timespec(running ? due_ns - now : 0);
+        struct timespec timeout = to_timespec(running ? wake_ns - now : 0);
         bool any = ppoll(fds, 2, &timeout, NULL) > 0;
         /* A stirring pipe with no signal behind it was closed by the host; the step gets a new one. */
         if (any && (fds[0].revents || LOAD(job->state) == RUNNING)) return true;
@@ -194,6 +213,17 @@ static PyObject *job_watch(Job *self, PyObject *argument) {
     Py_RETURN_NONE;
 }
 
+static PyObject *job_patrol(Job *self, PyObject *args) {
+    Shared *job = self->shared;
+    const char *path;
+    unsigned long long inode, changed_ns, due_ns, period_ns;
+    if (!PyArg_ParseTuple(args, "yKKKK", &path, &inode, &changed_ns, &due_ns, &period_ns)) return NULL;
+    if (own_job != job || strlen(path) >= sizeof job->patrol.path) Py_RETURN_FALSE;
+    job->patrol = (__typeof__(job->patrol)){period_ns, due_ns, inode, changed_ns};
+    strcpy(job->patrol.path, path);
+    Py_RETURN_TRUE;
+}
+
 static PyObject *job_signalled(Job *self, PyObject *unused) {
     return PyBool_FromLong(LOAD(self->shared->state) != RUNNING);
 }
@@ -269,6 +299,7 @@ static PyMethodDef job_methods[] = {
     {"signalled", METHOD(job_signalled), METH_NOARGS, NULL},
     {"wait_gone", METHOD(job_wait_gone), METH_O, NULL},
     {"watch", METHOD(job_watch), METH_O, NULL},
+    {"patrol", METHOD(job_patrol), METH_VARARGS, NULL},
     {"close", METHOD(job_close), METH_NOARGS, NULL},
     {"steps", METHOD(job_steps), METH_NOARGS, NULL},
     {"key", METHOD(job_key), METH_NOARGS, NULL},

@@ -117,6 +117,10 @@ class Captures:
             self._known[recording.capture.id] = None
             recording.end(why)
 
+    def is_quiet(self) -> bool:
+        """No capture is under way, so none can come to select this worker."""
+        return not (self.recording or self.must_look_again or any(self._known.values()))
+
     def verdict(self, capture_id: str) -> tuple[str, str]:
         """An empty outcome means that the capture does not select this worker."""
         return self._verdicts.get(capture_id, ("", ""))

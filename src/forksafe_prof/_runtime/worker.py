@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import os
 
+# Bound now, so that the config thread does not call what the host's tests put in their place.
+from time import CLOCK_REALTIME, clock_gettime_ns
+
 from forksafe_prof import _diagnostics, _home, _procfs
 from forksafe_prof._collectors.torch.integration import integration
 from forksafe_prof._fields import Fields
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from forksafe_prof._runtime.identity import Identity
 
 _TICK_NS = 250 * MS_NS
+_QUIET_TICK_NS = SECOND_NS  # while only a change in FSPROF_DIR is urgent, which the thread can see by itself
 _SOON_NS = 5 * MS_NS
 # Many children exit, exec or close every descriptor at once. They are spared the connection.
 _CHILD_DELAY_NS = 20 * MS_NS
@@ -54,7 +58,7 @@ class Worker:
         self._job: core.Job | None = None
         self._is_closed = False
         self._tick_ns = 0
-        self._home_version: object = None
+        self._home_version = (0, 0)
         self._unsettled_until_ns = 0
         self._daemon_may_listen = True
         self._announced_role = ""
@@ -144,7 +148,21 @@ class Worker:
         due_ns = core.now_ns() + _SOON_NS if self.client.has_backlog else NEVER_NS
         if recording := self.captures.recording:
             due_ns = min(due_ns, recording.capture.control.end_ns())
-        return min(due_ns, self._tick_ns, flight_ns)
+        tick_ns = self._tick_ns
+        if self._is_quiet() and job.patrol(self._home_bytes, *self._home_version, tick_ns, _TICK_NS):
+            tick_ns += _QUIET_TICK_NS - _TICK_NS
+        return min(due_ns, tick_ns, flight_ns)
+
+    def _is_quiet(self) -> bool:
+        has_no_daemon = not self.client.is_open and (
+            not self._daemon_may_listen or not any(self._home_version)
+        )
+        return (
+            (self.client.is_registered or has_no_daemon)
+            and self.captures.is_quiet()
+            and core.now_ns() >= self._unsettled_until_ns + _TICK_NS
+            and not (self.config.path or core.main_thread_is_lost())
+        )
 
     def _tick(self) -> None:
         """While nothing happens, this costs one stat of FSPROF_DIR and one of the config file."""
@@ -152,11 +170,11 @@ class Worker:
             status = _home.inspect(self.home)
         except _home.HomeError:
             status = None
-        version = status and (status.st_ino, status.st_ctime_ns)
-        if version != self._home_version:
-            self._home_version = version
+        version = (status.st_ino, status.st_ctime_ns) if status else (0, 0)
+        has_changed, self._home_version = version != self._home_version, version
+        if has_changed and abs(clock_gettime_ns(CLOCK_REALTIME) - version[1]) < _UNSETTLED_NS:
             self._unsettled_until_ns = core.now_ns() + _UNSETTLED_NS
-        unsettled = core.now_ns() < self._unsettled_until_ns
+        unsettled = has_changed or core.now_ns() < self._unsettled_until_ns
         if status and (unsettled or self.captures.must_look_again):
             self.captures.look()
         else:
