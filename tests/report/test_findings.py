@@ -229,6 +229,23 @@ def test_imports_that_only_a_busy_machine_made_slow_are_no_finding(tmp_path, cpu
     assert len(titles(trace, tmp_path)) == count
 
 
+@pytest.mark.parametrize(
+    ("task", "wanted"),
+    [
+        (100, ["Only one of 8 workers (ForkPoolWorker-*) works at a time, while main (train.py:7) waits"]),
+        (300, []),
+    ],
+)
+def test_equal_tasks_that_trickle_in_are_not_called_uneven(tmp_path, task, wanted):
+    trace = MadeUp()
+    trace.stacks(trace.process(1, "pool.py"), 0, ("main;ApplyResult.wait", 4800, 0))
+    for number in range(8):
+        pid = trace.process(2 + number, f"ForkPoolWorker-{number}", 1)
+        turns = [("worker;task", task, task), ("worker;SimpleQueue.get", 800 - task, 0)] * 5
+        trace.stacks(pid, 0, ("worker;SimpleQueue.get", 1 + 100 * number, 0), *turns)
+    assert titles(trace, tmp_path) == wanted
+
+
 def test_many_slow_forks_are_start_up_cost(tmp_path):
     trace = MadeUp()
     trace.process(1, "big.py")

@@ -1,7 +1,7 @@
 """Workers that have nothing to do: because the parent is busy, the tasks are uneven, or they are tiny."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from forksafe_prof._analysis import frames, model, stretches
 from forksafe_prof._analysis.findings import startup
@@ -14,7 +14,7 @@ from forksafe_prof._analysis.findings.finding import (
     percent,
 )
 from forksafe_prof._analysis.model import Job, Process
-from forksafe_prof._analysis.rows import Rows
+from forksafe_prof._analysis.rows import Row, Rows
 from forksafe_prof._analysis.stacks import combined
 from forksafe_prof._analysis.stretches import Stretch
 from forksafe_prof._units import MS_NS
@@ -57,37 +57,76 @@ class _Pool:
         self._start_ns = min(worker.start_ns for worker in workers)
         self._whole_ns = max(worker.end_ns for worker in workers) - self._start_ns
         lives = (edge for worker in workers for edge in ((worker.start_ns, 1), (worker.end_ns, -1)))
-        self._size = max((count for _, _, count in _levels(iter(sorted(lives)))), default=0)
+        self._size = max((count for _, _, count in _levels(sorted(lives))), default=0)
 
     def _busy(self, worker: Process) -> Rows:
         stacks = self._job.stacks.all
         working = (row for row in worker.threads[0].segments if not stacks[row[2]].marks & _TRANSFER)
         return worker.remember("busy", lambda: stretches.union(working))
 
-    def _edges(self, worker: Process, ready_ns: int) -> Iterator[tuple[int, int]]:
+    def _edges(self, index: int, ready_ns: int) -> Iterator[tuple[int, int, int]]:
         """A worker that is starting is not idle, even before its first sample."""
+        worker = self._workers[index]
         for start, end in stretches.union([(worker.start_ns, ready_ns)], self._busy(worker)):
             if start < end:
-                yield start, 1
-                yield end, -1
+                yield start, 1, index
+                yield end, -1, index
 
     def judge(self) -> Iterator[Finding]:
         if self._size < 2 or self._whole_ns < _LEAST_NS:
             return
         store, began = self._parent.store, startup.starts(self._workers)
-        # `few` is while at most half of them work. A pool of two has then lost half of its speed.
-        some, few, idle_ns = Rows(store), Rows(store), 0.0
-        edges = heapq.merge(*(self._edges(worker, began[worker][1]) for worker in self._workers))
-        for start, end, count in _levels(edges):
-            if count:
-                some.add((start, end))
-            if 0 < count <= self._size / 2:
-                few.add((start, end, count))
-        waiting = stretches.union(self._parent.marked(_WAITS_FOR_WORKERS))
-        for start, end, row in stretches.pieces(few, waiting):
-            idle_ns += (end - start) * (1 - row[2] / self._size)
-        if finding := self._tiny_tasks() or self._serial(some) or self._uneven(few, round(idle_ns)):
+
+        def edges() -> Iterator[tuple[int, int, int]]:
+            return heapq.merge(*(self._edges(index, began[w][1]) for index, w in enumerate(self._workers)))
+
+        working = Rows(store, (level for level in _levels(edges()) if level[2]))
+        tails = Rows(store, self._tails(edges()))
+        few = Rows(store, ((start, end, row[2]) for start, end, row in stretches.pieces(working, tails)))
+        waiting = stretches.pieces(few, self._parent.marked(_WAITS_FOR_WORKERS))
+        idle_ns = round(sum((end - start) * (1 - row[2] / self._size) for start, end, row in waiting))
+        finding = self._tiny_tasks() or self._serial(working) or self._uneven(few, idle_ns)
+        if finding := finding or self._one_by_one(working):
             yield finding
+
+    def _tails(self, edges: Iterator[tuple[int, int, int]]) -> Iterator[Stretch]:
+        """While at most half of them work, and the rest get no turn. That is not so if tasks trickle in."""
+        count, since_ns, time = 0, self._start_ns, self._start_ns
+        begun, done = set[int](), set[int]()
+        for time, change, index in edges:
+            was_few, count = count <= self._size / 2, count + change
+            if change > 0:
+                begun.add(index)
+            elif index in begun:
+                done.add(index)
+            if count > self._size / 2:
+                if was_few and len(done) <= self._size / 2:
+                    yield since_ns, time
+            elif not was_few:
+                since_ns, begun, done = time, set(), set()
+        if len(done) <= self._size / 2:
+            yield since_ns, time
+
+    def _one_by_one(self, working: Rows) -> Finding | None:
+        alone_ns = stretches.length(row for row in working if row[2] == 1)
+        cost_ns = alone_ns * (self._size - 1) // self._size
+        waits = self._parent.profile(stretches.union(working)).marked(frames.POOL_WAIT)
+        cause = cause_in(waits)
+        if (
+            not cause
+            or min(alone_ns, cause.time.wall_ns) < 0.8 * self._whole_ns
+            or not self._is_costly(cost_ns)
+        ):
+            return None
+        return Finding(
+            "pool-idle",
+            f"Only one of {self._size} workers ({self._name}) works at a time, while {cause.function} waits",
+            cost_ns,
+            [f"they took turns for {duration(alone_ns)} of {duration(self._whole_ns)}"],
+            "Send many tasks before waiting for any: map(), or submit() them all before the first result().",
+            [self._parent],
+            cause.function,
+        )
 
     def _is_costly(self, cost_ns: int) -> bool:
         return cost_ns >= max(_LEAST_NS, _LEAST_SHARE * self._whole_ns, 0.1 * self._job.duration_ns)
@@ -120,10 +159,10 @@ class _Pool:
             self._workers,
         )
 
-    def _serial(self, some: Rows) -> Finding | None:
+    def _serial(self, working: Rows) -> Finding | None:
         def none_busy() -> Iterator[Stretch]:
             alive = stretches.union(sorted((worker.start_ns, worker.end_ns) for worker in self._workers))
-            return stretches.without(alive, stretches.union(some))
+            return stretches.without(alive, stretches.union(working))
 
         # A lazy input runs on the thread that feeds the pool.
         lazy = combined(thread.profile(none_busy()) for thread in self._parent.threads[1:])
@@ -136,7 +175,7 @@ class _Pool:
         total, cause = profile.total(), cause_in(profile)
         if not cause or not self._is_costly(total.wall_ns):
             return None
-        if mostly_waits(total) and not (len(some) > 1 and cause.function.is_own_code()):
+        if mostly_waits(total) and not (len(working) > 1 and cause.function.is_own_code()):
             return None  # a service with no requests
         parent = self._job.name_of(self._parent)
         return Finding(
@@ -181,10 +220,10 @@ class _Pool:
         )
 
 
-def _levels(edges: Iterator[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
+def _levels(edges: Iterable[Row]) -> Iterator[tuple[int, int, int]]:
     """From times at which a count goes up or down, to stretches and the count in each."""
     count, before = 0, None
-    for time, change in edges:
+    for time, change, *_ in edges:
         if before is not None and time > before:
             yield before, time, count
         count, before = count + change, time

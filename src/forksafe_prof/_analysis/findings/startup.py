@@ -100,7 +100,8 @@ def _judge(job: Job, parent: Process, workers: list[Process]) -> Finding | None:
     firm_ns = sum(_firm_ns(worker, start) for worker, start in began.items())
     cost_ns = stretches.length(stretches.union(sorted(began.values())))
     name, advice = model.name_of_family(workers), "Start workers once and keep them"
-    if len(workers) >= _MANY and forking_ns >= max(spent_ns, _LEAST_NS, _LEAST_SHARE * job.duration_ns):
+    come_and_go = len(workers) >= _MANY and life_ns / len(workers) < _LEAST_SHARE * job.duration_ns
+    if come_and_go and forking_ns >= max(spent_ns, _LEAST_NS, _LEAST_SHARE * job.duration_ns):
         title = (
             f"Forking {len(workers):,} of {name} takes {percent(forking_ns / job.duration_ns)} of the time"
         )
