@@ -7,11 +7,13 @@ import sys
 
 from forksafe_prof._collectors.contract import OK, Collector
 from forksafe_prof._native import core
+from forksafe_prof._spool import layout
 from forksafe_prof._units import MS_NS
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CLOCK_SOURCE = "/sys/devices/system/clocksource/clocksource0/current_clocksource"
 _FIRST_PAUSE_NS, _LONGEST_PAUSE_NS = 4 * MS_NS, 50 * MS_NS
+_NOTE_WRITER = layout.FIRST_CALL_WRITER - 1
 
 _UNKNOWN_LAYOUT = (
     "this Python is laid out differently from the one that forksafe-prof was built for; "
@@ -37,13 +39,14 @@ class Calls(Collector):
     name = "python"
     _job: core.Job | None = None
     _is_on = _was_displaced = False
+    _pid = 0
     _pause_ns = _FIRST_PAUSE_NS
 
     def start(self) -> str | None:
         context = self._context
         if context.settings.python != "calls":
             return None
-        self._is_on = True
+        self._is_on, self._pid = True, os.getpid()
         options = (context.settings.min_call_ns, _kernel_trusts_counter(), _OWN_FOLDER)
         try:
             if not core.start_calls(context.recorder, *options, self._on_displaced):
@@ -57,6 +60,8 @@ class Calls(Collector):
     def stop(self) -> None:
         if self._is_on:
             core.tend_calls()
+            if core.call_hook_is_lost():
+                self._on_displaced()
         self.abandon()
         if self._job:
             self._context.threads.remove(self._job)
@@ -74,6 +79,9 @@ class Calls(Collector):
         return core.now_ns() + self._pause_ns
 
     def _on_displaced(self) -> None:
-        if not self._was_displaced:
+        # A child of a fork from C still has its parent's collector.
+        if not self._was_displaced and os.getpid() == self._pid:
             self._was_displaced = True
-            self._context.tell(self.name, _DISPLACED)
+            writer = self._context.new_writer(_NOTE_WRITER)  # the recorder is closed before our last look
+            self._context.tell(self.name, _DISPLACED, writer)
+            writer.close()

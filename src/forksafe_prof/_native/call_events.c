@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #define NAMING_TRIES 16
+#define DEPTH_OF_RUN (PY_VERSION_HEX < 0x030E0000 ? 3 : 4) /* from 3.14, Context.run calls it */
 
 Tracing tracing;
 static __thread struct {
@@ -56,26 +57,26 @@ static uint64_t catch_up(Lane *lane, void *frame, bool may_be_in_c) {
 
 static inline bool is_innermost(Lane *lane, void *frame) { return lane_top(lane)->frame == frame && !lane_top(lane)->is_builtin; }
 
-void on_function_entry(void) {
+void on_function_entry(const void *subject) {
     uint64_t now;
-    Lane *lane = begin_event(&now);
+    Running running = internals_running(subject);
+    Lane *lane = LIKELY(running.frame) ? begin_event(&now) : NULL;
     if (!lane) return;
-    void *frame = internals_own_frame(), *caller = internals_caller(frame);
-    PyCodeObject *code = internals_code(frame);
+    void *caller = internals_caller(running.frame);
     if (!LIKELY(lane_top(lane)->frame == caller)) now = catch_up(lane, caller, true);
-    lane_push(lane, (Entry){frame, code, {now, names_of_code(&lane->names, code)}});
+    lane_push(lane, (Entry){running.frame, running.code, {now, names_of_code(&lane->names, running.code)}});
     /* `threading` knows a new thread by the time that it calls run(). Last, since looking may let go of the GIL. */
-    if (!LIKELY(lane->depth != 3) && lane->naming_tries) {
+    if (!LIKELY(lane->depth != DEPTH_OF_RUN) && lane->naming_tries) {
         lane->naming_tries--;
         recorder_name_thread(NULL, (unsigned long)pthread_self(), thread_id());
     }
 }
 
-void on_function_exit(void) {
+void on_function_exit(const void *subject) {
     uint64_t now;
-    Lane *lane = begin_event(&now);
+    void *frame = internals_running(subject).frame;
+    Lane *lane = LIKELY(frame) ? begin_event(&now) : NULL;
     if (!lane) return;
-    void *frame = internals_own_frame();
     if (!LIKELY(is_innermost(lane, frame))) now = catch_up(lane, internals_first_complete(frame), false);
     if (LIKELY(lane_top(lane)->frame == frame)) lane_pop(lane, now, 0);
     if (!LIKELY(lane->depth)) {

@@ -19,7 +19,7 @@ Lane *lane_new(const Writer *model, uint32_t number, PyObject *own_folder) {
     /* Read first, so that a call which returns during the export is in one of the two. */
     lane->table_writer = writer_like(model, FIRST_CALL_WRITER + 2 * number, SEGMENT_OPEN_CALLS);
     lane->entries = calloc(1, sizeof(Entry));
-    if (lane->entries && names_init(&lane->names, &lane->writer, own_folder)) return lane;
+    if (lane->entries && names_init(&lane->names, &lane->writer, &lane->batch, own_folder)) return lane;
     lane_free(lane);
     return NULL;
 }

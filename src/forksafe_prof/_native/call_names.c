@@ -5,8 +5,8 @@
 #define MAX_SLOTS (1u << 17)
 #define OWN_PREFIX "forksafe_prof."
 
-bool names_init(Names *names, Writer *writer, PyObject *own_folder) {
-    *names = (Names){calloc(FIRST_SLOTS, sizeof(Name)), FIRST_SLOTS - 1, .writer = writer, .own_folder = own_folder};
+bool names_init(Names *names, Writer *writer, RecordHeader **batch, PyObject *own_folder) {
+    *names = (Names){calloc(FIRST_SLOTS, sizeof(Name)), FIRST_SLOTS - 1, .writer = writer, .batch = batch, .own_folder = own_folder};
     return names->slots != NULL;
 }
 
@@ -63,6 +63,7 @@ static uint32_t define(Names *names, Name name, Payload *payload) {
     bool written = !payload->failed && writer_append(names->writer, RECORD_FUNCTION, 0, now_ns(), payload->data, payload->size);
     payload_free(payload);
     if (!written) return HIDDEN;
+    *names->batch = NULL; /* a later segment may be mapped where it was */
     name.id = ++names->last_id;
     return remember(names, name);
 }

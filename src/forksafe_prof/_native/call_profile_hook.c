@@ -9,9 +9,9 @@ static uint64_t newest_thread;
 static int profile_hook(PyObject *object, PyFrameObject *frame, int what, PyObject *argument) {
     PyMethodDef *definition;
     if (what == PyTrace_CALL) {
-        on_function_entry();
+        on_function_entry(frame);
     } else if (what == PyTrace_RETURN) {
-        on_function_exit();
+        on_function_exit(frame);
     } else if (what == PyTrace_C_CALL) {
         if ((definition = definition_of(argument))) on_builtin_entry(definition, argument);
     } else {
@@ -38,6 +38,18 @@ Hooking hook_thread(PyThreadState *thread) {
     if (*profile_hook_of(thread)) return *profile_hook_of(thread) == profile_hook ? ALREADY_OURS : TAKEN;
     set_hook(thread, profile_hook);
     return NEWLY_OURS;
+}
+
+bool hook_is_lost(void) {
+    bool is_lost = false;
+    internals_lock_threads();
+    PyThreadState *head = PyInterpreterState_ThreadHead(PyInterpreterState_Main());
+    for (PyThreadState *thread = head; thread; thread = thread->next) {
+        if (*profile_hook_of(thread) == profile_hook) continue;
+        for (Lane *lane = tracing.lanes; lane; lane = lane->next) is_lost |= lane->depth && lane->thread == thread->native_thread_id;
+    }
+    internals_unlock_threads();
+    return is_lost;
 }
 
 void unhook_all(void) {

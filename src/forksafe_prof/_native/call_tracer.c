@@ -24,7 +24,7 @@ static bool meet_threads(Payload *met, bool is_start) {
     for (Lane *lane = tracing.lanes; lane; lane = lane->next) lane->is_hooked = false;
     PyThreadState *head = PyInterpreterState_ThreadHead(PyInterpreterState_Main());
     for (PyThreadState *thread = head; thread; thread = thread->next) {
-        if (door_owns_state(thread)) continue;
+        if (!internals_thread_is_ready(thread) || door_owns_state(thread)) continue;
         Hooking hooking = hook_thread(thread);
         displaced |= hooking == TAKEN;
         void *frame = internals_top_frame(thread);
@@ -49,6 +49,7 @@ static bool meet_threads(Payload *met, bool is_start) {
 
 /* Hooks each thread that has no hook yet, and opens the calls that it is in. */
 void tracer_meet_threads(Tracing *starting) {
+    internals_put_off_async_exception();
     Payload met;
     payload_init(&met);
     LOCK_STATE();
@@ -115,8 +116,11 @@ static PyObject *start_calls(PyObject *module, PyObject *args) {
 
 static PyObject *tend_calls(PyObject *module, PyObject *unused) {
     if (HOOKS_ARE_PER_THREAD) tracer_meet_threads(NULL);
+    else if (hook_is_lost()) tracer_give_way();
     Py_RETURN_NONE;
 }
+
+static PyObject *call_hook_is_lost(PyObject *module, PyObject *unused) { return PyBool_FromLong(hook_is_lost()); }
 
 static PyObject *stop_calls(PyObject *module, PyObject *unused) {
     stop(false);
@@ -126,6 +130,7 @@ static PyObject *stop_calls(PyObject *module, PyObject *unused) {
 static PyMethodDef functions[] = {
     {"start_calls", start_calls, METH_VARARGS, NULL},
     {"tend_calls", tend_calls, METH_NOARGS, NULL},
+    {"call_hook_is_lost", call_hook_is_lost, METH_NOARGS, NULL},
     {"stop_calls", stop_calls, METH_NOARGS, NULL},
     {NULL},
 };

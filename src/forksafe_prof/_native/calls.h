@@ -23,12 +23,13 @@ typedef struct {
     Name *slots;
     uint32_t mask, count, last_id;
     Writer *writer;
+    RecordHeader **batch; /* the lane's, which any other record ends */
     PyObject *own_folder;
 } Names;
 
 uint32_t names_define_code(Names *names, PyCodeObject *code);
 uint32_t names_define_builtin(Names *names, PyMethodDef *definition, PyObject *callable);
-bool names_init(Names *names, Writer *writer, PyObject *own_folder);
+bool names_init(Names *names, Writer *writer, RecordHeader **batch, PyObject *own_folder);
 void names_free(Names *names);
 
 static inline Name *names_slot(const Names *names, const void *name, const void *file, int line) {
@@ -134,8 +135,8 @@ static inline bool tracing_is_on(void) {
 }
 
 Lane *tracing_lane_for(uint32_t thread);
-void on_function_entry(void);
-void on_function_exit(void);
+void on_function_entry(const void *subject); /* as for internals_running */
+void on_function_exit(const void *subject);
 void on_builtin_entry(PyMethodDef *definition, PyObject *callable);
 void on_builtin_exit(PyMethodDef *definition, PyObject *callable);
 
@@ -150,6 +151,7 @@ static inline PyMethodDef *definition_of(PyObject *callable) {
 typedef enum { NEWLY_OURS, ALREADY_OURS, TAKEN } Hooking;
 int hook_interpreter(void); /* 1; 0 if other tools have every place; -1 with an error */
 Hooking hook_thread(PyThreadState *thread);
+bool hook_is_lost(void); /* the host has taken or removed one, unseen */
 void unhook_all(void);
 
 /* call_setprofile.c */

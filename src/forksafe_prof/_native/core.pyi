@@ -329,6 +329,9 @@ def start_calls(
     """False if other tools have every place. NotImplementedError if frames are laid out otherwise."""
 
 def tend_calls() -> None:
-    """On 3.11: hooks threads that are new or free again, and notices those that another hook has taken."""
+    """Notices a hook that the host has taken. On 3.11, also hooks threads that are new or free again."""
+
+def call_hook_is_lost() -> bool:
+    """Whether the host has taken or removed a hook, even past the window's end."""
 
 def stop_calls() -> None: ...

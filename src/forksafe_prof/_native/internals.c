@@ -125,6 +125,16 @@ bool internals_settle_breaker(void) {
     return PY_VERSION_HEX < 0x030C0000;
 }
 
+/* On 3.11, an exception sent to a blocked thread keeps the breaker up for all, and every traced thread spins.
+ * Its own thread raises the flag again when it takes the GIL. */
+void internals_put_off_async_exception(void) {
+#if PY_VERSION_HEX < 0x030C0000
+    if (!gil || !interpreter->ceval.pending.async_exc || PyThreadState_Get()->async_exc) return;
+    interpreter->ceval.pending.async_exc = 0;
+    internals_settle_breaker();
+#endif
+}
+
 /* CPython runs signal handlers in whatever Python code the main thread is in, and discards what a fork hook
  * raises. While no thread counts as the main one, they stay pending, as they would during a C call. */
 bool internals_defer_signals(void) {
@@ -178,6 +188,18 @@ bool internals_hide_signals(void) {
     return true;
 }
 
+#if PY_VERSION_HEX < 0x030D0000
+#define LIST_PATIENCE_US 10000
+static bool holds_list;
+
+/* In early 3.11 releases, sys._current_frames() runs finalizers with the list locked, and they may lose the GIL to us.
+ * Their thread then keeps the list still on our behalf, and waiting for it would never end. */
+static void lock_list(void) {
+    bool may_need_gil = PY_VERSION_HEX < 0x030C0000 && young_objects && interpreter->gc.collecting;
+    holds_list = PyThread_acquire_lock_timed(_PyRuntime.interpreters.mutex, may_need_gil ? LIST_PATIENCE_US : -1, 0);
+}
+#endif
+
 /* Keeps the list of threads, and their frames, still. Take no other lock until the unlock. */
 void internals_lock_threads(void) {
 #ifdef Py_GIL_DISABLED
@@ -187,7 +209,7 @@ void internals_lock_threads(void) {
 #if PY_VERSION_HEX >= 0x030D0000
     PyMutex_Lock(&_PyRuntime.interpreters.mutex);
 #else
-    PyThread_acquire_lock(_PyRuntime.interpreters.mutex, WAIT_LOCK);
+    lock_list();
 #endif
 }
 
@@ -196,7 +218,7 @@ void internals_unlock_threads(void) {
 #if PY_VERSION_HEX >= 0x030D0000
         PyMutex_Unlock(&_PyRuntime.interpreters.mutex);
 #else
-        PyThread_release_lock(_PyRuntime.interpreters.mutex);
+        if (holds_list) PyThread_release_lock(_PyRuntime.interpreters.mutex);
 #endif
     }
 #ifdef Py_GIL_DISABLED
@@ -267,6 +289,16 @@ static _PyInterpreterFrame *frame_of(PyThreadState *thread) {
 
 void *internals_own_frame(void) { return frame_of(PyThreadState_Get()); }
 
+/* This thread's frame, if it is the one that an event is about: by its frame object on 3.11, and then by its code.
+ * Cython sends events for compiled functions, which have none. */
+Running internals_running(const void *subject) {
+    _PyInterpreterFrame *frame = frame_of(PyThreadState_Get());
+    if (!frame) return (Running){NULL};
+    PyCodeObject *code = internals_code(frame);
+    const void *own = PY_VERSION_HEX < 0x030C0000 ? (void *)frame->frame_obj : (void *)code;
+    return (Running){own == subject ? frame : NULL, code};
+}
+
 void *internals_first_complete(void *start) {
     _PyInterpreterFrame *frame = start;
     while (frame && _PyFrame_IsIncomplete(frame)) frame = frame->previous;
@@ -293,6 +325,9 @@ uint64_t internals_newest_thread(void) { return __atomic_load_n(&interpreter->th
 void internals_reset_in_child(void) {
     /* The threads that held collections off did not come along. */
     if (young_objects && young_objects->count < 0) young_objects->count = 0;
+    /* Python does this only in its own hooks. Samples and calls go by this id. */
+    PyThreadState *own = Py_IsInitialized() ? PyGILState_GetThisThreadState() : NULL;
+    if (own) own->native_thread_id = thread_id();
 }
 
 /* Python runs no pending call inside another, and a child may never return from the one that was under way

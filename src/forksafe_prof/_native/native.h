@@ -62,6 +62,7 @@ int internals_hold_gc(void);
 void internals_release_gc(int hold);
 void internals_lend_depth(PyThreadState *thread, int frames);
 bool internals_settle_breaker(void);
+void internals_put_off_async_exception(void);
 bool internals_defer_signals(void);
 void internals_resume_signals(void);
 int internals_add_pending_call(int (*call)(void *), void *argument);
@@ -72,7 +73,12 @@ bool internals_thread_is_ready(PyThreadState *thread);
 void internals_walk_stack(PyThreadState *thread, void (*visit)(PyCodeObject *, void *), void *context);
 void internals_walk_lines(PyThreadState *thread, void (*visit)(PyCodeObject *, int, void *), void *context);
 void internals_while_fork_holds_threads(void (*read)(void));
-bool internals_frames_are_known(void); /* the next five may be used */
+bool internals_frames_are_known(void); /* the next six may be used */
+typedef struct {
+    void *frame;
+    PyCodeObject *code;
+} Running;
+Running internals_running(const void *subject);
 void *internals_own_frame(void);
 void *internals_top_frame(PyThreadState *thread);
 void *internals_first_complete(void *frame);
