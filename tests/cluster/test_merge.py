@@ -20,7 +20,16 @@ def kineto(rank, base_ns):
     """As torch's profiler writes it, less most events. Both ranks have one pid, as in containers."""
     events = [
         {"ph": "X", "cat": "cpu_op", "name": "aten::mm", "pid": 7, "tid": 7, "ts": 10.5, "dur": 5},
-        {"ph": "X", "cat": "kernel", "name": "gemm", "pid": 0, "tid": 3, "ts": 20, "dur": 5},
+        {
+            "ph": "X",
+            "cat": "kernel",
+            "name": "gemm",
+            "pid": 0,
+            "tid": 3,
+            "ts": 20,
+            "dur": 5,
+            "args": {"correlation": 1},
+        },
         {"ph": "s", "cat": "ac2g", "name": "ac2g", "id": 1, "pid": 7, "tid": 7, "ts": 11},
         {"ph": "f", "cat": "ac2g", "name": "ac2g", "id": 1, "bp": "e", "pid": 0, "tid": 3, "ts": 20},
         {
@@ -90,6 +99,7 @@ def test_kinetos_traces_keep_their_ranks_and_a_gap_is_pointed_out(lab):
         ("rank 1", 9_000_010.5),
     ]
     assert len({kernel["pid"] for kernel in trace.find(cat="kernel")}) == 2
+    assert len({kernel["args"]["correlation"] for kernel in trace.find(cat="kernel")}) == 2
     assert len({arrow["id"] for arrow in trace.find(cat="ac2g")}) == 2
 
 

@@ -145,17 +145,20 @@ class _Union:
     ) -> Iterator[Event]:
         label = f" ({head.host})" if self._names_hosts and head.host else ""
         for event in events:
-            category = event.get("cat")
-            if category in _CPU_CATEGORIES and type(event["pid"]) is int:
-                start_us, end_us = event["ts"], event["ts"] + (event["dur"] if event["ph"] == "X" else 0)
-                known = times_us.setdefault(event["pid"], [start_us, end_us])
-                known[:] = min(known[0], start_us), max(known[1], end_us)
-            if self._files and type(event.get("args", {}).get("correlation")) is int:
-                event["args"]["correlation"] += self._files << 32  # it tells whose work a GPU's row holds
-            elif category == "process" and type(event.get("args", {}).get("ppid")) is int:
-                event["args"]["ppid"] = self._pids.of(head, event["args"]["ppid"])
-            elif event["ph"] == "M" and event["name"] == "process_name" and "args" in event:
-                event["args"]["name"] = f"{event['args'].get('name', '')}{label}"
+            category, args = event.get("cat"), event.get("args", {})
+            if category in _CPU_CATEGORIES and event["ph"] == "X":
+                start_us, end_us = event["ts"], event["ts"] + event["dur"]
+                known = times_us.get(event["pid"]) or times_us.setdefault(event["pid"], [start_us, end_us])
+                if start_us < known[0]:
+                    known[0] = start_us
+                if end_us > known[1]:
+                    known[1] = end_us
+            if "correlation" in args and category != "user_annotation" and type(args["correlation"]) is int:
+                args["correlation"] += self._files << 32  # it tells whose work a GPU's row holds
+            elif category == "process" and type(args.get("ppid")) is int:
+                args["ppid"] = self._pids.of(head, args["ppid"])
+            elif event["ph"] == "M" and event["name"] == "process_name":
+                args["name"] = f"{args.get('name', '')}{label}"
             yield event
 
     def _add_summary(self, summary: Data, part: Part, head: _Head, shift_us: float) -> None:
@@ -206,6 +209,7 @@ def _summary_of_foreign(top: Data, host: str, times_us: dict[int, list[float]]) 
     processes = [
         Process(pid, pid, 0, host, role=role).as_data() | {"start_us": start_us, "end_us": end_us}
         for pid, (start_us, end_us) in times_us.items()
+        if type(pid) is int
     ]
     hosts = [{"host": host, "outcome": "traced", "reason": ""}]
     return {"version": TRACE_VERSION, "hosts": hosts, "processes": processes}
