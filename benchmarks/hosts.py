@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import resource
+import select
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from pathlib import Path
 from forksafe_prof._export.reading import open_trace
 
 FSPROF = [sys.executable, "-m", "forksafe_prof"]
+PATIENCE_S = 180
 WORKER = """
 import sys, time, forksafe_prof.auto, forksafe_prof as fp
 print(flush=True)
@@ -98,8 +100,10 @@ def capture(count: int, spans: int, folder: Path, name: str) -> list[float]:
         argv += ["--python", "off", "--host-timeout", "10m"]
         command = stack.enter_context(subprocess.Popen(argv, cwd=folder, stdout=subprocess.DEVNULL))
         stack.callback(command.kill)
+        # If a host has dropped out, the command says why once it is told to end.
+        deadline = time.monotonic() + PATIENCE_S
         for worker in workers:
-            worker.stdout.readline()
+            select.select([worker.stdout], [], [], max(deadline - time.monotonic(), 0))
         command.send_signal(signal.SIGINT)
         if command.wait():
             sys.exit(f"fsprof trace ended with {command.returncode}")
