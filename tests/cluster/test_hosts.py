@@ -28,7 +28,7 @@ IN_STEP = """
 """
 # Passes on what the agent says, up to the first line that holds a word. Then it runs a statement.
 MEDDLER = """
-import os, signal, sys
+import os, select, sys
 for line in sys.stdin.buffer:
     if sys.argv[1].encode() in line:
         exec(sys.argv[2])
@@ -108,7 +108,7 @@ def test_ctrl_c_stops_every_host_and_keeps_what_they_recorded(lab, hosts):
 
 def test_a_host_that_is_given_up_on_keeps_a_spool_that_can_be_merged_later(lab, hosts):
     hosts.start("quick"), hosts.start("slow")
-    meddle(lab, hosts, "slow", '"exported"', "open('stuck', 'w'); signal.pause()")
+    meddle(lab, hosts, "slow", '"exported"', "open('stuck', 'w'); select.select([1], [], []); sys.exit()")
     meddle(lab, hosts, "quick", '"end"', "os.write(1, line); line = b''; open('sent', 'w')")
     command = lab.start_fsprof("trace", *hosts.flags("quick,slow"), "-d", "0.3", "-o", "t.json")
     wait_for(lambda: (lab.folder / "stuck").exists() and (lab.folder / "sent").exists())
