@@ -20,7 +20,7 @@ from pathlib import Path
 from forksafe_prof._export.reading import open_trace
 
 FSPROF = [sys.executable, "-m", "forksafe_prof"]
-PATIENCE_S = 180
+PATIENCE_S = 120
 WORKER = """
 import sys, time, forksafe_prof.auto, forksafe_prof as fp
 print(flush=True)
@@ -86,19 +86,20 @@ def in_child(call: str) -> list[str]:
 def capture(count: int, spans: int, folder: Path, name: str) -> list[float]:
     homes = [{**os.environ, "FSPROF_DIR": f"{folder}/h{number}"} for number in range(1, count + 1)]
     with contextlib.ExitStack() as stack:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        # Linux shares the CPU out by session. Each agent has one, and would starve the rest if they had not.
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "start_new_session": True}
         argv = [sys.executable, "-c", WORKER, str(spans)]
         workers = [stack.enter_context(subprocess.Popen(argv, env=home, **pipes)) for home in homes]
         for worker, home in zip(workers, homes, strict=True):
             stack.callback(worker.kill)
             worker.stdout.readline()
-            daemon = subprocess.Popen([*FSPROF, "daemon"], env=home, stderr=subprocess.PIPE)
-            stack.callback(stack.enter_context(daemon).terminate)
+            daemon = subprocess.Popen([*FSPROF, "daemon"], env=home, stderr=subprocess.PIPE, **pipes)
+            stack.callback(stack.enter_context(daemon).kill)
             daemon.stderr.readline()
         argv = [*in_child("run_command()"), "trace", "--hosts", f"h[1-{count}]", "-o", name, "-d", "10m"]
         argv += ["--via", f"env FSPROF_DIR={folder}/{{host}}", "--remote-fsprof", " ".join(FSPROF)]
         argv += ["--python", "off", "--host-timeout", "10m"]
-        command = stack.enter_context(subprocess.Popen(argv, cwd=folder, stdout=subprocess.DEVNULL))
+        command = stack.enter_context(subprocess.Popen(argv, cwd=folder, stdout=subprocess.DEVNULL, start_new_session=True))
         stack.callback(command.kill)
         # If a host has dropped out, the command says why once it is told to end.
         deadline = time.monotonic() + PATIENCE_S
