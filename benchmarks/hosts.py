@@ -99,7 +99,9 @@ def capture(count: int, spans: int, folder: Path, name: str) -> list[float]:
         argv = [*in_child("run_command()"), "trace", "--hosts", f"h[1-{count}]", "-o", name, "-d", "10m"]
         argv += ["--via", f"env FSPROF_DIR={folder}/{{host}}", "--remote-fsprof", " ".join(FSPROF)]
         argv += ["--python", "off", "--host-timeout", "10m"]
-        command = stack.enter_context(subprocess.Popen(argv, cwd=folder, stdout=subprocess.DEVNULL, start_new_session=True))
+        command = stack.enter_context(
+            subprocess.Popen(argv, cwd=folder, stdout=subprocess.DEVNULL, start_new_session=True)
+        )
         stack.callback(command.kill)
         # If a host has dropped out, the command says why once it is told to end.
         deadline = time.monotonic() + PATIENCE_S
