@@ -14,6 +14,9 @@ def in_child(work):
         work()
         sys.exit()
     assert os.waitpid(pid, 0)[1] == 0
+def ignore_the_drivers_thread():
+    import warnings
+    warnings.filterwarnings("ignore", ".*is multi-threaded")  # of a fork after cuInit, with us or without
 def cuda_error():
     try:
         Device()

@@ -64,6 +64,7 @@ def test_the_real_driver_with_no_device_calls_our_hook_and_poisons_children(gpu)
         in_child(lambda: tell(cuda_error()))
     fp.start()
     tell(cuda_error())
+    ignore_the_drivers_thread()
     in_child(traced_child)
     """
     env = {"LD_LIBRARY_PATH": DRIVER, "PYTHONPATH": f"{real_cupti(gpu.stand_ins.cuda).parents[3]}:{ROOT}"}

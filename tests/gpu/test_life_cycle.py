@@ -14,6 +14,7 @@ def test_an_armed_process_makes_no_call_and_imports_nothing(gpu):
     ctypes.CDLL("libcuda.so.1"), cupti()
     in_child(Device)
     Device().run()
+    ignore_the_drivers_thread()
     in_child(cuda_error)
     tell("cuda" in sys.modules, ctypes.CDLL(None).getenv(b"CUDA_INJECTION64_PATH"))
     """
@@ -113,6 +114,7 @@ def traced():
     with fp.trace("t.json"):
         child()
 Device()
+ignore_the_drivers_thread()
 in_child(traced)
 """
     gpu.run(POISONED + program, env={"FSPROF": 1})
