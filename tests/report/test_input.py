@@ -31,6 +31,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(lab):
     quoted = json.loads(clean)
     for item in quoted["traceEvents"] + quoted["fsprof"]["processes"]:
         item.update({key: str(item[key]) for key in ("pid", "tid", "ppid") if key in item})
+        item.get("args", {}).update({key: str(value) for key, value in item.get("args", {}).items()})
     forms = {"packed.json": gzip.compress(clean), "bom.gz": codecs.BOM_UTF8 + clean}
     wanted = findings(lab, "clean.json")
     for name, data in (forms | {"quoted.json": json.dumps(quoted).encode()}).items():

@@ -66,14 +66,14 @@ _BY_NAME = (
     (re.compile(r"autograd::engine::evaluate_function"), BACKWARD),
     (re.compile(r"Optimizer\.(step|zero_grad)#"), OPTIMIZER),
     (re.compile(r"(gloo|nccl|mpi|ucc|xccl):|c10d::"), COLLECTIVE),
-    (re.compile(r"cuda\w*Synchronize"), GPU_SYNC),
+    (re.compile(r"cu\w*Synchronize"), GPU_SYNC),
     (re.compile(r"wait for compile job$|.* \(dynamo_timed\)$"), COMPILE),
 )
 _BARRIERS = ("Barrier.wait", "Barrier._wait")
 _BLOCKING = re.compile(
     r"(^|[. ])(sleep|acquire|wait|waitpid|select|poll|accept|recv|recv_into|_recv|read|_wait_for_tstate_lock)"
     r"(>?$| of )|(Lock|lock)\.__enter__$"
-    r"|_handle_tasks$|^wait for |_MultiProcessingDataLoaderIter\.__next__$|^(gloo|nccl):|^cuda\w*Synchronize"
+    r"|_handle_tasks$|^wait for |_MultiProcessingDataLoaderIter\.__next__$|^(gloo|nccl):|^cu\w*Synchronize"
 )
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3[.\dt]*/")
 _INLINE = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")

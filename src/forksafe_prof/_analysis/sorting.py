@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from forksafe_prof._analysis import frames, model
 from forksafe_prof._analysis.model import Process
@@ -126,9 +127,9 @@ class Sorter:
         clocks = NO_CLOCK, NO_CLOCK
         if category == "python_sample" or category == "python_function":
             source = model.SAMPLES if category == "python_sample" else model.CALLS
-            function = self._stacks.number_of(name, args.get("file"), args.get("line", 0))
-            clock, used = args.get("cpu_start_us"), args.get("cpu_us")
-            if type(clock) is type(used) is int:
+            function = self._stacks.number_of(name, args.get("file"), _whole(args.get("line")) or 0)
+            clock, used = _whole(args.get("cpu_start_us")), _whole(args.get("cpu_us"))
+            if clock is not None and used is not None:
                 clocks = clock * 1000, (clock + used) * 1000
                 seen.process.has_cpu_clock = True
         elif self._is_stack_frame(seen, event, category, args, start, end):
@@ -159,7 +160,7 @@ class Sorter:
             _note_correlation(seen.launched, args)
             return True
         elif category == "gc":
-            counts = (n if type(n := args.get(key)) is int else 0 for key in ("generation", "collected"))
+            counts = (_whole(args.get(key)) or 0 for key in ("generation", "collected"))
             process.add(model.COLLECTIONS, (*times, *counts))
         elif category == "fork":
             process.add(model.FORKS, times)
@@ -186,6 +187,16 @@ class Sorter:
             process.add(model.SPANS, (*times, number, str(event["tid"])))
 
 
+def _whole(value: Any) -> int | None:
+    """A tool that rewrote the file may have made 12 into 12.0 or "12"."""
+    if value is None or type(value) is int:
+        return value
+    try:
+        return int(float(value))
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
 def _note_correlation(ids: set[int], args: Event) -> None:
-    if len(ids) < _MOST_LAUNCHES and type(number := args.get("correlation")) is int:
+    if len(ids) < _MOST_LAUNCHES and (number := _whole(args.get("correlation"))) is not None:
         ids.add(number)
