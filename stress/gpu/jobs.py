@@ -173,7 +173,7 @@ def busy() -> None:
     fp.start()
     print("ready", flush=True)
     while reader.is_alive():
-        device.run(50, duration_ns=100_000)
+        device.run(10, duration_ns=1_000_000)
 
 
 def time_steps(step: Callable[[], object], seconds: float) -> float:
