@@ -123,8 +123,10 @@ def test_pathfinder_finds_a_library_that_is_not_in_a_wheel(gpu):
     }
 
 
-def test_a_module_of_the_hosts_named_cuda_is_not_run(gpu):
-    (gpu.folder / "cuda.py").write_text("print('run')")
+@pytest.mark.parametrize("name", ["cuda.py", "cuda/__init__.py"])
+def test_a_module_of_the_hosts_named_cuda_is_not_run(gpu, name):
+    (gpu.folder / name).parent.mkdir(exist_ok=True)
+    (gpu.folder / name).write_text("print('run')")
     assert (
         gpu.run('sys.modules.pop("cuda", None)\ndevice = Device()\nwith fp.trace("t.json"): device.run()')
         == ""

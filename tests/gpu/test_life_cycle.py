@@ -148,7 +148,7 @@ def test_a_fork_from_c_poisons_and_an_exec_cures(gpu):
 
 def test_a_child_forked_while_cuda_python_loads_can_import_what_was_half_done(gpu):
     package = gpu.folder / "cuda"
-    package.mkdir()
+    (package / "bindings").mkdir(parents=True)
     (package / "__init__.py").write_text("import __main__; __main__.while_loading()")
     program = """
     parent, entered, forked = os.getpid(), os.pipe(), os.pipe()
@@ -259,3 +259,65 @@ def test_no_gpu_leaves_cupti_alone(gpu):
     process = only_process(gpu.record("Device().run()", "--no-gpu"))
     assert process["collectors"]["gpu"] == "switched off by the gpu option"
     assert [name for _, name, _ in gpu.calls()] == ["cuInit"]
+
+
+def test_a_thread_that_outlives_a_childs_target_keeps_its_kernels(gpu):
+    program = """
+    def after_the_target(device):
+        threading.main_thread().join()
+        device.run(2, "thread")
+    def work():
+        device = Device()
+        device.run(1, "target")
+        threading.Thread(target=after_the_target, args=(device,)).start()
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start(), child.join()
+    """
+    assert kernels(gpu.record(program)) == {"target": 1, "thread": 2}
+
+
+@logic
+def test_an_exit_handler_from_before_multiprocessing_keeps_its_kernels(gpu):
+    program = """
+    import atexit
+    assert "multiprocessing.util" not in sys.modules
+    atexit.register(lambda: device.run(2, "at exit"))
+    import multiprocessing.util
+    device = Device()
+    """
+    assert kernels(gpu.record(program)) == {"at exit": 2}
+
+
+@logic
+def test_cuptis_thread_takes_no_signal_of_the_hosts(gpu):
+    program = """
+    Device().run()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    os.kill(os.getpid(), signal.SIGTERM)
+    assert signal.sigwait([signal.SIGTERM])
+    """
+    assert sum(kernels(gpu.record(program)).values()) == 1
+
+
+def test_cuda_can_start_inside_a_pending_call_under_a_profiler(gpu):
+    """A handler that a fork has held off runs in one."""
+    program = """
+    import functools
+    signal.signal(signal.SIGUSR1, lambda *args: Device().run(2, "handler"))
+    os.register_at_fork(before=functools.partial(ctypes.CDLL(None).kill, os.getpid(), signal.SIGUSR1))
+    sys.setprofile(lambda *args: None)
+    in_child(int)
+    """
+    assert kernels(gpu.record(program)) == {"handler": 2}
+
+
+@logic
+def test_a_buffer_that_comes_back_too_late_to_read_is_named_as_lost(gpu):
+    program = """
+    from forksafe_prof._native import core
+    Device().launch(1, "endless", 10**12)
+    core.gpu_close()
+    cupti().cuptiActivityFlushAll(1)
+    os._exit(0)
+    """
+    assert "lost in CUPTI's memory" in only_process(gpu.record(program))["reason"]

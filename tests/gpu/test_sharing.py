@@ -81,7 +81,7 @@ def torch(gpu):
 
 def test_torch_profiler_gets_cupti_from_its_warm_up_on(gpu, torch):
     """This torch has no CUDA, so the stand-in's other client plays Kineto's part."""
-    gpu.run("""
+    gpu.run(f"""
         import torch
         from torch.profiler import profile, schedule
         device, x = Device(), torch.ones(3)
@@ -96,6 +96,7 @@ def test_torch_profiler_gets_cupti_from_its_warm_up_on(gpu, torch):
             device.run(2, "ours")
             with profile():
                 assert not cupti().standInEnabledKinds()
+                assert {SUBSCRIBE} == 0  # for good, in many releases
                 cupti().standInOtherClientStart()
                 device.run(3, "theirs")
                 assert cupti().standInOtherClientStop() == 3
@@ -103,6 +104,7 @@ def test_torch_profiler_gets_cupti_from_its_warm_up_on(gpu, torch):
         with fp.trace("after.json", ops=True):
             x.cos()
             device.run(4, "ours")
+        assert not cupti().standInEnabledKinds()
     """)
     warm_up, shared, after = (gpu.trace(f"{name}.json") for name in ("warm-up", "shared", "after"))
     assert not kernels(warm_up) and "torch.profiler" in state(warm_up)

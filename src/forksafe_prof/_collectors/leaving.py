@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
+
 from forksafe_prof._collectors.imports import module_globals
-from forksafe_prof._collectors.wrapping import wrap
+from forksafe_prof._collectors.wrapping import patch, wrap
 from forksafe_prof._native import core
 
 TYPE_CHECKING = False
@@ -27,6 +29,20 @@ class Finalizer:
                 None, core.shielded(self._action), exitpriority=self._priority
             )
             tools["register_after_fork"](self._registered, lambda _: self.ensure())
+
+
+def when_child_ends(action: Callable[[], None]) -> None:
+    """For a finalizer. Some Pythons run those before they wait for the child's other threads.
+
+    The main process runs them too, but has more of the host's exit handlers to come, and then our own.
+    """
+    if module_globals("multiprocessing.process").get("_parent_process") is None:
+        return
+    threading = sys.modules["threading"]
+    if any(not it.daemon and it is not threading.current_thread() for it in threading.enumerate()):
+        patch(threading, "_shutdown", None, lambda *args: action())
+    else:
+        action()
 
 
 def before_each_pool_result(action: Callable[[], None]) -> None:

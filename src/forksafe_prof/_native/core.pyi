@@ -231,6 +231,9 @@ def gpu_settle(deadline_ns: int, /) -> bool:
 def gpu_release() -> bool:
     """Lets go of the writer and the driver's hook. False unless idle."""
 
+def gpu_expect_idle_kineto() -> None:
+    """torch.profiler has run and stopped, so a subscription that we find may be one that it left behind."""
+
 def gpu_close() -> None:
     """Nothing calls CUPTI after this."""
 

@@ -215,7 +215,7 @@ void buffers_return(void *context, uint32_t stream, uint8_t *buffer, size_t size
     Loan *loan;
     struct Shared before;
     LOCKED(ADD(shared.callbacks, 1), loan = take_loan(buffer), align_clocks(), before = shared);
-    int result = RESULT_END_OF_BUFFER;
+    int result = used ? RESULT_OK : RESULT_END_OF_BUFFER; /* OK, afterwards, means that some of it is unread */
     for (void *record = NULL; before.writer && used && !LOAD(cupti.is_off_limits);) {
         if ((result = cupti.ActivityGetNextRecord(buffer, used, &record))) break;
         save(record);

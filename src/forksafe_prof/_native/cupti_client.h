@@ -68,6 +68,7 @@ typedef enum { TRACING_ON, TRACING_TAKEN, TRACING_FAILED } TracingOutcome;
 TracingOutcome tracing_start(char *reason);
 bool tracing_flush(char *reason);
 bool tracing_stop(uint64_t grace_ns, char *reason);
+void tracing_expect_idle_kineto(void); /* from any thread */
 
 /* cupti_session.c. _collectors/gpu/session.py mirrors the phases. */
 enum { GPU_IDLE, GPU_PREPARING, GPU_WATCHING, GPU_LACKING, GPU_STARTING, GPU_RUNNING, GPU_POISONED };

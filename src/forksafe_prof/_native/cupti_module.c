@@ -90,6 +90,11 @@ static PyObject *gpu_close(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+static PyObject *gpu_expect_idle_kineto(PyObject *module, PyObject *unused) {
+    tracing_expect_idle_kineto();
+    Py_RETURN_NONE;
+}
+
 static PyObject *gpu_state(PyObject *module, PyObject *unused) {
     char state[REASON_SIZE];
     session_copy_state(state);
@@ -125,6 +130,7 @@ static PyMethodDef functions[] = {
     {"gpu_settle", gpu_settle, METH_O, NULL},
     {"gpu_save", gpu_save, METH_O, NULL},
     {"gpu_close", gpu_close, METH_NOARGS, NULL},
+    {"gpu_expect_idle_kineto", gpu_expect_idle_kineto, METH_NOARGS, NULL},
     {"gpu_state", gpu_state, METH_NOARGS, NULL},
     {"gpu_phase", gpu_phase, METH_NOARGS, NULL},
     {"gpu_is_initialised", gpu_is_initialised, METH_NOARGS, NULL},

@@ -163,10 +163,16 @@ static void *run(void *unused) {
     return NULL;
 }
 
-static void hand_over_to_thread(void) {
+/* Threads inherit this, CUPTI's as well as ours, and so take none of the host's signals. Returns the old mask. */
+static sigset_t block_signals(void) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
+    return before;
+}
+
+static void hand_over_to_thread(void) {
+    sigset_t before = block_signals();
     pthread_t thread;
     int code = pthread_create(&thread, NULL, run, NULL);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
@@ -184,9 +190,11 @@ __attribute__((visibility("default"))) int InitializeInjection(void) {
     STORE(session.uses_cuda, true);
     if (LOAD(session.is_closed) || !SWAP_IF(session.phase, GPU_WATCHING, GPU_STARTING)) return 1;
     PendingCall on_start = session.on_start;
+    sigset_t before = block_signals();
     if (now_ns() >= window_end_ns()) finish(NULL);
     else if (library_is_calling()) finish("it gave way to another profiler, which started CUPTI first");
     else if (start()) hand_over_to_thread();
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (!door_is_closed()) pending_add_without_gil(on_start);
     errno = saved_errno;
     return 1;

@@ -20,12 +20,20 @@ static bool succeeded(int result, const char *function, char *reason) {
 
 static void ignore_callback(void *own, int domain, uint32_t id, const void *data) {}
 
+/* Many releases of Kineto subscribe at their first use and never leave, though they trace only when asked. */
+static bool kineto_may_be_subscribed;
+
+void tracing_expect_idle_kineto(void) { STORE(kineto_may_be_subscribed, true); }
+
 /* The one subscription is only a way to ask. To keep it would make another profiler fail to start. */
 static int ask_if_free(void) {
     void *subscriber;
     int result = cupti.Subscribe(&subscriber, ignore_callback, NULL);
-    if (result == RESULT_OK) cupti.Unsubscribe(subscriber);
-    return result;
+    if (result == RESULT_OK) {
+        cupti.Unsubscribe(subscriber);
+        STORE(kineto_may_be_subscribed, false);
+    }
+    return result == RESULT_OTHER_SUBSCRIBER && LOAD(kineto_may_be_subscribed) ? RESULT_OK : result;
 }
 
 static void disable_kinds(void) {

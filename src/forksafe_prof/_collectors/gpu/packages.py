@@ -5,6 +5,7 @@ That outlasts any fork deadline. So forks do not wait for its thread, and a chil
 
 from __future__ import annotations
 
+import os
 import sys
 
 from forksafe_prof._errors import describe
@@ -38,10 +39,12 @@ _ATTRIBUTES = {
 
 
 def _import(name: str) -> Any:
-    # To import a cuda.py of the host's would run it.
+    # To import a module or package of the host's that is called cuda would run it.
     found = None if "cuda" in sys.modules else PathFinder.find_spec("cuda")
-    if found and found.submodule_search_locations is None:
-        raise ImportError(f"{found.origin} hides NVIDIA's cuda package")
+    if found and found.origin:  # a namespace package has none, and runs nothing
+        part = name.split(".")[1]
+        if not any(os.path.isdir(f"{folder}/{part}") for folder in found.submodule_search_locations or ()):
+            raise ImportError(f"{found.origin} hides NVIDIA's cuda package")
     __import__(name)
     return sys.modules[name]
 

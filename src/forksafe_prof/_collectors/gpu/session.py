@@ -62,7 +62,7 @@ class Session:
         self._wanted: Gpu | None = None
         self._served: Gpu | None = None  # whose writer the native side has
         self._packages = Packages()
-        self._finalizer = leaving.Finalizer(self._finish, _LAST_FINALIZER)
+        self._finalizer = leaving.Finalizer(lambda: leaving.when_child_ends(self._finish), _LAST_FINALIZER)
 
     def why_not(self) -> str:
         if not core.gpu_has_driver():
@@ -175,6 +175,7 @@ class Session:
             core.gpu_stop(_GRACE_NS, *(() if is_over else (reasons.TORCH_PROFILER,)))
 
     def after_other_client(self, *args: object) -> None:
+        core.gpu_expect_idle_kineto()
         self.has_other_client = False
 
     def _finish(self) -> None:
