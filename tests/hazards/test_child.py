@@ -311,6 +311,49 @@ def test_a_child_forked_from_c_gets_through_sys_exit(lab, library):
     assert [span["pid"] for span in lab.trace("t.json").spans()] == [int(out)]
 
 
+@pytest.mark.parametrize("python", ["sample", "calls"])
+def test_threads_that_a_fork_from_c_left_behind_are_never_looked_at(lab, python):
+    """Python still lists them, but their C stacks are given to new threads, or unmapped."""
+    out = lab.run(f"""
+        import ctypes, json, sys, threading, forksafe_prof as fp, probes
+        from forksafe_prof._native import core
+        entered, done = threading.Semaphore(0), threading.Event()
+
+        def left_behind():
+            entered.release()
+            done.wait()
+
+        def is_asleep(thread):
+            frame = sys._current_frames()[thread.ident]
+            with open(f"/proc/self/task/{{thread.native_id}}/stat", "rb") as file:
+                return frame.f_code.co_name == "wait" and b") S" in file.read()
+
+        def child():
+            # When a thread is joined, the C library unmaps the spare stacks beyond 40 MB.
+            libc, thread = ctypes.PyDLL(None), ctypes.c_ulong()
+            assert libc.pthread_create(ctypes.byref(thread), None, libc.getpid, None) == 0
+            assert libc.pthread_join(thread, None) == 0
+            probes.mark("child")
+            if {python!r} == "sample":
+                probes.await_steps(probes.SAMPLER)
+            assert json.loads(core.describe_threads())["threads"] == []
+
+        threading.stack_size(16 << 20)
+        threads = [threading.Thread(target=left_behind) for _ in range(6)]
+        for thread in threads:
+            thread.start(), entered.acquire()
+        try:
+            with fp.trace("t.json", python={python!r}):
+                wait_for(lambda: all(map(is_asleep, threads)))
+                tell(probes.reap(ctypes.PyDLL(None).fork() or probes.finish_child(child)))
+        finally:
+            done.set()
+    """)
+    events = lab.trace("t.json").find(pid=int(out), ph="X")
+    assert {event["name"] for event in events if "left_behind" in event["name"]} == set()
+    assert "child" in {event["name"] for event in events}
+
+
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="Python itself needs PyOS_BeforeFork from 3.13")
 def test_a_c_server_that_runs_only_the_child_hooks_has_its_workers_recorded(lab):
     """As uWSGI can: fork(), then PyOS_AfterFork_Child(), and nothing in the parent."""

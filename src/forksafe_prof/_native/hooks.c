@@ -111,6 +111,7 @@ static void reset_once_in_child(void) {
     door_reset_in_child();
     recorder_reset_in_child();
     spans_reset_in_child();
+    if (!hooks_in_progress) internals_note_lost_threads();
     hooks_were_skipped = protocol && !hooks_in_progress;
     if (hooks_were_skipped) marker_remove();
 }
@@ -125,6 +126,7 @@ static void native_prepare(void) {
 
 static void rebuild_child(void) {
     reset_once_in_child();
+    internals_empty_lost_threads();
     hooks_were_skipped = false;
     hooks_in_progress = 0;
     if (!forker_is_first_thread) main_thread_is_lost = true;
@@ -193,6 +195,7 @@ static PyObject *install_hooks(PyObject *module, PyObject *args) {
 static PyObject *hooks_are_installed(PyObject *module, PyObject *unused) { return PyBool_FromLong(LOAD(protocol) != NULL); }
 
 static PyObject *catch_up(PyObject *module, PyObject *unused) {
+    internals_empty_lost_threads(); /* the fork may have come before the hooks were installed */
     if (hooks_were_skipped) hooks_catch_up();
     if (LOAD(nap_state)) nap_wake();
     Py_RETURN_NONE;

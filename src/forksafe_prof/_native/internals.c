@@ -322,6 +322,46 @@ bool internals_frames_are_known(void) { return frames_are_known && thread_list_i
 /* Changes whenever a thread state is made. */
 uint64_t internals_newest_thread(void) { return __atomic_load_n(&interpreter->threads.next_unique_id, __ATOMIC_RELAXED); }
 
+/* A fork from C leaves the other threads in Python's list. Their frames lead through C stacks that the child
+ * reuses or unmaps, so whoever follows them crashes: we, or sys.monitoring on our behalf. */
+static uint64_t newest_at_fork, forker_id;
+
+void internals_note_lost_threads(void) {
+    PyThreadState *own = PyGILState_GetThisThreadState();
+    forker_id = own ? own->id : 0;
+    newest_at_fork = internals_newest_thread();
+}
+
+static void empty_thread(PyThreadState *thread) {
+    thread->thread_id = thread->native_thread_id = 0;
+#if PY_VERSION_HEX >= 0x030F0000
+    thread->current_frame = thread->base_frame;
+#elif PY_VERSION_HEX >= 0x030D0000
+    thread->current_frame = NULL;
+#else
+    thread->cframe = &thread->root_cframe;
+#endif
+}
+
+void internals_empty_lost_threads(void) {
+    if (!LOAD(newest_at_fork) || !internals_frames_are_known()) return;
+    PyThreadState *own = PyThreadState_Get();
+#ifdef Py_GIL_DISABLED
+    PyMutex_Lock(&_PyRuntime.interpreters.mutex); /* to stop the world would be to wait for them */
+#else
+    internals_lock_threads();
+#endif
+    for (PyThreadState *thread = PyInterpreterState_ThreadHead(interpreter); thread; thread = thread->next) {
+        if (thread != own && thread->id <= newest_at_fork && thread->id != forker_id) empty_thread(thread);
+    }
+    STORE(newest_at_fork, 0);
+#ifdef Py_GIL_DISABLED
+    PyMutex_Unlock(&_PyRuntime.interpreters.mutex);
+#else
+    internals_unlock_threads();
+#endif
+}
+
 void internals_reset_in_child(void) {
     /* The threads that held collections off did not come along. */
     if (young_objects && young_objects->count < 0) young_objects->count = 0;

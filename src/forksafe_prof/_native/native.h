@@ -85,6 +85,8 @@ void *internals_first_complete(void *frame);
 void *internals_caller(void *frame);
 PyCodeObject *internals_code(void *frame);
 uint64_t internals_newest_thread(void);
+void internals_note_lost_threads(void); /* inside fork() */
+void internals_empty_lost_threads(void);
 void internals_reset_in_child(void);
 bool internals_forget_pending_call(void);
 int internals_setup(PyObject *module);
