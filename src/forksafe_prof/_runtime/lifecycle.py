@@ -214,6 +214,7 @@ class _ForkListener(Listener):
             _worker
             and "torch" not in sys.modules
             and "gevent" not in sys.modules
+            and gpu.leaves_nothing_to_a_child()
             and not core.has_other_threads()
         ):
             _worker.plan_nap(began_ns)

@@ -189,6 +189,10 @@ class Session:
         self._finish()
         core.gpu_close()
 
+    def leaves_nothing_to_a_child(self) -> bool:
+        """Otherwise `reset_in_child` must come before the child's first line, even after a capture."""
+        return not self._served and not self._packages.has_begun
+
     def reset_in_child(self) -> None:
         if self._packages.is_in_progress:
             self._poison = reasons.POISONED_WHILE_LOADING
