@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 # Bound now, so that the config thread does not call what the host's tests put in their place.
+from os import fsencode, kill
 from time import CLOCK_BOOTTIME, clock_gettime_ns
 
 from forksafe_prof._native import core
@@ -47,7 +48,20 @@ def is_alive(pid: int, seen_ns: int) -> bool:
         found = stat(pid)
     except OSError:
         return True
-    return found is not None and not found.has_ended and found.start_ns <= seen_ns
+    if found is None:
+        return _exists(pid)
+    return not found.has_ended and found.start_ns <= seen_ns
+
+
+def _exists(pid: int) -> bool:
+    """After a chroot there may be no /proc, and after a change of uid it may hide other users' processes."""
+    if not 0 < pid < 2**31:
+        return False
+    try:
+        kill(pid, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
 
 
 def ancestors(pid: int) -> list[int]:
@@ -93,7 +107,7 @@ def boot_id() -> str:
 
 
 def marker_name(home: str) -> bytes:
-    return (_MARKER + os.fsencode(home))[:_MAX_MARKER_BYTES]
+    return (_MARKER + fsencode(home))[:_MAX_MARKER_BYTES]
 
 
 class Appearance:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.dynolog.peers import unshared
+
 # The parent's plan is stretched, so that a child wakes only when the program makes it.
 SLEEPY = """
     import gc, multiprocessing, os, sys, threading, forksafe_prof as fp, probes
@@ -129,3 +131,62 @@ def test_the_alarm_wakes_a_child_that_calls_nothing_and_leaves(lab):
     """
     lab.start_daemon()
     lab.run(SLEEPY + program)
+
+
+def test_the_alarm_calls_nothing_that_the_child_has_put_in_the_place_of_os(lab):
+    program = """
+    def work():
+        wait_for(lambda: "fsprof-alarm" in map(probes.thread_name, tasks()))
+        pid, calls, kept = os.getpid(), [], vars(os).copy()
+        for name in ("getpid", "getppid", "stat", "fsencode"):
+            setattr(os, name, lambda *args, name=name: calls.append(name) or 7)
+        probes.precede(worker.Worker, "_work", lambda: vars(os).update(kept))
+        gate.open()
+        wait_for(lambda: os.stat is kept["stat"] or calls)
+        assert not calls, calls
+        assert lifecycle._worker.identity.pid == pid and fp.status()["state"] == "recording"
+
+    tasks = lambda: [f"/proc/self/task/{task}" for task in os.listdir("/proc/self/task")]
+    gate = probes.Latch()
+    probes.precede(probes.protocol.listener, "born", gate.wait)
+    worker._CHILD_DELAY_NS = 10**7
+    with fp.trace("t.json", python="off"):
+        in_child(work)
+    """
+    lab.run(SLEEPY + program)
+
+
+def test_a_child_that_changes_its_root_before_it_wakes_goes_on_recording(lab):
+    program = """
+    def work():
+        assert is_napping()
+        os.chroot(".")
+        fp.set_role("jailed")
+        probes.mark("inside")
+
+    with fp.trace("t.json", python="off"):
+        tell(in_child(work))
+        probes.mark("later")
+    """
+    child = int(lab.spawn(*unshared("--mount"), lab.python, lab.script(SLEEPY + program)).finish().stdout)
+    trace = lab.trace("t.json")
+    assert [span["name"] for span in trace.spans(pid=child)] == ["inside"]
+    assert trace.processes[child]["role"] == "jailed"
+    assert trace.spans(name="later")  # it did not take the owner for dead, for want of /proc
+
+
+def test_a_child_in_a_new_pid_namespace_does_not_pass_for_pid_1_of_its_parents(lab):
+    program = """
+    import ctypes
+    CLONE_NEWPID = 0x20000000
+
+    def work():
+        assert os.getpid() == 1
+        probes.mark("elsewhere")
+
+    with fp.trace("t.json", python="off"):
+        assert ctypes.CDLL(None).unshare(CLONE_NEWPID) == 0
+        in_child(work)
+    """
+    lab.spawn(*unshared("--mount"), lab.python, lab.script(SLEEPY + program)).finish()
+    assert 1 not in lab.trace("t.json").processes

@@ -93,6 +93,8 @@ static bool open_recorder(pid_t parent) {
 /* In the child's hook. False if it must run its steps now. */
 bool nap_begin(pid_t parent) {
     if (nap_state != NAP_PLANNED) return false;
+    /* A parent in another pid namespace has no pid here, and its plan names the wrong one. */
+    if (!getppid()) return nap_cancel(), false;
     birth_ns = now_ns();
     has_returned = false;
     if (plan.control && !open_recorder(parent)) return nap_cancel(), false;

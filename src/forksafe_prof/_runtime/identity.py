@@ -5,6 +5,9 @@ from __future__ import annotations
 import os
 import sys
 
+# Bound now, so that a runtime thread does not call what the host's tests put in its place.
+from os import getpid
+
 from forksafe_prof import _procfs
 from forksafe_prof._collectors.torch.integration import integration
 from forksafe_prof._collectors.torch.roles import place
@@ -23,10 +26,11 @@ class Identity:
 
     def __init__(self, parent: Identity | None = None, fork_ns: int = 0, napped_ns: int = 0) -> None:
         """`napped_ns` is the birth of a child that has run since."""
-        self.pid = os.getpid()
+        self.pid = getpid()
         self.birth_ns = napped_ns or core.now_ns()
         self.id = layout.worker_id(self.pid, self.birth_ns)
-        self.namespace = _procfs.pid_namespace()
+        # A child naps only in its parent's namespace, and may have lost sight of /proc since.
+        self.namespace: int = parent.namespace if parent and napped_ns else _procfs.pid_namespace()
         self.fork_ns = fork_ns
         self.chosen_role: str | None = None
         self.slurm_job: str = parent.slurm_job if parent else os.environ.get("SLURM_JOB_ID", "")[:_MAX_TEXT]
@@ -97,4 +101,4 @@ def made_up_job(program: str) -> str:
     stem = "".join(
         c if c.isascii() and c.isalnum() else "_" for c in program.removesuffix(".py").split(" ")[0]
     )
-    return f"{stem[:40]}-{os.getpid()}"
+    return f"{stem[:40]}-{getpid()}"

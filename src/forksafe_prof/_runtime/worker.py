@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import os
+# Bound now, so that a runtime thread does not call what the host's tests put in its place.
+from os import fsencode
 
 # Bound now, so that the config thread does not call what the host's tests put in their place.
 from time import CLOCK_REALTIME, clock_gettime_ns
@@ -48,7 +49,7 @@ class Worker:
         captures: Captures | None = None,
     ) -> None:
         self.home = home
-        self._home_bytes = os.fsencode(home)
+        self._home_bytes = fsencode(home)
         self.identity = identity
         self.config = config
         self.captures = captures or Captures(home, identity, config, protocol.threads)
