@@ -4,6 +4,7 @@ import pytest
 
 from forksafe_prof._config_file import ConfigFile
 from forksafe_prof._errors import UsageError
+from forksafe_prof._settings import Settings
 from forksafe_prof._units import parse_duration_ns, parse_size
 from tests.programs import Puppet, capture, end_capture
 from tests.support import wait_for
@@ -41,7 +42,7 @@ def test_a_config_file_reads_the_same_however_it_was_saved(tmp_path, monkeypatch
     config = read(tmp_path, monkeypatch, CLEAN.replace("\n", newline).encode(encoding))
     assert config.error is None
     expected = {"python": "off", "rate": 250, "max_size": 2e6, "fork_deadline": 0.05}
-    assert config.settings.as_data() == expected | {"ops": True, "record_shapes": False}
+    assert config.settings.as_data() == Settings().as_data() | expected | {"ops": True, "min_call": 1e-5}
 
 
 @pytest.mark.parametrize(

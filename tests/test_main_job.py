@@ -6,6 +6,7 @@ import pytest
 
 from tests.programs import capture, end_capture
 from tests.support import ROOT
+from tests.test_samples import SAMPLED_TWICE
 
 METHODS = ["fork", "spawn", "forkserver"]
 
@@ -124,7 +125,18 @@ def test_the_example_pool_loads_in_perfetto_with_every_worker_and_its_arrow(lab,
 
 
 def test_the_trace_has_the_documented_summary(lab):
-    trace = lab.record("import os, time; os.fork() and os.wait(); time.sleep(0.3)")
+    trace = lab.record(
+        SAMPLED_TWICE
+        + """
+    import glob, os, forksafe_prof
+    if os.fork():
+        os.wait()
+    else:
+        forksafe_prof.status()
+        sampled_twice()
+        wait_for(lambda: glob.glob(f"{os.environ['FSPROF_DIR']}/spools/*/{os.getpid()}-*.res"))
+    """
+    )
     summary = trace.data["fsprof"]
     assert summary["version"] == 1
     assert summary["hosts"] == [{"host": trace.data["host_name"], "outcome": "traced", "reason": ""}]
