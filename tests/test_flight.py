@@ -8,6 +8,7 @@ import signal
 import pytest
 
 from forksafe_prof._spool import layout, rings
+from tests.dynolog.peers import unshared
 from tests.support import ROOT, Trace, wait_for
 
 FLIGHT = {"FSPROF": "1", "FSPROF_FLIGHT": "10m", "PYTHONWARNINGS": "ignore::DeprecationWarning"}
@@ -290,6 +291,26 @@ def test_the_config_file_turns_it_on_and_off_and_a_deleted_ring_comes_back(lab):
 
 
 @pytest.mark.any_python
+def test_after_a_chroot_a_worker_keeps_its_ring_and_nothing_is_made_in_the_new_root(lab):
+    program = """
+    from forksafe_prof._runtime import lifecycle
+    flight = lifecycle.current_worker().flight
+    os.chroot("jail")
+    for _ in range(2):
+        checked_ns = flight._checked_ns
+        wait_for(lambda: flight._checked_ns != checked_ns)
+    instant("jailed")
+    if not os.fork():
+        tell(*(problem["name"] for problem in forksafe_prof.status()["problems"]))
+        os._exit(0)
+    os.wait()
+    """
+    (lab.folder / "jail").mkdir()
+    done = lab.spawn(*unshared("--mount"), lab.python, lab.script(IMPORTS + program), env=FLIGHT).finish()
+    assert os.listdir(lab.folder / "jail") == [] and done.stdout == "flight\n"
+    assert snapshot(lab)[0].find(name="jailed")
+
+
 def test_each_way_to_ask_for_it_and_bad_values(lab):
     program = lab.script("""
         import forksafe_prof

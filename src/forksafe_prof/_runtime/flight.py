@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import errno
 import os
-from struct import Struct
 
 # Bound now, so that the config thread does not call what the host's tests put in their place.
+from os import stat
+from struct import Struct
 from time import CLOCK_PROCESS_CPUTIME_ID, CLOCK_REALTIME, clock_gettime_ns
 
 from forksafe_prof import _diagnostics, _fields, _home, _procfs
@@ -30,6 +31,17 @@ _INDEX_BYTES = 8192
 _BOOT = _procfs.boot_id()
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _CONSTANT_FACTS = {"boot": _BOOT, "host": os.uname().nodename, "package": _PACKAGE}
+
+
+def _root() -> tuple[int, int] | None:
+    try:
+        status = stat("/")
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+_FIRST_ROOT = _root()  # under another, FSPROF_DIR is out of sight rather than deleted
 
 
 class Flight:
@@ -85,7 +97,9 @@ class Flight:
         self._window_ns = wanted_ns or self._window_ns
         # Brief children come in crowds, and must not push out a worker that ran for a while and was killed.
         worth_ns = min(10 * (now_ns - self._identity.birth_ns), self._window_ns)
-        if self._ring and not (wanted_ns and self._ring.keep_until(now_ns + worth_ns)):
+        if self._ring and not (
+            wanted_ns and (self._ring.keep_until(now_ns + worth_ns) or _root() != _FIRST_ROOT)
+        ):
             self.close("off")
         if wanted_ns and not self._ring:
             self._open()
@@ -97,6 +111,8 @@ class Flight:
         origin = (me.ppid, me.birth_ns, me.namespace)
         try:
             if not _home.inspect(self._home):
+                if _root() != _FIRST_ROOT:
+                    raise FsprofError(f"FSPROF_DIR {self._home} does not exist under this process's new root")
                 _home.prepare(self._home)
             self._noted = self._current()
             folder = os.fsencode(f"{self._home}/{layout.HANGAR}")
