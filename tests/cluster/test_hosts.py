@@ -96,6 +96,33 @@ def test_hosts_in_trouble_are_named_and_the_others_are_traced(lab, hosts):
     assert [process["host"] for process in trace.processes.values()] == ["good"] and trace.spans(name="work")
 
 
+@pytest.mark.parametrize(
+    ("word", "statement"),
+    [
+        ('"piece"', "while True: os.write(1, line)"),
+        ('"exported"', 'line = line.replace(b\'"sizes": [\', b\'"sizes": [0], "was": [\')'),
+    ],
+)
+def test_a_host_cannot_send_more_than_it_announced(lab, hosts, word, statement):
+    hosts.start("a")
+    meddle(lab, hosts, "a", word, statement)
+    # The limit keeps a failure of this test from filling the disk.
+    argv = ["prlimit", "--fsize=50000000", lab.python, "-m", "forksafe_prof", "trace", *hosts.flags("a")]
+    stderr = lab.spawn(*argv, "-d", "0.1", "-o", "t.json").finish(1).stderr
+    assert "a failed: its trace was damaged on the way" in stderr and hosts.spools("a")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_leaves_no_launcher_that_is_still_connecting(lab, hosts, number):
+    hosts.before_agent("stuck", "echo $$ >pid.tmp; mv pid.tmp pid; exec sleep 60")
+    command = lab.start_fsprof("ps", *hosts.flags("stuck"))
+    wait_for((lab.folder / "pid").exists)
+    command.process.send_signal(number)
+    command.finish(None)
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((lab.folder / "pid").read_text()), signal.SIGKILL)
+
+
 def test_ctrl_c_stops_every_host_and_keeps_what_they_recorded(lab, hosts):
     jobs = [hosts.start(host) for host in "ab"]
     command = lab.start_fsprof("trace", *hosts.flags("a,b"), "-d", "1h", "-o", "t.json")

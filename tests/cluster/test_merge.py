@@ -103,6 +103,14 @@ def test_kinetos_traces_keep_their_ranks_and_a_gap_is_pointed_out(lab):
     assert len({arrow["id"] for arrow in trace.find(cat="ac2g")}) == 2
 
 
+def test_a_merged_trace_keeps_its_gpu_work_apart_when_merged_again(lab):
+    for rank in range(3):
+        (lab.folder / f"r{rank}.json").write_text(kineto(rank, 10**18))
+    lab.fsprof("merge", "r0.json", "r1.json", "-o", "t.json")
+    lab.fsprof("merge", "t.json", "r2.json", "-o", "all.json")
+    assert len({kernel["args"]["correlation"] for kernel in lab.trace("all.json").find(cat="kernel")}) == 3
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

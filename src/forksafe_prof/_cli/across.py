@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -22,6 +21,7 @@ _TROUBLE = ("busy", "unresponsive", "failed")
 def take(cluster: Cluster, record: Callable[[Fleet], list[str]], path: str, per_process: bool) -> Gathered:
     """`record` has every host record, and returns notes on the whole."""
     destination = Destination.checked(path, per_process, cluster.hosts)
+    hosts.unwind_on_signals()
     with Fleet(cluster) as fleet, destination.scratch_folder() as folder:
         with watching.interruptions() as count_signals, hosts.progress_by_host() as show_hosts:
             interrupts = _Interrupts(count_signals)
@@ -29,7 +29,6 @@ def take(cluster: Cluster, record: Callable[[Fleet], list[str]], path: str, per_
             notes = record(fleet)
             deliveries = talks.fetch(fleet, folder, per_process)
         fleet.watchers = []
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the folder is removed
         with terminal.progress_bar() as show_bar:
             gathered = write_out(fleet, deliveries, destination, lambda done: show_bar("merging", done))
     gathered.notes = notes + ["the capture was ended early by a signal"] * interrupts.ended_early

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -142,8 +143,16 @@ def say_what_is_missing(entries: list[Message]) -> None:
         terminal.say("\n".join([f"{names} {outcome}: {reason}", *details]))
 
 
+def unwind_on_signals() -> None:
+    """Nobody else would remove our unfinished files, or end the launchers, which have their own sessions."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # not under nohup
+            signal.signal(number, signal.default_int_handler)
+
+
 def ask_all(cluster: Cluster, kind: str, request: Message) -> tuple[dict[str, Message], int]:
     """One question to every host. Returns the answers by host, and the exit code."""
+    unwind_on_signals()
     with progress_by_host() as show, Fleet(cluster) as fleet:
         fleet.watchers = [show]
         fleet.connect()

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from forksafe_prof._cli import across, options, terminal, verdict
+from forksafe_prof._cli import across, hosts, options, terminal, verdict
 from forksafe_prof._cluster.merging import Data, Part, merge
 from forksafe_prof._errors import UsageError
 from forksafe_prof._output import check_output, default_output
@@ -27,6 +27,7 @@ def command(files: tuple[str, ...], output: str | None, as_json: bool) -> None:
     distinct = {os.path.realpath(file): file for file in files}
     if os.path.realpath(path) in distinct:
         raise UsageError(f"{output} is one of the files to merge; choose another name for the result")
+    hosts.unwind_on_signals()
     with terminal.progress_bar() as show:
         summary = merge(
             [Part(file) for file in distinct.values()], path, (), lambda done: show("merging", done)

@@ -227,7 +227,7 @@ class Fleet:
             self._end_talk(host)
         except (FsprofError, OSError) as error:
             self.drop(host, describe(error), getattr(error, "outcome", "failed"))
-        except (KeyError, TypeError, ValueError) as error:
+        except (ArithmeticError, KeyError, TypeError, ValueError) as error:
             self.drop(host, f"its answer made no sense ({describe(error)})")
 
     def _drop_the_silent(self, since_ns: int) -> None:

@@ -121,7 +121,7 @@ class _Union:
         self._ranks: list[object] = []
         self._devices: object = []
         self._longest_us = 0.0
-        self._files = 0
+        self._correlation_base = self._highest_correlation = 0
 
     def add(self, part: Part, head: _Head, shift_ns: int, show: Callable[[int, int], None]) -> None:
         times_us: dict[int, list[float]] = {}
@@ -129,7 +129,8 @@ class _Union:
             events = self._adapted(trace.events(), head, times_us)
             self._copier.copy(events, shift_ns, lambda pid: self._pids.of(head, pid))
             top = trace.top
-        self._files += 1
+        # A file that was itself merged has used more than one block of 32 bits.
+        self._correlation_base = ((self._highest_correlation >> 32) + 1) << 32
         self._ranks += [top["distributedInfo"]] if "distributedInfo" in top else []
         self._devices = self._devices or top.get("deviceProperties", [])
         try:
@@ -154,7 +155,8 @@ class _Union:
                 if end_us > known[1]:
                     known[1] = end_us
             if "correlation" in args and category != "user_annotation" and type(args["correlation"]) is int:
-                args["correlation"] += self._files << 32  # it tells whose work a GPU's row holds
+                args["correlation"] += self._correlation_base  # it tells whose work a GPU's row holds
+                self._highest_correlation = max(self._highest_correlation, args["correlation"])
             elif category == "process" and type(args.get("ppid")) is int:
                 args["ppid"] = self._pids.of(head, args["ppid"])
             elif event["ph"] == "M" and event["name"] == "process_name":

@@ -17,6 +17,7 @@ from forksafe_prof._units import MS_NS, format_size
 _TIMED_AT_ONCE = 8  # more would wait for each other here, which widens the uncertainty
 _FEWEST_TRIPS, _MOST_TRIPS = 4, 32
 _TIMING_NS = 100 * MS_NS
+_DAMAGED = "its trace was damaged on the way"
 
 
 @dataclass
@@ -75,10 +76,12 @@ def fetch(fleet: Fleet, folder: str, per_process: bool) -> dict[Host, Delivery]:
             with open(files[-1], "xb") as file:
                 while (piece := (yield))["kind"] == "piece":
                     data = base64.b64decode(piece["data"])
+                    if not 0 < len(data) <= size - file.tell():  # or it could go on until the disk is full
+                        raise HostError(_DAMAGED)
                     checksum, done = zlib.crc32(data, checksum), done + file.write(data)
                     host.activity = (f"sending, {format_size(done)} of {format_size(total)}", done / total)
                 if (file.tell(), checksum) != (size, piece["checksum"]):
-                    raise HostError("its trace was damaged on the way")
+                    raise HostError(_DAMAGED)
         host.activity = ("received", 1)
         deliveries[host] = Delivery(files, answer["summary"], answer["zero_ns"])
 
