@@ -171,7 +171,7 @@ def test_a_child_forked_while_cuda_python_loads_can_import_what_was_half_done(gp
 
 def test_a_child_can_import_what_was_half_done_when_the_capture_ended(gpu):
     package = gpu.folder / "cuda"
-    package.mkdir()
+    (package / "bindings").mkdir(parents=True)
     (package / "__init__.py").write_text("import __main__; __main__.while_loading()")
     program = """
     parent, entered, forked = os.getpid(), os.pipe(), os.pipe()
