@@ -5,8 +5,8 @@ import json
 from collections.abc import Callable
 
 Burst = Callable[[], object]
-CALLS = 200_000
-SPANS = 20_000
+CALLS = 1_000_000
+SPANS = 100_000
 
 
 def empty_calls() -> Burst:

@@ -7,8 +7,15 @@
 #define DEPTH_OF_RUN (PY_VERSION_HEX < 0x030E0000 ? 3 : 4) /* from 3.14, Context.run calls it */
 
 Tracing tracing;
-static __thread struct {
-    uint64_t epoch;
+
+/* The running thread's lane. With a GIL one copy serves all, which is quicker to reach than a thread's own. */
+#ifdef Py_GIL_DISABLED
+static __thread
+#else
+static
+#endif
+struct {
+    uint64_t epoch, state_id;
     Lane *lane;
 } own;
 
@@ -34,18 +41,19 @@ Lane *tracing_lane_for(uint32_t thread) {
     return spare;
 }
 
-static __attribute__((noinline)) Lane *find_own_lane(void) {
+static __attribute__((noinline)) Lane *find_own_lane(uint64_t state_id) {
     LOCK_STATE();
+    own.state_id = state_id;
     own.epoch = tracing.epoch;
     own.lane = tracing_is_on() ? tracing_lane_for(thread_id()) : NULL;
     UNLOCK_STATE();
     return own.lane;
 }
 
-static inline Lane *begin_event(uint64_t *now) {
+static inline Lane *begin_event(const PyThreadState *state, uint64_t *now) {
     if (!LIKELY(tracing_is_on())) return NULL;
-    Lane *lane = own.epoch == tracing.epoch ? own.lane : NULL;
-    if (!LIKELY(lane) && !(lane = find_own_lane())) return NULL;
+    Lane *lane = own.epoch == tracing.epoch && own.state_id == state->id ? own.lane : NULL;
+    if (!LIKELY(lane) && !(lane = find_own_lane(state->id))) return NULL;
     *now = clock_read(&lane->clock);
     return LIKELY(*now < __atomic_load_n(tracing.end_ns, __ATOMIC_RELAXED)) ? lane : NULL;
 }
@@ -59,8 +67,9 @@ static inline bool is_innermost(Lane *lane, void *frame) { return lane_top(lane)
 
 void on_function_entry(const void *subject) {
     uint64_t now;
-    Running running = internals_running(subject);
-    Lane *lane = LIKELY(running.frame) ? begin_event(&now) : NULL;
+    PyThreadState *state = PyThreadState_Get();
+    Running running = internals_running(state, subject);
+    Lane *lane = LIKELY(running.frame) ? begin_event(state, &now) : NULL;
     if (!lane) return;
     void *caller = internals_caller(running.frame);
     if (!LIKELY(lane_top(lane)->frame == caller)) now = catch_up(lane, caller, true);
@@ -74,8 +83,9 @@ void on_function_entry(const void *subject) {
 
 void on_function_exit(const void *subject) {
     uint64_t now;
-    void *frame = internals_running(subject).frame;
-    Lane *lane = LIKELY(frame) ? begin_event(&now) : NULL;
+    PyThreadState *state = PyThreadState_Get();
+    void *frame = internals_running(state, subject).frame;
+    Lane *lane = LIKELY(frame) ? begin_event(state, &now) : NULL;
     if (!lane) return;
     if (!LIKELY(is_innermost(lane, frame))) now = catch_up(lane, internals_first_complete(frame), false);
     if (LIKELY(lane_top(lane)->frame == frame)) lane_pop(lane, now, 0);
@@ -88,7 +98,7 @@ void on_function_exit(const void *subject) {
 void on_builtin_entry(PyMethodDef *definition, PyObject *callable) {
     if (!LIKELY(callable != setprofile)) setprofile_begin_detour();
     uint64_t now;
-    Lane *lane = begin_event(&now);
+    Lane *lane = begin_event(PyThreadState_Get(), &now);
     if (!lane) return;
     void *frame = internals_own_frame();
     if (!LIKELY(is_innermost(lane, frame))) now = catch_up(lane, frame, false);
@@ -99,7 +109,7 @@ void on_builtin_entry(PyMethodDef *definition, PyObject *callable) {
 void on_builtin_exit(PyMethodDef *definition, PyObject *callable) {
     if (!LIKELY(callable != setprofile)) setprofile_end_detour(); /* its arguments may have been wrong */
     uint64_t now;
-    Lane *lane = begin_event(&now);
+    Lane *lane = begin_event(PyThreadState_Get(), &now);
     if (!lane) return;
     void *frame = internals_own_frame();
     if (!LIKELY(lane_top(lane)->frame == frame)) now = catch_up(lane, frame, true);

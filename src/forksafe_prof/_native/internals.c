@@ -291,8 +291,8 @@ void *internals_own_frame(void) { return frame_of(PyThreadState_Get()); }
 
 /* This thread's frame, if it is the one that an event is about: by its frame object on 3.11, and then by its code.
  * Cython sends events for compiled functions, which have none. */
-Running internals_running(const void *subject) {
-    _PyInterpreterFrame *frame = frame_of(PyThreadState_Get());
+Running internals_running(PyThreadState *thread, const void *subject) {
+    _PyInterpreterFrame *frame = frame_of(thread);
     if (!frame) return (Running){NULL};
     PyCodeObject *code = internals_code(frame);
     const void *own = PY_VERSION_HEX < 0x030C0000 ? (void *)frame->frame_obj : (void *)code;

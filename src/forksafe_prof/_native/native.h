@@ -78,7 +78,7 @@ typedef struct {
     void *frame;
     PyCodeObject *code;
 } Running;
-Running internals_running(const void *subject);
+Running internals_running(PyThreadState *thread, const void *subject);
 void *internals_own_frame(void);
 void *internals_top_frame(PyThreadState *thread);
 void *internals_first_complete(void *frame);
