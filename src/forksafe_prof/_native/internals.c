@@ -1,4 +1,4 @@
-/* Everything that depends on CPython's private layout. Each part is checked against a public value at
+/* CPython's private layout of the GIL, collections and signals. Each part is checked against a public value at
  * import, and does nothing if the running interpreter is laid out otherwise than the headers said. */
 #define Py_BUILD_CORE_MODULE 1
 #include "native.h"
@@ -9,15 +9,11 @@
 #if PY_VERSION_HEX >= 0x030D0000
 #include "internal/pycore_ceval.h"
 #endif
-#include "internal/pycore_frame.h"
-#if PY_VERSION_HEX >= 0x030E0000
-#include "internal/pycore_interpframe.h"
-#endif
 
 static PyInterpreterState *interpreter;
 static struct _gil_runtime_state *gil;
 static struct gc_generation *young_objects;
-static bool thread_list_is_known, frames_are_known;
+static bool thread_list_is_known;
 
 /* A thread that only waits gets the GIL when the holder next lets go of it, so a sampler would see nothing
  * but GIL-releasing calls. This raises the request that a waiter raises after the switch interval. The
@@ -188,180 +184,6 @@ bool internals_hide_signals(void) {
     return true;
 }
 
-#if PY_VERSION_HEX < 0x030D0000
-#define LIST_PATIENCE_US 10000
-static bool holds_list;
-
-/* In early 3.11 releases, sys._current_frames() runs finalizers with the list locked, and they may lose the GIL to us.
- * Their thread then keeps the list still on our behalf, and waiting for it would never end. */
-static void lock_list(void) {
-    bool may_need_gil = PY_VERSION_HEX < 0x030C0000 && young_objects && interpreter->gc.collecting;
-    holds_list = PyThread_acquire_lock_timed(_PyRuntime.interpreters.mutex, may_need_gil ? LIST_PATIENCE_US : -1, 0);
-}
-#endif
-
-/* Keeps the list of threads, and their frames, still. Take no other lock until the unlock. */
-void internals_lock_threads(void) {
-#ifdef Py_GIL_DISABLED
-    _PyEval_StopTheWorld(interpreter);
-#endif
-    if (!thread_list_is_known) return;
-#if PY_VERSION_HEX >= 0x030D0000
-    PyMutex_Lock(&_PyRuntime.interpreters.mutex);
-#else
-    lock_list();
-#endif
-}
-
-void internals_unlock_threads(void) {
-    if (thread_list_is_known) {
-#if PY_VERSION_HEX >= 0x030D0000
-        PyMutex_Unlock(&_PyRuntime.interpreters.mutex);
-#else
-        if (holds_list) PyThread_release_lock(_PyRuntime.interpreters.mutex);
-#endif
-    }
-#ifdef Py_GIL_DISABLED
-    _PyEval_StartTheWorld(interpreter);
-#endif
-}
-
-bool internals_thread_is_ready(PyThreadState *thread) {
-#if PY_VERSION_HEX >= 0x030C0000
-    return thread->_status.initialized;
-#else
-    return thread->_initialized;
-#endif
-}
-
-/* Innermost first. Between internals_lock_threads and its unlock. */
-void internals_walk_stack(PyThreadState *thread, void (*visit)(PyCodeObject *, void *), void *context) {
-#ifdef Py_GIL_DISABLED
-    /* A frame object made here would belong to this thread, which delays the release of the frame's locals. */
-    for (_PyInterpreterFrame *frame = thread->current_frame; (frame = _PyFrame_GetFirstComplete(frame));
-         frame = frame->previous)
-        visit(_PyFrame_GetCode(frame), context);
-#else
-    for (PyFrameObject *frame = PyThreadState_GetFrame(thread); frame;) {
-        PyCodeObject *code = PyFrame_GetCode(frame);
-        visit(code, context);
-        Py_DECREF(code);
-        Py_SETREF(frame, PyFrame_GetBack(frame));
-    }
-    PyErr_Clear();
-#endif
-}
-
-/* Innermost first, while the thread cannot move. It writes nothing, takes no lock and allocates nothing. */
-void internals_walk_lines(PyThreadState *thread, void (*visit)(PyCodeObject *, int, void *), void *context) {
-    if (!frames_are_known) return;
-    for (_PyInterpreterFrame *frame = internals_top_frame(thread); frame; frame = internals_caller(frame)) {
-        PyCodeObject *code = internals_code(frame);
-        int line = 0, unused, offset = _PyInterpreterFrame_LASTI(frame) * (int)sizeof(_Py_CODEUNIT);
-        PyCode_Addr2Location(code, offset, &line, &unused, &unused, &unused);
-        visit(code, line > 0 ? line : code->co_firstlineno, context);
-    }
-}
-
-/* Inside fork(), after Python's hooks, for a thread that is attached. Calls `read` if it can keep the other
- * threads and their list still without waiting. From 3.13, Python has done that already. */
-void internals_while_fork_holds_threads(void (*read)(void)) {
-    if (!thread_list_is_known) return;
-#ifdef Py_GIL_DISABLED
-    if (_PyRuntime.stoptheworld.world_stopped && _PyRuntime.stoptheworld.requester == PyThreadState_Get()) read();
-#elif PY_VERSION_HEX >= 0x030D0000
-    if (LOAD(_PyRuntime.interpreters.mutex._bits) & _Py_LOCKED) read();
-#else
-    if (!PyThread_acquire_lock(_PyRuntime.interpreters.mutex, NOWAIT_LOCK)) return;
-    read();
-    PyThread_release_lock(_PyRuntime.interpreters.mutex);
-#endif
-}
-
-/* The interpreter's own frames. Unlike frame objects, they cost nothing to look at. */
-static _PyInterpreterFrame *frame_of(PyThreadState *thread) {
-#if PY_VERSION_HEX >= 0x030D0000
-    return thread->current_frame;
-#else
-    return thread->cframe->current_frame;
-#endif
-}
-
-void *internals_own_frame(void) { return frame_of(PyThreadState_Get()); }
-
-/* This thread's frame, if it is the one that an event is about: by its frame object on 3.11, and then by its code.
- * Cython sends events for compiled functions, which have none. */
-Running internals_running(PyThreadState *thread, const void *subject) {
-    _PyInterpreterFrame *frame = frame_of(thread);
-    if (!frame) return (Running){NULL};
-    PyCodeObject *code = internals_code(frame);
-    const void *own = PY_VERSION_HEX < 0x030C0000 ? (void *)frame->frame_obj : (void *)code;
-    return (Running){own == subject ? frame : NULL, code};
-}
-
-void *internals_first_complete(void *start) {
-    _PyInterpreterFrame *frame = start;
-    while (frame && _PyFrame_IsIncomplete(frame)) frame = frame->previous;
-    return frame;
-}
-
-void *internals_top_frame(PyThreadState *thread) { return internals_first_complete(frame_of(thread)); }
-
-void *internals_caller(void *frame) { return internals_first_complete(((_PyInterpreterFrame *)frame)->previous); }
-
-PyCodeObject *internals_code(void *frame) {
-#if PY_VERSION_HEX >= 0x030D0000
-    return _PyFrame_GetCode(frame);
-#else
-    return ((_PyInterpreterFrame *)frame)->f_code;
-#endif
-}
-
-bool internals_frames_are_known(void) { return frames_are_known && thread_list_is_known; }
-
-/* Changes whenever a thread state is made. */
-uint64_t internals_newest_thread(void) { return __atomic_load_n(&interpreter->threads.next_unique_id, __ATOMIC_RELAXED); }
-
-/* A fork from C leaves the other threads in Python's list. Their frames lead through C stacks that the child
- * reuses or unmaps, so whoever follows them crashes: we, or sys.monitoring on our behalf. */
-static uint64_t newest_at_fork, forker_id;
-
-void internals_note_lost_threads(void) {
-    PyThreadState *own = PyGILState_GetThisThreadState();
-    forker_id = own ? own->id : 0;
-    newest_at_fork = internals_newest_thread();
-}
-
-static void empty_thread(PyThreadState *thread) {
-    thread->thread_id = thread->native_thread_id = 0;
-#if PY_VERSION_HEX >= 0x030F0000
-    thread->current_frame = thread->base_frame;
-#elif PY_VERSION_HEX >= 0x030D0000
-    thread->current_frame = NULL;
-#else
-    thread->cframe = &thread->root_cframe;
-#endif
-}
-
-void internals_empty_lost_threads(void) {
-    if (!LOAD(newest_at_fork) || !internals_frames_are_known()) return;
-    PyThreadState *own = PyThreadState_Get();
-#ifdef Py_GIL_DISABLED
-    PyMutex_Lock(&_PyRuntime.interpreters.mutex); /* to stop the world would be to wait for them */
-#else
-    internals_lock_threads();
-#endif
-    for (PyThreadState *thread = PyInterpreterState_ThreadHead(interpreter); thread; thread = thread->next) {
-        if (thread != own && thread->id <= newest_at_fork && thread->id != forker_id) empty_thread(thread);
-    }
-    STORE(newest_at_fork, 0);
-#ifdef Py_GIL_DISABLED
-    PyMutex_Unlock(&_PyRuntime.interpreters.mutex);
-#else
-    internals_unlock_threads();
-#endif
-}
-
 void internals_reset_in_child(void) {
     /* The threads that held collections off did not come along. */
     if (young_objects && young_objects->count < 0) young_objects->count = 0;
@@ -414,15 +236,9 @@ static struct gc_generation *find_young_objects(void) {
     return first > 0 && found->threshold == first && interpreter->gc.enabled == PyGC_IsEnabled() ? found : NULL;
 }
 
-static bool check_frames(void) {
-    PyFrameObject *top = PyEval_GetFrame();
-    return top && top->f_frame->frame_obj == top && top->f_frame->owner == FRAME_OWNED_BY_THREAD;
-}
-
 int internals_setup(PyObject *module) {
-    frames_are_known = check_frames();
     interpreter = PyInterpreterState_Main();
-    thread_list_is_known = _PyRuntime.interpreters.main == interpreter;
+    thread_list_is_known = internals_check_threads();
     gil = find_gil();
     young_objects = find_young_objects();
     return PyModule_AddObjectRef(module, "SAMPLES_ARE_UNBIASED", gil ? Py_True : Py_False);

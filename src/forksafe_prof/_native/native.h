@@ -67,6 +67,12 @@ bool internals_defer_signals(void);
 void internals_resume_signals(void);
 int internals_add_pending_call(int (*call)(void *), void *argument);
 bool internals_hide_signals(void);
+void internals_reset_in_child(void);
+bool internals_forget_pending_call(void);
+int internals_setup(PyObject *module);
+
+/* internals_threads.c */
+bool internals_check_threads(void);
 void internals_lock_threads(void);
 void internals_unlock_threads(void);
 bool internals_thread_is_ready(PyThreadState *thread);
@@ -87,9 +93,6 @@ PyCodeObject *internals_code(void *frame);
 uint64_t internals_newest_thread(void);
 void internals_note_lost_threads(void); /* inside fork() */
 void internals_empty_lost_threads(void);
-void internals_reset_in_child(void);
-bool internals_forget_pending_call(void);
-int internals_setup(PyObject *module);
 
 /* descriptor.c */
 typedef struct {
