@@ -1,9 +1,16 @@
 import os
+import signal
 
 import pytest
 
 from tests.perfetto import engine
 from tests.support import Lab
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and the programs under test would inherit that.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -174,6 +174,15 @@ class Lab:
         assert done.stderr == "", done.stderr
         return done.stdout
 
+    def run_long(self, code, beats):
+        """Like `run`, for fixed work that calls tell() this often. Only silence counts as a hang."""
+        program = self.start(code)
+        for _ in range(beats):
+            program.hear()
+        done = program.finish()
+        assert done.stderr == "", done.stderr
+        return done.stdout
+
     def start_fsprof(self, *args, env=None):
         return self.spawn(self.python, "-m", "forksafe_prof", *args, env=env)
 

@@ -20,7 +20,9 @@ def call(*argv, cwd=None):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("way", ["wheel", "git", "editable"])
+@pytest.mark.parametrize(
+    "way", ["wheel", *(pytest.param(way, marks=pytest.mark.any_python) for way in ("git", "editable"))]
+)
 def test_the_pth_entry_arms_new_interpreters_until_uninstall(lab, way):
     source, environment = lab.folder / "source", lab.folder / "venv"
     shutil.copytree(

@@ -40,8 +40,9 @@ def test_tracemalloc_can_be_stopped_while_we_sample(lab):
             spin_until_sampled()
             sum(range(20_000))  # keeps the GIL while the sampler comes to ask for it
             tracemalloc.stop()
+            tell()
     """
-    assert run(lab, body) == ""
+    assert lab.run_long(source(body), beats=300) == ""
 
 
 def test_a_signal_handler_that_raises_during_a_repr_reaches_the_host(lab):
@@ -163,10 +164,7 @@ def test_a_fork_from_c_keeps_the_gil_while_another_librarys_handler_holds_its_lo
             tell()
         done.set()
     """
-    program = lab.start(source(body))
-    for _ in range(300):  # fork by fork, so that the timeout tells a hang from a slow machine
-        program.hear()
-    assert program.finish().stderr == ""
+    assert lab.run_long(source(body), beats=300) == ""
 
 
 def test_a_child_forked_by_a_signal_handler_inside_our_pending_call_comes_to_life(lab):

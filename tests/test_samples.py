@@ -5,7 +5,7 @@ import json
 
 def test_sampled_shares_match_measured_ones_beside_a_call_that_releases_the_gil(lab):
     """Both phases are shorter than the switch interval: a sampler that waits for the GIL sees no Python."""
-    output = lab.run("""
+    program = """
         import hashlib, json, time, forksafe_prof as fp
         data = bytes(400_000)
         def in_python():
@@ -14,13 +14,15 @@ def test_sampled_shares_match_measured_ones_beside_a_call_that_releases_the_gil(
             hashlib.sha256(data).digest()
         spent = {"in_python": 0, "in_hashlib": 0}
         with fp.trace("t.json", rate=1000):
-            for _ in range(6000):  # a count, not a time: a busy machine gives fewer samples a second
+            for turn in range(6000):  # a count, not a time: a busy machine gives fewer samples a second
+                if turn % 200 == 0: tell()
                 for phase in (in_python, in_hashlib):
                     began = time.perf_counter()
                     phase()
                     spent[phase.__name__] += time.perf_counter() - began
         tell(json.dumps(spent))
-    """)
+    """
+    output = lab.run_long(program, beats=30)
     measured, trace = json.loads(output), lab.trace("t.json")
     sampled = {name: sum(event["dur"] for event in trace.samples(name=name)) for name in measured}
     shares = [times["in_python"] / sum(times.values()) for times in (sampled, measured)]

@@ -1,6 +1,5 @@
 """What can go wrong in the process that forks."""
 
-
 import pytest
 
 from tests.hazards import THREADED

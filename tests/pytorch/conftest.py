@@ -11,4 +11,4 @@ def torch(lab):
     # Freed memory is unmapped at once, which turns silent corruption into a crash.
     lab.env |= {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TOP_PAD_": "0", "OMP_NUM_THREADS": "1"}
     lab.env["TORCHINDUCTOR_CACHE_DIR"] = str(lab.folder / "inductor")
-    lab.hang_s = 240
+    lab.hang_s = 500  # the compile example is minutes of work for a shared core
