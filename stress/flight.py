@@ -29,7 +29,6 @@ class Snapshots:
             arena.tally.miss("failed_captures", f"{path.name}: the command exited {status}")
         else:
             self._taken.append((path, asked_ns))
-        arena.note_progress()
         size = 0
         for file in (arena.home / "flight").iterdir():
             with contextlib.suppress(FileNotFoundError):

@@ -22,7 +22,8 @@ def resolve(name: str) -> None:
 
 
 def clear() -> None:
-    _problems.clear()
+    global _problems
+    _problems = {}  # a child may have inherited the old one locked
 
 
 def recent() -> list[tuple[str, str, int]]:

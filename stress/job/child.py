@@ -1,6 +1,7 @@
 """A child's life: numbered spans, and then one of the ways to end."""
 
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -92,6 +93,7 @@ def _daemonise(order: Order) -> None:
         os.symlink(str(daemon), ledger.path(f"daemon-{order.key}"))  # for whoever adopts it
         os._exit(0)
     _linger(order, one_in=7)
+    gc.disable()  # or an inherited Connection's finalizer would close one of the pipes below
     os.closerange(0, 4096)
     for _ in range(3):
         os.open(os.devnull, os.O_RDWR)

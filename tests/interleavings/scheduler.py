@@ -126,6 +126,9 @@ class Core:
     def thread_key(self):
         return id(self._scheduler.current)
 
+    def free_locks(self, *containers):
+        pass
+
     def close_door(self):
         self.door_is_closed = True
 

@@ -94,5 +94,6 @@ class ForkGuard:
     def reset_in_child(self) -> None:
         """Only the forking thread came along. If it was inside a guarded block, it still is."""
         me = core.thread_key()
+        core.free_locks(self._readers)
         self._readers = Holders({me: self._readers[me]} if me in self._readers else {})
         self._writers = Holders()

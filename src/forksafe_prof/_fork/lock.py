@@ -28,5 +28,6 @@ class Lock:
             self._bell.ring()
 
     def reset_in_child(self) -> None:
+        core.free_locks(self._owner)
         if self._owner.get(None) != core.thread_key():
             self._owner, self._depth = {}, 0

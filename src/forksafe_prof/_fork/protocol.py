@@ -73,6 +73,7 @@ class ForkProtocol:
 
     def after_in_child(self, nap: Nap | None = None) -> None:
         """After a nap, any thread may run this."""
+        core.free_locks(self._forks)
         began_ns = nap[0] if nap else self._forks.get(core.thread_key(), (0, False))[0]
         self._forks = {}
         self.guard.reset_in_child()  # 6

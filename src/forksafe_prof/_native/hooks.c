@@ -201,6 +201,14 @@ static PyObject *catch_up(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+/* Free-threaded Python hands an object's lock to a waiter even while a fork has that thread stopped. */
+static PyObject *free_locks(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+#ifdef Py_GIL_DISABLED
+    for (Py_ssize_t i = 0; i < count; i++) objects[i]->ob_mutex = (PyMutex){0};
+#endif
+    Py_RETURN_NONE;
+}
+
 static PyObject *has_other_threads(PyObject *module, PyObject *unused) { return PyBool_FromLong(host_has_other_threads()); }
 
 static PyObject *is_main_thread(PyObject *module, PyObject *unused) {
@@ -212,6 +220,7 @@ static PyObject *py_main_thread_is_lost(PyObject *module, PyObject *unused) {
 }
 
 static PyMethodDef functions[] = {
+    {"free_locks", METHOD(free_locks), METH_FASTCALL, NULL},
     {"has_other_threads", has_other_threads, METH_NOARGS, NULL},
     {"is_main_thread", is_main_thread, METH_NOARGS, NULL},
     {"install_hooks", install_hooks, METH_VARARGS, NULL},

@@ -1,0 +1,27 @@
+"""Faults that only a Python without the GIL has."""
+
+import pytest
+
+from tests.support import FREE_THREADED
+
+
+@pytest.mark.skipif(not FREE_THREADED, reason="only free-threaded objects have locks")
+def test_a_child_does_not_hang_on_a_dict_of_ours_that_a_stopped_thread_was_handed(lab):
+    """A waiter is handed the lock while the fork has it stopped. The first hook sets that state by hand."""
+    output = lab.run("""
+        import ctypes, os
+        def strand():
+            parts = (protocol, protocol.guard, protocol.threads, lifecycle._lock)
+            shared = [value for part in parts for value in vars(part).values() if isinstance(value, dict)]
+            for container in (*shared, _diagnostics._problems):
+                ctypes.c_uint8.from_address(id(container) + 10).value = 1  # PyObject.ob_mutex
+        os.register_at_fork(after_in_child=strand)
+        import forksafe_prof.auto
+        from forksafe_prof import _diagnostics, fork_guard, status
+        from forksafe_prof._fork.hooks import protocol
+        from forksafe_prof._runtime import lifecycle
+        with fork_guard():
+            child = os.fork()
+        os.wait() if child else tell(status()["state"])
+    """)
+    assert output == "armed\n"
