@@ -72,6 +72,10 @@ def run(arena: Arena, storm: Storm, seed: str, count: int, plant: str | None) ->
     finally:
         ledger = Ledger(arena.folder / "ledger")
         ledger.count(arena.tally)
+    if overruns := ledger.done["overruns"]:
+        arena.tally.counts["overruns"] += overruns
+        too_many = overruns > 1 + ledger.forks // 10_000
+        arena.tally.miss("fork_warnings", f"{overruns} forks overran their deadline", overruns * too_many)
     leaks.compare_objects(arena, *ledger.objects)
     if snapshots:
         snapshots.audit(ledger)

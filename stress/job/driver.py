@@ -3,6 +3,7 @@
 import gc
 import importlib
 import json
+import os
 import sys
 import time
 import warnings
@@ -38,12 +39,29 @@ def _await(marker: str) -> None:
         time.sleep(0.005)
 
 
+def _set_overruns_apart() -> None:
+    """A fork that gives up on a starved thread gets Python's warning by design. Any other is a fault."""
+    show, explained = warnings.showwarning, {}
+
+    def sort(message: Warning | str, *details: object) -> None:
+        problems = forksafe_prof.status()["problems"]
+        overruns = sum(problem["count"] for problem in problems if problem["name"] == "fork-overrun")
+        if "multi-threaded" in str(message) and overruns > explained.get(os.getpid(), 0):
+            explained[os.getpid()] = overruns
+            ledger.write(("done", "overruns"))
+        else:
+            show(message, *details)
+
+    warnings.showwarning = sort
+
+
 def main(
     seed: str, ways: dict[str, int], count: int, single_threaded: bool, has_daemon: bool, plant: str | None
 ) -> None:
     child.restore_stderr()
     libc.adopt_orphans()
     warnings.filterwarnings("always" if single_threaded else "ignore", ".*multi-threaded")
+    _set_overruns_apart()
     plan, spans = Plan(seed), ledger.Numbered("parent")
     rounds = [_load(name) for name in ways]
     planted = _load(f"plants.{plant}") if plant else None
