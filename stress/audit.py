@@ -168,13 +168,20 @@ class Audit:
                     tally.kept[row] += not lost
 
     def _count_lost_calls(self) -> None:
-        """A process that died inside a span was inside some calls too."""
+        """A process that died inside a span was inside some calls too.
+
+        One that was born before the window joins on another thread, and may die halfway through that.
+        """
+        joining = {p["os_pid"] for p in self._recorded if "was starting" in p["collectors"].get("python", "")}
         died_in_calls = {
             self._os_pid(event)
             for event in self._all_events
             if event.get("cat") == "python_function" and "fsprof.unfinished" in event.get("args", ())
         }
         for span in self._owed():
+            child = self._ledger.children.get(_child_of(span.key))
+            if span.pid in joining and child and child.asked_ns < self._window.open_ns:
+                continue
             self._tally.counts["last_stacks"] += span.is_open
             if span.is_open and span.pid not in died_in_calls:
                 where = f"{self._window.path.name}: {self._ledger.describe(span.key)}"

@@ -239,3 +239,18 @@ def test_a_full_spool_stops_the_capture_and_says_so(lab):
     )
     assert "--max-size" in trace.data["fsprof"]["hosts"][0]["reason"]
     assert 1000 < len(tree_of(trace, "spin").split()) < 90_000
+
+
+@pytest.mark.any_python
+def test_a_process_that_dies_while_the_tracer_starts_says_so(lab):
+    trace = lab.record(
+        """
+        import os
+        from forksafe_prof._collectors.calls import Calls
+        Calls.start = lambda self: os._exit(0)
+        os.fork() and os.wait()
+        """,
+        *EVERY_CALL,
+    )
+    parent, child = trace.processes.values()
+    assert not parent["reason"] and "while the call tracer was starting" in child["reason"]

@@ -141,7 +141,7 @@ def describe_recording(process: Process, worker: str, timeline: Timeline, scope:
     if timeline.first_ns - due_ns > _LATE_NS:
         process.reasons.append(f"it joined {format_duration(timeline.first_ns - due_ns)} late")
     if fields.get("python") == "calls":
-        if process.collectors.get("python", OK) != OK:
+        if process.collectors.setdefault("python", "it ended while the call tracer was starting") != OK:
             process.reasons.append(f"calls: {process.collectors['python']}")
     elif process.collectors.get("python") == OK:
         _check_samples(process, timeline, end_ns)
