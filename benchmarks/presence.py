@@ -10,7 +10,7 @@ from importlib.util import find_spec
 
 import psutil
 
-from benchmarks import harness, trigger
+from benchmarks import harness
 from benchmarks.harness import FSPROF, fresh, ratios, spread
 from forksafe_prof._daemon.remote import listening_pid
 
@@ -86,6 +86,14 @@ def forks(rounds: int, folder: str) -> None:
     harness.table("Fork and wait", ("", "bare, us", "armed, x bare", "recording, x bare"), rows)
 
 
+def _join(folder: str, rate: str) -> tuple[float, int]:
+    """When the last one began to record, and how many never did."""
+    command = [*FSPROF, "trace", "-d", "1", "--rate", rate, "--json", "-o", f"{folder}/trace.json"]
+    processes = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)["processes"]
+    starts_us = [process["start_us"] for process in processes if process["start_us"] is not None]
+    return max(starts_us) / 1000, _WORKERS + 1 - len(starts_us)
+
+
 def many_workers(rounds: int, folder: str) -> None:
     env = os.environ | {"FSPROF": "1"}
     job = subprocess.Popen([sys.executable, "-c", _POOL], env=env, start_new_session=True)
@@ -93,15 +101,14 @@ def many_workers(rounds: int, folder: str) -> None:
         while len(json.loads(subprocess.check_output([*FSPROF, "ps", "--json"]))) <= _WORKERS:
             if job.poll() is not None:
                 sys.exit("the pool ended early")
-        turns = [
-            trigger.measure(folder, dict(os.environ), 1, _WORKERS + 1) for _ in range(max(rounds // 3, 2))
-        ]
+        turns = {rate: [_join(folder, rate) for _ in range(max(rounds // 3, 2))] for rate in ("100", "10")}
         daemon_mb = psutil.Process(listening_pid(os.environ["FSPROF_DIR"])).memory_info().rss / 1e6
     finally:
         os.killpg(job.pid, signal.SIGKILL)
         job.wait()
-    joined_ms = [turn[0] for turn in turns]
-    rows = [("until all record, ms", f"{spread(joined_ms, 0)}, worst {max(joined_ms):.0f}")]
-    harness.table(
-        f"{_WORKERS} waiting workers", ("", ""), [*rows, ("daemon, resident MB", f"{daemon_mb:.0f}")]
-    )
+    rows = []
+    for rate, found in turns.items():
+        joined_ms, missed = zip(*found, strict=True)
+        rows.append((rate, spread(joined_ms, 0), f"{max(joined_ms):.0f}", str(sum(missed))))
+    title = f"{_WORKERS} waiting workers; the daemon has {daemon_mb:.0f} MB resident"
+    harness.table(title, ("Hz", "until all record, ms", "worst", "left out"), rows)
