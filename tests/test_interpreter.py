@@ -1,6 +1,8 @@
 """The runtime reaches into the interpreter. None of that may show in what the host's own code does."""
 
 import subprocess
+import sys
+import sysconfig
 import textwrap
 
 import pytest
@@ -32,6 +34,7 @@ def run(lab, body):
     return lab.run(source(body))
 
 
+@pytest.mark.timeout(0)
 def test_tracemalloc_can_be_stopped_while_we_sample(lab):
     body = """
         import tracemalloc
@@ -137,6 +140,58 @@ def test_threads_restart_after_a_fork_at_the_recursion_limit(lab):
     assert run(lab, body) == ""
 
 
+def compile_library(lab, code):
+    headers = f"-I{sysconfig.get_path('include')}"
+    command = ["cc", "-shared", "-fPIC", headers, "-xc", "-", "-o", lab.folder / "library.so"]
+    subprocess.run(command, input=code, text=True, check=True)
+
+
+# As a C library's thread does, with no GIL, while it makes its thread state.
+THREAD_LIST_LIBRARY = """
+#define Py_BUILD_CORE_MODULE 1
+#include <Python.h>
+#include <internal/pycore_runtime.h>
+#include <semaphore.h>
+static sem_t is_held;
+static void *hold(void *unused) {
+    PyMutex_Lock(&_PyRuntime.interpreters.mutex);
+    sem_post(&is_held);
+    usleep(20000); /* Python hands a lock straight to one that has waited for over 1 ms */
+    PyMutex_Unlock(&_PyRuntime.interpreters.mutex);
+    return NULL;
+}
+PyObject *call_while_held(PyObject *function) {
+    pthread_t thread;
+    sem_init(&is_held, 0, 0);
+    pthread_create(&thread, NULL, hold, NULL);
+    pthread_detach(thread);
+    sem_wait(&is_held);
+    return PyObject_CallNoArgs(function);
+}
+"""
+
+
+@pytest.mark.skipif(
+    sys.version_info < (3, 13) or FREE_THREADED, reason="the deadlock needs PyMutex and a GIL"
+)
+def test_waiting_for_the_list_of_threads_keeps_the_gil(lab):
+    """Else we get the list's lock without the GIL, while a thread that has the GIL waits for that lock."""
+    compile_library(lab, THREAD_LIST_LIBRARY)
+    program = """
+        import ctypes, sys, threading
+        from forksafe_prof._native import core
+        library, done = ctypes.PyDLL("./library.so"), threading.Event()
+        def use_the_list():
+            while not done.is_set():
+                sys._current_frames()
+        threading.Thread(target=use_the_list).start()
+        for ours in (core.has_other_threads, core.describe_threads) * 5:
+            library.call_while_held(ctypes.py_object(ours))
+        done.set()
+    """
+    assert lab.run(program) == ""
+
+
 ATFORK_LIBRARY = """
 #include <pthread.h>
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -148,9 +203,9 @@ void use(void) { lock(); unlock(); }
 
 
 @pytest.mark.skipif(FREE_THREADED, reason="the deadlock needs a GIL")
+@pytest.mark.timeout(0)
 def test_a_fork_from_c_keeps_the_gil_while_another_librarys_handler_holds_its_lock(lab):
-    compile_it = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", lab.folder / "library.so"]
-    subprocess.run(compile_it, input=ATFORK_LIBRARY, text=True, check=True)
+    compile_library(lab, ATFORK_LIBRARY)
     body = """
         import ctypes, os, subprocess, threading
         library, done = ctypes.PyDLL("./library.so"), threading.Event()

@@ -23,6 +23,24 @@ static void lock_list(void) {
     bool may_need_gil = PY_VERSION_HEX < 0x030C0000 && interpreter->gc.collecting;
     holds_list = PyThread_acquire_lock_timed(_PyRuntime.interpreters.mutex, may_need_gil ? LIST_PATIENCE_US : -1, 0);
 }
+
+static void unlock_list(void) {
+    if (holds_list) PyThread_release_lock(_PyRuntime.interpreters.mutex);
+}
+#else
+/* Python waits for this lock with the GIL held, so its owner must never need the GIL. PyMutex_Lock would let go
+ * of the GIL, and can be handed the lock before it has it back. The way that Python waits is not exported. */
+static void lock_list(void) {
+    uint8_t *bits = &_PyRuntime.interpreters.mutex._bits;
+    for (;;) {
+        uint8_t unlocked = LOAD(*bits) & (uint8_t)~_Py_LOCKED;
+        if (SWAP_IF(*bits, unlocked, unlocked | _Py_LOCKED)) return;
+        struct timespec pause = to_timespec(20000);
+        nanosleep(&pause, NULL);
+    }
+}
+
+static void unlock_list(void) { PyMutex_Unlock(&_PyRuntime.interpreters.mutex); }
 #endif
 
 /* Keeps the list of threads, and their frames, still. Take no other lock until the unlock. */
@@ -30,22 +48,11 @@ void internals_lock_threads(void) {
 #ifdef Py_GIL_DISABLED
     _PyEval_StopTheWorld(interpreter);
 #endif
-    if (!thread_list_is_known) return;
-#if PY_VERSION_HEX >= 0x030D0000
-    PyMutex_Lock(&_PyRuntime.interpreters.mutex);
-#else
-    lock_list();
-#endif
+    if (thread_list_is_known) lock_list();
 }
 
 void internals_unlock_threads(void) {
-    if (thread_list_is_known) {
-#if PY_VERSION_HEX >= 0x030D0000
-        PyMutex_Unlock(&_PyRuntime.interpreters.mutex);
-#else
-        if (holds_list) PyThread_release_lock(_PyRuntime.interpreters.mutex);
-#endif
-    }
+    if (thread_list_is_known) unlock_list();
 #ifdef Py_GIL_DISABLED
     _PyEval_StartTheWorld(interpreter);
 #endif
@@ -171,20 +178,12 @@ static void empty_thread(PyThreadState *thread) {
 void internals_empty_lost_threads(void) {
     if (!LOAD(newest_at_fork) || !internals_frames_are_known()) return;
     PyThreadState *own = PyThreadState_Get();
-#ifdef Py_GIL_DISABLED
-    PyMutex_Lock(&_PyRuntime.interpreters.mutex); /* to stop the world would be to wait for them */
-#else
-    internals_lock_threads();
-#endif
+    lock_list(); /* only that: to stop the world would be to wait for them */
     for (PyThreadState *thread = PyInterpreterState_ThreadHead(interpreter); thread; thread = thread->next) {
         if (thread != own && thread->id <= newest_at_fork && thread->id != forker_id) empty_thread(thread);
     }
     STORE(newest_at_fork, 0);
-#ifdef Py_GIL_DISABLED
-    PyMutex_Unlock(&_PyRuntime.interpreters.mutex);
-#else
-    internals_unlock_threads();
-#endif
+    unlock_list();
 }
 
 static bool check_frames(void) {
