@@ -175,7 +175,8 @@ class Lab:
         return done.stdout
 
     def run_long(self, code, beats):
-        """Like `run`, for fixed work that calls tell() this often. Only silence counts as a hang."""
+        """Like `run`, for fixed work that calls tell() this often. Its test has `timeout(0)`: only silence
+        counts as a hang."""
         program = self.start(code)
         for _ in range(beats):
             program.hear()

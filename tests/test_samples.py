@@ -2,14 +2,17 @@
 
 import json
 
+import pytest
 
+
+@pytest.mark.timeout(0)
 def test_sampled_shares_match_measured_ones_beside_a_call_that_releases_the_gil(lab):
     """Both phases are shorter than the switch interval: a sampler that waits for the GIL sees no Python."""
     program = """
-        import hashlib, json, time, forksafe_prof as fp
+        import hashlib, itertools, json, time, forksafe_prof as fp
         data = bytes(400_000)
         def in_python():
-            for _ in range(60_000): pass
+            for _ in itertools.repeat(None, 100_000): pass  # allocates nothing, which a sanitizer would slow
         def in_hashlib():
             hashlib.sha256(data).digest()
         spent = {"in_python": 0, "in_hashlib": 0}

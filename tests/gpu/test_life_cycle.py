@@ -146,11 +146,12 @@ def test_a_fork_from_c_poisons_and_an_exec_cures(gpu):
     assert kernels(gpu.record(program)) == {"parent": 1, "after exec": 4}
 
 
-def test_a_child_forked_while_cuda_python_loads_can_import_what_was_half_done(gpu):
+def slow_cuda_package(gpu):
+    """Returns the start of a program whose import of `cuda` writes to `entered` and waits for `forked`."""
     package = gpu.folder / "cuda"
     (package / "bindings").mkdir(parents=True)
     (package / "__init__.py").write_text("import __main__; __main__.while_loading()")
-    program = """
+    return """
     parent, entered, forked = os.getpid(), os.pipe(), os.pipe()
     def while_loading():
         if os.getpid() == parent:
@@ -158,6 +159,12 @@ def test_a_child_forked_while_cuda_python_loads_can_import_what_was_half_done(gp
     def child():
         import cuda
     sys.modules.pop("cuda", None)
+    """
+
+
+def test_a_child_forked_while_cuda_python_loads_can_import_what_was_half_done(gpu):
+    program = slow_cuda_package(gpu)
+    program += """
     Device().run()
     os.read(entered[0], 1)
     in_child(child)
@@ -170,17 +177,8 @@ def test_a_child_forked_while_cuda_python_loads_can_import_what_was_half_done(gp
 
 
 def test_a_child_can_import_what_was_half_done_when_the_capture_ended(gpu):
-    package = gpu.folder / "cuda"
-    (package / "bindings").mkdir(parents=True)
-    (package / "__init__.py").write_text("import __main__; __main__.while_loading()")
-    program = """
-    parent, entered, forked = os.getpid(), os.pipe(), os.pipe()
-    def while_loading():
-        if os.getpid() == parent:
-            os.write(entered[1], b"."), os.read(forked[0], 1)
-    def child():
-        import cuda
-    sys.modules.pop("cuda", None)
+    program = slow_cuda_package(gpu)
+    program += """
     tell()
     wait_for(lambda: fp.status()["state"] == "recording")
     Device().run()

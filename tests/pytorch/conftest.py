@@ -1,4 +1,6 @@
 import importlib.util
+import os
+import subprocess
 
 import pytest
 
@@ -12,3 +14,20 @@ def torch(lab):
     lab.env |= {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TOP_PAD_": "0", "OMP_NUM_THREADS": "1"}
     lab.env["TORCHINDUCTOR_CACHE_DIR"] = str(lab.folder / "inductor")
     lab.hang_s = 500  # the compile example is minutes of work for a shared core
+
+
+@pytest.fixture
+def two_ranks(lab):
+    """Runs a program with torchrun, under the `fsprof` command if one is given. Returns its output."""
+    # torchrun's store listens on every interface, so it gets a network with nothing but loopback.
+    isolated = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    isolated += ["sh", "-c", 'ip link set lo up && GLOO_SOCKET_IFNAME=lo exec "$@"', "-"]
+    if subprocess.run([*isolated, "true"], capture_output=True).returncode:
+        pytest.skip("cannot make a network namespace here")
+
+    def run(*program, fsprof=()):
+        ours = [lab.python, "-m", "forksafe_prof", *fsprof] if fsprof else []
+        torchrun = [lab.python, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+        return lab.spawn(*isolated, *ours, *torchrun, "--master-addr", "127.0.0.1", *program).finish().stdout
+
+    return run

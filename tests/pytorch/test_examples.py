@@ -1,11 +1,7 @@
 """The three example jobs, traced as a user would."""
 
 import json
-import os
 import re
-import subprocess
-
-import pytest
 
 from tests.support import ROOT, wait_for, within
 
@@ -85,24 +81,9 @@ def test_dismissed_compile_workers_come_back_under_the_same_names(lab):
     assert [trace.processes[pid]["role"] for pid in pids] == ["compile worker 0"] * 2
 
 
-def test_both_ranks_and_their_collectives_are_on_one_clock(lab, perfetto):
-    # torchrun's store listens on every interface, so it gets a network with nothing but loopback.
-    isolated = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
-    isolated += ["sh", "-c", 'ip link set lo up && GLOO_SOCKET_IFNAME=lo exec "$@"', "-"]
-    if subprocess.run([*isolated, "true"], capture_output=True).returncode:
-        pytest.skip("cannot make a network namespace here")
-    torchrun = [
-        lab.python,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        "2",
-        "--master-addr",
-        "127.0.0.1",
-    ]
-    torchrun += [EXAMPLES / "ddp_straggler.py", "--seconds", "0"]
-    run = (lab.python, "-m", "forksafe_prof", "run", "--ops", "-o", "t.json")
-    with_us = lab.spawn(*isolated, *run, *torchrun).finish().stdout
+def test_both_ranks_and_their_collectives_are_on_one_clock(lab, perfetto, two_ranks):
+    program = (EXAMPLES / "ddp_straggler.py", "--seconds", "0")
+    with_us = two_ranks(*program, fsprof=["run", "--ops", "-o", "t.json"])
     trace = lab.trace("t.json")
     assert trace.roles() == ["launcher", "rank 0", "rank 1"]
     pids = {process["role"]: pid for pid, process in trace.processes.items()}
@@ -111,4 +92,4 @@ def test_both_ranks_and_their_collectives_are_on_one_clock(lab, perfetto):
     for one, other in zip(early, late, strict=True):  # neither can end before the other has begun
         assert one["ts"] < other["ts"] + other["dur"] and other["ts"] < one["ts"] + one["dur"]
     assert perfetto.errors(trace.path) == []
-    assert checksums(with_us) == checksums(lab.spawn(*isolated, *torchrun).finish().stdout)
+    assert checksums(with_us) == checksums(two_ranks(*program))

@@ -1,10 +1,6 @@
 """Findings for real PyTorch jobs, from our traces and from torch.profiler's."""
 
 import json
-import os
-import subprocess
-
-import pytest
 
 from tests.support import ROOT
 
@@ -54,24 +50,7 @@ def test_a_loader_that_keeps_up_is_no_finding_and_torch_profilers_own_trace_is_r
     assert first["function"]["name"] == "decode" and "num_workers" in first["advice"]
 
 
-def test_the_late_rank_and_its_function_are_named(lab):
-    # torchrun's store listens on every interface, so it gets a network with nothing but loopback.
-    isolated = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
-    isolated += ["sh", "-c", 'ip link set lo up && GLOO_SOCKET_IFNAME=lo exec "$@"', "-"]
-    if subprocess.run([*isolated, "true"], capture_output=True).returncode:
-        pytest.skip("cannot make a network namespace here")
-    run = [
-        lab.python,
-        "-m",
-        "forksafe_prof",
-        "run",
-        "-o",
-        "t.json",
-        lab.python,
-        "-m",
-        "torch.distributed.run",
-    ]
-    flags = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
-    lab.spawn(*isolated, *run, *flags, EXAMPLES / "ddp_straggler.py", "--seconds", "3").finish()
+def test_the_late_rank_and_its_function_are_named(lab, two_ranks):
+    two_ranks(EXAMPLES / "ddp_straggler.py", "--seconds", "3", fsprof=["run", "-o", "t.json"])
     first = findings(lab, "t.json")[0]
     assert first["title"].startswith("rank 1 is late") and first["function"]["name"] == "read_shard"
