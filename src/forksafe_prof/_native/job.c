@@ -101,10 +101,11 @@ static void release_shared(Shared *job) {
 static void *thread_main(void *argument) {
     Shared *job = own_job = argument;
     STORE(job->thread, thread_id());
-    STORE(job->key, (unsigned long)pthread_self());
     prctl(PR_SET_NAME, job->name);
     do {
+        STORE(job->key, (unsigned long)pthread_self());
         if (wait_for_work(job)) run_step(job);
+        STORE(job->key, 0); /* a thread of the host may get it next, and would then not wait for this job */
     } while (!SWAP_IF(job->state, STOPPING, IDLE));
     futex_wake(&job->state);
     release_shared(job);
