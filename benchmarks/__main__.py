@@ -4,7 +4,7 @@ import argparse
 import os
 import platform
 
-from benchmarks import export, flight, harness, peers, presence
+from benchmarks import export, flight, harness, peers, presence, throughput
 
 
 def _export(rounds: int, folder: str) -> None:
@@ -16,6 +16,7 @@ def _export(rounds: int, folder: str) -> None:
 _PARTS = {
     "start-up": presence.start_up,
     "idle": presence.idle,
+    "throughput": throughput.run,
     "spans": peers.spans,
     "calls": peers.calls,
     "cpu-bound": peers.cpu_bound,

@@ -28,6 +28,16 @@ def armed(folder: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def flight(folder: str) -> Iterator[None]:
+    os.environ["FSPROF_FLIGHT"] = "30s"
+    with armed(folder):
+        if not forksafe_prof.status()["flight"]:
+            sys.exit("the flight recorder did not start")
+        yield
+    del os.environ["FSPROF_FLIGHT"]
+
+
+@contextlib.contextmanager
 def recording(folder: str, **options: object) -> Iterator[None]:
     with forksafe_prof.trace(f"{folder}/trace.pftrace", **options) as tracing:
         yield

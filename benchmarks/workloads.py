@@ -23,7 +23,7 @@ def empty_calls() -> Burst:
     return burst
 
 
-def cpu_bound() -> Burst:
+def cpu_bound(scale: float = 1) -> Burst:
     """Loops, small calls, allocation and some C, for about a fifth of a second."""
 
     def is_prime(number: int) -> bool:
@@ -33,14 +33,14 @@ def cpu_bound() -> Burst:
         return divisor * divisor > number
 
     def burst() -> None:
-        for _ in range(10):
+        for _ in range(round(10 * scale)):
             rows = [{"number": number, "name": str(number)} for number in range(20_000) if is_prime(number)]
             json.loads(json.dumps(sorted(rows, key=lambda row: row["name"])))
 
     return burst
 
 
-def training() -> Burst:
+def training(scale: float = 1) -> Burst:
     """Steps of a small transformer on the CPU, fed by a DataLoader."""
     import torch
 
@@ -48,7 +48,7 @@ def training() -> Burst:
     layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
     model = torch.nn.Sequential(torch.nn.Embedding(500, 64), torch.nn.TransformerEncoder(layer, 2))
     optimizer = torch.optim.AdamW(model.parameters())
-    loader = torch.utils.data.DataLoader(list(torch.randint(500, (160, 16))), batch_size=8)
+    loader = torch.utils.data.DataLoader(list(torch.randint(500, (round(160 * scale), 16))), batch_size=8)
 
     def burst() -> None:
         for batch in loader:

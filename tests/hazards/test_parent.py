@@ -265,6 +265,7 @@ def test_ctrl_c_in_one_of_our_hooks_reaches_the_host(lab, patient, step):
         import os, signal, probes
         signal.signal(signal.SIGINT, signal.default_int_handler)
         probes.enter("recording")
+        probes.protocol.listener.settled = bool  # no shortcut, which would leave steps out
         parent, left = os.getpid(), [signal.SIGINT]
         probes.precede(probes.protocol.threads, {step!r},
                        lambda: left and os.getpid() == parent and os.kill(parent, left.pop()))

@@ -47,9 +47,10 @@ class ForkProtocol:
         self.deadline_ns = Settings.fork_deadline_ns
         self._forks: dict[int, tuple[int, bool]] = {}  # by thread: when it began, and whether it overran
 
-    def before(self) -> None:
+    def before(self, began_ns: int = 0) -> None:
+        """`began_ns` is given for a fork that began by the shortcut."""
         self._tell("forking")
-        began_ns = core.now_ns()
+        began_ns = began_ns or core.now_ns()
         deadline_ns = began_ns + self.deadline_ns
         threads_left = self.threads.halt(deadline_ns)  # 1 and 2, holding nothing
         readers_left = self.guard.acquire_exclusive(deadline_ns, self.threads.stuck_keys())  # 3

@@ -40,6 +40,9 @@ class Threads:
     def _all(self) -> dict[core.Job, None]:
         return self._jobs.copy() | self._deferred.copy()  # in the order in which `remove` moves a job
 
+    def jobs(self) -> tuple[core.Job, ...]:
+        return tuple(self._jobs.copy())
+
     def add(self, name: str, step: Callable[[], int], due_ns: int) -> core.Job:
         """Makes a job, for `resume` to start. Its steps hold the guard shared, so they must not wait."""
 

@@ -141,7 +141,7 @@ def call_on_main_thread(function: Callable[[], None], /) -> None:
 def is_main_thread() -> bool: ...
 def install_hooks(
     register_at_fork: Callable[..., None],
-    before: Callable[[], None],
+    before: Callable[..., None],
     after_in_parent: Callable[[], None],
     after_in_child: Callable[..., None],
     resume: Callable[[], None],
@@ -176,7 +176,17 @@ def plan_nap(
     """Last in `before`: lets this fork's child put off `after_in_child` and `resume` for up to `delay_ns`.
 
     With a `control` it records meanwhile. `facts` is its process record, which ends with an empty `fork_ns`.
-    `after_in_child` is then given a `protocol.Nap`.
+    `after_in_child` is then given a `protocol.Nap`. With an empty `home` there is no alarm.
+    """
+
+# shortcut.c
+
+def allow_shortcut(
+    jobs: tuple[Job, ...], witnesses: tuple[tuple[dict[str, Any], str, object], ...], deadline_ns: int, /
+) -> None:
+    """After `plan_nap`: later forks stop and restart `jobs`, and plan the same nap, with no Python step.
+
+    That lasts until anything shielded is called, or a witness's dict has another value (or None) at its key.
     """
 
 # stacks.c

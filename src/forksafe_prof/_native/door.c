@@ -94,7 +94,10 @@ void door_leave(PyThreadState *state) {
     count_out();
 }
 
-void door_wait_for_fork(void) { futex_wait(&bars, LOAD(bars), now_ns() + 5 * MS_NS); }
+void door_wait_for_fork(void) {
+    uint32_t seen = LOAD(bars); /* 0 if the fork is over already, or the thread was turned away for want of memory */
+    futex_wait(&bars, seen, now_ns() + (seen ? 5 * MS_NS : MS_NS / 10));
+}
 
 /* A fork that skips Python's hooks must not catch our thread holding the GIL, or its child waits for ever.
  * A forker that holds the GIL itself keeps it, since other libraries' prepare handlers hold their locks by
@@ -110,6 +113,13 @@ void door_bar(bool wait) {
     for (uint32_t seen; (seen = LOAD(inside)) && now_ns() < deadline_ns;) futex_wait(&inside, seen, deadline_ns);
     if (LOAD(inside)) STORE(entries_when_stuck, LOAD(entries));
     if (attached) PyEval_RestoreThread(own);
+}
+
+bool door_bar_if_empty(void) {
+    ADD(bars, 1);
+    if (!LOAD(inside)) return true;
+    door_unbar();
+    return false;
 }
 
 void door_unbar(void) {

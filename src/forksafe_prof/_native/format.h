@@ -25,6 +25,7 @@ enum {
     RECORD_STACK = 9,
     RECORD_SAMPLE = 10,
     RECORD_GC = 11,
+    RECORD_FORK = 12,
     RECORD_LINK = 13,
     RECORD_GPU_NAME = 15,
     RECORD_GPU_KERNEL = 16,

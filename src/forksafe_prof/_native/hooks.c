@@ -21,7 +21,8 @@ static void call_protocol_with(int step, PyObject *argument) {
 static void call_protocol(int step) { call_protocol_with(step, NULL); }
 
 static void resume(void) {
-    if (LOAD(nap_state) < NAP_ASLEEP || !nap_continue()) call_protocol(RESUME);
+    bool is_done = LOAD(nap_state) >= NAP_ASLEEP ? nap_continue() : !hooks_in_progress && shortcut_resume();
+    if (!is_done) call_protocol(RESUME);
 }
 
 /* Python counts threads after the hooks on some versions, and a preexec_fn child never returns from its
@@ -81,7 +82,7 @@ static void resume_later(void) {
     if (!forker.queued) resume();
 }
 
-static bool host_has_other_threads(void) {
+bool hooks_host_has_other_threads(void) {
     PyThreadState *own = PyThreadState_Get();
     bool found = false;
 #ifdef Py_GIL_DISABLED
@@ -102,6 +103,7 @@ static void reset_once_in_child(void) {
     parent_pid = known_pid;
     stacks_reset_in_child(parent_pid);
     nap_reset_in_child(hooks_in_progress == 1);
+    shortcut_reset_in_child();
     known_pid = pid;
 #ifdef Py_GIL_DISABLED
     state_mutex = (PyMutex){0};
@@ -143,11 +145,18 @@ void hooks_catch_up(void) {
     call_protocol(RESUME);
 }
 
+/* Gives a fork that has begun to the Python side. */
+void hooks_hand_over(uint64_t began_ns) {
+    PyObject *began = PyLong_FromUnsignedLongLong(began_ns);
+    if (!began) PyErr_Clear();
+    call_protocol_with(BEFORE, began);
+    Py_XDECREF(began);
+}
+
 static PyObject *before(PyObject *module, PyObject *unused) {
     if (hooks_were_skipped) rebuild_child();
-    hooks_in_progress++;
-    call_protocol(BEFORE);
-    bool has_others = host_has_other_threads();
+    if (hooks_in_progress++ || !shortcut_before()) call_protocol(BEFORE);
+    bool has_others = hooks_host_has_other_threads();
     if (has_others) nap_cancel();
     stacks_name_threads(has_others);
     keep_signals_from_other_hooks();
@@ -157,10 +166,14 @@ static PyObject *before(PyObject *module, PyObject *unused) {
 static PyObject *after_in_parent(PyObject *module, PyObject *unused) {
     if (hooks_in_progress) hooks_in_progress--;
     stacks_name_threads(false);
-    call_protocol(AFTER_IN_PARENT);
+    if (!shortcut_after_in_parent()) {
+        /* This step only undoes what `before` did, so the shortcut that `before` allowed stays good. */
+        Py_XDECREF(call_keeping_shortcut(PyTuple_GET_ITEM(protocol, AFTER_IN_PARENT), NULL, 0));
+        PyErr_Clear();
+    }
     /* A host with threads gets the warning anyway. And were one of them to fork while we are in a pending
      * call, its child would never run another. */
-    if (thread_id() != (uint32_t)known_pid || host_has_other_threads()) call_protocol(RESUME);
+    if (thread_id() != (uint32_t)known_pid || hooks_host_has_other_threads()) call_protocol(RESUME);
     else resume_later();
     keep_signals_from_other_hooks();
     Py_RETURN_NONE;
@@ -197,6 +210,7 @@ static PyObject *hooks_are_installed(PyObject *module, PyObject *unused) { retur
 static PyObject *catch_up(PyObject *module, PyObject *unused) {
     internals_empty_lost_threads(); /* the fork may have come before the hooks were installed */
     if (hooks_were_skipped) hooks_catch_up();
+    if (shortcut_is_under_way()) shortcut_spoil();
     if (LOAD(nap_state)) nap_wake();
     Py_RETURN_NONE;
 }
@@ -209,7 +223,7 @@ static PyObject *free_locks(PyObject *module, PyObject *const *objects, Py_ssize
     Py_RETURN_NONE;
 }
 
-static PyObject *has_other_threads(PyObject *module, PyObject *unused) { return PyBool_FromLong(host_has_other_threads()); }
+static PyObject *has_other_threads(PyObject *module, PyObject *unused) { return PyBool_FromLong(hooks_host_has_other_threads()); }
 
 static PyObject *is_main_thread(PyObject *module, PyObject *unused) {
     return PyBool_FromLong(thread_id() == (uint32_t)known_pid);
@@ -236,5 +250,6 @@ int hooks_setup(PyObject *module) {
         if (errno) return PyErr_SetFromErrno(PyExc_OSError), -1;
         known_pid = getpid();
     }
-    return stacks_setup(module) < 0 || nap_setup(module) < 0 ? -1 : PyModule_AddFunctions(module, functions);
+    if (stacks_setup(module) < 0 || nap_setup(module) < 0 || shortcut_setup(module) < 0) return -1;
+    return PyModule_AddFunctions(module, functions);
 }

@@ -47,6 +47,7 @@ static void run_step(Shared *job) {
     if (!state) {
         if (door_is_closed()) SWAP_IF(job->state, RUNNING, STOPPING);
         else if (LOAD(job->state) == RUNNING) door_wait_for_fork();
+        else shortcut_owe_a_turn();
         return;
     }
     job->patrol.period_ns = 0;
@@ -127,25 +128,32 @@ static int create_thread(Shared *job) {
     return code;
 }
 
-static PyObject *job_start(Job *self, PyObject *unused) {
-    Shared *job = self->shared;
+/* Returns 0, or the cause of the failure. */
+static int start_thread(Shared *job) {
     int code = 0;
     LOCK_STATE();
     if (door_is_closed()) {
         code = ESHUTDOWN;
-    } else if (job->pid == getpid() && job->step && LOAD(job->state) != RUNNING) {
+    } else if (job->pid == getpid() && job->step && LOAD(job->state) != RUNNING && !shortcut_is_under_way()) {
         char bytes[64];
         if (descriptor_is_ours(&job->wake[0])) (void)!read(job->wake[0].fd, bytes, sizeof bytes);
         if (!SWAP_IF(job->state, STOPPING, RUNNING) && SWAP_IF(job->state, IDLE, RUNNING)) code = create_thread(job);
     }
     UNLOCK_STATE();
+    return code;
+}
+
+bool job_restart(PyObject *job) { return start_thread(((Job *)job)->shared) == 0; }
+
+static PyObject *job_start(Job *self, PyObject *unused) {
+    int code = start_thread(self->shared);
     if (code == ESHUTDOWN) return PyErr_Format(PyExc_OSError, "the interpreter's exit handlers have run");
     errno = code;
     return code ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
 }
 
-static PyObject *job_signal(Job *self, PyObject *unused) {
-    Shared *job = self->shared;
+void job_ask_to_leave(PyObject *self) {
+    Shared *job = ((Job *)self)->shared;
     LOCK_STATE();
     if (job->pid == getpid() && SWAP_IF(job->state, RUNNING, STOPPING)) {
         futex_wake(&job->state);
@@ -154,6 +162,10 @@ static PyObject *job_signal(Job *self, PyObject *unused) {
             (void)!write(job->wake[1].fd, "", 1);
     }
     UNLOCK_STATE();
+}
+
+static PyObject *job_signal(PyObject *self, PyObject *unused) {
+    job_ask_to_leave(self);
     Py_RETURN_NONE;
 }
 
@@ -167,13 +179,9 @@ static bool is_gone(Shared *job) {
     return true;
 }
 
-static PyObject *job_wait_gone(Job *self, PyObject *argument) {
-    Shared *job = self->shared;
-    uint64_t deadline_ns = PyLong_AsUnsignedLongLong(argument);
-    if (PyErr_Occurred()) return NULL;
-    bool gone = is_gone(job);
-    if (gone || now_ns() >= deadline_ns) return PyBool_FromLong(gone);
-    Py_BEGIN_ALLOW_THREADS
+bool job_await_leaving(PyObject *self, uint64_t deadline_ns) {
+    Shared *job = ((Job *)self)->shared;
+    bool gone;
     for (int tries = 0; !(gone = is_gone(job)) && now_ns() < deadline_ns;) {
         uint32_t state = LOAD(job->state);
         struct timespec pause = to_timespec(20000);
@@ -181,6 +189,16 @@ static PyObject *job_wait_gone(Job *self, PyObject *argument) {
         else if (tries++ < 50) sched_yield();
         else nanosleep(&pause, NULL);
     }
+    return gone;
+}
+
+static PyObject *job_wait_gone(Job *self, PyObject *argument) {
+    uint64_t deadline_ns = PyLong_AsUnsignedLongLong(argument);
+    if (PyErr_Occurred()) return NULL;
+    bool gone = is_gone(self->shared);
+    if (gone || now_ns() >= deadline_ns) return PyBool_FromLong(gone);
+    Py_BEGIN_ALLOW_THREADS
+    gone = job_await_leaving((PyObject *)self, deadline_ns);
     Py_END_ALLOW_THREADS
     return PyBool_FromLong(gone);
 }
@@ -288,7 +306,7 @@ static PyObject *job_close(Job *self, PyObject *unused) {
 }
 
 static void job_dealloc(Job *self) {
-    Py_DECREF(job_signal(self, NULL));
+    job_ask_to_leave((PyObject *)self);
     Py_DECREF(job_close(self, NULL));
     release_shared(self->shared);
     Py_TYPE(self)->tp_free(self);

@@ -42,6 +42,13 @@ static PyObject *plan_nap(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+PyObject *nap_plan(void) { return LOAD(nap_state) == NAP_PLANNED ? plan.arguments : NULL; }
+
+void nap_plan_again(PyObject *earlier, uint64_t fork_ns) {
+    Py_XDECREF(plan_nap(NULL, earlier));
+    plan.fork_ns = fork_ns;
+}
+
 void nap_cancel(void) {
     if (SWAP_IF(nap_state, NAP_PLANNED, NAP_NONE)) Py_CLEAR(plan.arguments);
 }
@@ -121,15 +128,16 @@ bool nap_continue(void) {
     /* Another fork hook may have started a thread, which is why this is done as a waker would. */
     if (!SWAP_IF(nap_state, NAP_ASLEEP, NAP_WAKING)) return nap_wake(), false;
     has_returned = true;
-    if (!has_news()) {
+    bool is_armed = plan.home[0] != '\0';
+    if (is_armed && !has_news()) {
         if (recorder) announce();
         uint64_t delay_ns = plan.takes_sample ? plan.delay_ns * (birth_ns % 1009) / 1009 : plan.delay_ns;
         alarm_job = job_launch("fsprof-alarm", alarm_step, birth_ns + delay_ns);
     }
-    bool has_alarm = alarm_job != NULL;
+    bool may_sleep = alarm_job || !is_armed;
     STORE(nap_state, NAP_ASLEEP);
     futex_wake(&nap_state);
-    if (!has_alarm) nap_wake();
+    if (!may_sleep) nap_wake();
     return true;
 }
 

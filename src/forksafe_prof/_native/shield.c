@@ -13,7 +13,7 @@ static PyObject *set_compiler(PyObject *compiler) {
     return previous;
 }
 
-PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count) {
+PyObject *call_keeping_shortcut(PyObject *function, PyObject *const *args, Py_ssize_t count) {
     if (LOAD(nap_state)) nap_wake();
     PyThreadState *thread = PyThreadState_Get();
     bool deferred = internals_defer_signals();
@@ -34,6 +34,11 @@ PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t co
     internals_release_gc(hold);
     if (deferred) internals_resume_signals();
     return result;
+}
+
+PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count) {
+    shortcut_spoil();
+    return call_keeping_shortcut(function, args, count);
 }
 
 /* For callbacks that report their own errors. */

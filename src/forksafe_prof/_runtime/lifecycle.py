@@ -7,6 +7,7 @@ import sys
 
 from forksafe_prof import _diagnostics, _home, _procfs
 from forksafe_prof._collectors.gpu.session import session as gpu
+from forksafe_prof._collectors.imports import witness_module
 from forksafe_prof._collectors.torch.integration import integration
 from forksafe_prof._collectors.torch.operators import operators
 from forksafe_prof._collectors.torch.roles import place
@@ -17,7 +18,7 @@ from forksafe_prof._fork.hooks import protocol
 from forksafe_prof._fork.lock import Lock
 from forksafe_prof._fork.protocol import Listener
 from forksafe_prof._native import core
-from forksafe_prof._runtime import environment
+from forksafe_prof._runtime import environment, roles
 from forksafe_prof._runtime.identity import Identity
 from forksafe_prof._runtime.worker import Worker
 from forksafe_prof._settings import is_switched_off
@@ -209,15 +210,17 @@ class _ForkListener(Listener):
         operators.pause()  # or the child would inherit torch's profiler, with our events and its locks
 
     def settled(self, began_ns: int) -> None:
-        # A child of torch's has a profiler and a role to set right, and one of gevent's may be a subprocess.
-        if (
-            _worker
-            and "torch" not in sys.modules
-            and "gevent" not in sys.modules
-            and gpu.leaves_nothing_to_a_child()
-            and not core.has_other_threads()
-        ):
+        is_plain = operators.leaves_nothing_to_a_child() and gpu.leaves_nothing_to_a_child()
+        # A child of gevent's may be a subprocess.
+        if not is_plain or "gevent" in sys.modules or core.has_other_threads():
+            return
+        place.note_fork()
+        if _worker:
             _worker.plan_nap(began_ns)
+        else:
+            core.plan_nap(began_ns, b"", 0)
+        witnesses = (witness_module("gevent"), *roles.witnesses(), *place.witnesses())
+        core.allow_shortcut(protocol.threads.jobs(), witnesses, protocol.deadline_ns)
 
     def forked(self, began_ns: int, overran: bool) -> None:
         worker = _worker
@@ -229,7 +232,7 @@ class _ForkListener(Listener):
     def born(self, began_ns: int, nap: Nap | None) -> None:
         global _worker, _chosen_role
         _lock.reset_in_child()
-        place.reset_in_child()
+        place.reset_in_child(napped=bool(nap))
         operators.reset_in_child()
         gpu.reset_in_child()
         parent, _worker, _chosen_role = _worker, None, None

@@ -6,7 +6,7 @@ import os
 
 from forksafe_prof import _diagnostics, _fields
 from forksafe_prof._collectors.calls import Calls
-from forksafe_prof._collectors.contract import OK, Collector, Context
+from forksafe_prof._collectors.contract import Collector, Context
 from forksafe_prof._collectors.gc_pauses import GcPauses
 from forksafe_prof._collectors.gpu.session import Gpu
 from forksafe_prof._collectors.samples import Samples
@@ -99,18 +99,15 @@ class Recording:
 
     def nap_plan(self, longest_ns: int) -> tuple[Any, ...]:
         """The rest of the arguments of `core.plan_nap`; none if a child needs its collectors at once."""
+        if not self._collectors:  # it has not begun, or has ended
+            return ()
         if not self._nap_plan or self._nap_plan[0] != self._context.states:
             self._nap_plan = (self.states, self._make_nap_plan(longest_ns))
-        return self._nap_plan[1] if self.has_begun else ()
+        return self._nap_plan[1]
 
     def _make_nap_plan(self, longest_ns: int) -> tuple[Any, ...]:
         capture, settings = self.capture, self.settings
-        working = {name for name, state in self.states.items() if state == OK}
-        needs_more = (
-            working - {Samples.name, GcPauses.name} or settings.wants_ops or settings.python == "calls"
-        )
-        may_use_cuda = settings.gpu and core.gpu_has_driver()  # the watch must be set before its cuInit
-        if needs_more or may_use_cuda or capture.steps or capture.selection.role:
+        if capture.selection.role or not all(collector.can_start_late() for collector in self._collectors):
             return ()
         takes_sample = settings.python == "sample"
         delay_ns = min(longest_ns, round(SECOND_NS / settings.rate_hz)) if takes_sample else longest_ns

@@ -5,9 +5,14 @@ from __future__ import annotations
 import os
 import sys
 
-from forksafe_prof._collectors.imports import module_globals
+from forksafe_prof._collectors.imports import module_globals, witness, witness_global
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from forksafe_prof._collectors.imports import Witness
 
 FORKED = "forked child"
+_PROCESSES = "multiprocessing.process"
 _HELPERS = {
     "multiprocessing.resource_tracker": "resource tracker",
     "multiprocessing.forkserver": "fork server",
@@ -31,8 +36,14 @@ def program_name() -> str:
 
 def multiprocessing_process() -> tuple[object, object]:
     """What `multiprocessing.current_process()` returns, and its name, with no import."""
-    process = module_globals("multiprocessing.process").get("_current_process")
+    process = module_globals(_PROCESSES).get("_current_process")
     return process, getattr(process, "_name", None)
+
+
+def witnesses() -> tuple[Witness, ...]:
+    """For `multiprocessing_process`."""
+    process, _ = multiprocessing_process()
+    return witness_global(_PROCESSES, "_current_process"), witness(getattr(process, "__dict__", {}), "_name")
 
 
 def multiprocessing_role(inherited: object) -> str | None:

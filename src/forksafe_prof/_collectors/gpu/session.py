@@ -44,6 +44,9 @@ class Gpu(Collector):
         session.request(self)
         return None
 
+    def can_start_late(self) -> bool:
+        return not (self.context.settings.gpu and core.gpu_has_driver())  # the watch must precede its cuInit
+
     def stop(self) -> None:
         self.is_open = False
         session.withdraw(self)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import sys
 
-from forksafe_prof._collectors.imports import module_globals
+from forksafe_prof._collectors.imports import module_globals, witness_global
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from forksafe_prof._collectors.imports import Witness
     from forksafe_prof._fields import Fields
 
 # Children inherit RANK, so the first armed process to see it says here that it is taken.
@@ -21,6 +22,10 @@ _SIDECAR = "compile_worker/__main__.py"
 _LOADER = "torch.utils.data._utils.worker"
 
 
+def _loader() -> Any:
+    return module_globals(_LOADER).get("_worker_info")
+
+
 class Place:
     """This process's place in the job."""
 
@@ -29,6 +34,7 @@ class Place:
         self.is_launcher = False
         self.distributed: Fields = {}  # set only in the rank's own process
         self._inherited_loader: object = None
+        self._loader_at_fork: object = None
 
     def read_environment(self, program: str) -> None:
         self.is_launcher = program in _LAUNCHERS
@@ -45,9 +51,16 @@ class Place:
             self.rank = str(group.rank())
             self.distributed = {"rank": self.rank, "world_size": str(group.size()), "backend": group.name()}
 
-    def reset_in_child(self) -> None:
+    def note_fork(self) -> None:
+        """A child that naps may have become a loader itself by the time it wakes."""
+        self._loader_at_fork = _loader()
+
+    def witnesses(self) -> tuple[Witness, ...]:
+        return (witness_global(_LOADER, "_worker_info"),)
+
+    def reset_in_child(self, napped: bool) -> None:
         self.is_launcher, self.distributed = False, {}
-        self._inherited_loader = module_globals(_LOADER).get("_worker_info")
+        self._inherited_loader = self._loader_at_fork if napped else _loader()
 
     def role(self, multiprocessing_name: str | None) -> str | None:
         if self.is_launcher:
@@ -58,7 +71,7 @@ class Place:
         return f"rank {self.rank} / {service}" if service and self.rank else service
 
     def service(self, multiprocessing_name: str | None = None) -> str | None:
-        loader = module_globals(_LOADER).get("_worker_info")
+        loader = _loader()
         if loader is not None and loader is not self._inherited_loader:
             return f"loader {loader.id}"
         argv = getattr(sys, "argv", None) or [""]
