@@ -38,7 +38,8 @@ class Samples(Collector):
 
     def _step(self) -> int:
         self._context.recorder.sample()
-        self._context.heartbeat()
+        if not self._context.recorder.saw_rest():  # waiting workers are many, and this is the dearer half
+            self._context.heartbeat()
         # Jittered, so as not to beat with a periodic program. Missed samples are not made up for: the next
         # one weighs more.
         gap_ns = self._period_ns // 2 + self._random_below(self._period_ns)

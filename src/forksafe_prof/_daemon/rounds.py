@@ -14,6 +14,8 @@ class Round:
     request: str  # echoed in the reply
     deadline_ns: int
     selection: Selection | None  # of the capture that it is about, if any
+    # When to look for the dead among the silent. Answers put it off, since looking slows the rest.
+    check_ns: int = 0
     waiting: dict[bytes, Member] = field(default_factory=dict)
     results: list[Fields] = field(default_factory=list)
 

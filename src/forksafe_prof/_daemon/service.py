@@ -39,7 +39,7 @@ class Service:
         self._registry = Registry()
         self._rounds: dict[str, Round] = {}
         self._round_ids = count(1)
-        self._started_ns = self._swept_ns = self._checked_ns = now_ns
+        self._started_ns = self._swept_ns = now_ns
         self.last_used_ns = now_ns
         self.extensions: dict[str, Callable[[int, Fields], Fields]] = {}  # by kind; given the command's pid
 
@@ -53,7 +53,7 @@ class Service:
         try:
             kind, fields = messages.decode(data)
             if kind in ("hello", "report"):
-                return self._on_worker(peer, kind, fields)
+                return self._on_worker(peer, kind, fields, now_ns)
             return self._on_command(peer, kind, fields, now_ns)
         except messages.VersionError as error:
             self._on_stranger(peer, str(error), now_ns)
@@ -64,7 +64,7 @@ class Service:
     def _refuse(self, peer: Peer, reason: str) -> None:
         self._send(peer.route, messages.encode("refused", {"reason": reason}))
 
-    def _on_worker(self, peer: Peer, kind: str, fields: Fields) -> None:
+    def _on_worker(self, peer: Peer, kind: str, fields: Fields, now_ns: int) -> None:
         # Parsed once here, so that a bad value cannot fail somebody else's round later.
         unpack_lineage(fields["lineage"]), int(fields["namespace"]), int(fields["ppid"]), fields["worker"]
         # An answer is large, and true for a moment only, so the registry does not keep it.
@@ -75,6 +75,7 @@ class Service:
             self._send(peer.route, messages.encode("welcome"))
         elif member and (current := self._rounds.get(fields.get("round", ""))):
             current.answered(member, answer)
+            current.check_ns = now_ns + _ROUND_CHECK_NS
 
     def _on_stranger(self, peer: Peer, fault: str, now_ns: int) -> None:
         """A worker of another version is listed, as far as it can be seen from outside."""
@@ -110,6 +111,7 @@ class Service:
         current = Round(
             peer.route, fields.get("request", ""), now_ns + timeout_ns, self._selection(capture_id)
         )
+        current.check_ns = now_ns + _ROUND_CHECK_NS
         self._rounds[round_id] = current
         # To everyone: only the worker knows its role at this moment.
         push = messages.encode(
@@ -133,13 +135,12 @@ class Service:
 
     def advance(self, now_ns: int) -> int:
         """Does what is due, and returns when to call again."""
-        check = now_ns - self._checked_ns >= _ROUND_CHECK_NS
-        if check:
-            self._checked_ns = now_ns
         for round_id, current in list(self._rounds.items()):
             expired = now_ns >= current.deadline_ns
-            for member in list(current.waiting.values()) if check or expired else ():
-                self._chase(current, member, expired)
+            if expired or now_ns >= current.check_ns:
+                current.check_ns = now_ns + _ROUND_CHECK_NS
+                for member in list(current.waiting.values()):
+                    self._chase(current, member, expired)
             if not current.waiting:
                 del self._rounds[round_id]
                 reply = {"request": current.request, "workers": json.dumps(current.results)}
@@ -147,7 +148,8 @@ class Service:
         if now_ns - self._swept_ns >= _SWEEP_NS:
             self._swept_ns = now_ns
             self._registry.sweep()
-        return self._checked_ns + _ROUND_CHECK_NS if self._rounds else self._swept_ns + _SWEEP_NS
+        due = (min(current.check_ns, current.deadline_ns) for current in self._rounds.values())
+        return min(due, default=self._swept_ns + _SWEEP_NS)
 
     def _chase(self, current: Round, member: Member, expired: bool) -> None:
         if not member.is_alive():
