@@ -4,7 +4,7 @@ import argparse
 import os
 import platform
 
-from benchmarks import export, flight, harness, peers, presence, throughput
+from benchmarks import export, harness, peers, presence
 
 
 def _export(rounds: int, folder: str) -> None:
@@ -16,12 +16,11 @@ def _export(rounds: int, folder: str) -> None:
 _PARTS = {
     "start-up": presence.start_up,
     "idle": presence.idle,
-    "throughput": throughput.run,
+    "throughput": peers.throughput,
     "spans": peers.spans,
     "calls": peers.calls,
     "cpu-bound": peers.cpu_bound,
     "training": peers.training,
-    "flight": flight.run,
     "forks": presence.forks,
     "workers": presence.many_workers,
     "export": _export,

@@ -1,21 +1,19 @@
-"""What recording costs, beside viztracer, py-spy, cProfile and torch.profiler.
-
-Every tool takes its turn in one interpreter, in shuffled order, and each burst is paired with one just
-before or after it that has no tool. So drift in the machine's speed cancels out.
-"""
+"""What recording costs, beside viztracer, py-spy, cProfile and torch.profiler. `lanes` has the method."""
 
 import contextlib
 import json
-import random
+import statistics
 import time
 from importlib.util import find_spec
 
 import forksafe_prof
-from benchmarks import harness, tools, workloads
+from benchmarks import harness, lanes, tools, workloads
 from benchmarks.harness import ratios, spread
+from benchmarks.tools import BARE
 
 _TORCH_ONLY = ("fsprof --ops", "torch.profiler")
-_EXACT = ("fsprof, every call", "fsprof --python calls", "viztracer", "cProfile", "torch.profiler, stacks")
+_EXACT = ("fsprof, every call", "fsprof --python calls", "viztracer", "cProfile")
+_LIGHT = ("nothing (the noise)", "fsprof, armed", "fsprof, flight recorder", "fsprof, default capture")
 
 
 def _seconds(burst: workloads.Burst) -> float:
@@ -24,58 +22,42 @@ def _seconds(burst: workloads.Burst) -> float:
     return time.perf_counter() - began
 
 
-def take_turns(workload: str, names: list[str], rounds: int, folder: str) -> None:
-    """In a fresh interpreter. Prints each tool's times, and those paired with them."""
-    burst, order = getattr(workloads, workload)(), random.Random(0)
-    times: dict[str, tuple[list[float], list[float]]] = {name: ([], []) for name in names}
-    for number in range(-1, rounds):  # the first round warms everything up
-        for name in order.sample(names, len(names)):
-            before = _seconds(burst) if number % 2 else 0
-            with tools.TOOLS[name](folder):
-                with_tool = _seconds(burst)
-            if number >= 0:
-                times[name][0].append(with_tool)
-                times[name][1].append(before or _seconds(burst))
-    print(json.dumps(times))
-
-
-def _measure(workload: str, names: list[str], rounds: int, folder: str) -> dict[str, list[list[float]]]:
-    if absent := [name for name in names if not tools.is_installed(name)]:
-        print(f"\nNot installed, so left out: {'; '.join(absent)}")
-    arguments = (workload, [name for name in names if name not in absent], rounds, folder)
-    return dict(harness.fresh(f"from benchmarks.peers import take_turns; take_turns{arguments!r}"))
-
-
-def _slowdowns(title: str, times: dict[str, list[list[float]]]) -> None:
-    rows = [
-        (name, spread([1000 * s for s in pair[0]], 1), spread(ratios(*pair), 3))
-        for name, pair in times.items()
-    ]
-    harness.table(title, ("", "ms", "x no tool"), rows)
+def _slowdowns(title: str, workload: str, names: list[str], batches: int, folder: str) -> None:
+    times = lanes.measure(workload, names, max(batches, 2), folder)
+    bare, rows = times.pop(BARE), []
+    for name, seconds in times.items():
+        found = ratios(seconds, bare)
+        error = 2 * statistics.stdev(found) / len(found) ** 0.5
+        rows.append((name, spread(found, 3), f"{statistics.mean(found):.4f} +- {error:.4f}"))
+    harness.table(title, ("", "x no tool", "the mean, and twice its standard error"), rows)
 
 
 def calls(rounds: int, folder: str) -> None:
-    times = _measure("empty_calls", list(_EXACT), rounds, folder)
+    times = lanes.measure("empty_calls", [BARE, *_EXACT], max(rounds // 2, 2), folder)
+    bare, count = times.pop(BARE), workloads.CALLS * lanes.TURNS
     added = {
-        name: [(on - off) / workloads.CALLS * 1e9 for on, off in zip(*pair, strict=True)]
-        for name, pair in times.items()
+        name: [(on - off) / count * 1e9 for on, off in zip(seconds, bare, strict=True)]
+        for name, seconds in times.items()
     }
     theirs = added.get("viztracer")
     rows = [(name, spread(ns, 0), spread(ratios(ns, theirs)) if theirs else "") for name, ns in added.items()]
     harness.table("Added to each call of an empty function", ("", "ns", "x viztracer"), rows)
 
 
+def throughput(rounds: int, folder: str) -> None:
+    """The settings that are meant to be left on need more batches than the rest."""
+    _slowdowns("A CPU-bound Python job", "cpu_bound", [BARE, *_LIGHT], 2 * rounds, folder)
+
+
 def cpu_bound(rounds: int, folder: str) -> None:
     names = [name for name in tools.TOOLS if not name.startswith(_TORCH_ONLY)]
-    _slowdowns("A CPU-bound Python job", _measure("cpu_bound", names, rounds, folder))
+    _slowdowns("A CPU-bound Python job, beside the peers", "cpu_bound", names, rounds // 3, folder)
 
 
 def training(rounds: int, folder: str) -> None:
     if not find_spec("torch"):
         return print("\nPyTorch is not installed, so training is left out")
-    return _slowdowns(
-        "20 steps of a small transformer", _measure("training", list(tools.TOOLS), rounds, folder)
-    )
+    return _slowdowns("Training a small transformer", "training", list(tools.TOOLS), rounds // 6, folder)
 
 
 def take_turns_at_spans(rounds: int, folder: str) -> None:

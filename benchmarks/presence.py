@@ -109,6 +109,8 @@ def many_workers(rounds: int, folder: str) -> None:
     rows = []
     for rate, found in turns.items():
         joined_ms, missed = zip(*found, strict=True)
-        rows.append((rate, spread(joined_ms, 0), f"{max(joined_ms):.0f}", str(sum(missed))))
+        rows.append(
+            (rate, spread(joined_ms, 0), f"{joined_ms[0]:.0f}", f"{max(joined_ms):.0f}", str(sum(missed)))
+        )
     title = f"{_WORKERS} waiting workers; the daemon has {daemon_mb:.0f} MB resident"
-    harness.table(title, ("Hz", "until all record, ms", "worst", "left out"), rows)
+    harness.table(title, ("Hz", "until all record, ms", "first", "worst", "left out"), rows)

@@ -75,9 +75,12 @@ def torch_profiler(folder: str, **options: bool) -> contextlib.AbstractContextMa
     return torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], **options)
 
 
+BARE = "nothing"
 TOOLS: dict[str, Tool] = {
+    BARE: contextlib.nullcontext,
     "nothing (the noise)": contextlib.nullcontext,
     "fsprof, armed": armed,
+    "fsprof, flight recorder": flight,
     "fsprof, default capture": recording,
     "fsprof --ops": partial(recording, ops=True),
     "fsprof --python calls": partial(recording, python="calls"),

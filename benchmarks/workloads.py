@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 
 Burst = Callable[[], object]
-CALLS = 1_000_000
+CALLS = 10_000
 SPANS = 100_000
 
 
@@ -23,8 +23,8 @@ def empty_calls() -> Burst:
     return burst
 
 
-def cpu_bound(scale: float = 1) -> Burst:
-    """Loops, small calls, allocation and some C, for about a fifth of a second."""
+def cpu_bound() -> Burst:
+    """Loops, small calls, allocation and some C."""
 
     def is_prime(number: int) -> bool:
         divisor = 2
@@ -33,28 +33,27 @@ def cpu_bound(scale: float = 1) -> Burst:
         return divisor * divisor > number
 
     def burst() -> None:
-        for _ in range(round(10 * scale)):
-            rows = [{"number": number, "name": str(number)} for number in range(20_000) if is_prime(number)]
-            json.loads(json.dumps(sorted(rows, key=lambda row: row["name"])))
+        rows = [{"number": number, "name": str(number)} for number in range(6000) if is_prime(number)]
+        json.loads(json.dumps(sorted(rows, key=lambda row: row["name"])))
 
     return burst
 
 
-def training(scale: float = 1) -> Burst:
-    """Steps of a small transformer on the CPU, fed by a DataLoader."""
+def training() -> Burst:
+    """A step of a small transformer on the CPU, fed by a DataLoader."""
     import torch
 
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
     model = torch.nn.Sequential(torch.nn.Embedding(500, 64), torch.nn.TransformerEncoder(layer, 2))
     optimizer = torch.optim.AdamW(model.parameters())
-    loader = torch.utils.data.DataLoader(list(torch.randint(500, (round(160 * scale), 16))), batch_size=8)
+    loader = torch.utils.data.DataLoader(list(torch.randint(500, (8000, 16))), batch_size=8)
+    batches = iter(loader)
 
     def burst() -> None:
-        for batch in loader:
-            optimizer.zero_grad()
-            model(batch).square().mean().backward()
-            optimizer.step()
+        optimizer.zero_grad()
+        model(next(batches)).square().mean().backward()
+        optimizer.step()
 
     return burst
 
