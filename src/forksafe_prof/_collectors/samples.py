@@ -38,8 +38,7 @@ class Samples(Collector):
 
     def _step(self) -> int:
         self._context.recorder.sample()
-        if not self._context.recorder.saw_rest():  # waiting workers are many, and this is the dearer half
-            self._context.heartbeat()
+        self._context.heartbeat()
         # Jittered, so as not to beat with a periodic program. Missed samples are not made up for: the next
         # one weighs more.
         gap_ns = self._period_ns // 2 + self._random_below(self._period_ns)

@@ -183,12 +183,7 @@ static PyObject *recorder_on_gc(Recorder *self, PyObject *const *args, Py_ssize_
     Py_RETURN_NONE;
 }
 
-static PyObject *recorder_saw_rest(Recorder *self, PyObject *unused) {
-    return PyBool_FromLong(self->host_cpu_ns && self->host_cpu_ns == self->earlier_host_cpu_ns);
-}
-
 static PyMethodDef recorder_methods[] = {
-    {"saw_rest", METHOD(recorder_saw_rest), METH_NOARGS, NULL},
     {"note", METHOD(recorder_note), METH_VARARGS, NULL},
     {"sample", METHOD(recorder_sample), METH_NOARGS, NULL},
     {"on_gc", METHOD(recorder_on_gc), METH_FASTCALL, NULL},

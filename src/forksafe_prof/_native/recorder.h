@@ -71,7 +71,6 @@ typedef struct {
     uint64_t epoch; /* differs for every recorder of a process and its ancestors */
     uint64_t gc_began_ns;
     uint64_t sampled_ns;
-    uint64_t host_cpu_ns, earlier_host_cpu_ns; /* of all sampled threads, at the last two samples */
     PyObject *sampled_ids;   /* stacks, as bytes, and code objects, by address, to their ids */
     PyObject *sampled_codes; /* keeps those addresses from being reused */
     PyObject *named_threads;

@@ -129,9 +129,7 @@ static bool write_sample(Recorder *self, const Snapshot *snapshot, PyCodeObject 
         payload_init(&payload);
         payload_put_u64(&payload, self->sampled_ns);
         payload_put_u64(&payload, taken_ns);
-        uint64_t cpu_ns = cpu_time_ns(snapshot->thread);
-        self->host_cpu_ns += cpu_ns;
-        payload_put_u64(&payload, cpu_ns);
+        payload_put_u64(&payload, cpu_time_ns(snapshot->thread));
         payload_put_u32(&payload, stack);
         payload_put_u32(&payload, (uint32_t)cut);
         written = append(self, RECORD_SAMPLE, snapshot->thread, &payload);
@@ -161,8 +159,6 @@ static void keep_sample(Recorder *self, const Snapshot *snapshot, PyCodeObject *
 
 PyObject *recorder_sample(Recorder *self, PyObject *unused) {
     long threads = 0;
-    self->earlier_host_cpu_ns = self->host_cpu_ns;
-    self->host_cpu_ns = 0;
     Payload snapshots;
     payload_init(&snapshots);
     uint64_t taken_ns = snapshot_all(&snapshots);

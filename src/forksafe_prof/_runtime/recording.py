@@ -15,6 +15,7 @@ from forksafe_prof._collectors.torch.operators import Ops
 from forksafe_prof._errors import describe
 from forksafe_prof._fields import Fields
 from forksafe_prof._native import core
+from forksafe_prof._runtime import roles
 from forksafe_prof._spool import layout
 from forksafe_prof._units import SECOND_NS
 
@@ -47,6 +48,7 @@ class Recording:
         self.has_begun = False
         self._identity = identity
         self._noted: Fields | None = None
+        self._process: object = None  # multiprocessing's, at the last heartbeat
         self._nap_plan: tuple[Fields, tuple[Any, ...]] | None = None  # with the states that it was made for
         prefix = f"{capture.path}/{identity.id}"
 
@@ -72,7 +74,7 @@ class Recording:
         self.has_begun = True
         # Before the collectors, so that this process is in the trace however soon it ends.
         self.refresh()
-        self._context.heartbeat, self._context.finish = self.refresh, self._finish
+        self._context.heartbeat, self._context.finish = self._beat, self._finish
         self._collectors = [kind(self._context) for kind in _COLLECTORS]
         for collector in self._collectors:
             try:
@@ -92,6 +94,13 @@ class Recording:
             fields = current | self._identity.for_spool() | self._own_fields()
         if self._note(fields):
             self._noted = current
+
+    def _beat(self) -> None:
+        """The host waits for each sample, so this checks only for the name that a short-lived worker gets."""
+        process = roles.multiprocessing_process()
+        if process != self._process:
+            self._process = process
+            self.refresh()
 
     def _own_fields(self) -> Fields:
         fields = {"package": _PACKAGE, "rate": str(self.settings.rate_hz), "python": self.settings.python}
