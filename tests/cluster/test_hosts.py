@@ -147,6 +147,20 @@ def test_a_host_that_is_given_up_on_keeps_a_spool_that_can_be_merged_later(lab, 
     assert lab.trace("all.json").roles() == ["on quick", "on slow"]
 
 
+def test_recovering_from_an_agent_that_was_killed_while_sending_leaves_no_copy(lab, hosts):
+    hosts.start("a")
+    (lab.folder / "sitecustomize.py").write_text(
+        "import os; from forksafe_prof._cluster import uplink\n"
+        "uplink.Uplink.send_file = lambda *args: os.kill(os.getpid(), 9)"
+    )
+    hosts.before_agent("a", f"export PYTHONPATH={shlex.quote(str(lab.folder))}")
+    lab.fsprof("trace", *hosts.flags("a"), "-d", "0.2", "-o", "t.json", code=1)
+    home = hosts.spools("a")[0].parent.parent
+    assert list(home.glob("outgoing-*/*"))
+    lab.fsprof("recover", "-o", "t.json", env=hosts.env("a"))
+    assert lab.trace("t.json").roles() == ["on a"] and not list(home.glob("outgoing-*"))
+
+
 def test_a_killed_command_stops_its_hosts_and_loses_nothing(lab, hosts):
     job = hosts.start("a")
     command = lab.start_fsprof("trace", *hosts.flags("a"), "-d", "1h")

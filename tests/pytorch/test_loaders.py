@@ -87,3 +87,28 @@ def test_a_failing_dataset_gives_the_same_traceback_and_torch_keeps_its_loader(l
         lab.fsprof("run", "--ops", lab.python, program).stdout
         == lab.spawn(lab.python, program).finish().stdout
     )
+
+
+def test_a_loader_that_napped_has_its_role_and_its_own_children_do_not(lab):
+    program = """
+    import os, torch, forksafe_prof as fp
+    from forksafe_prof._runtime import lifecycle, worker
+    worker._CHILD_DELAY_NS = 10**15  # a child wakes only when the program makes it
+
+    def in_child():
+        if not (pid := os.fork()):
+            tell(lifecycle._worker.identity.pid != os.getpid(), fp.status()["role"])
+            os._exit(0)
+        os.waitpid(pid, 0)
+
+    class Data(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            tell(fp.status()["role"])
+            in_child()
+            return iter([0])
+
+    fp.start()
+    in_child()
+    list(torch.utils.data.DataLoader(Data(), num_workers=1))
+    """
+    assert lab.run(program).splitlines() == ["True forked child", "loader 0", "True forked child"]

@@ -167,7 +167,9 @@ class _Agent:
         capture, observed, zero_ns = self._recording
         with contextlib.suppress(FileNotFoundError):  # the export says that the spool has gone
             owner.wait_for_saves(capture)
-        with tempfile.TemporaryDirectory(prefix="outgoing-", dir=self._home) as folder:
+        with tempfile.TemporaryDirectory(
+            prefix=owner.outgoing_prefix(capture.path), dir=self._home
+        ) as folder:
             path, per_process = f"{folder}/trace.json.gz", message["per_process"]
             result = finish(capture, observed, path, per_process, self._on_exporting, keeps_spool=True)
             paths, sizes = result.files, list(map(os.path.getsize, result.files))

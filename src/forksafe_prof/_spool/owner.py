@@ -99,9 +99,28 @@ def wait_for_saves(capture: Capture) -> None:
         pause.wait(0, core.now_ns() + 10 * MS_NS)
 
 
+def outgoing_prefix(path: str) -> str:
+    """Of folders in FSPROF_DIR that hold a spool's trace on its way to another host."""
+    return f"outgoing-{os.path.basename(path)}-"
+
+
+def _remove_outgoing(path: str) -> None:
+    """What an agent that was killed has left."""
+    home = os.path.dirname(os.path.dirname(path))
+    try:
+        for name in os.listdir(home):
+            if name.startswith(outgoing_prefix(path)):
+                import shutil
+
+                shutil.rmtree(f"{home}/{name}")
+    except OSError:
+        pass
+
+
 def remove(path: str) -> None:
     """Only once its trace is safely written."""
     _withdraw(path)
+    _remove_outgoing(path)
     # Renamed first, so that a late worker cannot add a segment and a half-removed spool is not recovered.
     doomed = os.path.join(os.path.dirname(path), _REMOVED + os.path.basename(path))
     try:
