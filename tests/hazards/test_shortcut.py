@@ -3,8 +3,11 @@
 import pytest
 
 from tests.hazards.test_nap import SLEEPY
+from tests.support import FREE_THREADED
 
-# The config thread steps once and then rests, so only the program decides which way a fork goes.
+pytestmark = pytest.mark.skipif(FREE_THREADED, reason="the shortcut needs a GIL")
+
+# The config thread ticks once and then rests, so only the program decides which way a fork goes.
 REPEATING = (
     SLEEPY
     + """
@@ -17,7 +20,7 @@ REPEATING = (
 
     def settle():
         fp.start()
-        wait_for(lifecycle._worker._job.steps)
+        wait_for(lambda: lifecycle._worker._tick_ns > 10**15)
         in_child(os.getpid)
         long_ways.clear()
 """
@@ -108,6 +111,20 @@ def test_a_thread_that_another_hook_starts_waits_for_it_before_entering_the_guar
     thread.join()
     assert entered and not probes.problems()
     wait_for(lambda: probes.runtime_threads() == [probes.CONFIG])
+    """
+    lab.run(REPEATING + program)
+
+
+def test_a_child_whose_earlier_hook_arms_it_again_keeps_no_stray_thread(lab, patient):
+    program = """
+    def work():
+        fp.stop()
+        assert probes.thread_count() == 1
+
+    os.register_at_fork(after_in_child=lambda: (fp.stop(), fp.start()))  # it runs before ours
+    settle()
+    in_child(work)
+    assert not long_ways
     """
     lab.run(REPEATING + program)
 

@@ -46,6 +46,7 @@ bool library_is_calling(void);
 
 /* cupti_hook.c; with the GIL. */
 bool hook_is_foreign(void);
+void hook_setup(void);
 void hook_offer(bool offered);
 
 /* cupti_buffers.c */

@@ -20,11 +20,13 @@ bool hook_is_foreign(void) {
     return value && *value && !is_ours(value);
 }
 
-static char *own_entry(void) {
-    static char *entry;
+static char *own_entry;
+
+/* At import. Later, a thread of the host might hold the dynamic loader's lock and be waiting for the GIL. */
+void hook_setup(void) {
     Dl_info found;
-    if (!entry && dladdr((void *)hook_offer, &found) && asprintf(&entry, VARIABLE "=%s", found.dli_fname) < 0) entry = NULL;
-    return entry;
+    if (own_entry || !dladdr((void *)hook_offer, &found)) return;
+    if (asprintf(&own_entry, VARIABLE "=%s", found.dli_fname) < 0) own_entry = NULL;
 }
 
 static size_t count_entries(char **entries) {
@@ -36,14 +38,14 @@ static size_t count_entries(char **entries) {
 void hook_offer(bool offered) {
     static char **published[2]; /* the last of each sort, so that repeated captures leak nothing */
     const char *value = getenv(VARIABLE);
-    if (offered ? hook_is_foreign() || !own_entry() : !value || !is_ours(value)) return;
+    if (offered ? hook_is_foreign() || !own_entry : !value || !is_ours(value)) return;
     char **old = environ, **new = calloc(count_entries(old) + 2, sizeof *new);
     if (!new) return;
     size_t count = 0;
     for (; old && *old; old++) {
         if (!is_entry(*old)) new[count++] = *old;
     }
-    if (offered) new[count++] = own_entry();
+    if (offered) new[count++] = own_entry;
     char **last = published[offered];
     if (last && count_entries(last) == count && memcmp(last, new, count * sizeof *new) == 0) free(new);
     else published[offered] = new;

@@ -112,8 +112,10 @@ static PyObject *demangle(PyObject *module, PyObject *args) {
     const char *name;
     if (!PyArg_ParseTuple(args, "s", &name)) return NULL;
     if (!LOAD(demangler)) {
+        Py_BEGIN_ALLOW_THREADS /* for the dynamic loader's lock */
         void *library = dlopen("libstdc++.so.6", RTLD_LAZY);
         if (library) STORE(demangler, (Demangler *)dlsym(library, "__cxa_demangle"));
+        Py_END_ALLOW_THREADS
     }
     int status;
     char *plain = LOAD(demangler) ? LOAD(demangler)(name, NULL, NULL, &status) : NULL;
@@ -143,5 +145,6 @@ static PyMethodDef functions[] = {
 
 int gpu_setup(PyObject *module) {
     if ((errno = session_setup())) return PyErr_SetFromErrno(PyExc_OSError), -1;
+    hook_setup();
     return PyModule_AddFunctions(module, functions);
 }

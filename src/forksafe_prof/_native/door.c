@@ -94,11 +94,6 @@ void door_leave(PyThreadState *state) {
     count_out();
 }
 
-void door_wait_for_fork(void) {
-    uint32_t seen = LOAD(bars); /* 0 if the fork is over already, or the thread was turned away for want of memory */
-    futex_wait(&bars, seen, now_ns() + (seen ? 5 * MS_NS : MS_NS / 10));
-}
-
 /* A fork that skips Python's hooks must not catch our thread holding the GIL, or its child waits for ever.
  * A forker that holds the GIL itself keeps it, since other libraries' prepare handlers hold their locks by
  * now; its child forgets the waiters instead. */
@@ -122,9 +117,7 @@ bool door_bar_if_empty(void) {
     return false;
 }
 
-void door_unbar(void) {
-    if (ADD(bars, -1) == 0) futex_wake(&bars);
-}
+void door_unbar(void) { ADD(bars, -1); }
 
 void door_reset_in_child(void) {
     if (inside > is_inside) internals_forget_gil_waiters();

@@ -129,6 +129,7 @@ static void native_prepare(void) {
 static void rebuild_child(void) {
     reset_once_in_child();
     internals_empty_lost_threads();
+    shortcut_end_in_child();
     hooks_were_skipped = false;
     hooks_in_progress = 0;
     if (!forker_is_first_thread) main_thread_is_lost = true;

@@ -68,12 +68,12 @@ bool internals_thread_is_ready(PyThreadState *thread) {
 
 /* Innermost first. Between internals_lock_threads and its unlock. */
 void internals_walk_stack(PyThreadState *thread, void (*visit)(PyCodeObject *, void *), void *context) {
-#ifdef Py_GIL_DISABLED
-    /* A frame object made here would belong to this thread, which delays the release of the frame's locals. */
-    for (_PyInterpreterFrame *frame = thread->current_frame; (frame = _PyFrame_GetFirstComplete(frame));
-         frame = frame->previous)
-        visit(_PyFrame_GetCode(frame), context);
-#else
+    /* Frame objects are the last resort. Under tracemalloc, making one can let go of the GIL. Without a GIL it would
+     * belong to this thread, which delays the release of the frame's locals. */
+    if (frames_are_known) {
+        for (void *frame = internals_top_frame(thread); frame; frame = internals_caller(frame)) visit(internals_code(frame), context);
+        return;
+    }
     for (PyFrameObject *frame = PyThreadState_GetFrame(thread); frame;) {
         PyCodeObject *code = PyFrame_GetCode(frame);
         visit(code, context);
@@ -81,7 +81,6 @@ void internals_walk_stack(PyThreadState *thread, void (*visit)(PyCodeObject *, v
         Py_SETREF(frame, PyFrame_GetBack(frame));
     }
     PyErr_Clear();
-#endif
 }
 
 /* Innermost first, while the thread cannot move. It writes nothing, takes no lock and allocates nothing. */

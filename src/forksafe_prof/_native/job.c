@@ -14,6 +14,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#define RETRY_NS (MS_NS / 2)
+
 /* Only the thread moves STOPPING to IDLE, after its last step: two threads never do one job at once. */
 enum { IDLE, RUNNING, STOPPING };
 
@@ -42,13 +44,13 @@ typedef struct {
 static PyTypeObject JobType;
 static __thread Shared *own_job;
 
-static void run_step(Shared *job) {
+/* False if it was turned away. */
+static bool run_step(Shared *job) {
     PyThreadState *state = door_enter(job->kept_state);
     if (!state) {
         if (door_is_closed()) SWAP_IF(job->state, RUNNING, STOPPING);
-        else if (LOAD(job->state) == RUNNING) door_wait_for_fork();
-        else shortcut_owe_a_turn();
-        return;
+        else futex_wait(&job->state, RUNNING, now_ns() + RETRY_NS); /* a fork bars the door */
+        return false;
     }
     job->patrol.period_ns = 0;
     PyObject *due = call_shielded(job->step, NULL, 0);
@@ -61,6 +63,7 @@ static void run_step(Shared *job) {
     STORE(job->due_ns, due_ns);
     ADD(job->steps, 1);
     door_leave(state);
+    return true;
 }
 
 /* True if the folder has changed, or the host has closed our pipe and so very likely our socket. */
@@ -105,7 +108,7 @@ static void *thread_main(void *argument) {
     prctl(PR_SET_NAME, job->name);
     do {
         STORE(job->key, (unsigned long)pthread_self());
-        if (wait_for_work(job)) run_step(job);
+        if (wait_for_work(job) && !run_step(job)) shortcut_owe_a_turn();
         STORE(job->key, 0); /* a thread of the host may get it next, and would then not wait for this job */
     } while (!SWAP_IF(job->state, STOPPING, IDLE));
     futex_wake(&job->state);

@@ -113,7 +113,7 @@ int files_setup(PyObject *module);
 /* encode.c */
 int encode_setup(PyObject *module);
 
-/* door.c; enter, wait, bar and unbar are called without the GIL. */
+/* door.c; enter, bar and unbar need no GIL. */
 bool door_keep_state(PyThreadState **kept);
 void door_free_state(PyThreadState *kept);
 bool door_owns_state(PyThreadState *state);
@@ -121,7 +121,6 @@ PyThreadState *door_enter(PyThreadState *kept); /* takes the GIL, or returns NUL
 void door_leave(PyThreadState *state);
 bool door_is_closed(void);
 bool door_is_inside(void);
-void door_wait_for_fork(void);
 void door_bar(bool wait);
 bool door_bar_if_empty(void);
 void door_unbar(void);
@@ -158,6 +157,7 @@ void shortcut_spoil(void);
 bool shortcut_is_under_way(void);
 void shortcut_owe_a_turn(void); /* without the GIL */
 void shortcut_reset_in_child(void);
+void shortcut_end_in_child(void);
 int shortcut_setup(PyObject *module);
 
 /* pending.c */

@@ -10,6 +10,7 @@ enum { JOBS, WITNESSES, NAP_PLAN };
 static PyObject *shortcut;
 static unsigned long long patience_ns; /* the fork deadline */
 static bool is_inherited, owes_a_turn;
+static bool child_is_unbuilt; /* it came by the shortcut, and its hook has yet to run */
 
 /* The fork that is taking the shortcut. The Python side knows nothing of it. */
 static uint32_t forker;
@@ -18,6 +19,9 @@ static uint64_t began_ns;
 static PyObject *allow_shortcut(PyObject *module, PyObject *args) {
     PyObject *jobs, *witnesses, *plan = nap_plan();
     if (!PyArg_ParseTuple(args, "O!O!K", &PyTuple_Type, &jobs, &PyTuple_Type, &witnesses, &patience_ns)) return NULL;
+#ifdef Py_GIL_DISABLED
+    plan = NULL; /* only the GIL keeps out a C library's thread, which can call us at any moment */
+#endif
     if (!plan) Py_RETURN_NONE;
     PyObject *allowed = PyTuple_Pack(3, jobs, witnesses, plan);
     if (!allowed) return NULL;
@@ -108,16 +112,20 @@ void shortcut_spoil(void) {
     Py_END_ALLOW_THREADS
 }
 
-bool shortcut_is_under_way(void) { return LOAD(forker) != 0; }
+/* While it is, no thread may start: the Python side's gate is open. */
+bool shortcut_is_under_way(void) { return LOAD(forker) || child_is_unbuilt; }
 
-/* A job was due, and had to leave. The next fork goes the long way, which lets it do its step. */
+/* A job was due, and was turned away. The next fork goes the long way, which lets it do its step. */
 void shortcut_owe_a_turn(void) { STORE(owes_a_turn, true); }
 
 /* Inside fork(). The child's first spoil lets go of the objects. */
 void shortcut_reset_in_child(void) {
     is_inherited = true;
+    child_is_unbuilt |= forker != 0;
     forker = 0;
 }
+
+void shortcut_end_in_child(void) { child_is_unbuilt = false; }
 
 static PyMethodDef functions[] = {
     {"allow_shortcut", allow_shortcut, METH_VARARGS, NULL},
