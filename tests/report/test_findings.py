@@ -292,6 +292,20 @@ def test_steps_are_split_by_the_users_own_spans(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        ("cudagraphify.<locals>.run", 0),
+        ("make_graph_return_tuple.<locals>.wrapper", 0),
+        ("compile_fx_inner", 1),
+    ],
+)
+def test_running_a_compiled_graph_is_not_compiling(tmp_path, function, count):
+    trace = MadeUp()
+    trace.steps(trace.process(1, "train.py"), 20, (f"main;{function}", 40, 40), ("main", 60, 60))
+    assert len(titles(trace, tmp_path)) == count
+
+
+@pytest.mark.parametrize(
     "sample", sorted((ROOT / "tests/samples").glob("trace-*")), ids=lambda path: path.name
 )
 def test_every_stored_trace_gives_a_report(lab, sample):

@@ -41,7 +41,13 @@ _BY_FILE = (
     ("torch/cuda/__init__.py", "synchronize", GPU_SYNC),
     ("torch/cuda/streams.py", "synchronize", GPU_SYNC),
     ("torch/_dynamo/convert_frame.py", "_compile", COMPILE),
-    ("torch/_inductor/compile_fx.py", "", COMPILE),
+    # Not the whole file: the closures that it returns run on every step.
+    (
+        "torch/_inductor/compile_fx.py",
+        "compile_fx compile_fx_aot compile_fx_inner _compile_fx_inner",
+        COMPILE,
+    ),
+    ("torch/_inductor/compile_fx.py", "bw_compiler compile_fx_backward fx_codegen_and_compile", COMPILE),
     ("torch/_inductor/async_compile.py", "", COMPILE),
     ("queue.py", "get", RECEIVE),
     ("multiprocessing/queues.py", "get", RECEIVE),
