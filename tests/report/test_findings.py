@@ -305,6 +305,15 @@ def test_running_a_compiled_graph_is_not_compiling(tmp_path, function, count):
     assert len(titles(trace, tmp_path)) == count
 
 
+@pytest.mark.parametrize(("wait", "wanted"), [(1, []), (50, ["50% of loop time waits for data"])])
+def test_the_first_batch_of_a_loop_with_no_steps_is_not_counted(tmp_path, wait, wanted):
+    trace = MadeUp()
+    trace.span(trace.process(1, "infer.py"), "wait for batch", 0, 1500)
+    for end in range(1600, 3600, 100):
+        trace.span(1, "wait for batch", end - wait, wait)
+    assert titles(trace, tmp_path) == wanted
+
+
 @pytest.mark.parametrize(
     "sample", sorted((ROOT / "tests/samples").glob("trace-*")), ids=lambda path: path.name
 )

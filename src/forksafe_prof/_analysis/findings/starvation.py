@@ -36,11 +36,16 @@ def find(job: Job) -> Iterator[Finding]:
 
 
 def _window(process: Process) -> Iterator[Stretch]:
-    """A loop that does not step, such as inference, runs from its first batch to its last."""
+    """A loop that does not step, such as inference, runs from its first batch to its last.
+
+    The wait for the first is the loader's start, which is left out as a first step is.
+    """
     if process.step_ns:
         return process.during(model.STEPS)
     batches = process.rows(model.BATCH_WAITS)
-    return filter(None, [stretches.extent(batches) if len(batches) >= _LEAST_BATCHES else None])
+    if len(batches) < _LEAST_BATCHES:
+        return iter(())
+    return iter([(next(iter(batches))[1], max(row[1] for row in batches))])
 
 
 def waits(process: Process) -> Rows:
