@@ -314,6 +314,17 @@ def test_the_first_batch_of_a_loop_with_no_steps_is_not_counted(tmp_path, wait, 
     assert titles(trace, tmp_path) == wanted
 
 
+def test_a_span_around_several_steps_does_not_swallow_the_split(tmp_path):
+    trace = MadeUp()
+    trace.steps(trace.process(1, "solve.py"), 11, ("main", 100, 100))
+    trace.span(1, "epoch", 0, 500), trace.span(1, "epoch", 500, 505)
+    trace.span(1, "epoch", 1005, 95)  # the capture ends early in this one
+    for start in range(0, 1100, 100):
+        trace.span(1, "load", start + 10, 70), trace.span(1, "train", start + 80, 20)
+    split = trace.report(tmp_path)["roles"][0]["steps"]["split"]
+    assert {part["name"]: part["time_s"] for part in split} == {"load": 0.77, "train": 0.22, "other": 0.11}
+
+
 @pytest.mark.parametrize(
     "sample", sorted((ROOT / "tests/samples").glob("trace-*")), ids=lambda path: path.name
 )

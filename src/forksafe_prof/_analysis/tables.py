@@ -123,16 +123,18 @@ def _describe_steps(job: Job, role: Role, whole_ns: int) -> dict[str, Any]:
 
 
 def _split_by_span(job: Job, process: Process) -> dict[str, int]:
-    """By the outermost spans that the user put on the main thread."""
+    """By the outermost spans that the user put on the main thread, within steps."""
 
     def outermost() -> Iterator[tuple[int, int, int]]:
         until_ns = None
         for start, end, number, tid in process.rows(model.SPANS):
-            if tid == main and end - start < process.step_ns and (until_ns is None or start >= until_ns):
+            is_part = tid == main and number not in around and end - start < process.step_ns
+            if is_part and (until_ns is None or start >= until_ns):
                 until_ns = end
                 yield start, end, number
 
     main = str(process.facts.get("os_pid", process.pid))
+    around = _around_steps(process)
     split: defaultdict[int, int] = defaultdict(int)
     for start, end, row in stretches.pieces(outermost(), process.during(model.STEPS)):
         split[row[2]] += end - start
@@ -140,6 +142,19 @@ def _split_by_span(job: Job, process: Process) -> dict[str, int]:
     if all(functions[number].marks() for number in split):  # they are ours or torch's, and cover only parts
         return {}
     return {functions[number].name: ns for number, ns in split.items()}
+
+
+def _around_steps(process: Process) -> set[int]:
+    """Spans such as an epoch, which hold a whole step and more. By name, since the capture may cut one short."""
+    found = set()
+    steps = iter(process.rows(model.STEPS))
+    step = next(steps, None)
+    for start, end, number, _ in process.rows(model.SPANS):
+        while step and step[0] < start:
+            step = next(steps, None)
+        if step and step[1] <= end and end - start >= 1.5 * (step[1] - step[0]):
+            found.add(number)
+    return found
 
 
 def _split_by_phase(process: Process) -> dict[str, int]:
