@@ -325,6 +325,15 @@ def test_a_span_around_several_steps_does_not_swallow_the_split(tmp_path):
     assert {part["name"]: part["time_s"] for part in split} == {"load": 0.77, "train": 0.22, "other": 0.11}
 
 
+@pytest.mark.parametrize("package", ["PIL", "torchvision", "transformers", "pandas"])
+def test_a_well_known_package_is_not_the_users_code_in_a_kineto_trace(tmp_path, package):
+    cpu = [("project/logs.py(30): log_images", 2, 6), (f"{package}/image.py(9): resize", 2.5, 5)]
+    (finding,) = report_of(kineto(tmp_path / "t.json", 0, ("gemm", 0, 2), ("gemm", 8, 2), cpu=cpu))[
+        "findings"
+    ]
+    assert finding["function"]["name"] == "log_images"
+
+
 @pytest.mark.parametrize(
     "sample", sorted((ROOT / "tests/samples").glob("trace-*")), ids=lambda path: path.name
 )

@@ -82,6 +82,18 @@ _BLOCKING = re.compile(
     r"|_handle_tasks$|^wait for |_MultiProcessingDataLoaderIter\.__next__$|^(gloo|nccl):|^cu\w*Synchronize"
 )
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3[.\dt]*/")
+# Kineto cuts the folders of sys.path off a file's path, so only its name tells a package from the user's code.
+# Names that projects also give to their own folders, such as `datasets`, are left out.
+_WELL_KNOWN = sys.stdlib_module_names | frozenset(
+    """PIL accelerate aiohttp albumentations apex av boto3 botocore bitsandbytes cv2 dask decord deepspeed
+    diffusers einops fairscale flash_attn flax fsspec functorch google grpc gym gymnasium h5py httpx
+    huggingface_hub imageio jax joblib keras kornia librosa lightning lightning_fabric lightning_utilities
+    matplotlib mlflow monai networkx numba numpy nvidia pandas peft polars psutil pyarrow pydantic
+    pytorch_lightning ray requests s3fs safetensors scipy sentencepiece skimage sklearn soundfile sympy
+    tensorboard tensorboardX tensordict tensorflow tiktoken timm tokenizers torch torch_geometric torchaudio
+    torchcodec torchdata torchmetrics torchrec torchrl torchtext torchvision tqdm transformer_engine
+    transformers triton trl typing_extensions urllib3 vllm wandb webdataset xformers yaml zarr""".split()  # noqa: SIM905
+)
 _INLINE = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _KINETO = re.compile(r"(.*)\((\d{1,9})\): (.*)", re.DOTALL)
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
@@ -117,8 +129,7 @@ class Function(NamedTuple):
         """Not Python's, and not an installed package's."""
         if not self.file or self.file.startswith("<") or _INSTALLED.search(self.file):
             return False
-        top = self.file.partition("/")[0].removesuffix(".py")  # Kineto cuts off the folders of sys.path
-        return top not in sys.stdlib_module_names and top not in ("torch", "numpy")
+        return self.file.partition("/")[0].removesuffix(".py") not in _WELL_KNOWN
 
     def is_inline(self) -> bool:
         """Part of the function that it is written in, as it is from Python 3.12."""
