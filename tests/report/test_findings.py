@@ -334,6 +334,16 @@ def test_a_well_known_package_is_not_the_users_code_in_a_kineto_trace(tmp_path, 
     assert finding["function"]["name"] == "log_images"
 
 
+@pytest.mark.parametrize("tails", [(0,), (1,), (0, 1)])
+def test_a_base_time_after_the_events_puts_files_on_one_clock(tmp_path, tails):
+    paths = [kineto(tmp_path / f"{rank}.json", rank, ("gemm", 0, 9)) for rank in (0, 1)]
+    for rank, path in enumerate(paths):
+        top, base = json.loads(path.read_text()), {"baseTimeNanoseconds": 1759 * 10**15 + rank * 10**8}
+        path.write_text(json.dumps(top | base if rank in tails else base | top))
+    report = report_of(*paths)
+    assert (report["duration_s"], report["processes"], len(report["gpus"])) == (0.3, 2, 2)
+
+
 @pytest.mark.parametrize(
     "sample", sorted((ROOT / "tests/samples").glob("trace-*")), ids=lambda path: path.name
 )

@@ -11,7 +11,7 @@ from forksafe_prof._analysis.rows import HELD_ROWS, Rows, Store
 from forksafe_prof._analysis.sorting import Id, Seen, Sorter
 from forksafe_prof._analysis.stacks import Stacks
 from forksafe_prof._errors import FormatError
-from forksafe_prof._export.reading import open_trace
+from forksafe_prof._export.reading import TraceFile, open_trace
 from forksafe_prof._export.sink import Event
 
 Progress = Callable[[str, float], object]  # a stage, and how much of it is done; it may raise to give up
@@ -41,6 +41,11 @@ def _id(value: object) -> Id:
     return int(text) if text.isascii() and text.isdecimal() and len(text) < 20 else text
 
 
+def _base_ns(top: Event, default: int) -> int:
+    base_ns = top.get("baseTimeNanoseconds")
+    return base_ns if type(base_ns) is int else default
+
+
 class _Loader:
     def __init__(self, store: Store, progress: Progress) -> None:
         self._store = store
@@ -56,16 +61,32 @@ class _Loader:
     def read(self, path: str, index: int, count: int) -> None:
         stage = f"reading {os.path.basename(path)}"
         with open_trace(path, lambda done, size: self._show(stage, index, count, done, size)) as trace:
-            base_ns = trace.top.get("baseTimeNanoseconds")
-            base_ns = base_ns if type(base_ns) is int else 0
-            self._base_ns = base_ns if self._base_ns is None else self._base_ns
-            sorter = Sorter(self._store, self._stacks, base_ns - self._base_ns)
             try:
-                sorter.take(trace.events())
-                self._describe(sorter.seen, trace.top)
+                self._describe(self._sort(trace), trace.top)
             except FormatError as error:
                 text = str(error)
                 raise FormatError(text if path in text else f"cannot read {path}: {text}") from None
+
+    def _sort(self, trace: TraceFile) -> dict[Id, Seen]:
+        """On the first file's clock.
+
+        Some versions of Kineto put the base time after the events. The files of a job nearly always share
+        theirs, so a file is read again only if it turns out to have another.
+        """
+
+        def take(shift_ns: int) -> dict[Id, Seen]:
+            sorter = Sorter(self._store, self._stacks, shift_ns)
+            sorter.take(trace.events())
+            return sorter.seen
+
+        if self._base_ns is None:
+            seen = take(0)
+            self._base_ns = _base_ns(trace.top, 0)
+            return seen
+        guess_ns = _base_ns(trace.top, self._base_ns)
+        seen = take(guess_ns - self._base_ns)
+        base_ns = _base_ns(trace.top, 0)
+        return seen if base_ns == guess_ns else take(base_ns - self._base_ns)
 
     def _show(self, stage: str, index: int, count: int, done: int, size: int) -> None:
         self._progress(stage, (index + (done / size if size else 0)) / count)
