@@ -18,11 +18,15 @@ FILES = {
     "cudagraphify.<locals>.run": f"{TORCH}_inductor/compile_fx.py",
     "make_graph_return_tuple.<locals>.wrapper": f"{TORCH}_inductor/compile_fx.py",
     "_find_and_load": "<frozen importlib._bootstrap>",
+    "BaseProcess._bootstrap": f"{LIB}multiprocessing/process.py",
+    "BaseProcess.run": f"{LIB}multiprocessing/process.py",
+    "BaseProcess.join": f"{LIB}multiprocessing/process.py",
     "worker": f"{LIB}multiprocessing/pool.py",
     "ApplyResult.wait": f"{LIB}multiprocessing/pool.py",
     "SimpleQueue.get": f"{LIB}multiprocessing/queues.py",
     "socket.accept": f"{LIB}socket.py",
 }
+CHILD = "BaseProcess._bootstrap;BaseProcess.run"
 BACKWARD = "Tensor.backward;_engine_run_backward"
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.report.made_up import BACKWARD, MadeUp, report_of, starved
+from tests.report.made_up import BACKWARD, CHILD, MadeUp, report_of, starved
 from tests.support import ROOT
 
 pytestmark = pytest.mark.any_python
@@ -342,6 +342,22 @@ def test_a_base_time_after_the_events_puts_files_on_one_clock(tmp_path, tails):
         path.write_text(json.dumps(top | base if rank in tails else base | top))
     report = report_of(*paths)
     assert (report["duration_s"], report["processes"], len(report["gpus"])) == (0.3, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("busy", "idle", "kinds"),
+    [
+        (f"{CHILD};work", f"{CHILD};log_listener", []),
+        ("BaseProcess._bootstrap;Worker.run", "BaseProcess._bootstrap;Listener.run", []),
+        (f"{CHILD};work", f"{CHILD};work", ["pool-uneven"]),
+    ],
+)
+def test_children_with_different_targets_are_no_pool(tmp_path, busy, idle, kinds):
+    trace = MadeUp()
+    trace.stacks(trace.process(1, "job.py"), 0, ("main;BaseProcess.join", 1000, 0))
+    trace.stacks(trace.process(2, "Process-1", 1), 0, (f"{idle};SimpleQueue.get", 1000, 0))
+    trace.stacks(trace.process(3, "Process-2", 1), 0, (busy, 1000, 1000))
+    assert [finding["kind"] for finding in trace.report(tmp_path)["findings"]] == kinds
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,9 @@ class Function(NamedTuple):
         """The frames below this one are copies of the parent's at the fork."""
         return self.short_name == "_bootstrap" and self._is_in("multiprocessing/process.py")
 
+    def calls_a_target(self) -> bool:
+        return self.short_name == "run" and self._is_in("multiprocessing/process.py")
+
     def is_known_to_wait(self) -> bool:
         return bool(_BLOCKING.search(self.name)) and not self.is_own_code()
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from forksafe_prof._analysis import stretches
+from forksafe_prof._analysis.frames import Function
 from forksafe_prof._analysis.rows import Row, Rows, Store
 from forksafe_prof._analysis.stacks import Profile, Stacks
 from forksafe_prof._analysis.stretches import Stretch
@@ -120,6 +121,12 @@ class Process:
         """Its role with no numbers, which its like share."""
         return _NUMBER.sub("*", self.role)
 
+    @cached_property
+    def target(self) -> Function | None:
+        """What multiprocessing started it to run, if its stacks show that."""
+        stacks = (thread.stacks.all[row[2]] for thread in self.threads[:1] for row in thread.segments)
+        return next((stack.target for stack in stacks if stack.target), None)
+
     @property
     def is_loader(self) -> bool:
         return self.family.endswith("loader *")
@@ -189,6 +196,18 @@ def by_family(processes: Iterable[Process]) -> list[list[Process]]:
     for process in processes:
         families.setdefault(process.family, []).append(process)
     return list(families.values())
+
+
+def by_work(processes: Iterable[Process]) -> list[list[Process]]:
+    """Families, split by target: unnamed children are all `Process-N`, whatever they do."""
+    found = []
+    for family in by_family(processes):
+        groups: dict[Function | None, list[Process]] = {}
+        for process in family:
+            groups.setdefault(process.target, []).append(process)
+        # One that was never sampled in its target goes with the rest, if those agree.
+        found += list(groups.values()) if len(groups.keys() - {None}) > 1 else [family]
+    return found
 
 
 def name_of_family(processes: list[Process]) -> str:

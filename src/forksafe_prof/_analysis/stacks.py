@@ -37,6 +37,7 @@ class Stack:
     own: Function | None  # the innermost frame of the user's own code
     waits: bool  # going by its name, for traces with no CPU clock
     task: Function | None = None  # what a pool's worker loop has called
+    target: Function | None = None  # what a multiprocessing child was started to run
 
     def functions(self) -> list[Function]:
         """From the outermost."""
@@ -105,7 +106,8 @@ class Stacks:
             # A wait for a batch is not the fault of the loop that asks for it.
             own = function if is_own or marks & frames.WAIT_FOR_BATCH else parent.own
             task = parent.task or (function if parent.marks & frames.POOL_WORKER else None)
-            self.all.append(Stack(found, parent, function, parent.marks | marks, own, waits, task))
+            target = parent.target or (function if _is_target(function, parent.function) else None)
+            self.all.append(Stack(found, parent, function, parent.marks | marks, own, waits, task, target))
         self._children[key] = found
         return found
 
@@ -145,6 +147,13 @@ class Stacks:
                 yield segment(until, stack, clock_then)
                 now = until
             clock = clock_then
+
+
+def _is_target(function: Function, caller: Function) -> bool:
+    """The `target` of a multiprocessing.Process, or the run() of a subclass."""
+    if caller.begins_a_child():
+        return function.short_name == "run" and not function.calls_a_target()
+    return caller.calls_a_target()
 
 
 class Profile:

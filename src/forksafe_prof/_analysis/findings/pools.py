@@ -32,7 +32,7 @@ def find(job: Job) -> Iterator[Finding]:
         children = [p for child in parent.children for p in _workers_in(child)]
         if parent.is_helper or parent.step_ns:  # helpers of a loop that steps are meant to be ahead of it
             continue
-        for family in model.by_family(children):
+        for family in model.by_work(children):
             if len(family) > 1:
                 yield from _Pool(job, parent, family).judge()
 
