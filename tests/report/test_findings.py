@@ -360,6 +360,26 @@ def test_children_with_different_targets_are_no_pool(tmp_path, busy, idle, kinds
     assert [finding["kind"] for finding in trace.report(tmp_path)["findings"]] == kinds
 
 
+@pytest.mark.parametrize(("producer", "trainer"), [("produce", "train"), ("child", "child")])
+def test_a_producer_with_the_trainers_kind_of_name_is_named_and_has_a_table(tmp_path, producer, trainer):
+    trace = MadeUp()
+    trace.stacks(trace.process(1, "job.py"), 0, ("main;BaseProcess.join", 1000, 0))
+    for pid in (2, 3):
+        trace.process(pid, f"Process-{pid}", 1), trace.process(pid + 2, f"Process-{pid + 2}", 1)
+        trace.stacks(pid, 0, (f"{CHILD};{producer};decode", 1000, 1000))
+        trace.steps(
+            pid + 2, 10, (f"{CHILD};{trainer};SimpleQueue.get", 80, 0), (f"{CHILD};{trainer}", 20, 20)
+        )
+    report = trace.report(tmp_path)
+    (finding,) = report["findings"]
+    assert finding["function"]["name"] == "decode" and [p["pid"] for p in finding["processes"]] == [2, 3]
+    assert {role["role"]: role["by_self"][0]["name"] for role in report["roles"]} == {
+        "job.py": "BaseProcess.join",
+        "Process-* (no steps)": "decode",
+        "Process-*": "SimpleQueue.get",
+    }
+
+
 @pytest.mark.parametrize(
     "sample", sorted((ROOT / "tests/samples").glob("trace-*")), ids=lambda path: path.name
 )

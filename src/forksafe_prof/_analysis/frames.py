@@ -82,7 +82,7 @@ _BLOCKING = re.compile(
     r"|_handle_tasks$|^wait for |_MultiProcessingDataLoaderIter\.__next__$|^(gloo|nccl):|^cu\w*Synchronize"
 )
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3[.\dt]*/")
-# Kineto cuts the folders of sys.path off a file's path, so only its name tells a package from the user's code.
+# Kineto cuts the folders of sys.path off a file's path, so only a name tells a package from the user's code.
 # Names that projects also give to their own folders, such as `datasets`, are left out.
 _WELL_KNOWN = sys.stdlib_module_names | frozenset(
     """PIL accelerate aiohttp albumentations apex av boto3 botocore bitsandbytes cv2 dask decord deepspeed

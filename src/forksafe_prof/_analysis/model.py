@@ -123,9 +123,9 @@ class Process:
 
     @cached_property
     def target(self) -> Function | None:
-        """What multiprocessing started it to run, if its stacks show that."""
-        stacks = (thread.stacks.all[row[2]] for thread in self.threads[:1] for row in thread.segments)
-        return next((stack.target for stack in stacks if stack.target), None)
+        """What multiprocessing started it to run. The longest, since a fork begins inside its parent's."""
+        profile = self.threads[0].profile() if self.threads else Profile()
+        return next(iter(profile.by(lambda stack: filter(None, [stack.target]))), None)
 
     @property
     def is_loader(self) -> bool:

@@ -34,6 +34,9 @@ class Role:
 
     @property
     def steps(self) -> int:
+        """Zero unless all of it steps, which the lump of other roles may not."""
+        if not all(process.step_ns for process in self.processes):
+            return 0
         return sum(len(process.rows(model.STEPS)) for process in self.processes)
 
     def threads(self) -> Iterator[tuple[Process, Thread]]:
@@ -61,16 +64,24 @@ def roles_of(job: Job) -> list[Role]:
     for process in processes:
         prefix = _RANK_PREFIX.match(process.role) if apart else None
         found[prefix[0] + process.family.partition(" / ")[2] if prefix else process.family].append(process)
-    roles = [
-        Role(members[0].role if len({p.role for p in members}) == 1 else name, members)
-        for name, members in found.items()
-    ]
+    roles = [role for name, members in found.items() for role in _roles_named(name, members)]
     if len(roles) > MOST_ROLES:
         rest = sorted(roles, key=lambda role: -sum(p.life_ns for p in role.processes))[MOST_ROLES - 1 :]
         left_out = set(map(id, rest))
         roles = [role for role in roles if id(role) not in left_out]
         roles.append(Role(f"{len(rest)} other roles", [p for role in rest for p in role.processes]))
     return sorted(roles, key=lambda role: (role.processes[0].is_helper, role.processes[0].rank or 0))
+
+
+def _roles_named(name: str, members: list[Process]) -> list[Role]:
+    """Those that step are measured over their steps, which would leave nothing of the others."""
+    groups = [p for p in members if p.step_ns], [p for p in members if not p.step_ns]
+    roles = [
+        Role(group[0].role if len({p.role for p in group}) == 1 else name, group) for group in groups if group
+    ]
+    if len(roles) == 2 and roles[0].name == roles[1].name:
+        roles[1].name += " (no steps)"
+    return roles
 
 
 def describe_role(job: Job, role: Role, count: int) -> dict[str, Any]:
@@ -145,7 +156,7 @@ def _split_by_span(job: Job, process: Process) -> dict[str, int]:
 
 
 def _around_steps(process: Process) -> set[int]:
-    """Spans such as an epoch, which hold a whole step and more. By name, since the capture may cut one short."""
+    """Spans such as an epoch, which hold a whole step and more. By name, as the capture may cut one short."""
     found = set()
     steps = iter(process.rows(model.STEPS))
     step = next(steps, None)

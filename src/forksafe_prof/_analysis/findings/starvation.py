@@ -149,6 +149,11 @@ def _blame_loaders(finding: Finding, process: Process, loaders: list[Process]) -
         )
 
 
+def _is_peer(one: Process, other: Process) -> bool:
+    """A name is not enough: unnamed children are all `Process-N`."""
+    return (one.family, one.target, bool(one.step_ns)) == (other.family, other.target, bool(other.step_ns))
+
+
 def _blame_producers(finding: Finding, process: Process) -> bool:
     """With a plain queue, the producer is whichever relative or thread ran the user's code meanwhile."""
     relatives = process.descendants() or (
@@ -156,7 +161,7 @@ def _blame_producers(finding: Finding, process: Process) -> bool:
     )
     groups = [
         (model.name_of_family(family), family, [thread for p in family for thread in p.threads[:1]])
-        for family in model.by_family(p for p in relatives if p.family != process.family and not p.is_helper)
+        for family in model.by_work(p for p in relatives if not _is_peer(p, process) and not p.is_helper)
     ]
     groups.append(("its other threads", [process], [t for t in process.threads if t is not process.main]))
     best: tuple[int, str, list[Process], Profile] | None = None
