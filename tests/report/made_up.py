@@ -50,15 +50,26 @@ class MadeUp:
     def span(self, pid, name, start, length, **args):
         self.slice(pid, "user_annotation", name, start, length, **args)
 
-    def stacks(self, pid, start, *parts):
+    def name_row(self, pid, tid, name):
+        self.events.append({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": name}})
+
+    def thread(self, pid, tid, name, *parts, has_own_row=True):
+        """Another thread, from time 0. Only one that has spans has a row with its own id."""
+        self.name_row(pid, 10**7 + tid, f"{name} samples")
+        if has_own_row:
+            self.name_row(pid, tid, name)
+        self.stacks(pid, 0, *parts, tid=tid)
+
+    def stacks(self, pid, start, *parts, tid=None):
         """Each part is a stack as `outer;inner`, its length and its CPU time. Returns when the last ends."""
+        tid = tid or pid
         for stack, length, cpu in parts:
-            clock = self._clocks.get(pid, 0)
-            self._clocks[pid] = clock + round(cpu * 1000)
+            clock = self._clocks.get(tid, 0)
+            self._clocks[tid] = clock + round(cpu * 1000)
             for name in stack.split(";"):
                 args = {"file": FILES.get(name, "/job/train.py"), "line": 7}
                 args |= {"cpu_start_us": clock, "cpu_us": round(cpu * 1000)}
-                self.slice(pid, "python_sample", name, start, length, 10**7 + pid, **args)
+                self.slice(pid, "python_sample", name, start, length, 10**7 + tid, **args)
             start += length
         return start
 

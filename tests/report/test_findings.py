@@ -381,6 +381,20 @@ def test_a_producer_with_the_trainers_kind_of_name_is_named_and_has_a_table(tmp_
 
 
 @pytest.mark.parametrize(
+    ("thread", "has_own_row", "wanted"), [(1, False, "parse"), (77, True, "render"), (77, False, "render")]
+)
+def test_collections_are_put_down_to_the_thread_that_set_them_off(tmp_path, thread, has_own_row, wanted):
+    trace = MadeUp()
+    trace.stacks(trace.process(1, "job.py"), 0, ("main;parse", 1000, 500))
+    trace.thread(1, 77, "Thread-1", ("render", 1000, 500), has_own_row=has_own_row)
+    trace.thread(1, 78, "Thread-2", ("heartbeat", 1000, 0), has_own_row=False)
+    for start in range(0, 1000, 100):
+        trace.slice(1, "gc", "gc generation 2", start, 40, tid=10**7 + 5, generation=2, thread=thread)
+    (title,) = titles(trace, tmp_path)
+    assert title.endswith(f"100% of it is set off in {wanted} (train.py:7)")
+
+
+@pytest.mark.parametrize(
     "sample", sorted((ROOT / "tests/samples").glob("trace-*")), ids=lambda path: path.name
 )
 def test_every_stored_trace_gives_a_report(lab, sample):

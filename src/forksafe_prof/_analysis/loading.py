@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,9 +14,13 @@ from forksafe_prof._analysis.stacks import Stacks
 from forksafe_prof._errors import FormatError
 from forksafe_prof._export.reading import TraceFile, open_trace
 from forksafe_prof._export.sink import Event
+from forksafe_prof._export.tracks import FIRST_MADE_UP_ID
 
 Progress = Callable[[str, float], object]  # a stage, and how much of it is done; it may raise to give up
 _KNOWN_VERSION = 1
+_PURPOSE = re.compile(
+    r" (samples|calls|task \d+|overlap \d+|operators( \d+)?)$"
+)  # of a row beside a thread's
 
 
 @contextlib.contextmanager
@@ -148,8 +153,11 @@ class _Loader:
                 (s for s in (model.CALLS, model.SAMPLES, model.OPERATORS) if s in sources), ""
             )
             process.has_cpu_clock &= process.source == model.SAMPLES
-            for name, slices in _threads(seen):
-                thread = Thread(name, self._stacks, Rows(self._store), process.has_cpu_clock)
+            threads = _threads(seen)
+            process.thread_keys = _thread_keys(seen, threads[0][0] if threads else None)
+            for tid, name, slices in threads:
+                key = process.key_of(str(tid))
+                thread = Thread(name, self._stacks, Rows(self._store), process.has_cpu_clock, key)
                 process.threads.append(thread)
                 for segment in self._stacks.flatten(slices):
                     thread.segments.add(segment)
@@ -176,14 +184,31 @@ class _Loader:
                 parent.children.append(process)
 
 
-def _threads(seen: Seen) -> list[tuple[str, Rows]]:
+def _is_made_up(process: Process, tid: Id) -> bool:
+    return bool(process.facts) and isinstance(tid, int) and tid >= FIRST_MADE_UP_ID
+
+
+def _thread_keys(seen: Seen, first: Id | None) -> dict[str, str]:
+    process = seen.process
+    if not process.facts:  # another tool gives a thread one row, and need not give the main one the pid
+        return {str(process.pid if first is None else first): model.MAIN_THREAD}
+    names = {str(tid): _PURPOSE.sub("", name) for tid, name in seen.thread_names.items()}
+    main = [str(process.facts.get("os_pid", process.pid))]
+    if first is not None and process.source != model.OPERATORS and _is_made_up(process, first):
+        main.append(str(first))
+    aliases = {names[tid] for tid in main if tid in names}
+    keys = {tid: model.MAIN_THREAD if name in aliases else name for tid, name in names.items()}
+    return keys | dict.fromkeys(main, model.MAIN_THREAD)
+
+
+def _threads(seen: Seen) -> list[tuple[Id, str, Rows]]:
     """The main one first. Its row of samples has the lowest made-up id, whatever its name."""
     process = seen.process
     found = []
     for (source, tid), rows in seen.slices.items():
         if source == process.source:
             name = seen.thread_names.get(tid, f"thread {tid}").removesuffix(f" {source}")
-            is_main = name == "MainThread" or tid in (process.pid, process.facts.get("os_pid"))
+            is_main = name == model.MAIN_THREAD or tid in (process.pid, process.facts.get("os_pid"))
             order = (not is_main, -len(rows) if source == model.OPERATORS else 0, len(str(tid)), str(tid))
-            found.append((order, name, rows))
-    return [(name, rows) for _, name, rows in sorted(found, key=lambda item: item[0])]
+            found.append((order, tid, name, rows))
+    return [(tid, name, rows) for _, tid, name, rows in sorted(found, key=lambda item: item[0])]

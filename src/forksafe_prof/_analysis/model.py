@@ -17,7 +17,7 @@ STEPS = "steps"  # whole ones only
 BATCH_WAITS = "batch waits"
 BATCHES = "batches"
 COLLECTIVES = "collectives"
-COLLECTIONS = "collections"  # then the generation, and how many objects were freed
+COLLECTIONS = "collections"  # then the generation, how many objects were freed, and the thread's id
 FORKS = "forks"
 COMPILING = "compiling"
 COMPILE_SUBMITS = "compile submits"
@@ -31,6 +31,8 @@ MEMORY = "memory (MB)"
 # Where stacks come from, best first.
 CALLS, SAMPLES, OPERATORS = "calls", "samples", "operators"
 
+MAIN_THREAD = "MainThread"
+
 _RANK = re.compile(r"rank (\d{1,9})")
 _NUMBER = re.compile(r"(?<![A-Za-z\d.])\d+(:\d+)*(?![\w.])")
 _HELPERS = re.compile(r"(^|/ )(launcher|resource tracker|fork server|compile sidecar|compile worker \d+)$")
@@ -42,6 +44,7 @@ class Thread:
     stacks: Stacks
     segments: Rows
     has_cpu_clock: bool
+    key: str  # see Process.key_of
     marks: int = 0  # of all its stacks
 
     def profile(self, windows: Iterable[Stretch] | None = None) -> Profile:
@@ -84,6 +87,11 @@ class Process:
     source: str = ""
     has_cpu_clock: bool = False
     kinds: dict[str, Rows] = field(default_factory=dict)
+    thread_keys: dict[str, str] = field(default_factory=dict)  # by the id of a row
+
+    def key_of(self, tid: str) -> str:
+        """What all the rows of one thread share. Most of ours have made-up ids, so it is the thread's name."""
+        return self.thread_keys.get(tid, f"thread {tid}")
 
     def add(self, kind: str, row: Row) -> None:
         rows = self.kinds.get(kind)

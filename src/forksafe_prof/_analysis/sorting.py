@@ -161,7 +161,7 @@ class Sorter:
             return True
         elif category == "gc":
             counts = (_whole(args.get(key)) or 0 for key in ("generation", "collected"))
-            process.add(model.COLLECTIONS, (*times, *counts))
+            process.add(model.COLLECTIONS, (*times, *counts, str(_whole(args.get("thread")))))
         elif category == "fork":
             process.add(model.FORKS, times)
         elif category in _NOT_STACKS:

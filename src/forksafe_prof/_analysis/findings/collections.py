@@ -3,9 +3,17 @@
 from collections.abc import Iterator
 
 from forksafe_prof._analysis import frames, model, stretches
-from forksafe_prof._analysis.findings.finding import Finding, cause_in, counted, duration, percent
+from forksafe_prof._analysis.findings.finding import (
+    Finding,
+    cause_in,
+    counted,
+    duration,
+    mostly_waits,
+    percent,
+)
 from forksafe_prof._analysis.model import Job, Process
-from forksafe_prof._analysis.stacks import combined
+from forksafe_prof._analysis.rows import Rows
+from forksafe_prof._analysis.stacks import Profile, combined
 from forksafe_prof._analysis.stretches import Stretch
 from forksafe_prof._units import MS_NS
 
@@ -37,6 +45,22 @@ def pauses(process: Process) -> Iterator[Stretch]:
     return stretches.common(found, process.during(model.STEPS)) if process.step_ns else found
 
 
+def _collecting(process: Process) -> Profile:
+    """The stacks of the thread that ran each collection. The others only stood still."""
+    known = {thread.key: Rows(process.store) for thread in process.threads}
+    unknown = Rows(process.store)
+    for start, end, row in stretches.pieces(process.rows(model.COLLECTIONS), pauses(process)):
+        known.get(process.key_of(row[4]), unknown).add((start, end))
+    profile = combined(thread.profile(known[thread.key]) for thread in process.threads)
+    # A thread with no spans has no row with its id. It is then one of those that ran meanwhile.
+    for thread in process.threads:
+        if unknown and not known[thread.key] and (thread.key != model.MAIN_THREAD or len(known) == 1):
+            meanwhile = thread.profile(unknown)
+            if not mostly_waits(meanwhile.total()):
+                profile.add(meanwhile)
+    return profile
+
+
 def _explain(processes: list[Process], lost_ns: int, whole_ns: int, cost_ns: int) -> Finding:
     count = freed = full_ns = longest_ns = 0
     for process in processes:
@@ -57,7 +81,7 @@ def _explain(processes: list[Process], lost_ns: int, whole_ns: int, cost_ns: int
         else "Make fewer reference cycles, or raise gc.set_threshold()."
     )
     finding = Finding("garbage-collection", title, cost_ns, evidence, advice, processes)
-    profile = combined(thread.profile(pauses(p)) for p in processes for thread in p.threads)
+    profile = combined(map(_collecting, processes))
     if cause := cause_in(profile.where(lambda stack: stack.own and not stack.waits)):
         finding.title += f"; {percent(cause.share)} of it is set off in {cause.function}"
         finding.function = cause.function
