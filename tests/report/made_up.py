@@ -21,6 +21,8 @@ FILES = {
     "BaseProcess._bootstrap": f"{LIB}multiprocessing/process.py",
     "BaseProcess.run": f"{LIB}multiprocessing/process.py",
     "BaseProcess.join": f"{LIB}multiprocessing/process.py",
+    "_BaseDataLoaderIter.__next__": f"{TORCH}utils/data/dataloader.py",
+    "Thread.join": f"{LIB}threading.py",
     "worker": f"{LIB}multiprocessing/pool.py",
     "ApplyResult.wait": f"{LIB}multiprocessing/pool.py",
     "SimpleQueue.get": f"{LIB}multiprocessing/queues.py",

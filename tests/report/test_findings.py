@@ -394,6 +394,63 @@ def test_collections_are_put_down_to_the_thread_that_set_them_off(tmp_path, thre
     assert title.endswith(f"100% of it is set off in {wanted} (train.py:7)")
 
 
+FETCH = "_BaseDataLoaderIter.__next__;_MapDatasetFetcher.fetch;decode;Module._call_impl"
+
+
+def fetching_on_a_thread(main, thread, stepping):
+    """Twenty rounds of 100 ms, in each of which another thread waits 60 ms for a batch."""
+    trace = MadeUp()
+    trace.process(1, "train.py")
+    trace.stacks(1, 0, *main * 20)
+    if thread:
+        trace.thread(1, 77, "Thread-1", *thread * 20)
+    for number in range(20):
+        trace.span(1, "wait for batch", 100 * number, 60, tid=77)
+        if stepping:
+            trace.span(1, f"ProfilerStep#{number}", 100 * number, 100, tid=2 * 10**7)
+    return trace
+
+
+@pytest.mark.parametrize("stepping", [True, False])
+def test_a_prefetching_threads_wait_counts_only_if_the_loop_waits_too(tmp_path, stepping):
+    prefetch = [(f"prefetch;{FETCH}", 60, 60), ("prefetch", 40, 0)]
+    for busy in (f"main;{BACKWARD}", "main;solve"):
+        assert titles(fetching_on_a_thread([(busy, 100, 100)], prefetch, stepping), tmp_path) == []
+    assert titles(fetching_on_a_thread([], [], stepping), tmp_path) == []  # with no stacks
+    hungry = [("main;solve", 30, 30), ("main;SimpleQueue.get", 30, 0), ("main;solve", 40, 40)]
+    (title,) = titles(fetching_on_a_thread(hungry, prefetch, stepping), tmp_path)
+    assert title.startswith("30% of ") and "100% in decode" in title
+
+
+@pytest.mark.parametrize("stepping", [True, False])
+@pytest.mark.parametrize(("main", "work"), [("main;Thread.join", "solve"), ("main;serve", BACKWARD)])
+def test_a_loop_on_another_thread_can_starve(tmp_path, main, work, stepping):
+    loop = [(f"train;{FETCH}", 60, 60), (f"train;{work}", 40, 40)]
+    (title,) = titles(fetching_on_a_thread([(main, 100, 0)], loop, stepping), tmp_path)
+    assert title.startswith("60% of ") and "100% in decode" in title
+
+
+@pytest.mark.parametrize(("tid", "count"), [(4242, 0), (77, 1)])
+def test_kineto_tells_which_thread_steps(tmp_path, tid, count):
+    trace = MadeUp()
+    for step in range(20):
+        trace.span(4242, f"ProfilerStep#{step}", 100 * step, 100, tid=tid)
+        trace.slice(4242, "cpu_op", "aten::mm", 100 * step, 100)
+        trace.span(
+            4242, "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", 100 * step, 60, tid=77
+        )
+    (tmp_path / "t.json").write_text(json.dumps(trace.events))
+    assert len(report_of(tmp_path / "t.json")["findings"]) == count
+
+
+def test_a_wait_in_an_asyncio_task_is_its_threads(tmp_path):
+    trace = starved()
+    trace.name_row(1, 10**7 + 9, "MainThread task 1")
+    trace.events = [e | {"tid": 10**7 + 9} if e["name"] == "wait for batch" else e for e in trace.events]
+    trace.events = [event for event in trace.events if event["name"] != "SimpleQueue.get"]
+    assert titles(trace, tmp_path)[0].startswith("90% of step time waits for data")
+
+
 @pytest.mark.parametrize(
     "sample", sorted((ROOT / "tests/samples").glob("trace-*")), ids=lambda path: path.name
 )

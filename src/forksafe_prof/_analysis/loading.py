@@ -155,6 +155,8 @@ class _Loader:
             process.has_cpu_clock &= process.source == model.SAMPLES
             threads = _threads(seen)
             process.thread_keys = _thread_keys(seen, threads[0][0] if threads else None)
+            if seen.step_tid is not None and not _is_made_up(process, seen.step_tid):
+                process.step_key = process.key_of(str(seen.step_tid))
             for tid, name, slices in threads:
                 key = process.key_of(str(tid))
                 thread = Thread(name, self._stacks, Rows(self._store), process.has_cpu_clock, key)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from forksafe_prof._analysis import stretches
+from forksafe_prof._analysis import frames, stretches
 from forksafe_prof._analysis.frames import Function
 from forksafe_prof._analysis.rows import Row, Rows, Store
 from forksafe_prof._analysis.stacks import Profile, Stacks
@@ -14,7 +14,7 @@ from forksafe_prof._analysis.stretches import Stretch
 
 # The kinds of rows that a process has.
 STEPS = "steps"  # whole ones only
-BATCH_WAITS = "batch waits"
+BATCH_WAITS = "batch waits"  # of any thread; then the row's id
 BATCHES = "batches"
 COLLECTIVES = "collectives"
 COLLECTIONS = "collections"  # then the generation, how many objects were freed, and the thread's id
@@ -70,6 +70,12 @@ class Thread:
         stacks, segments = self.stacks.all, self.segments if self.marks & marks else ()
         return stretches.union(row for row in segments if stacks[row[2]].marks & marks)
 
+    @cached_property
+    def runs_a_model(self) -> bool:
+        """A dataset's transforms can be modules too, and do not count."""
+        marks = frames.FORWARD | frames.BACKWARD | frames.OPTIMIZER
+        return any(stretches.without(self.marked(marks), self.marked(frames.WAIT_FOR_BATCH)))
+
 
 @dataclass(eq=False)
 class Process:
@@ -88,9 +94,10 @@ class Process:
     has_cpu_clock: bool = False
     kinds: dict[str, Rows] = field(default_factory=dict)
     thread_keys: dict[str, str] = field(default_factory=dict)  # by the id of a row
+    step_key: str | None = None  # of the thread that steps, which Kineto's traces tell and ours do not
 
     def key_of(self, tid: str) -> str:
-        """What all the rows of one thread share. Most of ours have made-up ids, so it is the thread's name."""
+        """What all the rows of one thread share. Most of ours have made-up ids, so it is its name."""
         return self.thread_keys.get(tid, f"thread {tid}")
 
     def add(self, kind: str, row: Row) -> None:
@@ -145,15 +152,40 @@ class Process:
 
     @cached_property
     def main(self) -> Thread | None:
-        """The thread that does the steps: the main one, unless that only waits while another works."""
-        if len(self.threads) < 2 or not self.step_ns or self.rows(BATCH_WAITS):
+        """The thread that runs the loop: the main one, unless the trace shows that another does."""
+        if len(self.threads) < 2 or not (self.step_ns or self.rows(BATCH_WAITS)):
             return self.threads[0] if self.threads else None
-        first = self.threads[0].profile(self.during(STEPS))
+        if told := [thread for thread in self.threads if thread.key == self.step_key]:
+            return told[0]
+        takers = {self.key_of(row[2]) for row in self.rows(BATCH_WAITS)}
+        if self.threads[0].key in takers or self.threads[0].runs_a_model:
+            return self.threads[0]
+        if trainers := [thread for thread in self.threads if thread.key in takers and thread.runs_a_model]:
+            return trainers[0]
+
+        def in_loop(thread: Thread) -> Profile:
+            return thread.profile(self.during(STEPS) if self.step_ns else None)
+
+        first = in_loop(self.threads[0])
         if not all(stack.function.file.endswith("threading.py") for stack in first.times):
             return self.threads[0]
         if any(stack.marks for stack in first.times):  # it waits for a queue or a peer, as part of its steps
             return self.threads[0]
-        return max(self.threads, key=lambda thread: thread.profile(self.during(STEPS)).total().cpu_ns)
+        # A library's thread, such as the one that pins batches, can use more CPU than a starved loop.
+        working = [t for t in self.threads[1:] if takers and any(stack.own for stack in in_loop(t).times)]
+        return max(
+            working or self.threads,
+            key=lambda thread: in_loop(thread).unmarked(frames.WAIT_FOR_BATCH).total().cpu_ns,
+        )
+
+    @cached_property
+    def batch_waits(self) -> Rows:
+        """Those of the thread that runs the loop. One that prefetches for it is meant to wait."""
+        key, main = self.step_key or MAIN_THREAD, self.main
+        # With no stacks, a thread that prefetches can be the only one that has a row.
+        if main and not self.step_key and (main is not self.threads[0] or main.runs_a_model):
+            key = main.key
+        return Rows(self.store, (row[:2] for row in self.rows(BATCH_WAITS) if self.key_of(row[2]) == key))
 
     def profile(self, windows: Iterable[Stretch] | None = None) -> Profile:
         return self.main.profile(windows) if self.main else Profile()

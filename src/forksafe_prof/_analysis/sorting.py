@@ -36,6 +36,7 @@ class Seen:
     end_ns: int = 0
     name: str = ""
     label: str = ""
+    step_tid: Id | None = None
     thread_names: dict[Id, str] = field(default_factory=dict)
     slices: dict[tuple[str, Id], Rows] = field(default_factory=dict)  # by source and thread
     gpu_work: dict[str, Rows] = field(default_factory=dict)  # by device
@@ -169,6 +170,7 @@ class Sorter:
         elif name.startswith("ProfilerStep#"):
             if not args.get(BEGAN_EARLIER) and not args.get(UNFINISHED):
                 process.add(model.STEPS, times)
+                seen.step_tid = event["tid"]
         else:
             self._on_span(process, event, args, times)
             return True
@@ -180,7 +182,7 @@ class Sorter:
         if number not in self._kinds:
             self._kinds[number] = _BY_NAME.get(name) or _BY_MARK.get(self._stacks.functions[number].marks())
         if kind := self._kinds[number]:
-            process.add(kind, times)
+            process.add(kind, (*times, str(event["tid"])) if kind == model.BATCH_WAITS else times)
         elif name.startswith("run ") and "command" in args:
             process.add(model.COMPILERS, (*times, number))
         if event.get("cat") == "user_annotation":

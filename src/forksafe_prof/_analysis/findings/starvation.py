@@ -42,7 +42,7 @@ def _window(process: Process) -> Iterator[Stretch]:
     """
     if process.step_ns:
         return process.during(model.STEPS)
-    batches = process.rows(model.BATCH_WAITS)
+    batches = process.batch_waits or process.rows(model.BATCH_WAITS)
     if len(batches) < _LEAST_BATCHES:
         return iter(())
     return iter([(next(iter(batches))[1], max(row[1] for row in batches))])
@@ -54,11 +54,20 @@ def waits(process: Process) -> Rows:
 
 def _waits(process: Process) -> Iterator[Stretch]:
     """For a DataLoader; or with none, for a queue or pipe in the middle of a step."""
-    if process.rows(model.BATCH_WAITS):
-        return stretches.common(process.during(model.BATCH_WAITS), _window(process))
-    if not process.step_ns:
-        return iter(())
-    return stretches.common(process.marked(frames.WAIT_FOR_BATCH | frames.RECEIVE), _window(process))
+    if process.batch_waits:
+        return stretches.common(stretches.union(process.batch_waits), _window(process))
+    marks = frames.RECEIVE if process.rows(model.BATCH_WAITS) else frames.RECEIVE | frames.WAIT_FOR_BATCH
+    waiting = stretches.common(process.marked(marks), _window(process))
+    # With no steps, a queue is known to hold data only while another thread fetches a batch.
+    return waiting if process.step_ns else stretches.common(waiting, process.during(model.BATCH_WAITS))
+
+
+def _is_held_up_by_a_prefetcher(process: Process) -> bool:
+    """By what that thread does itself, rather than by its wait for the loader."""
+    if process.batch_waits or not process.rows(model.BATCH_WAITS):
+        return False
+    fetching = stretches.common(waits(process), process.during(model.BATCH_WAITS))
+    return stretches.length(fetching) < _waited_ns(process) / 2
 
 
 def _waited_ns(process: Process) -> int:
@@ -76,7 +85,8 @@ def _explain(job: Job, process: Process, others: int, has_peers: bool) -> Findin
     if others:
         evidence.append(f"{counted(others, 'other process', 'other processes')} of its kind waited too")
     finding = Finding("input-starvation", title, waited_ns, evidence, "", [process])
-    if loaders := [p for p in process.descendants() if p.is_loader and p.life_ns]:
+    loaders = [p for p in process.descendants() if p.is_loader and p.life_ns]
+    if loaders and not _is_held_up_by_a_prefetcher(process):
         _blame_loaders(finding, process, loaders)
     elif (own := process.profile(waits(process))).marked(frames.PRODUCE_BATCH).times:
         _blame(finding, own.marked(frames.PRODUCE_BATCH), waited_ns, "it has no loader workers and spends")
@@ -156,12 +166,14 @@ def _is_peer(one: Process, other: Process) -> bool:
 
 def _blame_producers(finding: Finding, process: Process) -> bool:
     """With a plain queue, the producer is whichever relative or thread ran the user's code meanwhile."""
-    relatives = process.descendants() or (
+    relatives = [p for p in process.descendants() if not p.is_helper] or (
         [process.parent, *process.parent.children] if process.parent else []
     )
     groups = [
         (model.name_of_family(family), family, [thread for p in family for thread in p.threads[:1]])
-        for family in model.by_work(p for p in relatives if not _is_peer(p, process) and not p.is_helper)
+        for family in model.by_work(
+            p for p in relatives if not (_is_peer(p, process) or p.is_helper or p.is_loader)
+        )
     ]
     groups.append(("its other threads", [process], [t for t in process.threads if t is not process.main]))
     best: tuple[int, str, list[Process], Profile] | None = None
