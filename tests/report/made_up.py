@@ -23,6 +23,8 @@ FILES = {
     "BaseProcess.join": f"{LIB}multiprocessing/process.py",
     "_BaseDataLoaderIter.__next__": f"{TORCH}utils/data/dataloader.py",
     "Thread.join": f"{LIB}threading.py",
+    "mapstar": f"{LIB}multiprocessing/pool.py",
+    "Pool.map": f"{LIB}multiprocessing/pool.py",
     "worker": f"{LIB}multiprocessing/pool.py",
     "ApplyResult.wait": f"{LIB}multiprocessing/pool.py",
     "SimpleQueue.get": f"{LIB}multiprocessing/queues.py",

@@ -451,6 +451,40 @@ def test_a_wait_in_an_asyncio_task_is_its_threads(tmp_path):
     assert titles(trace, tmp_path)[0].startswith("90% of step time waits for data")
 
 
+GET = ("worker;SimpleQueue.get", 1, 0)
+PLAIN, MAPPED = ("worker;convert", 600, 600), ("worker;mapstar;convert", 600, 600)
+FIRST, IDLE = ("worker;download", 600, 600), ("worker", 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("source", "parent", "parts", "count"),
+    [
+        ("sample", "main", [FIRST, PLAIN], 0),  # samples miss the short receives between tasks
+        ("sample", "main", [FIRST, MAPPED], 0),
+        ("sample", "main;Pool.map", [FIRST, MAPPED], 1),
+        ("sample", "main;Pool.map", [GET, FIRST, MAPPED], 0),
+        ("sample", "main", [("worker;init_worker", 600, 600), PLAIN], 1),
+        ("sample", "main", [GET, ("worker;init_shard", 600, 600), PLAIN], 0),
+        ("function", "main", [IDLE, FIRST, GET, PLAIN], 1),
+        ("function", "main", [IDLE, FIRST, ("worker;download;SimpleQueue.get", 1, 0), FIRST, GET, PLAIN], 1),
+        ("function", "main", [IDLE, GET, FIRST, GET, PLAIN], 0),
+        ("function", "main", [IDLE, FIRST, GET, FIRST, GET, PLAIN], 0),
+        ("function", "main", [FIRST, GET, PLAIN], 0),  # the capture began during a task
+    ],
+)
+def test_a_pools_first_tasks_are_not_its_initializer(tmp_path, source, parent, parts, count):
+    trace = MadeUp()
+    for pid in (2, 3):
+        end = trace.stacks(trace.process(pid, f"ForkPoolWorker-{pid}", 1), 0, *parts)
+        trace.events += [
+            {"ph": "C", "name": "CPU (%)", "pid": pid, "ts": 1000 * ms, "args": {"value": 100}}
+            for ms in (0, end)
+        ]
+    trace.stacks(trace.process(1, "pool.py"), 0, (f"{parent};ApplyResult.wait", end, 0))
+    trace.events = [event | {"cat": f"python_{source}"} for event in trace.events]
+    assert [finding["kind"] for finding in trace.report(tmp_path)["findings"]] == ["worker-start-up"] * count
+
+
 @pytest.mark.parametrize(
     "sample", sorted((ROOT / "tests/samples").glob("trace-*")), ids=lambda path: path.name
 )

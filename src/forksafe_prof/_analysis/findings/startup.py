@@ -1,6 +1,10 @@
 """Workers that spend much of their life getting ready."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
 from itertools import pairwise
 
 from forksafe_prof._analysis import frames, model, stretches
@@ -25,6 +29,8 @@ _SLOW_ANYHOW_NS = 10 * SECOND_NS  # as with imports from a slow file system
 _MANY = 20
 _SLEEP_NS = 100 * MS_NS
 _TASK_RUNNERS = ("mapstar", "starmapstar", "_process_chunk")
+_MAPS = ("map", "starmap", "next", "result_iterator")
+_INITIALIZER_NAME = re.compile(r"(^|_)(init|initiali[sz]er?|set_?up)(_|$)")
 
 
 def find(job: Job) -> Iterator[Finding]:
@@ -38,41 +44,83 @@ def find(job: Job) -> Iterator[Finding]:
                 yield finding
 
 
-def _first_task(worker: Process) -> tuple[Function | None, int, set[Function]]:
-    """The first function that a pool's loop called, when it last ran, and those that were called later."""
-    first, end_ns, later = None, 0, set[Function]()
-    thread = worker.threads[0]
-    for _, end, number, _ in thread.segments:
-        stack = thread.stacks.all[number]
-        if stack.task and not stack.marks & (frames.RECEIVE | frames.SEND):
-            first = first or stack.task
-            if stack.task == first and not later:
-                end_ns = end
-            else:
-                later.add(stack.task)
-    return first, end_ns, later
+@dataclass
+class _Calls:
+    """What a pool's loop called in one worker."""
+
+    first: Function | None = None  # unless it had received work by then
+    first_run: Stretch = (0, 0)
+    tasks: set[Function] = field(default_factory=set)  # called after a receive, or after another function
+    saw_start: bool = False  # the worker was recorded before its first call
+
+
+def _calls_of(worker: Process) -> _Calls:
+    calls, thread, is_serving = _Calls(), worker.threads[0], False
+    marks_of = cache(Function.marks)
+    for start, end, number, _ in thread.segments:
+        task = thread.stacks.all[number].task
+        if not task:
+            calls.saw_start |= not calls.first
+        elif marks_of(task) & (frames.RECEIVE | frames.SEND):  # the loop's own, not one in an initializer
+            is_serving = True
+        elif _is_housekeeping(task):
+            continue
+        elif is_serving or task.name in _TASK_RUNNERS or calls.first not in (None, task):
+            is_serving = True
+            calls.tasks.add(task)
+        else:
+            calls.first_run = (calls.first_run[0] if calls.first else start, end)
+            calls.first = task
+    return calls
+
+
+def _is_housekeeping(function: Function) -> bool:
+    """The loop also calls built-ins, closes pipes and logs."""
+    return function.name not in _TASK_RUNNERS and (not function.file or "multiprocessing/" in function.file)
+
+
+def _initializer(calls: dict[Process, _Calls]) -> Function | None:
+    """Nothing marks one. It is a function that workers call before they receive work, and never after."""
+    firsts = [one.first for one in calls.values() if one.first and one.tasks]
+    tasks = {task for one in calls.values() for task in one.tasks}
+    usual = max(firsts, key=Counter(firsts).__getitem__, default=None)
+    if not usual or usual in tasks or len(firsts) < 2:
+        return None
+    if _INITIALIZER_NAME.search(usual.short_name):
+        return usual
+    worker, one = next((worker, one) for worker, one in calls.items() if one.first == usual)
+    if worker.source == model.CALLS and one.saw_start:
+        return usual
+    # Samples miss most receives, so the first of two kinds of task looks the same. But what map() sends goes
+    # through a runner, and a function that holds it up without one was not sent by it.
+    is_mapped = all(task.name in _TASK_RUNNERS for task in tasks)
+    return usual if is_mapped and _waits_in_map(worker.parent, one.first_run) else None
+
+
+def _waits_in_map(parent: Process | None, window: Stretch) -> bool:
+    if parent and parent.role.endswith("fork server"):
+        parent = parent.parent
+    waiting = combined(thread.profile([window]) for thread in (parent.threads if parent else ()))
+    mapping = waiting.marked(frames.POOL_WAIT).where(
+        lambda stack: any(f.short_name in _MAPS and not f.is_own_code() for f in stack.functions())
+    )
+    return mapping.total().wall_ns > (window[1] - window[0]) / 2
 
 
 def starts(workers: list[Process]) -> dict[Process, Stretch]:
-    """From each one's birth to the end of its preparation, its first imports, or the pool's initializer.
-
-    Nothing marks an initializer. It is a function that workers call first, and that none calls after another.
-    """
-    tasks = {worker: _first_task(worker) for worker in workers}
-    firsts = [first for first, _, later in tasks.values() if first and later]
-    usual = max(set(firsts), key=firsts.count, default=None)
-    is_task = any(usual in later for _, _, later in tasks.values()) or len(firsts) < 2
-    initializer = None if is_task or (usual and usual.name in _TASK_RUNNERS) else usual
+    """From each one's birth to the end of its preparation, its first imports, or the pool's initializer."""
+    calls = {worker: _calls_of(worker) for worker in workers}
+    initializer = _initializer(calls)
     found = {}
-    for worker, (first, first_end_ns, _) in tasks.items():
+    for worker, one in calls.items():
         thread, ready_ns = worker.threads[0], worker.start_ns
         for start, end, number, _ in thread.segments:
             if thread.stacks.all[number].marks & (frames.SPAWN | frames.IMPORT):
                 if start - ready_ns > max(_SLEEP_NS, (ready_ns - worker.start_ns) // 4):
                     break
                 ready_ns = end
-        if initializer and first == initializer:
-            ready_ns = max(ready_ns, first_end_ns)
+        if initializer and one.first == initializer:
+            ready_ns = max(ready_ns, one.first_run[1])
         found[worker] = (worker.start_ns, ready_ns)
     return found
 
