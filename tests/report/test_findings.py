@@ -485,6 +485,46 @@ def test_a_pools_first_tasks_are_not_its_initializer(tmp_path, source, parent, p
     assert [finding["kind"] for finding in trace.report(tmp_path)["findings"]] == ["worker-start-up"] * count
 
 
+def on_gpus(*uses, hosts=1):
+    """Each use is a pid, a device, a kernel, and its start and length in each of twenty steps of 100 ms."""
+    trace = MadeUp()
+    for pid in sorted({use[0] for use in uses}):
+        trace.steps(trace.process(pid, f"actor {pid}", host=f"node{pid % hosts}"), 20, ("main", 100, 100))
+        trace.events.append(
+            {"ph": "M", "name": "process_name", "pid": 90 + pid, "args": {"name": f"actor {pid} / GPU 0"}}
+        )
+    for pid, device, name, start, length in uses:
+        for step in range(20):
+            trace.slice(90 + pid, "kernel", name, 100 * step + start, length, device=device)
+    return trace
+
+
+def test_a_gpu_that_two_processes_keep_busy_between_them_is_not_idle(tmp_path):
+    report = on_gpus((1, 0, "gemm", 0, 50), (2, 0, "gemm", 50, 50)).report(tmp_path)
+    assert report["findings"] == [] and [gpu["idle_s"] for gpu in report["gpus"]] == [0, 0]
+    (finding,) = on_gpus((1, 0, "gemm", 0, 20), (2, 0, "gemm", 20, 20)).report(tmp_path)["findings"]
+    assert "is idle 59%" in finding["title"] and "other GPU" not in str(finding["evidence"])
+
+
+@pytest.mark.parametrize(
+    ("second", "hosts"),
+    [
+        ((2, 1, "gemm", 50, 50), 1),
+        ((2, 0, "gemm", 50, 50), 2),
+        ((2, 0, "gemm", 25, 50), 1),  # they work at once, so each has its own GPU 0
+        ((2, 0, "ncclDevKernel_SendRecv", 50, 50), 1),
+    ],
+)
+def test_two_half_idle_gpus_are_not_taken_for_one(tmp_path, second, hosts):
+    (title,) = titles(on_gpus((1, 0, "gemm", 0, 50), second, hosts=hosts), tmp_path)
+    assert "is idle 49%" in title
+
+
+@pytest.mark.parametrize(("length", "count"), [(0.005, 0), (30, 1)])
+def test_a_gpu_that_its_process_barely_uses_is_not_called_idle(tmp_path, length, count):
+    assert len(titles(on_gpus((1, 1, "gemm", 0, 99), (1, 0, "copy", 50, length)), tmp_path)) == count
+
+
 @pytest.mark.parametrize(
     "sample", sorted((ROOT / "tests/samples").glob("trace-*")), ids=lambda path: path.name
 )

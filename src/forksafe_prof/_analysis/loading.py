@@ -1,6 +1,7 @@
 """Reads trace files into a Job, in bounded memory."""
 
 import contextlib
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -168,6 +169,7 @@ class _Loader:
         timed = sorted((seen.process for seen in self._seen), key=lambda process: process.start_ns)
         processes = timed + list(self._absent.values())
         self._link(processes)
+        _find_shared(self._devices, self._store)
         edges = [(process.start_ns, process.end_ns) for process in timed]
         edges += filter(None, (stretches.extent(device.work) for device in self._devices))
         start_ns, end_ns = min((e[0] for e in edges), default=0), max((e[1] for e in edges), default=0)
@@ -184,6 +186,28 @@ class _Loader:
             if parent and not ancestor and parent.role:
                 process.parent = parent
                 parent.children.append(process)
+
+
+def _find_shared(devices: list[Device], store: Store) -> None:
+    """Under CUDA_VISIBLE_DEVICES each process can have its own GPU 0, so the number is not enough.
+
+    Processes on one GPU take turns: their work overlaps far less than it would by chance. NCCL allows one
+    rank on a GPU, which keeps apart the stages of a pipeline, though they take turns too.
+    """
+    namesakes: dict[tuple[str, str], list[Device]] = {}
+    for device in devices:
+        if device.owner:
+            namesakes.setdefault((device.owner.host, device.name), []).append(device)
+    for group in namesakes.values():
+        if len(group) < 2 or any(row[3] for device in group for row in device.work):
+            continue
+        busy = Rows(store, stretches.union(*(device.work for device in group)))
+        start_ns, end_ns = stretches.extent(busy) or (0, 0)
+        whole_ns, sum_ns = max(end_ns - start_ns, 1), sum(device.busy_ns for device in group)
+        by_chance_ns = whole_ns * (1 - math.prod(1 - device.busy_ns / whole_ns for device in group))
+        if sum_ns - stretches.length(busy) < (sum_ns - by_chance_ns) / 2:
+            for device in group:
+                device.shared = busy
 
 
 def _is_made_up(process: Process, tid: Id) -> bool:

@@ -207,6 +207,11 @@ class Device:
     name: str
     owner: Process | None
     work: Rows  # then the number of the name, and whether it is a collective
+    shared: Rows | None = None  # when it works for anyone, if other processes use it too
+
+    @cached_property
+    def busy_ns(self) -> int:
+        return stretches.length(stretches.union(self.work))
 
 
 @dataclass(eq=False)

@@ -5,24 +5,31 @@ from collections.abc import Iterator
 from forksafe_prof._analysis import model, stretches
 from forksafe_prof._analysis.findings import compiling, starvation
 from forksafe_prof._analysis.findings.finding import Finding, cause_in, counted, duration, percent
-from forksafe_prof._analysis.model import Device, Job
+from forksafe_prof._analysis.model import Device, Job, Process
+from forksafe_prof._analysis.rows import Rows
 from forksafe_prof._analysis.stretches import Stretch
 from forksafe_prof._units import MS_NS
 
 _LEAST_SHARE = 0.3
 _LEAST_NS = 10 * MS_NS
+_LEAST_USE = 0.05  # of the work on its process's busiest GPU; less is a stray copy or a lone tensor
 _SHORT_GAP_NS = 100_000
 
 
 def find(job: Job) -> Iterator[Finding]:
-    families: dict[str, list[Finding]] = {}
+    most_ns: dict[Process | None, int] = {}
     for device in job.devices:
-        if finding := _judge(job, device):
-            families.setdefault(device.owner.family if device.owner else "", []).append(finding)
+        most_ns[device.owner] = max(most_ns.get(device.owner, 0), device.busy_ns)
+    families: dict[str, list[tuple[Finding, Rows]]] = {}
+    for device in job.devices:
+        is_used = device.busy_ns >= _LEAST_USE * most_ns[device.owner]
+        if is_used and (finding := _judge(job, device)):
+            family = device.owner.family if device.owner else ""
+            families.setdefault(family, []).append((finding, device.shared or device.work))
     for found in families.values():
-        worst = max(found, key=lambda finding: finding.cost_ns)
-        if len(found) > 1:
-            worst.evidence.append(f"so it is with {counted(len(found) - 1, 'other GPU')}")
+        worst = max((finding for finding, _ in found), key=lambda finding: finding.cost_ns)
+        if others := len({work for _, work in found}) - 1:
+            worst.evidence.append(f"so it is with {counted(others, 'other GPU')}")
         yield worst
 
 
@@ -35,7 +42,7 @@ def window(device: Device) -> Iterator[Stretch]:
 
 
 def gaps(device: Device) -> Iterator[Stretch]:
-    return stretches.without(window(device), stretches.union(device.work))
+    return stretches.without(window(device), device.shared or stretches.union(device.work))
 
 
 def _unexplained(device: Device) -> Iterator[Stretch]:
@@ -60,6 +67,8 @@ def _judge(job: Job, device: Device) -> Finding | None:
         f"at most {duration(max(end - start for start, end in gaps(device)))} at a time",
         f"its {len(device.work):,} kernels and copies took {duration(mean_ns)} on average",
     ]
+    if device.shared:
+        evidence.append("it takes turns with other processes, whose work does not count as idle time")
     if idle_ns > cost_ns:
         evidence.append(f"{duration(idle_ns - cost_ns)} of the idle time went in waits for data or compiling")
     advice = "Look at what the CPU does in the gaps, and overlap that with the GPU's work."
