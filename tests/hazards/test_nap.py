@@ -1,8 +1,12 @@
 """A child of a plain parent puts off our Python code. Nobody must be able to tell, but by the time saved."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.dynolog.peers import unshared
+from tests.programs import capture, end_capture
+from tests.support import wait_for
 
 # The parent's plan is stretched, so that a child wakes only when the program makes it.
 SLEEPY = """
@@ -190,3 +194,20 @@ def test_a_child_in_a_new_pid_namespace_does_not_pass_for_pid_1_of_its_parents(l
     """
     lab.spawn(*unshared("--mount"), lab.python, lab.script(SLEEPY + program)).finish()
     assert 1 not in lab.trace("t.json").processes
+
+
+def test_a_parent_that_forked_and_then_blocks_lets_go_of_the_capture(lab):
+    """Free-threaded Python frees an object only once the thread that made it runs again."""
+    job = lab.start("""
+        import os, forksafe_prof.auto, forksafe_prof as fp, probes
+        tell()
+        wait_for(lambda: fp.status()["state"] == "recording" and fp.status()["collectors"].get("gpu"))
+        probes.reap(probes.fork())
+        tell()
+        hear()
+    """)
+    job.hear()
+    command = capture(lab)
+    job.hear()
+    end_capture(lab, command)
+    wait_for(lambda: f"{lab.home}/spools" not in Path(f"/proc/{job.pid}/maps").read_text())

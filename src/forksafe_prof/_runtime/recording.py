@@ -112,7 +112,9 @@ class Recording:
             return ()
         if not self._nap_plan or self._nap_plan[0] != self._context.states:
             self._nap_plan = (self.states, self._make_nap_plan(longest_ns))
-        return self._nap_plan[1]
+        # Cached here, the control file would stay mapped on free-threaded Python until this thread next ran.
+        plan = self._nap_plan[1]
+        return plan and (plan[0], self.capture.control, *plan[1:])
 
     def _make_nap_plan(self, longest_ns: int) -> tuple[Any, ...]:
         capture, settings = self.capture, self.settings
@@ -122,7 +124,7 @@ class Recording:
         delay_ns = min(longest_ns, round(SECOND_NS / settings.rate_hz)) if takes_sample else longest_ns
         facts = _fields.pack(self._own_fields() | self._identity.for_napping_child())
         origin = (os.fsencode(capture.path), self._identity.namespace)
-        return delay_ns, capture.control, *origin, facts, takes_sample
+        return delay_ns, *origin, facts, takes_sample
 
     def note_fork(self, began_ns: int, overran: bool) -> None:
         if not self.capture.has_ended():
