@@ -4,6 +4,7 @@ import contextlib
 import json
 import statistics
 import time
+from collections.abc import Callable
 from importlib.util import find_spec
 
 import forksafe_prof
@@ -60,18 +61,25 @@ def training(rounds: int, folder: str) -> None:
     return _slowdowns("Training a small transformer", "training", list(tools.TOOLS), rounds // 6, folder)
 
 
-def take_turns_at_spans(rounds: int, folder: str) -> None:
-    managers = {"span": forksafe_prof.span, "nullcontext": contextlib.nullcontext}
-    if find_spec("torch"):
-        from torch.profiler import record_function
+def _in_turns(*managers: Callable[[str], contextlib.AbstractContextManager[object]]) -> list[float]:
+    bursts = [workloads.blocks(manager) for manager in managers]
+    turns = [[_seconds(burst) for burst in bursts] for _ in range(lanes.TURNS)]
+    return list(map(sum, zip(*turns, strict=True)))
 
-        managers["record_function"] = record_function
-    times: dict[str, list[float]] = {name: [] for name in ("span, not recording", *managers)}
+
+def take_turns_at_spans(rounds: int, folder: str) -> None:
+    times: dict[str, list[float]] = {}
     for _ in range(rounds):
-        times["span, not recording"].append(_seconds(workloads.blocks(forksafe_prof.span)))
-        for name, manager in managers.items():
-            with (tools.torch_profiler if name == "record_function" else tools.recording)(folder):
-                times[name].append(_seconds(workloads.blocks(manager)))
+        found = {"span, not recording": _in_turns(forksafe_prof.span)[0]}
+        with tools.recording(folder):
+            found["span"], found["nullcontext"] = _in_turns(forksafe_prof.span, contextlib.nullcontext)
+        if find_spec("torch"):
+            from torch.profiler import record_function
+
+            with tools.torch_profiler(folder):
+                (found["record_function"],) = _in_turns(record_function)
+        for name, seconds in found.items():
+            times.setdefault(name, []).append(seconds / lanes.TURNS)
     print(json.dumps(times))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 Burst = Callable[[], object]
 CALLS = 10_000
-SPANS = 100_000
+SPANS = 1000
 
 
 def empty_calls() -> Burst:
