@@ -5,6 +5,7 @@ import random
 import sys
 import time
 
+import psutil
 from torch._inductor.compile_worker.subproc_pool import SubprocPool
 
 from stress.job import child, compile_job, ledger
@@ -19,6 +20,16 @@ def _run_jobs(pool: SubprocPool, dice: random.Random) -> None:
         ledger.write(("done", "jobs"))
 
 
+def _dismiss_workers(pool: SubprocPool) -> None:
+    """Waits until they are reaped, by when the old executor's thread has let go of its shutdown lock.
+
+    A worker forked before that can hang as it frees the executor, with FSPROF=0 too.
+    """
+    pool.quiesce()
+    while psutil.Process(pool.process.pid).children():
+        time.sleep(0.005)
+
+
 def _round(number: int, dice: random.Random, spans: ledger.Numbered) -> None:
     pool = SubprocPool(_WORKERS)
     if dice.random() < 0.5:
@@ -26,7 +37,7 @@ def _round(number: int, dice: random.Random, spans: ledger.Numbered) -> None:
     _run_jobs(pool, dice)
     for _ in range(dice.randint(1, 3)):
         spans.write(1)
-        pool.quiesce()
+        _dismiss_workers(pool)
         ledger.write(("done", "dismissals"))
         _run_jobs(pool, dice)
     if dice.random() < 0.3:
