@@ -6,8 +6,8 @@ import os
 
 # Bound now, so that the config thread does not call what the host's tests put in their place.
 from os import fsencode, kill
-from time import CLOCK_BOOTTIME, clock_gettime_ns
 
+from forksafe_prof._clocks import suspended_ns
 from forksafe_prof._native import core
 from forksafe_prof._units import SECOND_NS
 
@@ -24,9 +24,8 @@ class Stat:
         self.ppid = int(parts[1])
         self.threads = int(parts[17])
         self.start_ticks = int(parts[19])
-        suspended_ns = clock_gettime_ns(CLOCK_BOOTTIME) - core.now_ns()
         # On our clock, and never later than the truth.
-        self.start_ns = (self.start_ticks - 1) * _TICK_NS - suspended_ns
+        self.start_ns = (self.start_ticks - 1) * _TICK_NS - suspended_ns()
 
     @property
     def has_ended(self) -> bool:

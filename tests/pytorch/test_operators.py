@@ -1,7 +1,8 @@
 """`--ops`: where torch's profiler starts and stops, and what it does beside the user's own."""
 
 from tests.programs import Puppet, capture, end_capture
-from tests.support import within
+from tests.stalls import STALL_NS
+from tests.support import ROOT, within
 
 SETUP = """
     import os, signal, time, torch, forksafe_prof as fp
@@ -152,3 +153,22 @@ def test_a_capture_in_any_phase_of_the_users_schedule_leaves_theirs_whole(lab):
     """
     )
     assert lab.run(program, env=QUIET | {"PYTHONWARNINGS": "ignore"}).split() == ["2"] * 21
+
+
+def test_a_stall_as_the_profiler_starts_does_not_shift_its_operators(lab):
+    program = """
+    from forksafe_prof._collectors.torch.profiler import Profiler
+    from forksafe_prof._spool import layout
+    from tests.stalls import with_each_stall
+    profiler = Profiler(torch)
+
+    def lateness_ns():
+        profiler.start(shapes=False)
+        x.sin()
+        after_ns = time.monotonic_ns()
+        (body,) = profiler.records(profiler.stop(), after_ns, restarts=False)
+        return layout.OPERATOR.unpack_from(body, 8)[0] - after_ns
+
+    tell(max(with_each_stall(lateness_ns)))
+    """
+    assert int(lab.run(SETUP + program, env={"PYTHONPATH": ROOT})) < STALL_NS // 2

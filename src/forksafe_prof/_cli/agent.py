@@ -12,7 +12,8 @@ import click
 
 from forksafe_prof import _home
 from forksafe_prof._cli import advice, filters, summary, terminal, watching
-from forksafe_prof._cluster import clock, wire
+from forksafe_prof._clocks import wall_less_monotonic_ns
+from forksafe_prof._cluster import wire
 from forksafe_prof._cluster.uplink import HungUp, Uplink
 from forksafe_prof._cluster.wire import Message
 from forksafe_prof._daemon.remote import Daemon, ensure_running
@@ -78,7 +79,7 @@ class _Agent:
             "release": self._release,
         }
         version = {"protocol": wire.PROTOCOL, "version": wire.version()}
-        self._link.send("hello", **version, wall_less_monotonic_ns=clock.wall_less_monotonic_ns())
+        self._link.send("hello", **version, wall_less_monotonic_ns=wall_less_monotonic_ns())
         while True:
             message = self._link.receive()
             self.was_asked = True
@@ -148,9 +149,7 @@ class _Agent:
             raise _NothingHere(str(error)) from None
         capture = taken.capture
         # With no worker alive, the rings may be from before a reboot, which only the time of day spans.
-        zero_ns = (
-            capture.start_ns if taken.observed.alive else capture.wall_ns - clock.wall_less_monotonic_ns()
-        )
+        zero_ns = capture.start_ns if taken.observed.alive else capture.wall_ns - wall_less_monotonic_ns()
         self._keep(capture, taken.observed, zero_ns)
         self._link.send("snapshot", vanished=taken.vanished)
 

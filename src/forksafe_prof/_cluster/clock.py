@@ -1,9 +1,6 @@
 """How far a host's clock is from ours, by round trips."""
 
-import time
 from typing import NamedTuple
-
-from forksafe_prof._native import core
 
 
 class Offset(NamedTuple):
@@ -25,12 +22,6 @@ class Offset(NamedTuple):
 class Estimate(NamedTuple):
     offset_ns: int
     uncertainty_ns: int
-
-
-def wall_less_monotonic_ns() -> int:
-    """Several readings, since this process can lose the CPU between the two clocks."""
-    trips = [Offset.of_round_trip(core.now_ns(), time.time_ns(), core.now_ns()) for _ in range(5)]
-    return sum(Offset.narrowest(trips)) // 2
 
 
 def estimate(measured: list[Offset]) -> Estimate:

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from forksafe_prof import _placeholders
+from forksafe_prof import _clocks, _placeholders
 from forksafe_prof._cluster import clock, talks
 from forksafe_prof._cluster.fleet import Fleet, Host
 from forksafe_prof._cluster.merging import Data, Part, merge
@@ -72,7 +72,7 @@ class _Writer:
         self._entries = {host: host.as_data() for host in fleet.hosts}
         self._absent = [entry for host, entry in self._entries.items() if host not in deliveries]
         self._bases_ns: dict[Host, int] = {}
-        wall_less_monotonic_ns = clock.wall_less_monotonic_ns()
+        wall_less_monotonic_ns = _clocks.wall_less_monotonic_ns()
         for host, delivery in deliveries.items():
             offset_ns, uncertainty_ns = clock.estimate(host.clock)
             self._bases_ns[host] = delivery.zero_ns - offset_ns + wall_less_monotonic_ns

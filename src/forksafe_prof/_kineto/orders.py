@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from forksafe_prof import _procfs
+from forksafe_prof._clocks import wall_less_monotonic_ns
 from forksafe_prof._daemon.remote import Daemon, DaemonError
 from forksafe_prof._fields import Fields
 from forksafe_prof._kineto import listing
@@ -66,7 +67,7 @@ class Order:
         self._awaited = set(self._pending())  # those that may yet write into the folder
         open(f"{folder}/{AWAITED}", "xb").close()
         self.request = replace(request, start_ns=int(placed["start_ns"]) or request.start_ns)
-        self.wall_ns = time.time_ns() - core.now_ns() + max(int(placed["start_ns"]), self._placed_ns)
+        self.wall_ns = wall_less_monotonic_ns() + max(int(placed["start_ns"]), self._placed_ns)
 
     def wait(self, is_cancelled: Callable[[], bool]) -> list[Delivery]:
         while self._pending():

@@ -9,6 +9,7 @@ import time
 from typing import Any, NamedTuple
 
 from forksafe_prof import _fields, _home, _procfs
+from forksafe_prof._clocks import wall_less_monotonic_ns
 from forksafe_prof._errors import FormatError, FsprofError, describe
 from forksafe_prof._export.unrolling import LastMoments, unroll
 from forksafe_prof._native import core
@@ -50,7 +51,7 @@ def take_snapshot(home: str, selection: Selection, output: str, last_ns: int | N
     rings = [ring for ring in rings if ring.facts.get("boot") == newest.facts.get("boot")]
     now_ns, alive = core.now_ns(), {ring.worker for ring in rings if _is_alive(ring)}
     if alive:
-        end_ns, wall_ns = now_ns, time.time_ns() - now_ns
+        end_ns, wall_ns = now_ns, wall_less_monotonic_ns()
         window_ns = max(int(ring.facts["flight_ns"]) for ring in rings if ring.worker in alive)
     else:
         end_ns, wall_ns = max(ring.last_ns for ring in rings) + MS_NS, _wall_ns(newest)

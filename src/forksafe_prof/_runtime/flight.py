@@ -8,9 +8,10 @@ import os
 # Bound now, so that the config thread does not call what the host's tests put in their place.
 from os import stat
 from struct import Struct
-from time import CLOCK_PROCESS_CPUTIME_ID, CLOCK_REALTIME, clock_gettime_ns
+from time import CLOCK_PROCESS_CPUTIME_ID, clock_gettime_ns
 
 from forksafe_prof import _diagnostics, _fields, _home, _procfs
+from forksafe_prof._clocks import wall_less_monotonic_ns
 from forksafe_prof._errors import FsprofError, describe
 from forksafe_prof._fields import Fields
 from forksafe_prof._native import core
@@ -128,7 +129,7 @@ class Flight:
         return self._identity.current() | {"flight_ns": str(self._window_ns)}
 
     def _facts(self) -> bytes:
-        me, wall_ns = self._identity, clock_gettime_ns(CLOCK_REALTIME) - core.now_ns()
+        me, wall_ns = self._identity, wall_less_monotonic_ns()
         return _fields.pack(
             me.for_daemon() | me.for_spool() | _CONSTANT_FACTS | {"wall_ns": str(wall_ns)} | self._noted
         )

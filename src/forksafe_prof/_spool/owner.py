@@ -6,6 +6,7 @@ import os
 import time
 
 from forksafe_prof import _fields, _home, _procfs
+from forksafe_prof._clocks import wall_less_monotonic_ns
 from forksafe_prof._errors import FsprofError, describe
 from forksafe_prof._native import core
 from forksafe_prof._settings import CAPTURE_OPTIONS, Settings
@@ -64,11 +65,9 @@ def begin(
     try:
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         os.mkdir(path, 0o700)
-        now_ns, wall_ns = core.now_ns(), time.time_ns()
-        start_ns = max(start_ns, now_ns)
-        wall_ns += start_ns - now_ns
+        start_ns = max(start_ns, core.now_ns())
         end_ns = NEVER_NS if duration_ns is None else start_ns + duration_ns
-        times = (start_ns, end_ns, wall_ns)
+        times = (start_ns, end_ns, start_ns + wall_less_monotonic_ns())
         sizes = (max_bytes, layout.CONTROL.size + len(body), 0, _LOSS_SLOTS, len(text))
         with open(f"{path}/control", "xb") as file:
             file.write(layout.CONTROL.pack(layout.CONTROL_MAGIC, layout.VERSION, 0, *times, *sizes) + body)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     Range = tuple[int, str, str, int, int]  # start, name, shapes, thread, flags
 
 _CLOCK_MARK = "fsprof clock"
+_MARKS = 4
 _USER_SCOPE = 7
 _ROWS_PER_RECORD = 1000
 _MOST_CHARACTERS = 4096
@@ -38,7 +39,7 @@ class Profiler:
         self._graph_task = torch._C._current_graph_task_id
         self._mark = torch._C._profiler._RecordFunctionFast
         self._config(False)  # fails here, not mid-run, in a torch that takes other arguments
-        self._mark_ns = 0
+        self._marks_ns: list[int] = []
         self._open: dict[float, Range] = {}  # by handle; kept across a restart
         self._shapes = False
 
@@ -73,9 +74,10 @@ class Profiler:
     def start(self, shapes: bool) -> None:
         self._shapes = shapes
         self._enable(self._config(shapes))
-        for _ in range(2):  # the second runs warm
+        self._marks_ns = []
+        for _ in range(_MARKS):
             with self._mark(_CLOCK_MARK):
-                self._mark_ns = core.now_ns()
+                self._marks_ns.append(core.now_ns())
 
     def discard(self) -> None:
         self._disable()
@@ -104,12 +106,19 @@ class Profiler:
         if rows:
             yield _body(rows, texts)
 
-    def _ranges(self, events: list[Any], cut_ns: int, restarts: bool) -> Iterator[tuple[Range, int]]:
-        # Events give only the time between them, so one whose time we know ties them to our clock.
+    def _anchor(self, events: list[Any]) -> tuple[Any, int]:
+        """An event and its time on our clock, since events give only the time between them.
+
+        Our reading follows each mark, by long if the code was cold or lost its core. The closest one counts.
+        """
         marks = (event for event in events if event.name() == _CLOCK_MARK)
-        next(marks)
-        mark = next(marks)
-        since_mark_us, own_thread, mark_ns = mark.cpu_elapsed_us, mark.thread_id(), self._mark_ns
+        pairs = list(zip(self._marks_ns, marks, strict=False))
+        first = pairs[0][1]
+        return first, min(read_ns - round(1000 * first.cpu_elapsed_us(mark)) for read_ns, mark in pairs)
+
+    def _ranges(self, events: list[Any], cut_ns: int, restarts: bool) -> Iterator[tuple[Range, int]]:
+        mark, mark_ns = self._anchor(events)
+        since_mark_us, own_thread = mark.cpu_elapsed_us, mark.thread_id()
         opened = self._open
         for event in events:
             kind = event.kind()

@@ -4,16 +4,15 @@ import json
 import os
 import socket
 import struct
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from forksafe_prof import _procfs
+from forksafe_prof._clocks import wall_less_monotonic_ns
 from forksafe_prof._daemon.dynolog import datagrams
 from forksafe_prof._daemon.dynolog.targets import Target, family
 from forksafe_prof._errors import FormatError, FsprofError
 from forksafe_prof._fields import Fields
-from forksafe_prof._native import core
 from forksafe_prof._units import MS_NS, SECOND_NS
 
 _USUAL_PERIOD_NS = 5 * SECOND_NS
@@ -36,7 +35,7 @@ class _Order:
     def as_config(self, now_ns: int) -> bytes:
         """A client that comes too late for the start is traced late, rather than not at all."""
         is_in_time = self.start_ns - now_ns >= self.warmup_ns + _NOTICE_NS
-        start_ms = (self.start_ns + time.time_ns() - core.now_ns()) // MS_NS if is_in_time else 0
+        start_ms = (self.start_ns + wall_less_monotonic_ns()) // MS_NS if is_in_time else 0
         return os.fsencode(f"{self.text}\nPROFILE_START_TIME={start_ms}\n")
 
 

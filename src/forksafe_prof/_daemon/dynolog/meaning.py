@@ -1,9 +1,7 @@
 """What a Kineto config asks of a capture, and what of it cannot be done."""
 
-import time
-
+from forksafe_prof._clocks import wall_less_monotonic_ns
 from forksafe_prof._daemon.dynolog.config import Config
-from forksafe_prof._native import core
 from forksafe_prof._spool.capture import StepPlan
 from forksafe_prof._units import MS_NS
 
@@ -48,7 +46,7 @@ def duration_ns(config: Config) -> int | None:
 def start_ns(config: Config) -> int:
     """On our clock; 0 for as soon as possible."""
     start_ms: int = 0 if config.by_steps else config.values.get("PROFILE_START_TIME", 0)
-    return max(start_ms * MS_NS - time.time_ns() + core.now_ns(), 0) if start_ms else 0
+    return max(start_ms * MS_NS - wall_less_monotonic_ns(), 0) if start_ms else 0
 
 
 def options(config: Config) -> dict[str, object]:
