@@ -166,11 +166,11 @@ def plan_nap(
     fork_ns: int,
     home: bytes,
     delay_ns: int,
-    control: Control = ...,
     spool: bytes = ...,
     namespace: int = ...,
     facts: bytes = ...,
     takes_sample: bool = ...,
+    control: Control = ...,
     /,
 ) -> None:
     """Last in `before`: lets this fork's child put off `after_in_child` and `resume` for up to `delay_ns`.

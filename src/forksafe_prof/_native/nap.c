@@ -34,8 +34,8 @@ static PyObject *plan_nap(PyObject *module, PyObject *args) {
     plan.control = NULL;
     plan.spool = "";
     plan.takes_sample = false;
-    if (!PyArg_ParseTuple(args, "KyK|O!yKy#p", &plan.fork_ns, &plan.home, &plan.delay_ns, &ControlType, &plan.control,
-                          &plan.spool, &plan.pid_namespace, &plan.facts, &plan.facts_size, &plan.takes_sample))
+    if (!PyArg_ParseTuple(args, "KyK|yKy#pO!", &plan.fork_ns, &plan.home, &plan.delay_ns, &plan.spool, &plan.pid_namespace,
+                          &plan.facts, &plan.facts_size, &plan.takes_sample, &ControlType, &plan.control))
         return NULL;
     Py_XSETREF(plan.arguments, Py_NewRef(args));
     STORE(nap_state, NAP_PLANNED);

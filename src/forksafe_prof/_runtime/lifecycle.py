@@ -215,10 +215,10 @@ class _ForkListener(Listener):
         if not is_plain or "gevent" in sys.modules or core.has_other_threads():
             return
         place.note_fork()
-        if _worker:
-            _worker.plan_nap(began_ns)
-        else:
+        if not _worker:
             core.plan_nap(began_ns, b"", 0)
+        elif not _worker.plan_nap(began_ns):
+            return
         witnesses = (witness_module("gevent"), *roles.witnesses(), *place.witnesses())
         core.allow_shortcut(protocol.threads.jobs(), witnesses, protocol.deadline_ns)
 

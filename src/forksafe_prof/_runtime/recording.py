@@ -114,7 +114,7 @@ class Recording:
             self._nap_plan = (self.states, self._make_nap_plan(longest_ns))
         # Cached here, the control file would stay mapped on free-threaded Python until this thread next ran.
         plan = self._nap_plan[1]
-        return plan and (plan[0], self.capture.control, *plan[1:])
+        return plan and (*plan, self.capture.control)
 
     def _make_nap_plan(self, longest_ns: int) -> tuple[Any, ...]:
         capture, settings = self.capture, self.settings

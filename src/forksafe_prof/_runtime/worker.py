@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-# Bound now, so that a runtime thread does not call what the host's tests put in its place.
+# Bound now, so that a runtime thread does not call what the host's tests put in their place.
 from os import fsencode
-
-# Bound now, so that the config thread does not call what the host's tests put in their place.
 from time import CLOCK_REALTIME, clock_gettime_ns
 
 from forksafe_prof import _diagnostics, _home, _procfs
@@ -90,15 +88,16 @@ class Worker:
         else:
             self.captures.reconsider()
 
-    def plan_nap(self, fork_ns: int) -> None:
-        """Spares the coming child our Python code for a while, if it is sure to miss nothing by that."""
-        if self.flight and not self.flight.is_off():
-            return
+    def plan_nap(self, fork_ns: int) -> bool:
+        """Spares the coming child our Python code for a while. False if it might miss something by that."""
+        if not self.is_launched or (self.flight and not self.flight.is_off()):
+            return False
         recording = self.captures.recording
         plan = recording.nap_plan(_CHILD_DELAY_NS) if recording else (_CHILD_DELAY_NS,)
-        if plan and self.is_launched:
+        if plan:
             self.identity.process_at_fork = roles.multiprocessing_process()
             core.plan_nap(fork_ns, self._home_bytes, *plan)
+        return bool(plan)
 
     def for_child(self, identity: Identity, recorder: core.Recorder | None) -> Worker:
         """`recorder` is the one that the child has used while it napped."""
