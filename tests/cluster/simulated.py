@@ -18,7 +18,9 @@ JOB = """
     while True:
         with fp.span("work", by=sys.argv[1]):
             time.sleep(0.01)
-        if (state := fp.status()["state"]) != was:
+        fp.step()
+        # Its state says "recording" sooner, before its role is in the spool.
+        if (state := "recording" if fp.status()["collectors"] else "armed") != was:
             tell(was := state)
 """
 

@@ -7,7 +7,6 @@ import pty
 import shlex
 import signal
 import subprocess
-import time
 
 import pytest
 
@@ -15,15 +14,19 @@ from tests.support import wait_for
 
 pytestmark = pytest.mark.any_python
 
-# Every host counts the same steps, as ranks do, because they come from the clock.
-IN_STEP = """
+# A worker that gets no core during a timed window is not traced. A capture by steps waits for a host's only
+# worker; where that will not do, the window outlasts a stall.
+ONE_STEP = ("--steps", "1")
+WINDOW = ("-d", "1500ms")
+# It stands at a step number until its last collector has started, and then steps on.
+AT_STEP = """
     import sys, time, forksafe_prof.auto, forksafe_prof as fp
-    zero, done = float(sys.argv[1]), 0
+    for _ in range(int(sys.argv[1])):
+        fp.step()
     tell()
+    wait_for(lambda: "gpu" in fp.status()["collectors"])
     while True:
-        while done < (time.monotonic() - zero) // 0.05:
-            fp.step()
-            done += 1
+        fp.step()
         time.sleep(0.005)
 """
 # Passes on what the agent says, up to the first line that holds a word. Then it runs a statement.
@@ -54,7 +57,7 @@ def test_hosts_start_together_and_keep_nothing_afterwards(lab, hosts):
     hosts.start("n3", "another")
     hosts.before_agent("n1", r"printf 'Last login: never\r\n\377\0 {\"kind\": 1} no newline'")
     meddle(lab, hosts, "n2", "", r"line = line.replace(b'\n', b'\r\n')")
-    done = lab.fsprof("trace", *hosts.flags("n[1-3]"), "--role", role, "-d", "0.5", "-o", "t.json.gz")
+    done = lab.fsprof("trace", *hosts.flags("n[1-3]"), "--role", role, *WINDOW, "-o", "t.json.gz")
     trace = lab.trace("t.json.gz")
     assert outcomes(trace.data["fsprof"]) == {"n1": "traced", "n2": "traced", "n3": "skipped"}
     assert {process["host"]: pid for pid, process in trace.processes.items()} == {
@@ -82,7 +85,7 @@ def test_hosts_in_trouble_are_named_and_the_others_are_traced(lab, hosts):
     meddle(lab, hosts, "other", '"hello"', 'line = line.replace(b\'"version": "\', b\'"version": "9\')')
     meddle(lab, hosts, "garbled", '"piece"', "line = line.replace(b'H4sI', b'H4sJ')")
     meddle(lab, hosts, "cut", '"piece"', "sys.exit()")
-    data = hosts.json("trace", "down,good,bare,deaf,other,garbled,cut", "-d", "0.2", "-o", "t.json", code=3)
+    data = hosts.json("trace", "down,good,bare,deaf,other,garbled,cut", *ONE_STEP, "-o", "t.json", code=3)
     reasons = {entry["host"]: entry["reason"] for entry in data["hosts"] if entry["outcome"] == "failed"}
     assert reasons.pop("down") == "sh ended with status 255: No route to host"
     assert reasons.pop("bare").endswith("name it with --remote-fsprof")
@@ -108,7 +111,7 @@ def test_a_host_cannot_send_more_than_it_announced(lab, hosts, word, statement):
     meddle(lab, hosts, "a", word, statement)
     # The limit keeps a failure of this test from filling the disk.
     argv = ["prlimit", "--fsize=50000000", lab.python, "-m", "forksafe_prof", "trace", *hosts.flags("a")]
-    stderr = lab.spawn(*argv, "-d", "0.1", "-o", "t.json").finish(1).stderr
+    stderr = lab.spawn(*argv, *ONE_STEP, "-o", "t.json").finish(1).stderr
     assert "a failed: its trace was damaged on the way" in stderr and hosts.spools("a")
 
 
@@ -137,7 +140,7 @@ def test_a_host_that_is_given_up_on_keeps_a_spool_that_can_be_merged_later(lab, 
     hosts.start("quick"), hosts.start("slow")
     meddle(lab, hosts, "slow", '"exported"', "open('stuck', 'w'); select.select([1], [], []); sys.exit()")
     meddle(lab, hosts, "quick", '"end"', "os.write(1, line); line = b''; open('sent', 'w')")
-    command = lab.start_fsprof("trace", *hosts.flags("quick,slow"), "-d", "0.3", "-o", "t.json")
+    command = lab.start_fsprof("trace", *hosts.flags("quick,slow"), *ONE_STEP, "-o", "t.json")
     wait_for(lambda: (lab.folder / "stuck").exists() and (lab.folder / "sent").exists())
     command.process.send_signal(signal.SIGINT), command.process.send_signal(signal.SIGTERM)
     assert "slow unresponsive: a second signal ended the wait" in command.finish(3).stderr
@@ -154,7 +157,7 @@ def test_recovering_from_an_agent_that_was_killed_while_sending_leaves_no_copy(l
         "uplink.Uplink.send_file = lambda *args: os.kill(os.getpid(), 9)"
     )
     hosts.before_agent("a", f"export PYTHONPATH={shlex.quote(str(lab.folder))}")
-    lab.fsprof("trace", *hosts.flags("a"), "-d", "0.2", "-o", "t.json", code=1)
+    lab.fsprof("trace", *hosts.flags("a"), *ONE_STEP, "-o", "t.json", code=1)
     home = hosts.spools("a")[0].parent.parent
     assert list(home.glob("outgoing-*/*"))
     lab.fsprof("recover", "-o", "t.json", env=hosts.env("a"))
@@ -180,10 +183,9 @@ def test_hosts_keep_their_spools_if_the_trace_cannot_be_written(lab, hosts):
     assert "Each host keeps its recording" in command.finish(1).stderr and hosts.spools("a")
 
 
-@pytest.mark.parametrize(("apart_s", "agree"), [(0, True), (5000, False)])
-def test_steps_begin_at_one_number_unless_the_hosts_count_differently(lab, hosts, apart_s, agree):
-    zero = time.monotonic()
-    hosts.start("a", str(zero), IN_STEP), hosts.start("b", str(zero - apart_s), IN_STEP)
+@pytest.mark.parametrize(("ahead", "agree"), [(2, True), (5000, False)])
+def test_steps_begin_at_one_number_unless_the_hosts_count_differently(lab, hosts, ahead, agree):
+    hosts.start("a", "10", AT_STEP), hosts.start("b", str(10 + ahead), AT_STEP)
     hosts.before_agent("b", "sleep 0.3")
     data = hosts.json("trace", "a,b", "--steps", "3", "-o", "t.json")
     trace = lab.trace("t.json")
@@ -195,14 +197,14 @@ def test_steps_begin_at_one_number_unless_the_hosts_count_differently(lab, hosts
 def test_a_file_for_each_process_or_each_host(lab, hosts):
     ranks = [hosts.start(h, f"rank {r}", env={"RANK": r, "WORLD_SIZE": 2}) for r, h in enumerate("ab")]
     helper = hosts.start("a", "helper")
-    data = hosts.json("trace", "a,b", "-d", "0.2", "--per-process", "-o", "t.json")
+    data = hosts.json("trace", "a,b", *WINDOW, "--per-process", "-o", "t.json")
     names = [f"t_a_{ranks[0].pid}.json", f"t_b_{ranks[1].pid}.json", f"t_others/t_a_{helper.pid}.json"]
     assert data["files"] == [str(lab.folder / name) for name in names]
     assert sorted(process["file"] for process in data["processes"]) == data["files"]
     traces = [lab.trace(name).data for name in names]
     assert [trace.get("distributedInfo", {}).get("rank") for trace in traces] == [0, 1, None]
     assert len({trace["baseTimeNanoseconds"] for trace in traces}) == 1
-    hosts.json("trace", "a,b", "-d", "0.2", "-o", "{host}.json")
+    hosts.json("trace", "a,b", *WINDOW, "-o", "{host}.json")
     assert [lab.trace(f"{host}.json").roles() for host in "ab"] == [["helper", "rank 0"], ["rank 1"]]
 
 
@@ -210,6 +212,8 @@ def test_ps_lists_each_hosts_workers_and_shows_progress_on_a_terminal(lab, hosts
     jobs = {host: hosts.start(host) for host in "ab"}
     listed = hosts.json("ps", "a,b,idle")
     assert [(worker["host"], worker["pid"]) for worker in listed] == [(h, job.pid) for h, job in jobs.items()]
+    seen = lab.folder / "seen"
+    hosts.before_agent("a", f"until [ -e {shlex.quote(str(seen))} ]; do sleep 0.01; done")
     ours, theirs = pty.openpty()
     argv = [lab.python, "-m", "forksafe_prof", "ps", *hosts.flags("a,idle")]
     with subprocess.Popen(
@@ -220,6 +224,8 @@ def test_ps_lists_each_hosts_workers_and_shows_progress_on_a_terminal(lab, hosts
         with contextlib.suppress(OSError), open(ours, "rb", 0) as terminal:
             while data := terminal.read(4096):
                 shown += data
+                if b"connecting" in shown:
+                    seen.touch()
         assert command.stdout.read().split()[6:8] == [b"a", b"%d" % jobs["a"].pid]
     assert b"connecting" in shown and b"idle skipped: no armed process found" in shown
 
@@ -270,7 +276,7 @@ def test_a_host_whose_workers_are_all_busy_has_failed(lab, hosts):
     busy = hosts.start("busy")
     lab.start_fsprof("trace", "-d", "1h", env=hosts.env("busy"))
     assert busy.hear() == "recording"
-    data = hosts.json("trace", "free,busy", "-d", "0.2", "-o", "t.json", code=3)
+    data = hosts.json("trace", "free,busy", *WINDOW, "-o", "t.json", code=3)
     assert (
         outcomes(data) == outcomes(lab.trace("t.json").data["fsprof"]) == {"free": "traced", "busy": "failed"}
     )

@@ -12,6 +12,7 @@ import pytest
 from tests.support import HANG_S, wait_for
 
 SWITCHES = ("PROFILE_REPORT_INPUT_SHAPES", "PROFILE_WITH_STACK", "PROFILE_WITH_FLOPS", "PROFILE_WITH_MODULES")
+WINDOW_MS = 1500  # outlasts a stall: a worker that gets no core during the window is not traced
 
 # A parent and the forked workers of its Pool. It tells their pids once all have registered.
 POOL = """
@@ -106,7 +107,7 @@ def framed(text):
 
 def gputrace(log_file, *lines, job=0, pids=(0,), limit=3, on=()):
     """The bytes of `dyno gputrace`. `lines` replace those of its default window."""
-    lines = lines or ("PROFILE_START_TIME=0", "ACTIVITIES_DURATION_MSECS=500")
+    lines = lines or ("PROFILE_START_TIME=0", f"ACTIVITIES_DURATION_MSECS={WINDOW_MS}")
     switches = [f"{name}={str(name in on).lower()}" for name in SWITCHES]
     config = "\\n".join([f"ACTIVITIES_LOG_FILE={log_file}", *lines, *switches])
     fields = {"fn": '"setKinetOnDemandRequest"', "config": f'"{config}"', "job_id": job}

@@ -17,7 +17,7 @@ from forksafe_prof._kineto import listing, orders
 from forksafe_prof._native import core
 from forksafe_prof._outside.taking import Request
 from forksafe_prof._spool.selection import Selection
-from tests.dynolog.peers import CLIENT, CLIENT_TRACE, Dyno, datagram, poll, start_pool, unshared
+from tests.dynolog.peers import CLIENT, CLIENT_TRACE, WINDOW_MS, Dyno, datagram, poll, start_pool, unshared
 from tests.programs import Puppet
 from tests.support import HANG_S, wait_for
 
@@ -153,7 +153,7 @@ def test_trace_merges_clients_with_workers_and_names_those_that_give_nothing(lab
     armed = start_client(lab, env={"FSPROF": 1})
     roles = {pid: worker["role"] for pid, worker in lab.ps().items()}
     assert {pid for pid in roles if roles[pid] == "kineto client"} == {c.pid for c in (*good, damaged, dying)}
-    flags = ("-d", "200ms", "--record-shapes", "--pid", os.getpid(), "-o", "t.json", "--json")
+    flags = ("-d", f"{WINDOW_MS}ms", "--record-shapes", "--pid", os.getpid(), "-o", "t.json", "--json")
     result = json.loads(lab.fsprof("trace", *flags, code=3).stdout)
     trace = lab.trace("t.json")
     outcomes = dict.fromkeys([*workers, armed.pid, *(client.pid for client in good)], "traced")
@@ -162,9 +162,8 @@ def test_trace_merges_clients_with_workers_and_names_those_that_give_nothing(lab
         assert sorted((p["pid"], p["outcome"]) for p in listed) == sorted(outcomes.items())
     for client in good:
         config = config_heard(client)
-        assert (
-            config["ACTIVITIES_DURATION_MSECS"] == "200" and config["PROFILE_REPORT_INPUT_SHAPES"] == "True"
-        )
+        assert config["ACTIVITIES_DURATION_MSECS"] == str(WINDOW_MS)
+        assert config["PROFILE_REPORT_INPUT_SHAPES"] == "True"
         (op,) = trace.find(name="aten::mm", pid=client.pid)
         op_ns = trace.data["baseTimeNanoseconds"] + round(1000 * op["ts"])
         assert op_ns == (int(config["PROFILE_START_TIME"]) + 20) * 10**6
@@ -260,15 +259,17 @@ def test_a_client_that_traces_across_a_restart_of_the_daemon_is_waited_for(tmp_p
 def test_trace_takes_a_kineto_config_file_and_flags_beat_it(lab):
     lab.start_daemon()
     pids = start_pool(lab, 1)
-    text = "# Windows\r\nACTIVITIES_LOG_FILE = k.json\r\nACTIVITIES_DURATION_MSECS=300\r\nPROFILE_MEMORY=y"
+    text = "# Windows\r\nACTIVITIES_LOG_FILE = k.json\r\nACTIVITIES_DURATION_MSECS=1600\r\nPROFILE_MEMORY=y"
     (lab.folder / "k.conf").write_bytes(text.encode("utf-8-sig"))
     assert "Note: PROFILE_MEMORY is not used" in lab.fsprof("trace", "--kineto-config", "k.conf").stdout
     for pid in pids:
         trace = lab.trace(f"k_{pid}.json")
-        assert trace.data["fsprof"]["duration_us"] == 300_000 and "ops" in trace.processes[pid]["collectors"]
-    lab.fsprof("trace", "--kineto-config", "k.conf", "-d", "100ms", "--no-ops", "-o", "one.json")
+        assert (
+            trace.data["fsprof"]["duration_us"] == 1_600_000 and "ops" in trace.processes[pid]["collectors"]
+        )
+    lab.fsprof("trace", "--kineto-config", "k.conf", "-d", f"{WINDOW_MS}ms", "--no-ops", "-o", "one.json")
     trace = lab.trace("one.json")
-    assert trace.data["fsprof"]["duration_us"] == 100_000 and set(trace.processes) == set(pids)
+    assert trace.data["fsprof"]["duration_us"] == 1000 * WINDOW_MS and set(trace.processes) == set(pids)
     assert "ops" not in trace.processes[pids[0]]["collectors"]
     (lab.folder / "k.conf").write_text("\nPROFILE_WITH_STACK=on\n")
     said = lab.fsprof("trace", "--kineto-config", "k.conf", code=2).stderr

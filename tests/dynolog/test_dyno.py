@@ -17,6 +17,7 @@ from forksafe_prof._errors import UsageError
 from forksafe_prof._kineto.errand import Runner
 from tests.dynolog.peers import (
     POOL,
+    WINDOW_MS,
     framed,
     gputrace,
     start_daemon,
@@ -48,7 +49,8 @@ def test_a_request_gives_a_trace_for_a_parent_and_each_forked_worker(lab, dyno):
     for pid in pids:
         trace = lab.trace(f"trace_{pid}.json")
         assert {span["args"]["pid"] for span in trace.spans(name="work")} == {pid}
-        assert trace.data["fsprof"]["duration_us"] == 500_000 and "ops" in trace.processes[pid]["collectors"]
+        assert trace.data["fsprof"]["duration_us"] == 1000 * WINDOW_MS
+        assert "ops" in trace.processes[pid]["collectors"]
     wait_for(lambda: not psutil.Process(dyno.daemon.pid).children())
     assert lab.spools() == [] and not list(lab.folder.glob("*/staging-*"))
 
@@ -147,7 +149,7 @@ def test_a_worker_in_another_capture_is_busy(lab, dyno):
 def test_iterations_are_rounded_up_and_a_start_time_is_kept(lab, dyno):
     job = lab.start(LOOP, 0.005)
     job.hear()
-    assert job.pid in lab.ps()
+    wait_for(lambda: lab.ps()[job.pid]["state"] == "armed")
     steps = ("PROFILE_START_ITERATION=0", "PROFILE_START_ITERATION_ROUNDUP=50", "ACTIVITIES_ITERATIONS=3")
     dyno.gputrace("steps.json", *steps, limit=1)
     (path,) = dyno.wait_for_files("steps.json", [job.pid])
@@ -157,7 +159,7 @@ def test_iterations_are_rounded_up_and_a_start_time_is_kept(lab, dyno):
     start_ms = time.time_ns() // 10**6 + 2000
     window = (
         f"PROFILE_START_TIME={start_ms}",
-        "ACTIVITIES_DURATION_MSECS=100",
+        f"ACTIVITIES_DURATION_MSECS={WINDOW_MS}",
         "ACTIVITY_TYPES=kernel,hpu_op",
     )
     reply = dyno.gputrace("timed.json", *window, limit=1, on=["PROFILE_WITH_FLOPS"])

@@ -10,7 +10,7 @@ from itertools import count
 
 import pytest
 
-from tests.dynolog.peers import datagram, start_daemon, start_pool, unshared, use_private_sockets
+from tests.dynolog.peers import WINDOW_MS, datagram, start_daemon, start_pool, unshared, use_private_sockets
 from tests.support import wait_for
 
 pytestmark = pytest.mark.any_python
@@ -123,7 +123,8 @@ def test_fifty_short_lived_workers_cause_no_stall_and_a_request_still_arrives(la
         (9, (parent, os.getpid()))
     }
     chosen = [parent, *workers[:2]]
-    dynolog.request(f"ACTIVITIES_LOG_FILE={lab.folder}/t.json\nPROFILE_WITH_FLOPS=true", chosen)
+    config = f"ACTIVITIES_LOG_FILE={lab.folder}/t.json\nACTIVITIES_DURATION_MSECS={WINDOW_MS}"
+    dynolog.request(f"{config}\nPROFILE_WITH_FLOPS=true", chosen)
     wait_for(lambda: daemon.stderr.count(": wrote ") == 3)
     assert {path.name for path in lab.folder.glob("*.json")} == {f"t_{pid}.json" for pid in chosen}
     traces = {pid: lab.trace(f"t_{pid}.json") for pid in chosen}
@@ -166,7 +167,7 @@ def test_a_late_restarted_or_slow_dynolog_is_followed_and_never_left_with_a_repl
     wait_for(lambda: "refused a request from Dynolog: cannot write" in daemon.stderr)
     second.request("ACTIVITIES_LOG_FILE=t.json\nACTIVITIES_DURATION_SECS=600", pids[:1])
     wait_for(lambda: any(polled[0] == pids[0] and not mask & 2 for _, polled, mask in list(second.polls)))
-    wait_for(lab.spools)
+    wait_for(lambda: lab.ps()[pids[0]]["state"] == "recording")
 
     second.hold_a_reply()
     daemon.process.terminate()
