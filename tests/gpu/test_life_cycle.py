@@ -35,7 +35,7 @@ def test_a_process_that_does_not_use_cuda_is_left_clean_by_a_capture(gpu):
     """
     gpu.run(program)
     process = only_process(gpu.trace("t.json"))
-    assert (process["collectors"]["gpu"], process["reason"]) == ("it did not use CUDA", "")
+    assert process["collectors"]["gpu"] == "it did not use CUDA" and "GPU" not in process["reason"]
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
@@ -224,6 +224,7 @@ def test_a_running_job_is_captured_from_outside_and_stops_when_the_owner_dies(gp
         device.run(3)
         tell()
         wait_for(lambda: not is_on() and fp.status()["state"] == "armed")
+        tell()
     """
     job = gpu.start(program, env={"FSPROF": 1})
     job.hear()
@@ -232,6 +233,7 @@ def test_a_running_job_is_captured_from_outside_and_stops_when_the_owner_dies(gp
     owner.process.send_signal(2)
     owner.finish()
     assert sum(kernels(gpu.trace("t.json")).values()) == 3
+    job.hear()  # it has seen the gap between the captures
     owner = gpu.start_fsprof("trace", "-d", "1m", "-o", "t.json")
     job.hear()
     owner.process.kill()

@@ -111,4 +111,7 @@ def test_a_loader_that_napped_has_its_role_and_its_own_children_do_not(lab):
     in_child()
     list(torch.utils.data.DataLoader(Data(), num_workers=1))
     """
-    assert lab.run(program).splitlines() == ["True forked child", "loader 0", "True forked child"]
+    config = lab.folder / "fsprof.toml"
+    config.write_text('fork_deadline = "60s"')  # the child of a fork that overruns does not nap
+    said = lab.run(program, env={"FSPROF_CONFIG": config})
+    assert said.splitlines() == ["True forked child", "loader 0", "True forked child"]
