@@ -1,4 +1,8 @@
-"""Real programs, each with a cause planted and then removed."""
+"""Real programs, each with a cause planted and then removed.
+
+A stall is lost time like any other. So each run is long enough that a stall of a second stays under the
+findings' thresholds, and each planted cause stays over them.
+"""
 
 import json
 from pathlib import Path
@@ -76,12 +80,21 @@ def test_a_trace_of_a_running_job_ends_with_its_top_finding(lab):
 
 
 def test_running_and_waiting_are_told_apart(lab):
+    # Time goes to the next sample, so each function stays until the sampler has seen it.
     lab.record("""
         import time
+        from forksafe_prof._fork.hooks import protocol
+        samples_taken = list(protocol.threads._jobs)[-1].steps
         def spin():
             end = time.thread_time() + 0.3
             while time.thread_time() < end: pass
-        def rest(): time.sleep(0.6)
+            enough = samples_taken() + 2
+            while samples_taken() < enough: time.sleep(0.002)
+        def rest():
+            time.sleep(0.6)
+            enough = samples_taken() + 2
+            while samples_taken() < enough: time.sleep(0.002)
+        wait_for(samples_taken)
         spin()
         rest()
     """)

@@ -8,11 +8,11 @@ import forksafe_prof
 
 
 def read_tile(number):
-    time.sleep(0.06 if number == 2 and "--planted" in sys.argv else 0.002)
+    time.sleep((0.16 if number == 2 else 0.002) if "--planted" in sys.argv else 0.04)
 
 
 def relax():
-    time.sleep(0.03)
+    time.sleep(0.04)
 
 
 def solve(number, barrier):

@@ -18,6 +18,6 @@ def merge_scores():
 
 if __name__ == "__main__":
     with ProcessPoolExecutor(3, multiprocessing.get_context("fork")) as pool:
-        for _ in range(3):
+        for _ in range(3 if "--planted" in sys.argv else 11):
             list(pool.map(score, range(6)))
             merge_scores()

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import sys
+import time
 
 
 def square(number):
@@ -11,3 +12,5 @@ def square(number):
 if __name__ == "__main__":
     with multiprocessing.get_context("fork").Pool(2) as pool:
         pool.map(square, range(20_000), chunksize=1 if "--planted" in sys.argv else None)
+        if "--planted" not in sys.argv:
+            pool.map(time.sleep, [0.1] * 44, chunksize=1)

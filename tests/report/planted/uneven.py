@@ -10,7 +10,7 @@ def fetch_thumbnail():
 
 
 def fetch_video():
-    time.sleep(1.5)
+    time.sleep(3)
 
 
 def download(number):
@@ -19,4 +19,4 @@ def download(number):
 
 if __name__ == "__main__":
     with multiprocessing.get_context("fork").Pool(4) as pool:
-        pool.map(download, range(16), chunksize=1)
+        pool.map(download, range(16 if "--planted" in sys.argv else 88), chunksize=1)
