@@ -102,3 +102,7 @@ def test_the_first_step_is_ahead_of_the_fastest_host_and_near_for_a_slow_job():
     assert 1101 < starting.first_step([starting.Pace(1000, 1001, 100, 0)] * 2, second_ns) < 1300
     assert starting.first_step([starting.Pace(7, 7, 0, 0), starting.Pace(8, 8, 0, 0)], second_ns) == 10
     assert starting.first_step([starting.Pace(7, 7, 1, 0), starting.Pace(80, 80, 1, 0)], second_ns) is None
+
+
+def test_a_host_that_stalled_while_it_was_watched_is_not_taken_for_another_job():
+    assert starting.first_step([starting.Pace(1000, 1000, 100, 0), starting.Pace(970, 970, 25, 0)], 10**9)

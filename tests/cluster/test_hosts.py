@@ -281,3 +281,32 @@ def test_a_host_whose_workers_are_all_busy_has_failed(lab, hosts):
         outcomes(data) == outcomes(lab.trace("t.json").data["fsprof"]) == {"free": "traced", "busy": "failed"}
     )
     assert [process["outcome"] for process in data["processes"]] == ["traced", "busy"]
+
+
+def test_a_signal_just_after_a_launcher_has_started_does_not_leave_it(lab, hosts):
+    (lab.folder / "sitecustomize.py").write_text(
+        "import os, subprocess\n"
+        "class Popen(subprocess.Popen):\n"
+        "    def __init__(self, *args, **options):\n"
+        "        super().__init__(*args, **options)\n"
+        "        with open('pid', 'w') as file: file.write(str(self.pid))\n"
+        "        os.kill(os.getpid(), 15)\n"
+        "subprocess.Popen = Popen\n"
+    )
+    hosts.before_agent("stuck", "exec sleep 60")
+    lab.fsprof("ps", *hosts.flags("stuck"), env={"PYTHONPATH": lab.folder}, code=1)
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((lab.folder / "pid").read_text()), signal.SIGKILL)
+
+
+def test_a_launcher_that_ends_after_its_output_has_its_status_told(lab, hosts):
+    hosts.before_agent("slow", "exec >&-; cat >/dev/null; echo gone >&2; exit 255")
+    said = lab.fsprof("ps", *hosts.flags("slow"), code=1).stderr
+    assert "slow failed: sh ended with status 255: gone" in said
+
+
+def test_a_process_that_has_passed_the_agreed_step_is_noted(lab, hosts):
+    hosts.start("c", "10", AT_STEP), hosts.start("d", "20", AT_STEP)
+    meddle(lab, hosts, "d", '"pace"', "line = line.replace(b'[20, 20,', b'[10, 10,')")
+    (note,) = hosts.json("trace", "c,d", *ONE_STEP, "-o", "t.json")["notes"]
+    assert "began at steps 12 to 21" in note

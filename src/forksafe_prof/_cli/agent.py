@@ -23,7 +23,7 @@ from forksafe_prof._native import core
 from forksafe_prof._outside.listing import list_workers
 from forksafe_prof._outside.snapshot import NoRingError, take_snapshot
 from forksafe_prof._outside.stacks import take_stacks
-from forksafe_prof._outside.stepping import watch_pace
+from forksafe_prof._outside.stepping import first_steps, watch_pace
 from forksafe_prof._outside.survey import wait_for_workers
 from forksafe_prof._outside.taking import NoMatchError, Progress, Request, take_capture
 from forksafe_prof._spool import owner
@@ -140,7 +140,7 @@ class _Agent:
         except NoMatchError as found:
             raise _NothingHere(filters.why_no_match(self._home, request.selection, found)) from None
         self._keep(capture, observed, capture.start_ns)
-        link.send("recorded", late_ns=capture.start_ns - request.start_ns)
+        link.send("recorded", late_ns=capture.start_ns - request.start_ns, first_steps=first_steps(capture))
 
     def _take_snapshot(self, message: Message) -> None:
         try:

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from forksafe_prof._cli import options, terminal
+from forksafe_prof._cli import options, terminal, watching
 from forksafe_prof._cluster import hostlist, launchers, talks
 from forksafe_prof._cluster.fleet import Cluster, Fleet
 from forksafe_prof._cluster.wire import Message
@@ -152,9 +152,14 @@ def unwind_on_signals() -> None:
 
 def ask_all(cluster: Cluster, kind: str, request: Message) -> tuple[dict[str, Message], int]:
     """One question to every host. Returns the answers by host, and the exit code."""
-    unwind_on_signals()
-    with progress_by_host() as show, Fleet(cluster) as fleet:
-        fleet.watchers = [show]
+
+    def leave_if_asked(fleet: Fleet) -> None:
+        # Not from a handler, which could raise before a launcher that has just started is known.
+        if count_signals():
+            raise KeyboardInterrupt
+
+    with watching.interruptions() as count_signals, progress_by_host() as show, Fleet(cluster) as fleet:
+        fleet.watchers = [leave_if_asked, show]
         fleet.connect()
         answers = talks.ask(fleet, kind, lambda host: request)
     entries = [host.as_data() for host in fleet.hosts]

@@ -30,13 +30,19 @@ def record(fleet: Fleet, request: Message) -> list[str]:
         return {"start_ns": start_ns + clock.estimate(host.clock).offset_ns, "first_step": first or 0}
 
     fleet.has_begun = fleet.is_recording = True
-    for host, answer in talks.ask(fleet, "record", start_on).items():
+    recorded = talks.ask(fleet, "record", start_on)
+    for host, answer in recorded.items():
         if answer["late_ns"] > _LATE_NS and not request["steps"]:
             host.reason = f"it began {format_duration(answer['late_ns'])} late"
     fleet.is_recording = False
     talks.compare_clocks(fleet)
     if first is None:
         return ["the processes' step numbers are far apart, so each began at its own next step"]
+    began = sorted({number for answer in recorded.values() for number in answer["first_steps"]})
+    if first and len(began) > 1:
+        return [
+            f"some processes were past step {first} already, so they began at steps {began[0]} to {began[-1]}"
+        ]
     return []
 
 

@@ -55,6 +55,7 @@ class Host:
         self.clock: list[Offset] = []
         self.wall_less_monotonic_ns = 0
         self.heard_ns = 0
+        self._exit_due_ns = 0  # set from the end of its output until the reason for that is known
         self.process: subprocess.Popen[bytes] | None = None
         self.output_fd = -1
         self._decoder = wire.Decoder(wire.FROM_AGENT)
@@ -62,6 +63,7 @@ class Host:
 
     def as_data(self) -> Message:
         """Its entry in a trace's `hosts`."""
+        self._settle_reason()
         reason = self.reason
         if self.outcome and self.spool:
             reason += f". Its recording is kept there: fsprof recover {shlex.quote(self.spool)}"
@@ -97,7 +99,8 @@ class Host:
     def read(self) -> None:
         data = os.read(self.output_fd, 1 << 20)
         if not data:
-            raise HostError(self._why_it_ended())
+            self._exit_due_ns = core.now_ns() + _PARTING_NS
+            raise HostError("it ended")
         if messages := self._decoder.feed(data):
             self.inbox += messages
             self.heard_ns = core.now_ns()
@@ -109,10 +112,15 @@ class Host:
         )
         return " / ".join([line.strip() for line in lines if line.strip()][-2:])[-400:]
 
+    def _settle_reason(self) -> None:
+        """A launcher can exit well after its output ends. To wait at once would hold up other hosts."""
+        if self._exit_due_ns:
+            self.reason, self._exit_due_ns = self._why_it_ended(), 0
+
     def _why_it_ended(self) -> str:
         assert self.process
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(0.2)
+            self.process.wait(max(self._exit_due_ns - core.now_ns(), 0) / SECOND_NS)
         status, words = self.process.returncode, self.last_words() or self._decoder.last_other
         if "No such command 'agent'" in words:
             return "its fsprof is of a version that cannot be reached from another host"
@@ -131,6 +139,7 @@ class Host:
     def reap(self, deadline_ns: int) -> None:
         if not self.process:
             return
+        self._settle_reason()
         self._stderr.close()
         try:
             self.process.wait(max(deadline_ns - core.now_ns(), 0) / SECOND_NS)

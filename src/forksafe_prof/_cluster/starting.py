@@ -32,9 +32,11 @@ def first_step(paces: list[Pace], start_ns: int) -> int | None:
     Those behind would then take long to reach a number that all can make.
     """
 
+    per_second = max(pace.per_second for pace in paces)  # a host may have stalled while it was watched
+
     def steps_until_start(pace: Pace) -> int:
         # The step under way, and one that may begin just too early however slow the job seemed.
-        return 2 + ceil(_SPEED_UP * pace.per_second * (start_ns + _JOINING_NS - pace.seen_ns) / SECOND_NS)
+        return 2 + ceil(_SPEED_UP * per_second * (start_ns + _JOINING_NS - pace.seen_ns) / SECOND_NS)
 
     first = max(pace.highest + steps_until_start(pace) for pace in paces)
     return first if all(first - pace.lowest <= 3 * steps_until_start(pace) for pace in paces) else None

@@ -1,6 +1,8 @@
 """Follows a capture by steps, and says when it has all that it will get."""
 
 import time
+from itertools import pairwise
+from typing import NamedTuple
 
 from forksafe_prof._daemon.remote import Daemon
 from forksafe_prof._native import core
@@ -10,7 +12,7 @@ from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.selection import Selection
 from forksafe_prof._units import SECOND_NS
 
-_WATCHING_S = 0.4
+_GLANCES, _GLANCE_S = 4, 0.1
 
 
 class StepWatch:
@@ -32,17 +34,45 @@ class StepWatch:
         return self.fewest >= self._capture.steps or now_ns - self._progress_ns > self._timeout_ns
 
 
+def first_steps(capture: Capture) -> list[int]:
+    """The numbers at which its processes began to record."""
+    try:
+        return sorted({each.first for each in notices.stretches(capture.path).values() if each.count})
+    except FileNotFoundError:
+        return []
+
+
+class _Glance(NamedTuple):
+    asked_ns: int
+    numbers: dict[str, int]  # by worker
+    answered_ns: int
+
+
 def watch_pace(daemon: Daemon, selection: Selection) -> tuple[int, int, float] | None:
     """Of the selected processes that step: the lowest and highest number, and the most steps a second."""
-    before, began_ns = _step_numbers(daemon, selection), core.now_ns()
-    time.sleep(_WATCHING_S)
-    after, seconds = _step_numbers(daemon, selection), (core.now_ns() - began_ns) / SECOND_NS
-    gains = {worker: number - before.get(worker, number) for worker, number in after.items()}
+    glances = [_glance(daemon, selection)]
+    for _ in range(_GLANCES):
+        time.sleep(_GLANCE_S)
+        glances.append(_glance(daemon, selection))
+    after, gains = glances[-1].numbers, _gains(glances[0], glances[-1])
     # One that stepped long ago, such as an evaluator, should not count beside those that are stepping now.
     numbers = [after[worker] for worker, gain in gains.items() if gain] or list(after.values())
-    return (min(numbers), max(numbers), max(gains.values()) / seconds) if numbers else None
+    # A stall hides the pace of the whole, but not of each part. A part's first step may have begun before it.
+    paces = [_pace(glances[0], glances[-1], 0), *(_pace(*part, 1) for part in pairwise(glances))]
+    return (min(numbers), max(numbers), max(paces)) if numbers else None
 
 
-def _step_numbers(daemon: Daemon, selection: Selection) -> dict[str, int]:
+def _glance(daemon: Daemon, selection: Selection) -> _Glance:
+    asked_ns = core.now_ns()
     reports = filter(selection.includes_report, daemon.poll(SECOND_NS))
-    return {report["worker"]: int(report["step"]) for report in reports if report.get("step", "0") != "0"}
+    numbers = {report["worker"]: int(report["step"]) for report in reports if report.get("step", "0") != "0"}
+    return _Glance(asked_ns, numbers, core.now_ns())
+
+
+def _gains(before: _Glance, after: _Glance) -> dict[str, int]:
+    return {worker: number - before.numbers.get(worker, number) for worker, number in after.numbers.items()}
+
+
+def _pace(before: _Glance, after: _Glance, uncounted: int) -> float:
+    steps = max(_gains(before, after).values(), default=0) - uncounted
+    return steps * SECOND_NS / (after.answered_ns - before.asked_ns)
