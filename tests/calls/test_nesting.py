@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.calls.support import BEGAN_EARLIER, EVERY_CALL, UNFINISHED, calls, marks, tree, tree_of
+from tests.calls.support import BEGAN_EARLIER, EVERY_CALL, UNFINISHED, calls, complaints, marks, tree, tree_of
 from tests.support import within
 
 
@@ -63,15 +63,16 @@ def test_python_and_c_calls_nest_through_exceptions_generators_and_coroutines(la
     program = [event for event in calls(trace) if event.get("args", {}).get("file") == root["args"]["file"]]
     assert not [event for event in program if marks(event)]
     assert not [event for event in calls(trace) if "forksafe_prof" in json.dumps(event)]
-    assert not trace.samples() and not trace.processes[root["pid"]]["reason"]
+    assert not trace.samples() and not complaints(trace.processes[root["pid"]])
 
 
 def test_threads_that_were_running_and_new_ones_are_traced_from_the_frames_that_they_are_in(lab):
     lab.run("""
-        import _thread, queue, threading, forksafe_prof as fp
+        import _thread, functools, operator, queue, threading, forksafe_prof as fp
         def leaf(): pass
         def work(): leaf()
-        def idle(): ready.put(1); never.get()
+        # In one C call, so that no call of its own can begin once the capture has.
+        def idle(): list(map(operator.call, (functools.partial(ready.put, 1), never.get)))
         def early(): ready.put(1); go.get(); work()
         def bare(): work(); ready.put(1)
         ready, go, never = queue.SimpleQueue(), queue.SimpleQueue(), queue.SimpleQueue()
@@ -253,4 +254,4 @@ def test_a_process_that_dies_while_the_tracer_starts_says_so(lab):
         *EVERY_CALL,
     )
     parent, child = trace.processes.values()
-    assert not parent["reason"] and "while the call tracer was starting" in child["reason"]
+    assert not complaints(parent) and "while the call tracer was starting" in child["reason"]

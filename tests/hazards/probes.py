@@ -9,6 +9,7 @@ import forksafe_prof
 from forksafe_prof._collectors.samples import Samples
 from forksafe_prof._fork.hooks import protocol
 from forksafe_prof._runtime.worker import Worker
+from forksafe_prof._settings import Settings
 
 CONFIG, SAMPLER = "fsprof-config", "fsprof-sampler"
 # A method that each runtime thread calls in its steps, with the guard held.
@@ -69,6 +70,11 @@ def enter(state):
     if state == "recording":
         forksafe_prof.trace("unused.json", rate=1000).__enter__()
     assert forksafe_prof.status()["state"] == state
+
+
+def be_patient():
+    """Like the `patient` fixture, but from now on, and with no config file."""
+    Settings.fork_deadline_ns = protocol.deadline_ns = 60 * 10**9
 
 
 def mark(name):

@@ -35,6 +35,7 @@ def test_a_child_does_not_wait_for_a_thread_that_did_not_come_along(lab, holder)
                 probes.reap(probes.fork())
 
         def child():
+            probes.be_patient()
             probes.await_steps(probes.SAMPLER)
             with fp.fork_guard():
                 fp.set_role("child")

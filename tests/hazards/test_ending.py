@@ -4,6 +4,8 @@ import signal
 
 import pytest
 
+from tests.programs import capture, end_capture
+
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_a_multiprocessing_child_that_runs_no_exit_handler_keeps_its_events(lab, method):
@@ -138,11 +140,14 @@ def test_a_shell_a_zombie_and_a_stopped_worker_do_not_fail_a_capture(lab):
         os.waitid(os.P_PID, zombie, os.WEXITED | os.WNOWAIT)
         os.waitid(os.P_PID, stopped, os.WSTOPPED)
         tell(stopped)
+        wait_for(lambda: forksafe_prof.status()["collectors"])
+        tell("recording")
         hear()
     """)
     stopped = int(program.hear())
-    lab.fsprof("trace", "--pid", program.pid, "-d", "300ms", "-o", "t.json", code=3)
-    processes = lab.trace("t.json").processes
+    command = capture(lab, "--pid", program.pid)
+    assert program.hear() == "recording"
+    processes = end_capture(lab, command, code=3).processes
     assert processes[program.pid]["outcome"] == "traced"
     assert processes[stopped]["outcome"] == "unresponsive"
     assert "stopped" in processes[stopped]["reason"]

@@ -6,7 +6,7 @@ from tests.support import FREE_THREADED
 
 
 @pytest.mark.skipif(not FREE_THREADED, reason="only free-threaded objects have locks")
-def test_a_child_does_not_hang_on_a_dict_of_ours_that_a_stopped_thread_was_handed(lab):
+def test_a_child_does_not_hang_on_a_dict_of_ours_that_a_stopped_thread_was_handed(lab, patient):
     """A waiter is handed the lock while the fork has it stopped. The first hook sets that state by hand."""
     output = lab.run("""
         import ctypes, os

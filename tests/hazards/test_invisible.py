@@ -104,13 +104,18 @@ def test_the_hosts_global_state_is_as_it_was(lab, state):
 
         def check_in_mid_step():
             wait_for(probes.connected)
-            trap = probes.Trap(probes.SAMPLER if {state!r} == "recording" else probes.CONFIG)
-            trap.wait()
+            # All are held: with no GIL, one that ran could have the next descriptor open for a moment.
+            threads = probes.STEPS if {state!r} == "recording" else [probes.CONFIG]
+            traps = [probes.Trap(thread) for thread in threads]
+            for trap in traps:
+                trap.wait()
             check()
-            trap.release()
+            for trap in traps:
+                trap.release()
 
         before, random_state = snapshot(), random.getstate()
         import forksafe_prof as fp, probes
+        probes.be_patient()
         probes.enter({state!r})
         check_in_mid_step()
         probes.reap(probes.fork(check_in_mid_step))

@@ -5,6 +5,8 @@ import socket
 import pytest
 
 from tests.hazards import THREADED
+from tests.programs import capture, end_capture
+from tests.support import wait_for
 
 
 def test_threads_that_start_at_once_build_one_client(lab):
@@ -89,8 +91,9 @@ def test_a_process_armed_late_by_another_thread_is_matched(lab, first):
     assert program.hear() == "armed"
     if first == "worker":
         lab.start_daemon()
-    lab.fsprof("trace", "--pid", program.pid, "-d", "300ms", "-o", "t.json")
-    assert lab.trace("t.json").processes[program.pid]["outcome"] == "traced"
+    command = capture(lab, "--pid", program.pid)
+    wait_for(lambda: lab.ps()[program.pid]["state"] == "recording")
+    assert end_capture(lab, command).processes[program.pid]["outcome"] == "traced"
     program.tell()
     assert program.finish().stderr == ""
 

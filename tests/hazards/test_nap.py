@@ -13,6 +13,7 @@ SLEEPY = """
     import gc, multiprocessing, os, sys, threading, forksafe_prof as fp, probes
     from forksafe_prof._runtime import lifecycle, worker
     worker._CHILD_DELAY_NS = 10**15
+    probes.be_patient()  # the child of a fork that overran does not nap
 
     def is_napping():
         current = lifecycle._worker

@@ -96,6 +96,7 @@ def test_two_threads_inside_the_hooks_at_once_both_fork(lab, patient):
     out = lab.run(
         """
         import threading, forksafe_prof as fp, probes
+        fp._fork.threads._TURN_NS = 2**62  # or a second thread that came late would wait for the first
         guard, both_inside = probes.protocol.guard, threading.Barrier(2)
         acquire = guard.acquire_exclusive
 

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(FREE_THREADED, reason="the shortcut needs a GIL"
 REPEATING = (
     SLEEPY
     + """
-    import warnings
+    import time, warnings
     warnings.simplefilter("error")
     worker._TICK_NS = worker._QUIET_TICK_NS = 10**15
     long_ways, hook = [], []
@@ -20,7 +20,7 @@ REPEATING = (
 
     def settle():
         fp.start()
-        wait_for(lambda: lifecycle._worker._tick_ns > 10**15)
+        wait_for(lambda: lifecycle._worker._tick_ns > time.monotonic_ns() + 10**14)
         in_child(os.getpid)
         long_ways.clear()
 """
