@@ -184,8 +184,12 @@ def test_a_collection_that_the_host_made_due_does_not_run_on_a_runtime_thread(la
         from itertools import repeat
         steps = [partial(list, map(list, repeat((), 20_000))) for _ in range(10)]
         gc.set_threshold(100, 0)  # the middle generation is due too
+        threads = probes.protocol.threads
         for step in steps:
+            threads.halt(2**62)  # a collection would end the hold of a thread that is in mid-step
             gc.collect(0)
+            threads.reopen()
+            threads.resume()
             make_garbage()
             list(map(operator.call, [step, partial(time.sleep, 0.005)]))
         gc.collect()
