@@ -104,13 +104,18 @@ def test_the_hosts_global_state_is_as_it_was(lab, state):
 
         def check_in_mid_step():
             wait_for(probes.connected)
-            trap = probes.Trap(probes.SAMPLER if {state!r} == "recording" else probes.CONFIG)
-            trap.wait()
+            # All are held: with no GIL, one that ran could have the next descriptor open for a moment.
+            threads = probes.STEPS if {state!r} == "recording" else [probes.CONFIG]
+            traps = [probes.Trap(thread) for thread in threads]
+            for trap in traps:
+                trap.wait()
             check()
-            trap.release()
+            for trap in traps:
+                trap.release()
 
         before, random_state = snapshot(), random.getstate()
         import forksafe_prof as fp, probes
+        probes.be_patient()
         probes.enter({state!r})
         check_in_mid_step()
         probes.reap(probes.fork(check_in_mid_step))
@@ -179,8 +184,12 @@ def test_a_collection_that_the_host_made_due_does_not_run_on_a_runtime_thread(la
         from itertools import repeat
         steps = [partial(list, map(list, repeat((), 20_000))) for _ in range(10)]
         gc.set_threshold(100, 0)  # the middle generation is due too
+        threads = probes.protocol.threads
         for step in steps:
+            threads.halt(2**62)  # a collection would end the hold of a thread that is in mid-step
             gc.collect(0)
+            threads.reopen()
+            threads.resume()
             make_garbage()
             list(map(operator.call, [step, partial(time.sleep, 0.005)]))
         gc.collect()
