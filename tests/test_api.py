@@ -6,6 +6,7 @@ import pytest
 
 import forksafe_prof
 from tests.programs import Puppet
+from tests.test_config import patient
 
 FOOTPRINT = """
     import os, sys
@@ -72,8 +73,10 @@ def test_trace_names_descendants_that_are_not_armed(lab):
         options = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         with subprocess.Popen([sys.executable, "-c", "print(flush=True); input()"], **options) as early:
             early.stdout.readline()
-            with subprocess.Popen(["cat"], **options) as cat, fp.trace("t.json") as result:
-                pass
+            with subprocess.Popen(["cat"], bufsize=0, **options) as cat:
+                cat.stdin.write(b"\\n"), cat.stdout.readline()  # Popen returns before the exec is over
+                with fp.trace("t.json") as result:
+                    pass
             early.communicate(b"\\n")
         assert len(result.processes) == 3
         tell(early.pid, cat.pid)
@@ -84,7 +87,7 @@ def test_trace_names_descendants_that_are_not_armed(lab):
 
 
 def test_trace_is_written_when_its_block_raises_and_not_by_a_child_that_leaves_the_block(lab):
-    lab.run("""
+    program = """
         import os, sys, forksafe_prof as fp
         try:
             with fp.trace("t.json"):
@@ -97,7 +100,8 @@ def test_trace_is_written_when_its_block_raises_and_not_by_a_child_that_leaves_t
                 raise KeyError
         except KeyError:
             pass
-    """)
+    """
+    lab.run(program, env=patient(lab))
     assert [event["name"] for event in lab.trace("t.json").find(ph="i")] == ["child", "parent"]
 
 
@@ -127,7 +131,7 @@ GUARDED = """
     import os, threading, warnings, forksafe_prof.auto, forksafe_prof as fp
     from forksafe_prof._fork.hooks import protocol
     warnings.simplefilter("ignore")
-    state, inside = [], threading.Event()
+    state, inside, forked = [], threading.Event(), threading.Event()
     def user(until):
         with fp.fork_guard():
             state.append("half")
@@ -140,17 +144,17 @@ GUARDED = """
         if os.fork() == 0:
             tell(*state)
             os._exit(0)
+        forked.set()
         os.wait()
         tell(*(problem["name"] for problem in fp.status()["problems"]))
 """
 
 
 def test_a_fork_waits_for_a_guarded_block(lab):
-    (lab.folder / "c.toml").write_text('fork_deadline = "60s"')
     program = GUARDED + "    fork_and_tell(until=lambda: protocol.guard._writers)"
-    assert lab.run(program, env={"FSPROF_CONFIG": "c.toml"}) == "half whole\n\n"
+    assert lab.run(program, env=patient(lab)) == "half whole\n\n"
 
 
 def test_a_fork_goes_ahead_past_the_deadline_and_says_so(lab):
-    program = GUARDED + "    fork_and_tell(until=lambda: fp.status()['problems'])"
+    program = GUARDED + "    fork_and_tell(until=forked.is_set)"
     assert lab.run(program) == "half\nfork-overrun\n"

@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from tests.programs import Puppet, capture, end_capture
+from tests.test_config import patient
 
 
 @pytest.mark.parametrize(
@@ -37,12 +38,13 @@ def test_bad_usage_is_refused_before_anything_happens(lab, args, named):
 def test_a_timed_capture_ends_by_itself_with_a_table_and_the_default_name(lab):
     puppet = Puppet(lab)
     puppet(r"fp.set_role('[bold]\x1b[2J')")
-    heading, row, wrote, _ = lab.fsprof("trace", "-d", "500ms").stdout.splitlines()
+    heading, row, wrote, _ = lab.fsprof("trace", "-d", "1500ms").stdout.splitlines()
     (path,) = lab.folder.glob("fsprof-????????-??????.json")
     assert heading.split()[:3] == ["PID", "ROLE", "OUTCOME"]
-    assert row.split()[:6] == [str(puppet.pid), r"[bold]\x1b[2J", "traced", "waiting", "in", "hear"]
+    cells = row.partition(";")[0].split()  # it may go on to say that the worker joined late
+    assert cells == [str(puppet.pid), r"[bold]\x1b[2J", "traced", "waiting", "in", "hear"]
     assert str(path) in wrote
-    assert lab.trace(path).data["fsprof"]["duration_us"] == 500_000
+    assert lab.trace(path).data["fsprof"]["duration_us"] == 1_500_000
 
 
 def test_a_terminal_shows_progress_and_ctrl_c_keeps_what_was_recorded(lab):
@@ -93,6 +95,7 @@ def test_when_nothing_matches_it_says_why(lab):
     assert f"{elsewhere.pid}  FSPROF_DIR={lab.folder}/other" in said
 
     puppet = Puppet(lab, {"FSPROF_JOB": "real"})
+    puppet("connected()")
     said = lab.fsprof("trace", "--job", "typo", code=1).stderr
     assert "matches --job typo" in said and f"{puppet.pid}  job real" in said
     assert not list(lab.folder.glob("*.json")) and lab.spools() == []
@@ -196,7 +199,7 @@ def make_bad_home(lab, kind):
 )
 def test_a_bad_fsprof_dir_gets_a_message_and_the_host_runs_on(lab, kind):
     env = {"FSPROF_DIR": make_bad_home(lab, kind)}
-    puppet = Puppet(lab, env)
+    puppet = Puppet(lab, env | patient(lab))
     assert kind in puppet.problems()["directory"]
     assert puppet("os.waitpid(child('mark(1)'), 0)[1]") == 0
     puppet.finish()

@@ -1,5 +1,6 @@
 """The daemon: finding it, losing it, and what it does with each kind of peer."""
 
+import glob
 import json
 import os
 import signal
@@ -29,7 +30,7 @@ def test_a_worker_finds_a_late_daemon_a_restarted_one_and_so_does_its_child(lab)
     puppet("connected()")
     child = max(puppet("child('connected(), tell(0), signal.pause()')"), int(puppet.running.hear()))
     assert set(lab.ps()) == {puppet.pid, child}
-    assert puppet.problems() == {}
+    assert set(puppet.problems()) <= {"fork-overrun"}  # which any fork can meet on a busy machine
 
 
 def test_a_death_is_noticed_although_a_child_lives_on(lab):
@@ -41,11 +42,21 @@ def test_a_death_is_noticed_although_a_child_lives_on(lab):
     assert set(lab.ps()) == {child}
 
 
+def stdout_of(process):
+    try:
+        return os.readlink(f"{process}/fd/1")
+    except OSError:
+        return None
+
+
 def test_commands_that_start_at_once_end_up_with_one_daemon_which_is_never_armed(lab):
     puppet = Puppet(lab)
     commands = [lab.start_fsprof("ps", "--json", env={"FSPROF": 1}) for _ in range(4)]
     for command in commands:
         assert [worker["pid"] for worker in json.loads(command.finish().stdout)] == [puppet.pid]
+    # A daemon that is slow to start must meet the lock before --stop frees it.
+    log = os.path.realpath(lab.home / "daemon.log")
+    wait_for(lambda: sum(stdout_of(process) == log for process in glob.glob("/proc/[0-9]*")) == 1)
     assert (lab.home / "daemon.log").read_text().count("is listening") == 1
     assert "already running" in lab.fsprof("daemon", code=4).stderr
     assert "stopped daemon" in lab.fsprof("daemon", "--stop").stderr

@@ -12,6 +12,7 @@ import pytest
 from forksafe_prof._daemon.remote import listening_pid
 from tests.programs import Puppet, capture, end_capture
 from tests.support import FREE_THREADED, wait_for
+from tests.test_config import patient
 
 
 def suspend(pid):
@@ -22,7 +23,7 @@ def suspend(pid):
 
 @pytest.mark.parametrize("fault", ["killed", "stopped", "restarted"])
 def test_a_capture_outlives_its_daemon(lab, fault):
-    daemon, puppet = lab.start_daemon(), Puppet(lab)
+    daemon, puppet = lab.start_daemon(), Puppet(lab, patient(lab))
     command = capture(lab)
     puppet("recording(), mark('before')")
     if fault == "stopped":
@@ -115,7 +116,7 @@ def test_the_second_of_two_captures_is_told_busy_and_the_first_is_whole(lab):
 
 
 def test_a_deleted_spool_costs_the_trace_and_not_the_job_or_the_next_capture(lab):
-    daemon, puppet = lab.start_daemon(), Puppet(lab)
+    daemon, puppet = lab.start_daemon(), Puppet(lab, patient(lab))
     command = capture(lab)
     puppet("recording()")
     lab.home.rename(lab.home.with_name("doomed"))
@@ -187,7 +188,7 @@ def test_at_a_resource_limit_events_are_counted_and_recording_resumes(lab, limit
 
 
 def test_with_no_thread_to_be_had_spans_are_still_recorded(lab):
-    trace = lab.record("""
+    program = """
         import ctypes, os, forksafe_prof as fp
         # No thread can get a stack of this size. Unlike RLIMIT_NPROC, that holds for root too.
         libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(128)
@@ -198,7 +199,8 @@ def test_with_no_thread_to_be_had_spans_are_still_recorded(lab):
             assert os.wait()[1] == 0
         assert [problem["name"] for problem in fp.status()["problems"]] == ["thread-start"]
         fp.instant("mark")
-    """)
+    """
+    trace = lab.record(program, env=patient(lab))
     parent, child = trace.processes.values()
     assert {event["pid"] for event in trace.find(name="mark")} == {parent["pid"], child["pid"]}
     assert "cannot start a thread" in child["collectors"]["python"]

@@ -49,7 +49,7 @@ def test_a_killed_workers_last_span_and_stack_are_shown(lab):
     program = """
     def decode_the_big_one():
         with span("decode", path="big.jpg"):
-            tell(os.getpid()); signal.pause()
+            os.write(1, b"%d\\n" % os.getpid()); signal.pause()  # a sample could end in tell()
 
     with span("parent's"):
         if not os.fork():
@@ -279,7 +279,7 @@ def test_the_config_file_turns_it_on_and_off_and_a_deleted_ring_comes_back(lab):
     set_to("", 0)
     assert not lab.home.exists() and "no flight recorder has run" in lab.fsprof("snapshot", code=1).stderr
     set_to('flight = "10m"', 600)
-    shutil.rmtree(lab.home / "flight")
+    shutil.rmtree((lab.home / "flight").rename(lab.home / "doomed"))  # or a new ring could come halfway
     await_sample(lab, worker.pid, "hear")
     assert [span["name"] for span in snapshot(lab)[0].spans()] == ["always"]
     set_to("flight = false", 0)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.programs import capture, end_capture
 from tests.support import ROOT
-from tests.test_main_job import METHODS, POOL_JOB
+from tests.test_main_job import METHODS, POOL_JOB, await_everyone
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(600)]
 IS_ARMED = "m = _sys.modules.get('forksafe_prof'); tell(m.status()['state'] if m else 'not imported')"
@@ -65,6 +65,7 @@ def trace_running_jobs(lab):
         workers = set(map(int, job.hear().split()))
         command = capture(lab)
         job.hear()
+        await_everyone(lab)
         assert {span["pid"] for span in end_capture(lab, command).spans(name="work")} == workers
         job.finish()
 

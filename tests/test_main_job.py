@@ -5,7 +5,8 @@ import json
 import pytest
 
 from tests.programs import capture, end_capture
-from tests.support import ROOT
+from tests.support import ROOT, wait_for
+from tests.test_config import patient
 from tests.test_samples import SAMPLED_TWICE
 
 METHODS = ["fork", "spawn", "forkserver"]
@@ -46,6 +47,11 @@ if __name__ == "__main__":
 """
 
 
+def await_everyone(lab):
+    """Helpers such as the resource tracker are workers too, and a capture that ends without one exits 3."""
+    wait_for(lambda: {worker["state"] for worker in lab.ps().values()} == {"recording"})
+
+
 @pytest.mark.parametrize("daemon", ["before", "after"])
 @pytest.mark.parametrize("method", METHODS)
 def test_a_running_pool_and_a_worker_born_mid_capture_are_on_one_timeline(lab, method, daemon):
@@ -55,6 +61,7 @@ def test_a_running_pool_and_a_worker_born_mid_capture_are_on_one_timeline(lab, m
     workers = set(map(int, job.hear().split()))
     command = capture(lab)
     newborn = int(job.hear())
+    await_everyone(lab)
     trace = end_capture(lab, command)
 
     assert {span["pid"] for span in trace.spans(name="work")} == workers
@@ -120,7 +127,7 @@ def test_the_example_pool_loads_in_perfetto_with_every_worker_and_its_arrow(lab,
     assert {"CPU (%) value", "memory (MB) value"} <= {row["name"] for row in counters}
     assert slices == [{"n": len(lab.trace("pool.json.gz").find(ph="X"))}]
     assert done.stdout == "43913 primes\n"
-    assert done.stderr.count("count_primes") == 4
+    assert done.stderr.partition("Wrote")[0].count("count_primes") == 4  # a finding can name it too
     assert str(path) in done.stderr
 
 
@@ -151,7 +158,8 @@ def test_per_process_writes_a_file_for_each(lab):
     program = lab.script(
         "import os, forksafe_prof; pid = os.fork(); forksafe_prof.instant('x'); pid and os.wait()"
     )
-    done = lab.fsprof("run", "--json", "--per-process", "-o", "t.json", "--", lab.python, program)
+    flags = ("--json", "--per-process", "-o", "t.json")
+    done = lab.fsprof("run", *flags, "--", lab.python, program, env=patient(lab))
     result = json.loads(done.stderr)
     assert len(result["files"]) == 2
     for process in result["processes"]:

@@ -1,12 +1,11 @@
 """`fsprof stacks`: what each thread does now, and what the parent's threads did at the fork."""
 
 import json
-import os
-import signal
 
 import pytest
 
 from tests.support import wait_for
+from tests.test_faults import suspend
 
 ARMED = {"FSPROF": "1", "PYTHONWARNINGS": "ignore::DeprecationWarning"}
 
@@ -57,7 +56,7 @@ def test_a_child_stuck_on_a_lock_shows_the_waiter_and_the_thread_that_held_it(la
             holding.set(); forked.acquire()
 
     def read_cache():
-        tell(os.getpid()); cache_lock.acquire()
+        os.write(1, b"%d\\n" % os.getpid()); cache_lock.acquire()  # tell() would be one more frame
 
     def launch():
         if not os.fork():
@@ -182,7 +181,7 @@ def test_equal_stacks_are_grouped_and_a_silent_worker_has_its_kernel_state(lab):
     stopped, *idlers = (int(parent.hear()) for _ in range(4))
     wait_for(lambda: all(names(w["threads"][0])[-1] != "tell" for w in stacks(lab)[0].values()))
     assert [w["role"] for w in stacks(lab, "--role", "idler 2")[0].values()] == ["idler 2"]
-    os.kill(stopped, signal.SIGSTOP)
+    suspend(stopped)
 
     workers, groups = stacks(lab, "--timeout", "3s", code=3)
     assert [{thread["pid"] for thread in group["threads"]} for group in groups] == [{parent.pid}, set(idlers)]

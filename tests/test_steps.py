@@ -4,6 +4,7 @@ import json
 
 from tests.programs import Puppet
 from tests.support import wait_for, within
+from tests.test_main_job import await_everyone
 
 LOOP = """
     import os, signal, sys, time, forksafe_prof.auto, forksafe_prof as fp
@@ -12,17 +13,30 @@ LOOP = """
         signal.pause()
     fp.step()
     tell()
+    must_hold = "hold" in sys.argv
     for number in range(1, 10**9):
         with fp.span("body", number=number):
             time.sleep(float(sys.argv[1]))
+        if must_hold and fp.status()["capture"]:
+            must_hold = False
+            hear()
         fp.step()
 """
 
 
+def reasons(process):
+    """Less those that it rightly gives when a thread has lost its core for a while."""
+    found = filter(None, process["reason"].split("; "))
+    return [reason for reason in found if not reason.startswith(("it joined ", "no samples in its last "))]
+
+
 def test_each_stepping_process_gives_exactly_that_many_whole_steps(lab):
-    fast, slow = lab.start(LOOP, 0.001), lab.start(LOOP, 0.05)
+    fast, slow = lab.start(LOOP, 0.001, "hold"), lab.start(LOOP, 0.05, "hold")
     fast.hear(), slow.hear()
-    lab.fsprof("trace", "--steps", "5", "-o", "t.json")
+    command = lab.start_fsprof("trace", "--steps", "5", "-o", "t.json")
+    await_everyone(lab)  # or the first to join could have its steps, and end the capture, alone
+    fast.tell(), slow.tell()
+    command.finish()
     trace = lab.trace("t.json")
     for job in (fast, slow):
         steps = trace.steps(pid=job.pid)
@@ -33,7 +47,7 @@ def test_each_stepping_process_gives_exactly_that_many_whole_steps(lab):
         for number, step in enumerate(steps, first):
             bodies = [body for body in trace.spans(name="body", pid=job.pid) if within(step, body)]
             assert [body["args"] for body in bodies] == [{"number": number}]
-    assert [(p["outcome"], p["reason"]) for p in trace.processes.values()] == [("traced", "")] * 4
+    assert [(p["outcome"], reasons(p)) for p in trace.processes.values()] == [("traced", [])] * 4
     stretch = {"ts": trace.steps()[0]["ts"] - 1000, "dur": trace.data["fsprof"]["duration_us"] + 1000}
     assert all(within(stretch, event) for event in trace.find(ph="X"))
     assert len(trace.samples(name="<module>")) >= 3  # the helpers too

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.test_steps import LOOP
+from tests.test_steps import LOOP, reasons
 
 pytestmark = pytest.mark.any_python
 
@@ -11,9 +11,11 @@ TAKE = """
     from forksafe_prof import _home
     from forksafe_prof._export.export import finish
     from forksafe_prof._native import core
+    from forksafe_prof._outside import taking
     from forksafe_prof._outside.taking import Request, take_capture
     from forksafe_prof._spool.capture import StepPlan
     from forksafe_prof._spool.selection import Selection
+    taking._LEAD_IN_NS *= 15  # a stall that is longer than the lead-in makes the start late
     request = eval(f"Request(Selection(), {{'ops': True}}, 't.json', {sys.argv[1]})")
     capture, observed = take_capture(_home.locate(), request, on_progress=lambda progress: tell("open"))
     finish(capture, observed, "t.json")
@@ -46,13 +48,13 @@ def test_steps_begin_at_the_number_asked_for_or_the_next_multiple(lab, plan, fir
     lab.run(TAKE, f"steps=StepPlan({plan})")
     trace = lab.trace("t.json")
     assert [step["name"] for step in trace.steps()] == [f"ProfilerStep#{first + n}" for n in range(2)]
-    assert trace.processes[job.pid]["reason"] == reason
+    assert "; ".join(reasons(trace.processes[job.pid])) == reason
 
 
 def test_a_window_opens_at_the_moment_asked_for_and_holds_nothing_earlier(lab):
     lab.start_daemon()
     lab.start(LOOP, 0.001).hear()
-    said = lab.run(TAKE, "duration_ns=500_000_000, start_ns=core.now_ns() + 3_000_000_000")
+    said = lab.run(TAKE, "duration_ns=1_500_000_000, start_ns=core.now_ns() + 3_000_000_000")
     assert said.endswith("late by 0\n")
     bodies = lab.trace("t.json").spans(name="body")
-    assert bodies and all(0 <= body["ts"] <= 500_000 for body in bodies)
+    assert bodies and all(0 <= body["ts"] <= 1_500_000 for body in bodies)

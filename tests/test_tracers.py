@@ -2,13 +2,15 @@
 
 import pytest
 
+from tests.test_config import patient
+
 HOOKS = pytest.mark.parametrize("install", ["sys.settrace", "sys.setprofile"])
 
 
 @HOOKS
 def test_a_fork_with_python_hooks_does_not_wait_for_our_deadline(lab, install):
     """Our threads restart once fork() has returned, or else at a deadline: then the hook would see them."""
-    output = lab.run(f"""
+    program = f"""
         import os, sys, forksafe_prof.auto
         def threads(): return len(os.listdir("/proc/self/task"))
         seen, heard = [], []
@@ -22,13 +24,13 @@ def test_a_fork_with_python_hooks_does_not_wait_for_our_deadline(lab, install):
         if child: os.wait()
         wait_for(lambda: threads() == 2)
         tell(*seen, *heard[-2:])
-    """)
-    assert output == "1 hook threads\n" * 2
+    """
+    assert lab.run(program, env=patient(lab)) == "1 hook threads\n" * 2
 
 
 @HOOKS
 def test_a_signal_handler_that_forks_inside_our_pending_call_does_not_hang(lab, install):
-    output = lab.run(f"""
+    program = f"""
         import os, signal, sys, forksafe_prof.auto
         from forksafe_prof._native import core
         def work(): pass
@@ -42,5 +44,5 @@ def test_a_signal_handler_that_forks_inside_our_pending_call_does_not_hang(lab, 
         {install}(lambda *_: None)
         core.call_on_main_thread(lambda: os.kill(os.getpid(), signal.SIGUSR1))
         tell(*wait_for(lambda: statuses))
-    """)
-    assert output == "0\n"
+    """
+    assert lab.run(program, env=patient(lab)) == "0\n"
