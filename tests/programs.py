@@ -10,7 +10,8 @@ import forksafe_prof.auto
 import forksafe_prof as fp
 
 def recording():
-    return wait_for(lambda: fp.status()["capture"])
+    # The capture shows before anything is in the spool.
+    return wait_for(lambda: "gc" in fp.status()["collectors"] and fp.status()["capture"])
 
 def connected(wanted=True):
     return wait_for(lambda: fp.status()["connected"] == wanted)

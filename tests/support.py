@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import os
+import re
 import select
 import shutil
 import signal
@@ -44,6 +45,12 @@ def within(outer, inner):
     return (
         outer["ts"] <= inner["ts"] and inner["ts"] + inner.get("dur", 0) <= outer["ts"] + outer["dur"] + 0.001
     )
+
+
+def complaints(process):
+    """Its reasons, less those that a busy machine can give any process."""
+    delays = r"it joined .* late|no samples in its last .*|\d+ of its forks went ahead past the fork deadline"
+    return [reason for reason in process["reason"].split("; ") if reason and not re.fullmatch(delays, reason)]
 
 
 def _refuse(constant):
@@ -153,6 +160,12 @@ class Lab:
         self.env |= {"FSPROF_DIR": str(self.home), "PYTHONFAULTHANDLER": "1"}
         self.hang_s = HANG_S
         self._started = []
+
+    def patient(self):
+        """An environment in which no fork overruns, which would add a problem and Python's warning."""
+        config = self.folder / "patient.toml"
+        config.write_text('fork_deadline = "60s"\n')
+        return {"FSPROF_CONFIG": str(config)}
 
     def script(self, code):
         """Saves a program, after PRELUDE, and returns its path."""

@@ -9,7 +9,6 @@ import subprocess
 import pytest
 
 from tests.programs import Puppet, capture, end_capture
-from tests.test_config import patient
 
 
 @pytest.mark.parametrize(
@@ -199,7 +198,7 @@ def make_bad_home(lab, kind):
 )
 def test_a_bad_fsprof_dir_gets_a_message_and_the_host_runs_on(lab, kind):
     env = {"FSPROF_DIR": make_bad_home(lab, kind)}
-    puppet = Puppet(lab, env | patient(lab))
+    puppet = Puppet(lab, env | lab.patient())
     assert kind in puppet.problems()["directory"]
     assert puppet("os.waitpid(child('mark(1)'), 0)[1]") == 0
     puppet.finish()

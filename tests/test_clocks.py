@@ -5,6 +5,7 @@ import time
 
 from forksafe_prof import _procfs
 from forksafe_prof._native import core
+from forksafe_prof._outside.programs import Programs
 from forksafe_prof._spool import owner
 from forksafe_prof._spool.selection import Selection
 from tests.stalls import STALL_NS, with_each_stall
@@ -33,3 +34,21 @@ def test_a_stall_does_not_shift_a_captures_time_of_day(lab):
 
     truth_ns = min(-time.monotonic_ns() + time.time_ns() for _ in range(100))
     assert max(abs(found_ns - truth_ns) for found_ns in with_each_stall(offset_ns)) < STALL_NS // 2
+
+
+def test_a_stall_does_not_make_a_program_outlive_its_end(lab, monkeypatch):
+    program, scan, ended_ns = lab.spawn("cat"), _procfs.children_by_parent, []
+    program.tell(), program.hear()
+    programs = Programs()
+    programs.look({os.getpid()})
+
+    def scan_and_stall():
+        found = scan()
+        program.finish()
+        ended_ns.append(core.now_ns())
+        return found
+
+    monkeypatch.setattr(_procfs, "children_by_parent", scan_and_stall)
+    programs.look({os.getpid()})
+    (seen,) = (each for each in programs.all() if each["pid"] == str(program.pid))
+    assert int(seen["start_ns"]) < int(seen["end_ns"]) < ended_ns[0]

@@ -13,12 +13,6 @@ CLEAN = '# défauts\nrate = 250\npython = "off"\nmax_size = "2MB"\nfork_deadline
 CLEAN += "ops = true\n"
 
 
-def patient(lab):
-    """An environment in which no fork overruns, which would add a problem and Python's warning on stderr."""
-    (lab.folder / "patient.toml").write_text('fork_deadline = "60s"')
-    return {"FSPROF_CONFIG": lab.folder / "patient.toml"}
-
-
 @pytest.mark.parametrize(
     ("text", "seconds"), [("500ms", 0.5), ("2s", 2), ("1.5", 1.5), ("1m", 60), (" 2 S ", 2), (0.25, 0.25)]
 )
@@ -84,7 +78,7 @@ def test_a_worker_rereads_the_file_and_keeps_the_last_good_settings(lab):
     assert "'pyhton'" in wait_for(puppet.problems)["config"]
 
     command = capture(lab)
-    puppet("wait_for(lambda: 'gc' in fp.status()['collectors'])")  # it starts after `python`
+    puppet("recording()")
     assert end_capture(lab, command).processes[puppet.pid]["collectors"]["python"].startswith("switched off")
     assert (
         f"worker {puppet.pid}: {lab.folder}/c.toml: unknown setting 'pyhton'" in lab.fsprof("doctor").stdout

@@ -12,7 +12,6 @@ import pytest
 from forksafe_prof._daemon.remote import listening_pid
 from tests.programs import Puppet, capture, end_capture
 from tests.support import FREE_THREADED, wait_for
-from tests.test_config import patient
 
 
 def suspend(pid):
@@ -23,7 +22,7 @@ def suspend(pid):
 
 @pytest.mark.parametrize("fault", ["killed", "stopped", "restarted"])
 def test_a_capture_outlives_its_daemon(lab, fault):
-    daemon, puppet = lab.start_daemon(), Puppet(lab, patient(lab))
+    daemon, puppet = lab.start_daemon(), Puppet(lab, lab.patient())
     command = capture(lab)
     puppet("recording(), mark('before')")
     if fault == "stopped":
@@ -116,7 +115,7 @@ def test_the_second_of_two_captures_is_told_busy_and_the_first_is_whole(lab):
 
 
 def test_a_deleted_spool_costs_the_trace_and_not_the_job_or_the_next_capture(lab):
-    daemon, puppet = lab.start_daemon(), Puppet(lab, patient(lab))
+    daemon, puppet = lab.start_daemon(), Puppet(lab, lab.patient())
     command = capture(lab)
     puppet("recording()")
     lab.home.rename(lab.home.with_name("doomed"))
@@ -200,7 +199,7 @@ def test_with_no_thread_to_be_had_spans_are_still_recorded(lab):
         assert [problem["name"] for problem in fp.status()["problems"]] == ["thread-start"]
         fp.instant("mark")
     """
-    trace = lab.record(program, env=patient(lab))
+    trace = lab.record(program, env=lab.patient())
     parent, child = trace.processes.values()
     assert {event["pid"] for event in trace.find(name="mark")} == {parent["pid"], child["pid"]}
     assert "cannot start a thread" in child["collectors"]["python"]

@@ -8,7 +8,6 @@ import textwrap
 import pytest
 
 from tests.support import FREE_THREADED
-from tests.test_config import patient
 
 # The body runs under a capture that samples as often as it can.
 RECORDING = """
@@ -32,7 +31,7 @@ def source(body):
 
 
 def run(lab, body):
-    return lab.run(source(body), env=patient(lab))
+    return lab.run(source(body), env=lab.patient())
 
 
 @pytest.mark.timeout(0)

@@ -6,7 +6,6 @@ import pytest
 
 from tests.programs import capture, end_capture
 from tests.support import ROOT, wait_for
-from tests.test_config import patient
 from tests.test_samples import SAMPLED_TWICE
 
 METHODS = ["fork", "spawn", "forkserver"]
@@ -159,7 +158,7 @@ def test_per_process_writes_a_file_for_each(lab):
         "import os, forksafe_prof; pid = os.fork(); forksafe_prof.instant('x'); pid and os.wait()"
     )
     flags = ("--json", "--per-process", "-o", "t.json")
-    done = lab.fsprof("run", *flags, "--", lab.python, program, env=patient(lab))
+    done = lab.fsprof("run", *flags, "--", lab.python, program, env=lab.patient())
     result = json.loads(done.stderr)
     assert len(result["files"]) == 2
     for process in result["processes"]:

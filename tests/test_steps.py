@@ -3,7 +3,7 @@
 import json
 
 from tests.programs import Puppet
-from tests.support import wait_for, within
+from tests.support import complaints, wait_for, within
 from tests.test_main_job import await_everyone
 
 LOOP = """
@@ -24,12 +24,6 @@ LOOP = """
 """
 
 
-def reasons(process):
-    """Less those that it rightly gives when a thread has lost its core for a while."""
-    found = filter(None, process["reason"].split("; "))
-    return [reason for reason in found if not reason.startswith(("it joined ", "no samples in its last "))]
-
-
 def test_each_stepping_process_gives_exactly_that_many_whole_steps(lab):
     fast, slow = lab.start(LOOP, 0.001, "hold"), lab.start(LOOP, 0.05, "hold")
     fast.hear(), slow.hear()
@@ -47,7 +41,7 @@ def test_each_stepping_process_gives_exactly_that_many_whole_steps(lab):
         for number, step in enumerate(steps, first):
             bodies = [body for body in trace.spans(name="body", pid=job.pid) if within(step, body)]
             assert [body["args"] for body in bodies] == [{"number": number}]
-    assert [(p["outcome"], reasons(p)) for p in trace.processes.values()] == [("traced", [])] * 4
+    assert [(p["outcome"], complaints(p)) for p in trace.processes.values()] == [("traced", [])] * 4
     stretch = {"ts": trace.steps()[0]["ts"] - 1000, "dur": trace.data["fsprof"]["duration_us"] + 1000}
     assert all(within(stretch, event) for event in trace.find(ph="X"))
     assert len(trace.samples(name="<module>")) >= 3  # the helpers too

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.test_steps import LOOP, reasons
+from tests.support import complaints
+from tests.test_steps import LOOP
 
 pytestmark = pytest.mark.any_python
 
@@ -48,7 +49,7 @@ def test_steps_begin_at_the_number_asked_for_or_the_next_multiple(lab, plan, fir
     lab.run(TAKE, f"steps=StepPlan({plan})")
     trace = lab.trace("t.json")
     assert [step["name"] for step in trace.steps()] == [f"ProfilerStep#{first + n}" for n in range(2)]
-    assert "; ".join(reasons(trace.processes[job.pid])) == reason
+    assert "; ".join(complaints(trace.processes[job.pid])) == reason
 
 
 def test_a_window_opens_at_the_moment_asked_for_and_holds_nothing_earlier(lab):

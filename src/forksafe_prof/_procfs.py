@@ -109,17 +109,24 @@ def marker_name(home: str) -> bytes:
     return (_MARKER + fsencode(home))[:_MAX_MARKER_BYTES]
 
 
+def _executable(pid: int) -> str:
+    try:
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    except OSError:
+        return ""
+
+
 class Appearance:
     """How a process looks from outside: whether it is Python, and the FSPROF_DIR that it is armed with."""
 
     def __init__(self, pid: int) -> None:
         self.home: str | None = None
-        self.is_python = False
         self.argv: list[str] = []
+        # Before the command, or an exec in between would pair a Python command with another program.
+        self.is_python = _executable(pid).startswith("python")
         try:
             with open(f"/proc/{pid}/cmdline", "rb") as file:
                 self.argv = [os.fsdecode(word) for word in file.read(4096).rstrip(b"\0").split(b"\0")]
-            self.is_python = os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
             with open(f"/proc/{pid}/maps", "rb") as file:
                 maps = file.read()
         except OSError:

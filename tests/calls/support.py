@@ -1,4 +1,3 @@
-import re
 from itertools import pairwise
 
 EVERY_CALL = ("--python", "calls", "--min-call", "0")
@@ -11,12 +10,6 @@ def calls(trace, **wanted):
 
 def marks(event):
     return {name for name in (BEGAN_EARLIER, UNFINISHED) if event.get("args", {}).get(name)}
-
-
-def complaints(process):
-    """Its reasons, less those that a busy machine can give any process."""
-    delays = r"it joined .* late|\d+ of its forks went ahead past the fork deadline"
-    return [reason for reason in process["reason"].split("; ") if reason and not re.fullmatch(delays, reason)]
 
 
 def tree(trace, root):

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.calls.support import BEGAN_EARLIER, EVERY_CALL, UNFINISHED, calls, complaints, marks, tree, tree_of
-from tests.support import within
+from tests.calls.support import BEGAN_EARLIER, EVERY_CALL, UNFINISHED, calls, marks, tree, tree_of
+from tests.support import complaints, within
 
 
 def test_python_and_c_calls_nest_through_exceptions_generators_and_coroutines(lab):

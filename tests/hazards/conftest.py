@@ -14,6 +14,4 @@ def lab(lab):
 @pytest.fixture
 def patient(lab):
     """Forks never give up waiting, so a busy machine causes no overrun and a wrong wait is a hang."""
-    config = lab.folder / "patient.toml"
-    config.write_text('fork_deadline = "60s"\n')
-    lab.env["FSPROF_CONFIG"] = str(config)
+    lab.env |= lab.patient()

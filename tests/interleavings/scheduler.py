@@ -166,7 +166,7 @@ class _Job:
             step,
             due_ns,
         )
-        self._steps, self._key = 0, 0
+        self._errands, self._key = 0, 0
         self.state = "idle"
 
     def start(self):
@@ -184,8 +184,9 @@ class _Job:
         while True:
             self._scheduler.wait(lambda: self.signalled() or self._is_due())
             if self._is_due():
+                self._errands += 1
                 self._due_ns = self._step()
-                self._steps += 1
+                self._errands += 1
                 self._scheduler.wait()
             if self.state == "stopping":
                 self.state = "idle"
@@ -206,8 +207,8 @@ class _Job:
     def signalled(self):
         return self.state != "running"
 
-    def steps(self):
-        return self._steps
+    def errand(self):
+        return self._errands % 2 and self._errands
 
     def key(self):
         return self._key

@@ -111,7 +111,5 @@ def test_a_loader_that_napped_has_its_role_and_its_own_children_do_not(lab):
     in_child()
     list(torch.utils.data.DataLoader(Data(), num_workers=1))
     """
-    config = lab.folder / "fsprof.toml"
-    config.write_text('fork_deadline = "60s"')  # the child of a fork that overruns does not nap
-    said = lab.run(program, env={"FSPROF_CONFIG": config})
+    said = lab.run(program, env=lab.patient())  # the child of a fork that overruns does not nap
     assert said.splitlines() == ["True forked child", "loader 0", "True forked child"]

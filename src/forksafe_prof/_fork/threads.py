@@ -24,7 +24,7 @@ class Threads:
         self._guard = guard
         self._jobs: dict[core.Job, None] = {}
         self._deferred: dict[core.Job, None] = {}  # removed, with a thread that may not have left
-        self._stuck_at: dict[core.Job, int] = {}  # the step count at which a fork gave up on it
+        self._stuck_at: dict[core.Job, int] = {}  # the errand that it was on when a fork gave up
         self._forkers = Holders()  # while there are any, the gate is closed to new threads
         self._starters = Holders()
         self._closed_ns = 0
@@ -118,7 +118,7 @@ class Threads:
             if job.wait_gone(0 if self._is_stuck(job) or job.key() == me else deadline_ns):
                 self._forget(job)
             else:
-                self._stuck_at[job] = job.steps()
+                self._stuck_at[job] = job.errand()
                 in_time = False
         return in_time
 
@@ -144,8 +144,8 @@ class Threads:
             self._deferred.pop(job, None)
 
     def _is_stuck(self, job: core.Job) -> bool:
-        """It is still in the step that an earlier fork gave up on, so later forks do not wait again."""
-        return self._stuck_at.get(job) == job.steps()
+        """It is still on the errand that an earlier fork gave up on, so later forks do not wait again."""
+        return self._stuck_at.get(job) == job.errand() != 0
 
     def stuck_keys(self) -> list[int]:
         return [job.key() for job in self._stuck_at.copy() if self._is_stuck(job)]

@@ -107,6 +107,9 @@ class Job:
     def steps(self) -> int:
         """How many steps have finished."""
 
+    def errand(self) -> int:
+        """A number for the step or patrol that is under way. 0 while its thread rests, starts or leaves."""
+
     def key(self) -> int: ...
 
 # door.c

@@ -13,7 +13,9 @@
  * adopts. From 3.14 a state is tied to its thread's stack and heap, and each step makes its own. */
 #define STATES_ARE_KEPT (PY_VERSION_HEX < 0x030E0000)
 
-#define BAR_DEADLINE_NS (100 * MS_NS)
+#define BAR_NAPS 20
+#define BAR_NAP_NS (5 * MS_NS)
+#define BAR_DEADLINE_NS (10000 * MS_NS)
 #define SLOTS 32
 
 /* `inside` counts threads that hold or want the GIL; none enters while a fork bars the door. */
@@ -94,18 +96,29 @@ void door_leave(PyThreadState *state) {
     count_out();
 }
 
+/* A thread without the GIL may be wedged, and gets a few naps. They are counted and not timed, so that a pause of
+ * the whole process does not use them up. One with the GIL holds up the host anyway, and gets far longer. */
+static void await_empty(int naps) {
+    uint64_t deadline_ns = now_ns() + BAR_DEADLINE_NS;
+    for (uint32_t seen; (seen = LOAD(inside)) && now_ns() < deadline_ns;) {
+        PyThreadState *holder = internals_gil_holder();
+        if (holder && door_owns_state(holder)) naps = BAR_NAPS;
+        else if (naps-- <= 0) return;
+        futex_wait(&inside, seen, now_ns() + BAR_NAP_NS);
+    }
+}
+
 /* A fork that skips Python's hooks must not catch our thread holding the GIL, or its child waits for ever.
  * A forker that holds the GIL itself keeps it, since other libraries' prepare handlers hold their locks by
  * now; its child forgets the waiters instead. */
 void door_bar(bool wait) {
     ADD(bars, 1);
-    if (!wait || is_inside || !LOAD(inside) || LOAD(entries) == LOAD(entries_when_stuck)) return;
+    if (!wait || is_inside || !LOAD(inside)) return;
     PyThreadState *own = PyGILState_GetThisThreadState();
     bool attached = own && own == PyThreadState_GetUnchecked();
     if (attached && internals_gil_is_in_use()) return;
     if (attached) PyEval_SaveThread();
-    uint64_t deadline_ns = now_ns() + BAR_DEADLINE_NS;
-    for (uint32_t seen; (seen = LOAD(inside)) && now_ns() < deadline_ns;) futex_wait(&inside, seen, deadline_ns);
+    await_empty(LOAD(entries) == LOAD(entries_when_stuck) ? 0 : BAR_NAPS);
     if (LOAD(inside)) STORE(entries_when_stuck, LOAD(entries));
     if (attached) PyEval_RestoreThread(own);
 }

@@ -40,6 +40,16 @@ bool internals_gil_is_in_use(void) {
 #endif
 }
 
+/* To compare, not to follow: it may be freed at any moment. NULL if nobody holds it. */
+PyThreadState *internals_gil_holder(void) {
+    if (!internals_gil_is_in_use()) return NULL;
+#if PY_VERSION_HEX >= 0x030D0000
+    return LOAD(gil->locked) == 1 ? LOAD(gil->last_holder) : NULL;
+#else
+    return _Py_atomic_load(&gil->locked) == 1 ? (PyThreadState *)_Py_atomic_load(&gil->last_holder) : NULL;
+#endif
+}
+
 /* In a child. A waiter that did not come along would be waited for at the next release. */
 void internals_forget_gil_waiters(void) {
     if (!gil) return;

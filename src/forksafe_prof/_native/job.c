@@ -25,6 +25,7 @@ typedef struct {
     pid_t pid;
     int watched_fd;
     uint64_t due_ns, steps;
+    uint64_t errands; /* odd during a step or a patrol, the only places where the thread can get stuck */
     unsigned long key;
     Descriptor wake[2]; /* a pipe, to end a poll */
     PyObject *step; /* NULL once closed */
@@ -43,6 +44,10 @@ typedef struct {
 
 static PyTypeObject JobType;
 static __thread Shared *own_job;
+
+static bool end_errand(Shared *job, bool result) { return ADD(job->errands, 1), result; }
+
+#define ON_ERRAND(job, work) (ADD((job)->errands, 1), end_errand(job, work))
 
 /* False if it was turned away. */
 static bool run_step(Shared *job) {
@@ -82,7 +87,8 @@ static bool wait_for_work(Shared *job) {
     uint64_t now = now_ns(), due_ns = LOAD(job->due_ns);
     if (now >= due_ns) return true;
     bool patrols = job->patrol.period_ns;
-    if (patrols && now >= job->patrol.due_ns && patrol_finds_change(job, now)) return STORE(job->due_ns, now), true;
+    if (patrols && now >= job->patrol.due_ns && ON_ERRAND(job, patrol_finds_change(job, now)))
+        return STORE(job->due_ns, now), true;
     uint64_t wake_ns = patrols ? Py_MIN(due_ns, job->patrol.due_ns) : due_ns;
     bool running = LOAD(job->state) == RUNNING;
     int fd = LOAD(job->watched_fd);
@@ -108,7 +114,7 @@ static void *thread_main(void *argument) {
     prctl(PR_SET_NAME, job->name);
     do {
         STORE(job->key, (unsigned long)pthread_self());
-        if (wait_for_work(job) && !run_step(job)) shortcut_owe_a_turn();
+        if (wait_for_work(job) && !ON_ERRAND(job, run_step(job))) shortcut_owe_a_turn();
         STORE(job->key, 0); /* a thread of the host may get it next, and would then not wait for this job */
     } while (!SWAP_IF(job->state, STOPPING, IDLE));
     futex_wake(&job->state);
@@ -254,6 +260,11 @@ static PyObject *job_steps(Job *self, PyObject *unused) {
     return PyLong_FromUnsignedLongLong(LOAD(self->shared->steps));
 }
 
+static PyObject *job_errand(Job *self, PyObject *unused) {
+    uint64_t errands = LOAD(self->shared->errands);
+    return PyLong_FromUnsignedLongLong(errands % 2 ? errands : 0);
+}
+
 static PyObject *job_key(Job *self, PyObject *unused) { return PyLong_FromUnsignedLong(LOAD(self->shared->key)); }
 
 static PyObject *make_job(const char *name, PyObject *step, uint64_t due_ns) {
@@ -324,6 +335,7 @@ static PyMethodDef job_methods[] = {
     {"patrol", METHOD(job_patrol), METH_VARARGS, NULL},
     {"close", METHOD(job_close), METH_NOARGS, NULL},
     {"steps", METHOD(job_steps), METH_NOARGS, NULL},
+    {"errand", METHOD(job_errand), METH_NOARGS, NULL},
     {"key", METHOD(job_key), METH_NOARGS, NULL},
     {NULL},
 };

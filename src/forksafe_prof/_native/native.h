@@ -55,6 +55,7 @@ int bell_setup(PyObject *module);
 /* internals.c */
 void internals_request_gil(void); /* without the GIL */
 bool internals_gil_is_in_use(void);
+PyThreadState *internals_gil_holder(void);
 void internals_forget_gil_waiters(void);
 void internals_adopt_state(PyThreadState *state); /* without the GIL */
 void internals_disown_state(PyThreadState *state);

@@ -17,7 +17,8 @@ class Programs:
         return list(self._seen.values())
 
     def look(self, workers: set[int]) -> None:
-        children, now_ns = _procfs.children_by_parent(), core.now_ns()
+        now_ns = core.now_ns()  # first: what the scan finds may have ended by the time that it is over
+        children = _procfs.children_by_parent()
         for worker in workers:
             family = list(children.get(worker, ()))
             for member in family:
@@ -39,4 +40,4 @@ class Programs:
                 "command": " ".join(looks.argv),
                 "start_ns": str(process.start_ns),
             }
-        self._seen[key]["end_ns"] = str(now_ns)
+        self._seen[key]["end_ns"] = str(max(now_ns, process.start_ns))
