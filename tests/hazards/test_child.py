@@ -339,8 +339,9 @@ def test_threads_that_a_fork_from_c_left_behind_are_never_looked_at(lab, python)
                 probes.await_steps(probes.SAMPLER)
             assert json.loads(core.describe_threads())["threads"] == []
 
-        threading.stack_size(16 << 20)
-        threads = [threading.Thread(target=left_behind) for _ in range(6)]
+        # So many that a wake-up of ours shares a slot with one of them in Python's table of waiters.
+        threading.stack_size(1 << 20)
+        threads = [threading.Thread(target=left_behind) for _ in range(100)]
         for thread in threads:
             thread.start(), entered.acquire()
         try:

@@ -25,3 +25,31 @@ def test_a_child_does_not_hang_on_a_dict_of_ours_that_a_stopped_thread_was_hande
         os.wait() if child else tell(status()["state"])
     """)
     assert output == "armed\n"
+
+
+@pytest.mark.skipif(not FREE_THREADED, reason="with a GIL, only the forker runs at a fork")
+def test_a_sample_does_not_wait_for_a_running_thread_that_a_fork_from_c_left_behind(lab):
+    output = lab.run("""
+        import ctypes, threading, probes
+        has_begun, is_done = threading.Event(), False
+
+        def spin():
+            has_begun.set()
+            while not is_done:
+                pass
+
+        def child():
+            probes.mark("child")
+            probes.await_steps(probes.SAMPLER)
+
+        fork = ctypes.PyDLL(None).fork
+        probes.enter("recording")
+        spinner = threading.Thread(target=spin)
+        spinner.start()
+        has_begun.wait()
+        for _ in range(5):
+            probes.reap(fork() or probes.finish_child(child))
+        is_done = True
+        tell("done")
+    """)
+    assert output == "done\n"

@@ -1,16 +1,13 @@
 """A runtime thread loses its core at a fork, as it does in a container that has used up its CPU quota."""
 
-import pytest
-
 from tests.hazards import THREADED
 from tests.hazards.test_nap import SLEEPY
-from tests.support import FREE_THREADED
 
 
-@pytest.mark.skipif(FREE_THREADED, reason="there is no GIL to be left with")
-def test_a_child_forked_from_c_is_not_left_with_a_gil_that_a_stalled_thread_held(lab):
+def test_a_child_forked_from_c_does_not_wait_for_a_thread_that_stalled_in_the_interpreter(lab):
+    """It would for the GIL, or without one, for that thread to stop for a collection."""
     out = lab.run("""
-        import ctypes, functools, operator, os, probes
+        import ctypes, functools, gc, operator, probes
         with_gil, without_gil = ctypes.PyDLL(None), ctypes.CDLL(None)
         stalls = []
 
@@ -24,7 +21,7 @@ def test_a_child_forked_from_c_is_not_left_with_a_gil_that_a_stalled_thread_held
         calls = [functools.partial(stalls.append, 300_000), functools.partial(with_gil.usleep, 20_000)]
         for _ in range(3):
             *_, pid = map(operator.call, [*calls, without_gil.fork])
-            probes.reap(pid or os._exit(0))
+            probes.reap(pid or probes.finish_child(gc.collect))
         tell("done")
     """)
     assert out == "done\n"

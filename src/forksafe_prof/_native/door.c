@@ -13,7 +13,11 @@
  * adopts. From 3.14 a state is tied to its thread's stack and heap, and each step makes its own. */
 #define STATES_ARE_KEPT (PY_VERSION_HEX < 0x030E0000)
 
+#ifdef Py_GIL_DISABLED
+#define BAR_NAPS 400 /* no GIL tells a thread that has stalled in the interpreter from one that is wedged outside */
+#else
 #define BAR_NAPS 20
+#endif
 #define BAR_NAP_NS (5 * MS_NS)
 #define BAR_DEADLINE_NS (10000 * MS_NS)
 #define SLOTS 32

@@ -6,6 +6,9 @@
 #include "internal/pycore_pystate.h"
 #include "internal/pycore_runtime.h"
 #include "internal/pycore_frame.h"
+#if PY_VERSION_HEX >= 0x030D0000
+#include "internal/pycore_parking_lot.h"
+#endif
 #if PY_VERSION_HEX >= 0x030E0000
 #include "internal/pycore_interpframe.h"
 #endif
@@ -161,10 +164,16 @@ void internals_note_lost_threads(void) {
     PyThreadState *own = PyGILState_GetThisThreadState();
     forker_id = own ? own->id : 0;
     newest_at_fork = internals_newest_thread();
+#if PY_VERSION_HEX >= 0x030D0000
+    _PyParkingLot_AfterFork(); /* the table of lock waiters leads there too, and each stop of the world walks it */
+#endif
 }
 
 static void empty_thread(PyThreadState *thread) {
     thread->thread_id = thread->native_thread_id = 0;
+#ifdef Py_GIL_DISABLED
+    thread->state = _Py_THREAD_DETACHED; /* or a sample would wait for it to stop */
+#endif
 #if PY_VERSION_HEX >= 0x030F0000
     thread->current_frame = thread->base_frame;
 #elif PY_VERSION_HEX >= 0x030D0000
