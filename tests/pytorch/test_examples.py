@@ -68,7 +68,7 @@ def test_compile_jobs_show_in_named_workers_with_their_compilers(lab, perfetto):
 
 
 def test_dismissed_compile_workers_come_back_under_the_same_names(lab):
-    trace = lab.record("""
+    program = """
         import os
         from torch._inductor.compile_worker.subproc_pool import SubprocPool
         pool = SubprocPool(1)
@@ -76,7 +76,8 @@ def test_dismissed_compile_workers_come_back_under_the_same_names(lab):
         pool.quiesce()
         assert pool.submit(os.getpid).result() != first
         pool.shutdown()
-    """)
+    """
+    trace = lab.record(program, "--python", "off")  # the second is terminated before a thread of ours has run
     pids = {job["pid"] for job in trace.spans(name="compile job")}
     assert [trace.processes[pid]["role"] for pid in pids] == ["compile worker 0"] * 2
 

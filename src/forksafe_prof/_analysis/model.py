@@ -35,7 +35,7 @@ MAIN_THREAD = "MainThread"
 
 _RANK = re.compile(r"rank (\d{1,9})")
 _NUMBER = re.compile(r"(?<![A-Za-z\d.])\d+(:\d+)*(?![\w.])")
-_HELPERS = re.compile(r"(^|/ )(launcher|resource tracker|fork server|compile sidecar|compile worker \d+)$")
+_HELPERS = re.compile(r"(^|/ )(launcher|resource tracker|fork server|compile sidecar|compile worker( \d+)?)$")
 
 
 @dataclass(eq=False)

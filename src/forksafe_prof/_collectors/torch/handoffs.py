@@ -72,8 +72,12 @@ def _after_fetch(token: tuple[core.span, str], batch: object) -> None:
         operators.pause()
 
 
-def attach_compile_pool(module: Any) -> None:
-    patch(module.SubprocMain, "do_job", _before_job, _after_job)
+def attach_compile_pool(module: Any, on_new_role: Callable[[], None]) -> None:
+    def before_job(pickler: object, data: bytes) -> tuple[core.span, bytes]:
+        on_new_role()  # a worker can be terminated after its job, before a thread of ours has seen its name
+        return _open("compile job"), data
+
+    patch(module.SubprocMain, "do_job", before_job, _after_job)
     patch(module.SubprocPool, "_send", _on_send)
     patch(module.SubprocPool, "submit", None, _on_submitted)
 
@@ -81,10 +85,6 @@ def attach_compile_pool(module: Any) -> None:
 def _job_key(data: bytes) -> str:
     """A worker is not told its job's id. Both sides have the pickled job, and hash() differs between them."""
     return f"job {int.from_bytes(data, 'little') % _LARGE_PRIME}"
-
-
-def _before_job(pickler: object, data: bytes) -> tuple[core.span, bytes]:
-    return _open("compile job"), data
 
 
 def _after_job(token: tuple[core.span, bytes], result: object) -> None:

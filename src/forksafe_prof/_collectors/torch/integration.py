@@ -79,7 +79,10 @@ class Integration:
                 lambda m: handoffs.attach_loader(m, self._on_new_role),
             ),
             "torch.distributed.distributed_c10d": ("ranks", self._attach_ranks),
-            "torch._inductor.compile_worker.subproc_pool": ("compile jobs", handoffs.attach_compile_pool),
+            "torch._inductor.compile_worker.subproc_pool": (
+                "compile jobs",
+                lambda m: handoffs.attach_compile_pool(m, self._on_new_role),
+            ),
             "torch._inductor.cpp_builder": ("compiler runs", handoffs.attach_compiler),
             "torch": ("staying out of Dynamo", self._attach_torch),
         }

@@ -32,6 +32,7 @@ class Place:
     def __init__(self) -> None:
         self.rank = ""  # its own, or that of the trainer that it serves
         self.is_launcher = False
+        self._is_forked = False
         self.distributed: Fields = {}  # set only in the rank's own process
         self._inherited_loader: object = None
         self._loader_at_fork: object = None
@@ -59,7 +60,7 @@ class Place:
         return (witness_global(_LOADER, "_worker_info"),)
 
     def reset_in_child(self, napped: bool) -> None:
-        self.is_launcher, self.distributed = False, {}
+        self.is_launcher, self.distributed, self._is_forked = False, {}, True
         self._inherited_loader = self._loader_at_fork if napped else _loader()
 
     def role(self, multiprocessing_name: str | None) -> str | None:
@@ -80,7 +81,7 @@ class Place:
             return None
         number = (multiprocessing_name or "").rpartition("-")[2]
         if not number.isdecimal():
-            return "compile sidecar"
+            return "compile worker" if self._is_forked else "compile sidecar"
         # Workers are dismissed and forked again, and their numbers run on.
         sizes = [word.partition("=")[2] for word in argv if str(word).startswith("--workers=")]
         size = int(sizes[0]) if sizes and sizes[0].isdecimal() else 0
