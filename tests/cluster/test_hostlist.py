@@ -106,3 +106,8 @@ def test_the_first_step_is_ahead_of_the_fastest_host_and_near_for_a_slow_job():
 
 def test_a_host_that_stalled_while_it_was_watched_is_not_taken_for_another_job():
     assert starting.first_step([starting.Pace(1000, 1000, 100, 0), starting.Pace(970, 970, 25, 0)], 10**9)
+
+
+def test_a_slow_job_is_not_made_to_wait_for_a_fast_ones_step_number():
+    assert starting.first_step([starting.Pace(100, 100, 1, 0), starting.Pace(300, 300, 100, 0)], 0) is None
+    assert starting.first_step([starting.Pace(9, 9, 1, 0), starting.Pace(300, 300, 100, 0)], 10**9) is None

@@ -9,6 +9,7 @@ from forksafe_prof._units import MS_NS, SECOND_NS
 _LEAST_LEAD_NS = 500 * MS_NS
 _JOINING_NS = 250 * MS_NS  # from the moment until workers have joined
 _SPEED_UP = 1.5  # a job may step this much faster than while it was watched
+_STALL_NS = 500 * MS_NS  # one job's hosts may be this far apart
 
 
 class Pace(NamedTuple):
@@ -32,11 +33,17 @@ def first_step(paces: list[Pace], start_ns: int) -> int | None:
     Those behind would then take long to reach a number that all can make.
     """
 
-    per_second = max(pace.per_second for pace in paces)  # a host may have stalled while it was watched
-
-    def steps_until_start(pace: Pace) -> int:
+    def steps_until_start(pace: Pace, per_second: float) -> int:
         # The step under way, and one that may begin just too early however slow the job seemed.
         return 2 + ceil(_SPEED_UP * per_second * (start_ns + _JOINING_NS - pace.seen_ns) / SECOND_NS)
 
-    first = max(pace.highest + steps_until_start(pace) for pace in paces)
-    return first if all(first - pace.lowest <= 3 * steps_until_start(pace) for pace in paces) else None
+    fastest = max(pace.per_second for pace in paces)
+    first = max(pace.highest + steps_until_start(pace, fastest) for pace in paces)
+    highest, latest_ns = max(pace.highest for pace in paces), max(pace.seen_ns for pace in paces)
+
+    def gets_there_soon(pace: Pace) -> bool:
+        # One that is level with the fastest only seemed slow, because it stalled while it was watched.
+        is_level = highest - pace.lowest <= 2 + fastest * (latest_ns - pace.seen_ns + _STALL_NS) / SECOND_NS
+        return is_level or first - pace.lowest <= 3 * steps_until_start(pace, pace.per_second)
+
+    return first if all(map(gets_there_soon, paces)) else None
