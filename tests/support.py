@@ -173,6 +173,12 @@ class Lab:
         path.write_text(PRELUDE + textwrap.dedent(code), encoding="utf-8")
         return str(path)
 
+    def compile_library(self, code):
+        """Builds C code as library.so."""
+        headers = f"-I{sysconfig.get_path('include')}"
+        command = ["cc", "-shared", "-fPIC", headers, "-xc", "-", "-o", self.folder / "library.so"]
+        subprocess.run(command, input=code, text=True, check=True)
+
     def spawn(self, *argv, env=None):
         merged = {name: str(value) for name, value in (self.env | (env or {})).items() if value is not None}
         self._started.append(Running(list(map(str, argv)), merged, self.folder, self.hang_s))

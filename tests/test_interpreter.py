@@ -1,8 +1,6 @@
 """The runtime reaches into the interpreter. None of that may show in what the host's own code does."""
 
-import subprocess
 import sys
-import sysconfig
 import textwrap
 
 import pytest
@@ -140,12 +138,6 @@ def test_threads_restart_after_a_fork_at_the_recursion_limit(lab):
     assert run(lab, body) == ""
 
 
-def compile_library(lab, code):
-    headers = f"-I{sysconfig.get_path('include')}"
-    command = ["cc", "-shared", "-fPIC", headers, "-xc", "-", "-o", lab.folder / "library.so"]
-    subprocess.run(command, input=code, text=True, check=True)
-
-
 # As a C library's thread does, with no GIL, while it makes its thread state.
 THREAD_LIST_LIBRARY = """
 #define Py_BUILD_CORE_MODULE 1
@@ -176,7 +168,7 @@ PyObject *call_while_held(PyObject *function) {
 )
 def test_waiting_for_the_list_of_threads_keeps_the_gil(lab):
     """Else we get the list's lock without the GIL, while a thread that has the GIL waits for that lock."""
-    compile_library(lab, THREAD_LIST_LIBRARY)
+    lab.compile_library(THREAD_LIST_LIBRARY)
     program = """
         import ctypes, sys, threading
         from forksafe_prof._native import core
@@ -205,7 +197,7 @@ void use(void) { lock(); unlock(); }
 @pytest.mark.skipif(FREE_THREADED, reason="the deadlock needs a GIL")
 @pytest.mark.timeout(0)
 def test_a_fork_from_c_keeps_the_gil_while_another_librarys_handler_holds_its_lock(lab):
-    compile_library(lab, ATFORK_LIBRARY)
+    lab.compile_library(ATFORK_LIBRARY)
     body = """
         import ctypes, os, subprocess, threading
         library, done = ctypes.PyDLL("./library.so"), threading.Event()

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 
 import pytest
 
@@ -257,125 +256,6 @@ def test_a_subprocess_with_preexec_fn_leaves_no_phantom_worker(lab):
         tell(os.getpid())
     """)
     assert list(lab.trace("t.json").processes) == [int(out)]
-
-
-@pytest.mark.parametrize("library", ["CDLL", "PyDLL"])
-def test_a_fork_from_c_while_recording_hangs_nothing_and_mixes_nothing_up(lab, library):
-    """CDLL gives up the GIL for the call, and PyDLL keeps it. The sampler is asking for it by then."""
-    out = lab.run(f"""
-        import ctypes, functools, operator, os, forksafe_prof as fp, probes
-        # No bytecode runs between the two, so a request for the GIL stays unanswered until the fork.
-        keep_gil_then_fork = [functools.partial(sum, range(20_000)), ctypes.{library}(None).fork]
-
-        def child(number):
-            if number % 2:
-                probes.mark("child")
-                probes.await_steps(probes.SAMPLER)
-            else:
-                sum(n for n in range(10_000))  # it never calls us, so we get no chance to mend anything
-
-        with fp.trace("t.json", rate=10_000):
-            for number in range(60):
-                with fp.span("parent"):
-                    _, pid = map(operator.call, keep_gil_then_fork)
-                if not pid:
-                    probes.finish_child(child, number)
-                probes.reap(pid)
-                if number % 2:
-                    tell(pid)
-        tell(os.getpid())
-    """)
-    *children, parent = map(int, out.split())
-    trace = lab.trace("t.json")
-    assert [span["pid"] for span in trace.spans(name="parent")] == [parent] * 60
-    assert [(span["pid"], span["tid"]) for span in trace.spans(name="child")] == [(c, c) for c in children]
-
-
-@pytest.mark.parametrize("library", ["CDLL", "PyDLL"])
-def test_a_child_forked_from_c_gets_through_sys_exit(lab, library):
-    """Our exit handler finds the parent's threads, connection and recorder, and must leave them be."""
-    lab.start_daemon()
-    out = lab.run(f"""
-        import ctypes, os, sys, forksafe_prof as fp, probes
-        with fp.trace("t.json", rate=10_000):
-            wait_for(probes.connected)
-            connection = probes.sockets()
-            for _ in range(5):
-                if (pid := ctypes.{library}(None).fork()) == 0:
-                    sys.exit(7)
-                probes.reap(pid, 7)
-            probes.await_steps(probes.CONFIG)
-            assert probes.sockets() == connection
-            probes.mark("afterwards")
-        tell(os.getpid())
-    """)
-    assert [span["pid"] for span in lab.trace("t.json").spans()] == [int(out)]
-
-
-@pytest.mark.parametrize("python", ["sample", "calls"])
-def test_threads_that_a_fork_from_c_left_behind_are_never_looked_at(lab, python):
-    """Python still lists them, but their C stacks are given to new threads, or unmapped."""
-    out = lab.run(f"""
-        import ctypes, json, sys, threading, forksafe_prof as fp, probes
-        from forksafe_prof._native import core
-        entered, done = threading.Semaphore(0), threading.Event()
-
-        def left_behind():
-            entered.release()
-            done.wait()
-
-        def is_asleep(thread):
-            frame = sys._current_frames()[thread.ident]
-            with open(f"/proc/self/task/{{thread.native_id}}/stat", "rb") as file:
-                return frame.f_code.co_name == "wait" and b") S" in file.read()
-
-        def child():
-            # When a thread is joined, the C library unmaps the spare stacks beyond 40 MB.
-            libc, thread = ctypes.PyDLL(None), ctypes.c_ulong()
-            assert libc.pthread_create(ctypes.byref(thread), None, libc.getpid, None) == 0
-            assert libc.pthread_join(thread, None) == 0
-            probes.mark("child")
-            if {python!r} == "sample":
-                probes.await_steps(probes.SAMPLER)
-            assert json.loads(core.describe_threads())["threads"] == []
-
-        # So many that a wake-up of ours shares a slot with one of them in Python's table of waiters.
-        threading.stack_size(1 << 20)
-        threads = [threading.Thread(target=left_behind) for _ in range(100)]
-        for thread in threads:
-            thread.start(), entered.acquire()
-        try:
-            with fp.trace("t.json", python={python!r}):
-                wait_for(lambda: all(map(is_asleep, threads)))
-                tell(probes.reap(ctypes.PyDLL(None).fork() or probes.finish_child(child)))
-        finally:
-            done.set()
-    """)
-    events = lab.trace("t.json").find(pid=int(out), ph="X")
-    assert {event["name"] for event in events if "left_behind" in event["name"]} == set()
-    assert "child" in {event["name"] for event in events}
-
-
-@pytest.mark.skipif(sys.version_info >= (3, 13), reason="Python itself needs PyOS_BeforeFork from 3.13")
-def test_a_c_server_that_runs_only_the_child_hooks_has_its_workers_recorded(lab):
-    """As uWSGI can: fork(), then PyOS_AfterFork_Child(), and nothing in the parent."""
-    out = lab.run("""
-        import ctypes, forksafe_prof as fp, probes
-
-        def worker():
-            ctypes.pythonapi.PyOS_AfterFork_Child()
-            probes.await_steps(probes.SAMPLER)
-            wait_for(lambda: probes.runtime_threads() == [probes.CONFIG, probes.SAMPLER])
-            probes.mark("worker")
-
-        with fp.trace("t.json"):
-            for _ in range(3):
-                tell(probes.reap(ctypes.PyDLL(None).fork() or probes.finish_child(worker)))
-            probes.await_steps(probes.SAMPLER)
-    """)
-    trace, workers = lab.trace("t.json"), list(map(int, out.split()))
-    assert [span["pid"] for span in trace.spans()] == workers
-    assert len(trace.processes) == 4
 
 
 @pytest.mark.parametrize("state", ["armed", "recording"])

@@ -92,8 +92,8 @@ void door_leave(PyThreadState *state) {
         state->thread_id = state->native_thread_id = 0; /* a thread of the host may get the same ids */
         PyEval_SaveThread();
     } else {
-        swap_own_state(state, NULL);
         PyThreadState_Clear(state);
+        swap_own_state(state, NULL); /* last, since a fork waits longer for a state that is known to be ours */
         PyThreadState_DeleteCurrent();
     }
     is_inside = false;
@@ -136,8 +136,9 @@ bool door_bar_if_empty(void) {
 
 void door_unbar(void) { ADD(bars, -1); }
 
-void door_reset_in_child(void) {
-    if (inside > is_inside) internals_forget_gil_waiters();
+/* A lost waiter of the host's matters too, since the child's own runtime threads will ask for the GIL. */
+void door_reset_in_child(bool hooks_ran) {
+    if (!hooks_ran || inside > is_inside) internals_forget_gil_waiters();
     inside = is_inside;
     bars = 0;
     memset(own_states, 0, sizeof own_states);

@@ -110,7 +110,7 @@ static void reset_once_in_child(void) {
 #endif
     thread_id_reset();
     internals_reset_in_child();
-    door_reset_in_child();
+    door_reset_in_child(hooks_in_progress);
     recorder_reset_in_child();
     spans_reset_in_child();
     if (!hooks_in_progress) internals_note_lost_threads();

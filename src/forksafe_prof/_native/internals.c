@@ -6,7 +6,7 @@
 #include "internal/pycore_interp.h"
 #include "internal/pycore_pystate.h"
 #include "internal/pycore_runtime.h"
-#if PY_VERSION_HEX >= 0x030D0000
+#if PY_VERSION_HEX >= 0x030C0000
 #include "internal/pycore_ceval.h"
 #endif
 
@@ -171,11 +171,22 @@ void internals_resume_signals(void) {
 #endif
 }
 
-/* From 3.13, in a child forked by another thread, Python alerts the main thread that
- * was left behind, and this one would not look until it had blocked, or ever. */
+/* After another thread's fork from C, Python's main thread is still the one that was left behind. */
+static bool stands_in_for_main_thread(void) {
+    unsigned long main_thread = thread_list_is_known ? LOAD(_PyRuntime.main_thread) : 0;
+    return main_thread && main_thread != PyThread_get_thread_ident() && thread_id() == (uint32_t)getpid();
+}
+
 int internals_add_pending_call(int (*call)(void *), void *argument) {
-    int status = Py_AddPendingCall(call, argument);
+#if PY_VERSION_HEX >= 0x030C0000
+    int status = stands_in_for_main_thread() ? _PyEval_AddPendingCall(interpreter, call, argument, 0) /* for any thread */
+                                             : Py_AddPendingCall(call, argument);
+#else
+    int status = stands_in_for_main_thread() ? -1 : Py_AddPendingCall(call, argument);
+#endif
 #if PY_VERSION_HEX >= 0x030D0000
+    /* In a child forked by another thread, Python alerts the main thread that was left behind, and this one would not
+     * look until it had blocked, or ever. */
     if (thread_list_is_known) _Py_set_eval_breaker_bit(PyThreadState_Get(), _PY_CALLS_TO_DO_BIT);
 #endif
     return status;

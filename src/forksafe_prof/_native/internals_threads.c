@@ -166,6 +166,7 @@ void internals_note_lost_threads(void) {
     newest_at_fork = internals_newest_thread();
 #if PY_VERSION_HEX >= 0x030D0000
     _PyParkingLot_AfterFork(); /* the table of lock waiters leads there too, and each stop of the world walks it */
+    if (thread_list_is_known) _PyRuntime.interpreters.mutex = (PyMutex){0}; /* new states take it without the GIL */
 #endif
 }
 
@@ -173,6 +174,9 @@ static void empty_thread(PyThreadState *thread) {
     thread->thread_id = thread->native_thread_id = 0;
 #ifdef Py_GIL_DISABLED
     thread->state = _Py_THREAD_DETACHED; /* or a sample would wait for it to stop */
+#if PY_VERSION_HEX >= 0x030E0000
+    ((_PyThreadStateImpl *)thread)->c_stack_refs = NULL; /* a collection follows these */
+#endif
 #endif
 #if PY_VERSION_HEX >= 0x030F0000
     thread->current_frame = thread->base_frame;

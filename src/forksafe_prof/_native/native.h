@@ -125,7 +125,7 @@ bool door_is_inside(void);
 void door_bar(bool wait);
 bool door_bar_if_empty(void);
 void door_unbar(void);
-void door_reset_in_child(void);
+void door_reset_in_child(bool hooks_ran);
 int door_setup(PyObject *module);
 
 /* job.c */
