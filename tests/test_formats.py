@@ -9,6 +9,26 @@ from tests.support import ROOT, Trace
 
 SAMPLES = ROOT / "tests/samples"
 
+JUST_BOOTED = """
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+int clock_gettime(clockid_t clock, struct timespec *time) {
+    static time_t boot_s;
+    int status = syscall(SYS_clock_gettime, clock, time);
+    if (clock == CLOCK_MONOTONIC && !boot_s) boot_s = time->tv_sec - 1;
+    if (clock == CLOCK_MONOTONIC) time->tv_sec -= boot_s;
+    return status;
+}
+"""
+
+
+@pytest.fixture
+def just_booted(lab):
+    """An environment whose clock is behind every time in the samples, as after a crash and a reboot."""
+    lab.compile_library(JUST_BOOTED)
+    return {"LD_PRELOAD": lab.folder / "library.so"}
+
 
 @pytest.mark.parametrize(
     ("sample", "categories"),
@@ -19,9 +39,9 @@ SAMPLES = ROOT / "tests/samples"
         ("v1-torch", {"cpu_op", "handoff", "batch"}),
     ],
 )
-def test_a_stored_spool_gives_all_that_its_stored_trace_held(lab, sample, categories):
+def test_a_stored_spool_gives_all_that_its_stored_trace_held(lab, just_booted, sample, categories):
     shutil.copytree(SAMPLES / f"spool-{sample}", lab.folder / "spool")
-    lab.fsprof("recover", "spool", "-o", "t.json")
+    lab.fsprof("recover", "spool", "-o", "t.json", env=just_booted)
     now, then = lab.trace("t.json"), Trace(SAMPLES / f"trace-{sample}.json")
     assert {event.get("cat") for event in then.events} >= categories
     for event in now.samples():
@@ -29,6 +49,20 @@ def test_a_stored_spool_gives_all_that_its_stored_trace_held(lab, sample, catego
     assert [event for event in then.events if event not in now.events] == []
     for pid, process in then.processes.items():
         assert process.items() <= now.processes[pid].items()
+
+
+def test_a_snapshot_of_an_earlier_boot_that_could_not_be_saved_is_recovered_whole(lab, just_booted):
+    lab.home.mkdir(0o700)
+    shutil.unpack_archive(SAMPLES / "flight-v1.zip", lab.home)
+    lab.fsprof("snapshot", "-o", "direct.json")
+    lab.run("""
+        import os
+        from forksafe_prof._outside.snapshot import take_snapshot
+        from forksafe_prof._spool.selection import Selection
+        take_snapshot(os.environ["FSPROF_DIR"], Selection(), "never-written.json")
+    """)
+    lab.fsprof("recover", "-o", "recovered.json", env=just_booted)
+    assert lab.trace("recovered.json").spans() == lab.trace("direct.json").spans() != []
 
 
 def test_a_spool_from_a_later_version_is_refused_and_kept(lab):

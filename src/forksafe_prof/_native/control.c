@@ -6,9 +6,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static void stop(ControlHeader *header, uint32_t reason) {
-    uint64_t now = now_ns();
-    if (now < LOAD(header->end_ns) && SWAP_IF(header->stop_reason, STOP_NONE, reason)) STORE(header->end_ns, now);
+static void stop(ControlHeader *header, uint32_t reason, uint64_t at_ns) {
+    if (at_ns < LOAD(header->end_ns) && SWAP_IF(header->stop_reason, STOP_NONE, reason)) STORE(header->end_ns, at_ns);
 }
 
 /* Takes up to `wanted` bytes from the budget. If not even `least` is left, ends the capture for everyone. */
@@ -18,7 +17,7 @@ size_t control_reserve(Control *control, size_t least, size_t wanted) {
         uint64_t used = LOAD(header->used_bytes);
         uint64_t left = header->max_bytes > used ? header->max_bytes - used : 0;
         if (left < least) {
-            stop(header, STOP_SIZE);
+            stop(header, STOP_SIZE, now_ns());
             return 0;
         }
         size_t granted = left < wanted ? left : wanted;
@@ -81,8 +80,9 @@ static PyObject *control_read(Control *self, PyObject *unused) {
 
 static PyObject *control_stop(Control *self, PyObject *args) {
     unsigned int reason;
-    if (!PyArg_ParseTuple(args, "I", &reason)) return NULL;
-    stop(self->header, reason);
+    unsigned long long at_ns = now_ns();
+    if (!PyArg_ParseTuple(args, "I|K", &reason, &at_ns)) return NULL;
+    stop(self->header, reason, at_ns);
     Py_RETURN_NONE;
 }
 

@@ -207,8 +207,8 @@ class Control:
     def __new__(cls, path: str, /) -> Self: ...
     def end_ns(self) -> int: ...
     def read(self) -> bytes: ...
-    def stop(self, reason: int, /) -> None:
-        """Ends the window now, unless it has ended."""
+    def stop(self, reason: int, at_ns: int = ..., /) -> None:
+        """Ends the window at `at_ns`, by default now, unless it has ended by then."""
 
     def spend(self, size: int, /) -> bool:
         """Takes bytes from the budget, or ends the capture."""

@@ -158,7 +158,9 @@ def _write_spool(
     path = spool_path(home, owner.new_capture_id())
     origin = {"owner": str(os.getpid()), "namespace": str(_procfs.pid_namespace()), "boot": _procfs.boot_id()}
     text = _fields.pack(fields | origin)
-    header = layout.CONTROL.pack(layout.CONTROL_MAGIC, layout.VERSION, 0, *times, 0, 0, 0, 0, len(text))
+    # Marked as stopped, or `recover` would end it by a clock that the rings may not share.
+    start = (layout.CONTROL_MAGIC, layout.VERSION, layout.STOP_OWNER)
+    header = layout.CONTROL.pack(*start, *times, 0, 0, 0, 0, len(text))
     try:
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         os.mkdir(path, 0o700)

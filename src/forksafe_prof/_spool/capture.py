@@ -11,6 +11,7 @@ from forksafe_prof._native import core
 from forksafe_prof._spool import layout
 from forksafe_prof._spool.segments import segments_by_worker
 from forksafe_prof._spool.selection import Selection
+from forksafe_prof._units import NEVER_NS
 
 # Beside the socket, so that one stat of FSPROF_DIR tells an idle worker whether there is anything new.
 ANNOUNCEMENT = ".capture"
@@ -89,6 +90,13 @@ class Capture:
 
     def has_ended(self) -> bool:
         return not self._is_this_boot or core.now_ns() >= self.control.end_ns()
+
+    def stop(self, reason: int) -> None:
+        """Another boot's times can be ahead of our clock, and ending at that would cut them all off."""
+        if self._is_this_boot:
+            self.control.stop(reason)
+        else:
+            self.control.stop(reason, NEVER_NS - 1)
 
     def is_orphaned(self, own_namespace: int) -> bool:
         """From another pid namespace there is no telling; the deadline and the size budget still hold."""

@@ -80,7 +80,7 @@ def begin(
 
 
 def end(capture: Capture, reason: int = layout.STOP_OWNER) -> None:
-    capture.control.stop(reason)
+    capture.stop(reason)
     _withdraw(capture.path)
 
 
