@@ -27,7 +27,7 @@ int clock_gettime(clockid_t clock, struct timespec *time) {
 def just_booted(lab):
     """An environment whose clock is behind every time in the samples, as after a crash and a reboot."""
     lab.compile_library(JUST_BOOTED)
-    return {"LD_PRELOAD": lab.folder / "library.so"}
+    return {"LD_PRELOAD": f"{lab.env.get('LD_PRELOAD', '')} {lab.folder}/library.so"}
 
 
 @pytest.mark.parametrize(
