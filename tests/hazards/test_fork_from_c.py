@@ -203,7 +203,9 @@ THREAD_LIST_LIBRARY = """
 #include <Python.h>
 #include <internal/pycore_runtime.h>
 #include <pthread.h>
-static void lock(void) { PyMutex_Lock(&_PyRuntime.interpreters.mutex); }
+static void lock(void) { /* PyMutex_Lock would let go of the GIL */
+    while (!__sync_bool_compare_and_swap(&_PyRuntime.interpreters.mutex._bits, 0, _Py_LOCKED)) usleep(20);
+}
 static void unlock(void) { PyMutex_Unlock(&_PyRuntime.interpreters.mutex); }
 void hold_across_forks(void) { pthread_atfork(lock, unlock, NULL); }
 """
@@ -226,12 +228,16 @@ def test_a_child_does_not_wait_for_the_list_of_threads(lab):
     assert out == "child\n"
 
 
-def test_a_child_of_another_thread_keeps_our_threads_when_it_forks_and_is_not_warned(lab):
+@pytest.mark.parametrize("main_thread_is", ["in its own code", "in a call of ours"])
+def test_a_child_of_another_thread_keeps_our_threads_when_it_forks_and_is_not_warned(lab, main_thread_is):
     """Python's main thread, which runs pending calls, is one that was left behind."""
     out = lab.run(
-        """
-        import ctypes, sys, threading, probes
+        f"""
+        import ctypes, sys, threading, warnings, probes
+        from forksafe_prof._native import core
         reaped = probes.Latch()
+        if sys.version_info < (3, 14):  # later ones warn there without us too
+            warnings.simplefilter("always", DeprecationWarning)
 
         def child():
             probes.mark("child")
@@ -252,7 +258,7 @@ def test_a_child_of_another_thread_keeps_our_threads_when_it_forks_and_is_not_wa
 
         probes.enter("recording")
         threading.Thread(target=fork).start()
-        reaped.wait()
+        reaped.wait() if {main_thread_is!r} == "in its own code" else core.shielded(reaped.wait)()
         """,
         env=lab.patient(),
     )

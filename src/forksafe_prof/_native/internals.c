@@ -141,10 +141,13 @@ void internals_put_off_async_exception(void) {
 #endif
 }
 
+static unsigned long deferring_thread;
+
 /* CPython runs signal handlers in whatever Python code the main thread is in, and discards what a fork hook
  * raises. While no thread counts as the main one, they stay pending, as they would during a C call. */
 bool internals_defer_signals(void) {
     if (!thread_list_is_known || _PyRuntime.main_thread != PyThread_get_thread_ident()) return false;
+    deferring_thread = _PyRuntime.main_thread;
     _PyRuntime.main_thread = 0;
     internals_settle_breaker();
     return true;
@@ -173,8 +176,8 @@ void internals_resume_signals(void) {
 
 /* After another thread's fork from C, Python's main thread is still the one that was left behind. */
 static bool stands_in_for_main_thread(void) {
-    unsigned long main_thread = thread_list_is_known ? LOAD(_PyRuntime.main_thread) : 0;
-    return main_thread && main_thread != PyThread_get_thread_ident() && thread_id() == (uint32_t)getpid();
+    if (!thread_list_is_known || thread_id() != (uint32_t)getpid()) return false;
+    return (_PyRuntime.main_thread ? _PyRuntime.main_thread : deferring_thread) != PyThread_get_thread_ident();
 }
 
 int internals_add_pending_call(int (*call)(void *), void *argument) {
