@@ -336,6 +336,35 @@ def test_each_way_to_ask_for_it_and_bad_values(lab):
 
 
 @pytest.mark.any_python
+def test_workers_that_vanished_before_a_reboot_are_named_once_the_job_runs_again(lab):
+    lab.home.mkdir(0o700)
+    shutil.unpack_archive(ROOT / "tests/samples/flight-v1.zip", lab.home)
+    (old_job,) = {process["job"] for process in snapshot(lab)[1]["processes"]}
+    program = lab.start("tell(0); hear()", env=FLIGHT)
+    program.hear()
+    trace, result = snapshot(lab)
+    assert list(trace.processes) == [program.pid]
+    (note,) = result["notes"]
+    assert "another boot" in note and f"--job {old_job}" in note
+    assert {process["job"] for process in snapshot(lab, "--job", old_job)[1]["processes"]} == {old_job}
+
+
+@pytest.mark.any_python
+def test_a_snapshot_under_way_is_not_offered_to_recover(lab):
+    """Its window began before its owner did."""
+    older = "import time; time.sleep(0.1); tell(0); hear()"  # by more than /proc rounds a process's start
+    lab.start(older, env=FLIGHT).hear()
+    out = lab.run("""
+        import os
+        from forksafe_prof._outside.snapshot import take_snapshot
+        from forksafe_prof._spool import owner, selection
+        take_snapshot(os.environ["FSPROF_DIR"], selection.Selection(), "past.json")
+        tell(len(owner.left_behind(os.environ["FSPROF_DIR"])))
+    """)
+    assert out == "0\n" and len(lab.spools()) == 1
+
+
+@pytest.mark.any_python
 def test_a_stored_ring_gives_all_that_its_stored_trace_held_and_damage_is_named(lab):
     samples = ROOT / "tests/samples"
     lab.home.mkdir(0o700)

@@ -1,6 +1,8 @@
 """Files of every released format version open whole. The samples are never regenerated."""
 
+import json
 import shutil
+import struct
 
 import pytest
 
@@ -49,6 +51,16 @@ def test_a_stored_spool_gives_all_that_its_stored_trace_held(lab, just_booted, s
     assert [event for event in then.events if event not in now.events] == []
     for pid, process in then.processes.items():
         assert process.items() <= now.processes[pid].items()
+
+
+def test_a_timed_capture_that_a_crash_cut_short_does_not_claim_its_whole_window(lab, just_booted):
+    spool = shutil.copytree(SAMPLES / "spool-v1-calls", lab.folder / "spool")
+    with open(spool / "control", "r+b") as control:
+        (start_ns,) = struct.unpack_from("<Q", control.read(24), 16)
+        control.write(struct.pack("<Q", start_ns + 3600 * 10**9))
+    result = json.loads(lab.fsprof("recover", spool, "--json", env=just_booted).stdout)
+    assert result["duration_s"] == pytest.approx(0.026, abs=0.001)
+    assert result["notes"] == ["the capture stopped because the process that began it had ended"]
 
 
 def test_a_snapshot_of_an_earlier_boot_that_could_not_be_saved_is_recovered_whole(lab, just_booted):

@@ -9,7 +9,7 @@ from forksafe_prof import _home, _procfs
 from forksafe_prof._cli import options, summary, terminal
 from forksafe_prof._errors import FsprofError, UsageError, describe
 from forksafe_prof._output import check_output, default_output
-from forksafe_prof._spool import layout, owner
+from forksafe_prof._spool import owner
 from forksafe_prof._spool.capture import Capture, spool_path
 from forksafe_prof._spool.observed import Observed
 
@@ -31,7 +31,7 @@ def command(spool: str | None, output: str | None, per_process: bool, as_json: b
     capture = _open(home, spool) if spool else left_behind.pop()
     if not capture.has_ended() and not capture.is_orphaned(_procfs.pid_namespace()) and _is_visible(capture):
         raise FsprofError(f"capture {capture.id} is still running, in process {capture.owner}")
-    owner.end(capture, layout.STOP_ORPHANED)
+    owner.end_left_behind(capture)
     summary.show(summary.export(capture, Observed.load(capture.path), path, per_process), as_json, sys.stdout)
     if left_behind:
         terminal.say(f"{len(left_behind)} older spools remain; run `fsprof recover` again for the next")

@@ -5,6 +5,7 @@ It only reads files: it needs no daemon, and the job cannot tell.
 
 import errno
 import os
+import shlex
 import time
 from typing import Any, NamedTuple
 
@@ -48,7 +49,8 @@ def take_snapshot(home: str, selection: Selection, output: str, last_ns: int | N
         raise NoRingError("\n".join([_why_none(home, everyone), *notes]))
     # Times from two boots cannot share a trace.
     newest = max(rings, key=lambda ring: (_is_this_boot(ring), _wall_ns(ring) + ring.last_ns))
-    rings = [ring for ring in rings if ring.facts.get("boot") == newest.facts.get("boot")]
+    selected, rings = rings, [ring for ring in rings if ring.facts.get("boot") == newest.facts.get("boot")]
+    notes += _note_other_boots(selected, rings)
     now_ns, alive = core.now_ns(), {ring.worker for ring in rings if _is_alive(ring)}
     if alive:
         end_ns, wall_ns = now_ns, wall_less_monotonic_ns()
@@ -138,6 +140,18 @@ def _note_earlier(earlier: list[Ring], shown: list[Ring], end_ns: int) -> list[s
     return [f"{who}{others} ended before this window, {ago} ago; `--last {seconds}s` reaches back to it"]
 
 
+def _note_other_boots(selected: list[Ring], shown: list[Ring]) -> list[str]:
+    """A job is often restarted by itself after its host has crashed."""
+    boot = shown[0].facts.get("boot")
+    gone = [ring for ring in selected if ring.facts.get("boot") != boot and "left" not in ring.facts]
+    if not gone:
+        return []
+    job = max(gone, key=lambda ring: _wall_ns(ring) + ring.last_ns).facts.get("job", "")
+    runs_again = any(ring.facts.get("job") == job for ring in shown)
+    hint = "" if runs_again else f"; `--job {shlex.quote(job)}` selects theirs"
+    return [f"workers that vanished in another boot are left out{hint}"]
+
+
 def _note_shortage(hangar: str, start_ns: int, end_ns: int) -> list[str]:
     shortage, notes = read_shortage(hangar), []
     if start_ns <= shortage.evicted_ns <= end_ns:
@@ -157,6 +171,7 @@ def _write_spool(
     """It is never announced, so no worker joins it."""
     path = spool_path(home, owner.new_capture_id())
     origin = {"owner": str(os.getpid()), "namespace": str(_procfs.pid_namespace()), "boot": _procfs.boot_id()}
+    origin["owner_seen_ns"] = str(core.now_ns())  # the window's start is older than this process
     text = _fields.pack(fields | origin)
     # Marked as stopped, or `recover` would end it by a clock that the rings may not share.
     start = (layout.CONTROL_MAGIC, layout.VERSION, layout.STOP_OWNER)

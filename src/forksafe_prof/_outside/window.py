@@ -63,7 +63,7 @@ class Window:
             time.sleep(min(max(wake_ns - core.now_ns(), 0), _LONGEST_NAP_NS) / SECOND_NS)
 
     def close(self) -> Observed:
-        self._capture.stop(layout.STOP_OWNER)
+        self._capture.control.stop(layout.STOP_OWNER)
         observed = Observed()
         observed.names_exits = True
         observed.programs = self.monitor.programs.all()

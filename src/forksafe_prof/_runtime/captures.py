@@ -94,7 +94,7 @@ class Captures:
 
     def _is_over(self, capture: Capture) -> bool:
         if not capture.has_ended() and capture.is_orphaned(self._identity.namespace):
-            capture.stop(layout.STOP_ORPHANED)
+            capture.control.stop(layout.STOP_ORPHANED)
         return capture.has_ended()
 
     def _join(self, capture: Capture) -> tuple[str, str]:

@@ -11,7 +11,6 @@ from forksafe_prof._native import core
 from forksafe_prof._spool import layout
 from forksafe_prof._spool.segments import segments_by_worker
 from forksafe_prof._spool.selection import Selection
-from forksafe_prof._units import NEVER_NS
 
 # Beside the socket, so that one stat of FSPROF_DIR tells an idle worker whether there is anything new.
 ANNOUNCEMENT = ".capture"
@@ -78,6 +77,7 @@ class Capture:
         try:
             self.selection = Selection.from_fields(self.fields)
             self.owner = int(self.fields["owner"])
+            self._owner_seen_ns = int(self.fields.get("owner_seen_ns", self.start_ns))
             self.namespace = int(self.fields["namespace"])
             self.step_plan = StepPlan.from_fields(self.fields)
             self.steps = self.step_plan.count  # how many to record, in place of a duration
@@ -86,23 +86,16 @@ class Capture:
         self.options = {
             k.removeprefix("option."): v for k, v in self.fields.items() if k.startswith("option.")
         }
-        self._is_this_boot = self.fields.get("boot", "") in ("", _procfs.boot_id() or self.fields.get("boot"))
+        self.is_this_boot = self.fields.get("boot", "") in ("", _procfs.boot_id() or self.fields.get("boot"))
 
     def has_ended(self) -> bool:
-        return not self._is_this_boot or core.now_ns() >= self.control.end_ns()
-
-    def stop(self, reason: int) -> None:
-        """Another boot's times can be ahead of our clock, and ending at that would cut them all off."""
-        if self._is_this_boot:
-            self.control.stop(reason)
-        else:
-            self.control.stop(reason, NEVER_NS - 1)
+        return not self.is_this_boot or core.now_ns() >= self.control.end_ns()
 
     def is_orphaned(self, own_namespace: int) -> bool:
         """From another pid namespace there is no telling; the deadline and the size budget still hold."""
-        if not self._is_this_boot:
+        if not self.is_this_boot:
             return True
-        return own_namespace == self.namespace and not _procfs.is_alive(self.owner, self.start_ns)
+        return own_namespace == self.namespace and not _procfs.is_alive(self.owner, self._owner_seen_ns)
 
     def has_participants(self) -> bool:
         """True also if the spool has been deleted: the export then says so."""

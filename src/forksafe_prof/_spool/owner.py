@@ -79,13 +79,24 @@ def begin(
     return capture
 
 
-def end(capture: Capture, reason: int = layout.STOP_OWNER) -> None:
-    capture.stop(reason)
+def end(capture: Capture) -> None:
+    capture.control.stop(layout.STOP_OWNER)
+    _withdraw(capture.path)
+
+
+def end_left_behind(capture: Capture) -> None:
+    """Unless its owner lived to see the end, nothing says that the window was recorded to its deadline."""
+    if not any(os.path.exists(f"{capture.path}/{name}") for name in ("observed", _ABANDONED)):
+        # Another boot's times can be ahead of our clock, and ending by that would cut them all off.
+        now_ns = core.now_ns() if capture.is_this_boot else NEVER_NS
+        capture.control.stop(layout.STOP_ORPHANED, min(now_ns, capture.control.end_ns() - 1))
     _withdraw(capture.path)
 
 
 def wait_for_saves(capture: Capture) -> None:
     """After the end. Operators stay in torch's memory until a worker's main thread reaches a safe point."""
+    if not capture.is_this_boot:
+        return
     deadline_ns, pause = core.now_ns() + _SAVE_DEADLINE_NS, core.Bell()
 
     def is_coming(worker: str) -> bool:
