@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import time
 
 import pytest
 
@@ -347,6 +348,14 @@ def test_workers_that_vanished_before_a_reboot_are_named_once_the_job_runs_again
     (note,) = result["notes"]
     assert "another boot" in note and f"--job {old_job}" in note
     assert {process["job"] for process in snapshot(lab, "--job", old_job)[1]["processes"]} == {old_job}
+
+
+@pytest.mark.any_python
+def test_a_window_that_reaches_back_before_the_boot_reports_no_shortage(lab):
+    program = lab.start("tell(0); hear()", env=FLIGHT)
+    program.hear()
+    trace, result = snapshot(lab, "--last", f"{time.monotonic() + 3600:.0f}s")
+    assert list(trace.processes) == [program.pid] and result["notes"] == []
 
 
 @pytest.mark.any_python

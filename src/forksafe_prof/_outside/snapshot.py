@@ -154,6 +154,7 @@ def _note_other_boots(selected: list[Ring], shown: list[Ring]) -> list[str]:
 
 def _note_shortage(hangar: str, start_ns: int, end_ns: int) -> list[str]:
     shortage, notes = read_shortage(hangar), []
+    start_ns = max(start_ns, 1)  # zero means never, and a window can reach back before the boot
     if start_ns <= shortage.evicted_ns <= end_ns:
         notes.append(
             "some workers that ended in this window are missing, since newer ones needed their rings"
