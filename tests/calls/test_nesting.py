@@ -255,3 +255,31 @@ def test_a_process_that_dies_while_the_tracer_starts_says_so(lab):
     )
     parent, child = trace.processes.values()
     assert not complaints(parent) and "while the call tracer was starting" in child["reason"]
+
+
+_DIES_WITH_A_SPAN_AND_NO_NOTE = """
+    import os, forksafe_prof as fp
+    from forksafe_prof._runtime.recording import Recording
+    def begin(self):
+        with fp.span("only"): os._exit(0)
+    Recording.begin = begin
+    os.fork() and os.wait()
+    """
+
+
+@pytest.mark.any_python
+def test_a_process_that_dies_with_a_span_before_its_first_note_says_why_it_has_no_calls(lab):
+    trace = lab.record(_DIES_WITH_A_SPAN_AND_NO_NOTE, *EVERY_CALL)
+    parent, child = trace.processes.values()
+    assert [event["pid"] for event in trace.data["traceEvents"] if event["name"] == "only"] == [child["pid"]]
+    assert not complaints(parent) and "while the call tracer was starting" in child["reason"]
+
+
+@pytest.mark.any_python
+def test_a_process_with_no_first_note_is_explained_where_only_its_own_config_asked_for_calls(lab):
+    config = lab.folder / "calls.toml"
+    config.write_text('python = "calls"')
+    job = ("env", f"FSPROF_CONFIG={config}", lab.python, lab.script(_DIES_WITH_A_SPAN_AND_NO_NOTE))
+    lab.fsprof("run", "-o", "run.json", "--", *job)
+    _, child = lab.trace("run.json").processes.values()
+    assert child["collectors"]["python"] == "its recording ended before its collectors had started"

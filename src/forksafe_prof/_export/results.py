@@ -140,11 +140,15 @@ def describe_recording(process: Process, worker: str, timeline: Timeline, scope:
     due_ns = max(capture.start_ns, observed.ready_ns, layout.split_worker_id(worker)[1])
     if timeline.first_ns - due_ns > _LATE_NS:
         process.reasons.append(f"it joined {format_duration(timeline.first_ns - due_ns)} late")
-    if fields.get("python") == "calls":
+    # Spans can come before a worker's first note, so one that died then never named its mode.
+    mode = fields.get("python", capture.options.get("python"))
+    if mode == "calls":
         if process.collectors.setdefault("python", "it ended while the call tracer was starting") != OK:
             process.reasons.append(f"calls: {process.collectors['python']}")
     elif process.collectors.get("python") == OK:
         _check_samples(process, timeline, end_ns)
+    elif "python" not in fields and mode != "off":
+        process.collectors.setdefault("python", "its recording ended before its collectors had started")
     if process.collectors.get("ops", OK) not in (OK, *NOTHING_TO_RECORD):
         process.reasons.append(f"operators: {process.collectors['ops']}")
     process.gpu = describe_gpu(fields)
