@@ -8,9 +8,12 @@ from tests.support import Lab
 
 
 def pytest_configure():
-    # A shell's background job ignores Ctrl-C, and the programs under test would inherit that.
+    # A shell's background job ignores Ctrl-C, and nohup a hang-up. The programs under test would inherit
+    # that, but they do not inherit a handler.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda number, frame: None)
 
 
 @pytest.fixture
