@@ -46,6 +46,57 @@ def test_tracemalloc_can_be_stopped_while_we_sample(lab):
     assert lab.run_long(source(body), beats=300) == ""
 
 
+@pytest.mark.skipif(not FREE_THREADED, reason="with a GIL, a stall of 100 ms rightly ends the wait")
+def test_tracemalloc_swaps_the_allocators_only_between_our_steps(lab):
+    program = """
+        from tracemalloc import is_tracing, start, stop
+        import time, forksafe_prof as fp
+        from forksafe_prof._fork.hooks import protocol
+        fp.start()
+        def step():
+            seen.append(is_tracing())
+            end = time.monotonic() + 0.3  # the chance for a swap to come too early
+            while is_tracing() == seen[0] and time.monotonic() < end: pass
+            seen.append(is_tracing())
+            return 2**62
+        for _ in range(4):  # always due, so each keeps knocking at the barred door and waking the waiter
+            protocol.threads.add("eager", lambda: time.monotonic_ns() + 10**6, 1)
+        for swap in (start, stop):
+            seen = []
+            protocol.threads.add("probe", step, 1), protocol.threads.resume()
+            while not seen: pass
+            swap()
+            while len(seen) < 2: pass
+            tell(swap, *seen, is_tracing())
+    """
+    assert lab.run(program).splitlines() == [
+        "<built-in function start> False False True",
+        "<built-in function stop> True True False",
+    ]
+
+
+def test_our_threads_run_in_a_child_forked_inside_tracemalloc_start(lab):
+    program = """
+        import os, tracemalloc, forksafe_prof as fp
+        from forksafe_prof._fork.hooks import protocol
+        fp.start()
+        class Forking:
+            def __index__(self):
+                global pid
+                pid = os.fork()
+                return 1
+        tracemalloc.start(Forking())
+        if not pid:
+            fp.status()  # finishes the child's rebuild
+            probe = protocol.threads.add("probe", lambda: 2**62, 1)
+            protocol.threads.resume()
+            while not probe.steps(): pass
+            os._exit(7)
+        tell(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert lab.run(program, env=lab.patient()) == "7\n"
+
+
 def test_a_signal_handler_that_raises_during_a_repr_reaches_the_host(lab):
     body = """
         import os, signal, sys

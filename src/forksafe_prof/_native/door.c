@@ -22,7 +22,7 @@
 #define BAR_DEADLINE_NS (10000 * MS_NS)
 #define SLOTS 32
 
-/* `inside` counts threads that hold or want the GIL; none enters while a fork bars the door. */
+/* `inside` counts threads that hold or want the GIL; none enters while a fork or tracemalloc bars the door. */
 static uint32_t inside, bars;
 static uint32_t entries, entries_when_stuck;
 static bool is_closed;
@@ -103,12 +103,14 @@ void door_leave(PyThreadState *state) {
 /* A thread without the GIL may be wedged, and gets a few naps. They are counted and not timed, so that a pause of
  * the whole process does not use them up. One with the GIL holds up the host anyway, and gets far longer. */
 static void await_empty(int naps) {
-    uint64_t deadline_ns = now_ns() + BAR_DEADLINE_NS;
+    uint64_t deadline_ns = now_ns() + BAR_DEADLINE_NS, nap_end_ns = 0;
     for (uint32_t seen; (seen = LOAD(inside)) && now_ns() < deadline_ns;) {
         PyThreadState *holder = internals_gil_holder();
+        bool is_new_nap = now_ns() >= nap_end_ns; /* a thread that is turned away wakes us in the middle of one */
         if (holder && door_owns_state(holder)) naps = BAR_NAPS;
-        else if (naps-- <= 0) return;
-        futex_wait(&inside, seen, now_ns() + BAR_NAP_NS);
+        else if (is_new_nap && naps-- <= 0) return;
+        if (is_new_nap) nap_end_ns = now_ns() + BAR_NAP_NS;
+        futex_wait(&inside, seen, nap_end_ns);
     }
 }
 

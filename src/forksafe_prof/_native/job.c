@@ -54,7 +54,7 @@ static bool run_step(Shared *job) {
     PyThreadState *state = door_enter(job->kept_state);
     if (!state) {
         if (door_is_closed()) SWAP_IF(job->state, RUNNING, STOPPING);
-        else futex_wait(&job->state, RUNNING, now_ns() + RETRY_NS); /* a fork bars the door */
+        else futex_wait(&job->state, RUNNING, now_ns() + RETRY_NS); /* the door is barred */
         return false;
     }
     job->patrol.period_ns = 0;

@@ -15,7 +15,7 @@ static int exec_module(PyObject *module) {
         internals_setup, bell_setup,     descriptor_setup, files_setup, door_setup,  job_setup,
         gpu_setup,
         control_setup,   recorder_setup, span_setup,       marks_setup, hooks_setup, shield_setup,
-        wrapper_setup,   encode_setup,
+        wrapper_setup,   encode_setup,   allocators_setup,
     };
     for (size_t i = 0; i < Py_ARRAY_LENGTH(parts); i++) {
         if (parts[i](module) < 0) return -1;

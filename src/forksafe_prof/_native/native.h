@@ -114,6 +114,9 @@ int files_setup(PyObject *module);
 /* encode.c */
 int encode_setup(PyObject *module);
 
+/* allocators.c */
+int allocators_setup(PyObject *module);
+
 /* door.c; enter, bar and unbar need no GIL. */
 bool door_keep_state(PyThreadState **kept);
 void door_free_state(PyThreadState *kept);

@@ -1,0 +1,65 @@
+/* Keeps our threads out of the interpreter while tracemalloc swaps its allocators. The swap is not atomic, so a thread
+ * that allocates without a GIL can call the new function with the old context (CPython issue 126315). */
+#include "native.h"
+
+#include <unistd.h>
+
+/* Otherwise our threads allocate only with the GIL; see door.c. */
+#if defined(Py_GIL_DISABLED) || PY_VERSION_HEX >= 0x030E0000
+typedef struct {
+    PyMethodDef barred;
+    PyCFunction original;
+} Swapper;
+
+static Swapper start, stop;
+
+static void bar(void) {
+    if (door_bar_if_empty()) return;
+    Py_BEGIN_ALLOW_THREADS
+    door_bar(true);
+    Py_END_ALLOW_THREADS
+}
+
+static PyObject *barred_start(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    pid_t pid = getpid();
+    bar();
+    PyObject *result = ((PyCFunctionFast)(void (*)(void))start.original)(module, args, count);
+    if (pid == getpid()) door_unbar(); /* the argument's __index__ can fork, and a child starts with no bars */
+    return result;
+}
+
+static PyObject *barred_stop(PyObject *module, PyObject *unused) {
+    bar();
+    PyObject *result = stop.original(module, unused);
+    door_unbar();
+    return result;
+}
+
+/* In the function object itself, so that references taken earlier are covered and it stays the same builtin. */
+static void redirect(PyObject *module, const char *name, int flags, Swapper *swapper, PyCFunction barred) {
+    PyObject *found = swapper->original ? NULL : PyObject_GetAttrString(module, name);
+    if (found && PyCFunction_CheckExact(found) && PyCFunction_GET_FLAGS(found) == flags) {
+        PyCFunctionObject *function = (PyCFunctionObject *)found;
+        *swapper = (Swapper){*function->m_ml, function->m_ml->ml_meth};
+        swapper->barred.ml_meth = barred;
+        STORE(function->m_ml, &swapper->barred);
+    }
+    Py_XDECREF(found);
+    PyErr_Clear();
+}
+
+int allocators_setup(PyObject *core) {
+    PyObject *module = PyImport_ImportModule("_tracemalloc");
+    if (!module) {
+        if (!PyErr_ExceptionMatches(PyExc_ImportError)) return -1;
+        PyErr_Clear();
+        return 0;
+    }
+    redirect(module, "start", METH_FASTCALL, &start, METHOD(barred_start));
+    redirect(module, "stop", METH_NOARGS, &stop, barred_stop);
+    Py_DECREF(module);
+    return 0;
+}
+#else
+int allocators_setup(PyObject *core) { return 0; }
+#endif
