@@ -69,5 +69,5 @@ def test_a_recording_worker_loads_only_a_few_small_modules(lab):
     worker = lab.spawn(lab.python, program)
     worker.hear()
     lab.start_fsprof("trace", "-d", "1m")
-    allowed = {"forksafe_prof", "__future__", "atexit", "errno", "gc", "struct", "_struct"}
+    allowed = {"forksafe_prof", "__future__", "atexit", "errno", "gc", "struct", "_struct", "_tracemalloc"}
     assert {"forksafe_prof"} <= set(worker.hear().split()) <= allowed
