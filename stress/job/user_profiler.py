@@ -23,21 +23,30 @@ class _Open(NamedTuple):
 
 
 class Ranges:
-    """record_function ranges that stay open for up to hundreds of steps, and so for several captures."""
+    """record_function ranges that stay open for up to hundreds of steps, and so for several captures.
+
+    With or without us, torch warns if a profile stops with two of its ranges open inside one that has ended.
+    So a profile has one of these at a time, and no other range opens in the step that began it.
+    """
 
     def __init__(self, dice: random.Random) -> None:
         self._dice = dice
         self._step = 0
         self._open: list[_Open] = []
         self.is_in_profile = False
+        self.allows_another = True
 
     def tick(self) -> None:
         self._step += 1
+        self.allows_another = True
         self._close([found for found in self._open if found.last_step < self._step])
+        if self.is_in_profile and any(found.began_in_profile for found in self._open):
+            return
         if len(self._open) < _MOST_RANGES and self._dice.random() < 0.03:
             length = self._dice.randint(1, self._dice.choice((10, 60, 300)))
             opened = record_function(f"phase from step {self._step}").__enter__()
             self._open.append(_Open(opened, self._step + length, self.is_in_profile))
+            self.allows_another = not self.is_in_profile
 
     def close_those_of_a_profile(self) -> None:
         """A range that begins in one profile and ends in the next corrupts memory, with or without us."""
@@ -67,7 +76,8 @@ class UserProfiler:
 
     def tick(self) -> None:
         """Call it once a step. It never both stops a profile and starts one."""
-        with record_function("housekeeping") if self._dice.random() < 0.5 else nullcontext():
+        is_in_range = self._dice.random() < 0.5 and self._ranges.allows_another
+        with record_function("housekeeping") if is_in_range else nullcontext():
             next(self._course)
 
     def _profiles(self) -> Iterator[None]:
