@@ -271,7 +271,7 @@ _DIES_WITH_A_SPAN_AND_NO_NOTE = """
 def test_a_process_that_dies_with_a_span_before_its_first_note_says_why_it_has_no_calls(lab):
     trace = lab.record(_DIES_WITH_A_SPAN_AND_NO_NOTE, *EVERY_CALL)
     parent, child = trace.processes.values()
-    assert [event["pid"] for event in trace.data["traceEvents"] if event["name"] == "only"] == [child["pid"]]
+    assert [event["pid"] for event in trace.spans(name="only")] == [child["pid"]]
     assert not complaints(parent) and "while the call tracer was starting" in child["reason"]
 
 
