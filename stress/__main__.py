@@ -108,9 +108,9 @@ def _run(options: argparse.Namespace, name: str, mode: str, part: int = 0) -> Ta
             count = torch_storm.shares(options.scale)[part]
             torch_storm.run(place, f"{options.seed}/{name}/{part}", count, options.plant)
         elif name == "cadence":
-            probes.cadence(place, math.ceil(_FULL_TRIGGERS * options.scale))
+            probes.cadence(place, math.ceil(_FULL_TRIGGERS * options.scale), holds_times=options.scale >= 1)
         else:
-            probes.wedged(place, name.removeprefix("wedged-"))
+            probes.wedged(place, name.removeprefix("wedged-"), holds_times=options.scale >= 1)
     return tally
 
 

@@ -1,4 +1,8 @@
-"""The two timed measurements. They run alone, after the storms."""
+"""The two timed measurements. They run alone, after the storms.
+
+A virtual machine can lose its cores for longer than these margins, so only a full-size run is held to them.
+tests/hazards/test_parent_threads.py checks the same promises with no clock.
+"""
 
 import json
 import time
@@ -19,7 +23,7 @@ def _at_most(arena: Arena, figure: str, limit: float) -> None:
     arena.tally.miss("missed_targets", f"{figure} is {value:.1f}, above {limit:g}", int(value > limit))
 
 
-def wedged(arena: Arena, thread: str) -> None:
+def wedged(arena: Arena, thread: str, holds_times: bool) -> None:
     mode = arena.tally.mode
     if mode == "armed":
         arena.start_daemon()
@@ -28,14 +32,15 @@ def wedged(arena: Arena, thread: str) -> None:
     figures = json.loads((arena.folder / "figures").read_text())
     arena.tally.miss("crashes", "a child of the wedged parent did not exit cleanly", figures.pop("crashes"))
     arena.tally.figures |= figures
-    _at_most(arena, "first_fork_ms", figures["deadline_ms"] + _FORK_MARGIN_MS)
-    _at_most(arena, "slowest_later_fork_ms", figures["deadline_ms"])  # one that paid again takes longer
-    _at_most(arena, "exit_ms", _LONGEST_EXIT_MS)
+    if holds_times:
+        _at_most(arena, "first_fork_ms", figures["deadline_ms"] + _FORK_MARGIN_MS)
+        _at_most(arena, "slowest_later_fork_ms", figures["deadline_ms"])  # one that paid again takes longer
+        _at_most(arena, "exit_ms", _LONGEST_EXIT_MS)
     arena.check_output()
     arena.check_leftovers()
 
 
-def cadence(arena: Arena, triggers: int) -> None:
+def cadence(arena: Arena, triggers: int, holds_times: bool) -> None:
     tally = arena.tally
     arena.start_daemon()
     arena.start_job("cadence", mode="armed")
@@ -48,10 +53,10 @@ def cadence(arena: Arena, triggers: int) -> None:
     tally.figures["fork_period_ms"] = elapsed_ms / max(tally.counts["forks"], 1)
     tally.figures["slowest_answer_ms"] = max(answer_ms for answer_ms, _ in answers)
     tally.figures["least_phases_sampled"] = seen = min(share for _, share in answers)
-    _at_most(arena, "slowest_answer_ms", _LONGEST_ANSWER_MS)
-    tally.miss(
-        "missed_targets", f"only {seen:.0%} of the phases were sampled", int(seen < _LEAST_PHASES_SEEN)
-    )
+    if holds_times:
+        _at_most(arena, "slowest_answer_ms", _LONGEST_ANSWER_MS)
+    is_starved = seen < _LEAST_PHASES_SEEN if holds_times else not seen
+    tally.miss("missed_targets", f"only {seen:.0%} of the phases were sampled", int(is_starved))
     arena.check_output()
     arena.check_leftovers()
 

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from forksafe_prof._units import MS_NS
 from tests.hazards import THREADED
 
 
@@ -175,12 +176,12 @@ def test_a_program_with_threads_of_its_own_keeps_its_fork_warning(lab):
 
 @pytest.mark.parametrize("thread", ["fsprof-config", "fsprof-sampler"])
 def test_only_the_first_fork_waits_for_a_wedged_thread(lab, thread):
-    """The deadline that each later fork gives the wedged thread is recorded, and is no wait at all."""
+    """Deadlines are recorded, not timed: a stall of the machine can only make what is left of one shorter."""
     program = lab.start(
         f"""
-        import sys, forksafe_prof as fp, probes
+        import atexit, os, sys, forksafe_prof as fp, probes
         from forksafe_prof._native import core
-        waits = []
+        waits, parent = [], os.getpid()
 
         class WatchedJob:
             def __init__(self, name, *args, real=core.Job):
@@ -191,7 +192,7 @@ def test_only_the_first_fork_waits_for_a_wedged_thread(lab, thread):
 
             def wait_gone(self, deadline_ns):
                 if deadline_ns and self.name == {thread!r}:
-                    waits.append(deadline_ns)
+                    waits.append((deadline_ns, deadline_ns - core.now_ns()))
                 return self.job.wait_gone(deadline_ns)
 
         def child():
@@ -200,15 +201,22 @@ def test_only_the_first_fork_waits_for_a_wedged_thread(lab, thread):
             fp.stop()
             assert probes.thread_count() == 1
 
+        @atexit.register  # before ours, so it runs after it
+        def report():
+            if os.getpid() == parent:
+                tell(*(left_ns for _, left_ns in waits))
+
         core.Job = WatchedJob
         probes.enter("recording")
         probes.Trap({thread!r}).wait()
+        guard, guard_deadlines = probes.protocol.guard, []
+        acquire = guard.acquire_exclusive
+        guard.acquire_exclusive = lambda *args: guard_deadlines.append(args[0]) or acquire(*args)
         probes.reap(probes.fork(child))
         assert len(waits) == 1 and probes.problems() == {{"fork-overrun": 1}}
+        assert guard_deadlines == [waits[0][0]]  # one deadline for the whole fork
 
         # The wedged thread holds the guard too. With no end to it, a wait for that would be a hang.
-        guard = probes.protocol.guard
-        acquire = guard.acquire_exclusive
         guard.acquire_exclusive = lambda deadline_ns, *args: acquire(2**62, *args)
         for _ in range(10):
             probes.reap(probes.fork())
@@ -218,6 +226,9 @@ def test_only_the_first_fork_waits_for_a_wedged_thread(lab, thread):
         """,
         env=THREADED,
     )
+    first_fork_ns, exit_ns = map(int, program.hear().split())
+    assert first_fork_ns <= 100 * MS_NS
+    assert exit_ns <= 500 * MS_NS  # half of the second that an exit may take
     assert program.finish(7).stderr == ""
 
 
