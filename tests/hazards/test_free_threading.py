@@ -2,7 +2,17 @@
 
 import pytest
 
+from tests.hazards import THREADED
 from tests.support import FREE_THREADED
+
+STRANDER = """
+#include <Python.h>
+#include <pthread.h>
+static PyObject *target;
+static void strand(void) { target->ob_mutex._bits = 1; }
+void install(void) { pthread_atfork(NULL, NULL, strand); }
+void aim(PyObject *object) { target = object; }
+"""
 
 
 @pytest.mark.skipif(not FREE_THREADED, reason="only free-threaded objects have locks")
@@ -25,6 +35,56 @@ def test_a_child_does_not_hang_on_a_dict_of_ours_that_a_stopped_thread_was_hande
         os.wait() if child else tell(status()["state"])
     """)
     assert output == "armed\n"
+
+
+@pytest.mark.skipif(not FREE_THREADED, reason="only free-threaded objects have locks")
+@pytest.mark.parametrize(
+    "target", ["threading._active", "threading.main_thread()", "bystander", "protocol.threads"]
+)
+def test_a_child_does_not_hang_on_anything_else_that_forkers_lock_in_our_hook(lab, patient, target):
+    """Python's own hook in the child uses the first two, so the state is set by hand inside fork()."""
+    lab.compile_library(STRANDER)
+    output = lab.run(
+        f"""
+        import ctypes, threading
+        strander = ctypes.PyDLL("./library.so")
+        strander.install()  # before our handler
+        import forksafe_prof.auto, probes
+        from forksafe_prof._fork.hooks import protocol
+        bystander = threading.Thread(target=probes.Latch().wait, daemon=True)
+        bystander.start()
+        strander.aim(ctypes.py_object({target}))
+        probes.reap(probes.fork(setattr, bystander, "name", "renamed"))
+        tell("done")
+        """,
+        env=THREADED,
+    )
+    assert output == "done\n"
+
+
+@pytest.mark.skipif(not FREE_THREADED, reason="only free-threaded objects have locks")
+def test_children_do_not_hang_when_forkers_read_the_names_of_threads_at_once(lab, patient):
+    """The padding makes each reading last long enough for the others to queue up behind it."""
+    output = lab.run(
+        """
+        import threading, forksafe_prof.auto, probes
+        threading._active.update(dict.fromkeys(map(str, range(100_000)), threading.main_thread()))
+        together, reaped = threading.Barrier(4), []
+
+        def run():
+            for _ in range(5):
+                together.wait()
+                reaped.append(probes.reap(probes.fork()))
+
+        forkers = [threading.Thread(target=run) for _ in range(4)]
+        for step in (threading.Thread.start, threading.Thread.join):
+            for forker in forkers:
+                step(forker)
+        tell(len(reaped))
+        """,
+        env=THREADED,
+    )
+    assert output == "20\n"
 
 
 @pytest.mark.skipif(not FREE_THREADED, reason="with a GIL, only the forker runs at a fork")

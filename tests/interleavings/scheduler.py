@@ -126,7 +126,7 @@ class Core:
     def thread_key(self):
         return id(self._scheduler.current)
 
-    def free_locks(self, *containers):
+    def free_locks(self, *objects):
         pass
 
     def close_door(self):

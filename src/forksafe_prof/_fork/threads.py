@@ -31,7 +31,7 @@ class Threads:
 
     def reset_in_child(self) -> None:
         """Discards, and joins nothing: the threads did not come along."""
-        core.free_locks(self._jobs, self._deferred)
+        core.free_locks(self, self._jobs, self._deferred)
         for job in self._all():
             job.close()
         self._jobs, self._deferred, self._stuck_at = {}, {}, {}

@@ -152,8 +152,8 @@ def install_hooks(
 ) -> bool:
     """Registers the steps, shielded. `resume` runs once fork() has returned. False if done already."""
 
-def free_locks(*containers: object) -> None:
-    """In a child, before it uses containers that the parent's threads shared: one may be locked."""
+def free_locks(*objects: object) -> None:
+    """In a child, before it uses objects that the parent's threads shared: one may be locked."""
 
 def has_other_threads() -> bool: ...
 def hooks_are_installed() -> bool: ...

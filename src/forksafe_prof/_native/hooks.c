@@ -129,6 +129,7 @@ static void native_prepare(void) {
 static void rebuild_child(void) {
     reset_once_in_child();
     internals_empty_lost_threads();
+    stacks_name_threads(false);
     shortcut_end_in_child();
     hooks_were_skipped = false;
     hooks_in_progress = 0;
@@ -216,11 +217,8 @@ static PyObject *catch_up(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
-/* Free-threaded Python hands an object's lock to a waiter even while a fork has that thread stopped. */
 static PyObject *free_locks(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
-#ifdef Py_GIL_DISABLED
-    for (Py_ssize_t i = 0; i < count; i++) objects[i]->ob_mutex = (PyMutex){0};
-#endif
+    for (Py_ssize_t i = 0; i < count; i++) free_lock(objects[i]);
     Py_RETURN_NONE;
 }
 
