@@ -9,7 +9,10 @@ STRANDER = """
 #include <Python.h>
 #include <pthread.h>
 static PyObject *target;
-static void strand(void) { target->ob_mutex._bits = 1; }
+static void strand(void) {
+    if (target) target->ob_mutex._bits = 1;
+    target = NULL;
+}
 void install(void) { pthread_atfork(NULL, NULL, strand); }
 void aim(PyObject *object) { target = object; }
 """
@@ -39,22 +42,40 @@ def test_a_child_does_not_hang_on_a_dict_of_ours_that_a_stopped_thread_was_hande
 
 @pytest.mark.skipif(not FREE_THREADED, reason="only free-threaded objects have locks")
 @pytest.mark.parametrize(
-    "target", ["threading._active", "threading.main_thread()", "bystander", "protocol.threads"]
+    "target",
+    [
+        "threading._active",
+        "threading.main_thread()",
+        "bystander",
+        "protocol.threads",
+        "list_of(before)",
+        "list_of(after_in_parent)",
+    ],
 )
-def test_a_child_does_not_hang_on_anything_else_that_forkers_lock_in_our_hook(lab, patient, target):
+def test_a_child_does_not_hang_on_anything_else_that_our_hooks_make_forkers_lock(lab, patient, target):
     """Python's own hook in the child uses the first two, so the state is set by hand inside fork()."""
     lab.compile_library(STRANDER)
     output = lab.run(
         f"""
-        import ctypes, threading
+        import ctypes, gc, os, threading
         strander = ctypes.PyDLL("./library.so")
         strander.install()  # before our handler
         import forksafe_prof.auto, probes
         from forksafe_prof._fork.hooks import protocol
+
+        def list_of(hook):
+            return next(found for found in gc.get_referrers(hook) if isinstance(found, list))
+
+        def child():
+            bystander.name = "renamed"
+            probes.reap(probes.fork())
+
+        before, after_in_parent = lambda: None, lambda: None
+        os.register_at_fork(before=before, after_in_parent=after_in_parent)
         bystander = threading.Thread(target=probes.Latch().wait, daemon=True)
         bystander.start()
         strander.aim(ctypes.py_object({target}))
-        probes.reap(probes.fork(setattr, bystander, "name", "renamed"))
+        probes.reap(probes.fork(child))
         tell("done")
         """,
         env=THREADED,

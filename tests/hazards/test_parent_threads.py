@@ -174,6 +174,28 @@ def test_a_program_with_threads_of_its_own_keeps_its_fork_warning(lab):
     assert program.finish().stderr.count("multi-threaded, use of fork()") == 1
 
 
+def test_a_thread_that_ends_in_a_fork_hook_is_finalized_once(lab):
+    """Our hook has read its name by then. Were it kept alive for that, the child would finalize it too."""
+    output = lab.run(
+        """
+        import os, threading
+        os.register_at_fork(before=lambda: (latch.open(), workers.pop().join()))  # it runs after ours
+        import forksafe_prof.auto, probes
+
+        class Worker(threading.Thread):
+            def __del__(self):
+                tell("finalized")
+
+        latch = probes.Latch()
+        workers = [Worker(target=latch.wait)]
+        workers[0].start()
+        probes.reap(probes.fork())
+        """,
+        env=THREADED,
+    )
+    assert output == "finalized\n"
+
+
 @pytest.mark.parametrize("thread", ["fsprof-config", "fsprof-sampler"])
 def test_only_the_first_fork_waits_for_a_wedged_thread(lab, thread):
     """Deadlines are recorded, not timed: a stall of the machine can only make what is left of one shorter."""

@@ -13,7 +13,7 @@
 static PyInterpreterState *interpreter;
 static struct _gil_runtime_state *gil;
 static struct gc_generation *young_objects;
-static bool thread_list_is_known;
+static bool thread_list_is_known, size_is_known;
 
 /* A thread that only waits gets the GIL when the holder next lets go of it, so a sampler would see nothing
  * but GIL-releasing calls. This raises the request that a waiter raises after the switch interval. The
@@ -214,6 +214,10 @@ void internals_reset_in_child(void) {
     /* Python does this only in its own hooks. Samples and calls go by this id. */
     PyThreadState *own = Py_IsInitialized() ? PyGILState_GetThisThreadState() : NULL;
     if (own) own->native_thread_id = thread_id();
+#ifdef Py_GIL_DISABLED
+    /* Each fork locks these to copy them, and a host with no hooks of its own has neither. */
+    if (own && size_is_known) free_lock(interpreter->before_forkers), free_lock(interpreter->after_forkers_parent);
+#endif
 }
 
 /* Python runs no pending call inside another, and a child may never return from the one that was under way
@@ -263,6 +267,8 @@ static struct gc_generation *find_young_objects(void) {
 int internals_setup(PyObject *module) {
     interpreter = PyInterpreterState_Main();
     thread_list_is_known = internals_check_threads();
+    /* The first thread's state is the interpreter's last field, so no field before it has grown. */
+    size_is_known = thread_list_is_known && (void *)&interpreter->_initial_thread == PyThreadState_Get();
     gil = find_gil();
     young_objects = find_young_objects();
     return PyModule_AddObjectRef(module, "SAMPLES_ARE_UNBIASED", gil ? Py_True : Py_False);

@@ -52,6 +52,13 @@ uint32_t thread_id(void);
 void thread_id_reset(void);
 int bell_setup(PyObject *module);
 
+/* For a new child. Free-threaded Python hands an object's lock to a waiter even while a fork has that thread stopped. */
+static inline void free_lock(PyObject *object) {
+#ifdef Py_GIL_DISABLED
+    if (object) object->ob_mutex = (PyMutex){0};
+#endif
+}
+
 /* internals.c */
 void internals_request_gil(void); /* without the GIL */
 bool internals_gil_is_in_use(void);

@@ -105,13 +105,6 @@ int ring_setup(PyObject *module);
 /* sampler.c */
 PyObject *recorder_sample(Recorder *self, PyObject *unused);
 
-/* For a new child. Free-threaded Python hands an object's lock to a waiter even while a fork has that thread stopped. */
-static inline void free_lock(PyObject *object) {
-#ifdef Py_GIL_DISABLED
-    object->ob_mutex = (PyMutex){0};
-#endif
-}
-
 /* stacks.c */
 void stacks_name_threads(bool has_others); /* in the last hook before a fork; and with false, after it on both sides */
 void stacks_note_fork(bool hooks_ran);     /* inside fork(), with or without the GIL */

@@ -150,19 +150,16 @@ static unsigned describe(Text *text, size_t capacity, PyObject *names, bool is_f
     return seen.threads + seen.left_out;
 }
 
-/* Each thread's key and then its name, in one list. NULL if there are none; it leaves no error.
- * The host's objects that it reads are added to the list `read`, if there is one. */
-static PyObject *list_names(PyObject *read) {
+/* Each thread's key and then its name, in one list. NULL if there are none; it leaves no error. */
+static PyObject *list_names(void) {
     int hold = internals_hold_gc();
     PyObject *active = loaded_attribute("threading", "_active");
     PyObject *threads = active && PyDict_Check(active) ? PyDict_Copy(active) : NULL;
     PyObject *names = threads ? PyList_New(0) : NULL, *key, *thread;
-    if (read && active) PyList_Append(read, active);
     for (Py_ssize_t position = 0; names && PyDict_Next(threads, &position, &key, &thread);) {
         PyObject *name = PyLong_CheckExact(key) ? PyObject_GetAttrString(thread, "_name") : NULL;
         if (name && PyUnicode_Check(name) && (PyList_Append(names, key) < 0 || PyList_Append(names, name) < 0)) Py_CLEAR(names);
         Py_XDECREF(name);
-        if (read) PyList_Append(read, thread);
         PyErr_Clear();
     }
     PyErr_Clear();
@@ -175,7 +172,7 @@ static PyObject *list_names(PyObject *read) {
 static PyObject *describe_threads(PyObject *module, PyObject *unused) {
     Text text = {.data = PyMem_RawCalloc(1, LIVE_BYTES)};
     if (!text.data) return PyErr_NoMemory();
-    PyObject *names = list_names(NULL);
+    PyObject *names = list_names();
     internals_lock_threads();
     describe(&text, LIVE_BYTES, names, false);
     internals_unlock_threads();
@@ -197,24 +194,25 @@ typedef struct {
  * A lock that a grandparent's thread held is still held here, which is why `earlier` is kept. */
 static char buffers[3][NOTE_BYTES];
 static Note next = {buffers[0]}, birth = {buffers[1]}, earlier = {buffers[2]};
-static __thread PyObject *names_for_fork;
+static __thread PyObject *names_for_fork, *table_for_fork; /* the second is threading._active */
 static __thread bool fork_is_noted;
-
-/* On free-threaded Python, reading a name can lock `threading._active` or the Thread, and a lock that is waited
- * for can be stranded (see free_lock). threading's hook in the child needs both, and usually runs before ours.
- * So they are kept until then, and freed inside fork(). */
-static __thread PyObject *read_for_fork;
 
 void stacks_name_threads(bool has_others) {
     fork_is_noted = false;
-    if (!has_others && !names_for_fork && !read_for_fork) return;
-    PyObject *read = NULL;
+    if (has_others || names_for_fork) Py_XSETREF(names_for_fork, has_others ? list_names() : NULL);
 #ifdef Py_GIL_DISABLED
-    if (has_others && !(read = PyList_New(0))) PyErr_Clear();
+    Py_XSETREF(table_for_fork, has_others ? loaded_attribute("threading", "_active") : NULL);
 #endif
-    PyObject *names = has_others ? list_names(read) : NULL;
-    Py_XSETREF(names_for_fork, names);
-    Py_XSETREF(read_for_fork, read);
+}
+
+/* Reading a name can lock the table or the Thread, and so strand that lock. threading's hook in the child needs
+ * both, and usually runs before ours. No Thread is kept for this, or one that ends meanwhile is finalized twice. */
+static void free_locks_of_threads(void) {
+    if (!table_for_fork || !PyDict_Check(table_for_fork)) return;
+    free_lock(table_for_fork);
+    if (!fork_is_noted) return; /* the world was not stopped, so the table may be half changed */
+    PyObject *thread;
+    for (Py_ssize_t position = 0; PyDict_Next(table_for_fork, &position, NULL, &thread);) free_lock(thread);
 }
 
 static void write_note(void) {
@@ -237,7 +235,7 @@ static void swap(Note *one, Note *other) {
 }
 
 void stacks_reset_in_child(pid_t parent) {
-    for (Py_ssize_t i = 0; read_for_fork && i < PyList_GET_SIZE(read_for_fork); i++) free_lock(PyList_GET_ITEM(read_for_fork, i));
+    free_locks_of_threads();
     if (birth.size && birth.threads > 1) swap(&birth, &earlier);
     swap(&next, &birth);
     if (!fork_is_noted) birth.size = 0;
