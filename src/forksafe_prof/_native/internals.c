@@ -13,7 +13,10 @@
 static PyInterpreterState *interpreter;
 static struct _gil_runtime_state *gil;
 static struct gc_generation *young_objects;
-static bool thread_list_is_known, size_is_known;
+static bool thread_list_is_known;
+#ifdef Py_GIL_DISABLED
+static bool size_is_known;
+#endif
 
 /* A thread that only waits gets the GIL when the holder next lets go of it, so a sampler would see nothing
  * but GIL-releasing calls. This raises the request that a waiter raises after the switch interval. The
@@ -267,8 +270,10 @@ static struct gc_generation *find_young_objects(void) {
 int internals_setup(PyObject *module) {
     interpreter = PyInterpreterState_Main();
     thread_list_is_known = internals_check_threads();
+#ifdef Py_GIL_DISABLED
     /* The first thread's state is the interpreter's last field, so no field before it has grown. */
-    size_is_known = thread_list_is_known && (void *)&interpreter->_initial_thread == PyThreadState_Get();
+    size_is_known = (void *)&interpreter->_initial_thread == interpreter->threads.main;
+#endif
     gil = find_gil();
     young_objects = find_young_objects();
     return PyModule_AddObjectRef(module, "SAMPLES_ARE_UNBIASED", gil ? Py_True : Py_False);
