@@ -17,7 +17,7 @@ from stress.pytorch.storms import STORMS as TORCH_STORMS
 from stress.tally import Tally
 
 _PROBES = {"wedged-config": ("armed", "whole"), "wedged-sampler": ("whole",), "cadence": ("windows",)}
-_PLANTS = "hang crash lost duplicated phantom descriptor thread file memory process stderr".split()  # noqa: SIM905
+_PLANTS = "hang crash lost duplicated phantom descriptor thread file memory process stderr stalls".split()  # noqa: SIM905
 _TORCH_PLANTS = ["result"]  # compile-pool has none
 _QUICK_SCALE = 0.015
 _FULL_TRIGGERS = 10

@@ -75,7 +75,7 @@ def run(arena: Arena, storm: Storm, seed: str, count: int, plant: str | None) ->
     if overruns := ledger.done["overruns"]:
         arena.tally.counts["overruns"] += overruns
         too_many = overruns > 1 + ledger.forks // 10_000
-        arena.tally.miss("fork_warnings", f"{overruns} forks overran their deadline", overruns * too_many)
+        arena.tally.miss("fork_warnings", f"{overruns} forks waited out their deadline", overruns * too_many)
     leaks.compare_objects(arena, *ledger.objects)
     if snapshots:
         snapshots.audit(ledger)

@@ -94,6 +94,14 @@ def test_a_leaked_thread_is_counted_and_so_is_the_fork_warning_that_it_causes():
     assert ("fork_warnings" in misses) == (sys.version_info >= (3, 12))
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="Python warns from 3.12")
+def test_a_stall_is_counted_once_however_many_forks_pass_it():
+    """Two stalls, with ten forks in each. A busy machine may add one of its own."""
+    summary, misses = storm("armed", "--plant", "stalls")
+    assert list(misses) == ["fork_warnings"]
+    assert 2 <= summary["totals"]["overruns"] < 10
+
+
 @pytest.mark.parametrize(
     ("asked_ms", "joined_ms", "span_ms", "is_owed"),
     [

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable
 
 import forksafe_prof
+from forksafe_prof._fork.hooks import protocol
 from stress import libc
 from stress.job import child, ledger
 from stress.job.plan import Plan
@@ -26,7 +27,8 @@ def _load(name: str) -> Callable[[Plan], None]:
 
 def _rest(announce: str, until: str, has_daemon: bool) -> None:
     """Holds still while the harness counts descriptors, threads and memory."""
-    while has_daemon and not forksafe_prof.status()["connected"]:
+    # A thread that never comes out of a stall is a hang.
+    while protocol.threads.stuck_keys() or (has_daemon and not forksafe_prof.status()["connected"]):
         time.sleep(0.005)
     gc.collect()
     ledger.write(("objects", sys.getallocatedblocks()))
@@ -40,15 +42,22 @@ def _await(marker: str) -> None:
 
 
 def _set_overruns_apart() -> None:
-    """A fork that gives up on a starved thread gets Python's warning by design. Any other is a fault."""
-    show, explained = warnings.showwarning, {}
+    """A fork that gives up on a starved thread gets Python's warning by design. Any other is a fault.
+
+    Later forks do not wait for a thread that is still in that step, so they belong to the same overrun.
+    """
+    show, explained, last_stuck = warnings.showwarning, {}, {}
 
     def sort(message: Warning | str, *details: object) -> None:
+        nonlocal last_stuck
         problems = forksafe_prof.status()["problems"]
         overruns = sum(problem["count"] for problem in problems if problem["name"] == "fork-overrun")
         if "multi-threaded" in str(message) and overruns > explained.get(os.getpid(), 0):
             explained[os.getpid()] = overruns
-            ledger.write(("done", "overruns"))
+            stuck = protocol.threads._stuck_at.copy()  # each job's step, or 0 if it is in none
+            if not (stuck and stuck == last_stuck and all(stuck.values())):
+                ledger.write(("done", "overruns"))
+            last_stuck = stuck
         else:
             show(message, *details)
 

@@ -6,6 +6,7 @@ import threading
 import time
 
 from forksafe_prof import instant, span
+from forksafe_prof._fork.hooks import protocol
 from stress.job import child, ledger
 from stress.job.plan import Plan, settle
 
@@ -76,3 +77,26 @@ def process(plan: Plan) -> None:
 
 def stderr(plan: Plan) -> None:
     os.write(2, b"planted\n")
+
+
+def _stall() -> None:
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def step() -> int:
+        has_begun.set()
+        may_end.wait()
+        return 2**62
+
+    job = protocol.threads.add("stall", step, 0)
+    protocol.threads.resume()
+    has_begun.wait()
+    for _ in range(10):
+        child.reap(child.fork() or os._exit(0))
+    may_end.set()
+    protocol.threads.remove(job)
+    protocol.threads.join_removed(2**62)
+
+
+def stalls(plan: Plan) -> None:
+    _stall()
+    _stall()
