@@ -101,7 +101,7 @@ class Run(NamedTuple):
 
 
 def measure(tool: str, kind: str, count: int, ending: str, folder: str | None) -> Run:
-    from forksafe_prof._export.reading import (
+    from forksafe_prof._formats.reading import (
         open_trace,
     )  # not in the child, whose export pays for its imports
 

@@ -17,7 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from forksafe_prof._export.reading import open_trace
+from forksafe_prof._formats.reading import open_trace
 
 FSPROF = [sys.executable, "-m", "forksafe_prof"]
 PATIENCE_S = 120
@@ -46,7 +46,7 @@ def stopwatch(since: tuple[float, float] = (0, 0)) -> tuple[float, float]:
 def run_command() -> None:
     """`fsprof`, with a stopwatch on its merge. The figures are those at the merge's end."""
     from forksafe_prof._cli.main import main
-    from forksafe_prof._cluster import gathering
+    from forksafe_prof._control.cluster import gathering
 
     def timed(parts, *args):
         began = stopwatch()
@@ -61,7 +61,7 @@ def run_command() -> None:
 
 
 def merge_copies(count: int, part: str, path: str) -> None:
-    from forksafe_prof._cluster.merging import Part, merge
+    from forksafe_prof._control.cluster.merging import Part, merge
 
     began = stopwatch()
     merge([Part(part, f"host{number}") for number in range(count)], path)

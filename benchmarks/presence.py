@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks import harness
 from benchmarks.harness import FSPROF, fresh, ratios, spread
-from forksafe_prof._daemon.remote import listening_pid
+from forksafe_prof._control.daemon.remote import listening_pid
 
 _TIMED = """
 import os, site, time

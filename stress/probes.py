@@ -1,7 +1,7 @@
 """The two timed measurements. They run alone, after the storms.
 
 A virtual machine can lose its cores for longer than these margins, so only a full-size run is held to them.
-tests/hazards/test_parent_threads.py checks the same promises with no clock.
+tests/worker/fork/test_parent_threads.py checks the same promises with no clock.
 """
 
 import json

@@ -7,9 +7,9 @@ import sysconfig
 
 import pytest
 
+from tests.cli.test_main_job import METHODS, POOL_JOB, await_everyone
 from tests.programs import capture, end_capture
 from tests.support import ROOT
-from tests.test_main_job import METHODS, POOL_JOB, await_everyone
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(600)]
 IS_ARMED = "m = _sys.modules.get('forksafe_prof'); tell(m.status()['state'] if m else 'not imported')"

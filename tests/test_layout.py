@@ -1,49 +1,67 @@
-"""The public names, the order of imports, and what a worker loads."""
+"""The public names, the order of imports, and what a worker loads. docs/design.md has the same rows."""
 
 import ast
+import sys
+
+import pytest
 
 import forksafe_prof
 from tests.support import ROOT
 
 PACKAGE = ROOT / "src/forksafe_prof"
-# A part imports only from rows above its own. Whatever is not listed is a small shared module.
-ROWS = [
-    {"_native"},
-    {"shared"},
-    {"_fork", "_spool", "_ipc"},
-    {"_collectors"},
-    {"_runtime"},
-    {"__init__"},
-    {"auto", "_boot"},
-    {"_export"},
-    {"_daemon", "_analysis"},
-    {"_outside"},
-    {"_cluster", "_kineto"},
-    {"_cli"},
-    {"__main__"},
-]
+# A part imports only from rows above its own.
+IN_THE_JOB = ["_native", "_base", "_spool", "_worker", "__init__", "auto", "_boot"]
+OUTSIDE_THE_JOB = ["_formats", "_export", "_report", "_control", "_cli", "__main__"]
+ROWS = IN_THE_JOB + OUTSIDE_THE_JOB
+MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
 
-def row_of(part):
-    return next((index for index, row in enumerate(ROWS) if part in row), 1)
-
-
-def imported_parts(path):
+def imported_names(path):
+    """Every import in a file, those inside functions too, as dotted names."""
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.module == "forksafe_prof":
-            yield from (name.name if name.name.startswith("_") else "__init__" for name in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module.startswith("forksafe_prof."):
-            yield node.module.split(".")[1]
+        if isinstance(node, ast.Import):
+            yield from (name.name for name in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import, which these tests cannot follow"
+            yield from (f"{node.module}.{name.name}" for name in node.names)
 
 
-def test_imports_run_one_way():
-    upward = set()
-    for path in PACKAGE.rglob("*.py"):
-        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for imported in set(imported_parts(path)) - {part}:
-            if row_of(imported) >= row_of(part) and (row_of(imported), row_of(part)) != (1, 1):
-                upward.add((path.name, imported))
-    assert upward == {("tracing.py", "_export")}  # to export a trace() that has ended
+def own_imports(module):
+    """The modules of ours that this one imports."""
+    for name in imported_names(MODULES[module]):
+        top, *parts = name.split(".")
+        if top == "forksafe_prof":
+            starts = [parts[:length] for length in range(len(parts), -1, -1)]
+            names = (".".join(start + ending) for start in starts for ending in ([], ["__init__"]))
+            yield next(name for name in names if name in MODULES)
+
+
+def part_of(module):
+    return module.partition(".")[0]
+
+
+@pytest.mark.any_python
+def test_a_part_imports_only_from_rows_above_it():
+    assert {part_of(module) for module in MODULES} == set(ROWS)
+    downward = {
+        (module, imported)
+        for module in MODULES
+        for imported in own_imports(module)
+        if ROWS.index(part_of(imported)) > ROWS.index(part_of(module))
+    }
+    assert downward == {("_worker.tracing", "_export.export")}  # to export a trace() that has ended
+
+
+@pytest.mark.any_python
+def test_code_in_the_job_imports_only_the_standard_library():
+    foreign = {
+        (module, name.partition(".")[0])
+        for module, path in MODULES.items()
+        if part_of(module) in IN_THE_JOB
+        for name in imported_names(path)
+        if name.partition(".")[0] not in {"forksafe_prof", *sys.stdlib_module_names}
+    }
+    assert foreign == set()
 
 
 def test_the_public_names():

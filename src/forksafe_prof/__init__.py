@@ -3,11 +3,11 @@
 Importing this package starts nothing. `import forksafe_prof.auto` arms the process and its descendants.
 """
 
-from forksafe_prof._collectors.marks import counter, instant, span, step
-from forksafe_prof._errors import FsprofError
-from forksafe_prof._fork.hooks import fork_guard
-from forksafe_prof._runtime.lifecycle import set_role, start, status, stop
-from forksafe_prof._runtime.tracing import trace
+from forksafe_prof._base.errors import FsprofError
+from forksafe_prof._worker.collectors.marks import counter, instant, span, step
+from forksafe_prof._worker.fork.hooks import fork_guard
+from forksafe_prof._worker.lifecycle import set_role, start, status, stop
+from forksafe_prof._worker.tracing import trace
 
 __all__ = [
     "FsprofError",

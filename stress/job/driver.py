@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable
 
 import forksafe_prof
-from forksafe_prof._fork.hooks import protocol
+from forksafe_prof._worker.fork.hooks import protocol
 from stress import libc
 from stress.job import child, ledger
 from stress.job.plan import Plan

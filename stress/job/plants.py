@@ -6,7 +6,7 @@ import threading
 import time
 
 from forksafe_prof import instant, span
-from forksafe_prof._fork.hooks import protocol
+from forksafe_prof._worker.fork.hooks import protocol
 from stress.job import child, ledger
 from stress.job.plan import Plan, settle
 

@@ -8,8 +8,8 @@ import threading
 import time
 
 import forksafe_prof
-from forksafe_prof._collectors.samples import Samples
-from forksafe_prof._config_file import ConfigFile
+from forksafe_prof._base.config_file import ConfigFile
+from forksafe_prof._worker.collectors.samples import Samples
 from stress.job import child, ledger
 
 _STEPS = {"config": (ConfigFile, "refresh"), "sampler": (Samples, "_step")}

@@ -2,8 +2,8 @@
 
 import json
 
-from forksafe_prof._analysis.loading import open_job
-from forksafe_prof._analysis.report import make_report
+from forksafe_prof._report.loading import open_job
+from forksafe_prof._report.report import make_report
 
 LIB = "/usr/lib/python3.13/"
 TORCH = "/env/site-packages/torch/"

@@ -11,11 +11,11 @@ import tracemalloc
 
 import pytest
 
-from forksafe_prof._analysis import stacks, stretches
-from forksafe_prof._analysis.loading import open_job
-from forksafe_prof._analysis.page import make_page
-from forksafe_prof._analysis.rows import Rows, Store
 from forksafe_prof._cli import verdict
+from forksafe_prof._report import stacks, stretches
+from forksafe_prof._report.loading import open_job
+from forksafe_prof._report.page import make_page
+from forksafe_prof._report.rows import Rows, Store
 from tests.report.made_up import MadeUp, report_of, starved
 
 pytestmark = pytest.mark.any_python
@@ -198,7 +198,7 @@ def test_the_end_of_a_capture_leaves_a_large_trace_for_later(tmp_path, monkeypat
 def test_a_bug_in_the_analysis_does_not_change_how_a_run_ends(lab):
     broken = """
         import sys
-        from forksafe_prof._analysis import findings
+        from forksafe_prof._report import findings
         from forksafe_prof._cli.main import main
         findings.find_all = lambda job: 1 / 0
         sys.argv[1:] = ["run", "-o", "t.json", "--", sys.executable, "-c", "raise SystemExit(7)"]

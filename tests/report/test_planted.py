@@ -83,7 +83,7 @@ def test_running_and_waiting_are_told_apart(lab):
     # Time goes to the next sample, so each function stays until the sampler has seen it.
     lab.record("""
         import time
-        from forksafe_prof._fork.hooks import protocol
+        from forksafe_prof._worker.fork.hooks import protocol
         samples_taken = list(protocol.threads._jobs)[-1].steps
         def spin():
             end = time.thread_time() + 0.3

@@ -1,1 +1,1 @@
-"""The `fsprof` command: one file for each subcommand."""
+"""The `fsprof` command: the group, and the helpers that its commands share."""

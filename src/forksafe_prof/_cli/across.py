@@ -6,12 +6,12 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 
+from forksafe_prof._base.errors import FsprofError
+from forksafe_prof._base.units import format_duration, format_size
 from forksafe_prof._cli import hosts, terminal, verdict, watching
-from forksafe_prof._cluster import talks
-from forksafe_prof._cluster.fleet import Cluster, Fleet
-from forksafe_prof._cluster.gathering import Destination, Gathered, write_out
-from forksafe_prof._errors import FsprofError
-from forksafe_prof._units import format_duration, format_size
+from forksafe_prof._control.cluster import talks
+from forksafe_prof._control.cluster.fleet import Cluster, Fleet
+from forksafe_prof._control.cluster.gathering import Destination, Gathered, write_out
 
 _MOST_ROWS = 40
 _RANK = re.compile(r" *rank [0-9]+")

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
+from forksafe_prof._base.fields import Fields
 from forksafe_prof._cli.terminal import printable, shorten
-from forksafe_prof._fields import Fields
-from forksafe_prof._outside.survey import Sighting
+from forksafe_prof._control.local.survey import Sighting
 
 _MOST_LINES = 8
 _HOW_TO_ARM = (

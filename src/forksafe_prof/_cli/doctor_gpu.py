@@ -6,9 +6,9 @@ import subprocess
 import sys
 import tempfile
 
-from forksafe_prof._collectors.contract import OK
-from forksafe_prof._collectors.gpu import reasons
 from forksafe_prof._native import core
+from forksafe_prof._worker.collectors.contract import OK
+from forksafe_prof._worker.collectors.gpu import reasons
 
 _NONE = "no GPU activity will be recorded"
 _TIMEOUT_S = 60

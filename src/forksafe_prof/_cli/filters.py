@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import click
 
-from forksafe_prof import _procfs
+from forksafe_prof._base import procfs
 from forksafe_prof._cli import advice, terminal
-from forksafe_prof._outside.taking import NoMatchError
+from forksafe_prof._control.local.taking import NoMatchError
 from forksafe_prof._spool.selection import Selection
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -24,8 +24,8 @@ def filter_options(command: _Command) -> _Command:
 
 def select(pids: Iterable[int], job: str, role: str, slurm_job: str = "") -> Selection:
     # A root that has ended can still have descendants, which remember it.
-    roots = tuple((pid, found.start_ns if (found := _procfs.stat(pid)) else 0) for pid in pids)
-    return Selection(roots, job, role, namespace=_procfs.pid_namespace(), slurm_job=slurm_job)
+    roots = tuple((pid, found.start_ns if (found := procfs.stat(pid)) else 0) for pid in pids)
+    return Selection(roots, job, role, namespace=procfs.pid_namespace(), slurm_job=slurm_job)
 
 
 def why_no_match(home: str, selection: Selection, found: NoMatchError) -> str:
@@ -42,4 +42,4 @@ def why_no_match(home: str, selection: Selection, found: NoMatchError) -> str:
         message = advice.all_excluded(filters, found.workers, [s for s in sightings if s.pid in pids])
     else:
         message = advice.no_workers(home, sightings, pids)
-    return message + "".join(f"\nThere is no process {pid}." for pid in pids if not _procfs.stat(pid))
+    return message + "".join(f"\nThere is no process {pid}." for pid in pids if not procfs.stat(pid))

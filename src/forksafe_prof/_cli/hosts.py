@@ -9,12 +9,12 @@ from typing import Any
 
 import click
 
+from forksafe_prof._base.errors import UsageError
+from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._cli import options, terminal, watching
-from forksafe_prof._cluster import hostlist, launchers, talks
-from forksafe_prof._cluster.fleet import Cluster, Fleet
-from forksafe_prof._cluster.wire import Message
-from forksafe_prof._errors import UsageError
-from forksafe_prof._units import SECOND_NS
+from forksafe_prof._control.cluster import hostlist, launchers, talks
+from forksafe_prof._control.cluster.fleet import Cluster, Fleet
+from forksafe_prof._control.cluster.wire import Message
 
 _TIMEOUT_NS = 30 * SECOND_NS
 _MOST_BARS = 16

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
+from forksafe_prof._base.errors import UsageError
 from forksafe_prof._cli.terminal import say
-from forksafe_prof._daemon.dynolog import config, meaning
-from forksafe_prof._errors import UsageError
+from forksafe_prof._control.dynolog import config, meaning
 
 
 def config_option(command: Callable[..., None]) -> Callable[..., None]:

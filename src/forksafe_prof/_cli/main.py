@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from forksafe_prof import stop
+from forksafe_prof._base.errors import FsprofError, UsageError
 from forksafe_prof._cli.terminal import say
-from forksafe_prof._errors import FsprofError, UsageError
 
 _COMMANDS = (
     "run",
@@ -35,7 +35,7 @@ class _Group(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"forksafe_prof._cli.{cmd_name}").command
+        command: click.Command = importlib.import_module(f"forksafe_prof._cli.commands.{cmd_name}").command
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

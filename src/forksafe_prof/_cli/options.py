@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 
 import click
 
+from forksafe_prof._base.config_file import ConfigFile
+from forksafe_prof._base.errors import UsageError
+from forksafe_prof._base.settings import Settings
+from forksafe_prof._base.units import SECOND_NS, parse_duration_ns
 from forksafe_prof._cli.terminal import say
-from forksafe_prof._config_file import ConfigFile
-from forksafe_prof._errors import UsageError
-from forksafe_prof._settings import Settings
-from forksafe_prof._units import SECOND_NS, parse_duration_ns
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _LONGEST_NS = 30 * 24 * 3600 * SECOND_NS

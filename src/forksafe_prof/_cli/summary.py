@@ -6,14 +6,14 @@ import shlex
 from collections import Counter
 from typing import IO
 
+from forksafe_prof._base.errors import FsprofError
+from forksafe_prof._base.units import format_duration, format_size
 from forksafe_prof._cli import terminal, verdict
-from forksafe_prof._errors import FsprofError
 from forksafe_prof._export.export import finish
 from forksafe_prof._export.results import Process, Result
 from forksafe_prof._spool import owner
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.observed import Observed
-from forksafe_prof._units import format_duration, format_size
 
 _MOST_ROWS = 40
 _TROUBLE = ("busy", "unresponsive", "failed")

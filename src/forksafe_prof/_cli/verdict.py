@@ -5,8 +5,8 @@ import shlex
 import time
 from typing import IO, Any, NamedTuple
 
+from forksafe_prof._base.errors import describe
 from forksafe_prof._cli import terminal
-from forksafe_prof._errors import describe
 
 _BUDGET_S = 1.5  # of CPU time, so that a busy machine gives the same answer
 _MOST_BYTES = 20_000_000  # of JSON: more would not be done in that time
@@ -36,8 +36,8 @@ def top_finding(files: list[str]) -> Verdict:
         )
         if sum(sizes) > _MOST_BYTES:
             raise _OverBudgetError
-        from forksafe_prof._analysis.findings import find_all
-        from forksafe_prof._analysis.loading import open_job
+        from forksafe_prof._report.findings import find_all
+        from forksafe_prof._report.loading import open_job
 
         with open_job(files, check) as job:
             # The table above has already said what is missing.

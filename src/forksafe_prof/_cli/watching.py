@@ -4,9 +4,9 @@ import contextlib
 import signal
 from collections.abc import Callable, Iterator
 
+from forksafe_prof._base.units import format_duration, format_size
+from forksafe_prof._control.local.taking import Progress, Request
 from forksafe_prof._native import core
-from forksafe_prof._outside.taking import Progress, Request
-from forksafe_prof._units import format_duration, format_size
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 from struct import Struct
 
-from forksafe_prof._errors import FormatError
+from forksafe_prof._base.errors import FormatError
 from forksafe_prof._spool import layout
 
 U32 = Struct("<I")

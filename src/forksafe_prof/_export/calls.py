@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from struct import Struct
 
-from forksafe_prof._errors import FormatError
+from forksafe_prof._base.errors import FormatError
 from forksafe_prof._export import bodies
-from forksafe_prof._export.sink import CALL, Sink
 from forksafe_prof._export.tracks import Tracks
+from forksafe_prof._formats.sink import CALL, Sink
 from forksafe_prof._spool import layout
 
 _TABLE = Struct("<II")  # thread, depth

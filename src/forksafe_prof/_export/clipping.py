@@ -1,8 +1,8 @@
 """Keeps a trace to the stretch that was asked for."""
 
-from forksafe_prof._export import call_rows
-from forksafe_prof._export.sink import Args, Event, Functions, Rows, Sink, Track
 from forksafe_prof._export.spans import BEGAN_EARLIER, CATEGORY, UNFINISHED
+from forksafe_prof._formats import call_rows
+from forksafe_prof._formats.sink import Args, Event, Functions, Rows, Sink, Track
 
 
 class Clipped:

@@ -6,19 +6,19 @@ import shlex
 from collections.abc import Callable, Iterator
 from itertools import count
 
-from forksafe_prof._errors import FsprofError, describe
+from forksafe_prof._base.errors import FsprofError, describe
+from forksafe_prof._base.output import split_ending
 from forksafe_prof._export import gpu_results, results
 from forksafe_prof._export.clipping import Clipped
-from forksafe_prof._export.files import open_writer
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.programs import describe_programs, write_programs
 from forksafe_prof._export.resources import write_resources
 from forksafe_prof._export.results import Process, Result
 from forksafe_prof._export.scope import Scope
-from forksafe_prof._export.sink import Sink, Track
 from forksafe_prof._export.timeline import Timeline
 from forksafe_prof._export.tracks import FIRST_MADE_UP_ID, Tracks
-from forksafe_prof._output import split_ending
+from forksafe_prof._formats.files import open_writer
+from forksafe_prof._formats.sink import Sink, Track
 from forksafe_prof._spool import layout, owner
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.observed import Observed

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from forksafe_prof._collectors.contract import OK
-from forksafe_prof._collectors.gpu import reasons
-from forksafe_prof._fields import Fields
-from forksafe_prof._units import MS_NS, format_duration
+from forksafe_prof._base.fields import Fields
+from forksafe_prof._base.units import MS_NS, format_duration
+from forksafe_prof._worker.collectors.contract import OK
+from forksafe_prof._worker.collectors.gpu import reasons
 
 _LATE_NS = 100 * MS_NS
 _UNSAVED = (

@@ -4,7 +4,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable
 
-from forksafe_prof._export.sink import Sink, Track
+from forksafe_prof._formats.sink import Sink, Track
 
 
 class _Lane:

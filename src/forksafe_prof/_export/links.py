@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 
-from forksafe_prof._export.sink import Sink, Track
+from forksafe_prof._formats.sink import Sink, Track
 from forksafe_prof._spool import layout
 
 

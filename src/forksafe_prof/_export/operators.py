@@ -3,11 +3,11 @@
 import json
 from collections import deque
 
-from forksafe_prof import _fields
+from forksafe_prof._base.fields import unpack_fields
 from forksafe_prof._export import bodies
-from forksafe_prof._export.sink import Sink, Track
 from forksafe_prof._export.spans import CATEGORY, UNFINISHED
 from forksafe_prof._export.tracks import Tracks
+from forksafe_prof._formats.sink import Sink, Track
 from forksafe_prof._spool import layout
 
 _REMEMBERED = 100_000
@@ -41,7 +41,7 @@ class Operators:
 
     def write(self, body: bytes) -> None:
         end = 8 + bodies.U64.unpack_from(body)[0] * layout.OPERATOR.size
-        texts = {int(key): text for key, text in _fields.unpack(body[end:]).items()}
+        texts = {int(key): text for key, text in unpack_fields(body[end:]).items()}
         for start_ns, end_ns, name, shapes, thread, flags in layout.OPERATOR.iter_unpack(body[8:end]):
             args: dict[str, object] = {"Input Dims": json.loads(texts[shapes])} if shapes else {}
             if flags & layout.IS_UNFINISHED:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from forksafe_prof._base.fields import Fields
 from forksafe_prof._export.results import Process
-from forksafe_prof._export.sink import Sink, Track
-from forksafe_prof._fields import Fields
+from forksafe_prof._formats.sink import Sink, Track
 
 
 def write_programs(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from forksafe_prof._export.sink import Sink
+from forksafe_prof._formats.sink import Sink
 from forksafe_prof._spool import layout
 
 

@@ -5,16 +5,16 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from forksafe_prof._collectors.contract import OK
-from forksafe_prof._collectors.torch.operators import NOTHING_TO_RECORD
+from forksafe_prof._base.fields import Fields
+from forksafe_prof._base.units import MS_NS, SECOND_NS, format_duration, format_size
 from forksafe_prof._export.gpu_results import GpuResult, describe_gpu
 from forksafe_prof._export.samples import Function, Share
 from forksafe_prof._export.scope import Scope
 from forksafe_prof._export.timeline import Timeline
-from forksafe_prof._fields import Fields
 from forksafe_prof._spool import layout
 from forksafe_prof._spool.capture import Capture, Loss
-from forksafe_prof._units import MS_NS, SECOND_NS, format_duration, format_size
+from forksafe_prof._worker.collectors.contract import OK
+from forksafe_prof._worker.integrations.torch.operators import NOTHING_TO_RECORD
 
 _LATE_NS = 100 * MS_NS
 

@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from forksafe_prof._export.sink import Sink, Track
 from forksafe_prof._export.tracks import Tracks
+from forksafe_prof._formats.sink import Sink, Track
 
 _IMPORTLIB = "<frozen importlib."
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")

@@ -5,18 +5,17 @@ import os
 import struct
 from collections.abc import Callable
 
-from forksafe_prof import _fields
-from forksafe_prof._errors import FormatError, describe
+from forksafe_prof._base.errors import FormatError, describe
+from forksafe_prof._base.fields import Fields, unpack_fields
 from forksafe_prof._export import bodies
 from forksafe_prof._export.calls import Calls
 from forksafe_prof._export.gpu import GpuActivity
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.operators import Operators
 from forksafe_prof._export.samples import Function, Samples
-from forksafe_prof._export.sink import Sink, Track
 from forksafe_prof._export.spans import BEGAN_EARLIER, CATEGORY, UNFINISHED, Spans
 from forksafe_prof._export.tracks import Tracks
-from forksafe_prof._fields import Fields
+from forksafe_prof._formats.sink import Sink, Track
 from forksafe_prof._spool import layout
 from forksafe_prof._spool.segments import Segment
 
@@ -98,7 +97,7 @@ class Timeline:
         return track
 
     def _on_process(self, thread: int, time_ns: int, body: bytes) -> None:
-        self.fields |= _fields.unpack(body)
+        self.fields |= unpack_fields(body)
         self.samples.own_folder = self.fields.get("package", "")
 
     def _on_thread(self, thread: int, time_ns: int, body: bytes) -> None:

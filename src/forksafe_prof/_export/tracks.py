@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from forksafe_prof._export.sink import Sink, Track
+from forksafe_prof._formats.sink import Sink, Track
 
 # Above the kernel's largest pid, 2**22, so that a made-up id is never a real one.
 FIRST_MADE_UP_ID = 10_000_000

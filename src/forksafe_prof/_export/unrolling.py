@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from operator import itemgetter
 from typing import Any
 
-from forksafe_prof import _fields
-from forksafe_prof._errors import FormatError
+from forksafe_prof._base.errors import FormatError
+from forksafe_prof._base.fields import pack_fields
+from forksafe_prof._base.units import format_duration
 from forksafe_prof._export import bodies
 from forksafe_prof._spool import layout
 from forksafe_prof._spool.rings import MARKS, SAMPLES, Ring, segment_header
 from forksafe_prof._spool.segments import Record
-from forksafe_prof._units import format_duration
 
 
 def unroll(ring: Ring, spool: str, start_ns: int, end_ns: int) -> None:
@@ -23,9 +23,9 @@ def unroll(ring: Ring, spool: str, start_ns: int, end_ns: int) -> None:
     facts = {"rate": "1", "collector.python": "ok", "collector.flight": "ok"}
     if shortfalls := "; ".join(_shortfalls(ring, start_ns, end_ns)):
         facts |= {"collector.flight": shortfalls, "remark": shortfalls}
-    parts = [_pack(layout.PROCESS, 0, ring.began_ns, _fields.pack(ring.facts | facts))]
+    parts = [_pack(layout.PROCESS, 0, ring.began_ns, pack_fields(ring.facts | facts))]
     parts += (_pack(*record) for record in records if record[0] not in (layout.PROCESS, layout.USAGE))
-    parts.append(_pack(layout.PROCESS, 0, ring.last_ns, _fields.pack({})))
+    parts.append(_pack(layout.PROCESS, 0, ring.last_ns, pack_fields({})))
     data = b"".join(parts)
     with open(f"{spool}/{ring.worker}-0-0.seg", "wb") as file:
         file.write(segment_header(ring.pid, ring.ppid, ring.birth_ns, ring.namespace, len(data)) + data)

@@ -71,7 +71,7 @@ bool tracing_flush(char *reason);
 bool tracing_stop(uint64_t grace_ns, char *reason);
 void tracing_expect_idle_kineto(void); /* from any thread */
 
-/* cupti_session.c. _collectors/gpu/session.py mirrors the phases. */
+/* cupti_session.c. _worker/collectors/gpu/session.py mirrors the phases. */
 enum { GPU_IDLE, GPU_PREPARING, GPU_WATCHING, GPU_LACKING, GPU_STARTING, GPU_RUNNING, GPU_POISONED };
 uint32_t session_phase(void);
 bool session_claim(void); /* IDLE to PREPARING; follow with one of the next two */

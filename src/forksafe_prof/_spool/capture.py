@@ -5,8 +5,9 @@ from __future__ import annotations
 import errno
 import os
 
-from forksafe_prof import _fields, _procfs
-from forksafe_prof._errors import FormatError
+from forksafe_prof._base import procfs
+from forksafe_prof._base.errors import FormatError
+from forksafe_prof._base.fields import Fields, unpack_fields
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout
 from forksafe_prof._spool.segments import segments_by_worker
@@ -45,7 +46,7 @@ class StepPlan:
     def begins_at(self, number: int) -> bool:
         return number == self.first or (number > self.first and number % self.multiple == 0)
 
-    def as_fields(self) -> _fields.Fields:
+    def as_fields(self) -> Fields:
         return {
             "steps": str(self.count),
             "steps.first": str(self.first),
@@ -53,7 +54,7 @@ class StepPlan:
         }
 
     @classmethod
-    def from_fields(cls, fields: _fields.Fields) -> StepPlan:
+    def from_fields(cls, fields: Fields) -> StepPlan:
         return cls(*(int(fields.get(name, 0)) for name in ("steps", "steps.first", "steps.multiple")))
 
 
@@ -73,7 +74,7 @@ class Capture:
         self.wall_ns: int = header[5]
         self.max_bytes: int = header[6]
         self._slot_count: int = header[9]
-        self.fields = _fields.unpack(data[self._slot_offset(self._slot_count) :])
+        self.fields = unpack_fields(data[self._slot_offset(self._slot_count) :])
         try:
             self.selection = Selection.from_fields(self.fields)
             self.owner = int(self.fields["owner"])
@@ -86,7 +87,7 @@ class Capture:
         self.options = {
             k.removeprefix("option."): v for k, v in self.fields.items() if k.startswith("option.")
         }
-        self.is_this_boot = self.fields.get("boot", "") in ("", _procfs.boot_id() or self.fields.get("boot"))
+        self.is_this_boot = self.fields.get("boot", "") in ("", procfs.boot_id() or self.fields.get("boot"))
 
     def has_ended(self) -> bool:
         return not self.is_this_boot or core.now_ns() >= self.control.end_ns()
@@ -95,7 +96,7 @@ class Capture:
         """From another pid namespace there is no telling; the deadline and the size budget still hold."""
         if not self.is_this_boot:
             return True
-        return own_namespace == self.namespace and not _procfs.is_alive(self.owner, self._owner_seen_ns)
+        return own_namespace == self.namespace and not procfs.is_alive(self.owner, self._owner_seen_ns)
 
     def has_participants(self) -> bool:
         """True also if the spool has been deleted: the export then says so."""

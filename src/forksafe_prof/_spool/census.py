@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 
-from forksafe_prof import _procfs
-from forksafe_prof._fields import Fields
+from forksafe_prof._base import procfs
+from forksafe_prof._base.fields import Fields
+from forksafe_prof._base.units import MS_NS
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout
 from forksafe_prof._spool.segments import segments_by_worker
-from forksafe_prof._units import MS_NS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _NEWBORN_NS = 500 * MS_NS
 
 
 def why_silent(pid: int) -> str:
-    found = _procfs.stat(pid)
+    found = procfs.stat(pid)
     if found and found.state in "Tt":
         return "it is stopped"
     return "it did not answer: it may be in a long C call that holds the GIL, or unable to start a thread"
@@ -40,13 +40,13 @@ class Census:
         joined |= {loss.pid for loss in self._capture.losses()[0]} | {os.getpid()}
         self._silent = {}
         for root, _ in self._capture.selection.roots:
-            for process in _procfs.descendants(root):
+            for process in procfs.descendants(root):
                 if process.pid not in joined:
                     self._look_at(process)
         return len(self._silent)
 
-    def _look_at(self, process: _procfs.Stat) -> None:
-        looks = _procfs.Appearance(process.pid)
+    def _look_at(self, process: procfs.Stat) -> None:
+        looks = procfs.Appearance(process.pid)
         if not any(looks.argv):
             return  # it is ending
         self._unarmed.pop(process.pid, None)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from forksafe_prof import _fields, _procfs
-from forksafe_prof._errors import FormatError
-from forksafe_prof._fields import Fields
+from forksafe_prof._base import procfs
+from forksafe_prof._base.errors import FormatError
+from forksafe_prof._base.fields import Fields, pack_fields, unpack_fields
 from forksafe_prof._spool import layout
 from forksafe_prof._spool.segments import namespace_of, segments_by_worker
 
@@ -31,7 +31,7 @@ class Observed:
 
     def note_survivors(self, capture: Capture) -> None:
         for worker, paths in segments_by_worker(capture.path).items():
-            if namespace_of(paths[0]) == capture.namespace and _procfs.is_alive(
+            if namespace_of(paths[0]) == capture.namespace and procfs.is_alive(
                 *layout.split_worker_id(worker)
             ):
                 self.alive.add(worker)
@@ -49,7 +49,7 @@ class Observed:
                 fields |= {f"{prefix}{index}.{name}": value for name, value in entry.items()}
         try:
             with open(f"{spool}/observed.tmp", "wb") as file:
-                file.write(_fields.pack(fields))
+                file.write(pack_fields(fields))
             os.rename(f"{spool}/observed.tmp", f"{spool}/observed")
         except OSError:
             pass
@@ -60,7 +60,7 @@ class Observed:
         self = cls()
         try:
             with open(f"{spool}/observed", "rb") as file:
-                fields = _fields.unpack(file.read())
+                fields = unpack_fields(file.read())
             self.alive = set(fields["alive"].split())
             self.names_exits = fields["names_exits"] == "1"
             self.ready_ns = int(fields["ready_ns"])

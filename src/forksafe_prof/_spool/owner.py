@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 import time
 
-from forksafe_prof import _fields, _home, _procfs
-from forksafe_prof._clocks import wall_less_monotonic_ns
-from forksafe_prof._errors import FsprofError, describe
+from forksafe_prof._base import fsprof_dir, procfs
+from forksafe_prof._base.clocks import wall_less_monotonic_ns
+from forksafe_prof._base.errors import FsprofError, describe
+from forksafe_prof._base.fields import pack_fields
+from forksafe_prof._base.settings import CAPTURE_OPTIONS, Settings
+from forksafe_prof._base.units import MS_NS, NEVER_NS, SECOND_NS
 from forksafe_prof._native import core
-from forksafe_prof._settings import CAPTURE_OPTIONS, Settings
 from forksafe_prof._spool import layout, notices
 from forksafe_prof._spool.capture import ANNOUNCEMENT, Capture, StepPlan, spool_path
 from forksafe_prof._spool.segments import namespace_of
-from forksafe_prof._units import MS_NS, NEVER_NS, SECOND_NS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,19 +48,19 @@ def begin(
 
     Workers join at once. If `start_ns` is still to come, what they record until then is left out.
     """
-    _home.prepare(home)
+    fsprof_dir.prepare(home)
     _sweep(home)
     path = spool_path(home, capture_id or new_capture_id())
     fields = selection.as_fields() | {
         "owner": str(os.getpid()),
-        "namespace": str(_procfs.pid_namespace()),
-        "boot": _procfs.boot_id(),
+        "namespace": str(procfs.pid_namespace()),
+        "boot": procfs.boot_id(),
         "host": os.uname().nodename,
         "output": output,
     }
     fields |= (steps or StepPlan(0)).as_fields()
     fields |= {f"option.{name}": str(options[name]) for name in CAPTURE_OPTIONS if name in options}
-    text = _fields.pack(fields)
+    text = pack_fields(fields)
     body = bytes((1 + _LOSS_SLOTS) * layout.LOSS_SLOT.size) + text
     max_bytes = Settings().updated(options).max_bytes
     try:
@@ -103,7 +104,7 @@ def wait_for_saves(capture: Capture) -> None:
         pid, birth_ns = layout.split_worker_id(worker)
         is_visible = namespace_of(f"{capture.path}/{worker}-0-0.seg") == capture.namespace
         is_caller = pid == os.getpid() and core.is_main_thread()  # it cannot save while it waits here
-        return not is_visible or (not is_caller and _procfs.is_alive(pid, birth_ns))
+        return not is_visible or (not is_caller and procfs.is_alive(pid, birth_ns))
 
     while core.now_ns() < deadline_ns and any(map(is_coming, notices.read(capture.path, notices.HOLD))):
         pause.wait(0, core.now_ns() + 10 * MS_NS)
@@ -167,16 +168,16 @@ def _sweep(home: str) -> None:
 
 def left_behind(home: str) -> list[Capture]:
     """Captures whose owner has gone, or has given up on the export; the oldest first."""
-    if _home.inspect(home):
+    if fsprof_dir.inspect(home):
         _sweep(home)
     found = []
     spools = spool_path(home, "")
-    for name in core.list_directory(spools) if _home.inspect(home) and os.path.isdir(spools) else ():
+    for name in core.list_directory(spools) if fsprof_dir.inspect(home) and os.path.isdir(spools) else ():
         try:
             capture = Capture(spools + name)
         except (OSError, FsprofError):
             continue  # it is being created or removed; or `fsprof recover` with its name says what is wrong
-        if capture.is_orphaned(_procfs.pid_namespace()) or os.path.exists(f"{capture.path}/{_ABANDONED}"):
+        if capture.is_orphaned(procfs.pid_namespace()) or os.path.exists(f"{capture.path}/{_ABANDONED}"):
             found.append(capture)
     return sorted(found, key=lambda capture: capture.wall_ns)
 

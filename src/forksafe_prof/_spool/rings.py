@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from struct import Struct
 from typing import NamedTuple
 
-from forksafe_prof import _fields
-from forksafe_prof._errors import FormatError
+from forksafe_prof._base.errors import FormatError
+from forksafe_prof._base.fields import Fields, unpack_fields
 from forksafe_prof._spool import layout
 from forksafe_prof._spool.segments import Record, Segment
 
@@ -61,14 +61,14 @@ class Ring:
         finally:
             os.close(fd)
         self.worker = layout.worker_id(self.pid, self.birth_ns)
-        self.facts: _fields.Fields = {}
+        self.facts: Fields = {}
         self.last_ns = self.began_ns
         for lane in self.lanes:
             for chunk in lane[-2:]:  # the newest may have only just begun
                 for kind, _, time_ns, body in self.records(chunk):
                     self.last_ns = max(self.last_ns, time_ns)
                     if kind == layout.PROCESS:
-                        self.facts |= _fields.unpack(body)
+                        self.facts |= unpack_fields(body)
         if not self.facts:
             raise FormatError(self.damage[0] if self.damage else "does not say whose it is")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from forksafe_prof._errors import FormatError
+from forksafe_prof._base.errors import FormatError
 from forksafe_prof._spool import layout
 
 TYPE_CHECKING = False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from forksafe_prof._fields import Fields
+from forksafe_prof._base.fields import Fields
 from forksafe_prof._native import core
 
 Lineage = tuple[tuple[int, int], ...]  # pids, each with a moment at which it was that process

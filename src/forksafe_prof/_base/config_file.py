@@ -1,0 +1,61 @@
+"""The file that FSPROF_CONFIG names."""
+
+from __future__ import annotations
+
+import os
+
+# Bound now, so that the config thread does not call what the host's tests put in their place.
+from os import stat
+from stat import S_ISREG
+
+from forksafe_prof._base.errors import UsageError, describe
+from forksafe_prof._base.settings import Settings
+from forksafe_prof._native import core
+
+_MAX_BYTES = 65536
+
+
+class ConfigFile:
+    """The last good contents of the file, and what is wrong with it now."""
+
+    def __init__(self) -> None:
+        named = os.environ.get("FSPROF_CONFIG")
+        self.path = os.path.abspath(named) if named else None
+        self.values: dict[str, object] = {}
+        self.settings = Settings()
+        self.error: str | None = None
+        self._version: object = None
+        if self.path:
+            import tomllib
+
+            # Runtime threads must not import, and newer versions put part of tomllib off until it is used.
+            tomllib.loads("a = 1.5\nb = 2000-01-01")
+            self._parse_toml = tomllib.loads
+            self.refresh()
+
+    def refresh(self) -> None:
+        if not self.path:
+            return
+        try:
+            status = stat(self.path)
+            version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            if version == self._version:
+                return
+            self._version = version
+            if not S_ISREG(status.st_mode):
+                raise UsageError("not a regular file")
+            values = self._parse(core.read_file(self.path, _MAX_BYTES + 1))
+            self.settings, self.values, self.error = Settings().updated(values), values, None
+        except OSError as error:
+            self._version = None
+            self.error = f"{self.path}: {describe(error)}"
+        except (ValueError, RecursionError) as error:
+            self.error = f"{self.path}: {error}"
+
+    def _parse(self, data: bytes) -> dict[str, object]:
+        if len(data) > _MAX_BYTES:
+            raise UsageError(f"larger than the limit of {_MAX_BYTES // 1024} KiB")
+        # Every valid value is ASCII, so bytes of some other encoding can do no harm in a comment.
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace")
+        text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        return {name.replace("-", "_"): value for name, value in self._parse_toml(text).items()}

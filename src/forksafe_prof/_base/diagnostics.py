@@ -1,0 +1,31 @@
+"""Problems that the runtime met. It never prints, logs or warns: they wait here for `status()`."""
+
+from __future__ import annotations
+
+from forksafe_prof._base.errors import describe
+
+# One entry for each name in docs/reference.md, which bounds it. Single dict operations need no lock.
+_problems: dict[str, tuple[str, int]] = {}
+
+
+def report(name: str, message: str) -> None:
+    _, count = _problems.pop(name, ("", 0))
+    _problems[name] = (message, count + 1)
+
+
+def report_bug(where: str, error: BaseException) -> None:
+    report("internal", f"{where}: {describe(error)}")
+
+
+def resolve(name: str) -> None:
+    _problems.pop(name, None)
+
+
+def clear() -> None:
+    global _problems
+    _problems = {}  # a child may have inherited the old one locked
+
+
+def recent() -> list[tuple[str, str, int]]:
+    """Name, latest message and count; the oldest first."""
+    return [(name, message, count) for name, (message, count) in _problems.copy().items()]

@@ -1,0 +1,56 @@
+"""The path of a trace file, checked before anything is recorded."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from forksafe_prof._base.errors import UsageError, describe
+from forksafe_prof._base.placeholders import fill_in
+
+_ENDINGS = (".json.gz", ".json", ".pftrace")
+_NAME_ROOM = 235  # a file name's 255 bytes, less a per-process suffix
+
+
+def default_output() -> str:
+    stem = time.strftime("fsprof-%Y%m%d-%H%M%S")
+    path, copies = f"{stem}.json", 1
+    while os.path.lexists(path):
+        copies += 1
+        path = f"{stem}-{copies}.json"
+    return path
+
+
+def split_ending(path: str) -> tuple[str, str]:
+    for ending in _ENDINGS:
+        if path.lower().endswith(ending):
+            return path[: -len(ending)], path[-len(ending) :]
+    raise UsageError(f"cannot tell the format of {path!r}: its name must end in .json, .json.gz or .pftrace")
+
+
+def check_output(path: str) -> str:
+    """Returns the absolute path, since the job may change directory before the trace is written."""
+    path = fill_in(path)
+    absolute = os.path.abspath(path)
+    target = os.path.realpath(absolute)
+    folder = os.path.dirname(target)
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise UsageError(f"cannot write {path!r}: it exists and is not a regular file")
+    split_ending(path)
+    if len(os.fsencode(os.path.basename(target))) > _NAME_ROOM:
+        raise UsageError(f"cannot write {path!r}: its name is longer than {_NAME_ROOM} bytes")
+    if not os.path.isdir(folder):
+        raise UsageError(f"cannot write {path!r}: the folder {folder} does not exist")
+    if os.path.exists(target) and not os.access(target, os.W_OK):
+        raise UsageError(f"cannot write {path!r}: the file is read-only")
+    probe = temporary_beside(target)
+    try:
+        open(probe, "xb").close()
+        os.unlink(probe)
+    except OSError as error:
+        raise UsageError(f"cannot write {path!r}: {folder} is not writable ({describe(error)})") from None
+    return absolute
+
+
+def temporary_beside(path: str) -> str:
+    return os.path.join(os.path.dirname(path), f".fsprof-{os.urandom(6).hex()}.tmp")

@@ -1,0 +1,144 @@
+"""What /proc says about processes, for code that runs in workers and so cannot use psutil."""
+
+from __future__ import annotations
+
+import os
+
+# Bound now, so that the config thread does not call what the host's tests put in their place.
+from os import fsencode, kill
+
+from forksafe_prof._base.clocks import suspended_ns
+from forksafe_prof._base.units import SECOND_NS
+from forksafe_prof._native import core
+
+_TICK_NS = SECOND_NS // os.sysconf("SC_CLK_TCK")
+_MARKER = b"fsprof-armed:"
+_MAX_MARKER_BYTES = 249
+
+
+class Stat:
+    def __init__(self, pid: int, line: bytes) -> None:
+        parts = line.rpartition(b")")[2].split()
+        self.pid = pid
+        self.state = parts[0].decode()
+        self.ppid = int(parts[1])
+        self.threads = int(parts[17])
+        self.start_ticks = int(parts[19])
+        # On our clock, and never later than the truth.
+        self.start_ns = (self.start_ticks - 1) * _TICK_NS - suspended_ns()
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in "ZX" and self.threads <= 1
+
+
+def stat(pid: int) -> Stat | None:
+    """None if there is no such process. Other failures say nothing about it, and raise."""
+    try:
+        line = core.read_file(f"/proc/{pid}/stat", 2048)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
+    return Stat(pid, line) if line else None
+
+
+def is_alive(pid: int, seen_ns: int) -> bool:
+    """Whether the process that had `pid` at `seen_ns` still runs. One that reuses the pid started later."""
+    try:
+        found = stat(pid)
+    except OSError:
+        return True
+    if found is None:
+        return _exists(pid)
+    return not found.has_ended and found.start_ns <= seen_ns
+
+
+def _exists(pid: int) -> bool:
+    """After a chroot there may be no /proc, and after a change of uid it may hide other users' processes."""
+    if not 0 < pid < 2**31:
+        return False
+    try:
+        kill(pid, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
+
+
+def ancestors(pid: int) -> list[int]:
+    """Nearest first."""
+    chain: list[int] = []
+    try:
+        while (found := stat(pid)) and found.ppid and found.ppid not in chain:
+            pid = found.ppid
+            chain.append(pid)
+    except OSError:
+        pass
+    return chain
+
+
+def children_by_parent() -> dict[int, list[Stat]]:
+    children: dict[int, list[Stat]] = {}
+    for name in os.listdir("/proc"):
+        if name.isdigit() and (found := stat(int(name))) and not found.has_ended:
+            children.setdefault(found.ppid, []).append(found)
+    return children
+
+
+def descendants(root: int) -> list[Stat]:
+    children = children_by_parent()
+    family = children.pop(root, [])
+    for member in family:
+        family += children.pop(member.pid, [])
+    return family
+
+
+def pid_namespace() -> int:
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino
+    except OSError:
+        return 0
+
+
+def boot_id() -> str:
+    try:
+        return core.read_file("/proc/sys/kernel/random/boot_id", 64).decode().strip()
+    except OSError:
+        return ""
+
+
+def marker_name(home: str) -> bytes:
+    return (_MARKER + fsencode(home))[:_MAX_MARKER_BYTES]
+
+
+def _executable(pid: int) -> str:
+    try:
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    except OSError:
+        return ""
+
+
+class Appearance:
+    """How a process looks from outside: whether it is Python, and the FSPROF_DIR that it is armed with."""
+
+    def __init__(self, pid: int) -> None:
+        self.home: str | None = None
+        self.argv: list[str] = []
+        # Before the command, or an exec in between would pair a Python command with another program.
+        self.is_python = _executable(pid).startswith("python")
+        try:
+            with open(f"/proc/{pid}/cmdline", "rb") as file:
+                self.argv = [os.fsdecode(word) for word in file.read(4096).rstrip(b"\0").split(b"\0")]
+            with open(f"/proc/{pid}/maps", "rb") as file:
+                maps = file.read()
+        except OSError:
+            return
+        _, marker, rest = maps.partition(b"/memfd:" + _MARKER)
+        if marker:
+            self.home = os.fsdecode(rest.partition(b"\n")[0].removesuffix(b" (deleted)"))
+        self.is_python = self.is_python or bool(marker) or b"/libpython" in maps
+
+    def is_armed_for(self, home: str) -> bool:
+        if self.home is None:
+            return False
+        return marker_name(self.home) == marker_name(home) or os.path.realpath(self.home) == os.path.realpath(
+            home
+        )

@@ -1,0 +1,123 @@
+"""fsprof daemon"""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+
+import click
+
+from forksafe_prof._base import fsprof_dir, procfs
+from forksafe_prof._base.errors import FsprofError
+from forksafe_prof._base.units import SECOND_NS
+from forksafe_prof._cli import options
+from forksafe_prof._cli.terminal import say
+from forksafe_prof._control.daemon.remote import EXIT_ALREADY_RUNNING, listening_pid
+from forksafe_prof._control.daemon.server import AlreadyRunning, serve
+from forksafe_prof._control.dynolog.bridge import Setup
+from forksafe_prof._control.dynolog.errands import Errand
+from forksafe_prof._native import core
+
+_STOP_DEADLINE_NS = 5 * SECOND_NS
+_DYNOLOG_PORT = 1778
+
+
+@click.command("daemon")
+@click.option("--stop", is_flag=True, help="End the running daemon.")
+@click.option(
+    "--idle-exit",
+    metavar="DURATION",
+    callback=options.duration_ns,
+    help="Leave when no command has used the daemon for this long.",
+)
+@click.option("--dynolog", is_flag=True, help="Stand in for Dynolog: serve `dyno`, and PyTorch's Kineto.")
+@click.option(
+    "--dynolog-port",
+    metavar="PORT",
+    type=click.IntRange(0, 65535),
+    help=f"The port for `dyno`; 0 picks a free one.  [default: {_DYNOLOG_PORT}]",
+)
+@click.option(
+    "--dynolog-address",
+    metavar="ADDRESS",
+    help="Listen for `dyno` there. Whoever can connect can start captures.  [default: loopback]",
+)
+@click.option("--dynolog-upstream", is_flag=True, help="Poll a real Dynolog on behalf of each worker.")
+@click.option("--errand", is_flag=True, hidden=True)
+def command(
+    stop: bool,
+    idle_exit: int | None,
+    dynolog: bool,
+    dynolog_port: int | None,
+    dynolog_address: str | None,
+    dynolog_upstream: bool,
+    errand: bool,
+) -> None:
+    """Run the daemon in the foreground. `trace` and `ps` start one by themselves."""
+    home = fsprof_dir.locate()
+    if stop:
+        return _stop(home)
+    if errand:
+        return _run_errand(home)
+    if dynolog and dynolog_upstream:
+        raise click.UsageError(
+            "give --dynolog to replace Dynolog, or --dynolog-upstream to follow it; not both"
+        )
+    if not dynolog and (dynolog_port, dynolog_address) != (None, None):
+        raise click.UsageError("--dynolog-port and --dynolog-address go with --dynolog")
+    setup = None
+    if dynolog or dynolog_upstream:
+        if idle_exit:
+            raise click.UsageError("--idle-exit would end a daemon that `dyno` cannot start again")
+        setup = Setup(
+            dynolog_upstream, dynolog_address, _DYNOLOG_PORT if dynolog_port is None else dynolog_port, _log
+        )
+    try:
+        why = serve(home, idle_exit, lambda: say(f"daemon {os.getpid()} is listening in {home}"), setup)
+    except AlreadyRunning as error:
+        say(f"{error}; `fsprof daemon --stop` ends it")
+        sys.exit(EXIT_ALREADY_RUNNING)
+    return say(f"daemon {os.getpid()} stopped, because {why}")
+
+
+def _log(message: str) -> None:
+    """A log that has gone away must cost neither the daemon nor a trace."""
+    with contextlib.suppress(OSError):
+        say(message)
+
+
+def _run_errand(home: str) -> None:
+    """The daemon's child: see `Errands`."""
+    from forksafe_prof._control.dynolog.kineto.errand import (
+        Runner,  # the daemon itself does without the exporter
+    )
+
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, frame: signals.append(number))
+    errand = Errand.from_json(sys.stdin.read())
+
+    def release(pid: int) -> None:
+        with contextlib.suppress(OSError):  # the daemon has gone
+            os.write(1, b"%d\n" % pid)
+
+    Runner(home, errand, lambda: bool(signals) or os.getppid() != errand.daemon, release, _log).run()
+
+
+def _stop(home: str) -> None:
+    """By signal, so that it also ends a daemon that is suspended or of another version."""
+    pid = listening_pid(home) if fsprof_dir.inspect(home) else None
+    if pid is None:
+        return say(f"no daemon is running in {home}")
+    if pid == 0:
+        raise FsprofError(f"the daemon in {home} runs outside this container; stop it from there")
+    asked_ns = core.now_ns()
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGTERM)
+        os.kill(pid, signal.SIGCONT)
+    while procfs.is_alive(pid, asked_ns):
+        if core.now_ns() - asked_ns > _STOP_DEADLINE_NS:
+            raise FsprofError(f"daemon {pid} did not stop; end it with `kill -9 {pid}`")
+        time.sleep(0.01)
+    return say(f"stopped daemon {pid}")

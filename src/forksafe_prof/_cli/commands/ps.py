@@ -1,0 +1,57 @@
+"""fsprof ps"""
+
+import sys
+from typing import Any
+
+import click
+
+from forksafe_prof._base import fsprof_dir
+from forksafe_prof._cli import advice, hosts, options, terminal
+from forksafe_prof._control.cluster.fleet import Cluster
+from forksafe_prof._control.dynolog.kineto.listing import reports as kineto_reports
+from forksafe_prof._control.local.listing import list_workers
+
+_HEADINGS = ("PID", "ROLE", "JOB", "STATE", "DETAILS")
+
+
+@click.command("ps")
+@hosts.cluster_options
+@options.json_option
+def command(cluster: Cluster | None, as_json: bool) -> None:
+    """Show the tree of armed processes."""
+    if cluster:
+        sys.exit(_list_cluster(cluster, as_json))
+    home = fsprof_dir.locate()
+    workers, sightings = list_workers(home, others=kineto_reports)
+    tree = _as_tree(workers)
+    if as_json:
+        terminal.print_json([worker for _, worker in tree], sys.stdout)
+    elif tree:
+        terminal.print_table(_HEADINGS, [_row(*item) for item in tree], sys.stdout)
+    else:
+        terminal.say(advice.no_workers(home, sightings))
+
+
+def _list_cluster(cluster: Cluster, as_json: bool) -> int:
+    answers, code = hosts.ask_all(cluster, "ps", hosts.filters(cluster))
+    tree = [
+        (depth, {"host": host} | worker)
+        for host, answer in answers.items()
+        for depth, worker in _as_tree(answer["workers"])
+    ]
+    if as_json:
+        terminal.print_json([worker for _, worker in tree], sys.stdout)
+    elif tree:
+        rows = [(worker["host"], *_row(depth, worker)) for depth, worker in tree]
+        terminal.print_table(("HOST", *_HEADINGS), rows, sys.stdout)
+    return code
+
+
+def _as_tree(workers: list[dict[str, Any]]) -> list[tuple[int, dict[str, Any]]]:
+    return terminal.as_tree(workers, lambda worker: (worker["pid"], worker["ppid"]))
+
+
+def _row(depth: int, worker: dict[str, Any]) -> tuple[str, ...]:
+    role = "  " * min(depth, 6) + terminal.shorten(worker["role"] or "?", 32)
+    details = worker["reason"] or ("" if depth else terminal.shorten(worker["command"], 80))
+    return str(worker["pid"]), role, terminal.shorten(worker["job"], 64), worker["state"], details

@@ -1,0 +1,193 @@
+"""fsprof stacks"""
+
+import functools
+import itertools
+import os
+import stat
+import sys
+import tokenize
+from collections.abc import Iterator
+
+import click
+
+from forksafe_prof._base import fsprof_dir
+from forksafe_prof._base.units import SECOND_NS, format_duration
+from forksafe_prof._cli import filters, hosts, options, terminal
+from forksafe_prof._control.cluster.fleet import Cluster
+from forksafe_prof._control.local.stacks import TIMEOUT_NS, Data, group_stacks, take_stacks
+from forksafe_prof._control.local.taking import NoMatchError
+
+_LONGEST_TIMEOUT_NS = 10 * SECOND_NS  # the daemon's longest round
+_MOST_NAMED = 8
+_LARGEST_SOURCE = 4 << 20
+
+
+@click.command("stacks")
+@filters.filter_options
+@click.option(
+    "--timeout",
+    metavar="DURATION",
+    callback=options.duration_ns,
+    help="How long to wait for answers; at most 10s.  [default: 2s]",
+)
+@hosts.cluster_options
+@options.json_option
+def command(
+    cluster: Cluster | None, pids: tuple[int, ...], job: str, role: str, timeout: int | None, as_json: bool
+) -> None:
+    """Show what every thread of every worker is doing now.
+
+    For a forked child, it also shows where it was forked and what the parent's other threads were doing
+    then. Exits 0 if every match answered, 3 if only some did, and 1 if none did.
+    """
+    if timeout and timeout > _LONGEST_TIMEOUT_NS:
+        raise click.BadParameter("it is at most 10s", param_hint="--timeout")
+    if cluster:
+        request = hosts.filters(cluster, pids, job, role) | {"timeout_ns": timeout or TIMEOUT_NS}
+        answers, code = hosts.ask_all(cluster, "stacks", request)
+        workers = [each | {"host": host} for host, answer in answers.items() for each in answer["workers"]]
+        show(workers, as_json)
+        sys.exit(_exit_code(workers) or code)
+    home, selection = fsprof_dir.locate(), filters.select(pids, job, role)
+    try:
+        workers = take_stacks(home, selection, timeout or TIMEOUT_NS)
+    except NoMatchError as found:
+        terminal.say(filters.why_no_match(home, selection, found))
+        workers = []
+    show(workers, as_json)
+    sys.exit(_exit_code(workers))
+
+
+def _exit_code(workers: list[Data]) -> int:
+    answered = sum(worker["answered"] for worker in workers)
+    return 1 if not answered else 3 if answered < len(workers) else 0
+
+
+def show(workers: list[Data], as_json: bool) -> None:
+    """The workers may be of several hosts."""
+    if as_json:
+        return terminal.print_json({"workers": workers, "groups": group_stacks(workers)}, sys.stdout)
+    for line in _describe(workers) if workers else ():
+        terminal.write_line(line, sys.stdout)
+    return None
+
+
+def _describe(workers: list[Data]) -> Iterator[str]:
+    groups = group_stacks(workers)
+    threads = sum(len(group["threads"]) for group in groups)
+    yield (
+        f"{_count(len(workers), 'worker')}, {_count(threads, 'thread')}, "
+        f"{_count(len(groups), 'different stack')} (most recent call last)"
+    )
+    for group in groups:
+        yield ""
+        if len(group["threads"]) > 1:
+            yield f"{len(group['threads'])} threads:"
+        yield from _some([f"{_process(thread)}, {_thread(thread)}" for thread in group["threads"]])
+        yield from _stack(group, _all_local(group["threads"]))
+    yield from _describe_forks(workers)
+    for worker in workers:
+        if worker["threads_left_out"]:
+            yield from (
+                "",
+                f"{_process(worker)} has {worker['threads_left_out']} more threads, too many to show",
+            )
+        if not worker["answered"]:
+            yield from ("", f"No stacks from {_process(worker)}: {worker['reason']}")
+            yield from _some([f"  {_thread(thread)}" for thread in worker["threads"]])
+
+
+def _describe_forks(workers: list[Data]) -> Iterator[str]:
+    """Children that were forked in the same circumstances, as a pool's are, share one entry."""
+    alike: dict[str, tuple[Data, bool, list[Data]]] = {}
+    for worker in workers:
+        for is_ancestor, fork in enumerate(worker["forks"]):
+            key = repr((worker["host"], is_ancestor, fork | {"age_s": 0}))
+            alike.setdefault(key, (fork, bool(is_ancestor), []))[2].append(worker | {"age_s": fork["age_s"]})
+    for fork, is_ancestor, children in alike.values():
+        yield ""
+        verb = "descends from a fork" if is_ancestor else "was forked"
+        yield from _some([f"{_process(child)} {verb} {_age(child['age_s'])} ago" for child in children])
+        if not fork["forker"]:
+            yield f"  by pid {fork['parent']}, from C: its threads at that moment are not known"
+            continue
+        is_local = _all_local(children)
+        yield f"  by pid {fork['parent']}, {_thread(fork['forker'])}, at:"
+        yield from _stack(fork["forker"], is_local)
+        others = fork["other_threads"]
+        if not (count := len(others) + fork["threads_left_out"]):
+            yield "  The parent had no other Python thread."
+            continue
+        yield f"  The parent had {_count(count, 'other thread')}; a lock held then stays locked in the child."
+        by_stack: dict[str, list[Data]] = {}
+        for thread in others:
+            by_stack.setdefault(repr(thread["frames"]), []).append(thread)
+        for threads in sorted(by_stack.values(), key=len):
+            yield from _some([f"  {_thread(thread)}, at the fork:" for thread in threads])
+            yield from _stack(threads[0], is_local)
+        if fork["threads_left_out"]:
+            yield f"  ... and {fork['threads_left_out']} more, too many to note"
+
+
+def describe_frames(frames: list[Data], depth: int) -> Iterator[str]:
+    """They are the innermost of `depth`."""
+    if not frames:
+        yield "(no Python frames)"
+    if depth > len(frames):
+        yield f"... {depth - len(frames)} outer frames"
+    for frame, run in itertools.groupby(frames):
+        count = len(list(run))
+        yield f"{frame['name']} ({frame['file']}:{frame['line']})" + (f" x{count}" if count > 1 else "")
+
+
+def _stack(owner: Data, is_local: bool) -> Iterator[str]:
+    frames = owner["frames"]
+    yield from (f"    {line}" for line in describe_frames(frames, owner["depth"]))
+    if frames and is_local:
+        lines, number = _source(frames[-1]["file"]), frames[-1]["line"]
+        if 0 < number <= len(lines):
+            yield f"      {terminal.shorten(lines[number - 1].strip(), 120)}"
+
+
+@functools.cache
+def _source(path: str) -> list[str]:
+    """A code object can name anything as its file, and a relative name is not relative to us."""
+    try:
+        status = os.stat(path)
+        if not os.path.isabs(path) or not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_SOURCE:
+            return []
+        with tokenize.open(path) as file:
+            return file.readlines()
+    except (OSError, ValueError, SyntaxError):
+        return []
+
+
+def _all_local(members: list[Data]) -> bool:
+    return all(member["host"] == os.uname().nodename for member in members)
+
+
+def _process(worker: Data) -> str:
+    host = "" if _all_local([worker]) else f"{worker['host']} "
+    return (
+        f"{host}pid {worker['pid']} ({terminal.shorten(worker['role'] or worker.get('command') or '?', 60)})"
+    )
+
+
+def _thread(thread: Data) -> str:
+    name = f' "{terminal.shorten(thread["name"], 60)}"' if thread["name"] else ""
+    state = " in ".join(filter(None, (thread.get("state"), thread.get("wchan"))))
+    return f"thread {thread['tid']}{name}" + (f": {state}" if state else "")
+
+
+def _some(lines: list[str]) -> list[str]:
+    if len(lines) <= _MOST_NAMED + 1:
+        return lines
+    return [*lines[:_MOST_NAMED], f"  ... and {len(lines) - _MOST_NAMED} more; --json lists them all"]
+
+
+def _age(seconds: float) -> str:
+    return format_duration(round(seconds * SECOND_NS)) if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,104 @@
+"""fsprof trace"""
+
+import importlib
+import sys
+
+import click
+
+from forksafe_prof._base import fsprof_dir
+from forksafe_prof._base.output import check_output, default_output
+from forksafe_prof._base.units import SECOND_NS
+from forksafe_prof._cli import filters, hosts, kineto, options, summary, terminal, watching
+from forksafe_prof._control.cluster import capturing
+from forksafe_prof._control.cluster.fleet import Cluster
+from forksafe_prof._control.dynolog.config import Config
+from forksafe_prof._control.dynolog.kineto.joint import JointCapture
+from forksafe_prof._control.local.taking import STEP_TIMEOUT_NS, NoMatchError, Progress, Request
+from forksafe_prof._export.results import Result
+from forksafe_prof._spool.capture import StepPlan
+
+_DEFAULT_DURATION_NS = 2 * SECOND_NS
+
+
+@click.command("trace")
+@click.option(
+    "-d",
+    "--duration",
+    metavar="DURATION",
+    callback=options.duration_ns,
+    help="How long to record: 500ms, 2s, 1.5, 1m.  [default: 2s]",
+)
+@click.option("--steps", metavar="N", type=click.IntRange(1), help="Record N whole steps, not a duration.")
+@click.option(
+    "--timeout",
+    metavar="DURATION",
+    callback=options.duration_ns,
+    help="With --steps: end if no step comes for this long.  [default: 30s]",
+)
+@filters.filter_options
+@options.output_options
+@options.capture_options
+@hosts.cluster_options
+@kineto.config_option
+@options.json_option
+def command(
+    cluster: Cluster | None,
+    duration: int | None,
+    steps: int | None,
+    timeout: int | None,
+    pids: tuple[int, ...],
+    job: str,
+    role: str,
+    output: str | None,
+    per_process: bool,
+    as_json: bool,
+    kineto_config: Config | None,
+    **given: object,
+) -> None:
+    """Capture running workers: by default, all of them.
+
+    Ctrl-C ends the capture early and keeps what was recorded. Exits 0 if every match was traced, 3 if only
+    some were, 1 if none was, and 2 on bad usage.
+    """
+    if steps and duration:
+        raise click.UsageError("give -d or --steps, not both; --timeout limits the wait for a step")
+    if timeout and not steps:
+        raise click.UsageError("--timeout goes with --steps")
+    path = default_output() if output is None else output
+    duration = None if steps else duration or _DEFAULT_DURATION_NS
+    timeout, chosen = timeout or STEP_TIMEOUT_NS, options.with_defaults(given)
+    if cluster:
+        from forksafe_prof._cli import across  # only now: a capture here should begin quickly
+
+        wanted = hosts.filters(cluster, pids, job, role) | {"options": chosen}
+        wanted |= {"duration_ns": duration, "steps": steps, "step_timeout_ns": timeout}
+        gathered = across.take(cluster, lambda fleet: capturing.record(fleet, wanted), path, per_process)
+        across.show(gathered, as_json)
+        sys.exit(across.exit_code(gathered))
+    plan = StepPlan(steps) if steps else None
+    request = Request(filters.select(pids, job, role), chosen, check_output(path), duration, plan, timeout)
+    sys.exit(_take_here(request, kineto_config, per_process, as_json))
+
+
+def _take_here(request: Request, kineto_config: Config | None, per_process: bool, as_json: bool) -> int:
+    def on_progress(progress: Progress) -> None:
+        for module in ("rich.console", "rich.table"):  # now, rather than between the window and the result
+            importlib.import_module(module)
+        label, fraction = watching.describe(request, progress)
+        show(f"{label} (Ctrl-C to end)", fraction)
+
+    home = fsprof_dir.locate()
+    joint = JointCapture(home, request, kineto_config, terminal.say)
+    try:
+        with watching.interruptions() as count_signals, terminal.progress_bar() as show:
+            taken = joint.take(lambda: count_signals() > 0, on_progress)
+    except NoMatchError as found:
+        terminal.say(message := filters.why_no_match(home, request.selection, found))
+        if as_json:
+            summary.show(Result([], [], 0, [message]), as_json, sys.stdout)
+        return 1
+    result = joint.complete(taken and summary.export(*taken, request.output, per_process), per_process)
+    if count_signals():
+        result.notes.append("the capture was ended early by a signal")
+    summary.show(result, as_json, sys.stdout)
+    return summary.exit_code(result)

@@ -1,0 +1,130 @@
+"""Writes out the recordings that the hosts have sent, on our clock."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from forksafe_prof._base import clocks, placeholders
+from forksafe_prof._base.errors import FsprofError, UsageError
+from forksafe_prof._base.output import check_output, split_ending
+from forksafe_prof._control.cluster import clock, talks
+from forksafe_prof._control.cluster.fleet import Fleet, Host
+from forksafe_prof._control.cluster.merging import Data, Part, merge
+from forksafe_prof._control.cluster.talks import Delivery
+
+_KEPT = "Each host keeps its recording; `fsprof recover` there writes it, and `fsprof merge` joins them"
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: str  # may hold {host}
+    per_process: bool
+    folder: str  # of one of the files
+
+    @classmethod
+    def checked(cls, path: str, per_process: bool, hosts: list[str]) -> "Destination":
+        if placeholders.RANK in path:
+            raise UsageError(f"{placeholders.RANK} is for `fsprof run`; here, use --per-process")
+        paths = {placeholders.with_host(path, host) for host in hosts}
+        folders = sorted(os.path.dirname(check_output(each)) for each in paths)
+        if (per_process or placeholders.HOST in path) and len(
+            {host.replace("/", "_") for host in hosts}
+        ) < len(hosts):
+            raise UsageError("two hosts would share a file, since '/' in a name becomes '_'")
+        return cls(os.path.abspath(path), per_process, folders[0])
+
+    def scratch_folder(self) -> tempfile.TemporaryDirectory[str]:
+        """Beside the trace, since /tmp is often small."""
+        return tempfile.TemporaryDirectory(".tmp", ".fsprof-", self.folder)
+
+
+@dataclass
+class Gathered:
+    hosts: list[Data]  # as in the trace, in the order given
+    files: list[str] = field(default_factory=list)
+    summaries: dict[str, Data] = field(default_factory=dict)  # each host's, with our pids and files
+    duration_ns: int = 0
+    notes: list[str] = field(default_factory=list)
+
+
+def write_out(
+    fleet: Fleet,
+    deliveries: dict[Host, Delivery],
+    destination: Destination,
+    progress: Callable[[float], None],
+) -> Gathered:
+    """Hosts delete their spools only once the trace is safely written."""
+    try:
+        gathered = _Writer(fleet, deliveries, destination).write(progress)
+    except (FsprofError, OSError) as error:
+        raise FsprofError(f"{error}\n{_KEPT}") from None
+    except KeyboardInterrupt:
+        raise FsprofError(f"interrupted.\n{_KEPT}") from None
+    talks.ask(fleet, "release", lambda host: {})
+    return gathered
+
+
+class _Writer:
+    def __init__(self, fleet: Fleet, deliveries: dict[Host, Delivery], destination: Destination) -> None:
+        self._deliveries = deliveries
+        self._destination = destination
+        self._entries = {host: host.as_data() for host in fleet.hosts}
+        self._absent = [entry for host, entry in self._entries.items() if host not in deliveries]
+        self._bases_ns: dict[Host, int] = {}
+        wall_less_monotonic_ns = clocks.wall_less_monotonic_ns()
+        for host, delivery in deliveries.items():
+            offset_ns, uncertainty_ns = clock.estimate(host.clock)
+            self._bases_ns[host] = delivery.zero_ns - offset_ns + wall_less_monotonic_ns
+            if all(process["start_us"] is None for process in delivery.summary["processes"]):
+                self._entries[host] |= {"outcome": "failed", "reason": "no process recorded anything"}
+            self._entries[host] |= {
+                "clock_offset_us": (offset_ns + host.wall_less_monotonic_ns - wall_less_monotonic_ns) / 1000,
+                "clock_uncertainty_us": uncertainty_ns / 1000,
+            }
+
+    def write(self, progress: Callable[[float], None]) -> Gathered:
+        gathered = Gathered(list(self._entries.values()))
+        gathered.summaries = {host.name: delivery.summary for host, delivery in self._deliveries.items()}
+        plan: dict[str, list[Part]] = {}
+        for host, delivery in self._deliveries.items():
+            names = {there: self._name_for(host, there) for there in delivery.summary["files"]}
+            for there, saved in zip(names, delivery.files, strict=True):
+                part = Part(saved, host.name, self._bases_ns[host], self._entries[host])
+                plan.setdefault(names[there], []).append(part)
+            for process in delivery.summary["processes"]:
+                process["host"], process["file"] = host.name, names.get(process["file"])
+        for done, (path, parts) in enumerate(plan.items()):
+
+            def show(fraction: float, done: int = done) -> None:
+                progress((done + fraction) / len(plan))
+
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            written = merge(parts, path, self._absent, show, min(self._bases_ns.values()))
+            gathered.files.append(path)
+            gathered.duration_ns = max(gathered.duration_ns, round(written["duration_us"] * 1000))
+        if len(plan) == 1:  # the only case in which pids can change
+            listed = (process for summary in gathered.summaries.values() for process in summary["processes"])
+            _take_pids(list(listed), written["processes"])
+        gathered.files.sort(key=lambda path: path.count(os.sep))
+        return gathered
+
+    def _name_for(self, host: Host, there: str) -> str:
+        """Of a name from another host, only a pid is used, and whether the file was set aside."""
+        path = placeholders.with_host(self._destination.path, host.name)
+        if not self._destination.per_process:
+            return path
+        stem, ending = split_ending(path)
+        pid = int(split_ending(there)[0].rpartition("_")[2])
+        name = os.path.basename(stem) + ("" if path != self._destination.path else f"_{placeholders.HOST}")
+        folder = f"{stem}_others" if os.path.dirname(there) else os.path.dirname(stem)
+        return os.path.join(folder, f"{placeholders.with_host(name, host.name)}_{pid}{ending}")
+
+
+def _take_pids(processes: list[Data], written: list[Data]) -> None:
+    ids: dict[tuple[str, int], list[Data]] = {}
+    for entry in written:
+        ids.setdefault((entry["host"], entry["os_pid"]), []).append(entry)
+    for process in processes:
+        if entries := ids.get((process["host"], process["os_pid"])):
+            process |= entries.pop(0)

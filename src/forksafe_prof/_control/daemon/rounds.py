@@ -1,0 +1,37 @@
+"""A round: one request pushed to every worker, and the answers or the reasons for silence."""
+
+from dataclasses import dataclass, field
+
+from forksafe_prof._base.fields import Fields
+from forksafe_prof._control.daemon.registry import Member
+from forksafe_prof._spool.census import why_silent
+from forksafe_prof._spool.selection import Selection
+
+
+@dataclass
+class Round:
+    requester: bytes
+    request: str  # echoed in the reply
+    deadline_ns: int
+    selection: Selection | None  # of the capture that it is about, if any
+    # When to look for the dead among the silent. Answers put it off, since looking slows the rest.
+    check_ns: int = 0
+    waiting: dict[bytes, Member] = field(default_factory=dict)
+    results: list[Fields] = field(default_factory=list)
+
+    def answered(self, member: Member, answer: Fields) -> None:
+        if self.waiting.pop(member.route, None):
+            self.results.append(member.fields | answer | {"pid": str(member.pid)})
+
+    def give_up(self, member: Member, outcome: str, reason: str = "") -> None:
+        """Answers for a worker that cannot, from what it last said."""
+        self.waiting.pop(member.route, None)
+        state = "exited" if outcome == "exited" else "unresponsive"
+        reason = reason or why_silent(member.pid)
+        verdict = outcome if self._selects(member.fields) else ""
+        self.results.append(
+            member.fields | {"pid": str(member.pid), "state": state, "outcome": verdict, "reason": reason}
+        )
+
+    def _selects(self, fields: Fields) -> bool:
+        return self.selection is not None and self.selection.includes_report(fields)

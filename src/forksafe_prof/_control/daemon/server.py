@@ -1,0 +1,126 @@
+"""The daemon's process: its lock, its ROUTER socket and its loop."""
+
+import contextlib
+import fcntl
+import os
+import resource
+import signal
+from collections.abc import Callable, Iterator
+
+import zmq
+
+from forksafe_prof._base import fsprof_dir
+from forksafe_prof._base.errors import FsprofError, describe
+from forksafe_prof._base.units import MS_NS
+from forksafe_prof._control.daemon.service import Peer, Service
+from forksafe_prof._control.dynolog.bridge import Bridge, Setup
+from forksafe_prof._native import core
+from forksafe_prof._spool import messages
+
+_LONGEST_POLL_MS = 250
+_BURST = 100  # then Kineto's polls get their turn
+
+
+class AlreadyRunning(FsprofError):
+    pass
+
+
+def serve(
+    home: str, idle_limit_ns: int | None, on_ready: Callable[[], None], dynolog: Setup | None = None
+) -> str:
+    """Returns why it stopped."""
+    path = fsprof_dir.socket_path(home)
+    fsprof_dir.prepare(home)
+    umask = os.umask(0o077)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # one descriptor for each worker
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, frame: signals.append(number))
+    with (
+        _only_daemon(home),
+        zmq.Context() as context,
+        context.socket(zmq.ROUTER) as router,
+        contextlib.ExitStack() as stack,
+    ):
+        router.setsockopt(zmq.ROUTER_MANDATORY, 1)
+        router.setsockopt(zmq.MAXMSGSIZE, messages.MAX_BYTES)
+        router.setsockopt(zmq.BACKLOG, 4096)
+        router.setsockopt(zmq.HANDSHAKE_IVL, 0)  # a stopped worker may take any time
+        router.setsockopt(zmq.LINGER, 100)
+        try:
+            router.bind(f"ipc://{path}")
+        except zmq.ZMQError as error:
+            raise FsprofError(f"cannot listen on {path}: {error}") from None
+        inode = _inode(path)
+        service = Service(home, lambda route, data: _send(router, route, data), core.now_ns())
+        poller = zmq.Poller()
+        poller.register(router, zmq.POLLIN)
+        try:
+            if bridge := dynolog and Bridge(home, dynolog, service, umask, stack):
+                poller.register(bridge.fileno(), zmq.POLLIN)
+            on_ready()
+            while not signals:
+                if _inode(path) != inode:
+                    return f"its socket {path} was removed"
+                if idle_limit_ns is not None and core.now_ns() - service.last_used_ns > idle_limit_ns:
+                    return "it was unused"
+                due_ns = service.advance(core.now_ns())
+                if bridge:
+                    due_ns = min(due_ns, bridge.advance(core.now_ns()))
+                wait_ms = (due_ns - core.now_ns()) // MS_NS + 1
+                if router in dict(poller.poll(min(max(wait_ms, 0), _LONGEST_POLL_MS))):
+                    _receive(router, service)
+            return "it was asked to"
+        finally:
+            if _inode(path) == inode:
+                os.unlink(path)
+
+
+def _inode(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns  # a new socket can get the number of one that was removed
+
+
+@contextlib.contextmanager
+def _only_daemon(home: str) -> Iterator[None]:
+    """The kernel frees the lock however the daemon ends. Only its holder touches the socket's name."""
+    try:
+        fd = os.open(f"{home}/daemon.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise FsprofError(f"cannot create a file in FSPROF_DIR {home}: {describe(error)}") from None
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise AlreadyRunning(f"a daemon is already running in {home}") from None
+        yield
+    finally:
+        os.close(fd)
+
+
+def _send(router: "zmq.Socket[bytes]", route: bytes, data: bytes) -> bool:
+    try:
+        router.send_multipart([route, data], zmq.NOBLOCK)
+    except zmq.Again:
+        pass  # its queue is full: it is there, and not reading
+    except zmq.ZMQError:
+        return False
+    return True
+
+
+def _receive(router: "zmq.Socket[bytes]", service: Service) -> None:
+    for _ in range(_BURST):
+        try:
+            route, *parts = router.recv_multipart(zmq.NOBLOCK, copy=False)
+        except zmq.Again:
+            return
+        try:
+            # libzmq fills this in from SO_PEERCRED: "localhost:uid:gid:pid".
+            uid, _, pid = map(int, str(parts[0].get("Peer-Address")).split(":")[1:])
+        except (zmq.ZMQError, ValueError):
+            continue
+        service.handle(Peer(route.bytes, uid, pid), parts[0].bytes if len(parts) == 1 else b"", core.now_ns())

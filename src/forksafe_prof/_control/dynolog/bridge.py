@@ -1,0 +1,152 @@
+"""Joins Dynolog's protocols to the daemon's loop, and turns their requests into errands."""
+
+import contextlib
+import os
+import selectors
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from forksafe_prof._base.errors import FsprofError, describe
+from forksafe_prof._base.fields import Fields
+from forksafe_prof._base.units import SECOND_NS
+from forksafe_prof._control.daemon.registry import Member
+from forksafe_prof._control.daemon.service import Service
+from forksafe_prof._control.dynolog import calls, config, datagrams, meaning, paths, targets, tcp
+from forksafe_prof._control.dynolog.clients import Clients
+from forksafe_prof._control.dynolog.errands import Errands
+from forksafe_prof._control.dynolog.targets import Target
+from forksafe_prof._control.dynolog.upstream import Upstream
+from forksafe_prof._native import core
+
+_SWEEP_NS = SECOND_NS
+_MOST_COMPLAINTS = 100
+
+
+@dataclass(frozen=True)
+class Setup:
+    upstream: bool  # poll a real Dynolog, rather than stand in for one
+    host: str | None
+    port: int
+    log: Callable[[str], None]
+
+
+class Bridge:
+    def __init__(
+        self, home: str, setup: Setup, service: Service, umask: int, stack: contextlib.ExitStack
+    ) -> None:
+        """Opens the sockets. `stack` closes them."""
+        self._home = home
+        self._setup = setup
+        self._log = setup.log
+        self._service = service
+        self._selector = stack.enter_context(selectors.EpollSelector())
+        self._errands = Errands(home, umask)
+        stack.callback(self._errands.close)
+        self._complaints: set[str] = set()
+        self._swept_ns = 0
+        self._sweeps: list[Callable[[int], object]] = [lambda now_ns: self._errands.busy()]
+        self._upstream: Upstream | None = None
+        (self._poll_upstream if setup.upstream else self._stand_in)(stack)
+
+    def _poll_upstream(self, stack: contextlib.ExitStack) -> None:
+        umask = os.umask(0o111)  # Dynolog may run as another user, and must be able to reply
+        endpoint = stack.enter_context(datagrams.bound(datagrams.own_address()))
+        os.umask(umask)
+        self._upstream = Upstream(endpoint, self, self._log)
+        stack.callback(self._upstream.close)
+        self._selector.register(endpoint, selectors.EVENT_READ, self._upstream.receive)
+        self._log(f"polling Dynolog at {datagrams.show(datagrams.address(datagrams.DAEMON))}")
+
+    def _stand_in(self, stack: contextlib.ExitStack) -> None:
+        listeners = [stack.enter_context(one) for one in tcp.listen(self._setup.host, self._setup.port)]
+        where = datagrams.address(datagrams.DAEMON)
+        endpoint = stack.enter_context(datagrams.bound(where))
+        self._clients = Clients(endpoint, self._complain)
+        self._selector.register(endpoint, selectors.EVENT_READ, self._clients.serve)
+        connections = tcp.Connections(self._selector, listeners, lambda data: calls.answer(data, self._trace))
+        stack.callback(connections.close)
+        self._sweeps += [connections.sweep, self._clients.sweep]
+        self._service.extensions |= {
+            "kineto-list": self._list_clients,
+            "kineto-order": lambda pid, fields: self._clients.place_order(pid, fields, core.now_ns()),
+            "kineto-withdraw": lambda pid, fields: self._clients.withdraw_orders(pid),
+        }
+        hosts = " and ".join(listener.getsockname()[0] for listener in listeners)
+        port = listeners[0].getsockname()[1]
+        self._log(f"serving dyno on port {port} of {hosts}, and Kineto on {datagrams.show(where)}")
+
+    def fileno(self) -> int:
+        """Readable when `advance` has something to do."""
+        return self._selector.fileno()
+
+    def advance(self, now_ns: int) -> int:
+        """Does what is due, and returns when to call again."""
+        for key, _ in self._selector.select(0):
+            key.data(core.now_ns())
+        if now_ns - self._swept_ns >= _SWEEP_NS:
+            self._swept_ns = now_ns
+            for sweep in self._sweeps:
+                sweep(now_ns)
+        due_ns = self._swept_ns + _SWEEP_NS
+        return min(due_ns, self._upstream.advance(core.now_ns())) if self._upstream else due_ns
+
+    def _complain(self, message: str) -> None:
+        """Once, since a client polls for as long as it lives."""
+        if message not in self._complaints and len(self._complaints) < _MOST_COMPLAINTS:
+            self._complaints.add(message)
+            self._log(message)
+
+    def workers(self) -> list[Member]:
+        return [member for member in self._service.members() if targets.can_be_traced(member)]
+
+    def _list_clients(self, pid: int, fields: Fields) -> Fields:
+        self._clients.sweep(core.now_ns())
+        return self._clients.describe(core.now_ns(), {member.pid for member in self.workers()})
+
+    def _trace(self, call: calls.TraceCall) -> calls.Verdict:
+        self._clients.sweep(core.now_ns())
+        everyone = {target.pid: target for target in self._clients.targets()}
+        everyone |= {member.pid: targets.of_worker(member) for member in self.workers()}  # once, and by us
+        found = targets.matching(everyone.values(), call.job, call.pids)
+        matched = [target for target in found if not target.member or target.member.is_alive()]
+        verdict, chosen = calls.Verdict([target.pid for target in matched]), list[Target]()
+        try:
+            busy = self._errands.busy() | self._clients.ordered() | targets.recording(self._home, matched)
+            for target in matched:
+                if len(chosen) < call.limit and target.pid in busy:
+                    verdict.busy += 1
+                elif len(chosen) < call.limit:
+                    chosen.append(target)
+            verdict.notes = self._start(call.config, chosen, call.limit - len(chosen))
+        except (FsprofError, OSError) as error:
+            self._log(f"refused a request from dyno: {describe(error)}")
+            return calls.Verdict(refusal=describe(error))
+        verdict.triggered = [target.pid for target in chosen]
+        if chosen and (left_out := len(matched) - len(chosen) - verdict.busy):
+            verdict.notes.append(f"{left_out} of the matches get no trace: raise --process-limit")
+        for note in verdict.notes if chosen else ():
+            self._log(note)
+        return verdict
+
+    def can_record(self, target: Target) -> bool:
+        is_busy = target.pid in self._errands.busy() | targets.recording(self._home, [target])
+        return not is_busy and not self._errands.is_full
+
+    def record(self, text: str, chosen: list[Target], /) -> None:
+        try:
+            for note in self._start(text, chosen, 0):
+                self._log(note)
+        except (FsprofError, OSError) as error:
+            self._log(f"refused a request from Dynolog: {describe(error)}")
+
+    def _start(self, text: str, chosen: list[Target], room: int) -> list[str]:
+        """Returns notes on what will not be done as asked."""
+        parsed = config.parse(text)
+        log_file = parsed.values.get("ACTIVITIES_LOG_FILE", paths.DEFAULT_LOG_FILE)
+        paths.check_name(log_file)
+        notes = meaning.notes(parsed, any(target.member for target in chosen))
+        if paths.TENSORBOARD_ENDING in log_file:
+            notes.append(f"as with Kineto, the pid goes before {paths.TENSORBOARD_ENDING} in each name")
+        if chosen:
+            self._errands.start(text, log_file, chosen, room)
+        return notes

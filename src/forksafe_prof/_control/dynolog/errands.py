@@ -1,0 +1,104 @@
+"""An errand is one request's capture. A child process runs it, so that the daemon stays prompt and small."""
+
+import contextlib
+import json
+import os
+import subprocess
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Self
+
+from forksafe_prof._base.errors import FsprofError, describe
+from forksafe_prof._control.daemon.remote import own_command
+from forksafe_prof._control.dynolog import paths
+from forksafe_prof._control.dynolog.targets import Target, folder_of
+from forksafe_prof._native import core
+from forksafe_prof._spool.selection import unpack_lineage
+
+_MOST_AT_ONCE = 16
+
+
+@dataclass
+class Errand:
+    config: str
+    daemon: int
+    asked_ns: int
+    namespace: int  # the workers' pid namespace: a capture selects in only one
+    room: int = 0  # for how many children that are born during the capture
+    workers: list[tuple[int, int, int]] = field(default_factory=list)  # pid here, pid there, birth
+    clients: list[int] = field(default_factory=list)
+    folders: dict[str, str] = field(default_factory=dict)  # by pid: what a relative path starts from
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls(**json.loads(text))
+
+
+class Errands:
+    def __init__(self, home: str, umask: int) -> None:
+        self._home = home
+        self._umask = umask  # the user's, where the daemon's own would hide the traces from everyone else
+        self._running: dict[subprocess.Popen[bytes], set[int]] = {}
+
+    def busy(self) -> set[int]:
+        """A child names each pid before its file appears, so whoever has seen a file can ask again."""
+        for child, pids in list(self._running.items()):
+            assert child.stdout
+            words = (child.stdout.read() or b"").split()  # a start-up script of the user's may print too
+            pids.difference_update(int(word) for word in words if word.isdigit())
+            if child.poll() is not None:
+                child.stdout.close()
+                del self._running[child]
+        return set().union(*self._running.values())
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._running) >= _MOST_AT_ONCE
+
+    def start(self, config: str, log_file: str, targets: list[Target], room: int) -> None:
+        """Starts nothing unless every file may be written."""
+        if self.is_full:
+            raise FsprofError(f"{_MOST_AT_ONCE} requests are under way; ask again when one has finished")
+        errands = list(_by_namespace(config, log_file, targets))
+        for errand in errands:
+            errand.room, room = room, 0
+            try:
+                self._spawn(errand)
+            except OSError as error:
+                raise FsprofError(f"cannot start the capture: {describe(error)}") from None
+
+    def _spawn(self, errand: Errand) -> None:
+        argv, environment = own_command(self._home, "daemon", "--errand")
+        with open(os.memfd_create("errand"), "w+b", 0) as file:  # a pipe could fill and block the daemon
+            file.write(json.dumps(asdict(errand)).encode())
+            file.seek(0)
+            child = subprocess.Popen(
+                argv, 0, stdin=file, stdout=subprocess.PIPE, env=environment, umask=self._umask
+            )
+        assert child.stdout
+        os.set_blocking(child.stdout.fileno(), False)
+        self._running[child] = set(map(int, errand.folders))
+
+    def close(self) -> None:
+        """Each ends its window, and goes on to write what it has."""
+        for child in self._running:
+            assert child.stdout
+            child.terminate()
+            child.stdout.close()
+            child.returncode = 0  # it is meant to outlive us
+
+
+def _by_namespace(config: str, log_file: str, targets: list[Target]) -> Iterator[Errand]:
+    errands: dict[int, Errand] = {}
+    for target in sorted(targets, key=lambda target: not target.member):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            folder = folder_of(target.pid, log_file)
+            paths.check(paths.for_process(log_file, target.pid, folder))
+            namespace = int(target.member.fields["namespace"]) if target.member else next(iter(errands), 0)
+            errand = errands.setdefault(namespace, Errand(config, os.getpid(), core.now_ns(), namespace))
+            errand.folders[str(target.pid)] = folder
+            if target.member:
+                errand.workers.append((target.pid, *unpack_lineage(target.member.fields["lineage"])[0]))
+            else:
+                errand.clients.append(target.pid)
+    yield from errands.values()

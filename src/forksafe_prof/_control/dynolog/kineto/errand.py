@@ -1,0 +1,119 @@
+"""In a child of the daemon: takes the capture that `dyno` asked for, and writes a file for each process."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+from forksafe_prof._base.errors import FsprofError, describe
+from forksafe_prof._base.units import NEVER_NS
+from forksafe_prof._control.daemon.remote import Daemon
+from forksafe_prof._control.dynolog import config, meaning, paths
+from forksafe_prof._control.dynolog.errands import Errand
+from forksafe_prof._control.dynolog.kineto import listing
+from forksafe_prof._control.dynolog.kineto.orders import ordering
+from forksafe_prof._control.dynolog.kineto.staging import staging
+from forksafe_prof._control.local.taking import Request, take_capture
+from forksafe_prof._export.export import finish
+from forksafe_prof._spool import owner
+from forksafe_prof._spool.selection import Selection
+
+
+class _Taken(NamedTuple):
+    pid: int
+    ppid: int
+    outcome: str
+    reason: str
+    file: str | None
+
+
+class Runner:
+    def __init__(
+        self,
+        home: str,
+        errand: Errand,
+        is_cancelled: Callable[[], bool],
+        release: Callable[[int], None],
+        log: Callable[[str], None],
+    ) -> None:
+        """`release` tells the daemon that a pid is free for another request."""
+        self._home = home
+        self._errand = errand
+        self._is_cancelled = is_cancelled
+        self._release = release
+        self._log = log
+        self._config = config.parse(errand.config, was_accepted=True)
+        self._folders = {int(pid): path for pid, path in errand.folders.items()}
+        self._unaccounted = set(self._folders)
+        self._room = errand.room
+
+    def run(self) -> None:
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(staging(self._home))
+            request, order = self._request(f"{folder}/trace.json"), None
+            with contextlib.ExitStack() as ordered:
+                if self._errand.clients:
+                    daemon = stack.enter_context(Daemon(self._home))
+                    clients = [one for one in listing.clients(daemon) if one.pid in self._errand.clients]
+                    settings = meaning.for_kineto(self._config)
+                    order = ordered.enter_context(ordering(daemon, clients, request, settings, folder))
+                if self._errand.workers and not self._is_cancelled():  # or it would start a new daemon
+                    self._hand_in(self._record(order.request if order else request))
+                deliveries = order.wait(self._is_cancelled) if order else []
+            self._hand_in([_Taken(int(d.report["pid"]), 0, d.outcome, d.reason, d.file) for d in deliveries])
+        for pid in sorted(self._unaccounted):
+            self._log(f"process {pid} has no trace: it, or the capture, ended before it could record")
+
+    def _request(self, output: str) -> Request:
+        errand, asked = self._errand, self._config
+        roots = tuple((pid, birth_ns) for _, pid, birth_ns in errand.workers)
+        selection = Selection(roots, namespace=errand.namespace)
+        selection.born_ns = errand.asked_ns if errand.room else NEVER_NS
+        window = meaning.duration_ns(asked), meaning.steps(asked)
+        return Request(selection, meaning.options(asked), output, *window, start_ns=meaning.start_ns(asked))
+
+    def _record(self, request: Request) -> list[_Taken]:
+        try:
+            capture, observed = take_capture(self._home, request, self._is_cancelled)
+            with contextlib.suppress(FileNotFoundError):  # the export says that the spool has gone
+                owner.wait_for_saves(capture)
+            capture.id = self._config.values.get("REQUEST_TRACE_ID") or capture.id  # now only a label
+            result = finish(capture, observed, request.output, per_process=True)
+        except FsprofError as error:
+            self._log(describe(error))
+            return []
+        for note in result.notes:
+            self._log(note)
+        here = {pid_there: pid for pid, pid_there, _ in self._errand.workers}
+        return [
+            _Taken(here.get(p.pid, p.pid), here.get(p.ppid, p.ppid), p.outcome, "; ".join(p.reasons), p.file)
+            for p in result.processes
+            if p.outcome != "skipped"  # an unarmed descendant, which the request did not ask of the workers
+        ]
+
+    def _hand_in(self, taken: list[_Taken]) -> None:
+        for pid in self._unaccounted.intersection(process.pid for process in taken):
+            self._release(pid)
+            self._unaccounted.remove(pid)
+        for process in taken:
+            reason = f" ({process.reason})" if process.reason else ""
+            if process.file:
+                self._log(f"process {process.pid}: {self._publish(process, process.file)}{reason}")
+            else:
+                self._log(f"process {process.pid} has no trace: {process.outcome}{reason}")
+
+    def _publish(self, process: _Taken, file: str) -> str:
+        if process.pid not in self._folders:
+            if not self._room:
+                os.unlink(file)
+                return "it began during the capture, and the process limit leaves no room for its trace"
+            self._room -= 1
+            self._folders[process.pid] = self._folders.get(process.ppid) or next(iter(self._folders.values()))
+        log_file = self._config.values.get("ACTIVITIES_LOG_FILE", paths.DEFAULT_LOG_FILE)
+        path = paths.for_process(log_file, process.pid, self._folders[process.pid])
+        try:
+            paths.publish(file, path)
+        except FsprofError as error:
+            return f"{error}. Its trace is kept as {file}"
+        os.unlink(file)
+        return f"wrote {path}"

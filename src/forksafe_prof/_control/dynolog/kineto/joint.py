@@ -1,0 +1,76 @@
+"""One capture of the workers and the Kineto clients that a request selects."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+
+from forksafe_prof._control.daemon.remote import Daemon, listening_pid
+from forksafe_prof._control.dynolog import meaning
+from forksafe_prof._control.dynolog.config import Config
+from forksafe_prof._control.dynolog.kineto import listing
+from forksafe_prof._control.dynolog.kineto.orders import Delivery, ordering
+from forksafe_prof._control.dynolog.kineto.staging import staging
+from forksafe_prof._control.local.taking import NoMatchError, Progress, Request, take_capture
+from forksafe_prof._export.results import Result
+from forksafe_prof._spool.capture import Capture
+from forksafe_prof._spool.observed import Observed
+
+
+class JointCapture:
+    """Call `take`, export what it returns, and pass the result to `complete`."""
+
+    def __init__(
+        self, home: str, request: Request, config: Config | None, say: Callable[[str], None]
+    ) -> None:
+        self._home = home
+        self._request = _with_start(request, config) if config else request
+        self._config = config
+        self._say = say
+        self._deliveries: list[Delivery] = []
+        self._wall_ns = 0
+        self._staging = contextlib.ExitStack()
+
+    def take(
+        self, is_cancelled: Callable[[], bool], on_progress: Callable[[Progress], None]
+    ) -> tuple[Capture, Observed] | None:
+        """As `take_capture`; but None if only clients matched."""
+        if not (clients := self._selected_clients()):
+            return take_capture(self._home, self._request, is_cancelled, on_progress)
+        self._say(f"waiting for Kineto in {len(clients)} of the processes; it polls about every 5 s")
+        settings, taken = meaning.for_kineto(self._config) if self._config else {}, None
+        with Daemon(self._home) as daemon, contextlib.ExitStack() as undo:
+            folder = undo.enter_context(staging(self._home))
+            with ordering(daemon, clients, self._request, settings, folder) as order:
+                with contextlib.suppress(NoMatchError):
+                    taken = take_capture(self._home, order.request, is_cancelled, on_progress)
+                self._deliveries, self._wall_ns = order.wait(is_cancelled), order.wall_ns
+            self._staging = undo.pop_all()
+        return taken
+
+    def complete(self, workers: Result | None, per_process: bool) -> Result:
+        result = workers or Result([], [], 0, [])
+        if self._config:
+            result.notes += meaning.notes(self._config, for_workers=bool(workers))
+        with self._staging:
+            if self._deliveries:
+                from forksafe_prof._control.dynolog.kineto.merging import (
+                    merge,  # only now: a capture should begin quickly
+                )
+
+                merge(result, self._deliveries, self._request.output, per_process, self._wall_ns)
+        return result
+
+    def _selected_clients(self) -> list[listing.Client]:
+        if listening_pid(self._home) is None:
+            return []
+        with Daemon(self._home) as daemon:
+            found = listing.unarmed_clients(daemon, self._home)
+        return [client for client in found if client.is_selected_by(self._request.selection)]
+
+
+def _with_start(request: Request, config: Config) -> Request:
+    """No flag says when to begin, so that is always the config's to say."""
+    if request.steps and (plan := meaning.steps(config)):
+        plan.count = request.steps.count
+        return replace(request, steps=plan)
+    return replace(request, start_ns=meaning.start_ns(config))

@@ -1,0 +1,58 @@
+"""The Kineto clients that the daemon knows: PyTorch processes that poll it, and are not armed."""
+
+import json
+from dataclasses import dataclass
+
+from forksafe_prof._base import procfs
+from forksafe_prof._base.fields import Fields
+from forksafe_prof._control.daemon.remote import Daemon, RefusedError
+from forksafe_prof._spool.selection import Selection
+
+ROLE = "kineto client"
+SILENT = "it has stopped polling the daemon"
+
+
+@dataclass
+class Client:
+    pid: int
+    job: int
+    since_ns: int
+    is_silent: bool
+    is_tracing: bool  # at its last poll
+    is_held: bool  # by an order that it has taken, and not begun
+    fetched_ns: int  # when it took the order that stands, if it has
+
+    def as_report(self) -> Fields:
+        """Like a worker's."""
+        found = procfs.stat(self.pid)
+        state = "recording" if self.is_tracing or self.fetched_ns else "armed"
+        return {
+            "pid": str(self.pid),
+            "ppid": str(found.ppid if found else 0),
+            "role": ROLE,
+            "job": str(self.job),
+            "command": " ".join(procfs.Appearance(self.pid).argv),
+            "state": "unresponsive" if self.is_silent else state,
+            "reason": SILENT if self.is_silent else "",
+        }
+
+    def is_selected_by(self, selection: Selection) -> bool:
+        lineage = tuple((pid, self.since_ns) for pid in (self.pid, *procfs.ancestors(self.pid)))
+        in_family = selection.includes_family(lineage, procfs.pid_namespace())
+        return in_family and selection.includes_name(str(self.job), ROLE)
+
+
+def clients(daemon: Daemon) -> list[Client]:
+    try:
+        return [Client(**entry) for entry in json.loads(daemon.call("kineto-list")["clients"])]
+    except RefusedError:
+        return []  # it runs without --dynolog
+
+
+def unarmed_clients(daemon: Daemon, home: str) -> list[Client]:
+    """The daemon leaves out workers that have registered. This also leaves out those that are about to."""
+    return [client for client in clients(daemon) if not procfs.Appearance(client.pid).is_armed_for(home)]
+
+
+def reports(daemon: Daemon, home: str) -> list[Fields]:
+    return [client.as_report() for client in unarmed_clients(daemon, home)]

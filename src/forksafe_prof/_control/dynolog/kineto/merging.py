@@ -1,0 +1,158 @@
+"""Adds the files that Kineto clients wrote to a capture's result and its trace."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+
+from forksafe_prof._base.errors import FsprofError, describe
+from forksafe_prof._base.output import split_ending
+from forksafe_prof._control.dynolog.kineto.orders import Delivery
+from forksafe_prof._export.export import TRACE_VERSION
+from forksafe_prof._export.results import Process, Result
+from forksafe_prof._formats.copying import Copier
+from forksafe_prof._formats.files import open_writer
+from forksafe_prof._formats.reading import open_trace
+from forksafe_prof._formats.sink import Event
+
+_FIRST_MADE_UP_ID = 1_000_000_000  # between those that an export makes up, and the copier's
+
+
+@dataclass
+class _Guest:
+    process: Process
+    file: str
+    own_pid: int  # in its events; in a container it is not the process's pid here
+    top: Event
+    start_ns: int  # Unix time
+    end_ns: int
+
+
+def merge(result: Result, deliveries: list[Delivery], path: str, per_process: bool, wall_ns: int) -> None:
+    """`result` is that of the workers, and is changed. `wall_ns` is time 0 if they have no trace."""
+    processes = list(map(_as_process, deliveries))
+    pids = {process.os_pid for process in processes}
+    # The window took a client for a process that merely is not armed.
+    result.processes = [p for p in result.processes if p.recorded_ns or p.os_pid not in pids] + processes
+    guests = [guest for pair in zip(processes, deliveries, strict=True) if (guest := _inspect(*pair))]
+    try:
+        if per_process:
+            stem, ending = split_ending(path)
+            for guest in guests:
+                alone = Result([guest.process], [], 0, result.notes)
+                _write(alone, [guest], f"{stem}_{guest.process.pid}{ending}", wall_ns)
+                result.files += alone.files
+                result.duration_ns = result.duration_ns or alone.duration_ns
+        elif guests or result.files:
+            _write(result, guests, path, wall_ns)
+    except OSError as error:
+        kept = ", ".join(guest.file for guest in guests)
+        raise FsprofError(
+            f"cannot write {path}: {describe(error)}. Kineto's files are kept: {kept}"
+        ) from None
+    for guest in guests:
+        os.unlink(guest.file)
+
+
+def _as_process(delivery: Delivery) -> Process:
+    report, pid = delivery.report, int(delivery.report["pid"])
+    process = Process(pid, pid, int(report["ppid"]), os.uname().nodename, report["job"], report["role"])
+    process.command, process.outcome = report["command"], delivery.outcome
+    process.reasons = [delivery.reason] if delivery.reason else []
+    process.collectors["kineto"] = delivery.reason or "ok"
+    return process
+
+
+def _inspect(process: Process, delivery: Delivery) -> _Guest | None:
+    """Reads the whole file first, so that a damaged one costs only its own process."""
+    if not delivery.file:
+        return None
+    first, last = float("inf"), float("-inf")
+    try:
+        with open_trace(delivery.file) as trace:
+            for event in trace.events():
+                if event["ph"] == "X":
+                    first, last = min(first, event["ts"]), max(last, event["ts"] + event["dur"])
+        base_ns = trace.top.get("baseTimeNanoseconds", 0)
+        if first > last or not isinstance(base_ns, int):
+            raise FsprofError(f"Kineto's file {delivery.file} holds no events that can be placed")
+    except FsprofError as error:
+        process.outcome, process.reasons = "failed", [str(error)]
+        process.collectors["kineto"] = str(error)
+        return None
+    if isinstance(info := trace.top.get("distributedInfo"), dict) and "rank" in info:
+        process.distributed, process.role = info, f"rank {info['rank']}"
+    own_pid = int(delivery.file.removesuffix(".json").rpartition("_")[2])
+    times = (base_ns + round(1000 * ts) for ts in (first, last))
+    return _Guest(process, delivery.file, own_pid, trace.top, *times)
+
+
+def _write(result: Result, guests: list[_Guest], path: str, wall_ns: int) -> None:
+    """Replaces the workers' trace, if there is one, with one that has the guests too."""
+    top: Event = {"schemaVersion": 1, "host_name": os.uname().nodename, "displayTimeUnit": "ms"}
+    if result.files:
+        with open_trace(path) as ours:
+            top = dict(ours.top)
+    ours_ns = top.get("baseTimeNanoseconds", wall_ns)
+    zero_ns = min([ours_ns, *(guest.start_ns for guest in guests)])  # viewers drop what is before 0
+    _move_zero(result, ours_ns - zero_ns)
+    header = {
+        key: top[key] for key in ("schemaVersion", "trace_id", "host_name", "displayTimeUnit") if key in top
+    }
+    header["deviceProperties"] = next(
+        filter(None, (one.get("deviceProperties") for one in (top, *(guest.top for guest in guests)))), []
+    )
+    with open_writer(path, header | {"baseTimeNanoseconds": zero_ns}, 0) as writer:
+        copier, made_up_ids = Copier(writer), count(_FIRST_MADE_UP_ID)
+        if result.files:
+            with open_trace(path) as ours:
+                copier.copy(ours.events(), ours_ns - zero_ns)
+                top = ours.top
+        for guest in guests:
+            _copy(copier, guest, zero_ns, made_up_ids)
+            writer.name_process(guest.process.pid, guest.process.role)
+            guest.process.file = path
+            guest.process.recorded_ns = (guest.start_ns - zero_ns, guest.end_ns - zero_ns)
+            result.duration_ns = max(result.duration_ns, guest.end_ns - zero_ns)
+        writer.close(_footer(result, top.get("fsprof", {}), path))
+    result.files = [path]
+
+
+def _move_zero(result: Result, shift_ns: int) -> None:
+    result.duration_ns += shift_ns
+    for process in result.processes:
+        if process.recorded_ns:
+            process.recorded_ns = (process.recorded_ns[0] + shift_ns, process.recorded_ns[1] + shift_ns)
+    for program in result.programs:
+        program |= {key: program[key] + shift_ns / 1000 for key in ("start_us", "end_us")}
+
+
+def _copy(copier: Copier, guest: _Guest, zero_ns: int, made_up_ids: Iterator[int]) -> None:
+    """Kineto numbers a GPU's row by the device, so each process's other rows get pids of their own."""
+    base_ns = guest.top.get("baseTimeNanoseconds", 0)
+    earliest = (guest.start_ns - base_ns) / 1000
+    with open_trace(guest.file) as trace:
+        events = (
+            event if event["ts"] >= earliest or event["ph"] == "X" else event | {"ts": earliest}
+            for event in trace.events()
+            if (event["name"], event["pid"]) != ("process_name", guest.own_pid)
+        )
+        copier.copy(
+            events,
+            base_ns - zero_ns,
+            lambda pid: guest.process.pid if pid == guest.own_pid else next(made_up_ids),
+        )
+
+
+def _footer(result: Result, summary: Event, path: str) -> Event:
+    outcome = "traced" if any(process.recorded_ns for process in result.processes) else "failed"
+    summary = summary | {
+        "version": TRACE_VERSION,
+        "duration_us": result.duration_ns / 1000,
+        "hosts": [{"host": os.uname().nodename, "outcome": outcome, "reason": "; ".join(result.notes)}],
+        "processes": [process.as_data() for process in result.processes],
+        "programs": result.programs,
+    }
+    ranks = [process.distributed for process in result.processes if process.distributed]
+    distributed = {"distributedInfo": ranks[0]} if len(ranks) == 1 else {}
+    return {**distributed, "fsprof": summary, "traceName": os.path.basename(path)}

@@ -1,0 +1,27 @@
+"""What `doctor` says about KINETO_USE_DAEMON."""
+
+import contextlib
+import os
+
+import psutil
+
+from forksafe_prof._control.local.survey import Sighting
+
+_NAME = "KINETO_USE_DAEMON"  # torch asks only whether it exists, so 0 does not turn it off
+_MOST_PIDS = 8
+
+
+def warnings(sightings: list[Sighting]) -> list[str]:
+    pids = []
+    for seen in sightings:
+        with contextlib.suppress(psutil.Error, OSError):
+            if seen.is_ours and _NAME in psutil.Process(seen.pid).environ():
+                pids.append(str(seen.pid))
+    places = ["here"] if _NAME in os.environ else []
+    if pids:
+        places.append(f"in worker {', '.join(pids[:_MOST_PIDS])}{', ...' if pids[_MOST_PIDS:] else ''}")
+    return [
+        f"{_NAME} is set {place}. With any value, torch itself hangs forked children that call sys.exit. "
+        "An armed job does not need it: unset it"
+        for place in places
+    ]

@@ -1,0 +1,67 @@
+"""Processes as Dynolog sees them, and its rules for matching a request to them."""
+
+import os
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from forksafe_prof._base import procfs
+from forksafe_prof._base.errors import FsprofError
+from forksafe_prof._control.daemon.registry import Member
+from forksafe_prof._spool.capture import Capture, announced, spool_path
+from forksafe_prof._spool.selection import unpack_lineage
+
+
+@dataclass(frozen=True)
+class Target:
+    job: int
+    pids: tuple[int, ...]  # its own, then its ancestors', in the daemon's pid namespace
+    member: Member | None = None  # None for a Kineto client that is not armed
+
+    @property
+    def pid(self) -> int:
+        return self.pids[0]
+
+
+def family(pid: int, ancestors: Iterable[int]) -> tuple[int, ...]:
+    """Without pid 1, as Kineto lists them."""
+    return (pid, *(ancestor for ancestor in ancestors if 1 < ancestor < 2**31))
+
+
+def can_be_traced(member: Member) -> bool:
+    return bool(member.pid and not member.fault and member.fields["lineage"].strip())
+
+
+def of_worker(member: Member) -> Target:
+    job = member.fields.get("slurm_job", "").strip()
+    if int(member.fields["namespace"]) == procfs.pid_namespace():
+        ancestors = [pid for pid, _ in unpack_lineage(member.fields["lineage"])[1:]]
+    else:
+        ancestors = procfs.ancestors(member.pid)
+    return Target(int(job) if job.isdecimal() and len(job) < 19 else 0, family(member.pid, ancestors), member)
+
+
+def matching(targets: Iterable[Target], job: int, pids: Collection[int]) -> list[Target]:
+    """Parents first, which is Dynolog's order until pids wrap around. A limit leaves out the last."""
+    wanted = set(pids)
+    found = [t for t in targets if t.job == job and (wanted <= {0} or not wanted.isdisjoint(t.pids))]
+    return sorted(found, key=lambda target: target.pids[::-1])
+
+
+def recording(home: str, targets: Iterable[Target]) -> set[int]:
+    """The pids of those that a capture under way selects, whoever began it."""
+    selections = []
+    for capture_id in announced(home):
+        try:
+            capture = Capture(spool_path(home, capture_id))
+        except (OSError, FsprofError):
+            continue
+        if not capture.has_ended() and not capture.is_orphaned(procfs.pid_namespace()):
+            selections.append(capture.selection)
+    return {
+        t.pid for t in targets if t.member and any(s.includes_report(t.member.fields) for s in selections)
+    }
+
+
+def folder_of(pid: int, log_file: str) -> str:
+    """What a relative path starts from: as for Kineto, the traced process's working folder."""
+    return "/" if os.path.isabs(log_file) else os.readlink(f"/proc/{pid}/cwd")

@@ -1,0 +1,53 @@
+"""This host's armed processes, as `fsprof ps` shows them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from forksafe_prof._base.fields import Fields
+from forksafe_prof._base.units import SECOND_NS
+from forksafe_prof._control.daemon.remote import Daemon, ensure_running
+from forksafe_prof._control.local.survey import Sighting, wait_for_workers
+from forksafe_prof._spool.census import why_silent
+
+
+def list_workers(
+    home: str, slurm_job: str = "", others: Callable[[Daemon, str], list[Fields]] | None = None
+) -> tuple[list[dict[str, Any]], list[Sighting]]:
+    """The workers by pid; and the Python processes that the daemon does not know, armed or not."""
+    ensure_running(home)
+    with Daemon(home) as daemon:
+        sightings = wait_for_workers(daemon, home)
+        reports = [report for report in daemon.poll(SECOND_NS) if report["state"] != "exited"]
+        reports += others(daemon, home) if others else []
+    registered = {int(report["pid"]) for report in reports}
+    if slurm_job:
+        reports = [report for report in reports if report.get("slurm_job") == slurm_job]
+        sightings = [seen for seen in sightings if slurm_job_of(seen.pid) == slurm_job]
+    reports += [
+        {"pid": str(s.pid), "ppid": str(s.ppid), "command": s.command, "reason": why_silent(s.pid)}
+        for s in sightings
+        if s.is_ours and s.pid not in registered
+    ]
+    return sorted(map(_as_data, reports), key=lambda worker: worker["pid"]), sightings
+
+
+def slurm_job_of(pid: int) -> str:
+    """For a process that cannot be asked."""
+    try:
+        return psutil.Process(pid).environ().get("SLURM_JOB_ID", "")
+    except (psutil.Error, OSError):
+        return ""
+
+
+def _as_data(report: Fields) -> dict[str, Any]:
+    return {
+        "pid": int(report["pid"]),
+        "ppid": int(report["ppid"]),
+        "role": report.get("role", ""),
+        "job": report.get("job", ""),
+        "state": report.get("state", "unresponsive"),
+        "reason": report.get("reason", ""),
+        "command": report.get("command", ""),
+    }

@@ -1,0 +1,83 @@
+"""Measures each recording process's CPU, memory and I/O, at no cost to the process."""
+
+import psutil
+
+from forksafe_prof._base import procfs
+from forksafe_prof._base.units import MS_NS, SECOND_NS
+from forksafe_prof._control.local.programs import Programs
+from forksafe_prof._native import core
+from forksafe_prof._spool import layout
+from forksafe_prof._spool.capture import Capture
+from forksafe_prof._spool.segments import namespace_of, segments_by_worker
+
+_PERIOD_NS = 100 * MS_NS
+_REST_FACTOR = 10  # with very many workers it slows down, to stay under a tenth of a core
+
+
+class Monitor:
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        self._processes: dict[str, psutil.Process | None] = {}
+        self._due_ns = 0
+        self.programs = Programs()
+        self.host_pids: dict[str, int] = {}  # the daemon knows them for workers in other pid namespaces
+
+    @property
+    def worker_count(self) -> int:
+        return len(self._processes)
+
+    def has_ended(self, worker: str) -> bool:
+        return worker in self._processes and self._processes[worker] is None
+
+    def measure_if_due(self) -> int:
+        """Returns the next due time."""
+        began_ns = core.now_ns()
+        if began_ns >= self._due_ns:
+            try:
+                self._measure_all()
+            except OSError:
+                pass  # the disk is full or the spool has gone; the export says which
+            self._due_ns = began_ns + max(_PERIOD_NS, _REST_FACTOR * (core.now_ns() - began_ns))
+        return self._due_ns
+
+    def _measure_all(self) -> None:
+        for worker, paths in segments_by_worker(self._capture.path).items():
+            if worker not in self._processes:
+                self._adopt(worker, paths[0])
+            if process := self._processes.get(worker):
+                try:
+                    self._measure(worker, process)
+                except psutil.Error:
+                    self._processes[worker] = None
+        self.programs.look({process.pid for process in self._processes.values() if process})
+
+    def _adopt(self, worker: str, segment: str) -> None:
+        pid, birth_ns = layout.split_worker_id(worker)
+        if namespace_of(segment) != self._capture.namespace and not (pid := self.host_pids.get(worker, 0)):
+            return
+        # After an exec, the pid's figures belong to the new program.
+        for earlier, process in self._processes.items():
+            if process and process.pid == pid:
+                if layout.split_worker_id(earlier)[1] > birth_ns:
+                    pid = 0
+                else:
+                    self._processes[earlier] = None
+        try:
+            self._processes[worker] = psutil.Process(pid) if pid and procfs.is_alive(pid, birth_ns) else None
+        except psutil.Error:
+            self._processes[worker] = None
+
+    def _measure(self, worker: str, process: psutil.Process) -> None:
+        with process.oneshot():
+            cpu, resident = process.cpu_times(), process.memory_info().rss
+            try:
+                io = process.io_counters()
+                read, written = io.read_chars, io.write_chars
+            except (psutil.AccessDenied, AttributeError):  # the kernel may keep no I/O figures
+                read = written = 0
+        if not resident or not process.is_running():
+            raise psutil.NoSuchProcess(process.pid)
+        reading = (core.now_ns(), round((cpu.user + cpu.system) * SECOND_NS), resident, read, written)
+        if not self._capture.has_ended() and self._capture.control.spend(layout.RESOURCES.size):
+            with open(f"{self._capture.path}/{worker}.res", "ab", buffering=0) as file:
+                file.write(layout.RESOURCES.pack(*reading))

@@ -1,0 +1,43 @@
+"""Watches for workers' children that are not Python. One that lives between two looks is missed."""
+
+import os
+
+from forksafe_prof._base import procfs
+from forksafe_prof._base.fields import Fields
+from forksafe_prof._native import core
+
+_MOST = 100_000
+
+
+class Programs:
+    def __init__(self) -> None:
+        self._seen: dict[tuple[int, int], Fields] = {}  # by pid and start time
+
+    def all(self) -> list[Fields]:
+        return list(self._seen.values())
+
+    def look(self, workers: set[int]) -> None:
+        now_ns = core.now_ns()  # first: what the scan finds may have ended by the time that it is over
+        children = procfs.children_by_parent()
+        for worker in workers:
+            family = list(children.get(worker, ()))
+            for member in family:
+                if member.pid not in workers:
+                    self._note(member, worker, now_ns)
+                    family += children.pop(member.pid, ())
+
+    def _note(self, process: procfs.Stat, worker: int, now_ns: int) -> None:
+        key = (process.pid, process.start_ticks)
+        if key not in self._seen:
+            looks = procfs.Appearance(process.pid)
+            if looks.is_python or not any(looks.argv) or len(self._seen) >= _MOST:
+                return
+            self._seen[key] = {
+                "pid": str(process.pid),
+                "ppid": str(process.ppid),
+                "under": str(worker),
+                "name": os.path.basename(looks.argv[0]),
+                "command": " ".join(looks.argv),
+                "start_ns": str(process.start_ns),
+            }
+        self._seen[key]["end_ns"] = str(max(now_ns, process.start_ns))

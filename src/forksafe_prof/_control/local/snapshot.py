@@ -1,0 +1,200 @@
+"""Takes the flight recorder's past out of this host's rings, as a spool that is ready to export.
+
+It only reads files: it needs no daemon, and the job cannot tell.
+"""
+
+import errno
+import os
+import shlex
+import time
+from typing import Any, NamedTuple
+
+from forksafe_prof._base import fsprof_dir, procfs
+from forksafe_prof._base.clocks import wall_less_monotonic_ns
+from forksafe_prof._base.errors import FormatError, FsprofError, describe
+from forksafe_prof._base.fields import Fields, pack_fields
+from forksafe_prof._base.units import MS_NS, SECOND_NS, format_duration
+from forksafe_prof._export.unrolling import LastMoments, unroll
+from forksafe_prof._native import core
+from forksafe_prof._spool import layout, owner
+from forksafe_prof._spool.capture import Capture, spool_path
+from forksafe_prof._spool.observed import Observed
+from forksafe_prof._spool.rings import Ring, Unpublished, read_shortage
+from forksafe_prof._spool.selection import Selection
+
+_SILENCE_NS = 5 * SECOND_NS  # after which a worker in another pid namespace is taken to have ended
+_HOW_TO = "Start the job with FSPROF_FLIGHT=30s, or with `fsprof run --flight 30s -- COMMAND`."
+
+
+class Snapshot(NamedTuple):
+    capture: Capture
+    observed: Observed
+    # Plain data on each worker that ended without running its exit handlers; docs/hangs.md describes it.
+    vanished: list[dict[str, Any]]
+
+
+class NoRingError(FsprofError):
+    pass
+
+
+def take_snapshot(home: str, selection: Selection, output: str, last_ns: int | None = None) -> Snapshot:
+    """Next, export the capture, which removes its spool. `output` is only noted there.
+
+    The window ends now, or where the rings do if every selected worker has ended. Its length is `last_ns`,
+    or else the longest that those workers were told to keep.
+    """
+    hangar = f"{home}/{layout.HANGAR}"
+    everyone, notes = _read_rings(hangar) if fsprof_dir.inspect(home) else ([], [])
+    rings = [ring for ring in everyone if selection.includes_report(ring.facts)]
+    if not rings:
+        raise NoRingError("\n".join([_why_none(home, everyone), *notes]))
+    # Times from two boots cannot share a trace.
+    newest = max(rings, key=lambda ring: (_is_this_boot(ring), _wall_ns(ring) + ring.last_ns))
+    selected, rings = rings, [ring for ring in rings if ring.facts.get("boot") == newest.facts.get("boot")]
+    notes += _note_other_boots(selected, rings)
+    now_ns, alive = core.now_ns(), {ring.worker for ring in rings if _is_alive(ring)}
+    if alive:
+        end_ns, wall_ns = now_ns, wall_less_monotonic_ns()
+        window_ns = max(int(ring.facts["flight_ns"]) for ring in rings if ring.worker in alive)
+    else:
+        end_ns, wall_ns = max(ring.last_ns for ring in rings) + MS_NS, _wall_ns(newest)
+        window_ns = int(newest.facts["flight_ns"])
+        ended = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime((wall_ns + end_ns) // SECOND_NS))
+        notes.append(f"no worker is running, so this is the time before the last one ended, at {ended}")
+    start_ns = end_ns - (last_ns or window_ns)
+    earlier = [ring for ring in rings if ring.last_ns < start_ns and ring.worker not in alive]
+    rings = [ring for ring in rings if ring.last_ns >= start_ns or ring.worker in alive]
+    notes += _note_earlier(earlier, rings, end_ns) + _note_shortage(hangar, start_ns, end_ns)
+    start_ns = max(start_ns, min(ring.began_ns for ring in rings))
+
+    fields = selection.as_fields() | {"host": newest.facts.get("host", ""), "output": output}
+    fields |= {f"note.{index}": note for index, note in enumerate(notes)}
+    capture = _write_spool(home, rings, fields, (start_ns, end_ns, wall_ns + start_ns))
+    observed = Observed()
+    observed.alive, observed.names_exits = alive, True
+    gone = [ring for ring in rings if ring.worker not in alive and "left" not in ring.facts]
+    return Snapshot(capture, observed, [_last_moments(ring, wall_ns) for ring in gone])
+
+
+def _read_rings(hangar: str) -> tuple[list[Ring], list[str]]:
+    try:
+        names = sorted(name for name in os.listdir(hangar) if name.endswith(".ring"))
+    except FileNotFoundError:
+        names = []
+    rings: dict[str, Ring] = {}
+    notes = []
+    for name in names:
+        try:
+            ring = Ring(f"{hangar}/{name}")
+            # Parsed once here, so that a bad value costs this ring only.
+            Selection().includes_report(ring.facts), int(ring.facts["flight_ns"]), _wall_ns(ring)
+        except (Unpublished, FileNotFoundError):
+            continue  # it is changing hands
+        except OSError as error:
+            notes.append(f"{hangar}/{name} cannot be read: {describe(error)}")
+        except FormatError as error:
+            notes.append(f"{hangar}/{name} {error}")
+        except (KeyError, ValueError):
+            notes.append(f"{hangar}/{name} is damaged")
+        else:  # a worker has two if its recorder was turned off and on
+            rings[ring.worker] = max(ring, rings.get(ring.worker, ring), key=lambda ring: ring.began_ns)
+    return list(rings.values()), notes[:3] + (
+        [f"{len(notes) - 3} more rings cannot be read"] if notes[3:] else []
+    )
+
+
+def _why_none(home: str, everyone: list[Ring]) -> str:
+    if not everyone:
+        return f"no flight recorder has run in FSPROF_DIR {home}.\n{_HOW_TO}"
+    jobs = dict.fromkeys(ring.facts.get("job", "") for ring in sorted(everyone, key=lambda r: -r.last_ns))
+    return f"no flight recorder matches these filters.\nThe latest jobs with one are {list(jobs)[:8]}."
+
+
+def _wall_ns(ring: Ring) -> int:
+    """Unix time at the zero of the ring's clock."""
+    return int(ring.facts["wall_ns"])
+
+
+def _is_this_boot(ring: Ring) -> bool:
+    return ring.facts.get("boot") == procfs.boot_id()
+
+
+def _is_alive(ring: Ring) -> bool:
+    if not _is_this_boot(ring) or "left" in ring.facts:
+        return False
+    if ring.namespace != procfs.pid_namespace():
+        return core.now_ns() - ring.last_ns < _SILENCE_NS
+    return procfs.is_alive(ring.pid, ring.birth_ns)
+
+
+def _note_earlier(earlier: list[Ring], shown: list[Ring], end_ns: int) -> list[str]:
+    """A pool waits for ever for a worker that was killed, and nobody looks until much later."""
+    jobs = {ring.facts.get("job") for ring in shown}
+    gone = [ring for ring in earlier if "left" not in ring.facts and ring.facts.get("job") in jobs]
+    if not gone:
+        return []
+    ring = max(gone, key=lambda ring: ring.last_ns)
+    who = f"pid {ring.pid} ({ring.facts.get('role', '')[:60]})"
+    others = f" and {len(gone) - 1} more" if gone[1:] else ""
+    seconds = (end_ns - ring.last_ns + int(ring.facts["flight_ns"])) // SECOND_NS + 60
+    ago = format_duration(end_ns - ring.last_ns)
+    return [f"{who}{others} ended before this window, {ago} ago; `--last {seconds}s` reaches back to it"]
+
+
+def _note_other_boots(selected: list[Ring], shown: list[Ring]) -> list[str]:
+    """A job is often restarted by itself after its host has crashed."""
+    boot = shown[0].facts.get("boot")
+    gone = [ring for ring in selected if ring.facts.get("boot") != boot and "left" not in ring.facts]
+    if not gone:
+        return []
+    job = max(gone, key=lambda ring: _wall_ns(ring) + ring.last_ns).facts.get("job", "")
+    runs_again = any(ring.facts.get("job") == job for ring in shown)
+    hint = "" if runs_again else f"; `--job {shlex.quote(job)}` selects theirs"
+    return [f"workers that vanished in another boot are left out{hint}"]
+
+
+def _note_shortage(hangar: str, start_ns: int, end_ns: int) -> list[str]:
+    shortage, notes = read_shortage(hangar), []
+    start_ns = max(start_ns, 1)  # zero means never, and a window can reach back before the boot
+    if start_ns <= shortage.evicted_ns <= end_ns:
+        notes.append(
+            "some workers that ended in this window are missing, since newer ones needed their rings"
+        )
+    if start_ns <= shortage.refused_ns <= end_ns + SECOND_NS:
+        busy = shortage.refusal == errno.EBUSY
+        cause = "live workers had them all; raise flight_size" if busy else os.strerror(shortage.refusal)
+        notes.append(f"some workers got no ring: {cause}")
+    return notes
+
+
+def _write_spool(home: str, rings: list[Ring], fields: Fields, times: tuple[int, int, int]) -> Capture:
+    """It is never announced, so no worker joins it."""
+    path = spool_path(home, owner.new_capture_id())
+    origin = {"owner": str(os.getpid()), "namespace": str(procfs.pid_namespace()), "boot": procfs.boot_id()}
+    origin["owner_seen_ns"] = str(core.now_ns())  # the window's start is older than this process
+    text = pack_fields(fields | origin)
+    # Marked as stopped, or `recover` would end it by a clock that the rings may not share.
+    start = (layout.CONTROL_MAGIC, layout.VERSION, layout.STOP_OWNER)
+    header = layout.CONTROL.pack(*start, *times, 0, 0, 0, 0, len(text))
+    try:
+        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+        os.mkdir(path, 0o700)
+        with open(f"{path}/control", "xb") as file:
+            file.write(header + bytes(layout.LOSS_SLOT.size) + text)
+        for ring in rings:
+            unroll(ring, path, *times[:2])
+        return Capture(path)
+    except BaseException as error:
+        owner.remove(path)
+        if isinstance(error, OSError):
+            raise FsprofError(f"cannot create a spool in FSPROF_DIR {home}: {describe(error)}") from None
+        raise
+
+
+def _last_moments(ring: Ring, wall_ns: int) -> dict[str, Any]:
+    names = {name: ring.facts.get(name, "") for name in ("host", "job", "role")}
+    times = {
+        "last_seen": (wall_ns + ring.last_ns) / SECOND_NS,
+        "lived_s": (ring.last_ns - ring.birth_ns) / SECOND_NS,
+    }
+    return {"pid": ring.pid, "ppid": ring.ppid} | names | times | LastMoments(ring).as_data()

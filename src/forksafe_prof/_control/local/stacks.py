@@ -1,0 +1,144 @@
+"""Every thread of every worker of this host, now: from the worker if it answers, and else from the kernel."""
+
+import json
+import os
+from typing import Any
+
+from forksafe_prof._base import procfs
+from forksafe_prof._base.fields import Fields
+from forksafe_prof._base.units import SECOND_NS
+from forksafe_prof._control.daemon.remote import Daemon, ensure_running
+from forksafe_prof._control.local.survey import Sighting, wait_for_workers
+from forksafe_prof._control.local.taking import NoMatchError
+from forksafe_prof._native import core
+from forksafe_prof._spool.census import why_silent
+from forksafe_prof._spool.selection import Selection, pack_lineage
+
+Data = dict[str, Any]
+
+TIMEOUT_NS = 2 * SECOND_NS
+_STATES = {"R": "running", "S": "sleeping", "D": "in uninterruptible sleep", "T": "stopped", "Z": "ended"}
+_STATES |= {"t": "stopped by a debugger", "X": "ended", "I": "idle"}
+
+
+def take_stacks(home: str, selection: Selection, timeout_ns: int = TIMEOUT_NS) -> list[Data]:
+    """Plain data, which docs/hangs.md describes, in order of pid. Raises NoMatchError if there is none."""
+    ensure_running(home)
+    with Daemon(home) as daemon:
+        sightings = wait_for_workers(daemon, home)
+        reports = [report for report in daemon.ask("stacks", timeout_ns) if report["state"] != "exited"]
+    registered = {int(report["pid"]) for report in reports}
+    reports += [_from_outside(seen) for seen in sightings if seen.is_ours and seen.pid not in registered]
+    workers = [_worker(report) for report in reports if selection.includes_report(report)]
+    if not workers:
+        raise NoMatchError(reports, sightings)
+    return sorted(workers, key=lambda worker: worker["pid"])
+
+
+def group_stacks(workers: list[Data]) -> list[Data]:
+    """Threads with equal stacks, of any number of workers and hosts. The rarest come first."""
+    groups: dict[object, Data] = {}
+    for worker in workers:
+        for thread in worker["threads"] if worker["answered"] else ():
+            key = (thread["depth"], *(tuple(frame.values()) for frame in thread["frames"]))
+            group = groups.setdefault(
+                key, {"frames": thread["frames"], "depth": thread["depth"], "threads": []}
+            )
+            owner = {name: worker[name] for name in ("host", "pid", "role")}
+            group["threads"].append(
+                owner | {name: thread[name] for name in ("tid", "name", "state", "wchan")}
+            )
+    return sorted(groups.values(), key=lambda group: len(group["threads"]))
+
+
+def _from_outside(seen: Sighting) -> Fields:
+    """It has never reached this daemon. Its job is as it was started, which a forked child inherits."""
+    lineage = tuple((pid, core.now_ns()) for pid in (seen.pid, *procfs.ancestors(seen.pid)))
+    pairs = (entry.partition("=") for entry in _read(f"/proc/{seen.pid}/environ").split("\0"))
+    environment = {name: value for name, _, value in pairs}
+    return {
+        "pid": str(seen.pid),
+        "ppid": str(seen.ppid),
+        "command": seen.command,
+        "job": environment.get("FSPROF_JOB") or environment.get("SLURM_JOB_ID", ""),
+        "slurm_job": environment.get("SLURM_JOB_ID", ""),
+        "reason": why_silent(seen.pid),
+        "lineage": pack_lineage(lineage),
+        "namespace": str(procfs.pid_namespace()),
+    }
+
+
+def _worker(report: Fields) -> Data:
+    pid = int(report["pid"])
+    worker: Data = {"host": os.uname().nodename, "pid": pid, "ppid": int(report["ppid"])}
+    worker |= {name: report.get(name, "") for name in ("role", "job", "command")}
+    reason = report.get("reason") or "its forksafe-prof cannot report stacks"
+    if "answer.threads" in report:
+        own_pid = int(report["worker"].partition("-")[0])  # differs from `pid` inside a container
+        try:
+            answer = json.loads(report["answer.threads"])
+            threads = _threads(answer, own_pid)
+            forks = [_fork(fork) for fork in json.loads(report["answer.forks"])]
+            for thread in threads:
+                thread |= _kernel_state(pid if pid == own_pid else 0, thread["tid"])
+            found = {"threads": threads, "threads_left_out": answer["left_out"], "forks": forks}
+            return worker | {"answered": True, "reason": ""} | found
+        except (ValueError, LookupError, TypeError):
+            reason = "its answer cannot be read"
+    silence = {"answered": False, "reason": reason, "threads_left_out": 0, "forks": []}
+    return worker | silence | {"threads": _kernel_threads(pid)}
+
+
+def _threads(answer: Data, pid: int) -> list[Data]:
+    threads: list[Data] = []
+    for entry in answer["threads"]:
+        stack = answer["threads"][entry["like"]] if "like" in entry else entry
+        frames = [
+            {"name": name, "file": file, "line": line} for name, file, line in reversed(stack["frames"])
+        ]
+        name = answer["names"].get(str(entry["key"]), "MainThread" if entry["tid"] == pid else "")
+        # A thread that is about to start has its starter's ids, and no frames.
+        if frames or all(entry["tid"] != thread["tid"] for thread in threads):
+            threads.append({"tid": entry["tid"], "name": name, "frames": frames, "depth": stack["depth"]})
+    return threads
+
+
+def _fork(fork: Data) -> Data:
+    """With no note, as after a fork from C, `forker` is None."""
+    note = fork.get("note", {"threads": [], "left_out": 0})
+    threads = _threads(note, fork["parent"])
+    return {
+        "parent": fork["parent"],
+        "age_s": fork["age_ns"] / SECOND_NS,
+        "forker": threads[0] if threads else None,
+        "other_threads": threads[1:],
+        "threads_left_out": note["left_out"],
+    }
+
+
+def _kernel_threads(pid: int) -> list[Data]:
+    try:
+        tids = sorted(map(int, os.listdir(f"/proc/{pid}/task")))
+    except OSError:
+        return []
+    names = {tid: _read(f"/proc/{pid}/task/{tid}/comm").rstrip("\n") for tid in tids}
+    return [
+        {"tid": tid, "name": name, "frames": [], "depth": 0} | _kernel_state(pid, tid)
+        for tid, name in names.items()
+        if not name.startswith("fsprof-")
+    ]
+
+
+def _kernel_state(pid: int, tid: int) -> Data:
+    """`wchan` is the kernel function that it sleeps in. Both are empty where /proc does not say."""
+    letter = _read(f"/proc/{pid}/task/{tid}/stat").rpartition(")")[2][1:2]
+    wchan = _read(f"/proc/{pid}/task/{tid}/wchan").strip()
+    return {"state": _STATES.get(letter, letter), "wchan": "" if wchan == "0" else wchan}
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return ""

@@ -1,0 +1,78 @@
+"""Follows a capture by steps, and says when it has all that it will get."""
+
+import time
+from itertools import pairwise
+from typing import NamedTuple
+
+from forksafe_prof._base.units import SECOND_NS
+from forksafe_prof._control.daemon.remote import Daemon
+from forksafe_prof._control.local.monitor import Monitor
+from forksafe_prof._native import core
+from forksafe_prof._spool import notices
+from forksafe_prof._spool.capture import Capture
+from forksafe_prof._spool.selection import Selection
+
+_GLANCES, _GLANCE_S = 4, 0.1
+
+
+class StepWatch:
+    def __init__(self, capture: Capture, monitor: Monitor, timeout_ns: int) -> None:
+        self._capture = capture
+        self._monitor = monitor
+        self._timeout_ns = timeout_ns
+        self._progress_ns = capture.start_ns
+        self.fewest = 0  # steps finished by the process that is furthest behind
+
+    def is_done(self, now_ns: int) -> bool:
+        try:
+            stretches = notices.stretches(self._capture.path)
+        except FileNotFoundError:
+            return True
+        self._progress_ns = max(self._progress_ns, *(stretch.end_ns for stretch in stretches.values()), 0)
+        counts = [s.count for worker, s in stretches.items() if not self._monitor.has_ended(worker)]
+        self.fewest = min(counts, default=self._capture.steps if stretches else 0)
+        return self.fewest >= self._capture.steps or now_ns - self._progress_ns > self._timeout_ns
+
+
+def first_steps(capture: Capture) -> list[int]:
+    """The numbers at which its processes began to record."""
+    try:
+        return sorted({each.first for each in notices.stretches(capture.path).values() if each.count})
+    except FileNotFoundError:
+        return []
+
+
+class _Glance(NamedTuple):
+    asked_ns: int
+    numbers: dict[str, int]  # by worker
+    answered_ns: int
+
+
+def watch_pace(daemon: Daemon, selection: Selection) -> tuple[int, int, float] | None:
+    """Of the selected processes that step: the lowest and highest number, and the most steps a second."""
+    glances = [_glance(daemon, selection)]
+    for _ in range(_GLANCES):
+        time.sleep(_GLANCE_S)
+        glances.append(_glance(daemon, selection))
+    after, gains = glances[-1].numbers, _gains(glances[0], glances[-1])
+    # One that stepped long ago, such as an evaluator, should not count beside those that are stepping now.
+    numbers = [after[worker] for worker, gain in gains.items() if gain] or list(after.values())
+    # A stall hides the pace of the whole, but not of each part. A part's first step may have begun before it.
+    paces = [_pace(glances[0], glances[-1], 0), *(_pace(*part, 1) for part in pairwise(glances))]
+    return (min(numbers), max(numbers), max(paces)) if numbers else None
+
+
+def _glance(daemon: Daemon, selection: Selection) -> _Glance:
+    asked_ns = core.now_ns()
+    reports = filter(selection.includes_report, daemon.poll(SECOND_NS))
+    numbers = {report["worker"]: int(report["step"]) for report in reports if report.get("step", "0") != "0"}
+    return _Glance(asked_ns, numbers, core.now_ns())
+
+
+def _gains(before: _Glance, after: _Glance) -> dict[str, int]:
+    return {worker: number - before.numbers.get(worker, number) for worker, number in after.numbers.items()}
+
+
+def _pace(before: _Glance, after: _Glance, uncounted: int) -> float:
+    steps = max(_gains(before, after).values(), default=0) - uncounted
+    return steps * SECOND_NS / (after.answered_ns - before.asked_ns)

@@ -1,0 +1,133 @@
+"""A timed capture of running workers. The daemon makes it prompt and names the silent; it is not needed."""
+
+import time
+from collections.abc import Callable
+
+from forksafe_prof._base import procfs
+from forksafe_prof._base.fields import Fields
+from forksafe_prof._base.units import MS_NS, SECOND_NS
+from forksafe_prof._control.daemon.remote import Daemon, DaemonError, listening_pid
+from forksafe_prof._control.local.listing import slurm_job_of
+from forksafe_prof._control.local.monitor import Monitor
+from forksafe_prof._control.local.survey import Sighting
+from forksafe_prof._native import core
+from forksafe_prof._spool import layout, owner
+from forksafe_prof._spool.capture import Capture
+from forksafe_prof._spool.census import why_silent
+from forksafe_prof._spool.observed import Observed
+
+_ANSWER_NS = 200 * MS_NS  # one that answers later still joins, and is listed as late
+_DAEMON_GRACE_NS = 150 * MS_NS
+_ROLE_PATIENCE_NS = 5 * SECOND_NS
+_LONGEST_NAP_NS = 50 * MS_NS
+_SHOWN = ("worker", "pid", "ppid", "role", "job", "command", "outcome", "reason")
+
+
+class Window:
+    def __init__(self, home: str, daemon: Daemon, capture: Capture, unregistered: list[Sighting]) -> None:
+        self._home = home
+        self._daemon = daemon
+        self._capture = capture
+        self._unregistered = unregistered
+        self._reports: dict[str, Fields] = {}
+        self._answered_last: set[str] = set()
+        self.monitor = Monitor(capture)
+        self._opening = daemon.begin_poll(capture.id, _ANSWER_NS)
+
+    @property
+    def everyone(self) -> list[Fields]:
+        return list(self._reports.values())
+
+    def has_matches(self) -> bool:
+        """Waits for the first answers."""
+        try:
+            self._collect(self._opening, SECOND_NS)
+        except DaemonError:
+            return True  # there is no telling, and workers find the capture without it
+        if self._matched_pids() or any(entry["outcome"] == "unresponsive" for entry in self._outsiders()):
+            return True
+        # Workers in a role come and go, as a DataLoader's do between epochs.
+        deadline_ns = core.now_ns() + (
+            _ROLE_PATIENCE_NS if self._capture.selection.role and self._reports else 0
+        )
+        while not self._capture.has_participants():
+            if core.now_ns() >= min(deadline_ns, self._capture.control.end_ns()):
+                return False
+            time.sleep(0.02)
+        return True
+
+    def wait(self, is_done: Callable[[], bool], on_tick: Callable[[], None]) -> None:
+        while not self._capture.has_ended() and not is_done():
+            wake_ns = min(self.monitor.measure_if_due(), self._capture.control.end_ns())
+            on_tick()
+            time.sleep(min(max(wake_ns - core.now_ns(), 0), _LONGEST_NAP_NS) / SECOND_NS)
+
+    def close(self) -> Observed:
+        self._capture.control.stop(layout.STOP_OWNER)
+        observed = Observed()
+        observed.names_exits = True
+        observed.programs = self.monitor.programs.all()
+        try:
+            observed.note_survivors(self._capture)
+            if listening_pid(self._home) is not None:
+                self._collect(
+                    self._daemon.begin_poll(self._capture.id, _ANSWER_NS), _ANSWER_NS + _DAEMON_GRACE_NS
+                )
+                observed.alive |= self._answered_last
+        except (DaemonError, FileNotFoundError):
+            pass  # the spool has all but the names of those that never joined
+        finally:
+            owner.end(self._capture)  # after the round: workers forget a capture that is withdrawn
+        matched = [report for report in self._reports.values() if report["outcome"]]
+        observed.processes = [_if_it_left_nothing(report) for report in matched] + self._outsiders()
+        return observed
+
+    def _collect(self, request: str, timeout_ns: int) -> None:
+        reports = {r.get("worker") or r["pid"]: r for r in self._daemon.end_poll(request, timeout_ns)}
+        self._answered_last = {key for key, r in reports.items() if r["state"] in ("armed", "recording")}
+        for key, report in reports.items():
+            # A worker that wakes after the window has no verdict. The earlier one stands.
+            if report["outcome"] or key not in self._reports:
+                self._reports[key] = report
+            self.monitor.host_pids[key] = int(report["pid"])
+
+    def _outsiders(self) -> list[Fields]:
+        """Python processes in the selected families that the daemon does not know."""
+        selection, now_ns = self._capture.selection, core.now_ns()
+        registered = {int(report["pid"]) for report in self._reports.values()}
+        entries = []
+        for seen in self._unregistered:
+            lineage = tuple((pid, now_ns) for pid in (seen.pid, *procfs.ancestors(seen.pid)))
+            if seen.pid in registered or not selection.includes_family(lineage, selection.namespace):
+                continue
+            if selection.slurm_job and slurm_job_of(seen.pid) != selection.slurm_job:
+                continue
+            entry = {"pid": str(seen.pid), "ppid": str(seen.ppid), "command": seen.command}
+            if seen.is_ours and (selection.job or selection.role):
+                reason = f"the filter could not be checked, because {why_silent(seen.pid)}"
+                entries.append(entry | {"outcome": "skipped", "reason": reason})
+            elif seen.is_ours:
+                entries.append(
+                    _if_it_left_nothing(entry | {"outcome": "unresponsive", "reason": why_silent(seen.pid)})
+                )
+            elif selection.roots or self._matched_pids().intersection(pid for pid, _ in lineage):
+                reason = (
+                    f"it is armed with another FSPROF_DIR, {seen.home}" if seen.home else "it is not armed"
+                )
+                entries.append(entry | {"outcome": "skipped", "reason": reason})
+        return entries
+
+    def _matched_pids(self) -> set[int]:
+        return {int(report["pid"]) for report in self._reports.values() if report["outcome"]}
+
+
+def _if_it_left_nothing(report: Fields) -> Fields:
+    """What to say of a matched worker, should the spool turn out to hold no records of it."""
+    entry = {name: report[name] for name in _SHOWN if name in report}
+    if entry["outcome"] in ("traced", "unresponsive") and not procfs.is_alive(
+        int(entry["pid"]), core.now_ns()
+    ):
+        return entry | {"outcome": "exited", "reason": "it ended before it could record"}
+    if entry["outcome"] == "traced":
+        return entry | {"outcome": "failed", "reason": "it joined, but the spool has none of its records"}
+    return entry

@@ -1,0 +1,1 @@
+"""Trace and stack formats, each with its reader beside its writer."""

@@ -1,0 +1,1 @@
+"""Chrome trace JSON, in Kineto's layout."""

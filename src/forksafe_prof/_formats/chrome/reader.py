@@ -1,0 +1,208 @@
+"""Streams the events of Chrome trace JSON.
+
+The standard decoder does all the parsing, a block of events to a call. Only the outermost object and the list
+of events are walked here.
+"""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from forksafe_prof._base.errors import FormatError
+from forksafe_prof._formats.sink import Event
+
+LARGEST_VALUE = 64_000_000  # characters of one event, or of one other top-level key
+_LATEST_US = 2**63 // 1000
+_LONGEST_TOKEN = 32  # what stops this near the end of the text may go on in the next block
+
+_decode = json.JSONDecoder(strict=False).raw_decode  # Kineto leaves control characters in names
+_VISIBLE = re.compile(r"[^ \t\r\n]")
+_LAST_GAP = re.compile(r".*\}(?=\s*,\s*\{)", re.DOTALL)
+_INTEGER = re.compile(r"-?[0-9]{1,19}")
+
+
+class _Text:
+    """A window that moves along the file."""
+
+    def __init__(self, pieces: Iterator[str]) -> None:
+        self._pieces = pieces
+        self._text = ""
+        self._at = 0
+        self._lines_before = 0
+        self._may_hold_many = True
+
+    def _extend(self) -> bool:
+        """At least doubles what is unread, so that a long value is parsed only a few times."""
+        unread = len(self._text) - self._at
+        if unread > LARGEST_VALUE:
+            limit = f"{LARGEST_VALUE // 10**6} MB"
+            raise FormatError(f"the value at line {self._line(self._at)} is over the limit of {limit}")
+        pieces, size = [self._text[self._at :]], 0
+        for piece in self._pieces:
+            pieces.append(piece)
+            size += len(piece)
+            if size > min(unread, LARGEST_VALUE - unread):
+                break
+        if size:
+            self._lines_before += self._text.count("\n", 0, self._at)
+            self._text, self._at, self._may_hold_many = "".join(pieces), 0, True
+        return size > 0
+
+    def _line(self, at: int) -> int:
+        return self._lines_before + self._text.count("\n", 0, at) + 1
+
+    def damage(self, what: str, at: int | None = None) -> FormatError:
+        at = self._at if at is None else at
+        found = self._text[at : at + 20]
+        return FormatError(f"its JSON is damaged at line {self._line(at)}, near {found!r}: {what}")
+
+    def _cut_off(self) -> FormatError:
+        return FormatError(
+            f"it is cut off at line {self._line(len(self._text))}. Was it still being written or copied?"
+        )
+
+    def peek(self) -> str:
+        """The next character that is not a space, or nothing at the end."""
+        while not (found := _VISIBLE.search(self._text, self._at)):
+            self._at = len(self._text)
+            if not self._extend():
+                return ""
+        self._at = found.start()
+        return found[0]
+
+    def take(self, choices: str) -> str:
+        if not (found := self.peek()):
+            raise self._cut_off()
+        if found not in choices:
+            raise self.damage("expected " + " or ".join(map(repr, choices)))
+        self._at += 1
+        return found
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = _decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                rest = self._text[error.pos : error.pos + _LONGEST_TOKEN]
+                is_open = error.msg.startswith("Unterminated")
+                if not is_open and len(rest) == _LONGEST_TOKEN:
+                    raise self.damage(error.msg.lower(), error.pos) from None
+                if not self._extend():
+                    is_cut = is_open or not rest.rstrip().endswith(("}", "]"))
+                    raise (self._cut_off() if is_cut else self.damage(error.msg.lower(), error.pos)) from None
+            except (RecursionError, ValueError):
+                raise self.damage("a value is nested too deeply, or a number is too long") from None
+            else:
+                if end + _LONGEST_TOKEN <= len(self._text) or not self._extend():
+                    self._at = end
+                    return value
+
+    def values(self) -> list[Any]:
+        """One or more items of a list. A guess at where one ends is right if all before it parses."""
+        if self._may_hold_many:
+            self._may_hold_many = False
+            if gap := _LAST_GAP.match(self._text, self._at):
+                guess = f"[{gap[0]}]"
+                try:
+                    values, end = _decode(guess)
+                except (RecursionError, ValueError):
+                    end = 0
+                if end == len(guess):
+                    self._at = gap.end()
+                    return list(values)
+        return [self.value()]
+
+
+def read(first: bytes, rest: Iterator[bytes], top: Event) -> Iterator[list[Event]]:
+    """Yields the events in batches, and puts the other top-level keys in `top` as it passes them."""
+    text = _Text(codecs.iterdecode(chain([first], rest), json.detect_encoding(first), "replace"))
+    opening = text.peek()
+    if not opening:
+        raise FormatError("it is empty")
+    if opening == "[":
+        yield from _events(text)
+    elif opening == "{":
+        yield from _object(text, top)
+    else:
+        raise FormatError(f"it is not a trace: it begins with {first.lstrip()[:20]!r}")
+    if text.peek():
+        raise text.damage("more follows the end of the trace")
+
+
+def _object(text: _Text, top: Event) -> Iterator[list[Event]]:
+    text.take("{")
+    has_events = False
+    while text.peek() != "}":
+        if text.peek() not in ('"', ""):
+            raise text.damage("expected a name in double quotes")
+        key = text.value()
+        text.take(":")
+        if key != "traceEvents":
+            top[key] = text.value()
+        else:
+            has_events = True
+            yield from _events(text)
+        if text.peek() != "}":
+            text.take(",")
+    text.take("}")
+    if not has_events:
+        keys = ", ".join(repr(key[:30]) for key in list(top)[:5]) or "nothing"
+        raise FormatError(f"it is JSON but not a trace: it has {keys}, and no 'traceEvents'")
+
+
+def _events(text: _Text) -> Iterator[list[Event]]:
+    text.take("[")
+    count = 0
+    while text.peek() != "]":
+        batch = text.values()
+        for event in batch:
+            count += 1
+            try:
+                if (
+                    type(event["pid"]) is type(event["tid"]) is int
+                    and type(event["ph"]) is type(event["name"]) is type(event.get("cat", "")) is str
+                    and -_LATEST_US < event["ts"] < _LATEST_US
+                    and (event["ph"] != "X" or -_LATEST_US < event["dur"] < _LATEST_US)
+                    and ("args" not in event or type(event["args"]) is dict)
+                ):
+                    continue
+            except (KeyError, TypeError):
+                pass
+            if event != {}:  # some writers end the list with one, for the sake of the last comma
+                _mend(event, count)
+        yield list(filter(None, batch))
+        if text.peek() != "]":
+            text.take(",")
+    text.take("]")
+
+
+def _mend(event: Any, number: int) -> None:
+    """Gives an event the keys and types that readers count on."""
+    if not isinstance(event, dict) or not isinstance(event.get("ph"), str):
+        verdict = "it is JSON but not a trace" if number == 1 else "it is damaged"
+        raise FormatError(f"{verdict}: item {number} of its list is not an event with a 'ph'")
+    for key in ("cat", "args"):
+        if event.get(key) is None:
+            event.pop(key, None)
+    event["name"] = "" if event.get("name") is None else str(event["name"])
+    if "cat" in event:
+        event["cat"] = str(event["cat"])
+    if not isinstance(event.get("args", {}), dict):
+        event["args"] = {"value": event["args"]}
+    for key in ("pid", "tid"):
+        value = 0 if event.get(key) is None else event[key]
+        text = str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+        event[key] = int(text) if _INTEGER.fullmatch(text) else text
+    for key in ("ts", "dur") if event["ph"] == "X" else ("ts",):
+        value = event.get(key, 0)
+        try:
+            event[key] = float(value) if isinstance(value, str) else value
+            is_time = -_LATEST_US < event[key] < _LATEST_US
+        except (TypeError, ValueError):
+            is_time = False
+        if not is_time:
+            raise FormatError(f"the {key!r} of event {number} is {value!r:.40}, not a time in microseconds")

@@ -1,0 +1,215 @@
+"""Streams a .pftrace of ours as the Chrome events that its JSON would hold."""
+
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from forksafe_prof._base.errors import FormatError
+from forksafe_prof._formats.perfetto import schema
+from forksafe_prof._formats.perfetto.schema import (
+    Annotation,
+    Descriptor,
+    Legacy,
+    Packet,
+    Task,
+    TrackEvent,
+    Type,
+)
+from forksafe_prof._formats.sink import Event
+from forksafe_prof._native.core import decode_fields
+
+LARGEST_BLOCK = 64_000_000
+_REMEMBERED_BYTES = 16_000_000
+_EVENT_BYTES = 600
+
+_NOT_TEXT = re.compile(rb"[\x01-\x08\x0e-\x1f]")
+_PACKET_START = re.compile(rb"\x0a([\x80-\xff]{0,8}[\x00-\x7f])")
+_CUT_OFF = "it is cut off. Was it still being written or copied?"
+
+
+def recognises(first: bytes) -> bool:
+    """A packet starts with a line feed, as JSON may. JSON goes on with text, or with an object or list."""
+    if schema.OPENING.startswith(first[: len(schema.OPENING)]):
+        return len(first) > 1
+    is_json = re.match(rb'\s*(\{\s*"|\[\s*\{\s*")', first)
+    return first.startswith(b"\n") and not is_json and bool(_NOT_TEXT.search(first, 0, 256))
+
+
+def read(first: bytes, rest: Iterator[bytes], top: Event) -> Iterator[list[Event]]:
+    """Yields the events in batches, and puts the top-level keys in `top` as it passes them."""
+    if not schema.OPENING[:-1].startswith(first[: len(schema.OPENING) - 1]):
+        raise FormatError(
+            "it looks like another tool's Perfetto trace. Convert it first: traceconv json FILE FILE.json"
+        )
+    packets = _packets(chain([first], rest))
+    if (opening := next(packets)) != schema.OPENING:
+        raise FormatError(f"it is from a newer forksafe-prof (.pftrace format {opening[-1]})")
+    decoder, offset = _Decoder(top), len(opening)
+    while (packet := next(packets)) != schema.CLOSING:
+        try:
+            batch = decoder.decode(_inflate(packet))
+        except (zlib.error, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise FormatError(f"it is damaged in the block at byte {offset}") from None
+        if batch:
+            yield batch
+        offset += len(packet)
+
+
+def _packets(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """Each with its tag and size. The last is checked to be the closing one before it is given."""
+    data, offset = bytearray(), 0
+    for block in blocks:
+        data += block
+        while start := _PACKET_START.match(data):
+            size = start.end() + sum((byte & 0x7F) << 7 * index for index, byte in enumerate(start[1]))
+            if size > LARGEST_BLOCK:
+                raise FormatError(f"it is damaged at byte {offset}")
+            if size > len(data):
+                break
+            packet, data = bytes(data[:size]), data[size:]
+            if packet == schema.CLOSING and (data or any(blocks)):
+                raise FormatError("more follows the end of the trace. To join traces, use fsprof merge")
+            yield packet
+            offset += size
+        if not start and (len(data) >= 10 or data[:1] not in b"\n"):
+            raise FormatError(f"it is damaged at byte {offset}")
+    raise FormatError(_CUT_OFF)
+
+
+def _inflate(packet: bytes) -> bytes:
+    inflater = zlib.decompressobj()
+    data = inflater.decompress(_message(_message(packet)[schema.PACKET])[Packet.COMPRESSED], LARGEST_BLOCK)
+    if len(data) == LARGEST_BLOCK:
+        raise FormatError(f"one of its values is over the limit of {LARGEST_BLOCK // 10**6} MB")
+    if not inflater.eof:
+        raise ValueError
+    return data
+
+
+def _message(data: bytes) -> dict[int, Any]:
+    return dict(decode_fields(data))
+
+
+class _Decoder:
+    def __init__(self, top: Event) -> None:
+        self._top = top
+        self._texts: dict[tuple[int, int], str] = {}
+        self._tracks: dict[int, Event] = {}
+        self._known: dict[
+            bytes, tuple[int, Event]
+        ] = {}  # most events differ from an earlier one only in time
+        self._known_bytes = 0
+        self._batch: list[Event] = []
+        self._open: list[tuple[int, Event]] = []
+
+    def decode(self, block: bytes) -> list[Event]:
+        """A slice's end follows its begin at once. Only slices of no length have other events between."""
+        batch, open, known = self._batch, self._open, self._known
+        for _, data in decode_fields(block):
+            packet = dict(decode_fields(data))
+            if (encoded := packet.get(Packet.EVENT)) is None:
+                self._define(packet)
+                continue
+            time_ns = packet[Packet.TIMESTAMP]
+            type, event = known.get(encoded) or self._learn(encoded)
+            if type == Type.END:
+                start_ns, event = open.pop()
+                event["dur"] = (time_ns - start_ns) / 1000
+                continue
+            event = event.copy()
+            event["ts"] = time_ns / 1000
+            if "args" in event:
+                event["args"] = event["args"].copy()
+            if type == Type.BEGIN:
+                open.append((time_ns, event))
+            batch.append(event)
+        if open:
+            return []
+        self._batch = []
+        return batch
+
+    def _define(self, packet: dict[int, Any]) -> None:
+        for table, data in decode_fields(packet.get(Packet.INTERNED, b"")):
+            entry = _message(data)
+            self._texts[table, entry[schema.ENTRY_ID]] = entry[schema.ENTRY_TEXT].decode()
+        for _, data in decode_fields(packet.get(Packet.CHROME_EVENTS, b"")):
+            entry = _message(data)
+            self._top[entry[schema.Metadata.NAME].decode()] = json.loads(entry[schema.Metadata.JSON])
+        if Packet.TRACK in packet:
+            self._define_track(_message(packet[Packet.TRACK]))
+
+    def _define_track(self, descriptor: dict[int, Any]) -> None:
+        if Descriptor.COUNTER in descriptor:
+            pid = self._tracks[descriptor[Descriptor.PARENT]]["pid"]
+            place = {"pid": pid, "tid": pid, "name": descriptor[Descriptor.NAME].decode()}
+        else:
+            task = _message(descriptor.get(Descriptor.THREAD) or descriptor[Descriptor.PROCESS])
+            place = {"pid": int(task[Task.PID]), "tid": int(task.get(Task.TID, 0))}
+            for number, kind in ((Task.PROCESS_NAME, "process_name"), (Task.THREAD_NAME, "thread_name")):
+                if number in task:
+                    args = {"name": task[number].decode()}
+                    self._batch.append({"ph": "M", "name": kind, **place, "ts": 0.0, "args": args})
+        self._tracks[descriptor[Descriptor.UUID]] = place
+
+    def _learn(self, encoded: bytes) -> tuple[int, Event]:
+        pairs = decode_fields(encoded)
+        fields = dict(pairs)
+        type = fields.get(TrackEvent.TYPE, Type.LEGACY)
+        event = {"name": self._text(schema.NAMES, fields), **self._tracks[fields[TrackEvent.TRACK]]}
+        category = self._text(schema.CATEGORIES, fields)
+        args = self._arguments(pairs, TrackEvent.ANNOTATION)
+        if type == Type.BEGIN:
+            event.update(ph="X", cat=category, args=args)
+        elif type == Type.INSTANT:
+            event.update(ph="i", s="t", cat=category)
+        elif type == Type.COUNTER:
+            value = fields.get(TrackEvent.INTEGER, fields.get(TrackEvent.REAL))
+            event.update(ph="C", cat="counter", args={"value": value})
+        elif type != Type.END:
+            event |= _legacy(_message(fields[TrackEvent.LEGACY]))
+            event |= {key: value for key, value in (("cat", category), ("args", args)) if value}
+        self._known_bytes += 20 * len(encoded) + _EVENT_BYTES
+        if self._known_bytes > _REMEMBERED_BYTES:
+            self._known.clear()
+            self._known_bytes = 0
+        known = self._known[encoded] = type, event
+        return known
+
+    def _text(self, kind: schema.Interned, fields: dict[int, Any]) -> str:
+        if kind.by_id in fields:
+            return self._texts[kind.table, fields[kind.by_id]]
+        return str(fields.get(kind.in_full, b""), "utf-8")
+
+    def _arguments(self, pairs: list[tuple[int, Any]], wanted: int) -> Event:
+        entries = [decode_fields(data) for number, data in pairs if number == wanted]
+        return {self._text(schema.KEYS, dict(entry)): self._value(entry) for entry in entries}
+
+    def _value(self, pairs: list[tuple[int, Any]]) -> object:
+        number, value = pairs[-1] if pairs else (0, b"")  # after the key, if it has one
+        if number in (Annotation.INTEGER, Annotation.REAL):
+            return value
+        if number in (schema.VALUES.by_id, schema.VALUES.in_full):
+            return self._text(schema.VALUES, {number: value})
+        if number == Annotation.UNSIGNED:
+            return value % 2**64
+        if number == Annotation.BOOL:
+            return bool(value)
+        if number == Annotation.ITEM:
+            return [self._value(decode_fields(data)) for kind, data in pairs if kind == number]
+        if number == Annotation.ENTRY:
+            return self._arguments(pairs, number)
+        return json.loads(value) if number == Annotation.JSON else None
+
+
+def _legacy(fields: dict[int, Any]) -> Event:
+    event: Event = {"ph": chr(fields[Legacy.PHASE])}
+    if Legacy.ID in fields:
+        event["id"] = fields[Legacy.ID]
+    if Legacy.BINDS_TO_ENCLOSING in fields:
+        event["bp"] = "e"
+    if Legacy.SCOPE in fields:
+        event["s"] = schema.SCOPES[fields[Legacy.SCOPE] - 1]
+    return event

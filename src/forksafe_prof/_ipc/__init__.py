@@ -1,1 +1,0 @@
-"""Messages between workers, the daemon and the CLI, and the client inside a worker."""

@@ -1,0 +1,22 @@
+"""One module for each kind of finding. Each speaks only past thresholds that docs/report.md lists."""
+
+from forksafe_prof._report.findings import (
+    collections,
+    compiling,
+    gpu,
+    missing,
+    pools,
+    startup,
+    starvation,
+    straggler,
+)
+from forksafe_prof._report.findings.finding import Finding
+from forksafe_prof._report.model import Job
+
+_KINDS = (starvation, straggler, compiling, startup, collections, pools, gpu, missing)
+
+
+def find_all(job: Job) -> list[Finding]:
+    """Most costly first."""
+    found: list[Finding] = [finding for kind in _KINDS for finding in kind.find(job)]
+    return sorted(found, key=lambda finding: -finding.cost_ns)

@@ -1,0 +1,88 @@
+"""A finding, and the words that findings share."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from forksafe_prof._report.frames import Function
+from forksafe_prof._report.model import Process
+from forksafe_prof._report.stacks import Profile, Time
+
+
+@dataclass
+class Finding:
+    kind: str
+    title: str
+    cost_ns: int  # about how much sooner the traced stretch would have ended without it
+    evidence: list[str]
+    advice: str
+    processes: list[Process] = field(default_factory=list)  # where the cause is
+    function: Function | None = None
+
+    def as_data(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "title": self.title,
+            "cost_s": self.cost_ns / 1e9,
+            "evidence": self.evidence,
+            "advice": self.advice,
+            "processes": [{"pid": p.pid, "host": p.host, "role": p.role} for p in self.processes],
+            "function": self.function._asdict() if self.function else None,
+        }
+
+
+@dataclass
+class Cause:
+    """The function that took most of a profile."""
+
+    function: Function
+    time: Time
+    share: float
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{percent(self.share)} in {self.function}"
+
+
+def cause_in(profile: Profile, whole_ns: int = 0) -> Cause | None:
+    """Its share is of `whole_ns`, or else of the profile."""
+    for function, time in profile.by_owner().items():
+        share = time.wall_ns / max(whole_ns, profile.total().wall_ns, 1)
+        return Cause(function, time, share, detail_of(profile, function))
+    return None
+
+
+def detail_of(profile: Profile, function: Function) -> str:
+    inside = profile.where(lambda stack: (stack.own or stack.function) == function)
+    whole = inside.total()
+    text = f"{function} took {duration(whole.wall_ns)}"
+    if profile.is_measured:
+        text += f", and ran on a CPU for {duration(whole.cpu_ns)} of it"
+    for leaf, time in inside.by_self().items():
+        if leaf != function and time.wall_ns > whole.wall_ns / 2:
+            text += f"; {percent(time.wall_ns / whole.wall_ns)} was in {leaf}"
+        break
+    return text
+
+
+def mostly_waits(time: Time) -> bool:
+    """Code that only queues for a busy machine's cores gets more of them than this."""
+    return time.cpu_ns < 0.12 * time.wall_ns
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.0f}%"
+
+
+def duration(ns: float) -> str:
+    for unit, size in (("ns", 1), ("us", 1e3), ("ms", 1e6)):
+        if ns < 999.5 * size:
+            return f"{ns / size:.3g} {unit}" if ns else "0 ms"
+    return f"{ns / 1e9:.3g} s" if ns < 99e9 else f"{ns / 1e9:.0f} s"
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(names: list[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

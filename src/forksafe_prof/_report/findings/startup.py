@@ -1,0 +1,201 @@
+"""Workers that spend much of their life getting ready."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import pairwise
+
+from forksafe_prof._base.units import MS_NS, SECOND_NS
+from forksafe_prof._report import frames, model, stretches
+from forksafe_prof._report.findings.finding import (
+    Finding,
+    cause_in,
+    counted,
+    duration,
+    mostly_waits,
+    percent,
+)
+from forksafe_prof._report.frames import Function
+from forksafe_prof._report.model import Job, Process
+from forksafe_prof._report.stacks import Profile, Stack, combined
+from forksafe_prof._report.stretches import Stretch
+
+_LEAST_SHARE = 0.25
+_LEAST_NS = 500 * MS_NS
+_LEAST_EACH_NS = 400 * MS_NS  # a new interpreter that imports little takes less
+_SLOW_ANYHOW_NS = 10 * SECOND_NS  # as with imports from a slow file system
+_MANY = 20
+_SLEEP_NS = 100 * MS_NS
+_TASK_RUNNERS = ("mapstar", "starmapstar", "_process_chunk")
+_MAPS = ("map", "starmap", "next", "result_iterator")
+_INITIALIZER_NAME = re.compile(r"(^|_)(init|initiali[sz]er?|set_?up)(_|$)")
+
+
+def find(job: Job) -> Iterator[Finding]:
+    for parent in job.processes:
+        if parent.is_helper and not parent.role.endswith("fork server"):
+            continue
+        # A loader's start matters only if the trainer waits for it, which is input starvation.
+        children = (p for p in parent.children if p.threads and p.rank is None and not p.is_helper)
+        for family in model.by_family(child for child in children if not child.is_loader):
+            if len(family) > 1 and (finding := _judge(job, parent, family)):
+                yield finding
+
+
+@dataclass
+class _Calls:
+    """What a pool's loop called in one worker."""
+
+    first: Function | None = None  # unless it had received work by then
+    first_run: Stretch = (0, 0)
+    tasks: set[Function] = field(default_factory=set)  # called after a receive, or after another function
+    saw_start: bool = False  # the worker was recorded before its first call
+
+
+def _calls_of(worker: Process) -> _Calls:
+    calls, thread, is_serving = _Calls(), worker.threads[0], False
+    marks_of = cache(Function.marks)
+    for start, end, number, _ in thread.segments:
+        task = thread.stacks.all[number].task
+        if not task:
+            calls.saw_start |= not calls.first
+        elif marks_of(task) & (frames.RECEIVE | frames.SEND):  # the loop's own, not one in an initializer
+            is_serving = True
+        elif _is_housekeeping(task):
+            continue
+        elif is_serving or task.name in _TASK_RUNNERS or calls.first not in (None, task):
+            is_serving = True
+            calls.tasks.add(task)
+        else:
+            calls.first_run = (calls.first_run[0] if calls.first else start, end)
+            calls.first = task
+    return calls
+
+
+def _is_housekeeping(function: Function) -> bool:
+    """The loop also calls built-ins, closes pipes and logs."""
+    return function.name not in _TASK_RUNNERS and (not function.file or "multiprocessing/" in function.file)
+
+
+def _initializer(calls: dict[Process, _Calls]) -> Function | None:
+    """Nothing marks one. It is a function that workers call before they receive work, and never after."""
+    firsts = [one.first for one in calls.values() if one.first and one.tasks]
+    tasks = {task for one in calls.values() for task in one.tasks}
+    usual = max(firsts, key=Counter(firsts).__getitem__, default=None)
+    if not usual or usual in tasks or len(firsts) < 2:
+        return None
+    if _INITIALIZER_NAME.search(usual.short_name):
+        return usual
+    worker, one = next((worker, one) for worker, one in calls.items() if one.first == usual)
+    if worker.source == model.CALLS and one.saw_start:
+        return usual
+    # Samples miss most receives, so the first of two kinds of task looks the same. But what map() sends goes
+    # through a runner, and a function that holds it up without one was not sent by it.
+    is_mapped = all(task.name in _TASK_RUNNERS for task in tasks)
+    return usual if is_mapped and _waits_in_map(worker.parent, one.first_run) else None
+
+
+def _waits_in_map(parent: Process | None, window: Stretch) -> bool:
+    if parent and parent.role.endswith("fork server"):
+        parent = parent.parent
+    waiting = combined(thread.profile([window]) for thread in (parent.threads if parent else ()))
+    mapping = waiting.marked(frames.POOL_WAIT).where(
+        lambda stack: any(f.short_name in _MAPS and not f.is_own_code() for f in stack.functions())
+    )
+    return mapping.total().wall_ns > (window[1] - window[0]) / 2
+
+
+def starts(workers: list[Process]) -> dict[Process, Stretch]:
+    """From each one's birth to the end of its preparation, its first imports, or the pool's initializer."""
+    calls = {worker: _calls_of(worker) for worker in workers}
+    initializer = _initializer(calls)
+    found = {}
+    for worker, one in calls.items():
+        thread, ready_ns = worker.threads[0], worker.start_ns
+        for start, end, number, _ in thread.segments:
+            if thread.stacks.all[number].marks & (frames.SPAWN | frames.IMPORT):
+                if start - ready_ns > max(_SLEEP_NS, (ready_ns - worker.start_ns) // 4):
+                    break
+                ready_ns = end
+        if initializer and one.first == initializer:
+            ready_ns = max(ready_ns, one.first_run[1])
+        found[worker] = (worker.start_ns, ready_ns)
+    return found
+
+
+def _firm_ns(worker: Process, start: Stretch) -> int:
+    """CPU time, and long sleeps in the user's code, which a busy machine does not stretch."""
+    if not worker.has_cpu_clock:
+        waited = worker.profile([start]).where(lambda stack: stack.waits).total()
+        readings = ((one[0], other[0], one[1]) for one, other in pairwise(worker.rows(model.CPU)))
+        used = ((end - begin) * row[2] / 100 for begin, end, row in stretches.pieces(readings, [start]))
+        return waited.wall_ns + int(sum(used))
+    thread, firm_ns = worker.threads[0], 0
+    for begin, end, number, cpu_ns in thread.within([start]):
+        stack = thread.stacks.all[number]
+        is_wanted = stack.function == stack.own or (stack.own and not stack.marks & frames.IMPORT)
+        is_sleep = is_wanted and end - begin >= _SLEEP_NS and cpu_ns < (end - begin) / 50
+        firm_ns += end - begin if is_sleep else cpu_ns
+    return firm_ns
+
+
+def _judge(job: Job, parent: Process, workers: list[Process]) -> Finding | None:
+    began = starts(workers)
+    spent_ns, life_ns = stretches.length(began.values()), sum(worker.life_ns for worker in workers)
+    forking_ns = stretches.length(parent.rows(model.FORKS)) * len(workers) // len(parent.children)
+    firm_ns = sum(_firm_ns(worker, start) for worker, start in began.items())
+    cost_ns = stretches.length(stretches.union(sorted(began.values())))
+    name, advice = model.name_of_family(workers), "Start workers once and keep them"
+    come_and_go = len(workers) >= _MANY and life_ns / len(workers) < _LEAST_SHARE * job.duration_ns
+    if come_and_go and forking_ns >= max(spent_ns, _LEAST_NS, _LEAST_SHARE * job.duration_ns):
+        title = (
+            f"Forking {len(workers):,} of {name} takes {percent(forking_ns / job.duration_ns)} of the time"
+        )
+        evidence = [
+            f"{job.name_of(parent)} spent {duration(forking_ns / len(workers))} in each fork, "
+            f"and a worker lived for {duration(life_ns / len(workers))}"
+        ]
+        advice += ". A fork takes longer the more memory the parent has."
+        return Finding("worker-start-up", title, forking_ns, evidence, advice, [parent])
+    is_slow = firm_ns >= _LEAST_EACH_NS * min(len(workers), _MANY / 4) or spent_ns >= _SLOW_ANYHOW_NS * len(
+        workers
+    )
+    if not is_slow or spent_ns < _LEAST_SHARE * life_ns or cost_ns < 0.1 * job.duration_ns:
+        return None
+
+    title = f"Workers ({name}) spend {percent(spent_ns / life_ns)} of their time starting"
+    evidence = [
+        f"{counted(len(workers), 'worker')} took {duration(spent_ns / len(workers))} each to get ready, "
+        f"and lived for {duration(life_ns / len(workers))}"
+    ]
+    profile = combined(worker.profile([start]) for worker, start in began.items())
+    finding = Finding("worker-start-up", title, cost_ns, evidence, f"{advice}.", workers)
+    if cause := cause_in(profile):
+        finding.title += f", {percent(cause.share)} of that in {cause.function}"
+        finding.evidence.append(cause.detail)
+        finding.function = cause.function
+        if not mostly_waits(cause.time):
+            finding.advice = f"{advice}, or do this work once before they are forked."
+    if imports := _imports(profile):
+        finding.evidence.append(f"the longest imports, in all: {imports}")
+        if profile.marked(frames.IMPORT).total().wall_ns > spent_ns / 2:
+            finding.advice = (
+                f"{advice}, import less in them, or use forkserver with set_forkserver_preload()."
+            )
+    return finding
+
+
+def _outermost_import(stack: Stack) -> list[Function]:
+    functions = stack.functions()
+    first = next(index for index, function in enumerate(functions) if function.marks() & frames.IMPORT)
+    return [function for function in functions[first:] if function.name == "<module>"][:1]
+
+
+def _imports(profile: Profile) -> str:
+    longest = list(profile.marked(frames.IMPORT).by(_outermost_import).items())[:3]
+    return ", ".join(
+        f"{function.file.removesuffix('/__init__.py').rpartition('/')[2]} {duration(time.wall_ns)}"
+        for function, time in longest
+    )

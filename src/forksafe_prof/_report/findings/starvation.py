@@ -1,0 +1,189 @@
+"""Steps that wait for their input."""
+
+from collections.abc import Iterable, Iterator
+
+from forksafe_prof._base.units import MS_NS
+from forksafe_prof._report import frames, model, stretches
+from forksafe_prof._report.findings.finding import (
+    Finding,
+    cause_in,
+    counted,
+    duration,
+    mostly_waits,
+    percent,
+)
+from forksafe_prof._report.model import Job, Process
+from forksafe_prof._report.rows import Rows
+from forksafe_prof._report.stacks import Profile, combined
+from forksafe_prof._report.stretches import Stretch
+
+_LEAST_SHARE = 0.2
+_LEAST_NS = 50 * MS_NS
+_LEAST_BATCHES = 3
+_NOT_WORK = frames.RECEIVE | frames.SEND | frames.POOL_FEEDER | frames.IMPORT | frames.SPAWN
+
+
+def find(job: Job) -> Iterator[Finding]:
+    for family in model.by_family(job.processes):
+        shares = {process: _waited_ns(process) for process in family if not process.is_loader}
+        starved = [
+            process
+            for process, waited_ns in shares.items()
+            if waited_ns >= _LEAST_NS and waited_ns >= _LEAST_SHARE * stretches.length(_window(process))
+        ]
+        if starved:
+            yield _explain(job, max(starved, key=shares.__getitem__), len(starved) - 1, len(family) > 1)
+
+
+def _window(process: Process) -> Iterator[Stretch]:
+    """A loop that does not step, such as inference, runs from its first batch to its last.
+
+    The wait for the first is the loader's start, which is left out as a first step is.
+    """
+    if process.step_ns:
+        return process.during(model.STEPS)
+    batches = process.batch_waits or process.rows(model.BATCH_WAITS)
+    if len(batches) < _LEAST_BATCHES:
+        return iter(())
+    return iter([(next(iter(batches))[1], max(row[1] for row in batches))])
+
+
+def waits(process: Process) -> Rows:
+    return process.remember("waits for data", lambda: _waits(process))
+
+
+def _waits(process: Process) -> Iterator[Stretch]:
+    """For a DataLoader; or with none, for a queue or pipe in the middle of a step."""
+    if process.batch_waits:
+        return stretches.common(stretches.union(process.batch_waits), _window(process))
+    marks = frames.RECEIVE if process.rows(model.BATCH_WAITS) else frames.RECEIVE | frames.WAIT_FOR_BATCH
+    waiting = stretches.common(process.marked(marks), _window(process))
+    # With no steps, a queue is known to hold data only while another thread fetches a batch.
+    return waiting if process.step_ns else stretches.common(waiting, process.during(model.BATCH_WAITS))
+
+
+def _is_held_up_by_a_prefetcher(process: Process) -> bool:
+    """By what that thread does itself, rather than by its wait for the loader."""
+    if process.batch_waits or not process.rows(model.BATCH_WAITS):
+        return False
+    fetching = stretches.common(waits(process), process.during(model.BATCH_WAITS))
+    return stretches.length(fetching) < _waited_ns(process) / 2
+
+
+def _waited_ns(process: Process) -> int:
+    return stretches.length(waits(process))
+
+
+def _explain(job: Job, process: Process, others: int, has_peers: bool) -> Finding:
+    waited_ns, whole_ns = _waited_ns(process), stretches.length(_window(process))
+    steps = len(process.rows(model.STEPS))
+    where = f" in {job.name_of(process)}" if has_peers else ""
+    title = f"{percent(waited_ns / whole_ns)} of {'step' if steps else 'loop'} time{where} waits for data"
+    evidence = [f"{job.name_of(process)} waited {duration(waited_ns)} of {duration(whole_ns)}"]
+    if steps:
+        evidence[0] += f" in {counted(steps, 'step')}: {duration(waited_ns / steps)} a step"
+    if others:
+        evidence.append(f"{counted(others, 'other process', 'other processes')} of its kind waited too")
+    finding = Finding("input-starvation", title, waited_ns, evidence, "", [process])
+    loaders = [p for p in process.descendants() if p.is_loader and p.life_ns]
+    if loaders and not _is_held_up_by_a_prefetcher(process):
+        _blame_loaders(finding, process, loaders)
+    elif (own := process.profile(waits(process))).marked(frames.PRODUCE_BATCH).times:
+        _blame(finding, own.marked(frames.PRODUCE_BATCH), waited_ns, "it has no loader workers and spends")
+        finding.advice = "Give the DataLoader num_workers, so that batches are made while the model runs."
+    elif not _blame_producers(finding, process):
+        finding.advice = (
+            "This trace does not show what makes the data. Capture the whole job with `fsprof trace` or "
+            "`fsprof run`, and no --role; or try more loader workers."
+        )
+    return finding
+
+
+def _blame(finding: Finding, profile: Profile, whole_ns: int, who: str) -> None:
+    if cause := cause_in(profile, whole_ns):
+        finding.title += f"; {who} {cause}"
+        finding.evidence.append(cause.detail)
+        finding.function = cause.function
+        finding.advice = (
+            f"{cause.function.name} mostly waits, so add workers, or cache what it waits for."
+            if mostly_waits(cause.time)
+            else f"Speed up {cause.function.name} or do its work beforehand; add workers if cores are free."
+        )
+
+
+def _shared_ns(waiting: Rows, loader: Process, doing: Iterable[Stretch]) -> int:
+    return stretches.length(stretches.common(doing, waiting.since(loader.start_ns)))
+
+
+def _blame_loaders(finding: Finding, process: Process, loaders: list[Process]) -> None:
+    """Only what they did while the trainer waited can be the cause."""
+    waiting = waits(process)
+    alive_ns = making_ns = collecting_ns = 0
+    profile = Profile()
+    for loader in loaders:
+        alive_ns += _shared_ns(waiting, loader, [(loader.start_ns, loader.end_ns)])
+        making_ns += _shared_ns(waiting, loader, loader.during(model.BATCHES))
+        collecting_ns += _shared_ns(waiting, loader, loader.during(model.COLLECTIONS))
+        profile.add(loader.profile(waiting))
+    making = profile.marked(frames.PRODUCE_BATCH)
+    making_ns = max(making_ns, making.total().wall_ns)  # a batch that began before the capture has no span
+    places = len({loader.role for loader in loaders})
+    finding.processes = loaders
+    finding.evidence.append(
+        f"meanwhile its {counted(places, 'loader worker')} made batches "
+        f"{percent(making_ns / max(alive_ns, 1))} of the time"
+    )
+    if collecting_ns > 0.2 * alive_ns:
+        finding.evidence.append(f"they collected garbage for {percent(collecting_ns / alive_ns)} of it")
+    first_batches = (stretches.extent(loader.rows(model.BATCHES)) for loader in loaders)
+    serving = stretches.union(sorted(filter(None, first_batches)))
+    between_ns = stretches.length(stretches.without(waiting, serving))
+    if len(loaders) > places and between_ns > finding.cost_ns / 2:
+        finding.title += "; loader workers are started anew for each epoch"
+        finding.evidence.append(
+            f"{duration(between_ns)} of the wait passed while {len(loaders)} workers started or ended"
+        )
+        if cause := cause_in(profile.unmarked(frames.PRODUCE_BATCH | frames.RECEIVE).where(lambda s: s.own)):
+            finding.evidence.append(cause.detail)
+            finding.function = cause.function
+        finding.advice = "Give the DataLoader persistent_workers=True."
+    elif making_ns * 2 * places >= alive_ns:  # at least one of them works for half of the wait
+        finding.advice = "Add workers if cores are free. With --python sample, this names the slow function."
+        _blame(finding, making, making_ns, "loader workers spend")
+    else:
+        finding.title += "; loader workers are mostly idle, so the time goes in handing batches over"
+        if cause := cause_in(process.profile(waiting)):
+            finding.evidence.append(cause.detail)
+        finding.advice = (
+            "Use larger batches made of a few big tensors, and check that the machine has free cores."
+        )
+
+
+def _is_peer(one: Process, other: Process) -> bool:
+    """A name is not enough: unnamed children are all `Process-N`."""
+    return (one.family, one.target, bool(one.step_ns)) == (other.family, other.target, bool(other.step_ns))
+
+
+def _blame_producers(finding: Finding, process: Process) -> bool:
+    """With a plain queue, the producer is whichever relative or thread ran the user's code meanwhile."""
+    relatives = [p for p in process.descendants() if not p.is_helper] or (
+        [process.parent, *process.parent.children] if process.parent else []
+    )
+    groups = [
+        (model.name_of_family(family), family, [thread for p in family for thread in p.threads[:1]])
+        for family in model.by_work(
+            p for p in relatives if not (_is_peer(p, process) or p.is_helper or p.is_loader)
+        )
+    ]
+    groups.append(("its other threads", [process], [t for t in process.threads if t is not process.main]))
+    best: tuple[int, str, list[Process], Profile] | None = None
+    for name, family, threads in groups:
+        profile = combined(thread.profile(waits(process)) for thread in threads)
+        profile = profile.unmarked(_NOT_WORK | frames.POOL_WAIT).where(lambda stack: stack.own)
+        if (busy_ns := profile.total().wall_ns) > (best[0] if best else finding.cost_ns / 2):
+            best = busy_ns, name, family, profile
+    if best:
+        _, name, family, profile = best
+        finding.processes = family
+        _blame(finding, profile, 0, f"meanwhile {name} " + ("spend" if family == [process] else "spends"))
+    return bool(best)

@@ -1,0 +1,240 @@
+"""Reads trace files into a Job, in bounded memory."""
+
+import contextlib
+import math
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from forksafe_prof._base.errors import FormatError
+from forksafe_prof._export.tracks import FIRST_MADE_UP_ID
+from forksafe_prof._formats.reading import TraceFile, open_trace
+from forksafe_prof._formats.sink import Event
+from forksafe_prof._report import model, stretches
+from forksafe_prof._report.model import Device, Job, Process, Thread
+from forksafe_prof._report.rows import HELD_ROWS, Rows, Store
+from forksafe_prof._report.sorting import Id, Seen, Sorter
+from forksafe_prof._report.stacks import Stacks
+
+Progress = Callable[[str, float], object]  # a stage, and how much of it is done; it may raise to give up
+_KNOWN_VERSION = 1
+_PURPOSE = re.compile(
+    r" (samples|calls|task \d+|overlap \d+|operators( \d+)?)$"
+)  # of a row beside a thread's
+
+
+@contextlib.contextmanager
+def open_job(
+    paths: Sequence[str], progress: Progress = lambda stage, done: None, held_rows: int = HELD_ROWS
+) -> Iterator[Job]:
+    """Several files are taken as parts of one job, on one clock."""
+    with contextlib.closing(Store(held_rows)) as store:
+        loader = _Loader(store, progress)
+        for index, path in enumerate(paths):
+            loader.read(path, index, len(paths))
+        job = loader.finish(list(paths))
+        store.on_work = lambda: progress("analysing", 1)
+        yield job
+
+
+def _objects(value: object) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def _id(value: object) -> Id:
+    text = str(value)
+    return int(text) if text.isascii() and text.isdecimal() and len(text) < 20 else text
+
+
+def _base_ns(top: Event, default: int) -> int:
+    base_ns = top.get("baseTimeNanoseconds")
+    return base_ns if type(base_ns) is int else default
+
+
+class _Loader:
+    def __init__(self, store: Store, progress: Progress) -> None:
+        self._store = store
+        self._progress = progress
+        self._stacks = Stacks()
+        self._base_ns: int | None = None
+        self._seen: list[Seen] = []
+        self._absent: dict[tuple[str, Id], Process] = {}
+        self._parents: dict[Process, tuple[dict[Id, Seen], Id]] = {}
+        self._devices: list[Device] = []
+        self._hosts: list[dict[str, Any]] = []
+
+    def read(self, path: str, index: int, count: int) -> None:
+        stage = f"reading {os.path.basename(path)}"
+        with open_trace(path, lambda done, size: self._show(stage, index, count, done, size)) as trace:
+            try:
+                self._describe(self._sort(trace), trace.top)
+            except FormatError as error:
+                text = str(error)
+                raise FormatError(text if path in text else f"cannot read {path}: {text}") from None
+
+    def _sort(self, trace: TraceFile) -> dict[Id, Seen]:
+        """On the first file's clock.
+
+        Some versions of Kineto put the base time after the events. The files of a job nearly always share
+        theirs, so a file is read again only if it turns out to have another.
+        """
+
+        def take(shift_ns: int) -> dict[Id, Seen]:
+            sorter = Sorter(self._store, self._stacks, shift_ns)
+            sorter.take(trace.events())
+            return sorter.seen
+
+        if self._base_ns is None:
+            seen = take(0)
+            self._base_ns = _base_ns(trace.top, 0)
+            return seen
+        guess_ns = _base_ns(trace.top, self._base_ns)
+        seen = take(guess_ns - self._base_ns)
+        base_ns = _base_ns(trace.top, 0)
+        return seen if base_ns == guess_ns else take(base_ns - self._base_ns)
+
+    def _show(self, stage: str, index: int, count: int, done: int, size: int) -> None:
+        self._progress(stage, (index + (done / size if size else 0)) / count)
+
+    def _describe(self, by_pid: dict[Id, Seen], top: Event) -> None:
+        ours = top["fsprof"] if isinstance(top.get("fsprof"), dict) else {}
+        if type(version := ours.get("version")) is int and version > _KNOWN_VERSION:
+            raise FormatError(f"it is of version {version}, which needs a newer forksafe-prof")
+        if not ours and all(seen.start_ns is None for seen in by_pid.values()):
+            raise FormatError("it holds no timed events")
+        self._hosts += [host for host in _objects(ours.get("hosts")) if host not in self._hosts]
+        for seen in by_pid.values():
+            seen.process.host, seen.process.role = str(top.get("host_name", "")), seen.name
+        for facts in _objects(ours.get("processes")) + _objects(ours.get("programs")):
+            pid = _id(facts.get("pid"))
+            found = by_pid.get(pid)
+            process = found.process if found else Process(pid, self._store)
+            process.facts, process.host = facts, str(facts.get("host") or top.get("host_name", ""))
+            process.role = str(facts.get("role") or facts.get("name") or facts.get("command") or pid)[:1024]
+            if not found or found.start_ns is None:
+                process = self._absent.setdefault((process.host, pid), process)
+            self._parents[process] = by_pid, _id(facts.get("ppid"))
+
+        timed = [seen for seen in by_pid.values() if seen.start_ns is not None]
+        working = [s for s in timed if s.process.facts or s.slices or s.process.kinds]
+        rank = info.get("rank") if isinstance(info := top.get("distributedInfo"), dict) else None
+        for seen in working:
+            if not ours and len(working) == 1 and type(rank) is int:
+                seen.process.role = f"rank {rank}"
+            seen.process.role = seen.process.role or f"process {seen.process.pid}"
+        self._seen += working
+        named: dict[str, list[Seen]] = {}
+        for seen in working:
+            named.setdefault(seen.name or seen.process.role, []).append(seen)
+        for seen in timed:
+            if seen.gpu_work:  # our device rows are named after their process
+                self._add_devices(seen, named.get(seen.name.rpartition(" / GPU ")[0], working))
+
+    def _add_devices(self, seen: Seen, candidates: list[Seen]) -> None:
+        if seen.launched:
+            candidates = [seen]
+        elif launchers := [other for other in candidates if other.launched]:
+            shared = {other: len(other.launched & seen.executed) for other in launchers}
+            most = max(shared.values())
+            candidates = [other for other in launchers if shared[other] == most]
+        owner = candidates[0].process if len(candidates) == 1 else None
+        for device, work in seen.gpu_work.items():
+            name = f"GPU {device}" if device else seen.label or f"GPU {seen.process.pid}"
+            self._devices.append(Device(name, owner, work))
+
+    def finish(self, files: list[str]) -> Job:
+        total, done = sum(len(rows) for seen in self._seen for rows in seen.slices.values()), 0.0
+        self._store.on_work = lambda: self._progress("sorting", done / max(total, 1))
+        for seen in self._seen:
+            process = seen.process
+            process.start_ns, process.end_ns = seen.start_ns or 0, seen.end_ns
+            sources = {source for source, _ in seen.slices}
+            process.source = next(
+                (s for s in (model.CALLS, model.SAMPLES, model.OPERATORS) if s in sources), ""
+            )
+            process.has_cpu_clock &= process.source == model.SAMPLES
+            threads = _threads(seen)
+            process.thread_keys = _thread_keys(seen, threads[0][0] if threads else None)
+            if seen.step_tid is not None and not _is_made_up(process, seen.step_tid):
+                process.step_key = process.key_of(str(seen.step_tid))
+            for tid, name, slices in threads:
+                key = process.key_of(str(tid))
+                thread = Thread(name, self._stacks, Rows(self._store), process.has_cpu_clock, key)
+                process.threads.append(thread)
+                for segment in self._stacks.flatten(slices):
+                    thread.segments.add(segment)
+                    thread.marks |= self._stacks.all[segment[2]].marks
+                    done += 0.5  # a slice makes up to two segments
+        timed = sorted((seen.process for seen in self._seen), key=lambda process: process.start_ns)
+        processes = timed + list(self._absent.values())
+        self._link(processes)
+        _find_shared(self._devices, self._store)
+        edges = [(process.start_ns, process.end_ns) for process in timed]
+        edges += filter(None, (stretches.extent(device.work) for device in self._devices))
+        start_ns, end_ns = min((e[0] for e in edges), default=0), max((e[1] for e in edges), default=0)
+        return Job(files, self._stacks, processes, self._devices, self._hosts, start_ns, end_ns)
+
+    def _link(self, processes: list[Process]) -> None:
+        anywhere = {(process.host, process.pid): process for process in processes}
+        for process in processes:
+            by_pid, ppid = self._parents.get(process, ({}, ""))
+            parent = by_pid[ppid].process if ppid in by_pid else anywhere.get((process.host, ppid))
+            ancestor = parent
+            while ancestor and ancestor is not process:  # reused pids can make a loop
+                ancestor = ancestor.parent
+            if parent and not ancestor and parent.role:
+                process.parent = parent
+                parent.children.append(process)
+
+
+def _find_shared(devices: list[Device], store: Store) -> None:
+    """Under CUDA_VISIBLE_DEVICES each process can have its own GPU 0, so the number is not enough.
+
+    Processes on one GPU take turns: their work overlaps far less than it would by chance. NCCL allows one
+    rank on a GPU, which keeps apart the stages of a pipeline, though they take turns too.
+    """
+    namesakes: dict[tuple[str, str], list[Device]] = {}
+    for device in devices:
+        if device.owner:
+            namesakes.setdefault((device.owner.host, device.name), []).append(device)
+    for group in namesakes.values():
+        if len(group) < 2 or any(row[3] for device in group for row in device.work):
+            continue
+        busy = Rows(store, stretches.union(*(device.work for device in group)))
+        start_ns, end_ns = stretches.extent(busy) or (0, 0)
+        whole_ns, sum_ns = max(end_ns - start_ns, 1), sum(device.busy_ns for device in group)
+        by_chance_ns = whole_ns * (1 - math.prod(1 - device.busy_ns / whole_ns for device in group))
+        if sum_ns - stretches.length(busy) < (sum_ns - by_chance_ns) / 2:
+            for device in group:
+                device.shared = busy
+
+
+def _is_made_up(process: Process, tid: Id) -> bool:
+    return bool(process.facts) and isinstance(tid, int) and tid >= FIRST_MADE_UP_ID
+
+
+def _thread_keys(seen: Seen, first: Id | None) -> dict[str, str]:
+    process = seen.process
+    if not process.facts:  # another tool gives a thread one row, and need not give the main one the pid
+        return {str(process.pid if first is None else first): model.MAIN_THREAD}
+    names = {str(tid): _PURPOSE.sub("", name) for tid, name in seen.thread_names.items()}
+    main = [str(process.facts.get("os_pid", process.pid))]
+    if first is not None and process.source != model.OPERATORS and _is_made_up(process, first):
+        main.append(str(first))
+    aliases = {names[tid] for tid in main if tid in names}
+    keys = {tid: model.MAIN_THREAD if name in aliases else name for tid, name in names.items()}
+    return keys | dict.fromkeys(main, model.MAIN_THREAD)
+
+
+def _threads(seen: Seen) -> list[tuple[Id, str, Rows]]:
+    """The main one first. Its row of samples has the lowest made-up id, whatever its name."""
+    process = seen.process
+    found = []
+    for (source, tid), rows in seen.slices.items():
+        if source == process.source:
+            name = seen.thread_names.get(tid, f"thread {tid}").removesuffix(f" {source}")
+            is_main = name == model.MAIN_THREAD or tid in (process.pid, process.facts.get("os_pid"))
+            order = (not is_main, -len(rows) if source == model.OPERATORS else 0, len(str(tid)), str(tid))
+            found.append((order, tid, name, rows))
+    return [(tid, name, rows) for _, tid, name, rows in sorted(found, key=lambda item: item[0])]

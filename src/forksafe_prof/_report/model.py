@@ -1,0 +1,259 @@
+"""A trace as the findings see it. Times are nanoseconds, and rows begin with a start and an end."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from forksafe_prof._report import frames, stretches
+from forksafe_prof._report.frames import Function
+from forksafe_prof._report.rows import Row, Rows, Store
+from forksafe_prof._report.stacks import Profile, Stacks
+from forksafe_prof._report.stretches import Stretch
+
+# The kinds of rows that a process has.
+STEPS = "steps"  # whole ones only
+BATCH_WAITS = "batch waits"  # of any thread; then the row's id
+BATCHES = "batches"
+COLLECTIVES = "collectives"
+COLLECTIONS = "collections"  # then the generation, how many objects were freed, and the thread's id
+FORKS = "forks"
+COMPILING = "compiling"
+COMPILE_SUBMITS = "compile submits"
+COMPILE_JOBS = "compile jobs"
+COMPILERS = "compilers"  # then the number of the name
+SPANS = "spans"  # then the number of the name, and the row's id
+LAUNCHES = "launches"
+CPU = "CPU (%)"  # a time and a value
+MEMORY = "memory (MB)"
+
+# Where stacks come from, best first.
+CALLS, SAMPLES, OPERATORS = "calls", "samples", "operators"
+
+MAIN_THREAD = "MainThread"
+
+_RANK = re.compile(r"rank (\d{1,9})")
+_NUMBER = re.compile(r"(?<![A-Za-z\d.])\d+(:\d+)*(?![\w.])")
+_HELPERS = re.compile(r"(^|/ )(launcher|resource tracker|fork server|compile sidecar|compile worker( \d+)?)$")
+
+
+@dataclass(eq=False)
+class Thread:
+    name: str
+    stacks: Stacks
+    segments: Rows
+    has_cpu_clock: bool
+    key: str  # see Process.key_of
+    marks: int = 0  # of all its stacks
+
+    def profile(self, windows: Iterable[Stretch] | None = None) -> Profile:
+        found, stacks = Profile(self.has_cpu_clock), self.stacks.all
+        for start, end, stack, cpu_ns in self.within(windows):
+            time = found.times[stacks[stack]]
+            time.wall_ns += end - start
+            time.cpu_ns += cpu_ns
+            time.visits += 1
+        return found
+
+    def within(self, windows: Iterable[Stretch] | None) -> Iterator[Row]:
+        if windows is None:
+            return iter(self.segments)
+        if isinstance(windows, Rows) and (first := next(iter(self.segments), None)):
+            windows = windows.since(first[0])  # or thousands of short-lived workers would each pass them all
+        return (
+            (start, end, row[2], row[3] * (end - start) // (row[1] - row[0]))
+            for start, end, row in stretches.pieces(self.segments, windows)
+        )
+
+    def marked(self, marks: int) -> Iterator[Stretch]:
+        stacks, segments = self.stacks.all, self.segments if self.marks & marks else ()
+        return stretches.union(row for row in segments if stacks[row[2]].marks & marks)
+
+    @cached_property
+    def runs_a_model(self) -> bool:
+        """A dataset's transforms can be modules too, and do not count."""
+        marks = frames.FORWARD | frames.BACKWARD | frames.OPTIMIZER
+        return any(stretches.without(self.marked(marks), self.marked(frames.WAIT_FOR_BATCH)))
+
+
+@dataclass(eq=False)
+class Process:
+    pid: int | str
+    store: Store
+    facts: dict[str, Any] = field(default_factory=dict)  # its entry in the trace's `fsprof` object
+    role: str = ""
+    host: str = ""
+    start_ns: int = 0
+    end_ns: int = 0
+    is_python: bool = True
+    parent: "Process | None" = None
+    children: "list[Process]" = field(default_factory=list)
+    threads: list[Thread] = field(default_factory=list)  # the main one first
+    source: str = ""
+    has_cpu_clock: bool = False
+    kinds: dict[str, Rows] = field(default_factory=dict)
+    thread_keys: dict[str, str] = field(default_factory=dict)  # by the id of a row
+    step_key: str | None = None  # of the thread that steps, which Kineto's traces tell and ours do not
+
+    def key_of(self, tid: str) -> str:
+        """What all the rows of one thread share. Most of ours have made-up ids, so it is its name."""
+        return self.thread_keys.get(tid, f"thread {tid}")
+
+    def add(self, kind: str, row: Row) -> None:
+        rows = self.kinds.get(kind)
+        if rows is None:
+            rows = self.kinds[kind] = Rows(self.store)
+        rows.add(row)
+
+    def rows(self, kind: str) -> Rows | tuple[()]:
+        return self.kinds.get(kind, ())
+
+    def remember(self, kind: str, compute: Callable[[], Iterable[Row]]) -> Rows:
+        if kind not in self.kinds:
+            self.kinds[kind] = Rows(self.store, compute())
+        return self.kinds[kind]
+
+    def during(self, kind: str) -> Iterator[Stretch]:
+        return stretches.union(self.rows(kind))
+
+    @property
+    def life_ns(self) -> int:
+        return self.end_ns - self.start_ns
+
+    @cached_property
+    def step_ns(self) -> int:
+        return stretches.length(self.during(STEPS))
+
+    @cached_property
+    def rank(self) -> int | None:
+        found = _RANK.fullmatch(self.role)
+        rank = int(found[1]) if found else self.facts.get("rank")
+        return rank if type(rank) is int else None
+
+    @cached_property
+    def family(self) -> str:
+        """Its role with no numbers, which its like share."""
+        return _NUMBER.sub("*", self.role)
+
+    @cached_property
+    def target(self) -> Function | None:
+        """What multiprocessing started it to run. The longest, since a fork begins inside its parent's."""
+        profile = self.threads[0].profile() if self.threads else Profile()
+        return next(iter(profile.by(lambda stack: filter(None, [stack.target]))), None)
+
+    @property
+    def is_loader(self) -> bool:
+        return self.family.endswith("loader *")
+
+    @property
+    def is_helper(self) -> bool:
+        return bool(_HELPERS.search(self.role))
+
+    @cached_property
+    def main(self) -> Thread | None:
+        """The thread that runs the loop: the main one, unless the trace shows that another does."""
+        if len(self.threads) < 2 or not (self.step_ns or self.rows(BATCH_WAITS)):
+            return self.threads[0] if self.threads else None
+        if told := [thread for thread in self.threads if thread.key == self.step_key]:
+            return told[0]
+        takers = {self.key_of(row[2]) for row in self.rows(BATCH_WAITS)}
+        if self.threads[0].key in takers or self.threads[0].runs_a_model:
+            return self.threads[0]
+        if trainers := [thread for thread in self.threads if thread.key in takers and thread.runs_a_model]:
+            return trainers[0]
+
+        def in_loop(thread: Thread) -> Profile:
+            return thread.profile(self.during(STEPS) if self.step_ns else None)
+
+        first = in_loop(self.threads[0])
+        if not all(stack.function.file.endswith("threading.py") for stack in first.times):
+            return self.threads[0]
+        if any(stack.marks for stack in first.times):  # it waits for a queue or a peer, as part of its steps
+            return self.threads[0]
+        # A library's thread, such as the one that pins batches, can use more CPU than a starved loop.
+        working = [t for t in self.threads[1:] if takers and any(stack.own for stack in in_loop(t).times)]
+        return max(
+            working or self.threads,
+            key=lambda thread: in_loop(thread).unmarked(frames.WAIT_FOR_BATCH).total().cpu_ns,
+        )
+
+    @cached_property
+    def batch_waits(self) -> Rows:
+        """Those of the thread that runs the loop. One that prefetches for it is meant to wait."""
+        key, main = self.step_key or MAIN_THREAD, self.main
+        # With no stacks, a thread that prefetches can be the only one that has a row.
+        if main and not self.step_key and (main is not self.threads[0] or main.runs_a_model):
+            key = main.key
+        return Rows(self.store, (row[:2] for row in self.rows(BATCH_WAITS) if self.key_of(row[2]) == key))
+
+    def profile(self, windows: Iterable[Stretch] | None = None) -> Profile:
+        return self.main.profile(windows) if self.main else Profile()
+
+    def marked(self, marks: int) -> Iterator[Stretch]:
+        return self.main.marked(marks) if self.main else iter(())
+
+    def descendants(self) -> "list[Process]":
+        found = list(self.children)
+        for process in found:
+            found += process.children
+        return found
+
+
+@dataclass(eq=False)
+class Device:
+    """One GPU's work for one process."""
+
+    name: str
+    owner: Process | None
+    work: Rows  # then the number of the name, and whether it is a collective
+    shared: Rows | None = None  # when it works for anyone, if other processes use it too
+
+    @cached_property
+    def busy_ns(self) -> int:
+        return stretches.length(stretches.union(self.work))
+
+
+@dataclass(eq=False)
+class Job:
+    files: list[str]
+    stacks: Stacks
+    processes: list[Process]
+    devices: list[Device]
+    hosts: list[dict[str, Any]]
+    start_ns: int
+    end_ns: int
+
+    @property
+    def duration_ns(self) -> int:
+        return self.end_ns - self.start_ns
+
+    @cached_property
+    def has_many_hosts(self) -> bool:
+        return len({process.host for process in self.processes}) > 1
+
+    def name_of(self, process: Process) -> str:
+        return f"{process.role} on {process.host}" if self.has_many_hosts and process.host else process.role
+
+
+def by_family(processes: Iterable[Process]) -> list[list[Process]]:
+    families: dict[str, list[Process]] = {}
+    for process in processes:
+        families.setdefault(process.family, []).append(process)
+    return list(families.values())
+
+
+def by_work(processes: Iterable[Process]) -> list[list[Process]]:
+    """Families, split by target: unnamed children are all `Process-N`, whatever they do."""
+    found = []
+    for family in by_family(processes):
+        groups: dict[Function | None, list[Process]] = {}
+        for process in family:
+            groups.setdefault(process.target, []).append(process)
+        # One that was never sampled in its target goes with the rest, if those agree.
+        found += list(groups.values()) if len(groups.keys() - {None}) > 1 else [family]
+    return found
+
+
+def name_of_family(processes: list[Process]) -> str:
+    return processes[0].role if len({process.role for process in processes}) == 1 else processes[0].family

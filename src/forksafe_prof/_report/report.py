@@ -1,0 +1,44 @@
+"""A job's findings and tables as plain data: what --json prints, and what the terminal and the page show."""
+
+from typing import Any
+
+from forksafe_prof._report import model, tables
+from forksafe_prof._report.findings import find_all, missing
+from forksafe_prof._report.model import Job
+
+Report = dict[str, Any]
+_MOST_REMARKS = 8
+
+
+def make_report(job: Job, rows: int = 10) -> Report:
+    return {
+        "files": job.files,
+        "duration_s": job.duration_ns / 1e9,
+        "processes": sum(process.is_python for process in job.processes),
+        "hosts": sorted({process.host for process in job.processes} - {""}),
+        "findings": [finding.as_data() for finding in find_all(job)],
+        "roles": [tables.describe_role(job, role, rows) for role in tables.roles_of(job)],
+        "gpus": [tables.describe_device(job, device, rows) for device in job.devices],
+        "notes": _notes(job),
+    }
+
+
+def _notes(job: Job) -> list[str]:
+    remarks = (host["reason"] for host in job.hosts if host.get("reason") and not missing.is_in_trouble(host))
+    notes = [f"{remark[0].upper()}{remark[1:]}." for remark in dict.fromkeys(map(str, remarks))][
+        :_MOST_REMARKS
+    ]
+    sources = {process.source for process in job.processes if process.is_python and process.life_ns}
+    if sources and not sources & {model.SAMPLES, model.CALLS}:
+        notes.append(
+            "This trace has no Python stacks, so spans and operators stand in for functions, "
+            "and pools and start-up are not checked."
+        )
+    if any(process.threads and not process.has_cpu_clock for process in job.processes):
+        notes.append(
+            "This trace has no CPU clock for its threads. Only known waits, such as sleep and acquire, "
+            "count as waiting."
+        )
+    if job.stacks.is_full:
+        notes.append("It has too many different stacks to keep. The time of some is given to their callers.")
+    return notes

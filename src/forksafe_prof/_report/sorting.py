@@ -1,0 +1,204 @@
+"""Sorts the events of one file into the rows of its processes and devices, in one pass."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from forksafe_prof._base.errors import FormatError
+from forksafe_prof._formats.sink import BEGAN_EARLIER, UNFINISHED, Event
+from forksafe_prof._report import frames, model
+from forksafe_prof._report.model import Process
+from forksafe_prof._report.rows import Rows, Store
+from forksafe_prof._report.stacks import NO_CLOCK, Stacks
+
+Id = int | str
+MOST_TRACKS = 100_000
+_MOST_OPEN = 100_000
+_MOST_LAUNCHES = 10_000
+_GPU_WORK = frozenset(("kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset"))
+_LAUNCHES = frozenset(("cuda_runtime", "cuda_driver"))
+_NOT_STACKS = frozenset(("fsprof", "handoff", "Trace", "overhead", "cuda_sync", "cuda_event"))
+_NOT_STACKS |= {"gpu_user_annotation", "process"}
+_BY_NAME = {"produce batch": model.BATCHES, "compile job": model.COMPILE_JOBS}
+_BY_MARK = {
+    frames.WAIT_FOR_BATCH: model.BATCH_WAITS,
+    frames.COLLECTIVE: model.COLLECTIVES,
+    frames.COMPILE: model.COMPILING,
+}
+
+
+@dataclass(eq=False)
+class Seen:
+    """What the events of one pid hold."""
+
+    process: Process
+    start_ns: int | None = None
+    end_ns: int = 0
+    name: str = ""
+    label: str = ""
+    step_tid: Id | None = None
+    thread_names: dict[Id, str] = field(default_factory=dict)
+    slices: dict[tuple[str, Id], Rows] = field(default_factory=dict)  # by source and thread
+    gpu_work: dict[str, Rows] = field(default_factory=dict)  # by device
+    # Kineto's device rows do not say whose work they hold. A few correlation ids are enough to tell.
+    launched: set[int] = field(default_factory=set)
+    executed: set[int] = field(default_factory=set)
+
+
+class Sorter:
+    def __init__(self, store: Store, stacks: Stacks, shift_ns: int) -> None:
+        self.seen: dict[Id, Seen] = {}
+        self._store = store
+        self._stacks = stacks
+        self._shift_ns = shift_ns
+        self._tracks = 0
+        self._kinds: dict[int, str | None] = {}
+        self._open: dict[tuple[Id, Id], list[tuple[int, Event]]] = {}
+        self._open_count = 0
+
+    def take(self, events: Iterable[Event]) -> None:
+        for order, event in enumerate(events):
+            phase = event["ph"]
+            if phase == "X":
+                self._on_slice(event, order)
+            elif phase == "C" and event["name"] in (model.CPU, model.MEMORY):
+                if type(value := event.get("args", {}).get("value")) in (int, float) and 0 <= value < 1e15:
+                    self._of(event).process.add(event["name"], (self._start_of(event), value))
+            elif phase == "i" and event["name"].startswith("submit compile job "):
+                self._of(event).process.add(model.COMPILE_SUBMITS, (self._start_of(event),) * 2)
+            elif phase == "M":
+                self._on_metadata(event)
+            elif phase in ("B", "E"):
+                self._on_edge(event, order)
+
+    def _start_of(self, event: Event) -> int:
+        return int(round(event["ts"] * 1000) + self._shift_ns)
+
+    def _of(self, event: Event) -> Seen:
+        seen = self.seen.get(event["pid"])
+        if seen is None:
+            self._count_track()
+            seen = self.seen[event["pid"]] = Seen(Process(event["pid"], self._store))
+        return seen
+
+    def _count_track(self) -> None:
+        self._tracks += 1
+        if self._tracks > MOST_TRACKS:
+            raise FormatError(
+                f"it has over {MOST_TRACKS:,} processes and threads, which is the limit. "
+                "Capture fewer, with --role or --pid, or for less time"
+            )
+
+    def _on_metadata(self, event: Event) -> None:
+        seen, args = self._of(event), event.get("args", {})
+        name = str(args.get("name", ""))[:1024].strip()
+        if event["name"] == "process_name":
+            seen.name = name
+        elif event["name"] == "process_labels":
+            seen.label = str(args.get("labels", ""))[:64]
+        elif event["name"] == "thread_name" and len(seen.thread_names) < MOST_TRACKS:
+            seen.thread_names[event["tid"]] = name
+
+    def _on_edge(self, event: Event, order: int) -> None:
+        track = event["pid"], event["tid"]
+        if event["ph"] == "B":
+            if self._open_count >= _MOST_OPEN:
+                raise FormatError(f"over {_MOST_OPEN:,} of its 'B' events have no 'E'")
+            self._open.setdefault(track, []).append((order, event))
+            self._open_count += 1
+        elif begun := self._open.get(track):
+            order, first = begun.pop()
+            self._open_count -= 1
+            if not begun:
+                del self._open[track]
+            self._on_slice(first | {"dur": event["ts"] - first["ts"]}, order)
+
+    def _on_slice(self, event: Event, order: int) -> None:
+        seen = self.seen.get(event["pid"]) or self._of(event)
+        category, name, args = event.get("cat", ""), event["name"], event.get("args") or {}
+        start = round(event["ts"] * 1000) + self._shift_ns
+        end = start + max(round(event["dur"] * 1000), 0)
+        if seen.start_ns is None:
+            seen.start_ns, seen.end_ns = start, end
+        if start < seen.start_ns:
+            seen.start_ns = start
+        if end > seen.end_ns:
+            seen.end_ns = end
+
+        clocks = NO_CLOCK, NO_CLOCK
+        if category == "python_sample" or category == "python_function":
+            source = model.SAMPLES if category == "python_sample" else model.CALLS
+            function = self._stacks.number_of(name, args.get("file"), _whole(args.get("line")) or 0)
+            clock, used = _whole(args.get("cpu_start_us")), _whole(args.get("cpu_us"))
+            if clock is not None and used is not None:
+                clocks = clock * 1000, (clock + used) * 1000
+                seen.process.has_cpu_clock = True
+        elif self._is_stack_frame(seen, event, category, args, start, end):
+            source, function = model.OPERATORS, self._stacks.number_of(name)
+        else:
+            return
+        rows = seen.slices.get((source, event["tid"]))
+        if rows is None:
+            self._count_track()
+            rows = seen.slices[source, event["tid"]] = Rows(self._store)
+        rows.add((start, -end, order, function, *clocks))
+
+    def _is_stack_frame(self, seen: Seen, event: Event, category: str, args: Event, *times: int) -> bool:
+        """Notes what a slice that is not Python's tells. True if it can stand in for Python's stacks."""
+        process, name = seen.process, event["name"]
+        if category == "cpu_op":
+            return True
+        if category in _GPU_WORK:
+            device = str(args.get("device", args.get("inDevice", "")))[:20]
+            if device not in seen.gpu_work:
+                self._count_track()
+                seen.gpu_work[device] = Rows(self._store)
+            is_collective = name[:4].lower() in ("nccl", "rccl") or "Collective name" in args
+            seen.gpu_work[device].add((*times, self._stacks.number_of(name), is_collective))
+            _note_correlation(seen.executed, args)
+        elif category in _LAUNCHES:
+            process.add(model.LAUNCHES, times)
+            _note_correlation(seen.launched, args)
+            return True
+        elif category == "gc":
+            counts = (_whole(args.get(key)) or 0 for key in ("generation", "collected"))
+            process.add(model.COLLECTIONS, (*times, *counts, str(_whole(args.get("thread")))))
+        elif category == "fork":
+            process.add(model.FORKS, times)
+        elif category in _NOT_STACKS:
+            process.is_python = process.is_python and category != "process"
+        elif name.startswith("ProfilerStep#"):
+            if not args.get(BEGAN_EARLIER) and not args.get(UNFINISHED):
+                process.add(model.STEPS, times)
+                seen.step_tid = event["tid"]
+        else:
+            self._on_span(process, event, args, times)
+            return True
+        return False
+
+    def _on_span(self, process: Process, event: Event, args: Event, times: tuple[int, ...]) -> None:
+        name = event["name"]
+        number = self._stacks.number_of(name)
+        if number not in self._kinds:
+            self._kinds[number] = _BY_NAME.get(name) or _BY_MARK.get(self._stacks.functions[number].marks())
+        if kind := self._kinds[number]:
+            process.add(kind, (*times, str(event["tid"])) if kind == model.BATCH_WAITS else times)
+        elif name.startswith("run ") and "command" in args:
+            process.add(model.COMPILERS, (*times, number))
+        if event.get("cat") == "user_annotation":
+            process.add(model.SPANS, (*times, number, str(event["tid"])))
+
+
+def _whole(value: Any) -> int | None:
+    """A tool that rewrote the file may have made 12 into 12.0 or "12"."""
+    if value is None or type(value) is int:
+        return value
+    try:
+        return int(float(value))
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _note_correlation(ids: set[int], args: Event) -> None:
+    if len(ids) < _MOST_LAUNCHES and (number := _whole(args.get("correlation"))) is not None:
+        ids.add(number)

@@ -1,0 +1,212 @@
+"""The stacks of a trace, each stored once, and the time that threads spent in them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from forksafe_prof._report import frames
+from forksafe_prof._report.frames import Function
+from forksafe_prof._report.rows import Row
+
+MOST_FUNCTIONS = 100_000
+MOST_STACKS = 200_000
+_DEEPEST = 1024
+_LONGEST_NAME = 400
+_ROUNDING_NS = 1000  # a Unix time in microseconds has no exact fraction
+NO_CLOCK = -1
+
+
+@dataclass(slots=True)
+class Time:
+    wall_ns: int = 0
+    cpu_ns: int = 0
+    visits: int = 0
+
+    def add(self, other: "Time") -> None:
+        self.wall_ns += other.wall_ns
+        self.cpu_ns += other.cpu_ns
+        self.visits += other.visits
+
+
+@dataclass(slots=True, eq=False)
+class Stack:
+    number: int
+    parent: "Stack | None"
+    function: Function
+    marks: int
+    own: Function | None  # the innermost frame of the user's own code
+    waits: bool  # going by its name, for traces with no CPU clock
+    task: Function | None = None  # what a pool's worker loop has called
+    target: Function | None = None  # what a multiprocessing child was started to run
+
+    def functions(self) -> list[Function]:
+        """From the outermost."""
+        found, stack = [], self
+        while stack.parent:
+            found.append(stack.function)
+            stack = stack.parent
+        return found[::-1]
+
+
+class Stacks:
+    """Past its limits, a new frame's time goes to its caller."""
+
+    def __init__(self) -> None:
+        self.functions = [Function("(other)")]
+        self.all = [Stack(0, None, Function("all"), 0, None, False)]
+        self.is_full = False
+        self._numbers: dict[tuple[object, ...], int] = {}
+        self._traits: dict[int, tuple[int, bool, bool, bool, bool]] = {}
+        self._children: dict[int, int] = {}
+
+    def number_of(self, name: str, file: object = "", line: object = 0) -> int:
+        """A `file` of None asks for the place to be taken from the name, where Kineto puts it."""
+        try:
+            return self._numbers[name, file, line]
+        except KeyError:
+            pass
+        except TypeError:  # a list or dict
+            return self.number_of(name)
+        if len(name) > _LONGEST_NAME:
+            return self.number_of(name[: _LONGEST_NAME - 3] + "...", file, line)
+        if isinstance(file, str) and len(file) > _LONGEST_NAME:
+            return self.number_of(name, "..." + file[3 - _LONGEST_NAME :], line)
+        if file is None:
+            number = self.number_of(*frames.from_kineto(name))
+            if " at 0x" not in name and number:  # there is no end to addresses
+                self._numbers[name, file, line] = number
+            return number
+        if len(self.functions) >= MOST_FUNCTIONS:
+            self.is_full = True
+            return 0
+        self._numbers[name, file, line] = len(self.functions)
+        self.functions.append(Function(name, str(file), line if type(line) is int else 0))
+        return len(self.functions) - 1
+
+    def call(self, caller: int, number: int) -> int:
+        key = caller * MOST_FUNCTIONS + number
+        found = self._children.get(key)
+        if found is not None:
+            return found
+        function, parent = self.functions[number], self.all[caller]
+        if number not in self._traits:
+            kinds = function.is_inline(), function.begins_a_child(), function.is_own_code()
+            self._traits[number] = (function.marks(), *kinds, function.is_known_to_wait())
+        marks, is_inline, begins_a_child, is_own, waits = self._traits[number]
+        # Imports come first and have most stacks. They must leave room for the work that follows.
+        if len(self._children) >= (MOST_STACKS // 2 if parent.marks & frames.IMPORT else MOST_STACKS):
+            self.is_full = True
+            return caller
+        if caller and is_inline:
+            found = caller
+        elif caller and begins_a_child:
+            found = self.call(0, number)
+        else:
+            found = len(self.all)
+            # A wait for a batch is not the fault of the loop that asks for it.
+            own = function if is_own or marks & frames.WAIT_FOR_BATCH else parent.own
+            task = parent.task or (function if parent.marks & frames.POOL_WORKER else None)
+            target = parent.target or (function if _is_target(function, parent.function) else None)
+            self.all.append(Stack(found, parent, function, parent.marks | marks, own, waits, task, target))
+        self._children[key] = found
+        return found
+
+    def flatten(self, slices: Iterable[Row]) -> Iterator[Row]:
+        """From nested slices of one thread to its segments: start, end, the one stack then, and CPU time.
+
+        A slice is its start, minus its end, its place in the file, its function, and the CPU clock at both
+        edges. In that order, callers come before their callees.
+        """
+        nest: list[tuple[int, int, int]] = []  # end, stack, and the clock at the end
+        now = clock = 0
+
+        def segment(until: int, stack: int, clock_then: int) -> Row:
+            if NO_CLOCK in (clock, clock_then):
+                return now, until, stack, 0 if self.all[stack].waits else until - now
+            return now, until, stack, min(max(clock_then - clock, 0), until - now)
+
+        for start, minus_end, _, function, start_clock, end_clock in slices:
+            end = -minus_end
+            while nest and (nest[-1][0] <= start or nest[-1][0] < min(start + _ROUNDING_NS, end)):
+                until, stack, clock_then = nest.pop()
+                if until > now:
+                    yield segment(until, stack, clock_then)
+                    now = until
+                clock = clock_then
+            caller = 0
+            if nest:
+                if len(nest) >= _DEEPEST:
+                    continue
+                end, caller = min(end, nest[-1][0]), nest[-1][1]
+                if start > now:
+                    yield segment(start, caller, start_clock)
+            now, clock = max(now, start) if caller else start, start_clock
+            nest.append((end, self.call(caller, function), end_clock))
+        for until, stack, clock_then in reversed(nest):
+            if until > now:
+                yield segment(until, stack, clock_then)
+                now = until
+            clock = clock_then
+
+
+def _is_target(function: Function, caller: Function) -> bool:
+    """The `target` of a multiprocessing.Process, or the run() of a subclass."""
+    if caller.begins_a_child():
+        return function.short_name == "run" and not function.calls_a_target()
+    return caller.calls_a_target()
+
+
+class Profile:
+    """Time by stack."""
+
+    def __init__(self, is_measured: bool = True) -> None:
+        self.times: defaultdict[Stack, Time] = defaultdict(Time)
+        self.is_measured = is_measured  # or else its CPU times go by the functions' names
+
+    def add(self, other: "Profile") -> "Profile":
+        for stack, time in other.times.items():
+            self.times[stack].add(time)
+        self.is_measured &= other.is_measured
+        return self
+
+    def where(self, wanted: Callable[[Stack], object]) -> "Profile":
+        chosen = Profile(self.is_measured)
+        chosen.times.update((stack, time) for stack, time in self.times.items() if wanted(stack))
+        return chosen
+
+    def marked(self, marks: int) -> "Profile":
+        return self.where(lambda stack: stack.marks & marks)
+
+    def unmarked(self, marks: int) -> "Profile":
+        return self.where(lambda stack: not stack.marks & marks)
+
+    def total(self) -> Time:
+        total = Time()
+        for time in self.times.values():
+            total.add(time)
+        return total
+
+    def by(self, keys: Callable[[Stack], Iterable[Function]]) -> dict[Function, Time]:
+        """Longest first."""
+        found: defaultdict[Function, Time] = defaultdict(Time)
+        for stack, time in self.times.items():
+            for function in keys(stack):
+                found[function].add(time)
+        return dict(sorted(found.items(), key=lambda item: (-item[1].wall_ns, item[0])))
+
+    def by_self(self) -> dict[Function, Time]:
+        return self.by(lambda stack: [stack.function])
+
+    def by_total(self) -> dict[Function, Time]:
+        return self.by(lambda stack: set(stack.functions()))
+
+    def by_owner(self) -> dict[Function, Time]:
+        """A library's time goes to the user's function that called it, which is the one they can change."""
+        return self.by(lambda stack: [stack.own or stack.function])
+
+
+def combined(profiles: Iterable[Profile]) -> Profile:
+    whole = Profile()
+    for profile in profiles:
+        whole.add(profile)
+    return whole

@@ -1,0 +1,65 @@
+"""Sets of moments, as streams of (start, end) that are sorted and do not overlap."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+
+from forksafe_prof._report.rows import Row
+
+Stretch = tuple[int, int]
+
+
+def union(*sources: Iterable[Row]) -> Iterator[Stretch]:
+    """Each source is sorted by start, and its rows begin with a start and an end. They may overlap."""
+    current: list[int] = []
+    for row in heapq.merge(*sources) if len(sources) != 1 else sources[0]:
+        if current and row[0] <= current[1]:
+            current[1] = max(current[1], row[1])
+            continue
+        if current:
+            yield current[0], current[1]
+        current = [row[0], row[1]]
+    if current:
+        yield current[0], current[1]
+
+
+def pieces(rows: Iterable[Row], windows: Iterable[Stretch]) -> Iterator[tuple[int, int, Row]]:
+    """The parts of rows that lie in the windows, each with its row. The rows must not overlap."""
+    remaining = iter(windows)
+    window = next(remaining, None)
+    for row in rows:
+        while window and window[0] < row[1]:
+            start, end = max(row[0], window[0]), min(row[1], window[1])
+            if start < end:
+                yield start, end, row
+            if window[1] > row[1]:
+                break
+            window = next(remaining, None)
+        if not window:
+            return
+
+
+def common(one: Iterable[Stretch], other: Iterable[Stretch]) -> Iterator[Stretch]:
+    return ((start, end) for start, end, _ in pieces(one, other))
+
+
+def without(kept: Iterable[Stretch], removed: Iterable[Stretch]) -> Iterator[Stretch]:
+    return common(kept, _gaps(removed))
+
+
+def _gaps(stretches: Iterable[Stretch]) -> Iterator[Stretch]:
+    before = -(2**80)
+    for start, end in stretches:
+        yield before, start
+        before = end
+    yield before, 2**80
+
+
+def length(rows: Iterable[Row]) -> int:
+    return sum(row[1] - row[0] for row in rows)
+
+
+def extent(rows: Iterable[Row]) -> Stretch | None:
+    found = None
+    for row in rows:
+        found = (found[0], max(found[1], row[1])) if found else (row[0], row[1])
+    return found

@@ -1,1 +1,0 @@
-"""A worker: its life cycle, its identity, its config thread and its part in captures."""

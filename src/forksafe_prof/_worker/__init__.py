@@ -1,0 +1,1 @@
+"""Everything that runs inside the user's job, on the standard library alone."""

@@ -1,0 +1,90 @@
+"""Records every Python and C call. The work is done in C: see _native/calls.h."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from forksafe_prof._base.units import MS_NS
+from forksafe_prof._native import core
+from forksafe_prof._spool import layout
+from forksafe_prof._worker.collectors.contract import OK, Collector
+
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_CLOCK_SOURCE = "/sys/devices/system/clocksource/clocksource0/current_clocksource"
+_FIRST_PAUSE_NS, _LONGEST_PAUSE_NS = 4 * MS_NS, 50 * MS_NS
+_NOTE_WRITER = layout.FIRST_CALL_WRITER - 1
+
+_UNKNOWN_LAYOUT = (
+    "this Python is laid out differently from the one that forksafe-prof was built for; "
+    "reinstall it from source"
+)
+_NO_TOOL = "other tools hold both spare places in sys.monitoring; use --python sample"
+_DISPLACED = (
+    "calls are missing after the program asked for our place in sys.monitoring"
+    if sys.version_info >= (3, 12)
+    else "calls are missing while the program set a profile hook of its own, as cProfile does"
+)
+
+
+def _kernel_trusts_counter() -> bool:
+    try:
+        with open(_CLOCK_SOURCE, "rb", buffering=0) as file:
+            return file.read(16) == b"tsc\n"
+    except OSError:
+        return False
+
+
+class Calls(Collector):
+    name = "python"
+    _job: core.Job | None = None
+    _is_on = _was_displaced = False
+    _pid = 0
+    _pause_ns = _FIRST_PAUSE_NS
+
+    def start(self) -> str | None:
+        context = self._context
+        if context.settings.python != "calls":
+            return None
+        self._is_on, self._pid = True, os.getpid()
+        options = (context.settings.min_call_ns, _kernel_trusts_counter(), _OWN_FOLDER)
+        try:
+            if not core.start_calls(context.recorder, *options, self._on_displaced):
+                return _NO_TOOL
+        except NotImplementedError:
+            return _UNKNOWN_LAYOUT
+        self._job = context.threads.add("fsprof-calls", self._step, core.now_ns() + self._pause_ns)
+        context.threads.resume()
+        return None if self._was_displaced else OK
+
+    def can_start_late(self) -> bool:
+        return self._context.settings.python != "calls"
+
+    def stop(self) -> None:
+        if self._is_on:
+            core.tend_calls()
+            if core.call_hook_is_lost():
+                self._on_displaced()
+        self.abandon()
+        if self._job:
+            self._context.threads.remove(self._job)
+            self._job = None
+
+    def abandon(self) -> None:
+        if self._is_on:
+            self._is_on = False
+            core.stop_calls()
+
+    def _step(self) -> int:
+        core.tend_calls()
+        self._context.heartbeat()
+        self._pause_ns = min(2 * self._pause_ns, _LONGEST_PAUSE_NS)
+        return core.now_ns() + self._pause_ns
+
+    def _on_displaced(self) -> None:
+        # A child of a fork from C still has its parent's collector.
+        if not self._was_displaced and os.getpid() == self._pid:
+            self._was_displaced = True
+            writer = self._context.new_writer(_NOTE_WRITER)  # the recorder is closed before our last look
+            self._context.tell(self.name, _DISPLACED, writer)
+            writer.close()

@@ -1,0 +1,26 @@
+"""Garbage-collection pauses."""
+
+from __future__ import annotations
+
+import gc
+
+from forksafe_prof._worker.collectors.contract import OK, Collector
+
+
+class GcPauses(Collector):
+    name = "gc"
+
+    def start(self) -> str:
+        gc.callbacks.append(self._context.recorder.on_gc)
+        return OK
+
+    def can_start_late(self) -> bool:
+        return True  # the parent's callback is still there, and writes to the child's recorder
+
+    def stop(self) -> None:
+        try:
+            gc.callbacks.remove(self._context.recorder.on_gc)
+        except ValueError:
+            pass  # the host cleared the list
+
+    abandon = stop

@@ -1,0 +1,208 @@
+"""Ties the native life cycle, in _native/cupti_session.c, to captures, forks, exit and torch.profiler."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from forksafe_prof._base.fields import pack_fields
+from forksafe_prof._base.units import MS_NS, SECOND_NS
+from forksafe_prof._native import core
+from forksafe_prof._spool import layout, notices
+from forksafe_prof._worker.collectors import leaving
+from forksafe_prof._worker.collectors.contract import Collector, Context
+from forksafe_prof._worker.collectors.gpu import reasons
+from forksafe_prof._worker.collectors.gpu.packages import Packages
+from forksafe_prof._worker.fork.lock import Lock
+
+IDLE, PREPARING, WATCHING, LACKING, STARTING, RUNNING, POISONED = range(7)
+
+_WRITER = 2
+_PATROL_NS = 50 * MS_NS
+_GRACE_NS = 250 * MS_NS  # for kernels that are still running
+_EXIT_GRACE_NS = SECOND_NS
+_DEADLINE_NS = 5 * SECOND_NS
+_LAST_FINALIZER = -1000
+
+
+class Gpu(Collector):
+    """One capture's request."""
+
+    name = "gpu"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.context = context
+        self.is_open = True
+        self.has_told_devices = False
+
+    def start(self) -> str | None:
+        if not self.context.settings.gpu:
+            return reasons.SWITCHED_OFF
+        if reason := session.why_not():
+            return reason
+        session.request(self)
+        return None
+
+    def can_start_late(self) -> bool:
+        return not (self.context.settings.gpu and core.gpu_has_driver())  # the watch must precede its cuInit
+
+    def stop(self) -> None:
+        self.is_open = False
+        session.withdraw(self)
+
+
+class Session:
+    """Any thread may call any method. A child starts it afresh."""
+
+    def __init__(self) -> None:
+        self.has_other_client = False  # torch.profiler, from its warm-up to its stop
+        self._poison = reasons.POISONED
+        self._reset()
+
+    def _reset(self) -> None:
+        self._lock = Lock()  # protects `_served`; never waited for under the fork guard
+        self._wanted: Gpu | None = None
+        self._served: Gpu | None = None  # whose writer the native side has
+        self._packages = Packages()
+        self._finalizer = leaving.Finalizer(lambda: leaving.when_child_ends(self._finish), _LAST_FINALIZER)
+
+    def why_not(self) -> str:
+        if not core.gpu_has_driver():
+            return reasons.NO_DRIVER
+        if core.gpu_phase() == POISONED:
+            return self._poison
+        if core.gpu_hook_is_foreign():
+            return reasons.INJECTED_TOOL
+        return reasons.TORCH_PROFILER if self.has_other_client else ""
+
+    def request(self, gpu: Gpu) -> None:
+        def patrol() -> int:
+            self._advance()
+            if not gpu.is_open and self._served is not gpu:
+                gpu.context.threads.remove(job)
+            return core.now_ns() + _PATROL_NS
+
+        self._wanted = gpu
+        self._advance()
+        if self._wanted is gpu:
+            gpu.context.tell(gpu.name, reasons.STILL_STOPPING)
+        job = gpu.context.threads.add("fsprof-gpu", patrol, core.now_ns() + _PATROL_NS)
+        gpu.context.threads.resume()
+
+    def withdraw(self, gpu: Gpu) -> None:
+        if self._wanted is gpu:
+            self._wanted = None
+        if self._served is gpu:
+            core.gpu_stop(_GRACE_NS)
+
+    def _advance(self, deadline_ns: int = 0) -> None:
+        if self._lock.acquire(deadline_ns):
+            try:
+                self._hand_over()
+                core.gpu_poll(False)
+                self._follow_start()
+            finally:
+                self._lock.release()
+
+    def _hand_over(self) -> None:
+        if served := self._served:
+            self._report(served)
+            if not served.is_open:
+                core.gpu_stop(_GRACE_NS)
+            if core.gpu_release():
+                self._report(served)
+                self._served = None
+        if (gpu := self._wanted) and not self._served and self._watch(gpu.context):
+            self._wanted, self._served = None, gpu
+            # The native writer's word is read later, and wins.
+            gpu.context.tell(gpu.name, self._poison if core.gpu_is_suspect() else reasons.NO_CUDA)
+            if self.has_other_client:  # it came just now
+                core.gpu_stop(0, reasons.TORCH_PROFILER)
+
+    def _watch(self, context: Context) -> bool:
+        hold = os.fsencode(f"{context.spool_prefix}.gpu.{notices.HOLD}")
+        folders = b"".join(os.fsencode(path) + b"\0" for path in sys.path if path and type(path) is str)
+        return core.gpu_watch(context.new_writer(_WRITER), hold, folders, self._follow_start)
+
+    def _follow_start(self) -> None:
+        """Also called on the main thread, as soon as the host's cuInit has returned."""
+        phase = core.gpu_phase()
+        if not self._served or phase not in (LACKING, STARTING, RUNNING):
+            return
+        self._finalizer.ensure()
+        leaving.before_each_pool_result(self._save)
+        if phase != STARTING:
+            self._packages.load(phase == LACKING, self._on_packages)
+
+    def _on_packages(self, has_found_cupti: bool) -> None:
+        if has_found_cupti:
+            core.gpu_poll(True)
+        elif served := self._served:
+            self._report(served)
+
+    def _report(self, gpu: Gpu) -> None:
+        if state := core.gpu_state():
+            gpu.context.states[gpu.name] = state  # the spool has it already
+        failure = {"gpu.no_devices": self._packages.failure} if self._packages.failure else {}
+        fields = self._packages.devices or failure
+        if fields and not gpu.has_told_devices and not self._packages.is_in_progress:
+            gpu.has_told_devices = gpu.context.recorder.note(layout.PROCESS, pack_fields(fields))
+
+    def _save(self) -> None:
+        if core.gpu_phase() in (STARTING, RUNNING):
+            core.gpu_save(core.now_ns() + SECOND_NS)
+
+    def settle(self) -> None:
+        """Waits for a start or a stop that is under way. Never call it under the fork guard."""
+        deadline_ns = core.now_ns() + _DEADLINE_NS
+        for _ in range(2):  # the last capture's stop, and then this one's start
+            if self._served or self._wanted:
+                core.gpu_settle(deadline_ns)
+                self._advance(deadline_ns)
+        self._packages.wait(deadline_ns)
+
+    def give_way(self, *args: object) -> None:
+        """torch.profiler is about to take CUPTI. The rest of this capture is its own."""
+        self.yield_now()
+        core.gpu_settle(core.now_ns() + _DEADLINE_NS)
+
+    def yield_now(self) -> None:
+        """Never waits."""
+        self.has_other_client = True
+        if gpu := self._wanted:
+            self._wanted = None
+            gpu.context.tell(gpu.name, reasons.TORCH_PROFILER)
+        if served := self._served:
+            is_over = not served.is_open or served.context.capture.has_ended()
+            core.gpu_stop(_GRACE_NS, *(() if is_over else (reasons.TORCH_PROFILER,)))
+
+    def after_other_client(self, *args: object) -> None:
+        core.gpu_expect_idle_kineto()
+        self.has_other_client = False
+
+    def _finish(self) -> None:
+        self._wanted = None
+        self._packages.wait(core.now_ns() + _DEADLINE_NS)  # the interpreter must not end under an import
+        core.gpu_stop(_EXIT_GRACE_NS)
+        core.gpu_settle(core.now_ns() + _DEADLINE_NS)
+
+    def close(self) -> None:
+        """While Python is still alive. Nothing calls CUPTI after this."""
+        self._finish()
+        core.gpu_close()
+
+    def leaves_nothing_to_a_child(self) -> bool:
+        """Otherwise `reset_in_child` must come before the child's first line, even after a capture."""
+        return not self._served and not self._packages.has_begun
+
+    def reset_in_child(self) -> None:
+        if self._packages.is_in_progress:
+            self._poison = reasons.POISONED_WHILE_LOADING
+        self._packages.reset_in_child()
+        if self._served:
+            core.gpu_release()
+        self._reset()
+
+
+session = Session()

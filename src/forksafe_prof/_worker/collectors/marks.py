@@ -1,0 +1,84 @@
+"""What the host records itself. The calls are native; this adds decorators, and stand-ins for Dynamo."""
+
+from __future__ import annotations
+
+from forksafe_prof._native import core
+from forksafe_prof._native.core import span
+from forksafe_prof._worker.fork.hooks import fork_guard
+from forksafe_prof._worker.wrapping import stand_in_attributes, wrap
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import AsyncGenerator, Callable, Generator
+    from typing import Any
+
+__all__ = ["counter", "instant", "span", "step"]
+
+if TYPE_CHECKING:
+    from forksafe_prof._native.core import counter, instant, step
+else:  # so that Dynamo leaves them out of a graph, rather than breaking it
+    counter, instant, step = map(wrap, (core.counter, core.instant, core.step))
+    counter.__module__ = instant.__module__ = step.__module__ = "forksafe_prof"  # where pickle finds them
+
+
+def _span_in_a_graph(name: object, /, **args: object) -> object:
+    """Only Dynamo calls this. A graph may break inside a nullcontext, but in few other context managers."""
+    import contextlib
+
+    return contextlib.nullcontext()
+
+
+def _decorate(template: span, function: Any) -> Any:
+    # Imported here, so that only programs which decorate pay for them.
+    # Guarded, since a child that is forked halfway through an import hangs when it imports that module.
+    with fork_guard():
+        import functools
+        import inspect
+
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(_decorate(template, function.__func__))
+    if not callable(function):
+        raise TypeError(f"span() can decorate only a callable, not {type(function).__name__}")
+    fresh = wrap(template.__copy__)  # calls can overlap, and each needs a span of its own
+    vars(fresh).update(stand_in_attributes(lambda: _span_in_a_graph(None)))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with fresh():
+            return function(*args, **kwargs)
+
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        with fresh():
+            return await function(*args, **kwargs)
+
+    def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        with fresh():
+            return (yield from function(*args, **kwargs))
+
+    async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        with fresh():
+            inner = function(*args, **kwargs)
+            advance = inner.asend(None)
+            while True:
+                try:
+                    item = await advance
+                except StopAsyncIteration:
+                    return
+                try:
+                    advance = inner.asend((yield item))
+                except GeneratorExit:
+                    await inner.aclose()
+                    raise
+                except BaseException as error:
+                    advance = inner.athrow(error)
+
+    wrapper: Callable[..., Any] = call
+    if inspect.iscoroutinefunction(function):
+        wrapper = coroutine
+    elif inspect.isasyncgenfunction(function):
+        wrapper = async_generator
+    elif inspect.isgeneratorfunction(function):
+        wrapper = generator
+    return functools.wraps(function)(wrapper)
+
+
+core.complete_span(_decorate, stand_in_attributes(_span_in_a_graph))

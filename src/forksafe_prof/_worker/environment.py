@@ -1,0 +1,42 @@
+"""The variables that arm this process's new interpreters: spawn, forkserver and subprocess children."""
+
+from __future__ import annotations
+
+import os
+
+from forksafe_prof._worker.integrations.torch.roles import CLAIM_VARIABLE, place
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from forksafe_prof._worker.worker import Worker
+
+_changed: dict[str, tuple[str | None, str]] = {}  # the host's value, and ours
+
+
+def export(worker: Worker) -> None:
+    wanted = {"FSPROF": "1"}
+    if not os.environ.get("FSPROF_JOB") and not os.environ.get("SLURM_JOB_ID"):
+        wanted["FSPROF_JOB"] = worker.identity.job
+    if place.distributed:
+        wanted[CLAIM_VARIABLE] = place.rank
+    # As absolute paths, since a child may start in another folder.
+    if os.environ.get("FSPROF_DIR"):
+        wanted["FSPROF_DIR"] = worker.home
+    if worker.config.path:
+        wanted["FSPROF_CONFIG"] = worker.config.path
+    for name, value in wanted.items():
+        if os.environ.get(name) != value:
+            _changed[name] = (os.environ.get(name), value)
+            os.environ[name] = value
+
+
+def restore() -> None:
+    """Undoes `export`, except where the host has set a value of its own since."""
+    while _changed:
+        name, (original, ours) = _changed.popitem()
+        if os.environ.get(name) != ours:
+            continue
+        if original is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = original

@@ -1,0 +1,180 @@
+"""The flight recorder in a worker. It has no thread: the config thread takes its samples."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+# Bound now, so that the config thread does not call what the host's tests put in their place.
+from os import stat
+from struct import Struct
+from time import CLOCK_PROCESS_CPUTIME_ID, clock_gettime_ns
+
+from forksafe_prof._base import diagnostics, fsprof_dir, procfs
+from forksafe_prof._base.clocks import wall_less_monotonic_ns
+from forksafe_prof._base.errors import FsprofError, describe
+from forksafe_prof._base.fields import Fields, pack_fields
+from forksafe_prof._base.settings import Settings
+from forksafe_prof._base.units import MS_NS, NEVER_NS, SECOND_NS
+from forksafe_prof._native import core
+from forksafe_prof._spool import layout
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from forksafe_prof._base.config_file import ConfigFile
+    from forksafe_prof._worker.identity import Identity
+
+_USAGE = Struct("<QQQQ")  # as a row of a .res file, less the time
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_PERIOD_NS = 100 * MS_NS
+_SAMPLES_KEPT = 6000  # what a ring's lane is sure to hold, with room for definitions
+_INDEX_BYTES = 8192
+_BOOT = procfs.boot_id()
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_CONSTANT_FACTS = {"boot": _BOOT, "host": os.uname().nodename, "package": _PACKAGE}
+
+
+def _root() -> tuple[int, int] | None:
+    try:
+        status = stat("/")
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+_FIRST_ROOT = _root()  # under another, FSPROF_DIR is out of sight rather than deleted
+
+
+class Flight:
+    """Used under the runtime's lock, except `note_fork`."""
+
+    def __init__(self, home: str, identity: Identity, config: ConfigFile, given_ns: int | None) -> None:
+        self._home = home
+        self._identity = identity
+        self._config = config
+        self._given_ns = given_ns  # by FSPROF_FLIGHT, which beats the config file
+        self._ring: core.Ring | None = None
+        self._noted: Fields = {}
+        self._window_ns = self._due_ns = self._checked_ns = 0
+
+    def for_child(self, identity: Identity) -> Flight:
+        """It gets its ring in `reconsider`, so a child on its way to exec takes none."""
+        return Flight(self._home, identity, self._config, self._given_ns)
+
+    @property
+    def seconds(self) -> float:
+        return self._window_ns / SECOND_NS if self._ring else 0
+
+    def is_off(self) -> bool:
+        return not self._ring and not self._wanted_ns()
+
+    def _wanted_ns(self) -> int:
+        return self._config.settings.flight_ns if self._given_ns is None else self._given_ns
+
+    def step(self) -> int:
+        """Returns when to call again."""
+        now_ns = core.now_ns()
+        if now_ns < self._due_ns:
+            return self._due_ns
+        period_ns = _PERIOD_NS
+        if self._ring:
+            # With many threads or a long past, less often, so that the ring reaches as far back.
+            records = self._ring.sample() + 1
+            period_ns = min(max(period_ns, self._window_ns * records // _SAMPLES_KEPT), SECOND_NS)
+            self._note_usage(self._ring)
+            self.refresh()
+        if now_ns - self._checked_ns >= SECOND_NS // 2:
+            self.reconsider()
+        if not self._ring:
+            return NEVER_NS  # the config thread's tick is often enough
+        # Jittered by the clock's low digits, so as not to beat with a periodic program.
+        self._due_ns = now_ns + period_ns // 2 + period_ns * (now_ns % 9973) // 9973
+        return self._due_ns
+
+    def reconsider(self) -> None:
+        """Opens or closes the ring as the settings say, and replaces one that somebody has deleted."""
+        self._checked_ns = now_ns = core.now_ns()
+        wanted_ns = self._wanted_ns()
+        self._window_ns = wanted_ns or self._window_ns
+        # Brief children come in crowds, and must not push out a worker that ran for a while and was killed.
+        worth_ns = min(10 * (now_ns - self._identity.birth_ns), self._window_ns)
+        if self._ring and not (
+            wanted_ns and (self._ring.keep_until(now_ns + worth_ns) or _root() != _FIRST_ROOT)
+        ):
+            self.close("off")
+        if wanted_ns and not self._ring:
+            self._open()
+
+    def _open(self) -> None:
+        me, size = self._identity, self._config.settings.flight_bytes
+        slots = (size - _INDEX_BYTES) // (core.RING_BYTES + 64)
+        place = (me.namespace ^ int(_BOOT[:8] or "0", 16)) & 0xFFFFFFFF
+        origin = (me.ppid, me.birth_ns, me.namespace)
+        try:
+            if not fsprof_dir.inspect(self._home):
+                if _root() != _FIRST_ROOT:
+                    raise FsprofError(f"FSPROF_DIR {self._home} does not exist under this process's new root")
+                fsprof_dir.prepare(self._home)
+            self._noted = self._current()
+            folder = os.fsencode(f"{self._home}/{layout.HANGAR}")
+            self._ring = core.Ring(folder, slots, place, *origin, self._facts())
+            diagnostics.resolve("flight")
+        except (OSError, FsprofError) as error:
+            reason = describe(error)
+            if isinstance(error, OSError) and error.errno == errno.EBUSY:
+                reason = f"live workers have all {slots} rings; raise flight_size"
+            diagnostics.report("flight", f"the flight recorder is not running: {reason}")
+
+    def _current(self) -> Fields:
+        return self._identity.current() | {"flight_ns": str(self._window_ns)}
+
+    def _facts(self) -> bytes:
+        me, wall_ns = self._identity, wall_less_monotonic_ns()
+        return pack_fields(
+            me.for_daemon() | me.for_spool() | _CONSTANT_FACTS | {"wall_ns": str(wall_ns)} | self._noted
+        )
+
+    def refresh(self) -> None:
+        if self._ring and (current := self._current()) != self._noted:
+            self._note(self._ring, current)
+
+    def _note(self, ring: core.Ring, fields: Fields) -> None:
+        self._noted = fields
+        ring.set_facts(self._facts())
+        ring.note(layout.PROCESS, pack_fields(fields))
+
+    def _note_usage(self, ring: core.Ring) -> None:
+        try:
+            resident = int(core.read_file("/proc/self/statm", 128).split()[1]) * _PAGE_BYTES
+        except OSError:
+            return
+        try:
+            read, written = map(int, core.read_file("/proc/self/io", 256).split()[1:4:2])
+        except OSError:  # not every kernel counts them
+            read = written = 0
+        ring.note(
+            layout.USAGE, _USAGE.pack(clock_gettime_ns(CLOCK_PROCESS_CPUTIME_ID), resident, read, written)
+        )
+
+    def note_fork(self, began_ns: int, overran: bool) -> None:
+        if ring := self._ring:
+            ring.note(layout.FORK, layout.FORK_BODY.pack(began_ns, overran))
+
+    def note_leaving(self, why: str) -> None:
+        if self._ring:
+            self._note(self._ring, self._current() | {"left": why})
+
+    def close(self, why: str) -> None:
+        self.note_leaving(why)
+        ring, self._ring = self._ring, None
+        if ring:
+            ring.close()
+
+
+def window_from_environment() -> int | None:
+    value = os.environ.get("FSPROF_FLIGHT")
+    try:
+        return Settings().updated({"flight": value}).flight_ns if value else None
+    except FsprofError as error:
+        diagnostics.report("flight", f"FSPROF_FLIGHT is ignored: {str(error).partition(': ')[2]}")
+        return None

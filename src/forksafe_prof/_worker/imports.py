@@ -1,0 +1,91 @@
+"""Calls back when the host has imported a module, whether before or after arming."""
+
+from __future__ import annotations
+
+import sys
+
+from forksafe_prof._worker.wrapping import wrap
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+    Witness = tuple[dict[str, Any], str, object]  # a dict, a key, and the value there now
+
+
+def module_globals(name: str) -> dict[str, Any]:
+    """Empty unless the host has loaded it. Plain attribute access would load a LazyLoader's module."""
+    module = sys.modules.get(name)
+    if not issubclass(type(module), type(sys)) or type(module).__name__ == "_LazyModule":
+        return {}
+    found: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    return found
+
+
+def witness(namespace: dict[str, Any], name: str) -> Witness:
+    """Lets native code see, with no Python, whether something of the host's has changed since."""
+    return namespace, name, namespace.get(name)
+
+
+def witness_module(name: str) -> Witness:
+    return witness(sys.modules, name)
+
+
+def witness_global(module: str, name: str) -> Witness:
+    found = module_globals(module)
+    return witness(found, name) if found else witness_module(module)
+
+
+class ImportWatcher:
+    """A finder that finds nothing itself. Each callback runs once, on the thread that imported."""
+
+    def __init__(self, callbacks: dict[str, Callable[[ModuleType], None]]) -> None:
+        self._pending = callbacks
+
+    @property
+    def is_installed(self) -> bool:
+        return self in sys.meta_path
+
+    def install(self) -> None:
+        if not self.is_installed:
+            sys.meta_path.insert(0, self)
+        self._catch_up()
+
+    def uninstall(self) -> None:
+        # A new list, since another thread may be halfway through this one.
+        if self.is_installed:
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+    def _catch_up(self) -> None:
+        """For modules that are there already, or that a finder ahead of this one has loaded."""
+        for name in self._pending.copy():
+            spec = module_globals(name).get("__spec__")
+            if spec and not getattr(spec, "_initializing", False):
+                self._notify(name, sys.modules[name])
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self._pending:
+            return None
+        finders = list(sys.meta_path)
+        for finder in finders[finders.index(self) + 1 :] if self in finders else ():
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                self._observe(name, spec.loader)
+                return spec
+        return None
+
+    def _observe(self, name: str, loader: Any) -> None:
+        def loaded(module: ModuleType, result: None) -> None:
+            vars(loader).pop("exec_module", None)
+            self._notify(name, module)
+
+        # On the instance, so that the module keeps the very loader that it would have had.
+        is_instance = hasattr(loader, "__dict__") and not isinstance(loader, type)
+        if is_instance and hasattr(loader, "exec_module") and "exec_module" not in vars(loader):
+            loader.exec_module = wrap(loader.exec_module, lambda module: module, loaded)
+
+    def _notify(self, name: str, module: ModuleType) -> None:
+        if callback := self._pending.pop(name, None):
+            callback(module)

@@ -1,0 +1,133 @@
+"""Attaches each feature when the host imports its part of torch. One that fails is named, and left out."""
+
+from __future__ import annotations
+
+import sys
+
+from forksafe_prof._base import diagnostics
+from forksafe_prof._base.errors import describe
+from forksafe_prof._native import core
+from forksafe_prof._worker.collectors.contract import OK
+from forksafe_prof._worker.collectors.gpu.session import session as gpu
+from forksafe_prof._worker.imports import ImportWatcher
+from forksafe_prof._worker.integrations.torch import handoffs, optimizers
+from forksafe_prof._worker.integrations.torch.neighbours import is_profiler_under_way
+from forksafe_prof._worker.integrations.torch.operators import operators
+from forksafe_prof._worker.integrations.torch.roles import place
+from forksafe_prof._worker.wrapping import do_nothing, patch
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import PathFinder
+    from typing import Any
+else:  # the same class, without importing importlib
+    from _frozen_importlib_external import PathFinder
+
+_GIVING_WAY = "giving way to torch.profiler"
+
+
+def _attach_low_level_profiler(module: Any) -> None:
+    patch(module, "_enable_profiler", operators.give_way)
+    patch(module, "_run_on_profiler_stop", gpu.after_other_client, operators.after_user_profiler)
+    # Kineto takes CUPTI here, at the start of its warm-up, whatever activities it was asked for.
+    patch(module, "_prepare_profiler", gpu.give_way)
+    if core.gpu_has_driver() and is_profiler_under_way(module):
+        gpu.yield_now()
+
+
+def _attach_profiler(module: Any) -> None:
+    patch(module.profile, "__init__", operators.expect_user_profiler)
+    patch(module.profile, "start", operators.expect_user_profiler)
+    patch(module.profile, "stop", lambda it: it, lambda it, result: operators.user_profilers.remove(it))
+
+
+def _attach_fake_tensors(module: Any) -> None:
+    for name in ("__init__", "__enter__"):
+        patch(module.FakeTensorMode, name, operators.before_fake_tensors)
+
+
+def _attach_rpc(module: Any) -> None:
+    def refuse(*args: object) -> None:
+        operators.refuse("it uses torch.distributed.rpc, which would take our profiler for the program's")
+
+    patch(module, "_init_rpc_states", refuse)
+    if module._is_current_rpc_agent_set():
+        refuse()
+
+
+class Integration:
+    """What it has attached stays for the life of the process: removing it would make Dynamo recompile."""
+
+    def __init__(self) -> None:
+        self._on_new_role: Callable[[], None] = do_nothing
+        self._faults: dict[str, str] = {}
+        self._is_late = False
+        self.state: str | None = None  # until torch is imported
+        features: dict[str, tuple[str, Callable[[Any], None]]] = {
+            "torch.autograd.profiler": (_GIVING_WAY, _attach_low_level_profiler),
+            "torch.profiler.profiler": (_GIVING_WAY, _attach_profiler),
+            "torch._subclasses.fake_tensor": ("shapes beside torch.compile", _attach_fake_tensors),
+            "torch.distributed.rpc.api": ("operators beside RPC", _attach_rpc),
+            "torch.autograd.profiler_legacy": (
+                _GIVING_WAY,
+                lambda m: patch(m, "_enable_profiler_legacy", operators.give_way),
+            ),
+            "torch.optim.optimizer": ("optimizer steps", optimizers.attach),
+            "torch.utils.data.dataloader": (
+                "batches",
+                lambda m: handoffs.attach_loader(m, self._on_new_role),
+            ),
+            "torch.distributed.distributed_c10d": ("ranks", self._attach_ranks),
+            "torch._inductor.compile_worker.subproc_pool": (
+                "compile jobs",
+                lambda m: handoffs.attach_compile_pool(m, self._on_new_role),
+            ),
+            "torch._inductor.cpp_builder": ("compiler runs", handoffs.attach_compiler),
+            "torch": ("staying out of Dynamo", self._attach_torch),
+        }
+        self._watcher = ImportWatcher({name: self._guarded(*feature) for name, feature in features.items()})
+
+    def install(self, on_new_role: Callable[[], None]) -> None:
+        self._on_new_role = on_new_role
+        self._is_late = "torch" in sys.modules
+        # A finder is one more thing for the host to notice, so there is none where there is no torch.
+        if self._is_late or PathFinder.find_spec("torch"):
+            self._watcher.install()
+
+    def catch_up(self) -> None:
+        """For a torch that came onto the path after arming."""
+        if "torch" in sys.modules:
+            self._is_late = self._is_late or not self._watcher.is_installed
+            self._watcher.install()
+
+    def uninstall(self) -> None:
+        self._watcher.uninstall()
+
+    def _guarded(self, feature: str, attach: Callable[[Any], None]) -> Callable[[Any], None]:
+        def guarded(module: Any) -> None:
+            try:
+                attach(module)
+            except Exception as error:
+                self._faults[feature] = f"this torch does not support {feature} ({describe(error)})"
+                diagnostics.report("torch", "; ".join(self._faults.values()))
+            self.state = "; ".join(self._faults.values()) or OK
+
+        return guarded
+
+    def _attach_torch(self, torch: Any) -> None:
+        operators.attach(torch, _GIVING_WAY not in self._faults, self._is_late)
+        core.shield_from_compiler(torch._C._dynamo.eval_frame.set_eval_frame)
+        if not self._is_late:
+            operators.safe_point()
+
+    def _attach_ranks(self, module: Any) -> None:
+        def on_group(group: object) -> None:
+            place.note_process_group(group)
+            self._on_new_role()
+
+        patch(module, "_update_default_pg", on_group)
+        place.note_process_group(module._world.default_pg)
+
+
+integration = Integration()

@@ -1,0 +1,91 @@
+"""What a process is in a PyTorch job. These run on runtime threads, so they only read attributes."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from forksafe_prof._worker.imports import module_globals, witness_global
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from forksafe_prof._base.fields import Fields
+    from forksafe_prof._worker.imports import Witness
+
+# Children inherit RANK, so the first armed process to see it says here that it is taken.
+CLAIM_VARIABLE = "FSPROF_RANK"
+LAUNCHER = "launcher"
+_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
+_SIDECAR = "compile_worker/__main__.py"
+_LOADER = "torch.utils.data._utils.worker"
+
+
+def _loader() -> Any:
+    return module_globals(_LOADER).get("_worker_info")
+
+
+class Place:
+    """This process's place in the job."""
+
+    def __init__(self) -> None:
+        self.rank = ""  # its own, or that of the trainer that it serves
+        self.is_launcher = False
+        self._is_forked = False
+        self.distributed: Fields = {}  # set only in the rank's own process
+        self._inherited_loader: object = None
+        self._loader_at_fork: object = None
+
+    def read_environment(self, program: str) -> None:
+        self.is_launcher = program in _LAUNCHERS
+        rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+        if self.is_launcher or self.rank or not (rank.isdecimal() and world_size.isdecimal()):
+            return
+        self.rank = rank
+        if os.environ.get(CLAIM_VARIABLE) != rank:
+            self.distributed = {"rank": rank, "world_size": world_size}
+
+    def note_process_group(self, group: Any) -> None:
+        """torch knows best: mp.spawn and other launchers set no RANK."""
+        if hasattr(group, "rank"):
+            self.rank = str(group.rank())
+            self.distributed = {"rank": self.rank, "world_size": str(group.size()), "backend": group.name()}
+
+    def note_fork(self) -> None:
+        """A child that naps may have become a loader itself by the time it wakes."""
+        self._loader_at_fork = _loader()
+
+    def witnesses(self) -> tuple[Witness, ...]:
+        return (witness_global(_LOADER, "_worker_info"),)
+
+    def reset_in_child(self, napped: bool) -> None:
+        self.is_launcher, self.distributed, self._is_forked = False, {}, True
+        self._inherited_loader = self._loader_at_fork if napped else _loader()
+
+    def role(self, multiprocessing_name: str | None) -> str | None:
+        if self.is_launcher:
+            return LAUNCHER
+        if self.distributed:
+            return f"rank {self.rank}"
+        service = self.service(multiprocessing_name)
+        return f"rank {self.rank} / {service}" if service and self.rank else service
+
+    def service(self, multiprocessing_name: str | None = None) -> str | None:
+        loader = _loader()
+        if loader is not None and loader is not self._inherited_loader:
+            return f"loader {loader.id}"
+        argv = getattr(sys, "argv", None) or [""]
+        in_pool = module_globals("torch._inductor.compile_worker.utils").get("_IN_TOPLEVEL_PROCESS") is False
+        if not in_pool and not str(argv[0]).endswith(_SIDECAR):
+            return None
+        number = (multiprocessing_name or "").rpartition("-")[2]
+        if not number.isdecimal():
+            return "compile worker" if self._is_forked else "compile sidecar"
+        # Workers are dismissed and forked again, and their numbers run on.
+        sizes = [word.partition("=")[2] for word in argv if str(word).startswith("--workers=")]
+        size = int(sizes[0]) if sizes and sizes[0].isdecimal() else 0
+        return f"compile worker {(int(number) - 1) % size if size else int(number) - 1}"
+
+
+place = Place()

@@ -1,0 +1,165 @@
+"""One process's part in one capture: its recorder and its collectors."""
+
+from __future__ import annotations
+
+import os
+
+from forksafe_prof._base import diagnostics
+from forksafe_prof._base.errors import describe
+from forksafe_prof._base.fields import Fields, pack_fields
+from forksafe_prof._base.units import SECOND_NS
+from forksafe_prof._native import core
+from forksafe_prof._spool import layout
+from forksafe_prof._worker import roles
+from forksafe_prof._worker.collectors.calls import Calls
+from forksafe_prof._worker.collectors.contract import Collector, Context
+from forksafe_prof._worker.collectors.gc_pauses import GcPauses
+from forksafe_prof._worker.collectors.gpu.session import Gpu
+from forksafe_prof._worker.collectors.samples import Samples
+from forksafe_prof._worker.collectors.steps import Steps
+from forksafe_prof._worker.integrations.torch.operators import Ops
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from forksafe_prof._base.settings import Settings
+    from forksafe_prof._spool.capture import Capture
+    from forksafe_prof._worker.fork.threads import Threads
+    from forksafe_prof._worker.identity import Identity
+
+_COLLECTORS = (Samples, Calls, GcPauses, Steps, Ops, Gpu)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+
+
+class Recording:
+    """Spans are recorded from its creation. It leaves no other mark on the spool until `begin`."""
+
+    def __init__(
+        self,
+        capture: Capture,
+        identity: Identity,
+        settings: Settings,
+        threads: Threads,
+        recorder: core.Recorder | None = None,
+    ) -> None:
+        self.capture = capture
+        self.settings = settings
+        self.has_begun = False
+        self._identity = identity
+        self._noted: Fields | None = None
+        self._process: object = None  # multiprocessing's, at the last heartbeat
+        self._nap_plan: tuple[Fields, tuple[Any, ...]] | None = None  # with the states that it was made for
+        prefix = f"{capture.path}/{identity.id}"
+
+        def new_writer(number: int) -> core.Recorder:
+            if recorder and not number:
+                return recorder
+            origin = (identity.ppid, identity.birth_ns, identity.namespace)
+            return core.Recorder(capture.control, os.fsencode(prefix), *origin, number)
+
+        self._context = Context(capture, settings, threads, prefix, new_writer)
+        self._recorder = self._context.recorder
+        self._collectors: list[Collector] = []
+
+    @property
+    def states(self) -> Fields:
+        return self._context.states.copy()
+
+    @property
+    def is_finished(self) -> bool:
+        return self._context.is_finished
+
+    def begin(self) -> None:
+        self.has_begun = True
+        # Before the collectors, so that this process is in the trace however soon it ends.
+        self.refresh()
+        self._context.heartbeat, self._context.finish = self._beat, self._finish
+        self._collectors = [kind(self._context) for kind in _COLLECTORS]
+        for collector in self._collectors:
+            try:
+                state = collector.start()
+            except Exception as error:
+                state = f"it failed to start: {describe(error)}"
+                diagnostics.report_bug(collector.name, error)
+            if state:
+                self._context.tell(collector.name, state)
+
+    def refresh(self) -> None:
+        """Notes what has changed about this process. Any thread may call it: the next call mends a race."""
+        fields = current = self._identity.current()
+        if current == self._noted:
+            return
+        if self._noted is None:
+            fields = current | self._identity.for_spool() | self._own_fields()
+        if self._note(fields):
+            self._noted = current
+
+    def _beat(self) -> None:
+        """The host waits for each sample, so this checks only for the name that a short-lived worker gets."""
+        process = roles.multiprocessing_process()
+        if process != self._process:
+            self._process = process
+            self.refresh()
+
+    def _own_fields(self) -> Fields:
+        fields = {"package": _PACKAGE, "rate": str(self.settings.rate_hz), "python": self.settings.python}
+        return fields | {f"collector.{name}": state for name, state in self.states.items()}
+
+    def nap_plan(self, longest_ns: int) -> tuple[Any, ...]:
+        """The rest of the arguments of `core.plan_nap`; none if a child needs its collectors at once."""
+        if not self._collectors:  # it has not begun, or has ended
+            return ()
+        if not self._nap_plan or self._nap_plan[0] != self._context.states:
+            self._nap_plan = (self.states, self._make_nap_plan(longest_ns))
+        # Cached here, the control file would stay mapped on free-threaded Python until this thread next ran.
+        plan = self._nap_plan[1]
+        return plan and (*plan, self.capture.control)
+
+    def _make_nap_plan(self, longest_ns: int) -> tuple[Any, ...]:
+        capture, settings = self.capture, self.settings
+        if capture.selection.role or not all(collector.can_start_late() for collector in self._collectors):
+            return ()
+        takes_sample = settings.python == "sample"
+        delay_ns = min(longest_ns, round(SECOND_NS / settings.rate_hz)) if takes_sample else longest_ns
+        facts = pack_fields(self._own_fields() | self._identity.for_napping_child())
+        origin = (os.fsencode(capture.path), self._identity.namespace)
+        return delay_ns, *origin, facts, takes_sample
+
+    def note_fork(self, began_ns: int, overran: bool) -> None:
+        if not self.capture.has_ended():
+            self._recorder.note(layout.FORK, layout.FORK_BODY.pack(began_ns, overran))
+
+    def note_exit(self) -> None:
+        """The recorder stays on: exit handlers that run after ours may still have spans."""
+        self._note_leaving("exit")
+        self._stop_collectors()
+
+    def _finish(self) -> None:
+        """With no lock, so it only mutes. The config thread does the rest."""
+        self._note_leaving("steps")
+        self._recorder.close()
+        self._context.is_finished = True
+
+    def end(self, why: str) -> None:
+        if self.has_begun:
+            self._note_leaving(why)
+        self._recorder.close()
+        self._stop_collectors()
+
+    def abandon(self) -> None:
+        self._context.detach()
+        for collector in self._collectors:
+            collector.abandon()
+
+    def _stop_collectors(self) -> None:
+        self._context.detach()
+        collectors, self._collectors = self._collectors, []
+        for collector in collectors:
+            collector.stop()
+
+    def _note_leaving(self, why: str) -> None:
+        self._note(self._identity.current() | {"left": why})
+
+    def _note(self, fields: Fields) -> bool:
+        return self._recorder.note(layout.PROCESS, pack_fields(fields))

@@ -1,0 +1,125 @@
+"""`trace()`: a capture whose owner is the program itself."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from forksafe_prof._base import diagnostics, procfs
+from forksafe_prof._base.errors import FsprofError, UsageError, describe
+from forksafe_prof._base.output import check_output, default_output
+from forksafe_prof._base.settings import CAPTURE_OPTIONS, Settings
+from forksafe_prof._base.units import MS_NS, SECOND_NS
+from forksafe_prof._native import core
+from forksafe_prof._spool import owner
+from forksafe_prof._spool.census import Census
+from forksafe_prof._spool.observed import Observed
+from forksafe_prof._spool.selection import Selection
+from forksafe_prof._worker import lifecycle
+from forksafe_prof._worker.fork.hooks import fork_guard
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Self
+
+    from forksafe_prof._spool.capture import Capture
+    from forksafe_prof._worker.worker import Worker
+
+_JOIN_DEADLINE_NS = SECOND_NS
+
+
+class trace:
+    """Capture this process and its armed descendants, existing or new, for the length of a `with` block.
+
+    A bad path or option raises at once. Any later failure costs the trace and never the program: it sets
+    `error` and prints one line to stderr.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] | None = None, **options: object) -> None:
+        for name in options:
+            if name not in CAPTURE_OPTIONS:
+                raise UsageError(f"unknown option {name!r}; the options are {', '.join(CAPTURE_OPTIONS)}")
+        Settings().updated(options)
+        self.path = check_output(default_output() if path is None else os.fsdecode(path))
+        self.processes: list[dict[str, Any]] = []
+        self.error: str | None = None
+        self._options = options
+        self._pid = 0
+        self._armed_here = False
+        self._running: tuple[Capture, Census, Observed] | None = None
+
+    def __enter__(self) -> Self:
+        if self._pid:
+            raise UsageError("this trace() is already running")
+        self._pid = os.getpid()
+        self.processes, self.error = [], None
+        self._armed_here = lifecycle.current_worker() is None
+        lifecycle.start()
+        try:
+            if worker := lifecycle.current_worker():
+                self._begin(worker)
+        except (FsprofError, OSError) as error:
+            self._fail(f"not tracing: {describe(error)}")
+            self._discard()
+        except BaseException:
+            self._discard()
+            self.__exit__()
+            raise
+        return self
+
+    def _begin(self, worker: Worker) -> None:
+        me = worker.identity
+        # Its start, not its arming: it may have descendants from an earlier time that it was armed.
+        found = procfs.stat(me.pid)
+        selection = Selection(roots=((me.pid, found.start_ns if found else 0),), namespace=me.namespace)
+        capture = owner.begin(worker.home, selection, worker.config.values | self._options, self.path)
+        census, observed = Census(worker.home, capture, python_only=False), Observed()
+        observed.resources = "they are read from outside the job: use fsprof run or fsprof trace"
+        self._running = (capture, census, observed)
+        # Workers that exist already find the capture at their next tick. A short block must not miss them.
+        deadline_ns, pause = core.now_ns() + _JOIN_DEADLINE_NS, core.Bell()
+        while census.take() and core.now_ns() < deadline_ns and not capture.has_ended():
+            pause.wait(0, core.now_ns() + 10 * MS_NS)
+        observed.ready_ns = core.now_ns()
+        lifecycle.look_for_captures()
+
+    def __exit__(self, *exc_info: object) -> None:
+        # A child that was forked inside the block passes here too. The capture is its parent's.
+        if self._pid != os.getpid():
+            return
+        running, self._running, self._pid = self._running, None, 0
+        if running:
+            owner.end(running[0])
+            lifecycle.look_for_captures()
+        if self._armed_here:
+            lifecycle.stop()
+        if running:
+            self._export(*running)
+
+    def _export(self, capture: Capture, census: Census, observed: Observed) -> None:
+        try:
+            with fork_guard():  # a child that is forked halfway through an import hangs on that module
+                from forksafe_prof._export.export import finish
+
+            census.take()
+            observed.processes = census.absentees()
+            observed.note_survivors(capture)
+            owner.wait_for_saves(capture)
+            self.processes = [process.as_data() for process in finish(capture, observed, self.path).processes]
+        except (FsprofError, OSError, ImportError) as error:
+            self._fail(f"no trace was written: {describe(error)}")
+
+    def _discard(self) -> None:
+        if self._running:
+            owner.end(self._running[0])
+            owner.remove(self._running[0].path)
+            self._running = None
+
+    def _fail(self, message: str) -> None:
+        self.error = message
+        diagnostics.report("trace", message)
+        try:
+            if sys.stderr:
+                print(f"forksafe_prof: {message}", file=sys.stderr)
+        except (OSError, ValueError):
+            pass

@@ -1,0 +1,61 @@
+"""Captures that begin at a set moment or a set step."""
+
+import pytest
+
+from tests.support import complaints
+from tests.worker.collectors.test_steps import LOOP
+
+pytestmark = pytest.mark.any_python
+
+TAKE = """
+    import sys
+    from forksafe_prof._base import fsprof_dir
+    from forksafe_prof._export.export import finish
+    from forksafe_prof._native import core
+    from forksafe_prof._control.local import taking
+    from forksafe_prof._control.local.taking import Request, take_capture
+    from forksafe_prof._spool.capture import StepPlan
+    from forksafe_prof._spool.selection import Selection
+    taking._LEAD_IN_NS *= 15  # a stall that is longer than the lead-in makes the start late
+    request = eval(f"Request(Selection(), {{'ops': True}}, 't.json', {sys.argv[1]})")
+    capture, observed = take_capture(fsprof_dir.locate(), request, on_progress=lambda progress: tell("open"))
+    finish(capture, observed, "t.json")
+    tell("late by", capture.start_ns - request.start_ns)
+"""
+ON_DEMAND = """
+    import forksafe_prof.auto, forksafe_prof as fp
+    for _ in range(7):
+        fp.step()
+    tell()
+    wait_for(lambda: "ops" in fp.status()["collectors"])  # the last to start
+    for _ in range(50):
+        fp.step()
+    hear()
+"""
+
+
+@pytest.mark.parametrize(
+    ("plan", "first", "reason"),
+    [
+        ("2, first=23", 23, ""),
+        ("2, multiple=10", 10, ""),
+        ("2, first=3, multiple=6", 12, ""),
+        ("2, first=3", 8, "it was past step 3, so it began at step 8"),
+    ],
+)
+def test_steps_begin_at_the_number_asked_for_or_the_next_multiple(lab, plan, first, reason):
+    job = lab.start(ON_DEMAND)
+    job.hear()
+    lab.run(TAKE, f"steps=StepPlan({plan})")
+    trace = lab.trace("t.json")
+    assert [step["name"] for step in trace.steps()] == [f"ProfilerStep#{first + n}" for n in range(2)]
+    assert "; ".join(complaints(trace.processes[job.pid])) == reason
+
+
+def test_a_window_opens_at_the_moment_asked_for_and_holds_nothing_earlier(lab):
+    lab.start_daemon()
+    lab.start(LOOP, 0.001).hear()
+    said = lab.run(TAKE, "duration_ns=1_500_000_000, start_ns=core.now_ns() + 3_000_000_000")
+    assert said.endswith("late by 0\n")
+    bodies = lab.trace("t.json").spans(name="body")
+    assert bodies and all(0 <= body["ts"] <= 1_500_000 for body in bodies)

@@ -1,0 +1,92 @@
+"""Files of every released format version open whole. The samples are never regenerated."""
+
+import json
+import shutil
+import struct
+
+import pytest
+
+from forksafe_prof._base.config_file import ConfigFile
+from tests.support import ROOT, Trace
+
+SAMPLES = ROOT / "tests/samples"
+
+JUST_BOOTED = """
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+int clock_gettime(clockid_t clock, struct timespec *time) {
+    static time_t boot_s;
+    int status = syscall(SYS_clock_gettime, clock, time);
+    if (clock == CLOCK_MONOTONIC && !boot_s) boot_s = time->tv_sec - 1;
+    if (clock == CLOCK_MONOTONIC) time->tv_sec -= boot_s;
+    return status;
+}
+"""
+
+
+@pytest.fixture
+def just_booted(lab):
+    """An environment whose clock is behind every time in the samples, as after a crash and a reboot."""
+    lab.compile_library(JUST_BOOTED)
+    return {"LD_PRELOAD": f"{lab.env.get('LD_PRELOAD', '')} {lab.folder}/library.so"}
+
+
+@pytest.mark.parametrize(
+    ("sample", "categories"),
+    [
+        ("v1", {"user_annotation", "python_sample", "cpu_instant_event", "counter", "gc", "fork", "fsprof"}),
+        ("v1-calls", {"python_function"}),
+        ("v1-gpu", {"kernel", "gpu_memcpy", "gpu_memset", "cuda_driver", "cuda_runtime", "ac2g"}),
+        ("v1-torch", {"cpu_op", "handoff", "batch"}),
+    ],
+)
+def test_a_stored_spool_gives_all_that_its_stored_trace_held(lab, just_booted, sample, categories):
+    shutil.copytree(SAMPLES / f"spool-{sample}", lab.folder / "spool")
+    lab.fsprof("recover", "spool", "-o", "t.json", env=just_booted)
+    now, then = lab.trace("t.json"), Trace(SAMPLES / f"trace-{sample}.json")
+    assert {event.get("cat") for event in then.events} >= categories
+    for event in now.samples():
+        del event["args"]["cpu_start_us"], event["args"]["cpu_us"]  # the stored traces are older than these
+    assert [event for event in then.events if event not in now.events] == []
+    for pid, process in then.processes.items():
+        assert process.items() <= now.processes[pid].items()
+
+
+def test_a_timed_capture_that_a_crash_cut_short_does_not_claim_its_whole_window(lab, just_booted):
+    spool = shutil.copytree(SAMPLES / "spool-v1-calls", lab.folder / "spool")
+    with open(spool / "control", "r+b") as control:
+        (start_ns,) = struct.unpack_from("<Q", control.read(24), 16)
+        control.write(struct.pack("<Q", start_ns + 3600 * 10**9))
+    result = json.loads(lab.fsprof("recover", spool, "--json", env=just_booted).stdout)
+    assert result["duration_s"] == pytest.approx(0.026, abs=0.001)
+    assert result["notes"] == ["the capture stopped because the process that began it had ended"]
+
+
+def test_a_snapshot_of_an_earlier_boot_that_could_not_be_saved_is_recovered_whole(lab, just_booted):
+    lab.home.mkdir(0o700)
+    shutil.unpack_archive(SAMPLES / "flight-v1.zip", lab.home)
+    lab.fsprof("snapshot", "-o", "direct.json")
+    lab.run("""
+        import os
+        from forksafe_prof._control.local.snapshot import take_snapshot
+        from forksafe_prof._spool.selection import Selection
+        take_snapshot(os.environ["FSPROF_DIR"], Selection(), "never-written.json")
+    """)
+    lab.fsprof("recover", "-o", "recovered.json", env=just_booted)
+    assert lab.trace("recovered.json").spans() == lab.trace("direct.json").spans() != []
+
+
+def test_a_spool_from_a_later_version_is_refused_and_kept(lab):
+    spool = shutil.copytree(SAMPLES / "spool-v1", lab.folder / "spool")
+    with open(spool / "control", "r+b") as control:
+        control.seek(8)
+        control.write(b"\x63")
+    assert "spool format 99" in lab.fsprof("recover", spool, code=1).stderr
+    assert len(list(spool.iterdir())) == len(list((SAMPLES / "spool-v1").iterdir()))
+
+
+def test_a_version_1_config_file(monkeypatch):
+    monkeypatch.setenv("FSPROF_CONFIG", str(SAMPLES / "config-v1.toml"))
+    expected = {"python": "sample", "rate": 200, "max_size": 500_000_000, "fork_deadline": 0.25}
+    assert expected.items() <= ConfigFile().settings.as_data().items()

@@ -1,0 +1,147 @@
+"""Whatever goes wrong, there is one reason, and the CPU trace is whole."""
+
+import json
+import os
+import shutil
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from forksafe_prof._native import core
+from tests.support import ROOT
+from tests.worker.collectors.gpu.fetch import DRIVER
+from tests.worker.collectors.gpu.stand_ins import real_cupti
+from tests.worker.collectors.gpu.support import kernels, only_process
+
+pytestmark = pytest.mark.any_python
+TWICE = """
+    for name in ("first.json", "second.json"):
+        with fp.trace(name), fp.span("work"):
+            Device().run()
+"""
+
+
+def reason_of(gpu, env):
+    gpu.run(TWICE, env=env)
+    first, second = gpu.trace("first.json"), gpu.trace("second.json")
+    assert first.spans(name="work") and second.spans(name="work") and not kernels(second)
+    (state,) = {only_process(trace)["collectors"]["gpu"] for trace in (first, second)}
+    assert state in only_process(first)["reason"]
+    return state
+
+
+def doctor(lab, env=None):
+    checks = json.loads(lab.fsprof("doctor", "--json", env=env).stdout)["checks"]
+    return [(check["status"], check["message"]) for check in checks if check["name"] == "gpu"]
+
+
+@pytest.mark.skipif(core.gpu_has_driver(), reason="this host has a driver")
+@pytest.mark.parametrize("cuda", [12, 13])
+def test_with_no_driver_the_real_cupti_is_not_called(lab, stand_ins, cuda):
+    program = lab.script(f"import ctypes; ctypes.CDLL({str(real_cupti(cuda))!r})")
+    done = lab.fsprof("run", "--gpu", "-o", "t.json", "--", lab.python, program)
+    assert only_process(lab.trace("t.json"))["collectors"]["gpu"] == "this host has no NVIDIA driver"
+    assert "no process recorded GPU activity: this host has no NVIDIA driver" in done.stderr
+
+
+@pytest.mark.parametrize("gpu", [12, 13], indirect=True)
+def test_the_real_cupti_fails_on_a_driver_that_it_cannot_use(gpu):
+    env = {"PYTHONPATH": f"{real_cupti(gpu.stand_ins.cuda).parents[3]}:{ROOT}"}
+    assert reason_of(gpu, env).startswith("cuptiSubscribe failed with CUPTI_ERROR_")
+
+
+@pytest.mark.skipif(core.gpu_has_driver(), reason="this host has a driver")
+@pytest.mark.parametrize("gpu", [12, 13], indirect=True)
+def test_the_real_driver_with_no_device_calls_our_hook_and_poisons_children(gpu):
+    if not DRIVER.is_dir():
+        pytest.skip("NVIDIA's driver library is missing: install micromamba, and run scripts/test")
+    program = """
+    def traced_child():
+        with fp.trace("poisoned.json"):
+            pass
+    with fp.trace("clean.json"):
+        in_child(lambda: tell(cuda_error()))
+    fp.start()
+    tell(cuda_error())
+    ignore_the_drivers_thread()
+    in_child(traced_child)
+    """
+    env = {"LD_LIBRARY_PATH": DRIVER, "PYTHONPATH": f"{real_cupti(gpu.stand_ins.cuda).parents[3]}:{ROOT}"}
+    # As root, it would create device nodes.
+    confine = ["setpriv", "--bounding-set=-mknod"] if os.geteuid() == 0 else []
+    done = gpu.spawn(*confine, gpu.python, gpu.script(program), env=env).finish()
+    assert (done.stdout.split(), done.stderr) == (["100", "100"], "")  # no device, as without us
+    parent, child = (process["collectors"]["gpu"] for process in gpu.trace("clean.json").processes.values())
+    assert parent == "it did not use CUDA" and child.startswith("cuptiSubscribe failed with CUPTI_ERROR_")
+    assert "spawn or forkserver" in only_process(gpu.trace("poisoned.json"))["collectors"]["gpu"]
+
+
+@pytest.mark.parametrize(
+    ("function", "after"),
+    [("Subscribe", 0), ("ActivityRegisterCallbacks", 0), ("ActivityEnable", 3), ("ActivityFlushAll", 0)],
+)
+def test_a_failed_call_is_the_last_and_leaves_activities_off(gpu, function, after):
+    reason = reason_of(gpu, {"STAND_IN_FAIL": f"cupti{function}", "STAND_IN_FAIL_AFTER": after})
+    assert reason == f"cupti{function} failed with CUPTI_ERROR_UNKNOWN (999)"
+    enabled = [kind for _, _, kind in gpu.calls("cuptiActivityEnable")][: after or None]
+    assert [kind for _, _, kind in gpu.calls("cuptiActivityDisable")] == enabled[::-1]
+
+
+def test_an_unknown_version_is_asked_nothing_else(gpu):
+    assert "version 140000" in reason_of(gpu, {"STAND_IN_CUPTI_VERSION": 140000})
+    assert [name for _, name, _ in gpu.calls("cupti")] == ["cuptiGetVersion"]
+
+
+def without_cupti(gpu):
+    """Empty files hide those of a toolkit that this host may have."""
+    if any(Path(sysconfig.get_path("purelib")).glob("nvidia/*/lib/libcupti.*")):
+        pytest.skip("this environment has a CUPTI wheel")
+    for name in ("libcupti.so.12", "libcupti.so.13", "libcupti.so", "libcudart.so.12", "libcudart.so.13"):
+        (gpu.folder / name).touch()
+    path = f"{gpu.env['LD_LIBRARY_PATH']}:{gpu.folder}"
+    return {"PYTHONPATH": ROOT, "LD_LIBRARY_PATH": path} | dict.fromkeys(
+        ("CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH")
+    )
+
+
+def test_with_no_library_it_says_what_to_install(gpu):
+    assert reason_of(gpu, without_cupti(gpu)).endswith("pip install nvidia-cuda-cupti")
+
+
+def test_pathfinder_finds_a_library_that_is_not_in_a_wheel(gpu):
+    folder = gpu.folder / "toolkit/extras/CUPTI/lib64"
+    folder.mkdir(parents=True)
+    shutil.copy(gpu.stand_ins.cupti, folder)
+    program = """
+    device = Device()
+    wait_for(is_tracing)
+    device.run(2, "found")
+    """
+    assert kernels(gpu.record(program, env=without_cupti(gpu) | {"CUDA_HOME": gpu.folder / "toolkit"})) == {
+        "found": 2
+    }
+
+
+@pytest.mark.parametrize("name", ["cuda.py", "cuda/__init__.py"])
+def test_a_module_of_the_hosts_named_cuda_is_not_run(gpu, name):
+    (gpu.folder / name).parent.mkdir(exist_ok=True)
+    (gpu.folder / name).write_text("print('run')")
+    assert (
+        gpu.run('sys.modules.pop("cuda", None)\ndevice = Device()\nwith fp.trace("t.json"): device.run()')
+        == ""
+    )
+    assert kernels(gpu.trace("t.json")) and "hides NVIDIA's" in only_process(gpu.trace("t.json"))["reason"]
+
+
+def test_doctor_tries_a_capture(gpu):
+    ((status, message),) = doctor(gpu)
+    assert status == "ok" and "Stand-in GPU" in message and "130001" in message
+    assert doctor(gpu, {"STAND_IN_FAIL": "cuptiSubscribe"}) == [
+        ("warning", "no GPU activity will be recorded: cuptiSubscribe failed with CUPTI_ERROR_UNKNOWN (999)")
+    ]
+
+
+@pytest.mark.skipif(core.gpu_has_driver(), reason="this host has a driver")
+def test_doctor_names_a_missing_driver(lab):
+    assert doctor(lab) == [("ok", "no GPU activity will be recorded: this host has no NVIDIA driver")]

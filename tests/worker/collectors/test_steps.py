@@ -1,0 +1,124 @@
+"""`fsprof trace --steps`, with no PyTorch."""
+
+import json
+
+from tests.cli.test_main_job import await_everyone
+from tests.programs import Puppet
+from tests.support import complaints, wait_for, within
+
+LOOP = """
+    import os, signal, sys, time, forksafe_prof.auto, forksafe_prof as fp
+    if os.fork() == 0:
+        fp.set_role("helper")
+        signal.pause()
+    fp.step()
+    tell()
+    must_hold = "hold" in sys.argv
+    for number in range(1, 10**9):
+        with fp.span("body", number=number):
+            time.sleep(float(sys.argv[1]))
+        if must_hold and fp.status()["capture"]:
+            must_hold = False
+            hear()
+        fp.step()
+"""
+
+
+def test_each_stepping_process_gives_exactly_that_many_whole_steps(lab):
+    fast, slow = lab.start(LOOP, 0.001, "hold"), lab.start(LOOP, 0.05, "hold")
+    fast.hear(), slow.hear()
+    command = lab.start_fsprof("trace", "--steps", "5", "-o", "t.json")
+    await_everyone(lab)  # or the first to join could have its steps, and end the capture, alone
+    fast.tell(), slow.tell()
+    command.finish()
+    trace = lab.trace("t.json")
+    for job in (fast, slow):
+        steps = trace.steps(pid=job.pid)
+        first = int(steps[0]["name"].partition("#")[2])
+        assert [(step["name"], step["args"]) for step in steps] == [
+            (f"ProfilerStep#{first + n}", {}) for n in range(5)
+        ]
+        for number, step in enumerate(steps, first):
+            bodies = [body for body in trace.spans(name="body", pid=job.pid) if within(step, body)]
+            assert [body["args"] for body in bodies] == [{"number": number}]
+    assert [(p["outcome"], complaints(p)) for p in trace.processes.values()] == [("traced", [])] * 4
+    stretch = {"ts": trace.steps()[0]["ts"] - 1000, "dur": trace.data["fsprof"]["duration_us"] + 1000}
+    assert all(within(stretch, event) for event in trace.find(ph="X"))
+    assert len(trace.samples(name="<module>")) >= 3  # the helpers too
+
+
+def test_with_no_step_it_ends_at_the_timeout_with_what_it_has_and_says_so(lab):
+    puppet = Puppet(lab)
+    result = json.loads(
+        lab.fsprof("trace", "--steps", "3", "--timeout", "1s", "--json", "-o", "t.json").stdout
+    )
+    assert "no step came" in result["notes"][0]
+    assert lab.trace("t.json").samples(pid=puppet.pid)
+
+
+def test_a_process_that_ends_before_its_last_step_is_named(lab):
+    puppet = Puppet(lab)
+    command = lab.start_fsprof("trace", "--steps", "3", "--timeout", "10m", "-o", "t.json")
+    puppet("wait_for(lambda: 'gc' in fp.status()['collectors']), fp.set_role('r'), fp.step(), fp.step()")
+    puppet.finish()
+    assert "only 1 of 3 steps" in command.finish().stdout
+    assert [step["args"] for step in lab.trace("t.json").steps()] == [{}, {"fsprof.unfinished": True}]
+
+
+def test_a_duration_and_steps_are_not_both_taken(lab):
+    assert "not both" in lab.fsprof("trace", "-d", "1", "--steps", "1", code=2).stderr
+
+
+def test_a_child_that_is_not_python_shows_with_its_lifetime(lab):
+    trace = lab.record(
+        "import subprocess, forksafe_prof as fp\nwith fp.span('s'): subprocess.run(['sleep', '2'])"
+    )
+    (program,), (event,), (span,) = trace.data["fsprof"]["programs"], trace.find(cat="process"), trace.spans()
+    assert (program["command"], program["ppid"]) == ("sleep 2", span["pid"])
+    assert (event["name"], event["pid"]) == ("sleep", program["pid"])
+    assert within(
+        span | {"ts": span["ts"] - 20_000, "dur": span["dur"] + 20_000}, event
+    )  # the kernel's ticks
+
+
+def test_a_torch_that_lacks_what_we_use_loses_features_and_never_the_job(lab):
+    (lab.folder / "torch/optim").mkdir(parents=True)
+    for name in ("__init__", "optim/__init__", "optim/optimizer"):
+        (lab.folder / f"torch/{name}.py").touch()
+    trace = lab.record(
+        "import torch.optim.optimizer, forksafe_prof as fp; fp.instant('ran')",
+        "--ops",
+        env={"PYTHONPATH": lab.folder},
+    )
+    (process,) = trace.processes.values()
+    assert "does not support optimizer steps" in process["collectors"]["torch"]
+    assert "lacks the profiler" in process["collectors"]["ops"]
+    assert trace.find(name="ran")
+
+
+def test_a_lazily_loaded_torch_stays_unloaded(lab):
+    (lab.folder / "torch.py").write_text("print('loaded')")
+    program = """
+        import importlib.util, sys, forksafe_prof as fp
+        from forksafe_prof._worker.fork.hooks import protocol
+        spec = importlib.util.find_spec("torch")
+        spec.loader = importlib.util.LazyLoader(spec.loader)
+        sys.modules["torch"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["torch"])
+        fp.start()
+        wait_for(next(iter(protocol.threads._jobs)).steps)
+    """
+    assert lab.run(program) == ""
+
+
+def test_ops_with_no_torch_says_so(lab):
+    said = lab.fsprof("run", "--ops", lab.python, "-c", "").stderr
+    assert "no process recorded operators: torch is not imported" in said
+
+
+def test_a_torch_that_comes_onto_the_path_after_arming_is_noticed(lab):
+    (lab.folder / "vendored").mkdir()
+    (lab.folder / "vendored/torch.py").touch()
+    puppet = Puppet(lab)
+    puppet("_sys.path.insert(0, 'vendored'), __import__('torch') and 0")
+    assert "does not support" in wait_for(puppet.problems)["torch"]

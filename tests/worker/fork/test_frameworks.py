@@ -1,0 +1,160 @@
+"""The real gunicorn, gevent and uvloop, which fork, patch and run the hooks in ways of their own."""
+
+import importlib.util
+import os
+import signal
+import socket
+
+import pytest
+
+from tests.support import HANG_S, wait_for
+
+
+def require(package):
+    """Not importorskip: only the programs are to import these packages."""
+    if not importlib.util.find_spec(package):
+        pytest.skip(f"{package} is not installed")
+
+
+APPLICATION = """\
+import os
+import forksafe_prof.auto
+
+def application(environ, start_response):
+    with forksafe_prof.span("request"):
+        start_response("200 OK", [])
+        return [f"{os.getpid()} {forksafe_prof.status()['state']}".encode()]
+"""
+
+
+def request(folder):
+    # Through the folder's descriptor, since a socket's path is limited.
+    fd = os.open(folder, os.O_PATH)
+    try:
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as reply:
+            connection.settimeout(HANG_S)
+            connection.connect(f"/proc/self/fd/{fd}/web.sock")
+            connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
+            pid, state = reply.read().decode().split()[-2:]
+    finally:
+        os.close(fd)
+    return int(pid), state
+
+
+@pytest.mark.parametrize("worker_class", ["sync", "gevent"])
+def test_gunicorn_workers_forked_from_a_preloaded_master_are_traced(lab, patient, worker_class):
+    """The worker is replaced during the capture, so one joins it and one is born into it."""
+    require("gunicorn")
+    if worker_class == "gevent":
+        require("gevent")
+    (lab.folder / "web.py").write_text(APPLICATION)
+    lab.start_daemon()
+    master = lab.spawn(
+        *(lab.python, "-m", "gunicorn", "web:application", "--preload"),
+        *("--bind", "unix:web.sock", "--worker-class", worker_class),
+        env={"HOME": lab.folder, "XDG_RUNTIME_DIR": lab.folder},
+    )
+    wait_for(lambda: "Booting worker" in master.stderr)
+    first, state = request(lab.folder)
+    assert state == "armed"
+    capture = lab.start_fsprof("trace", "--pid", master.pid, "-d", "60s", "-o", "t.json")
+    wait_for(lambda: request(lab.folder) == (first, "recording"))
+    wait_for(lambda: list(lab.home.glob(f"spools/*/{master.pid}-*.seg")))
+    os.kill(first, signal.SIGKILL)
+    wait_for(lambda: master.stderr.count("Booting worker") == 2)
+    second, state = request(lab.folder)
+    assert state == "recording"
+    capture.process.terminate()
+    capture.finish()
+    master.process.send_signal(signal.SIGTERM)
+    assert "Traceback" not in master.finish().stderr
+
+    trace = lab.trace("t.json")
+    outcomes = {pid: process["outcome"] for pid, process in trace.processes.items()}
+    assert outcomes == {master.pid: "traced", first: "exited", second: "traced"}
+    assert {span["pid"] for span in trace.spans(name="request")} == {first, second}
+
+
+@pytest.fixture(params=["patched before arming", "patched after arming"])
+def gevent_start(request, lab):
+    """The first line of a program that is armed and uses gevent."""
+    require("gevent")
+    # On a free-threaded build gevent turns the GIL on, and Python says so.
+    lab.env["PYTHONWARNINGS"] = "ignore:The global interpreter lock:RuntimeWarning"
+    steps = ["from gevent import monkey; monkey.patch_all()", "import forksafe_prof.auto"]
+    return "; ".join(steps if request.param == "patched before arming" else reversed(steps))
+
+
+def test_under_gevent_a_process_that_never_yields_is_sampled_and_so_is_its_child(lab, gevent_start):
+    """Were our threads greenlets, they would not run here, and the child would have two of each."""
+    lab.start_daemon()
+    out = lab.run(f"""
+        {gevent_start}
+        import gc, os, gevent, greenlet, forksafe_prof as fp, probes
+        from forksafe_prof._worker.collectors.samples import Samples
+        samples = []
+        probes.precede(Samples, "_step", lambda: samples.append(1))
+
+        def never_yields():
+            samples.clear()
+            while len(samples) < 5 or not probes.connected():
+                pass
+            assert probes.runtime_threads() == [probes.CONFIG, probes.SAMPLER]
+
+        def task(name):
+            with fp.span(name):
+                gevent.sleep(0)
+
+        def work():
+            never_yields()
+            gevent.joinall([gevent.spawn(task, name) for name in "ab"], raise_error=True)
+
+        with fp.trace("t.json"):
+            work()
+            tell(os.getpid(), probes.reap(probes.fork(work)))
+    """)
+    trace, pids = lab.trace("t.json"), list(map(int, out.split()))
+    assert sorted(trace.processes) == sorted(pids)
+    for pid in pids:
+        assert sorted(span["name"] for span in trace.spans(pid=pid)) == ["a", "b"]
+        assert any("never_yields" in sample["name"] for sample in trace.samples(pid=pid))
+
+
+def test_under_gevent_a_subprocess_leaves_no_phantom_worker(lab, gevent_start):
+    out = lab.run(f"""
+        {gevent_start}
+        import os, subprocess, forksafe_prof as fp, probes
+        with fp.trace("t.json"):
+            for _ in range(5):
+                assert subprocess.check_output(["echo", "hello"]) == b"hello\\n"
+            probes.await_steps(probes.SAMPLER)
+        tell(os.getpid())
+    """)
+    assert list(lab.trace("t.json").processes) == [int(out)]
+
+
+@pytest.mark.parametrize("options", ["", "preexec_fn=lambda: None"])
+def test_under_uvloop_a_subprocess_leaves_no_phantom_worker(lab, options):
+    """uvloop runs Python's hooks itself, around libuv's fork. A Python child is one worker, not two."""
+    require("uvloop")
+    lab.start_daemon()
+    out = lab.run(f"""
+        import asyncio, os, sys, uvloop, forksafe_prof as fp, probes
+
+        async def run(*argv):
+            process = await asyncio.create_subprocess_exec(*argv, {options})
+            assert await process.wait() == 0
+            return process.pid
+
+        async def main():
+            await asyncio.gather(*(run("true") for _ in range(10)))
+            tell(os.getpid(), await run(sys.executable, "-c", "import probes; probes.mark('child')"))
+
+        with fp.trace("t.json"):
+            wait_for(probes.connected)
+            uvloop.run(main())
+            probes.await_steps(probes.SAMPLER)
+    """)
+    trace, pids = lab.trace("t.json"), list(map(int, out.split()))
+    assert sorted(trace.processes) == sorted(pids)
+    assert [span["pid"] for span in trace.spans(name="child")] == pids[1:]

@@ -1,0 +1,63 @@
+"""A runtime thread loses its core at a fork, as it does in a container that has used up its CPU quota."""
+
+from tests.worker.fork import THREADED
+from tests.worker.fork.test_nap import SLEEPY
+
+
+def test_a_child_forked_from_c_does_not_wait_for_a_thread_that_stalled_in_the_interpreter(lab):
+    """It would for the GIL, or without one, for that thread to stop for a collection."""
+    out = lab.run("""
+        import ctypes, functools, gc, operator, probes
+        with_gil, without_gil = ctypes.PyDLL(None), ctypes.CDLL(None)
+        stalls = []
+
+        def stall():
+            if stalls:
+                with_gil.usleep(stalls.pop())
+
+        probes.enter("recording")
+        probes.precede(probes.Samples, "_random_below", stall)
+        # The sampler asks for the GIL during the second call, and gets it as the third begins.
+        calls = [functools.partial(stalls.append, 300_000), functools.partial(with_gil.usleep, 20_000)]
+        for _ in range(3):
+            *_, pid = map(operator.call, [*calls, without_gil.fork])
+            probes.reap(pid or probes.finish_child(gc.collect))
+        tell("done")
+    """)
+    assert out == "done\n"
+
+
+def test_a_fork_from_c_goes_ahead_of_a_thread_that_is_wedged_without_the_gil(lab):
+    out = lab.run("""
+        import ctypes, os, probes
+        probes.enter("recording")
+        trap = probes.Trap(probes.CONFIG)
+        trap.wait()
+        probes.reap(ctypes.CDLL(None).fork() or os._exit(0))
+        trap.release()
+        tell("done")
+    """)
+    assert out == "done\n"
+
+
+def test_a_thread_that_was_only_slow_to_leave_is_waited_for_by_later_forks(lab):
+    program = """
+    import time
+    worker._TICK_NS = worker._QUIET_TICK_NS = 10**15
+    fp.start()
+    config = lifecycle._worker._job
+    wait_for(lambda: lifecycle._worker._tick_ns > time.monotonic_ns() + 10**14 and config.steps())
+
+    def overruns_of(forks, deadline_ns):
+        probes.protocol.deadline_ns = deadline_ns
+        fp.set_role("off the shortcut, which remembers the deadline")
+        before = probes.problems().get("fork-overrun", 0)
+        for _ in range(forks):
+            in_child(os.getpid)
+        return probes.problems().get("fork-overrun", 0) - before
+
+    for _ in range(10):
+        wait_for(lambda: overruns_of(1, deadline_ns=0))
+        assert overruns_of(5, deadline_ns=60 * 10**9) == 0
+    """
+    lab.run(SLEEPY + program, env=THREADED)
