@@ -10,7 +10,7 @@ from os import stat
 from struct import Struct
 from time import CLOCK_PROCESS_CPUTIME_ID, clock_gettime_ns
 
-from forksafe_prof._base import diagnostics, fsprof_dir, procfs
+from forksafe_prof._base import PACKAGE_FOLDER, diagnostics, fsprof_dir, procfs
 from forksafe_prof._base.clocks import wall_less_monotonic_ns
 from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._base.fields import Fields, pack_fields
@@ -30,8 +30,7 @@ _PERIOD_NS = 100 * MS_NS
 _SAMPLES_KEPT = 6000  # what a ring's lane is sure to hold, with room for definitions
 _INDEX_BYTES = 8192
 _BOOT = procfs.boot_id()
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_CONSTANT_FACTS = {"boot": _BOOT, "host": os.uname().nodename, "package": _PACKAGE}
+_CONSTANT_FACTS = {"boot": _BOOT, "host": os.uname().nodename, "package": PACKAGE_FOLDER}
 
 
 def _root() -> tuple[int, int] | None:

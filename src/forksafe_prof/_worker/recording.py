@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from forksafe_prof._base import diagnostics
+from forksafe_prof._base import PACKAGE_FOLDER, diagnostics
 from forksafe_prof._base.errors import describe
 from forksafe_prof._base.fields import Fields, pack_fields
 from forksafe_prof._base.units import SECOND_NS
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from forksafe_prof._worker.identity import Identity
 
 _COLLECTORS = (Samples, Calls, GcPauses, Steps, Ops, Gpu)
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
 class Recording:
@@ -103,7 +102,11 @@ class Recording:
             self.refresh()
 
     def _own_fields(self) -> Fields:
-        fields = {"package": _PACKAGE, "rate": str(self.settings.rate_hz), "python": self.settings.python}
+        fields = {
+            "package": PACKAGE_FOLDER,
+            "rate": str(self.settings.rate_hz),
+            "python": self.settings.python,
+        }
         return fields | {f"collector.{name}": state for name, state in self.states.items()}
 
     def nap_plan(self, longest_ns: int) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from typing import Self
 
 import zmq
 
-from forksafe_prof._base import fsprof_dir
+from forksafe_prof._base import PACKAGE_FOLDER, fsprof_dir
 from forksafe_prof._base.errors import FormatError, FsprofError
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import MS_NS, SECOND_NS
@@ -67,7 +67,7 @@ def ensure_running(home: str) -> None:
 
 def own_command(home: str, *words: str) -> tuple[list[str], dict[str, str]]:
     """The argv and environment that run this same `fsprof`, unarmed, from any folder."""
-    package_root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    package_root = os.path.dirname(PACKAGE_FOLDER)
     environment = os.environ | {"FSPROF_DIR": home, "FSPROF": "0"}
     if search_path := os.environ.get("PYTHONPATH"):  # relative entries would break in another folder
         entries = [os.path.abspath(entry) for entry in search_path.split(os.pathsep)]

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import sys
 
+from forksafe_prof._base import PACKAGE_FOLDER
 from forksafe_prof._base.units import MS_NS
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout
 from forksafe_prof._worker.collectors.contract import OK, Collector
 
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OWN_FOLDER = PACKAGE_FOLDER + os.sep
 _CLOCK_SOURCE = "/sys/devices/system/clocksource/clocksource0/current_clocksource"
 _FIRST_PAUSE_NS, _LONGEST_PAUSE_NS = 4 * MS_NS, 50 * MS_NS
 _NOTE_WRITER = layout.FIRST_CALL_WRITER - 1

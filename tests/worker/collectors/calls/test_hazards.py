@@ -89,7 +89,7 @@ def test_a_hook_lost_just_before_the_end_is_reported(lab):
     lab.run("""
         import sys, forksafe_prof as fp
         with fp.trace("t.json", python="calls", min_call=0):
-            job = list(fp._fork.hooks.protocol.threads._jobs)[-1]
+            job = list(fp._worker.fork.hooks.protocol.threads._jobs)[-1]
             wait_for(lambda: job.steps() > 4)  # by now its steps are far apart
             sys.setprofile(None)
     """)
@@ -124,7 +124,7 @@ def test_a_child_of_a_fork_from_c_has_one_row_for_its_thread(lab):
         def leaf(): pass
         def child():
             with fp.span("wakes us"): pass
-            job = wait_for(lambda: list(fp._fork.hooks.protocol.threads._jobs))[-1]
+            job = wait_for(lambda: list(fp._worker.fork.hooks.protocol.threads._jobs))[-1]
             enough = job.steps() + 2
             wait_for(lambda: job.steps() >= enough)
             leaf(); os._exit(0)
