@@ -7,8 +7,8 @@ import sys
 import tempfile
 
 from forksafe_prof._native import core
-from forksafe_prof._worker.collectors.contract import OK
-from forksafe_prof._worker.collectors.gpu import reasons
+from forksafe_prof._spool import gpu_reasons
+from forksafe_prof._spool.collector_states import OK
 
 _NONE = "no GPU activity will be recorded"
 _TIMEOUT_S = 60
@@ -25,7 +25,7 @@ sys.exit(trace.error)
 def check_gpu(home: str) -> tuple[str, str]:
     """A status and a message. It never fails, since a CPU trace does not depend on it."""
     if not core.gpu_has_driver():
-        return "ok", f"{_NONE}: {reasons.NO_DRIVER}"
+        return "ok", f"{_NONE}: {gpu_reasons.NO_DRIVER}"
     with tempfile.TemporaryDirectory() as folder:
         argv = [sys.executable, "-P", "-c", _PROGRAM, f"{folder}/trace.json"]
         environment = os.environ | {"FSPROF": "", "FSPROF_DIR": home}

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import MS_NS, format_duration
-from forksafe_prof._worker.collectors.contract import OK
-from forksafe_prof._worker.collectors.gpu import reasons
+from forksafe_prof._spool import gpu_reasons
+from forksafe_prof._spool.collector_states import OK
 
 _LATE_NS = 100 * MS_NS
 _UNSAVED = (
@@ -33,7 +33,7 @@ def describe_gpu(fields: Fields) -> GpuResult:
     result = GpuResult(fields.get("collector.gpu", ""))
     if result.state == OK and fields.get("gpu.unsaved"):
         result.state = _UNSAVED
-    if result.state not in ("", OK, *reasons.NOTHING_TO_RECORD):
+    if result.state not in ("", OK, *gpu_reasons.NOTHING_TO_RECORD):
         result.reasons.append(f"GPU: {result.state}")
     if number("gpu.late_ns") > _LATE_NS:
         result.reasons.append(f"GPU: CUPTI started {format_duration(number('gpu.late_ns'))} after it joined")
@@ -64,8 +64,12 @@ def trace_keys(results: Iterable[GpuResult]) -> dict[str, object]:
 
 def gpu_notes(results: Iterable[GpuResult], options: Mapping[str, str]) -> list[str]:
     states = Counter(result.state for result in results if result.state)
-    if poisoned := states[reasons.POISONED] + states[reasons.POISONED_WHILE_LOADING]:
-        return [f"{poisoned} of the processes gave a CPU trace only, each because {reasons.POISONED}"]
-    if options.get("gpu", "").lower() == "true" and states and set(states) <= set(reasons.NOTHING_TO_RECORD):
-        return [f"no process recorded GPU activity: {min(states, key=reasons.NOTHING_TO_RECORD.index)}"]
+    if poisoned := states[gpu_reasons.POISONED] + states[gpu_reasons.POISONED_WHILE_LOADING]:
+        return [f"{poisoned} of the processes gave a CPU trace only, each because {gpu_reasons.POISONED}"]
+    if (
+        options.get("gpu", "").lower() == "true"
+        and states
+        and set(states) <= set(gpu_reasons.NOTHING_TO_RECORD)
+    ):
+        return [f"no process recorded GPU activity: {min(states, key=gpu_reasons.NOTHING_TO_RECORD.index)}"]
     return []

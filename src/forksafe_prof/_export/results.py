@@ -13,8 +13,7 @@ from forksafe_prof._export.scope import Scope
 from forksafe_prof._export.timeline import Timeline
 from forksafe_prof._spool import layout
 from forksafe_prof._spool.capture import Capture, Loss
-from forksafe_prof._worker.collectors.contract import OK
-from forksafe_prof._worker.integrations.torch.operators import NOTHING_TO_RECORD
+from forksafe_prof._spool.collector_states import OK, OPS_NOTHING_TO_RECORD
 
 _LATE_NS = 100 * MS_NS
 
@@ -94,8 +93,9 @@ def capture_notes(capture: Capture) -> list[str]:
 def why_no_operators(processes: list[Process]) -> list[str]:
     """A process with none to record is no news, unless they all are such."""
     states = {process.collectors["ops"] for process in processes if "ops" in process.collectors}
-    reason = next((state for state in NOTHING_TO_RECORD if state in states), "")
-    return [f"no process recorded operators: {reason}"] if reason and states <= set(NOTHING_TO_RECORD) else []
+    if states and states <= set(OPS_NOTHING_TO_RECORD):
+        return [f"no process recorded operators: {min(states, key=OPS_NOTHING_TO_RECORD.index)}"]
+    return []
 
 
 def apply_loss(process: Process, loss: Loss) -> None:
@@ -149,7 +149,7 @@ def describe_recording(process: Process, worker: str, timeline: Timeline, scope:
         _check_samples(process, timeline, end_ns)
     elif "python" not in fields and mode != "off":
         process.collectors.setdefault("python", "its recording ended before its collectors had started")
-    if process.collectors.get("ops", OK) not in (OK, *NOTHING_TO_RECORD):
+    if process.collectors.get("ops", OK) not in (OK, *OPS_NOTHING_TO_RECORD):
         process.reasons.append(f"operators: {process.collectors['ops']}")
     process.gpu = describe_gpu(fields)
     process.collectors |= {"gpu": process.gpu.state} if process.gpu.state else {}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from forksafe_prof._report.findings.finding import Finding, counted, listed
 from forksafe_prof._report.model import Job, Process
-from forksafe_prof._worker.collectors.contract import OK
+from forksafe_prof._spool.collector_states import OK
 
 _MOST_LINES = 8
 _LOSS = re.compile(r"stopped|dropped|missing|no ring|did not finish")

@@ -9,7 +9,8 @@ from forksafe_prof._base import PACKAGE_FOLDER
 from forksafe_prof._base.units import MS_NS
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout
-from forksafe_prof._worker.collectors.contract import OK, Collector
+from forksafe_prof._spool.collector_states import OK
+from forksafe_prof._worker.collectors.contract import Collector
 
 _OWN_FOLDER = PACKAGE_FOLDER + os.sep
 _CLOCK_SOURCE = "/sys/devices/system/clocksource/clocksource0/current_clocksource"

@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from forksafe_prof._spool.capture import Capture
     from forksafe_prof._worker.fork.threads import Threads
 
-OK = "ok"
-
 
 class Context:
     """What the collectors of one recording share."""

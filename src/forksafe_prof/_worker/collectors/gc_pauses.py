@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import gc
 
-from forksafe_prof._worker.collectors.contract import OK, Collector
+from forksafe_prof._spool.collector_states import OK
+from forksafe_prof._worker.collectors.contract import Collector
 
 
 class GcPauses(Collector):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._native import core
-from forksafe_prof._worker.collectors.contract import OK, Collector
+from forksafe_prof._spool.collector_states import OK
+from forksafe_prof._worker.collectors.contract import Collector
 
 _BIASED = (
     "samples favour calls that release the GIL: this Python is laid out differently from the one that "

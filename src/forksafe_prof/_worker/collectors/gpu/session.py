@@ -8,10 +8,9 @@ import sys
 from forksafe_prof._base.fields import pack_fields
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._native import core
-from forksafe_prof._spool import layout, notices
+from forksafe_prof._spool import gpu_reasons, layout, notices
 from forksafe_prof._worker.collectors import leaving
 from forksafe_prof._worker.collectors.contract import Collector, Context
-from forksafe_prof._worker.collectors.gpu import reasons
 from forksafe_prof._worker.collectors.gpu.packages import Packages
 from forksafe_prof._worker.fork.lock import Lock
 
@@ -38,7 +37,7 @@ class Gpu(Collector):
 
     def start(self) -> str | None:
         if not self.context.settings.gpu:
-            return reasons.SWITCHED_OFF
+            return gpu_reasons.SWITCHED_OFF
         if reason := session.why_not():
             return reason
         session.request(self)
@@ -57,7 +56,7 @@ class Session:
 
     def __init__(self) -> None:
         self.has_other_client = False  # torch.profiler, from its warm-up to its stop
-        self._poison = reasons.POISONED
+        self._poison = gpu_reasons.POISONED
         self._reset()
 
     def _reset(self) -> None:
@@ -69,12 +68,12 @@ class Session:
 
     def why_not(self) -> str:
         if not core.gpu_has_driver():
-            return reasons.NO_DRIVER
+            return gpu_reasons.NO_DRIVER
         if core.gpu_phase() == POISONED:
             return self._poison
         if core.gpu_hook_is_foreign():
-            return reasons.INJECTED_TOOL
-        return reasons.TORCH_PROFILER if self.has_other_client else ""
+            return gpu_reasons.INJECTED_TOOL
+        return gpu_reasons.TORCH_PROFILER if self.has_other_client else ""
 
     def request(self, gpu: Gpu) -> None:
         def patrol() -> int:
@@ -86,7 +85,7 @@ class Session:
         self._wanted = gpu
         self._advance()
         if self._wanted is gpu:
-            gpu.context.tell(gpu.name, reasons.STILL_STOPPING)
+            gpu.context.tell(gpu.name, gpu_reasons.STILL_STOPPING)
         job = gpu.context.threads.add("fsprof-gpu", patrol, core.now_ns() + _PATROL_NS)
         gpu.context.threads.resume()
 
@@ -116,9 +115,9 @@ class Session:
         if (gpu := self._wanted) and not self._served and self._watch(gpu.context):
             self._wanted, self._served = None, gpu
             # The native writer's word is read later, and wins.
-            gpu.context.tell(gpu.name, self._poison if core.gpu_is_suspect() else reasons.NO_CUDA)
+            gpu.context.tell(gpu.name, self._poison if core.gpu_is_suspect() else gpu_reasons.NO_CUDA)
             if self.has_other_client:  # it came just now
-                core.gpu_stop(0, reasons.TORCH_PROFILER)
+                core.gpu_stop(0, gpu_reasons.TORCH_PROFILER)
 
     def _watch(self, context: Context) -> bool:
         hold = os.fsencode(f"{context.spool_prefix}.gpu.{notices.HOLD}")
@@ -172,10 +171,10 @@ class Session:
         self.has_other_client = True
         if gpu := self._wanted:
             self._wanted = None
-            gpu.context.tell(gpu.name, reasons.TORCH_PROFILER)
+            gpu.context.tell(gpu.name, gpu_reasons.TORCH_PROFILER)
         if served := self._served:
             is_over = not served.is_open or served.context.capture.has_ended()
-            core.gpu_stop(_GRACE_NS, *(() if is_over else (reasons.TORCH_PROFILER,)))
+            core.gpu_stop(_GRACE_NS, *(() if is_over else (gpu_reasons.TORCH_PROFILER,)))
 
     def after_other_client(self, *args: object) -> None:
         core.gpu_expect_idle_kineto()
@@ -198,7 +197,7 @@ class Session:
 
     def reset_in_child(self) -> None:
         if self._packages.is_in_progress:
-            self._poison = reasons.POISONED_WHILE_LOADING
+            self._poison = gpu_reasons.POISONED_WHILE_LOADING
         self._packages.reset_in_child()
         if self._served:
             core.gpu_release()

@@ -7,7 +7,7 @@ import sys
 from forksafe_prof._base import diagnostics
 from forksafe_prof._base.errors import describe
 from forksafe_prof._native import core
-from forksafe_prof._worker.collectors.contract import OK
+from forksafe_prof._spool.collector_states import OK
 from forksafe_prof._worker.collectors.gpu.session import session as gpu
 from forksafe_prof._worker.imports import ImportWatcher
 from forksafe_prof._worker.integrations.torch import handoffs, optimizers

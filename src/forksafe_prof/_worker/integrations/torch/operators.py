@@ -10,7 +10,8 @@ from forksafe_prof._base.errors import describe
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout, notices
-from forksafe_prof._worker.collectors.contract import OK, Collector, Context
+from forksafe_prof._spool.collector_states import OK, OPS_IS_HELPER, OPS_NO_TORCH, OPS_NOT_STARTED
+from forksafe_prof._worker.collectors.contract import Collector, Context
 from forksafe_prof._worker.collectors.leaving import Finalizer
 from forksafe_prof._worker.integrations.torch.neighbours import UserProfilers, is_stack_plain
 from forksafe_prof._worker.integrations.torch.profiler import Profiler
@@ -26,10 +27,6 @@ _PATROL_NS = 20 * MS_NS
 _EVENTS_PER_RESTART = 100_000
 _RESTART_NS = (100 * MS_NS, 2 * SECOND_NS)
 
-_NO_TORCH = "torch is not imported"
-_NOT_STARTED = "its main thread ran no torch work at which the profiler could start"
-_IS_HELPER = "it is not a process that runs operators"
-NOTHING_TO_RECORD = (_NOT_STARTED, _NO_TORCH, _IS_HELPER)
 _IN_MEMORY = (
     "its latest operators were lost in torch's memory: it was killed, or reached no safe point in time"
 )
@@ -54,7 +51,7 @@ class Ops(Collector):
         if not self.context.settings.wants_ops:
             return None
         self._writer = self.context.new_writer(_WRITER)
-        self.tell(operators.why_not() or _NOT_STARTED)
+        self.tell(operators.why_not() or OPS_NOT_STARTED)
         operators.request(self)
         return None  # it tells its own state, which changes
 
@@ -89,7 +86,7 @@ class Operators:
 
     def __init__(self) -> None:
         self._profiler: Profiler | None = None
-        self._fault = _NO_TORCH
+        self._fault = OPS_NO_TORCH
         self._refusal = ""
         self._has_foreign_ranges = False
         self._has_own_ranges = False
@@ -116,11 +113,11 @@ class Operators:
             self._fault = f"this torch lacks the profiler that we use: {describe(error)}"
         self._has_foreign_ranges = is_late
         if ops := self._wanted:
-            ops.tell(self.why_not() or _NOT_STARTED)
+            ops.tell(self.why_not() or OPS_NOT_STARTED)
 
     def why_not(self) -> str:
         is_helper = place.is_launcher or (place.service() or "").startswith("compile")
-        return self._fault or self._refusal or (_IS_HELPER if is_helper else "")
+        return self._fault or self._refusal or (OPS_IS_HELPER if is_helper else "")
 
     def request(self, ops: Ops) -> None:
         def patrol() -> int:

@@ -12,5 +12,5 @@ STILL_STOPPING = "CUPTI has not finished with the previous capture"
 TORCH_PROFILER = "it gave way to the program's own torch.profiler for part or all of the window"
 INJECTED_TOOL = "it gave way to the tool in CUDA_INJECTION64_PATH, such as Nsight"
 
-# Of one process, these are no news. The most telling comes first.
+# A process in one of these states lost nothing. The most informative comes first.
 NOTHING_TO_RECORD = (POISONED, POISONED_WHILE_LOADING, NO_CUDA, NO_DRIVER, SWITCHED_OFF)
