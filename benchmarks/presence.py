@@ -35,7 +35,6 @@ import os, time
 time.sleep(0.1)
 times = []
 for _ in range({count}):
-    {between}
     began = time.perf_counter()
     os.waitpid(os.fork() or os._exit(0), 0)
     times.append(time.perf_counter() - began)
@@ -73,14 +72,9 @@ def idle(rounds: int, folder: str) -> None:
 
 
 def forks(rounds: int, folder: str) -> None:
-    # A call to us ends the shortcut, as a step of our threads does between forks that are far apart.
-    call = "(ours := sys.modules.get('forksafe_prof')) and ours.set_role('parent')"
-    programs = {
-        "tiny process": _FORKS.format(imports="", between="", count=200),
-        "the same, the long way": _FORKS.format(imports="import sys", between=call, count=200),
-    }
+    programs = {"tiny process": _FORKS.format(imports="", count=200)}
     if find_spec("torch"):
-        programs["torch imported"] = _FORKS.format(imports="import torch", between="", count=50)
+        programs["torch imported"] = _FORKS.format(imports="import torch", count=50)
     run = (*FSPROF, "run", "-o", f"{folder}/trace.json", "--")
     rows = []
     for name, code in programs.items():

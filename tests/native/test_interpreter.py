@@ -228,8 +228,8 @@ def test_waiting_for_the_list_of_threads_keeps_the_gil(lab):
             while not done.is_set():
                 sys._current_frames()
         threading.Thread(target=use_the_list).start()
-        for ours in (core.has_other_threads, core.describe_threads) * 5:
-            library.call_while_held(ctypes.py_object(ours))
+        for _ in range(5):
+            library.call_while_held(ctypes.py_object(core.describe_threads))
         done.set()
     """
     assert lab.run(program) == ""

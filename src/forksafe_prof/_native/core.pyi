@@ -144,9 +144,9 @@ def call_on_main_thread(function: Callable[[], None], /) -> None:
 def is_main_thread() -> bool: ...
 def install_hooks(
     register_at_fork: Callable[..., None],
-    before: Callable[..., None],
+    before: Callable[[], None],
     after_in_parent: Callable[[], None],
-    after_in_child: Callable[..., None],
+    after_in_child: Callable[[], None],
     resume: Callable[[], None],
     /,
 ) -> bool:
@@ -155,42 +155,12 @@ def install_hooks(
 def free_locks(*objects: object) -> None:
     """In a child, before it uses objects that the parent's threads shared: one may be locked."""
 
-def has_other_threads() -> bool: ...
 def hooks_are_installed() -> bool: ...
 def catch_up() -> None:
     """Runs the child's steps now if this process was forked without Python's hooks."""
 
 def main_thread_is_lost() -> bool:
     """True in a child forked by a thread other than the main one, and in its forks."""
-
-# nap.c
-
-def plan_nap(
-    fork_ns: int,
-    home: bytes,
-    delay_ns: int,
-    spool: bytes = ...,
-    namespace: int = ...,
-    facts: bytes = ...,
-    takes_sample: bool = ...,
-    control: Control = ...,
-    /,
-) -> None:
-    """Last in `before`: lets this fork's child put off `after_in_child` and `resume` for up to `delay_ns`.
-
-    With a `control` it records meanwhile. `facts` is its process record, which ends with an empty `fork_ns`.
-    `after_in_child` is then given a `protocol.Nap`. With an empty `home` there is no alarm.
-    """
-
-# shortcut.c
-
-def allow_shortcut(
-    jobs: tuple[Job, ...], witnesses: tuple[tuple[dict[str, Any], str, object], ...], deadline_ns: int, /
-) -> None:
-    """After `plan_nap`: later forks stop and restart `jobs`, and plan the same nap, with no Python step.
-
-    That lasts until anything shielded is called, or a witness's dict has another value (or None) at its key.
-    """
 
 # stacks.c
 

@@ -14,15 +14,6 @@
  * the descriptor table of a process with two threads stalls it for milliseconds. */
 #define FIRST_NUMBER 58
 
-/* Copies of those that may be open, for a child that does not run their owners' code yet. We have three. */
-static Descriptor adopted[4];
-
-void descriptors_close_all(void) {
-    for (size_t i = 0; i < Py_ARRAY_LENGTH(adopted); i++) {
-        if (adopted[i].fd >= FIRST_NUMBER && descriptor_is_ours(&adopted[i])) close(adopted[i].fd);
-    }
-}
-
 int descriptor_adopt(Descriptor *descriptor, int fd) {
     int moved = fd < FIRST_NUMBER ? fcntl(fd, F_DUPFD_CLOEXEC, FIRST_NUMBER) : fd;
     if (moved != fd) close(fd);
@@ -33,9 +24,6 @@ int descriptor_adopt(Descriptor *descriptor, int fd) {
         return -1;
     }
     *descriptor = (Descriptor){moved, status.st_dev, status.st_ino};
-    Descriptor *spare = adopted;
-    while (spare < adopted + Py_ARRAY_LENGTH(adopted) - 1 && spare->fd >= FIRST_NUMBER && descriptor_is_ours(spare)) spare++;
-    *spare = *descriptor;
     return 0;
 }
 

@@ -7,22 +7,15 @@
 #define RETURN_DEADLINE_NS (1000 * MS_NS)
 
 static PyObject *protocol;
-static pid_t known_pid, parent_pid;
+static pid_t known_pid;
 static __thread unsigned hooks_in_progress;
 static bool main_thread_is_lost; /* this process, or an ancestor, was forked by another thread */
 bool hooks_were_skipped;
 
 enum { BEFORE, AFTER_IN_PARENT, AFTER_IN_CHILD, RESUME };
 
-static void call_protocol_with(int step, PyObject *argument) {
-    if (protocol && Py_IsInitialized()) call_quietly(PyTuple_GET_ITEM(protocol, step), argument);
-}
-
-static void call_protocol(int step) { call_protocol_with(step, NULL); }
-
-static void resume(void) {
-    bool is_done = LOAD(nap_state) >= NAP_ASLEEP ? nap_continue() : !hooks_in_progress && shortcut_resume();
-    if (!is_done) call_protocol(RESUME);
+static void call_protocol(int step) {
+    if (protocol && Py_IsInitialized()) call_quietly(PyTuple_GET_ITEM(protocol, step), NULL);
 }
 
 /* Python counts threads after the hooks on some versions, and a preexec_fn child never returns from its
@@ -51,7 +44,7 @@ static bool is_still_forking(void) {
 static bool resume_once_returned(void) {
     if (is_still_forking() && pending_put_off(resume_once_returned)) return false;
     forker.queued = false;
-    resume();
+    call_protocol(RESUME);
     return true;
 }
 
@@ -79,10 +72,10 @@ static void keep_signals_from_other_hooks(void) {
 static void resume_later(void) {
     note_forker();
     if (!forker.queued) forker.queued = pending_add(resume_once_returned);
-    if (!forker.queued) resume();
+    if (!forker.queued) call_protocol(RESUME);
 }
 
-bool hooks_host_has_other_threads(void) {
+static bool hooks_host_has_other_threads(void) {
     PyThreadState *own = PyThreadState_Get();
     bool found = false;
 #ifdef Py_GIL_DISABLED
@@ -100,10 +93,7 @@ bool hooks_host_has_other_threads(void) {
 static void reset_once_in_child(void) {
     pid_t pid = getpid();
     if (pid == known_pid) return;
-    parent_pid = known_pid;
-    stacks_reset_in_child(parent_pid);
-    nap_reset_in_child(hooks_in_progress == 1);
-    shortcut_reset_in_child();
+    stacks_reset_in_child(known_pid);
     known_pid = pid;
 #ifdef Py_GIL_DISABLED
     state_mutex = (PyMutex){0};
@@ -130,16 +120,10 @@ static void rebuild_child(void) {
     reset_once_in_child();
     internals_empty_lost_threads();
     stacks_name_threads(false);
-    shortcut_end_in_child();
     hooks_were_skipped = false;
     hooks_in_progress = 0;
     if (!forker_is_first_thread) main_thread_is_lost = true;
-    if (!nap_begin(parent_pid)) call_protocol(AFTER_IN_CHILD);
-}
-
-void hooks_wake_child(PyObject *nap, bool has_returned) {
-    call_protocol_with(AFTER_IN_CHILD, nap);
-    if (has_returned) call_protocol(RESUME);
+    call_protocol(AFTER_IN_CHILD);
 }
 
 void hooks_catch_up(void) {
@@ -147,20 +131,11 @@ void hooks_catch_up(void) {
     call_protocol(RESUME);
 }
 
-/* Gives a fork that has begun to the Python side. */
-void hooks_hand_over(uint64_t began_ns) {
-    PyObject *began = PyLong_FromUnsignedLongLong(began_ns);
-    if (!began) PyErr_Clear();
-    call_protocol_with(BEFORE, began);
-    Py_XDECREF(began);
-}
-
 static PyObject *before(PyObject *module, PyObject *unused) {
     if (hooks_were_skipped) rebuild_child();
-    if (hooks_in_progress++ || !shortcut_before()) call_protocol(BEFORE);
-    bool has_others = hooks_host_has_other_threads();
-    if (has_others) nap_cancel();
-    stacks_name_threads(has_others);
+    hooks_in_progress++;
+    call_protocol(BEFORE);
+    stacks_name_threads(hooks_host_has_other_threads());
     keep_signals_from_other_hooks();
     Py_RETURN_NONE;
 }
@@ -168,11 +143,7 @@ static PyObject *before(PyObject *module, PyObject *unused) {
 static PyObject *after_in_parent(PyObject *module, PyObject *unused) {
     if (hooks_in_progress) hooks_in_progress--;
     stacks_name_threads(false);
-    if (!shortcut_after_in_parent()) {
-        /* This step only undoes what `before` did, so the shortcut that `before` allowed stays good. */
-        Py_XDECREF(call_keeping_shortcut(PyTuple_GET_ITEM(protocol, AFTER_IN_PARENT), NULL, 0));
-        PyErr_Clear();
-    }
+    call_protocol(AFTER_IN_PARENT);
     /* A host with threads gets the warning anyway. And were one of them to fork while we are in a pending
      * call, its child would never run another. */
     if (thread_id() != (uint32_t)known_pid || hooks_host_has_other_threads()) call_protocol(RESUME);
@@ -184,7 +155,7 @@ static PyObject *after_in_parent(PyObject *module, PyObject *unused) {
 static PyObject *after_in_child(PyObject *module, PyObject *unused) {
     rebuild_child();
     if (internals_forget_pending_call() || !pending_calls_in_progress) resume_later();
-    else resume();
+    else call_protocol(RESUME);
     Py_RETURN_NONE;
 }
 
@@ -212,8 +183,6 @@ static PyObject *hooks_are_installed(PyObject *module, PyObject *unused) { retur
 static PyObject *catch_up(PyObject *module, PyObject *unused) {
     internals_empty_lost_threads(); /* the fork may have come before the hooks were installed */
     if (hooks_were_skipped) hooks_catch_up();
-    if (shortcut_is_under_way()) shortcut_spoil();
-    if (LOAD(nap_state)) nap_wake();
     Py_RETURN_NONE;
 }
 
@@ -221,8 +190,6 @@ static PyObject *free_locks(PyObject *module, PyObject *const *objects, Py_ssize
     for (Py_ssize_t i = 0; i < count; i++) free_lock(objects[i]);
     Py_RETURN_NONE;
 }
-
-static PyObject *has_other_threads(PyObject *module, PyObject *unused) { return PyBool_FromLong(hooks_host_has_other_threads()); }
 
 static PyObject *is_main_thread(PyObject *module, PyObject *unused) {
     return PyBool_FromLong(thread_id() == (uint32_t)known_pid);
@@ -234,7 +201,6 @@ static PyObject *py_main_thread_is_lost(PyObject *module, PyObject *unused) {
 
 static PyMethodDef functions[] = {
     {"free_locks", METHOD(free_locks), METH_FASTCALL, NULL},
-    {"has_other_threads", has_other_threads, METH_NOARGS, NULL},
     {"is_main_thread", is_main_thread, METH_NOARGS, NULL},
     {"install_hooks", install_hooks, METH_VARARGS, NULL},
     {"hooks_are_installed", hooks_are_installed, METH_NOARGS, NULL},
@@ -249,6 +215,6 @@ int hooks_setup(PyObject *module) {
         if (errno) return PyErr_SetFromErrno(PyExc_OSError), -1;
         known_pid = getpid();
     }
-    if (stacks_setup(module) < 0 || nap_setup(module) < 0 || shortcut_setup(module) < 0) return -1;
+    if (stacks_setup(module) < 0) return -1;
     return PyModule_AddFunctions(module, functions);
 }

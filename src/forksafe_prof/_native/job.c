@@ -114,7 +114,7 @@ static void *thread_main(void *argument) {
     prctl(PR_SET_NAME, job->name);
     do {
         STORE(job->key, (unsigned long)pthread_self());
-        if (wait_for_work(job) && !ON_ERRAND(job, run_step(job))) shortcut_owe_a_turn();
+        if (wait_for_work(job)) ON_ERRAND(job, run_step(job));
         STORE(job->key, 0); /* a thread of the host may get it next, and would then not wait for this job */
     } while (!SWAP_IF(job->state, STOPPING, IDLE));
     futex_wake(&job->state);
@@ -143,7 +143,7 @@ static int start_thread(Shared *job) {
     LOCK_STATE();
     if (door_is_closed()) {
         code = ESHUTDOWN;
-    } else if (job->pid == getpid() && job->step && LOAD(job->state) != RUNNING && !shortcut_is_under_way()) {
+    } else if (job->pid == getpid() && job->step && LOAD(job->state) != RUNNING) {
         char bytes[64];
         if (descriptor_is_ours(&job->wake[0])) (void)!read(job->wake[0].fd, bytes, sizeof bytes);
         if (!SWAP_IF(job->state, STOPPING, RUNNING) && SWAP_IF(job->state, IDLE, RUNNING)) code = create_thread(job);
@@ -152,8 +152,6 @@ static int start_thread(Shared *job) {
     return code;
 }
 
-bool job_restart(PyObject *job) { return start_thread(((Job *)job)->shared) == 0; }
-
 static PyObject *job_start(Job *self, PyObject *unused) {
     int code = start_thread(self->shared);
     if (code == ESHUTDOWN) return PyErr_Format(PyExc_OSError, "the interpreter's exit handlers have run");
@@ -161,7 +159,7 @@ static PyObject *job_start(Job *self, PyObject *unused) {
     return code ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
 }
 
-void job_ask_to_leave(PyObject *self) {
+static void job_ask_to_leave(PyObject *self) {
     Shared *job = ((Job *)self)->shared;
     LOCK_STATE();
     if (job->pid == getpid() && SWAP_IF(job->state, RUNNING, STOPPING)) {
@@ -188,7 +186,7 @@ static bool is_gone(Shared *job) {
     return true;
 }
 
-bool job_await_leaving(PyObject *self, uint64_t deadline_ns) {
+static bool job_await_leaving(PyObject *self, uint64_t deadline_ns) {
     Shared *job = ((Job *)self)->shared;
     bool gone;
     for (int tries = 0; !(gone = is_gone(job)) && now_ns() < deadline_ns;) {
@@ -267,7 +265,11 @@ static PyObject *job_errand(Job *self, PyObject *unused) {
 
 static PyObject *job_key(Job *self, PyObject *unused) { return PyLong_FromUnsignedLong(LOAD(self->shared->key)); }
 
-static PyObject *make_job(const char *name, PyObject *step, uint64_t due_ns) {
+static PyObject *job_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    const char *name;
+    PyObject *step;
+    unsigned long long due_ns;
+    if (!PyArg_ParseTuple(args, "sOK", &name, &step, &due_ns)) return NULL;
     Shared *job = malloc(sizeof *job);
     Job *self = job ? PyObject_New(Job, &JobType) : NULL;
     if (!self) {
@@ -281,21 +283,6 @@ static PyObject *make_job(const char *name, PyObject *step, uint64_t due_ns) {
     if (door_keep_state(&job->kept_state)) return (PyObject *)self;
     Py_DECREF(self);
     return PyErr_NoMemory();
-}
-
-static PyObject *job_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    const char *name;
-    PyObject *step;
-    unsigned long long due_ns;
-    return PyArg_ParseTuple(args, "sOK", &name, &step, &due_ns) ? make_job(name, step, due_ns) : NULL;
-}
-
-PyObject *job_launch(const char *name, PyObject *step, uint64_t due_ns) {
-    PyObject *job = make_job(name, step, due_ns), *started = job ? job_start((Job *)job, NULL) : NULL;
-    PyErr_Clear();
-    if (started) Py_DECREF(started);
-    else Py_CLEAR(job);
-    return job;
 }
 
 static bool has_thread(Shared *job) { return job->pid == getpid() ? LOAD(job->state) != IDLE : own_job == job; }

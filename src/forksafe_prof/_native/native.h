@@ -111,7 +111,6 @@ typedef struct {
 int descriptor_adopt(Descriptor *descriptor, int fd);
 bool descriptor_is_ours(const Descriptor *descriptor);
 void descriptor_close(Descriptor *descriptor);
-void descriptors_close_all(void);
 int descriptor_setup(PyObject *module);
 
 /* files.c */
@@ -139,37 +138,10 @@ void door_reset_in_child(bool hooks_ran);
 int door_setup(PyObject *module);
 
 /* job.c */
-PyObject *job_launch(const char *name, PyObject *step, uint64_t due_ns); /* started; or NULL, with no error */
-void job_ask_to_leave(PyObject *job);
-bool job_await_leaving(PyObject *job, uint64_t deadline_ns); /* keeps the GIL, or does without */
-bool job_restart(PyObject *job);
 int job_setup(PyObject *module);
 
 /* bound.c; for a static type */
 int bind_cheaply(PyTypeObject *type, const char *name);
-
-/* nap.c */
-enum { NAP_NONE, NAP_PLANNED, NAP_ASLEEP, NAP_WAKING };
-extern uint32_t nap_state;
-PyObject *nap_plan(void); /* borrowed; NULL if there is none */
-void nap_plan_again(PyObject *earlier, uint64_t fork_ns);
-void nap_cancel(void);
-void nap_reset_in_child(bool hooks_ran);
-bool nap_begin(pid_t parent);
-bool nap_continue(void);
-void nap_wake(void);
-int nap_setup(PyObject *module);
-
-/* shortcut.c */
-bool shortcut_before(void);
-bool shortcut_after_in_parent(void);
-bool shortcut_resume(void);
-void shortcut_spoil(void);
-bool shortcut_is_under_way(void);
-void shortcut_owe_a_turn(void); /* without the GIL */
-void shortcut_reset_in_child(void);
-void shortcut_end_in_child(void);
-int shortcut_setup(PyObject *module);
 
 /* pending.c */
 typedef bool (*PendingCall)(void); /* false if it has put itself off */
@@ -181,16 +153,12 @@ Py_tracefunc *profile_hook_of(PyThreadState *thread); /* 3.11 only */
 
 /* shield.c */
 PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count);
-PyObject *call_keeping_shortcut(PyObject *function, PyObject *const *args, Py_ssize_t count);
 void call_quietly(PyObject *function, PyObject *argument); /* the argument may be NULL */
 int shield_setup(PyObject *module);
 
 /* hooks.c */
 extern bool hooks_were_skipped;
 void hooks_catch_up(void);
-void hooks_hand_over(uint64_t began_ns);
-bool hooks_host_has_other_threads(void);
-void hooks_wake_child(PyObject *nap, bool has_returned);
 int hooks_setup(PyObject *module);
 
 int call_tracer_setup(PyObject *module);

@@ -85,8 +85,12 @@ uint32_t recorder_name_own_thread(void) {
 
 void recorder_rename_threads(void) { last_epoch++; }
 
-PyObject *recorder_open(PyObject *control, PyObject *prefix, uint32_t ppid, uint64_t birth_ns, uint64_t pid_namespace,
-                        uint32_t writer) {
+static PyObject *recorder_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    PyObject *control, *prefix;
+    unsigned int ppid, writer = 0;
+    unsigned long long birth_ns, pid_namespace;
+    if (!PyArg_ParseTuple(args, "O!SIKK|I", &ControlType, &control, &prefix, &ppid, &birth_ns, &pid_namespace, &writer))
+        return NULL;
     Recorder *self = (Recorder *)PyType_GenericAlloc(&RecorderType, 0);
     if (!self) return NULL;
     self->path_prefix = Py_NewRef(prefix);
@@ -106,15 +110,6 @@ PyObject *recorder_open(PyObject *control, PyObject *prefix, uint32_t ppid, uint
     marks_replay(self);
     UNLOCK_STATE();
     return (PyObject *)self;
-}
-
-static PyObject *recorder_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    PyObject *control, *prefix;
-    unsigned int ppid, writer = 0;
-    unsigned long long birth_ns, pid_namespace;
-    if (!PyArg_ParseTuple(args, "O!SIKK|I", &ControlType, &control, &prefix, &ppid, &birth_ns, &pid_namespace, &writer))
-        return NULL;
-    return recorder_open(control, prefix, ppid, birth_ns, pid_namespace, writer);
 }
 
 static bool is_inherited(Recorder *self) { return self->writer.next.pid != (uint32_t)getpid(); }
@@ -160,7 +155,6 @@ static PyObject *recorder_note(Recorder *self, PyObject *args) {
 /* For gc.callbacks. In C, so that no signal handler can run in it and have its exception discarded. */
 static PyObject *recorder_on_gc(Recorder *self, PyObject *const *args, Py_ssize_t count) {
     if (count != 2 || !PyUnicode_Check(args[0]) || !PyDict_Check(args[1])) Py_RETURN_NONE;
-    if (LOAD(nap_state) == NAP_ASLEEP && is_recording()) self = *active_recorder; /* this is the parent's callback */
     if (PyUnicode_CompareWithASCIIString(args[0], "start") == 0) {
         self->gc_began_ns = now_ns();
         Py_RETURN_NONE;

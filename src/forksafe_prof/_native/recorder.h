@@ -86,8 +86,6 @@ static inline bool is_recording(void) { return __atomic_load_n(active_recorder, 
 #define active_ring (active_recorder + 1)
 static inline bool has_ring(void) { return __atomic_load_n(active_ring, __ATOMIC_RELAXED) != NULL; }
 
-PyObject *recorder_open(PyObject *control, PyObject *prefix, uint32_t ppid, uint64_t birth_ns, uint64_t pid_namespace,
-                        uint32_t writer);
 bool recorder_append(Recorder *recorder, uint8_t type, uint32_t thread, const Payload *payload); /* under LOCK_STATE */
 void recorder_emit(uint8_t type, const Payload *payload);
 bool recorder_name_thread(Recorder *recorder, unsigned long key, uint32_t thread);

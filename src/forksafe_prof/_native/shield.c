@@ -13,8 +13,7 @@ static PyObject *set_compiler(PyObject *compiler) {
     return previous;
 }
 
-PyObject *call_keeping_shortcut(PyObject *function, PyObject *const *args, Py_ssize_t count) {
-    if (LOAD(nap_state)) nap_wake();
+PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count) {
     PyThreadState *thread = PyThreadState_Get();
     bool deferred = internals_defer_signals();
     int hold = internals_hold_gc();
@@ -34,11 +33,6 @@ PyObject *call_keeping_shortcut(PyObject *function, PyObject *const *args, Py_ss
     internals_release_gc(hold);
     if (deferred) internals_resume_signals();
     return result;
-}
-
-PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count) {
-    shortcut_spoil();
-    return call_keeping_shortcut(function, args, count);
 }
 
 /* For callbacks that report their own errors. */

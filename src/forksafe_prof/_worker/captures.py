@@ -13,7 +13,6 @@ from forksafe_prof._worker.recording import Recording
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from forksafe_prof._base.config_file import ConfigFile
-    from forksafe_prof._native import core
     from forksafe_prof._worker.fork.threads import Threads
     from forksafe_prof._worker.identity import Identity
 
@@ -31,7 +30,7 @@ class Captures:
         self.recording: Recording | None = None
         self.must_look_again = False
 
-    def for_child(self, identity: Identity, recorder: core.Recorder | None) -> Captures:
+    def for_child(self, identity: Identity) -> Captures:
         """The child inherits the mapped control files, so it follows a capture with no round trip."""
         child = Captures(self._home, identity, self._config, self._threads)
         child._known = self._known.copy()
@@ -39,7 +38,7 @@ class Captures:
             recording.abandon()
             capture = recording.capture
             if not capture.has_ended() and identity.is_selected_by(capture.selection):
-                child.recording = Recording(capture, identity, recording.settings, self._threads, recorder)
+                child.recording = Recording(capture, identity, recording.settings, self._threads)
                 child._verdicts[capture.id] = ("traced", "")
         return child
 

@@ -64,9 +64,6 @@ class Flight:
     def seconds(self) -> float:
         return self._window_ns / SECOND_NS if self._ring else 0
 
-    def is_off(self) -> bool:
-        return not self._ring and not self._wanted_ns()
-
     def _wanted_ns(self) -> int:
         return self._config.settings.flight_ns if self._given_ns is None else self._given_ns
 

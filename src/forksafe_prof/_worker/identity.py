@@ -22,15 +22,11 @@ _MAX_LINEAGE = 256
 
 
 class Identity:
-    process_at_fork: object = None  # multiprocessing's, at the latest fork whose child could nap
-
-    def __init__(self, parent: Identity | None = None, fork_ns: int = 0, napped_ns: int = 0) -> None:
-        """`napped_ns` is the birth of a child that has run since."""
+    def __init__(self, parent: Identity | None = None, fork_ns: int = 0) -> None:
         self.pid = getpid()
-        self.birth_ns = napped_ns or core.now_ns()
+        self.birth_ns = core.now_ns()
         self.id = layout.worker_id(self.pid, self.birth_ns)
-        # A child naps only in its parent's namespace, and may have lost sight of /proc since.
-        self.namespace: int = parent.namespace if parent and napped_ns else procfs.pid_namespace()
+        self.namespace = procfs.pid_namespace()
         self.fork_ns = fork_ns
         self.chosen_role: str | None = None
         self.slurm_job: str = parent.slurm_job if parent else os.environ.get("SLURM_JOB_ID", "")[:_MAX_TEXT]
@@ -42,9 +38,7 @@ class Identity:
             self.run: str = parent.run
             self.command: str = parent.command
             self._default_role = roles.FORKED
-            self._inherited_process: object = (
-                parent.process_at_fork if napped_ns else roles.multiprocessing_process()
-            )
+            self._inherited_process: object = roles.multiprocessing_process()
             self.lineage += parent.lineage
             if len(self.lineage) > _MAX_LINEAGE:
                 self.lineage = self.lineage[: _MAX_LINEAGE // 2] + self.lineage[-_MAX_LINEAGE // 2 :]
@@ -76,9 +70,6 @@ class Identity:
 
     def for_spool(self) -> Fields:
         return self._names() | {"parent": self.parent_id, "fork_ns": str(self.fork_ns)}
-
-    def for_napping_child(self) -> Fields:
-        return self._names() | {"role": roles.FORKED, "parent": self.id, "fork_ns": ""}
 
     def for_daemon(self) -> Fields:
         return self._names() | {

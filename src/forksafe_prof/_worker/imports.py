@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-    Witness = tuple[dict[str, Any], str, object]  # a dict, a key, and the value there now
-
 
 def module_globals(name: str) -> dict[str, Any]:
     """Empty unless the host has loaded it. Plain attribute access would load a LazyLoader's module."""
@@ -23,20 +21,6 @@ def module_globals(name: str) -> dict[str, Any]:
         return {}
     found: dict[str, Any] = object.__getattribute__(module, "__dict__")
     return found
-
-
-def witness(namespace: dict[str, Any], name: str) -> Witness:
-    """Lets native code see, with no Python, whether something of the host's has changed since."""
-    return namespace, name, namespace.get(name)
-
-
-def witness_module(name: str) -> Witness:
-    return witness(sys.modules, name)
-
-
-def witness_global(module: str, name: str) -> Witness:
-    found = module_globals(module)
-    return witness(found, name) if found else witness_module(module)
 
 
 class ImportWatcher:

@@ -11,14 +11,13 @@ from forksafe_prof._base.errors import describe
 from forksafe_prof._base.settings import is_switched_off
 from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._native import core
-from forksafe_prof._worker import environment, roles
+from forksafe_prof._worker import environment
 from forksafe_prof._worker.collectors.gpu.session import session as gpu
 from forksafe_prof._worker.fork import hooks
 from forksafe_prof._worker.fork.hooks import protocol
 from forksafe_prof._worker.fork.lock import Lock
 from forksafe_prof._worker.fork.protocol import Listener
 from forksafe_prof._worker.identity import Identity
-from forksafe_prof._worker.imports import witness_module
 from forksafe_prof._worker.integrations.torch.integration import integration
 from forksafe_prof._worker.integrations.torch.operators import operators
 from forksafe_prof._worker.integrations.torch.roles import place
@@ -29,8 +28,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from types import FrameType
     from typing import Any
-
-    from forksafe_prof._worker.fork.protocol import Nap
 
 _CALL_DEADLINE_NS = 2 * SECOND_NS
 
@@ -209,19 +206,6 @@ class _ForkListener(Listener):
     def forking(self) -> None:
         operators.pause()  # or the child would inherit torch's profiler, with our events and its locks
 
-    def settled(self, began_ns: int) -> None:
-        is_plain = operators.leaves_nothing_to_a_child() and gpu.leaves_nothing_to_a_child()
-        # A child of gevent's may be a subprocess.
-        if not is_plain or "gevent" in sys.modules or core.has_other_threads():
-            return
-        place.note_fork()
-        if not _worker:
-            core.plan_nap(began_ns, b"", 0)
-        elif not _worker.plan_nap(began_ns):
-            return
-        witnesses = (witness_module("gevent"), *roles.witnesses(), *place.witnesses())
-        core.allow_shortcut(protocol.threads.jobs(), witnesses, protocol.deadline_ns)
-
     def forked(self, began_ns: int, overran: bool) -> None:
         worker = _worker
         if worker and (recording := worker.captures.recording):
@@ -229,16 +213,15 @@ class _ForkListener(Listener):
         if worker and worker.flight:
             worker.flight.note_fork(began_ns, overran)
 
-    def born(self, began_ns: int, nap: Nap | None) -> None:
+    def born(self, began_ns: int) -> None:
         global _worker, _chosen_role
         _lock.reset_in_child()
-        place.reset_in_child(napped=bool(nap))
+        place.reset_in_child()
         operators.reset_in_child()
         gpu.reset_in_child()
         parent, _worker, _chosen_role = _worker, None, None
         if parent:
-            identity = Identity(parent.identity, began_ns, nap[1] if nap else 0)
-            _worker = parent.for_child(identity, nap[2] if nap else None)
+            _worker = parent.for_child(Identity(parent.identity, began_ns))
 
     def returned(self) -> None:
         worker = _worker

@@ -7,7 +7,6 @@ import os
 from forksafe_prof._base import PACKAGE_FOLDER, diagnostics
 from forksafe_prof._base.errors import describe
 from forksafe_prof._base.fields import Fields, pack_fields
-from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout
 from forksafe_prof._worker import roles
@@ -21,8 +20,6 @@ from forksafe_prof._worker.integrations.torch.operators import Ops
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
     from forksafe_prof._base.settings import Settings
     from forksafe_prof._spool.capture import Capture
     from forksafe_prof._worker.fork.threads import Threads
@@ -34,26 +31,16 @@ _COLLECTORS = (Samples, Calls, GcPauses, Steps, Ops, Gpu)
 class Recording:
     """Spans are recorded from its creation. It leaves no other mark on the spool until `begin`."""
 
-    def __init__(
-        self,
-        capture: Capture,
-        identity: Identity,
-        settings: Settings,
-        threads: Threads,
-        recorder: core.Recorder | None = None,
-    ) -> None:
+    def __init__(self, capture: Capture, identity: Identity, settings: Settings, threads: Threads) -> None:
         self.capture = capture
         self.settings = settings
         self.has_begun = False
         self._identity = identity
         self._noted: Fields | None = None
         self._process: object = None  # multiprocessing's, at the last heartbeat
-        self._nap_plan: tuple[Fields, tuple[Any, ...]] | None = None  # with the states that it was made for
         prefix = f"{capture.path}/{identity.id}"
 
         def new_writer(number: int) -> core.Recorder:
-            if recorder and not number:
-                return recorder
             origin = (identity.ppid, identity.birth_ns, identity.namespace)
             return core.Recorder(capture.control, os.fsencode(prefix), *origin, number)
 
@@ -108,26 +95,6 @@ class Recording:
             "python": self.settings.python,
         }
         return fields | {f"collector.{name}": state for name, state in self.states.items()}
-
-    def nap_plan(self, longest_ns: int) -> tuple[Any, ...]:
-        """The rest of the arguments of `core.plan_nap`; none if a child needs its collectors at once."""
-        if not self._collectors:  # it has not begun, or has ended
-            return ()
-        if not self._nap_plan or self._nap_plan[0] != self._context.states:
-            self._nap_plan = (self.states, self._make_nap_plan(longest_ns))
-        # Cached here, the control file would stay mapped on free-threaded Python until this thread next ran.
-        plan = self._nap_plan[1]
-        return plan and (*plan, self.capture.control)
-
-    def _make_nap_plan(self, longest_ns: int) -> tuple[Any, ...]:
-        capture, settings = self.capture, self.settings
-        if capture.selection.role or not all(collector.can_start_late() for collector in self._collectors):
-            return ()
-        takes_sample = settings.python == "sample"
-        delay_ns = min(longest_ns, round(SECOND_NS / settings.rate_hz)) if takes_sample else longest_ns
-        facts = pack_fields(self._own_fields() | self._identity.for_napping_child())
-        origin = (os.fsencode(capture.path), self._identity.namespace)
-        return delay_ns, *origin, facts, takes_sample
 
     def note_fork(self, began_ns: int, overran: bool) -> None:
         if not self.capture.has_ended():

@@ -5,11 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from forksafe_prof._worker.imports import module_globals, witness, witness_global
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from forksafe_prof._worker.imports import Witness
+from forksafe_prof._worker.imports import module_globals
 
 FORKED = "forked child"
 _PROCESSES = "multiprocessing.process"
@@ -38,12 +34,6 @@ def multiprocessing_process() -> tuple[object, object]:
     """What `multiprocessing.current_process()` returns, and its name, with no import."""
     process = module_globals(_PROCESSES).get("_current_process")
     return process, getattr(process, "_name", None)
-
-
-def witnesses() -> tuple[Witness, ...]:
-    """For `multiprocessing_process`."""
-    process, _ = multiprocessing_process()
-    return witness_global(_PROCESSES, "_current_process"), witness(getattr(process, "__dict__", {}), "_name")
 
 
 def multiprocessing_role(inherited: object) -> str | None:

@@ -10,7 +10,6 @@ from forksafe_prof._base import diagnostics, fsprof_dir, procfs
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import MS_NS, NEVER_NS, SECOND_NS
 from forksafe_prof._native import core
-from forksafe_prof._worker import roles
 from forksafe_prof._worker.captures import Captures
 from forksafe_prof._worker.integrations.torch.integration import integration
 from forksafe_prof._worker.ipc.client import Client
@@ -88,22 +87,10 @@ class Worker:
         else:
             self.captures.reconsider()
 
-    def plan_nap(self, fork_ns: int) -> bool:
-        """Spares the coming child our Python code for a while. False if it might miss something by that."""
-        if not self.is_launched or (self.flight and not self.flight.is_off()):
-            return False
-        recording = self.captures.recording
-        plan = recording.nap_plan(_CHILD_DELAY_NS) if recording else (_CHILD_DELAY_NS,)
-        if plan:
-            self.identity.process_at_fork = roles.multiprocessing_process()
-            core.plan_nap(fork_ns, self._home_bytes, *plan)
-        return bool(plan)
-
-    def for_child(self, identity: Identity, recorder: core.Recorder | None) -> Worker:
-        """`recorder` is the one that the child has used while it napped."""
+    def for_child(self, identity: Identity) -> Worker:
         self._is_closed = True
         self.client.close()
-        captures = self.captures.for_child(identity, recorder)
+        captures = self.captures.for_child(identity)
         child = Worker(self.home, identity, self.config, self._protocol, self._lock, captures)
         if self.flight:
             child.flight = self.flight.for_child(identity)

@@ -182,7 +182,7 @@ def test_descriptors_that_a_daemoniser_reused_are_left_alone(lab, patient, next_
         trap.wait()
         numbers = [fd for fd in probes.descriptors() if fd > 2]
         assert len(numbers) == 3  # the socket, and the pipe that wakes the thread
-        fp._runtime.lifecycle._worker.client._outgoing = b"unsent"
+        fp._worker.lifecycle._worker.client._outgoing = b"unsent"
         os.closerange(3, 1024)
         near, far = socket.socketpair()
         for fd in numbers:

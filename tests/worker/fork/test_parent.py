@@ -96,7 +96,7 @@ def test_two_threads_inside_the_hooks_at_once_both_fork(lab, patient):
     out = lab.run(
         """
         import threading, forksafe_prof as fp, probes
-        fp._fork.threads._TURN_NS = 2**62  # or a second thread that came late would wait for the first
+        fp._worker.fork.threads._TURN_NS = 2**62  # or a second thread that came late would wait for the first
         guard, both_inside = probes.protocol.guard, threading.Barrier(2)
         acquire = guard.acquire_exclusive
 
@@ -266,7 +266,6 @@ def test_ctrl_c_in_one_of_our_hooks_reaches_the_host(lab, patient, step):
         import os, signal, probes
         signal.signal(signal.SIGINT, signal.default_int_handler)
         probes.enter("recording")
-        probes.protocol.listener.settled = bool  # no shortcut, which would leave steps out
         parent, left = os.getpid(), [signal.SIGINT]
         probes.precede(probes.protocol.threads, {step!r},
                        lambda: left and os.getpid() == parent and os.kill(parent, left.pop()))
@@ -288,7 +287,6 @@ def test_a_handler_that_exits_during_the_child_hook_ends_the_child(lab, patient)
     lab.run("""
         import os, signal, sys, forksafe_prof.auto, probes
         signal.signal(signal.SIGTERM, lambda *args: sys.exit(7))
-        probes.protocol.listener.settled = lambda began_ns: None  # so that the child does not nap
         probes.precede(probes.protocol.threads, "reset_in_child", lambda: signal.raise_signal(signal.SIGTERM))
         if pid := os.fork():
             probes.reap(pid, 7)

@@ -1,7 +1,6 @@
 """A runtime thread loses its core at a fork, as it does in a container that has used up its CPU quota."""
 
 from tests.worker.fork import THREADED
-from tests.worker.fork.test_nap import SLEEPY
 
 
 def test_a_child_forked_from_c_does_not_wait_for_a_thread_that_stalled_in_the_interpreter(lab):
@@ -42,7 +41,8 @@ def test_a_fork_from_c_goes_ahead_of_a_thread_that_is_wedged_without_the_gil(lab
 
 def test_a_thread_that_was_only_slow_to_leave_is_waited_for_by_later_forks(lab):
     program = """
-    import time
+    import time, forksafe_prof as fp, probes
+    from forksafe_prof._worker import lifecycle, worker
     worker._TICK_NS = worker._QUIET_TICK_NS = 10**15
     fp.start()
     config = lifecycle._worker._job
@@ -50,14 +50,13 @@ def test_a_thread_that_was_only_slow_to_leave_is_waited_for_by_later_forks(lab):
 
     def overruns_of(forks, deadline_ns):
         probes.protocol.deadline_ns = deadline_ns
-        fp.set_role("off the shortcut, which remembers the deadline")
         before = probes.problems().get("fork-overrun", 0)
         for _ in range(forks):
-            in_child(os.getpid)
+            probes.reap(probes.fork())
         return probes.problems().get("fork-overrun", 0) - before
 
     for _ in range(10):
         wait_for(lambda: overruns_of(1, deadline_ns=0))
         assert overruns_of(5, deadline_ns=60 * 10**9) == 0
     """
-    lab.run(SLEEPY + program, env=THREADED)
+    lab.run(program, env=THREADED)

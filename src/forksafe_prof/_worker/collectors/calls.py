@@ -59,9 +59,6 @@ class Calls(Collector):
         context.threads.resume()
         return None if self._was_displaced else OK
 
-    def can_start_late(self) -> bool:
-        return self._context.settings.python != "calls"
-
     def stop(self) -> None:
         if self._is_on:
             core.tend_calls()

@@ -64,10 +64,6 @@ class Collector:
         """Returns OK, or why it gives nothing or less; None if it has nothing to say."""
         raise NotImplementedError
 
-    def can_start_late(self) -> bool:
-        """Whether a child may nap: it misses nothing if this starts a few milliseconds into its life."""
-        return False
-
     def stop(self) -> None:
         """Also called if `start` failed."""
 

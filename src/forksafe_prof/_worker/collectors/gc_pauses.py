@@ -15,9 +15,6 @@ class GcPauses(Collector):
         gc.callbacks.append(self._context.recorder.on_gc)
         return OK
 
-    def can_start_late(self) -> bool:
-        return True  # the parent's callback is still there, and writes to the child's recorder
-
     def stop(self) -> None:
         try:
             gc.callbacks.remove(self._context.recorder.on_gc)

@@ -29,9 +29,6 @@ class Samples(Collector):
         self._job = context.threads.add("fsprof-sampler", self._step, self._due_ns)
         return context.threads.resume() or (OK if core.SAMPLES_ARE_UNBIASED else _BIASED)
 
-    def can_start_late(self) -> bool:
-        return True  # the nap ends with a sample
-
     def stop(self) -> None:
         if self._job:
             self._context.threads.remove(self._job)

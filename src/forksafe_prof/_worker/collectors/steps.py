@@ -21,9 +21,6 @@ class Steps(Collector):
         if context.capture.steps or context.settings.wants_ops:
             core.observe_steps(self._on_boundary)
 
-    def can_start_late(self) -> bool:
-        return not (self._context.capture.steps or self._context.settings.wants_ops)
-
     def stop(self) -> None:
         core.observe_steps(None)
 

@@ -84,9 +84,6 @@ class ForkGuard:
             lambda: not self._readers.others(me).difference(excused), self._bell, deadline_ns
         )
 
-    def has_no_readers(self) -> bool:
-        return not self._readers
-
     def release_exclusive(self) -> None:
         self._writers.leave(core.thread_key())
         self._bell.ring()

@@ -9,11 +9,6 @@ from forksafe_prof._native import core
 from forksafe_prof._worker.fork.guard import ForkGuard
 from forksafe_prof._worker.fork.threads import Threads
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    # From a child that put its steps off: the fork's start, its birth, its recorder and its alarm.
-    Nap = tuple[int, int, core.Recorder | None, core.Job | None]
-
 _EXIT_DEADLINE_NS = 300 * MS_NS
 
 
@@ -23,13 +18,10 @@ class Listener:
     def forking(self) -> None:
         """Before anything else, on the forking thread."""
 
-    def settled(self, began_ns: int) -> None:
-        """Last before the fork, if no runtime thread is left and nobody is in the guard."""
-
     def forked(self, began_ns: int, overran: bool) -> None:
         """In the parent."""
 
-    def born(self, began_ns: int, nap: Nap | None) -> None:
+    def born(self, began_ns: int) -> None:
         """In the child, which may be about to exec. `began_ns` is 0 if no hook ran before."""
 
     def returned(self) -> None:
@@ -47,10 +39,9 @@ class ForkProtocol:
         self.deadline_ns = Settings.fork_deadline_ns
         self._forks: dict[int, tuple[int, bool]] = {}  # by thread: when it began, and whether it overran
 
-    def before(self, began_ns: int = 0) -> None:
-        """`began_ns` is given for a fork that began by the shortcut."""
+    def before(self) -> None:
         self._tell("forking")
-        began_ns = began_ns or core.now_ns()
+        began_ns = core.now_ns()
         deadline_ns = began_ns + self.deadline_ns
         threads_left = self.threads.halt(deadline_ns)  # 1 and 2, holding nothing
         readers_left = self.guard.acquire_exclusive(deadline_ns, self.threads.stuck_keys())  # 3
@@ -61,8 +52,6 @@ class ForkProtocol:
             culprit = "a fork_guard() block" if threads_left else "a runtime thread"
             deadline = format_duration(self.deadline_ns)
             diagnostics.report("fork-overrun", f"a fork went ahead of {culprit} (the deadline is {deadline})")
-        elif self.guard.has_no_readers():
-            self._tell("settled", began_ns)
 
     def after_in_parent(self) -> None:
         self.guard.release_exclusive()  # 5
@@ -70,17 +59,14 @@ class ForkProtocol:
         if fork := self._forks.pop(core.thread_key(), None):
             self._tell("forked", *fork)
 
-    def after_in_child(self, nap: Nap | None = None) -> None:
-        """After a nap, any thread may run this."""
+    def after_in_child(self) -> None:
         core.free_locks(self._forks)
-        began_ns = nap[0] if nap else self._forks.get(core.thread_key(), (0, False))[0]
+        began_ns, _ = self._forks.get(core.thread_key(), (0, False))
         self._forks = {}
         self.guard.reset_in_child()  # 6
         self.threads.reset_in_child()
-        if nap and nap[3]:
-            self.threads.dismiss(nap[3])
         diagnostics.clear()
-        self._tell("born", began_ns, nap)
+        self._tell("born", began_ns)
 
     def resume(self) -> None:
         self._tell("returned")

@@ -40,9 +40,6 @@ class Threads:
     def _all(self) -> dict[core.Job, None]:
         return self._jobs.copy() | self._deferred.copy()  # in the order in which `remove` moves a job
 
-    def jobs(self) -> tuple[core.Job, ...]:
-        return tuple(self._jobs.copy())
-
     def add(self, name: str, step: Callable[[], int], due_ns: int) -> core.Job:
         """Makes a job, for `resume` to start. Its steps hold the guard shared, so they must not wait."""
 
@@ -69,11 +66,6 @@ class Threads:
             self._jobs.pop(job, None)
         job.signal()
         self._bell.ring()
-
-    def dismiss(self, job: core.Job) -> None:
-        """Like `remove`, for a job that was started without `add`."""
-        self._deferred[job] = None
-        job.signal()
 
     def resume(self) -> str | None:
         """Starts every job's thread unless a fork is under way. Returns why one could not start."""

@@ -89,15 +89,13 @@ def test_a_failing_dataset_gives_the_same_traceback_and_torch_keeps_its_loader(l
     )
 
 
-def test_a_loader_that_napped_has_its_role_and_its_own_children_do_not(lab):
+def test_a_loader_has_its_role_and_its_own_children_do_not(lab):
     program = """
     import os, torch, forksafe_prof as fp
-    from forksafe_prof._worker import lifecycle, worker
-    worker._CHILD_DELAY_NS = 10**15  # a child wakes only when the program makes it
 
     def in_child():
         if not (pid := os.fork()):
-            tell(lifecycle._worker.identity.pid != os.getpid(), fp.status()["role"])
+            tell(fp.status()["role"])
             os._exit(0)
         os.waitpid(pid, 0)
 
@@ -111,5 +109,5 @@ def test_a_loader_that_napped_has_its_role_and_its_own_children_do_not(lab):
     in_child()
     list(torch.utils.data.DataLoader(Data(), num_workers=1))
     """
-    said = lab.run(program, env=lab.patient())  # the child of a fork that overruns does not nap
-    assert said.splitlines() == ["True forked child", "loader 0", "True forked child"]
+    said = lab.run(program, env=lab.patient())
+    assert said.splitlines() == ["forked child", "loader 0", "forked child"]

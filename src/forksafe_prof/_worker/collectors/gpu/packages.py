@@ -78,10 +78,6 @@ class Packages:
         self.is_in_progress = False
         self._jobs: dict[str, core.Job] = {}  # one at most; `setdefault` picks it, with no lock
 
-    @property
-    def has_begun(self) -> bool:
-        return bool(self._jobs)
-
     def load(self, needs_cupti: bool, on_progress: Callable[[bool], None]) -> None:
         """Never waits. `on_progress` is called on the loading thread, with True if it has found CUPTI."""
 

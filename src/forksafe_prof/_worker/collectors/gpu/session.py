@@ -43,9 +43,6 @@ class Gpu(Collector):
         session.request(self)
         return None
 
-    def can_start_late(self) -> bool:
-        return not (self.context.settings.gpu and core.gpu_has_driver())  # the watch must precede its cuInit
-
     def stop(self) -> None:
         self.is_open = False
         session.withdraw(self)
@@ -190,10 +187,6 @@ class Session:
         """While Python is still alive. Nothing calls CUPTI after this."""
         self._finish()
         core.gpu_close()
-
-    def leaves_nothing_to_a_child(self) -> bool:
-        """Otherwise `reset_in_child` must come before the child's first line, even after a capture."""
-        return not self._served and not self._packages.has_begun
 
     def reset_in_child(self) -> None:
         if self._packages.is_in_progress:

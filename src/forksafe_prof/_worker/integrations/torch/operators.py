@@ -55,9 +55,6 @@ class Ops(Collector):
         operators.request(self)
         return None  # it tells its own state, which changes
 
-    def can_start_late(self) -> bool:
-        return not self.context.settings.wants_ops
-
     def stop(self) -> None:
         self.is_open = False
 
@@ -270,9 +267,6 @@ class Operators:
         if not self._running:
             ops.tell(ops.result)
             ops.hold(False)
-
-    def leaves_nothing_to_a_child(self) -> bool:
-        return not (self._wanted or self._running or self._is_stray or self._is_busy)
 
     def reset_in_child(self) -> None:
         """The parent stops it before a fork where it can. Otherwise the child has the parent's events."""

@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import sys
 
-from forksafe_prof._worker.imports import module_globals, witness_global
+from forksafe_prof._worker.imports import module_globals
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
     from forksafe_prof._base.fields import Fields
-    from forksafe_prof._worker.imports import Witness
 
 # Children inherit RANK, so the first armed process to see it says here that it is taken.
 CLAIM_VARIABLE = "FSPROF_RANK"
@@ -35,7 +34,6 @@ class Place:
         self._is_forked = False
         self.distributed: Fields = {}  # set only in the rank's own process
         self._inherited_loader: object = None
-        self._loader_at_fork: object = None
 
     def read_environment(self, program: str) -> None:
         self.is_launcher = program in _LAUNCHERS
@@ -52,16 +50,9 @@ class Place:
             self.rank = str(group.rank())
             self.distributed = {"rank": self.rank, "world_size": str(group.size()), "backend": group.name()}
 
-    def note_fork(self) -> None:
-        """A child that naps may have become a loader itself by the time it wakes."""
-        self._loader_at_fork = _loader()
-
-    def witnesses(self) -> tuple[Witness, ...]:
-        return (witness_global(_LOADER, "_worker_info"),)
-
-    def reset_in_child(self, napped: bool) -> None:
+    def reset_in_child(self) -> None:
         self.is_launcher, self.distributed, self._is_forked = False, {}, True
-        self._inherited_loader = self._loader_at_fork if napped else _loader()
+        self._inherited_loader = _loader()
 
     def role(self, multiprocessing_name: str | None) -> str | None:
         if self.is_launcher:
