@@ -7,11 +7,11 @@ import shutil
 import pytest
 
 from forksafe_prof._formats import sorting
-from forksafe_prof._formats.files import open_writer
 from forksafe_prof._formats.perfetto import schema
 from forksafe_prof._formats.perfetto import writer as pftrace
 from forksafe_prof._formats.reading import open_trace
 from forksafe_prof._formats.sink import CALL, Track
+from forksafe_prof._formats.writing import open_writer
 from tests.support import ROOT
 
 SAMPLES = ROOT / "tests/samples"

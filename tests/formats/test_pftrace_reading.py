@@ -9,12 +9,12 @@ import pytest
 
 from forksafe_prof import FsprofError
 from forksafe_prof._formats import reading, sorting
-from forksafe_prof._formats.files import open_writer
 from forksafe_prof._formats.perfetto import reader as pftrace_reader
 from forksafe_prof._formats.perfetto import writer as pftrace
 from forksafe_prof._formats.perfetto.schema import CLOSING, OPENING, field
 from forksafe_prof._formats.reading import open_trace
 from forksafe_prof._formats.sink import Track
+from forksafe_prof._formats.writing import open_writer
 from forksafe_prof._native import core
 from tests.support import ROOT
 

@@ -7,9 +7,9 @@ import pytest
 from forksafe_prof._base.errors import FormatError
 from forksafe_prof._export.clipping import Clipped
 from forksafe_prof._formats.copying import Copier
-from forksafe_prof._formats.files import open_writer
 from forksafe_prof._formats.reading import open_trace
 from forksafe_prof._formats.sink import CALL, Track
+from forksafe_prof._formats.writing import open_writer
 from tests.support import ROOT
 
 ZERO_NS = 5_000_000_000_000

@@ -12,7 +12,7 @@ import tracemalloc
 import pytest
 
 from forksafe_prof._cli import verdict
-from forksafe_prof._report import stacks, stretches
+from forksafe_prof._report import intervals, stacks
 from forksafe_prof._report.loading import open_job
 from forksafe_prof._report.page import make_page
 from forksafe_prof._report.rows import Rows, Store
@@ -179,10 +179,10 @@ def test_stretches_agree_with_sets():
             Rows(store, [(start, start + chance.randrange(8)) for start in some]) for some in starts
         )
         first, second = set(moments(one)), set(moments(other))
-        assert moments(stretches.union(one, other)) == sorted(first | second)
-        one, other = Rows(store, stretches.union(one)), Rows(store, stretches.union(other))
-        assert moments(stretches.common(one, other)) == sorted(first & second)
-        assert moments(stretches.without(one, other)) == sorted(first - second)
+        assert moments(intervals.union(one, other)) == sorted(first | second)
+        one, other = Rows(store, intervals.union(one)), Rows(store, intervals.union(other))
+        assert moments(intervals.common(one, other)) == sorted(first & second)
+        assert moments(intervals.without(one, other)) == sorted(first - second)
         assert [moment for moment in moments(one.since(30)) if moment >= 30] == sorted(first - set(range(30)))
     store.close()
 

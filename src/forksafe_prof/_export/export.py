@@ -17,8 +17,8 @@ from forksafe_prof._export.results import Process, Result
 from forksafe_prof._export.scope import Scope
 from forksafe_prof._export.timeline import Timeline
 from forksafe_prof._export.tracks import FIRST_MADE_UP_ID, Tracks
-from forksafe_prof._formats.files import open_writer
 from forksafe_prof._formats.sink import Sink, Track
+from forksafe_prof._formats.writing import open_writer
 from forksafe_prof._spool import layout, owner
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.observed import Observed

@@ -11,10 +11,10 @@ from forksafe_prof._base.errors import FormatError
 from forksafe_prof._export.tracks import FIRST_MADE_UP_ID
 from forksafe_prof._formats.reading import TraceFile, open_trace
 from forksafe_prof._formats.sink import Event
-from forksafe_prof._report import model, stretches
+from forksafe_prof._report import intervals, model
+from forksafe_prof._report.events import Id, Seen, Sorter
 from forksafe_prof._report.model import Device, Job, Process, Thread
 from forksafe_prof._report.rows import HELD_ROWS, Rows, Store
-from forksafe_prof._report.sorting import Id, Seen, Sorter
 from forksafe_prof._report.stacks import Stacks
 
 Progress = Callable[[str, float], object]  # a stage, and how much of it is done; it may raise to give up
@@ -171,7 +171,7 @@ class _Loader:
         self._link(processes)
         _find_shared(self._devices, self._store)
         edges = [(process.start_ns, process.end_ns) for process in timed]
-        edges += filter(None, (stretches.extent(device.work) for device in self._devices))
+        edges += filter(None, (intervals.extent(device.work) for device in self._devices))
         start_ns, end_ns = min((e[0] for e in edges), default=0), max((e[1] for e in edges), default=0)
         return Job(files, self._stacks, processes, self._devices, self._hosts, start_ns, end_ns)
 
@@ -201,11 +201,11 @@ def _find_shared(devices: list[Device], store: Store) -> None:
     for group in namesakes.values():
         if len(group) < 2 or any(row[3] for device in group for row in device.work):
             continue
-        busy = Rows(store, stretches.union(*(device.work for device in group)))
-        start_ns, end_ns = stretches.extent(busy) or (0, 0)
+        busy = Rows(store, intervals.union(*(device.work for device in group)))
+        start_ns, end_ns = intervals.extent(busy) or (0, 0)
         whole_ns, sum_ns = max(end_ns - start_ns, 1), sum(device.busy_ns for device in group)
         by_chance_ns = whole_ns * (1 - math.prod(1 - device.busy_ns / whole_ns for device in group))
-        if sum_ns - stretches.length(busy) < (sum_ns - by_chance_ns) / 2:
+        if sum_ns - intervals.length(busy) < (sum_ns - by_chance_ns) / 2:
             for device in group:
                 device.shared = busy
 

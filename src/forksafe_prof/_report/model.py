@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from forksafe_prof._report import frames, stretches
+from forksafe_prof._report import frames, intervals
 from forksafe_prof._report.frames import Function
+from forksafe_prof._report.intervals import Stretch
 from forksafe_prof._report.rows import Row, Rows, Store
 from forksafe_prof._report.stacks import Profile, Stacks
-from forksafe_prof._report.stretches import Stretch
 
 # The kinds of rows that a process has.
 STEPS = "steps"  # whole ones only
@@ -63,18 +63,18 @@ class Thread:
             windows = windows.since(first[0])  # or thousands of short-lived workers would each pass them all
         return (
             (start, end, row[2], row[3] * (end - start) // (row[1] - row[0]))
-            for start, end, row in stretches.pieces(self.segments, windows)
+            for start, end, row in intervals.pieces(self.segments, windows)
         )
 
     def marked(self, marks: int) -> Iterator[Stretch]:
         stacks, segments = self.stacks.all, self.segments if self.marks & marks else ()
-        return stretches.union(row for row in segments if stacks[row[2]].marks & marks)
+        return intervals.union(row for row in segments if stacks[row[2]].marks & marks)
 
     @cached_property
     def runs_a_model(self) -> bool:
         """A dataset's transforms can be modules too, and do not count."""
         marks = frames.FORWARD | frames.BACKWARD | frames.OPTIMIZER
-        return any(stretches.without(self.marked(marks), self.marked(frames.WAIT_FOR_BATCH)))
+        return any(intervals.without(self.marked(marks), self.marked(frames.WAIT_FOR_BATCH)))
 
 
 @dataclass(eq=False)
@@ -115,7 +115,7 @@ class Process:
         return self.kinds[kind]
 
     def during(self, kind: str) -> Iterator[Stretch]:
-        return stretches.union(self.rows(kind))
+        return intervals.union(self.rows(kind))
 
     @property
     def life_ns(self) -> int:
@@ -123,7 +123,7 @@ class Process:
 
     @cached_property
     def step_ns(self) -> int:
-        return stretches.length(self.during(STEPS))
+        return intervals.length(self.during(STEPS))
 
     @cached_property
     def rank(self) -> int | None:
@@ -211,7 +211,7 @@ class Device:
 
     @cached_property
     def busy_ns(self) -> int:
-        return stretches.length(stretches.union(self.work))
+        return intervals.length(intervals.union(self.work))
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from forksafe_prof._report import frames, model, stretches
+from forksafe_prof._report import frames, intervals, model
 from forksafe_prof._report.findings import gpu, starvation
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.model import Device, Job, Process, Thread
@@ -147,7 +147,7 @@ def _split_by_span(job: Job, process: Process) -> dict[str, int]:
     main = str(process.facts.get("os_pid", process.pid))
     around = _around_steps(process)
     split: defaultdict[int, int] = defaultdict(int)
-    for start, end, row in stretches.pieces(outermost(), process.during(model.STEPS)):
+    for start, end, row in intervals.pieces(outermost(), process.during(model.STEPS)):
         split[row[2]] += end - start
     functions = job.stacks.functions
     if all(functions[number].marks() for number in split):  # they are ours or torch's, and cover only parts
@@ -170,9 +170,9 @@ def _around_steps(process: Process) -> set[int]:
 
 def _split_by_phase(process: Process) -> dict[str, int]:
     """By the parts of a training step, and outside those by the user's larger functions."""
-    split = defaultdict(int, {"wait for data": stretches.length(starvation.waits(process))})
+    split = defaultdict(int, {"wait for data": intervals.length(starvation.waits(process))})
     own: defaultdict[str, int] = defaultdict(int)
-    rest = stretches.without(process.during(model.STEPS), starvation.waits(process))
+    rest = intervals.without(process.during(model.STEPS), starvation.waits(process))
     for stack, time in process.profile(rest).times.items():
         if phase := next((name for mark, name in _PHASES.items() if stack.marks & mark), None):
             split[phase] += time.wall_ns
@@ -207,7 +207,7 @@ def describe_device(job: Job, device: Device, count: int) -> dict[str, Any]:
     return {
         "device": device.name,
         "role": job.name_of(device.owner) if device.owner else None,
-        "time_s": stretches.length(gpu.window(device)) / 1e9,
-        "idle_s": stretches.length(gpu.gaps(device)) / 1e9,
+        "time_s": intervals.length(gpu.window(device)) / 1e9,
+        "idle_s": intervals.length(gpu.gaps(device)) / 1e9,
         "kernels": _longest(job, found, count),
     }

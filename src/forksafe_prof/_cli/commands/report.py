@@ -13,8 +13,8 @@ from forksafe_prof._base.errors import FsprofError, UsageError, describe
 from forksafe_prof._base.units import format_size
 from forksafe_prof._cli import options, terminal
 from forksafe_prof._cli.progress import analysis_progress
-from forksafe_prof._formats.files import replacing
 from forksafe_prof._formats.reading import open_trace
+from forksafe_prof._formats.writing import replacing
 from forksafe_prof._report.findings.finding import counted, duration, percent
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.loading import open_job

@@ -12,9 +12,9 @@ from forksafe_prof._base.errors import FormatError, FsprofError, describe
 from forksafe_prof._export.export import TRACE_VERSION
 from forksafe_prof._export.results import Process
 from forksafe_prof._formats.copying import Copier
-from forksafe_prof._formats.files import open_writer
 from forksafe_prof._formats.reading import open_trace
 from forksafe_prof._formats.sink import Event
+from forksafe_prof._formats.writing import open_writer
 from forksafe_prof._spool.owner import new_capture_id
 
 Data = dict[str, Any]

@@ -14,7 +14,7 @@ from forksafe_prof._base.clocks import wall_less_monotonic_ns
 from forksafe_prof._base.errors import FormatError, FsprofError, describe
 from forksafe_prof._base.fields import Fields, pack_fields
 from forksafe_prof._base.units import MS_NS, SECOND_NS, format_duration
-from forksafe_prof._export.unrolling import LastMoments, unroll
+from forksafe_prof._control.local.unrolling import LastMoments, unroll
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout, owner
 from forksafe_prof._spool.capture import Capture, spool_path

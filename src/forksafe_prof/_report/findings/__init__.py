@@ -1,8 +1,8 @@
 """One module for each kind of finding. Each speaks only past thresholds that docs/report.md lists."""
 
 from forksafe_prof._report.findings import (
-    collections,
     compiling,
+    garbage_collection,
     gpu,
     missing,
     pools,
@@ -13,7 +13,7 @@ from forksafe_prof._report.findings import (
 from forksafe_prof._report.findings.finding import Finding
 from forksafe_prof._report.model import Job
 
-_KINDS = (starvation, straggler, compiling, startup, collections, pools, gpu, missing)
+_KINDS = (starvation, straggler, compiling, startup, garbage_collection, pools, gpu, missing)
 
 
 def find_all(job: Job) -> list[Finding]:

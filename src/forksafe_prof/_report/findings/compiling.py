@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from forksafe_prof._base.units import MS_NS
-from forksafe_prof._report import frames, model, stretches
+from forksafe_prof._report import frames, intervals, model
 from forksafe_prof._report.findings.finding import Finding, cause_in, counted, duration, percent
+from forksafe_prof._report.intervals import Stretch
 from forksafe_prof._report.model import Job, Process
-from forksafe_prof._report.stretches import Stretch
 
 _LEAST_SHARE = 0.1
 _LEAST_NS = 500 * MS_NS
@@ -16,7 +16,7 @@ _LEAST_NS = 500 * MS_NS
 
 def find(job: Job) -> Iterator[Finding]:
     for family in model.by_family(p for p in job.processes if not _serves_a_compile(p)):
-        lost_ns, index = max((stretches.length(waits(process)), i) for i, process in enumerate(family))
+        lost_ns, index = max((intervals.length(waits(process)), i) for i, process in enumerate(family))
         if lost_ns >= _LEAST_NS and lost_ns >= _LEAST_SHARE * family[index].life_ns:
             yield _explain(job, family[index], lost_ns)
 
@@ -26,14 +26,14 @@ def _serves_a_compile(process: Process) -> bool:
 
 
 def waits(process: Process) -> Iterator[Stretch]:
-    return stretches.union(process.marked(frames.COMPILE), process.rows(model.COMPILING))
+    return intervals.union(process.marked(frames.COMPILE), process.rows(model.COMPILING))
 
 
 def _explain(job: Job, process: Process, lost_ns: int) -> Finding:
     everyone = [process, *process.descendants()]
     workers = [worker for worker in everyone if worker.rows(model.COMPILE_JOBS)]
     jobs = sum(len(worker.rows(model.COMPILE_JOBS)) for worker in workers)
-    running_ns = sum(stretches.length(worker.rows(model.COMPILE_JOBS)) for worker in workers)
+    running_ns = sum(intervals.length(worker.rows(model.COMPILE_JOBS)) for worker in workers)
     queued_ns = _queued_ns(process, workers)
     runs: Counter[str] = Counter()
     spent: Counter[str] = Counter()
@@ -66,7 +66,7 @@ def _explain(job: Job, process: Process, lost_ns: int) -> Finding:
         parts.append(f"{name} runs for {duration(ns)} in all")
         evidence.append(f"{name} ran {counted(runs[name], 'time')}, for {duration(ns / runs[name])} each")
     title = "; ".join([title, *parts])
-    if in_steps_ns := stretches.length(stretches.common(waits(process), process.during(model.STEPS))):
+    if in_steps_ns := intervals.length(intervals.common(waits(process), process.during(model.STEPS))):
         evidence.append(f"{duration(in_steps_ns)} of the compiling came after the first step")
         if in_steps_ns > lost_ns / 2:
             advice = "It compiles again as it runs. TORCH_LOGS=recompiles says why; often a shape changes."

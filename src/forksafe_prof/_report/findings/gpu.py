@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from forksafe_prof._base.units import MS_NS
-from forksafe_prof._report import model, stretches
+from forksafe_prof._report import intervals, model
 from forksafe_prof._report.findings import compiling, starvation
 from forksafe_prof._report.findings.finding import Finding, cause_in, counted, duration, percent
+from forksafe_prof._report.intervals import Stretch
 from forksafe_prof._report.model import Device, Job, Process
 from forksafe_prof._report.rows import Rows
-from forksafe_prof._report.stretches import Stretch
 
 _LEAST_SHARE = 0.3
 _LEAST_NS = 10 * MS_NS
@@ -35,33 +35,33 @@ def find(job: Job) -> Iterator[Finding]:
 
 def window(device: Device) -> Iterator[Stretch]:
     """Before its first work and after its last, a GPU may not have been recorded."""
-    active = filter(None, [stretches.extent(device.work)])
+    active = filter(None, [intervals.extent(device.work)])
     if device.owner and device.owner.step_ns:
-        return stretches.common(device.owner.during(model.STEPS), active)
+        return intervals.common(device.owner.during(model.STEPS), active)
     return active
 
 
 def gaps(device: Device) -> Iterator[Stretch]:
-    return stretches.without(window(device), device.shared or stretches.union(device.work))
+    return intervals.without(window(device), device.shared or intervals.union(device.work))
 
 
 def _unexplained(device: Device) -> Iterator[Stretch]:
     """Waits for data and for compiling have findings of their own, which name the cause."""
     if not device.owner:
         return gaps(device)
-    known = stretches.union(starvation.waits(device.owner), compiling.waits(device.owner))
-    return stretches.without(gaps(device), known)
+    known = intervals.union(starvation.waits(device.owner), compiling.waits(device.owner))
+    return intervals.without(gaps(device), known)
 
 
 def _judge(job: Job, device: Device) -> Finding | None:
-    whole_ns, cost_ns = stretches.length(window(device)), stretches.length(_unexplained(device))
+    whole_ns, cost_ns = intervals.length(window(device)), intervals.length(_unexplained(device))
     if cost_ns < max(_LEAST_NS, _LEAST_SHARE * whole_ns):
         return None
-    idle_ns, owner = stretches.length(gaps(device)), device.owner
-    short_ns = stretches.length(gap for gap in _unexplained(device) if gap[1] - gap[0] < _SHORT_GAP_NS)
+    idle_ns, owner = intervals.length(gaps(device)), device.owner
+    short_ns = intervals.length(gap for gap in _unexplained(device) if gap[1] - gap[0] < _SHORT_GAP_NS)
     whose = f" of {job.name_of(owner)}" if owner else ""
     title = f"{device.name}{whose} is idle {percent(idle_ns / whole_ns)} of the time"
-    mean_ns = stretches.length(device.work) / len(device.work)
+    mean_ns = intervals.length(device.work) / len(device.work)
     evidence = [
         f"it ran nothing for {duration(idle_ns)} of {duration(whole_ns)}, "
         f"at most {duration(max(end - start for start, end in gaps(device)))} at a time",

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterable, Iterator
 
 from forksafe_prof._base.units import MS_NS
-from forksafe_prof._report import frames, model, stretches
+from forksafe_prof._report import frames, intervals, model
 from forksafe_prof._report.findings import startup
 from forksafe_prof._report.findings.finding import (
     Finding,
@@ -14,10 +14,10 @@ from forksafe_prof._report.findings.finding import (
     mostly_waits,
     percent,
 )
+from forksafe_prof._report.intervals import Stretch
 from forksafe_prof._report.model import Job, Process
 from forksafe_prof._report.rows import Row, Rows
 from forksafe_prof._report.stacks import combined
-from forksafe_prof._report.stretches import Stretch
 
 _LEAST_SHARE = 0.35
 _LEAST_NS = 200 * MS_NS
@@ -62,12 +62,12 @@ class _Pool:
     def _busy(self, worker: Process) -> Rows:
         stacks = self._job.stacks.all
         working = (row for row in worker.threads[0].segments if not stacks[row[2]].marks & _TRANSFER)
-        return worker.remember("busy", lambda: stretches.union(working))
+        return worker.remember("busy", lambda: intervals.union(working))
 
     def _edges(self, index: int, ready_ns: int) -> Iterator[tuple[int, int, int]]:
         """A worker that is starting is not idle, even before its first sample."""
         worker = self._workers[index]
-        for start, end in stretches.union([(worker.start_ns, ready_ns)], self._busy(worker)):
+        for start, end in intervals.union([(worker.start_ns, ready_ns)], self._busy(worker)):
             if start < end:
                 yield start, 1, index
                 yield end, -1, index
@@ -82,8 +82,8 @@ class _Pool:
 
         working = Rows(store, (level for level in _levels(edges()) if level[2]))
         tails = Rows(store, self._tails(edges()))
-        few = Rows(store, ((start, end, row[2]) for start, end, row in stretches.pieces(working, tails)))
-        waiting = stretches.pieces(few, self._parent.marked(_WAITS_FOR_WORKERS))
+        few = Rows(store, ((start, end, row[2]) for start, end, row in intervals.pieces(working, tails)))
+        waiting = intervals.pieces(few, self._parent.marked(_WAITS_FOR_WORKERS))
         idle_ns = round(sum((end - start) * (1 - row[2] / self._size) for start, end, row in waiting))
         finding = self._tiny_tasks() or self._serial(working) or self._uneven(few, idle_ns)
         if finding := finding or self._one_by_one(working):
@@ -108,9 +108,9 @@ class _Pool:
             yield since_ns, time
 
     def _one_by_one(self, working: Rows) -> Finding | None:
-        alone_ns = stretches.length(row for row in working if row[2] == 1)
+        alone_ns = intervals.length(row for row in working if row[2] == 1)
         cost_ns = alone_ns * (self._size - 1) // self._size
-        waits = self._parent.profile(stretches.union(working)).marked(frames.POOL_WAIT)
+        waits = self._parent.profile(intervals.union(working)).marked(frames.POOL_WAIT)
         cause = cause_in(waits)
         if (
             not cause
@@ -161,8 +161,8 @@ class _Pool:
 
     def _serial(self, working: Rows) -> Finding | None:
         def none_busy() -> Iterator[Stretch]:
-            alive = stretches.union(sorted((worker.start_ns, worker.end_ns) for worker in self._workers))
-            return stretches.without(alive, stretches.union(working))
+            alive = intervals.union(sorted((worker.start_ns, worker.end_ns) for worker in self._workers))
+            return intervals.without(alive, intervals.union(working))
 
         # A lazy input runs on the thread that feeds the pool.
         lazy = combined(thread.profile(none_busy()) for thread in self._parent.threads[1:])
@@ -192,16 +192,16 @@ class _Pool:
     def _uneven(self, few: Rows, cost_ns: int) -> Finding | None:
         def long_tasks(worker: Process) -> Iterator[Stretch]:
             long = (task for task in self._busy(worker) if task[1] - task[0] >= _LONG_TASK_NS)
-            return stretches.common(long, stretches.union(few.since(worker.start_ns)))
+            return intervals.common(long, intervals.union(few.since(worker.start_ns)))
 
         if not self._is_costly(cost_ns):
             return None
-        alone = {worker: stretches.length(long_tasks(worker)) for worker in self._workers}
+        alone = {worker: intervals.length(long_tasks(worker)) for worker in self._workers}
         profile = combined(worker.profile(long_tasks(worker)) for worker in self._workers)
         cause = cause_in(profile.unmarked(frames.SPAWN))
         if sum(alone.values()) < cost_ns or not cause:
             return None
-        busy = {worker: stretches.length(self._busy(worker)) for worker in self._workers}
+        busy = {worker: intervals.length(self._busy(worker)) for worker in self._workers}
         most, least = max(busy, key=busy.__getitem__), min(busy, key=busy.__getitem__)
         return Finding(
             "pool-uneven",
@@ -209,7 +209,7 @@ class _Pool:
             f"{counted(self._size, 'worker')} ({self._name}) is lost; the last ones spend {cause}",
             cost_ns,
             [
-                f"half or more were idle, while others worked, for {duration(stretches.length(few))} "
+                f"half or more were idle, while others worked, for {duration(intervals.length(few))} "
                 f"of {duration(self._whole_ns)}",
                 f"{most.role} worked for {duration(busy[most])}, {least.role} for {duration(busy[least])}",
                 cause.detail,

@@ -8,7 +8,7 @@ from functools import cache
 from itertools import pairwise
 
 from forksafe_prof._base.units import MS_NS, SECOND_NS
-from forksafe_prof._report import frames, model, stretches
+from forksafe_prof._report import frames, intervals, model
 from forksafe_prof._report.findings.finding import (
     Finding,
     cause_in,
@@ -18,9 +18,9 @@ from forksafe_prof._report.findings.finding import (
     percent,
 )
 from forksafe_prof._report.frames import Function
+from forksafe_prof._report.intervals import Stretch
 from forksafe_prof._report.model import Job, Process
 from forksafe_prof._report.stacks import Profile, Stack, combined
-from forksafe_prof._report.stretches import Stretch
 
 _LEAST_SHARE = 0.25
 _LEAST_NS = 500 * MS_NS
@@ -130,7 +130,7 @@ def _firm_ns(worker: Process, start: Stretch) -> int:
     if not worker.has_cpu_clock:
         waited = worker.profile([start]).where(lambda stack: stack.waits).total()
         readings = ((one[0], other[0], one[1]) for one, other in pairwise(worker.rows(model.CPU)))
-        used = ((end - begin) * row[2] / 100 for begin, end, row in stretches.pieces(readings, [start]))
+        used = ((end - begin) * row[2] / 100 for begin, end, row in intervals.pieces(readings, [start]))
         return waited.wall_ns + int(sum(used))
     thread, firm_ns = worker.threads[0], 0
     for begin, end, number, cpu_ns in thread.within([start]):
@@ -143,10 +143,10 @@ def _firm_ns(worker: Process, start: Stretch) -> int:
 
 def _judge(job: Job, parent: Process, workers: list[Process]) -> Finding | None:
     began = starts(workers)
-    spent_ns, life_ns = stretches.length(began.values()), sum(worker.life_ns for worker in workers)
-    forking_ns = stretches.length(parent.rows(model.FORKS)) * len(workers) // len(parent.children)
+    spent_ns, life_ns = intervals.length(began.values()), sum(worker.life_ns for worker in workers)
+    forking_ns = intervals.length(parent.rows(model.FORKS)) * len(workers) // len(parent.children)
     firm_ns = sum(_firm_ns(worker, start) for worker, start in began.items())
-    cost_ns = stretches.length(stretches.union(sorted(began.values())))
+    cost_ns = intervals.length(intervals.union(sorted(began.values())))
     name, advice = model.name_of_family(workers), "Start workers once and keep them"
     come_and_go = len(workers) >= _MANY and life_ns / len(workers) < _LEAST_SHARE * job.duration_ns
     if come_and_go and forking_ns >= max(spent_ns, _LEAST_NS, _LEAST_SHARE * job.duration_ns):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from forksafe_prof._base.units import MS_NS
-from forksafe_prof._report import frames, model, stretches
+from forksafe_prof._report import frames, intervals, model
 from forksafe_prof._report.findings.finding import (
     Finding,
     cause_in,
@@ -12,10 +12,10 @@ from forksafe_prof._report.findings.finding import (
     mostly_waits,
     percent,
 )
+from forksafe_prof._report.intervals import Stretch
 from forksafe_prof._report.model import Job, Process
 from forksafe_prof._report.rows import Rows
 from forksafe_prof._report.stacks import Profile, combined
-from forksafe_prof._report.stretches import Stretch
 
 _LEAST_SHARE = 0.2
 _LEAST_NS = 50 * MS_NS
@@ -29,7 +29,7 @@ def find(job: Job) -> Iterator[Finding]:
         starved = [
             process
             for process, waited_ns in shares.items()
-            if waited_ns >= _LEAST_NS and waited_ns >= _LEAST_SHARE * stretches.length(_window(process))
+            if waited_ns >= _LEAST_NS and waited_ns >= _LEAST_SHARE * intervals.length(_window(process))
         ]
         if starved:
             yield _explain(job, max(starved, key=shares.__getitem__), len(starved) - 1, len(family) > 1)
@@ -55,27 +55,27 @@ def waits(process: Process) -> Rows:
 def _waits(process: Process) -> Iterator[Stretch]:
     """For a DataLoader; or with none, for a queue or pipe in the middle of a step."""
     if process.batch_waits:
-        return stretches.common(stretches.union(process.batch_waits), _window(process))
+        return intervals.common(intervals.union(process.batch_waits), _window(process))
     marks = frames.RECEIVE if process.rows(model.BATCH_WAITS) else frames.RECEIVE | frames.WAIT_FOR_BATCH
-    waiting = stretches.common(process.marked(marks), _window(process))
+    waiting = intervals.common(process.marked(marks), _window(process))
     # With no steps, a queue is known to hold data only while another thread fetches a batch.
-    return waiting if process.step_ns else stretches.common(waiting, process.during(model.BATCH_WAITS))
+    return waiting if process.step_ns else intervals.common(waiting, process.during(model.BATCH_WAITS))
 
 
 def _is_held_up_by_a_prefetcher(process: Process) -> bool:
     """By what that thread does itself, rather than by its wait for the loader."""
     if process.batch_waits or not process.rows(model.BATCH_WAITS):
         return False
-    fetching = stretches.common(waits(process), process.during(model.BATCH_WAITS))
-    return stretches.length(fetching) < _waited_ns(process) / 2
+    fetching = intervals.common(waits(process), process.during(model.BATCH_WAITS))
+    return intervals.length(fetching) < _waited_ns(process) / 2
 
 
 def _waited_ns(process: Process) -> int:
-    return stretches.length(waits(process))
+    return intervals.length(waits(process))
 
 
 def _explain(job: Job, process: Process, others: int, has_peers: bool) -> Finding:
-    waited_ns, whole_ns = _waited_ns(process), stretches.length(_window(process))
+    waited_ns, whole_ns = _waited_ns(process), intervals.length(_window(process))
     steps = len(process.rows(model.STEPS))
     where = f" in {job.name_of(process)}" if has_peers else ""
     title = f"{percent(waited_ns / whole_ns)} of {'step' if steps else 'loop'} time{where} waits for data"
@@ -112,7 +112,7 @@ def _blame(finding: Finding, profile: Profile, whole_ns: int, who: str) -> None:
 
 
 def _shared_ns(waiting: Rows, loader: Process, doing: Iterable[Stretch]) -> int:
-    return stretches.length(stretches.common(doing, waiting.since(loader.start_ns)))
+    return intervals.length(intervals.common(doing, waiting.since(loader.start_ns)))
 
 
 def _blame_loaders(finding: Finding, process: Process, loaders: list[Process]) -> None:
@@ -135,9 +135,9 @@ def _blame_loaders(finding: Finding, process: Process, loaders: list[Process]) -
     )
     if collecting_ns > 0.2 * alive_ns:
         finding.evidence.append(f"they collected garbage for {percent(collecting_ns / alive_ns)} of it")
-    first_batches = (stretches.extent(loader.rows(model.BATCHES)) for loader in loaders)
-    serving = stretches.union(sorted(filter(None, first_batches)))
-    between_ns = stretches.length(stretches.without(waiting, serving))
+    first_batches = (intervals.extent(loader.rows(model.BATCHES)) for loader in loaders)
+    serving = intervals.union(sorted(filter(None, first_batches)))
+    between_ns = intervals.length(intervals.without(waiting, serving))
     if len(loaders) > places and between_ns > finding.cost_ns / 2:
         finding.title += "; loader workers are started anew for each epoch"
         finding.evidence.append(

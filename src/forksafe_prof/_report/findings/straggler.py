@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from statistics import median, median_high
 
 from forksafe_prof._base.units import MS_NS, SECOND_NS
-from forksafe_prof._report import frames, model, stretches
+from forksafe_prof._report import frames, intervals, model
 from forksafe_prof._report.findings.finding import (
     Finding,
     counted,
@@ -20,9 +20,9 @@ from forksafe_prof._report.findings.finding import (
     percent,
 )
 from forksafe_prof._report.frames import Function
+from forksafe_prof._report.intervals import Stretch
 from forksafe_prof._report.model import Job, Process
 from forksafe_prof._report.stacks import Profile, Stack, Time
-from forksafe_prof._report.stretches import Stretch
 
 _LEAST_SHARE = 0.08
 _LEAST_NS = 50 * MS_NS
@@ -97,22 +97,22 @@ def _is_engine(stack: Stack) -> bool:
 
 def _measure(job: Job, process: Process, window: Stretch | None) -> _Rank:
     def inside(found: Iterator[Stretch]) -> int:
-        return stretches.length(stretches.common(found, _window(process, window)))
+        return intervals.length(intervals.common(found, _window(process, window)))
 
     own, waited_ns = _own_work(process, window)
     how = "in collectives or at the end of backward()" if process.rank is not None else "at a barrier"
     work = [device.work for device in job.devices if device.owner is process]
-    if on_gpu_ns := inside(stretches.union(*((row for row in rows if row[3]) for rows in work))):
+    if on_gpu_ns := inside(intervals.union(*((row for row in rows if row[3]) for rows in work))):
         waited_ns, how = on_gpu_ns, "in collective kernels"
     elif not work and (exact_ns := inside(process.during(model.COLLECTIVES))) > waited_ns / 2:
         waited_ns, how = exact_ns, "in collectives"
-    kernel_ns = inside(stretches.union(*((row for row in rows if not row[3]) for rows in work)))
+    kernel_ns = inside(intervals.union(*((row for row in rows if not row[3]) for rows in work)))
     longest = dict(list(own.by_owner().items())[:_MOST_KEPT])
     if process.source == model.OPERATORS and process.main:
-        known_ns = inside(stretches.union(process.main.segments, process.rows(model.COLLECTIVES)))
-        unknown_ns = stretches.length(_window(process, window)) - known_ns
+        known_ns = inside(intervals.union(process.main.segments, process.rows(model.COLLECTIVES)))
+        unknown_ns = intervals.length(_window(process, window)) - known_ns
         longest[_UNRECORDED] = Time(unknown_ns, unknown_ns, len(process.rows(model.STEPS)))
-    return _Rank(process, stretches.length(_window(process, window)), waited_ns, how, longest, kernel_ns)
+    return _Rank(process, intervals.length(_window(process, window)), waited_ns, how, longest, kernel_ns)
 
 
 def _compare(job: Job, ranks: list[_Rank], window: Stretch | None) -> Finding | None:

@@ -11,9 +11,9 @@ from forksafe_prof._control.dynolog.kineto.orders import Delivery
 from forksafe_prof._export.export import TRACE_VERSION
 from forksafe_prof._export.results import Process, Result
 from forksafe_prof._formats.copying import Copier
-from forksafe_prof._formats.files import open_writer
 from forksafe_prof._formats.reading import open_trace
 from forksafe_prof._formats.sink import Event
+from forksafe_prof._formats.writing import open_writer
 
 _FIRST_MADE_UP_ID = 1_000_000_000  # between those that an export makes up, and the copier's
 

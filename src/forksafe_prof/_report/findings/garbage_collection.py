@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from forksafe_prof._base.units import MS_NS
-from forksafe_prof._report import frames, model, stretches
+from forksafe_prof._report import frames, intervals, model
 from forksafe_prof._report.findings.finding import (
     Finding,
     cause_in,
@@ -12,10 +12,10 @@ from forksafe_prof._report.findings.finding import (
     mostly_waits,
     percent,
 )
+from forksafe_prof._report.intervals import Stretch
 from forksafe_prof._report.model import Job, Process
 from forksafe_prof._report.rows import Rows
 from forksafe_prof._report.stacks import Profile, combined
-from forksafe_prof._report.stretches import Stretch
 
 _LEAST_SHARE = 0.15
 _LEAST_NS = 100 * MS_NS
@@ -26,30 +26,30 @@ def find(job: Job) -> Iterator[Finding]:
     # A loader's pauses matter only if the trainer waits for it, which is input starvation.
     wanted = (p for p in job.processes if p.rows(model.COLLECTIONS) and not p.is_helper and not p.is_loader)
     for family in model.by_family(wanted):
-        lost = {process: stretches.length(pauses(process)) for process in family}
+        lost = {process: intervals.length(pauses(process)) for process in family}
         whole = {process: process.step_ns or process.life_ns for process in family}
         troubled = [p for p in family if lost[p] >= _LEAST_SHARE * whole[p] and lost[p]]
-        cost_ns = stretches.length(stretches.union(*map(pauses, troubled)))
+        cost_ns = intervals.length(intervals.union(*map(pauses, troubled)))
         if cost_ns >= _LEAST_NS and sum(1 for p in troubled for _ in pauses(p)) >= _LEAST_COUNT:
             lost_ns, whole_ns = sum(map(lost.__getitem__, troubled)), sum(map(whole.__getitem__, troubled))
-            alive = stretches.union(sorted((process.start_ns, process.end_ns) for process in troubled))
-            cost_ns = lost_ns * stretches.length(alive) // sum(process.life_ns for process in troubled)
+            alive = intervals.union(sorted((process.start_ns, process.end_ns) for process in troubled))
+            cost_ns = lost_ns * intervals.length(alive) // sum(process.life_ns for process in troubled)
             yield _explain(troubled, lost_ns, whole_ns, cost_ns)
 
 
 def pauses(process: Process) -> Iterator[Stretch]:
     """Large imports and compiles always collect a lot, and nothing can be done about that."""
-    found = stretches.without(
+    found = intervals.without(
         process.during(model.COLLECTIONS), process.marked(frames.IMPORT | frames.COMPILE)
     )
-    return stretches.common(found, process.during(model.STEPS)) if process.step_ns else found
+    return intervals.common(found, process.during(model.STEPS)) if process.step_ns else found
 
 
 def _collecting(process: Process) -> Profile:
     """The stacks of the thread that ran each collection. The others only stood still."""
     known = {thread.key: Rows(process.store) for thread in process.threads}
     unknown = Rows(process.store)
-    for start, end, row in stretches.pieces(process.rows(model.COLLECTIONS), pauses(process)):
+    for start, end, row in intervals.pieces(process.rows(model.COLLECTIONS), pauses(process)):
         known.get(process.key_of(row[4]), unknown).add((start, end))
     profile = combined(thread.profile(known[thread.key]) for thread in process.threads)
     # A thread with no spans has no row with its id. It is then one of those that ran meanwhile.
@@ -64,7 +64,7 @@ def _collecting(process: Process) -> Profile:
 def _explain(processes: list[Process], lost_ns: int, whole_ns: int, cost_ns: int) -> Finding:
     count = freed = full_ns = longest_ns = 0
     for process in processes:
-        for start, end, row in stretches.pieces(process.rows(model.COLLECTIONS), pauses(process)):
+        for start, end, row in intervals.pieces(process.rows(model.COLLECTIONS), pauses(process)):
             count, freed, longest_ns = count + 1, freed + row[3], max(longest_ns, end - start)
             full_ns += (end - start) * (row[2] >= 2)
     time = "step time" if processes[0].step_ns else "time"
