@@ -10,7 +10,7 @@ from forksafe_prof._base.errors import FsprofError
 from forksafe_prof._base.units import format_duration, format_size
 from forksafe_prof._cli import terminal, verdict
 from forksafe_prof._export.export import finish
-from forksafe_prof._export.results import Process, Result
+from forksafe_prof._export.results import ProcessResult, Result
 from forksafe_prof._spool import owner
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.observed import Observed
@@ -53,7 +53,7 @@ def as_data(result: Result) -> dict[str, object]:
     }
 
 
-def _top_as_data(process: Process) -> list[dict[str, object]]:
+def _top_as_data(process: ProcessResult) -> list[dict[str, object]]:
     return [
         share.function._asdict() | {"sampled_s": share.sampled_ns / 1e9, "running_s": share.running_ns / 1e9}
         for share in process.top
@@ -93,13 +93,13 @@ def show(result: Result, as_json: bool, file: IO[str]) -> None:
     return None
 
 
-def row(depth: int, process: Process) -> tuple[str, ...]:
+def row(depth: int, process: ProcessResult) -> tuple[str, ...]:
     role = terminal.shorten(process.role or process.command, 32)
     details = "; ".join(filter(None, (_top_functions(process), *process.reasons)))
     return str(process.os_pid), "  " * min(depth, 6) + role, process.outcome, details
 
 
-def _top_functions(process: Process) -> str:
+def _top_functions(process: ProcessResult) -> str:
     if not process.top or not process.recorded_ns:
         return ""
     elapsed_ns = max(process.recorded_ns[1] - process.recorded_ns[0], 1)

@@ -16,7 +16,7 @@ _MOST_LOST_NAMES = 1_000_000
 
 
 @dataclass(slots=True)
-class _Lane:
+class _WriterPair:
     """A pair of writers, which serves one thread at a time."""
 
     functions: list[tuple[str, str, int]] = field(default_factory=lambda: [_UNKNOWN])
@@ -26,12 +26,12 @@ class _Lane:
     last_end_ns: int = 0
 
 
-class Calls:
+class CallExporter:
     def __init__(self, sink: Sink, tracks: Tracks) -> None:
         self._sink = sink
         self._tracks = tracks
-        self._lanes: dict[int, _Lane] = {}
-        self._lane = _Lane()
+        self._pairs: dict[int, _WriterPair] = {}
+        self._pair = _WriterPair()
         self.latest_ns = 0
         self.handlers = {
             layout.CALLS: self._on_calls,
@@ -41,41 +41,41 @@ class Calls:
 
     def begin_segment(self, writer: int) -> None:
         if writer >= layout.FIRST_CALL_WRITER:
-            self._lane = self._lanes.setdefault(writer // 2, _Lane())
+            self._pair = self._pairs.setdefault(writer // 2, _WriterPair())
 
     def _on_function(self, thread: int, time_ns: int, body: bytes) -> None:
         key, line = bodies.FRAME.unpack_from(body)
         name, offset = bodies.text_at(body, bodies.FRAME.size)
-        functions = self._lane.functions
+        functions = self._pair.functions
         if not 0 <= key - len(functions) <= _MOST_LOST_NAMES:
             raise FormatError("a function's id is out of order")
         functions += [_UNKNOWN] * (key - len(functions))
         functions.append((name, bodies.text_at(body, offset)[0], line))
 
     def _on_calls(self, thread: int, time_ns: int, body: bytes) -> None:
-        lane = self._lane
-        self._sink.calls(self._tracks.of_thread(thread, "calls"), lane.functions, body)
-        lane.last_start_ns, lane.last_end_ns, _, _ = CALL.unpack(body[-CALL.size :])
-        self.latest_ns = max(self.latest_ns, lane.last_end_ns)
+        pair = self._pair
+        self._sink.calls(self._tracks.of_thread(thread, "calls"), pair.functions, body)
+        pair.last_start_ns, pair.last_end_ns, _, _ = CALL.unpack(body[-CALL.size :])
+        self.latest_ns = max(self.latest_ns, pair.last_end_ns)
 
     def _on_open_calls(self, thread: int, time_ns: int, body: bytes) -> None:
-        self._lane.thread, depth = _TABLE.unpack_from(body)
+        self._pair.thread, depth = _TABLE.unpack_from(body)
         calls = _OPEN_CALL.iter_unpack(body[_TABLE.size :][: depth * _OPEN_CALL.size])
-        self._lane.open_calls = [call for call in calls if call[1]]
-        self.latest_ns = max([self.latest_ns, *(call[0] for call in self._lane.open_calls)])
+        self._pair.open_calls = [call for call in calls if call[1]]
+        self.latest_ns = max([self.latest_ns, *(call[0] for call in self._pair.open_calls)])
 
     def cut_off(self, end_ns: int) -> None:
         """Ends the calls that never returned, each a nanosecond after the one inside it."""
-        for lane in self._lanes.values():
+        for pair in self._pairs.values():
             # A call leaves the table just after its row is written, and its process may die in between.
             still_open = [
                 (start_ns, function, flags)
-                for start_ns, function, flags in lane.open_calls
-                if not lane.last_start_ns <= start_ns <= lane.last_end_ns and function < len(lane.functions)
+                for start_ns, function, flags in pair.open_calls
+                if not pair.last_start_ns <= start_ns <= pair.last_end_ns and function < len(pair.functions)
             ]
             if not still_open:
                 continue
-            outermost_ns = max(end_ns, max(lane.last_end_ns, still_open[-1][0]) + len(still_open))
+            outermost_ns = max(end_ns, max(pair.last_end_ns, still_open[-1][0]) + len(still_open))
             rows = [
                 CALL.pack(
                     start_ns, outermost_ns - depth, function, flags & layout.BEGAN_EARLIER | layout.UNFINISHED
@@ -83,5 +83,5 @@ class Calls:
                 for depth, (start_ns, function, flags) in enumerate(still_open)
                 if start_ns < outermost_ns - depth < 2**63
             ]
-            track = self._tracks.of_thread(lane.thread, "calls")
-            self._sink.calls(track, lane.functions, b"".join(reversed(rows)))
+            track = self._tracks.of_thread(pair.thread, "calls")
+            self._sink.calls(track, pair.functions, b"".join(reversed(rows)))

@@ -2,7 +2,7 @@
 
 from forksafe_prof._export.spans import BEGAN_EARLIER, CATEGORY, UNFINISHED
 from forksafe_prof._formats import call_rows
-from forksafe_prof._formats.sink import Args, Event, Functions, Rows, Sink, Track
+from forksafe_prof._formats.sink import Args, CallRows, Event, Functions, Sink, Track
 
 
 class Clipped:
@@ -36,7 +36,7 @@ class Clipped:
         for _, _, track, category, name, args in sorted(self._throughout, key=lambda held: held[:2]):
             self._sink.slice(track, category, name, self._start_ns, self._end_ns, args)
 
-    def calls(self, track: Track, functions: Functions, rows: Rows) -> None:
+    def calls(self, track: Track, functions: Functions, rows: CallRows) -> None:
         for plain in call_rows.plain_rows(self, track, functions, rows, self._start_ns, self._end_ns):
             self._sink.calls(track, functions, plain)
 

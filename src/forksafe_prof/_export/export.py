@@ -13,7 +13,7 @@ from forksafe_prof._export.clipping import Clipped
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.programs import describe_programs, write_programs
 from forksafe_prof._export.resources import write_resources
-from forksafe_prof._export.results import Process, Result
+from forksafe_prof._export.results import ProcessResult, Result
 from forksafe_prof._export.scope import Scope
 from forksafe_prof._export.timeline import Timeline
 from forksafe_prof._export.tracks import FIRST_MADE_UP_ID, Tracks
@@ -26,7 +26,7 @@ from forksafe_prof._spool.segments import segments_by_worker
 
 TRACE_VERSION = 1
 
-Progress = Callable[[int, int], None]  # segments done, and in all
+ExportProgress = Callable[[int, int], None]  # segments done, and in all
 
 
 def finish(
@@ -34,7 +34,7 @@ def finish(
     observed: Observed,
     path: str,
     per_process: bool = False,
-    progress: Progress | None = None,
+    progress: ExportProgress | None = None,
     keeps_spool: bool = False,
 ) -> Result:
     """Exports a capture that has ended, and removes its spool once the trace is safely written."""
@@ -56,7 +56,7 @@ def finish(
     return result
 
 
-def _set_aside(processes: list[Process], folder: str) -> None:
+def _set_aside(processes: list[ProcessResult], folder: str) -> None:
     """HolisticTraceAnalysis takes a file with no rank for rank 0, so only ranks stay beside each other."""
     for process in processes:
         os.makedirs(folder, exist_ok=True)
@@ -65,7 +65,7 @@ def _set_aside(processes: list[Process], folder: str) -> None:
 
 
 class _Exporter:
-    def __init__(self, capture: Capture, observed: Observed, progress: Progress | None) -> None:
+    def __init__(self, capture: Capture, observed: Observed, progress: ExportProgress | None) -> None:
         self._capture = capture
         self._observed = observed
         self._progress = progress
@@ -77,8 +77,8 @@ class _Exporter:
         self._segment_count = sum(map(len, found.values()))
         self._made_up_ids = count(FIRST_MADE_UP_ID)
         self._losses = {loss.worker: loss for loss in capture.losses()[0]}
-        self._recorded: dict[str, Process] = {}
-        self._latest_with_pid: dict[int, Process] = {}
+        self._recorded: dict[str, ProcessResult] = {}
+        self._latest_with_pid: dict[int, ProcessResult] = {}
         self._forks: dict[tuple[str, str], Track] = {}
         self._links = Links()
         self._correlations = 0
@@ -86,7 +86,7 @@ class _Exporter:
         self._notes = results.capture_notes(capture) + self._scope.notes()
 
     def write_all(self, path: str) -> Result:
-        listed: list[Process] = []
+        listed: list[ProcessResult] = []
         with self._trace_file(path, listed) as sink:
             for worker in self._segments:
                 self._write_worker(sink, worker, path)
@@ -101,7 +101,7 @@ class _Exporter:
             self._forks, self._links = {}, Links()  # an arrow cannot lead into another file
             pid = self._pid_for(worker)
             file = f"{stem}_{pid}{ending}"
-            listed: list[Process] = []
+            listed: list[ProcessResult] = []
             with self._trace_file(file, listed) as sink:
                 listed += [self._write_worker(sink, worker, file, pid), *absentees]
         recorded = list(self._recorded.values())
@@ -110,7 +110,7 @@ class _Exporter:
         files = [process.file or "" for process in sorted(recorded, key=lambda p: not p.distributed)]
         return self._result([*recorded, *absentees], files)
 
-    def _result(self, processes: list[Process], files: list[str]) -> Result:
+    def _result(self, processes: list[ProcessResult], files: list[str]) -> Result:
         programs = describe_programs(self._observed.programs, self._capture.start_ns)
         notes = self._notes + results.why_no_operators(processes)
         notes += gpu_results.gpu_notes((process.gpu for process in processes), self._capture.options)
@@ -122,7 +122,7 @@ class _Exporter:
         return self._scope.end_ns - self._scope.start_ns
 
     @contextlib.contextmanager
-    def _trace_file(self, path: str, listed: list[Process]) -> Iterator[Sink]:
+    def _trace_file(self, path: str, listed: list[ProcessResult]) -> Iterator[Sink]:
         header = {
             "schemaVersion": 1,
             "trace_id": self._capture.id,
@@ -153,7 +153,7 @@ class _Exporter:
         os_pid = layout.split_worker_id(worker)[0]
         return next(self._made_up_ids) if os_pid in self._latest_with_pid else os_pid
 
-    def _write_worker(self, sink: Sink, worker: str, path: str, pid: int | None = None) -> Process:
+    def _write_worker(self, sink: Sink, worker: str, path: str, pid: int | None = None) -> ProcessResult:
         capture, os_pid = self._capture, layout.split_worker_id(worker)[0]
         pid = pid or self._pid_for(worker)
         tracks, start_ns = (
@@ -173,7 +173,7 @@ class _Exporter:
 
         parent_id = timeline.fields.get("parent", "")
         parent = self._recorded.get(parent_id) or self._latest_with_pid.get(timeline.ppid)
-        process = Process(pid, os_pid, parent.pid if parent else timeline.ppid, self._host, file=path)
+        process = ProcessResult(pid, os_pid, parent.pid if parent else timeline.ppid, self._host, file=path)
         end_ns = results.describe_recording(process, worker, timeline, self._scope, seen_ns)
         process.reasons += self._scope.shortfall(worker)
         process.collectors["resources"] = "ok" if seen_ns else self._why_no_resources()
@@ -199,22 +199,22 @@ class _Exporter:
             else self._observed.resources
         )
 
-    def _absentees(self) -> list[Process]:
+    def _absentees(self) -> list[ProcessResult]:
         """Those that left no records: as the owner saw them, and as they reported themselves."""
         known_pids = {layout.split_worker_id(worker)[0] for worker in (*self._segments, *self._losses)}
-        found: dict[str, Process] = {}
+        found: dict[str, ProcessResult] = {}
         for seen in self._observed.processes:
             pid, worker = int(seen["pid"]), seen.get("worker")
             if worker in self._segments or (not worker and pid in known_pids):
                 continue
             names = (seen.get(name, "") for name in ("job", "role", "command"))
-            process = Process(pid, pid, int(seen.get("ppid", 0)), self._host)
+            process = ProcessResult(pid, pid, int(seen.get("ppid", 0)), self._host)
             process.job, process.role, process.command = names
             process.outcome, process.reasons = seen["outcome"], [seen["reason"]]
             found[worker or str(pid)] = process
             known_pids.add(pid)
         for worker, loss in self._losses.items():
             if worker not in self._segments:
-                process = found.setdefault(worker, Process(loss.pid, loss.pid, loss.ppid, self._host))
+                process = found.setdefault(worker, ProcessResult(loss.pid, loss.pid, loss.ppid, self._host))
                 results.apply_loss(process, loss)
         return list(found.values())

@@ -59,7 +59,7 @@ class _Arrows:
             self._waiting.popitem(last=False)
 
 
-class GpuActivity:
+class GpuExporter:
     def __init__(self, sink: Sink, tracks: Tracks, fields: Fields) -> None:
         """`fields` are the process's, and fill as its records are read."""
         self._sink = sink

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from forksafe_prof._formats.sink import Sink, Track
 
 
-class _Lane:
+class _StreamRow:
     def __init__(self, track: Track) -> None:
         self.track = track
         self._starts, self._ends = array("Q"), array("Q")
@@ -28,25 +28,25 @@ class GpuRows:
     def __init__(self, made_up_id: Callable[[], int]) -> None:
         self._made_up_id = made_up_id
         self.pids: dict[int, int] = {}  # by device
-        self._lanes: dict[tuple[int, int], list[_Lane]] = {}
+        self._rows: dict[tuple[int, int], list[_StreamRow]] = {}
 
     def place(self, device: int, stream: int, start_ns: int, end_ns: int) -> Track:
         """Kernels of one stream can overlap, as in a graph. Viewers would drop one of the two."""
-        lanes = self._lanes.setdefault((device, stream), [])
-        for lane in lanes:
-            if lane.take(start_ns, end_ns):
-                return lane.track
+        rows = self._rows.setdefault((device, stream), [])
+        for row in rows:
+            if row.take(start_ns, end_ns):
+                return row.track
         if device not in self.pids:
             self.pids[device] = self._made_up_id()
-        lanes.append(_Lane(Track(self.pids[device], self._made_up_id() if lanes else stream)))
-        lanes[-1].take(start_ns, end_ns)
-        return lanes[-1].track
+        rows.append(_StreamRow(Track(self.pids[device], self._made_up_id() if rows else stream)))
+        rows[-1].take(start_ns, end_ns)
+        return rows[-1].track
 
     def write_names(self, sink: Sink, role: str) -> None:
         for device, pid in self.pids.items():
             sink.name_process(pid, f"{role} / GPU {device}")
-        for (_, stream), lanes in self._lanes.items():
-            for index, lane in enumerate(lanes):
+        for (_, stream), rows in self._rows.items():
+            for index, row in enumerate(rows):
                 sink.name_track(
-                    lane.track, f"stream {stream} (overlap {index})" if index else f"stream {stream}"
+                    row.track, f"stream {stream} (overlap {index})" if index else f"stream {stream}"
                 )

@@ -13,7 +13,7 @@ from forksafe_prof._spool import layout
 _REMEMBERED = 100_000
 
 
-class _Row:
+class _OperatorRow:
     def __init__(self, track: Track) -> None:
         self.track = track
         self._outermost: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED)
@@ -33,11 +33,11 @@ class _Row:
         return True
 
 
-class Operators:
+class OperatorExporter:
     def __init__(self, sink: Sink, tracks: Tracks) -> None:
         self._sink = sink
         self._tracks = tracks
-        self._rows: dict[tuple[int, bool], list[_Row]] = {}
+        self._rows: dict[tuple[int, bool], list[_OperatorRow]] = {}
 
     def write(self, body: bytes) -> None:
         end = 8 + bodies.U64.unpack_from(body)[0] * layout.OPERATOR.size
@@ -62,6 +62,6 @@ class Operators:
             track = self._tracks.of_thread(0, f"torch thread {thread} operators{number}")
         else:
             track = self._tracks.of_thread(self._tracks.os_pid, f"operators{number}")
-        rows.append(_Row(track))
+        rows.append(_OperatorRow(track))
         rows[-1].take(start_ns, end_ns, True)
         return track

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from forksafe_prof._base.fields import Fields
-from forksafe_prof._export.results import Process
+from forksafe_prof._export.results import ProcessResult
 from forksafe_prof._formats.sink import Sink, Track
 
 
 def write_programs(
-    sink: Sink, programs: list[Fields], listed: list[Process], made_up_ids: Iterator[int]
+    sink: Sink, programs: list[Fields], listed: list[ProcessResult], made_up_ids: Iterator[int]
 ) -> list[Fields]:
     """Writes those that belong to the listed processes, and returns them with their pids as in the events."""
     taken = {process.pid for process in listed}

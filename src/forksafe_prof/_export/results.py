@@ -19,7 +19,7 @@ _LATE_NS = 100 * MS_NS
 
 
 @dataclass
-class Process:
+class ProcessResult:
     pid: int  # as in the events
     os_pid: int
     ppid: int
@@ -59,7 +59,7 @@ class Process:
 
 @dataclass
 class Result:
-    processes: list[Process]
+    processes: list[ProcessResult]
     files: list[str]
     duration_ns: int
     notes: list[str]  # about the capture as a whole
@@ -90,7 +90,7 @@ def capture_notes(capture: Capture) -> list[str]:
     return notes
 
 
-def why_no_operators(processes: list[Process]) -> list[str]:
+def why_no_operators(processes: list[ProcessResult]) -> list[str]:
     """A process with none to record is no news, unless they all are such."""
     states = {process.collectors["ops"] for process in processes if "ops" in process.collectors}
     if states and states <= set(OPS_NOTHING_TO_RECORD):
@@ -98,7 +98,7 @@ def why_no_operators(processes: list[Process]) -> list[str]:
     return []
 
 
-def apply_loss(process: Process, loss: Loss) -> None:
+def apply_loss(process: ProcessResult, loss: Loss) -> None:
     process.dropped += loss.dropped
     if loss.cause == layout.CAUSE_BUSY:
         process.outcome = "busy"
@@ -109,7 +109,9 @@ def apply_loss(process: Process, loss: Loss) -> None:
         process.outcome, process.reasons = "failed", [explain_cause(loss.cause)]
 
 
-def describe_recording(process: Process, worker: str, timeline: Timeline, scope: Scope, seen_ns: int) -> int:
+def describe_recording(
+    process: ProcessResult, worker: str, timeline: Timeline, scope: Scope, seen_ns: int
+) -> int:
     """Fills in what the worker's own records say. Returns its last known moment in the window."""
     fields, capture, observed, window_end_ns = timeline.fields, scope.capture, scope.observed, scope.end_ns
     if fields.get("rank", "").isdecimal() and fields.get("world_size", "").isdecimal():
@@ -160,7 +162,7 @@ def describe_recording(process: Process, worker: str, timeline: Timeline, scope:
     return end_ns
 
 
-def _check_samples(process: Process, timeline: Timeline, end_ns: int) -> None:
+def _check_samples(process: ProcessResult, timeline: Timeline, end_ns: int) -> None:
     gap_ns = end_ns - max(timeline.samples.latest_ns, timeline.first_ns)
     if gap_ns > 250 * MS_NS + 2 * SECOND_NS / float(timeline.fields.get("rate", 1)):
         process.reasons.append(

@@ -27,7 +27,7 @@ class Share(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Thread:
+class _SampledThread:
     track: Track
     stack: tuple[Function, ...] = ()
     starts: list[tuple[int, int]] = field(default_factory=list)  # of each frame: the time, and `ran_ns` then
@@ -37,14 +37,14 @@ class _Thread:
     sampled: Counter[Function] = field(default_factory=Counter)
 
 
-class Samples:
+class SampleExporter:
     def __init__(self, sink: Sink, tracks: Tracks, not_before_ns: int) -> None:
         self._sink = sink
         self._tracks = tracks
         self._not_before_ns = not_before_ns
         self._frames: dict[int, Function] = {}
         self._stacks: dict[int, tuple[Function, ...]] = {}
-        self._threads: dict[int, _Thread] = {}
+        self._threads: dict[int, _SampledThread] = {}
         self._running: Counter[Function] = Counter()
         self.own_folder = ""  # time in our own frames goes to their caller
         self.latest_ns = 0
@@ -70,7 +70,9 @@ class Samples:
         stack = self._stacks[stack_key]
         thread = self._threads.get(tid)
         if thread is None:
-            thread = self._threads[tid] = _Thread(self._tracks.of_thread(tid, "samples"), cpu_ns=cpu_ns)
+            thread = self._threads[tid] = _SampledThread(
+                self._tracks.of_thread(tid, "samples"), cpu_ns=cpu_ns
+            )
         used_ns, thread.cpu_ns = cpu_ns - thread.cpu_ns, cpu_ns
         since_ns = max(since_ns, self._not_before_ns, thread.until_ns)
         if until_ns <= since_ns:
@@ -87,7 +89,7 @@ class Samples:
             thread.sampled[owner] += until_ns - since_ns
             self._running[owner] += used_ns
 
-    def _switch(self, thread: _Thread, stack: tuple[Function, ...], time_ns: int) -> None:
+    def _switch(self, thread: _SampledThread, stack: tuple[Function, ...], time_ns: int) -> None:
         kept = 0
         for old, new in zip(thread.stack, stack, strict=False):
             if old != new:

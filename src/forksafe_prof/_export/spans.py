@@ -12,7 +12,7 @@ CATEGORY = "user_annotation"
 
 
 @dataclass(slots=True)
-class _Span:
+class _OpenSpan:
     name: str
     start_ns: int
     args: dict[str, object]
@@ -22,24 +22,24 @@ class _Span:
 
 
 @dataclass(slots=True)
-class _Row:
+class _SpanRow:
     track: Track
-    open: dict[int, _Span] = field(default_factory=dict)  # outermost first
+    open: dict[int, _OpenSpan] = field(default_factory=dict)  # outermost first
     free_from_ns: int = 0
 
 
-class Spans:
+class SpanExporter:
     """A thread's spans go on its own row. An asyncio task borrows a row for as long as it has spans open."""
 
     def __init__(self, sink: Sink, tracks: Tracks, links: Links) -> None:
         self._links = links
         self._sink = sink
         self._tracks = tracks
-        self._row_of_span: dict[int, _Row] = {}
-        self._row_of_owner: dict[tuple[int, int], _Row] = {}
-        self._idle_rows: dict[int, list[_Row]] = {}
+        self._row_of_span: dict[int, _SpanRow] = {}
+        self._row_of_owner: dict[tuple[int, int], _SpanRow] = {}
+        self._idle_rows: dict[int, list[_SpanRow]] = {}
         self._task_row_counts: dict[int, int] = {}
-        self._overlap_rows: dict[int, list[_Row]] = {}
+        self._overlap_rows: dict[int, list[_SpanRow]] = {}
 
     def track_of(self, thread: int, task: int) -> Track:
         row = self._row_of_owner.get((thread, task))
@@ -51,16 +51,16 @@ class Spans:
         row = self._row_of_owner.get((thread, task))
         if row is None:
             row = self._row_of_owner[thread, task] = self._borrow_row(thread, task)
-        row.open[key] = _Span(name, time_ns, args, thread, task)
+        row.open[key] = _OpenSpan(name, time_ns, args, thread, task)
         self._row_of_span[key] = row
 
-    def _borrow_row(self, thread: int, task: int) -> _Row:
+    def _borrow_row(self, thread: int, task: int) -> _SpanRow:
         if not task:
-            return _Row(self._tracks.of_thread(thread))
+            return _SpanRow(self._tracks.of_thread(thread))
         if idle := self._idle_rows.get(thread):
             return idle.pop()
         number = self._task_row_counts[thread] = self._task_row_counts.get(thread, 0) + 1
-        return _Row(self._tracks.of_thread(thread, f"task {number}"))
+        return _SpanRow(self._tracks.of_thread(thread, f"task {number}"))
 
     def link(self, thread: int, task: int, side: int, key: str) -> None:
         if (row := self._row_of_owner.get((thread, task))) and row.open:
@@ -79,11 +79,11 @@ class Spans:
                 self._row_of_owner.pop((span.thread, span.task))
             )
 
-    def _overlap_track(self, span: _Span, end_ns: int) -> Track:
+    def _overlap_track(self, span: _OpenSpan, end_ns: int) -> Track:
         rows = self._overlap_rows.setdefault(span.thread, [])
         row = next((row for row in rows if row.free_from_ns <= span.start_ns), None)
         if row is None:
-            row = _Row(self._tracks.of_thread(span.thread, f"overlap {len(rows) + 1}"))
+            row = _SpanRow(self._tracks.of_thread(span.thread, f"overlap {len(rows) + 1}"))
             rows.append(row)
         row.free_from_ns = end_ns
         return row.track
@@ -94,7 +94,7 @@ class Spans:
                 span.args[UNFINISHED] = True
                 self._write(row.track, span, time_ns)
 
-    def _write(self, track: Track, span: _Span, end_ns: int) -> None:
+    def _write(self, track: Track, span: _OpenSpan, end_ns: int) -> None:
         self._sink.slice(track, CATEGORY, span.name, span.start_ns, max(end_ns, span.start_ns), span.args)
         if span.link:  # at its very end, when the thing is ready or received
             self._links.add(*span.link, track, max(end_ns - 1, span.start_ns))

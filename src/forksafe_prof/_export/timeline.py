@@ -8,18 +8,18 @@ from collections.abc import Callable
 from forksafe_prof._base.errors import FormatError, describe
 from forksafe_prof._base.fields import Fields, unpack_fields
 from forksafe_prof._export import bodies
-from forksafe_prof._export.calls import Calls
-from forksafe_prof._export.gpu import GpuActivity
+from forksafe_prof._export.calls import CallExporter
+from forksafe_prof._export.gpu import GpuExporter
 from forksafe_prof._export.links import Links
-from forksafe_prof._export.operators import Operators
-from forksafe_prof._export.samples import Function, Samples
-from forksafe_prof._export.spans import BEGAN_EARLIER, CATEGORY, UNFINISHED, Spans
+from forksafe_prof._export.operators import OperatorExporter
+from forksafe_prof._export.samples import Function, SampleExporter
+from forksafe_prof._export.spans import BEGAN_EARLIER, CATEGORY, UNFINISHED, SpanExporter
 from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.sink import Sink, Track
 from forksafe_prof._spool import layout
 from forksafe_prof._spool.segments import Segment
 
-_Handler = Callable[[int, int, bytes], None]
+_RecordHandler = Callable[[int, int, bytes], None]
 
 
 class Timeline:
@@ -28,13 +28,13 @@ class Timeline:
         self._sink = sink
         self._tracks = tracks
         self._wanted_steps = steps
-        self._spans = Spans(sink, tracks, links)
-        self._operators = Operators(sink, tracks)
-        self._calls = Calls(sink, tracks)
-        self.samples = Samples(sink, tracks, start_ns)
+        self._spans = SpanExporter(sink, tracks, links)
+        self._operators = OperatorExporter(sink, tracks)
+        self._calls = CallExporter(sink, tracks)
+        self.samples = SampleExporter(sink, tracks, start_ns)
         self._step: tuple[int, int, bool] | None = None  # number, start, whether it began earlier
         self.fields: Fields = {}
-        self.gpu = GpuActivity(sink, tracks, self.fields)
+        self.gpu = GpuExporter(sink, tracks, self.fields)
         self.ppid = 0
         self.first_ns = 0
         self.last_ns = 0
@@ -42,7 +42,7 @@ class Timeline:
         self.overruns = 0
         self.damage: list[str] = []
         self.unreadable = 0
-        self._handlers: dict[int, _Handler] = {
+        self._handlers: dict[int, _RecordHandler] = {
             **self._calls.handlers,
             layout.PROCESS: self._on_process,
             layout.THREAD: self._on_thread,

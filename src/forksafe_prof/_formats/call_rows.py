@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from forksafe_prof._base.errors import FormatError
-from forksafe_prof._formats.sink import BEGAN_EARLIER, CALL, UNFINISHED, Functions, Rows, Sink, Track
+from forksafe_prof._formats.sink import BEGAN_EARLIER, CALL, UNFINISHED, CallRows, Functions, Sink, Track
 from forksafe_prof._native import core
 
 CATEGORY = "python_function"
@@ -21,7 +21,12 @@ def arguments(file: str, line: int) -> dict[str, object]:
 
 
 def plain_rows(
-    sink: Sink, track: Track, functions: Functions, rows: Rows, start_ns: int = -1, end_ns: int = _NEVER_NS
+    sink: Sink,
+    track: Track,
+    functions: Functions,
+    rows: CallRows,
+    start_ns: int = -1,
+    end_ns: int = _NEVER_NS,
 ) -> Iterator[bytes]:
     """Yields the unflagged rows strictly within the times. Others that touch them go to `sink.slice`."""
     view, damaged = memoryview(rows).cast("B"), 0

@@ -13,7 +13,7 @@ from forksafe_prof._formats.chrome import reader as chrome_reader
 from forksafe_prof._formats.perfetto import reader as pftrace_reader
 from forksafe_prof._formats.sink import Event
 
-Progress = Callable[[int, int], None]  # bytes of the file read, and in all (0 for a pipe)
+ReadProgress = Callable[[int, int], None]  # bytes of the file read, and in all (0 for a pipe)
 
 _BLOCK = 1 << 17
 _GZIP = b"\x1f\x8b"
@@ -23,7 +23,7 @@ _ARCHIVES = {b"PK\3\4": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b
 class TraceFile:
     """`top` has the keys that precede the events from the start, and all once the events are exhausted."""
 
-    def __init__(self, path: str, file: io.BufferedReader, progress: Progress | None) -> None:
+    def __init__(self, path: str, file: io.BufferedReader, progress: ReadProgress | None) -> None:
         self.path = path
         self.top: Event = {}
         self._file = file
@@ -75,7 +75,7 @@ class TraceFile:
 
 
 @contextlib.contextmanager
-def open_trace(path: str | os.PathLike[str], progress: Progress | None = None) -> Iterator[TraceFile]:
+def open_trace(path: str | os.PathLike[str], progress: ReadProgress | None = None) -> Iterator[TraceFile]:
     """A bad file raises FsprofError with the cause: here, or when its events reach the damage."""
     try:
         file = open(path, "rb")  # noqa: SIM115 - the caller's own OSErrors must pass

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 Args = Mapping[str, object]
 Event = dict[str, Any]  # as in Chrome trace JSON
 Functions = Sequence[tuple[str, str, int]]  # name, file, line
-Rows = bytes | bytearray | memoryview
+CallRows = bytes | bytearray | memoryview
 
 CALL = Struct("<QQII")  # start, end, index of the function, flags (1 began earlier, 2 unfinished)
 UNFINISHED = "fsprof.unfinished"
@@ -25,7 +25,7 @@ class Sink(Protocol):
     ) -> None:
         """Slices of one track must nest. Of two with equal times, the first written is the outer."""
 
-    def calls(self, track: Track, functions: Functions, rows: Rows) -> None:
+    def calls(self, track: Track, functions: Functions, rows: CallRows) -> None:
         """Exact calls as `CALL` rows, in any order. No two times on the track may be equal.
 
         Pass the same `functions` each time, and only append to it. A C function has an empty file.
@@ -47,6 +47,6 @@ class Sink(Protocol):
     def name_track(self, track: Track, name: str) -> None: ...
 
 
-class Writer(Sink, Protocol):
+class TraceWriter(Sink, Protocol):
     def close(self, footer: Args) -> None:
         """Ends the file, with the top-level keys that were not known at its start."""

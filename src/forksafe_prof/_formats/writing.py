@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from forksafe_prof._base.output import temporary_beside
 from forksafe_prof._formats.chrome.writer import ChromeWriter
 from forksafe_prof._formats.perfetto.writer import PftraceWriter
-from forksafe_prof._formats.sink import Args, Writer
+from forksafe_prof._formats.sink import Args, TraceWriter
 from forksafe_prof._formats.sorting import Sorter
 
 
 @contextlib.contextmanager
-def open_writer(path: str, header: Args, zero_ns: int) -> Iterator[Writer]:
+def open_writer(path: str, header: Args, zero_ns: int) -> Iterator[TraceWriter]:
     """The ending picks the format. `zero_ns` becomes time 0. Call the writer's `close` inside the block."""
     with replacing(path) as write:
         if path.lower().endswith(".pftrace"):

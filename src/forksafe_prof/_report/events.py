@@ -28,7 +28,7 @@ _BY_MARK = {
 
 
 @dataclass(eq=False)
-class Seen:
+class PidContents:
     """What the events of one pid hold."""
 
     process: Process
@@ -45,9 +45,9 @@ class Seen:
     executed: set[int] = field(default_factory=set)
 
 
-class Sorter:
+class EventReader:
     def __init__(self, store: Store, stacks: Stacks, shift_ns: int) -> None:
-        self.seen: dict[Id, Seen] = {}
+        self.seen: dict[Id, PidContents] = {}
         self._store = store
         self._stacks = stacks
         self._shift_ns = shift_ns
@@ -74,11 +74,11 @@ class Sorter:
     def _start_of(self, event: Event) -> int:
         return int(round(event["ts"] * 1000) + self._shift_ns)
 
-    def _of(self, event: Event) -> Seen:
+    def _of(self, event: Event) -> PidContents:
         seen = self.seen.get(event["pid"])
         if seen is None:
             self._count_track()
-            seen = self.seen[event["pid"]] = Seen(Process(event["pid"], self._store))
+            seen = self.seen[event["pid"]] = PidContents(Process(event["pid"], self._store))
         return seen
 
     def _count_track(self) -> None:
@@ -143,7 +143,9 @@ class Sorter:
             rows = seen.slices[source, event["tid"]] = Rows(self._store)
         rows.add((start, -end, order, function, *clocks))
 
-    def _is_stack_frame(self, seen: Seen, event: Event, category: str, args: Event, *times: int) -> bool:
+    def _is_stack_frame(
+        self, seen: PidContents, event: Event, category: str, args: Event, *times: int
+    ) -> bool:
         """Notes what a slice that is not Python's tells. True if it can stand in for Python's stacks."""
         process, name = seen.process, event["name"]
         if category == "cpu_op":

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from forksafe_prof._report.rows import Row
 
-Stretch = tuple[int, int]
+Interval = tuple[int, int]
 
 
-def union(*sources: Iterable[Row]) -> Iterator[Stretch]:
+def union(*sources: Iterable[Row]) -> Iterator[Interval]:
     """Each source is sorted by start, and its rows begin with a start and an end. They may overlap."""
     current: list[int] = []
     for row in heapq.merge(*sources) if len(sources) != 1 else sources[0]:
@@ -22,7 +22,7 @@ def union(*sources: Iterable[Row]) -> Iterator[Stretch]:
         yield current[0], current[1]
 
 
-def pieces(rows: Iterable[Row], windows: Iterable[Stretch]) -> Iterator[tuple[int, int, Row]]:
+def pieces(rows: Iterable[Row], windows: Iterable[Interval]) -> Iterator[tuple[int, int, Row]]:
     """The parts of rows that lie in the windows, each with its row. The rows must not overlap."""
     remaining = iter(windows)
     window = next(remaining, None)
@@ -38,15 +38,15 @@ def pieces(rows: Iterable[Row], windows: Iterable[Stretch]) -> Iterator[tuple[in
             return
 
 
-def common(one: Iterable[Stretch], other: Iterable[Stretch]) -> Iterator[Stretch]:
+def common(one: Iterable[Interval], other: Iterable[Interval]) -> Iterator[Interval]:
     return ((start, end) for start, end, _ in pieces(one, other))
 
 
-def without(kept: Iterable[Stretch], removed: Iterable[Stretch]) -> Iterator[Stretch]:
+def without(kept: Iterable[Interval], removed: Iterable[Interval]) -> Iterator[Interval]:
     return common(kept, _gaps(removed))
 
 
-def _gaps(stretches: Iterable[Stretch]) -> Iterator[Stretch]:
+def _gaps(stretches: Iterable[Interval]) -> Iterator[Interval]:
     before = -(2**80)
     for start, end in stretches:
         yield before, start
@@ -58,7 +58,7 @@ def length(rows: Iterable[Row]) -> int:
     return sum(row[1] - row[0] for row in rows)
 
 
-def extent(rows: Iterable[Row]) -> Stretch | None:
+def extent(rows: Iterable[Row]) -> Interval | None:
     found = None
     for row in rows:
         found = (found[0], max(found[1], row[1])) if found else (row[0], row[1])

@@ -12,12 +12,12 @@ from forksafe_prof._export.tracks import FIRST_MADE_UP_ID
 from forksafe_prof._formats.reading import TraceFile, open_trace
 from forksafe_prof._formats.sink import Event
 from forksafe_prof._report import intervals, model
-from forksafe_prof._report.events import Id, Seen, Sorter
+from forksafe_prof._report.events import EventReader, Id, PidContents
 from forksafe_prof._report.model import Device, Job, Process, Thread
 from forksafe_prof._report.rows import HELD_ROWS, Rows, Store
 from forksafe_prof._report.stacks import Stacks
 
-Progress = Callable[[str, float], object]  # a stage, and how much of it is done; it may raise to give up
+LoadProgress = Callable[[str, float], object]  # a stage, and how much of it is done; it may raise to give up
 _KNOWN_VERSION = 1
 _PURPOSE = re.compile(
     r" (samples|calls|task \d+|overlap \d+|operators( \d+)?)$"
@@ -26,7 +26,7 @@ _PURPOSE = re.compile(
 
 @contextlib.contextmanager
 def open_job(
-    paths: Sequence[str], progress: Progress = lambda stage, done: None, held_rows: int = HELD_ROWS
+    paths: Sequence[str], progress: LoadProgress = lambda stage, done: None, held_rows: int = HELD_ROWS
 ) -> Iterator[Job]:
     """Several files are taken as parts of one job, on one clock."""
     with contextlib.closing(Store(held_rows)) as store:
@@ -53,14 +53,14 @@ def _base_ns(top: Event, default: int) -> int:
 
 
 class _Loader:
-    def __init__(self, store: Store, progress: Progress) -> None:
+    def __init__(self, store: Store, progress: LoadProgress) -> None:
         self._store = store
         self._progress = progress
         self._stacks = Stacks()
         self._base_ns: int | None = None
-        self._seen: list[Seen] = []
+        self._seen: list[PidContents] = []
         self._absent: dict[tuple[str, Id], Process] = {}
-        self._parents: dict[Process, tuple[dict[Id, Seen], Id]] = {}
+        self._parents: dict[Process, tuple[dict[Id, PidContents], Id]] = {}
         self._devices: list[Device] = []
         self._hosts: list[dict[str, Any]] = []
 
@@ -68,22 +68,22 @@ class _Loader:
         stage = f"reading {os.path.basename(path)}"
         with open_trace(path, lambda done, size: self._show(stage, index, count, done, size)) as trace:
             try:
-                self._describe(self._sort(trace), trace.top)
+                self._describe(self._read_events(trace), trace.top)
             except FormatError as error:
                 text = str(error)
                 raise FormatError(text if path in text else f"cannot read {path}: {text}") from None
 
-    def _sort(self, trace: TraceFile) -> dict[Id, Seen]:
+    def _read_events(self, trace: TraceFile) -> dict[Id, PidContents]:
         """On the first file's clock.
 
         Some versions of Kineto put the base time after the events. The files of a job nearly always share
         theirs, so a file is read again only if it turns out to have another.
         """
 
-        def take(shift_ns: int) -> dict[Id, Seen]:
-            sorter = Sorter(self._store, self._stacks, shift_ns)
-            sorter.take(trace.events())
-            return sorter.seen
+        def take(shift_ns: int) -> dict[Id, PidContents]:
+            reader = EventReader(self._store, self._stacks, shift_ns)
+            reader.take(trace.events())
+            return reader.seen
 
         if self._base_ns is None:
             seen = take(0)
@@ -97,7 +97,7 @@ class _Loader:
     def _show(self, stage: str, index: int, count: int, done: int, size: int) -> None:
         self._progress(stage, (index + (done / size if size else 0)) / count)
 
-    def _describe(self, by_pid: dict[Id, Seen], top: Event) -> None:
+    def _describe(self, by_pid: dict[Id, PidContents], top: Event) -> None:
         ours = top["fsprof"] if isinstance(top.get("fsprof"), dict) else {}
         if type(version := ours.get("version")) is int and version > _KNOWN_VERSION:
             raise FormatError(f"it is of version {version}, which needs a newer forksafe-prof")
@@ -124,14 +124,14 @@ class _Loader:
                 seen.process.role = f"rank {rank}"
             seen.process.role = seen.process.role or f"process {seen.process.pid}"
         self._seen += working
-        named: dict[str, list[Seen]] = {}
+        named: dict[str, list[PidContents]] = {}
         for seen in working:
             named.setdefault(seen.name or seen.process.role, []).append(seen)
         for seen in timed:
             if seen.gpu_work:  # our device rows are named after their process
                 self._add_devices(seen, named.get(seen.name.rpartition(" / GPU ")[0], working))
 
-    def _add_devices(self, seen: Seen, candidates: list[Seen]) -> None:
+    def _add_devices(self, seen: PidContents, candidates: list[PidContents]) -> None:
         if seen.launched:
             candidates = [seen]
         elif launchers := [other for other in candidates if other.launched]:
@@ -214,7 +214,7 @@ def _is_made_up(process: Process, tid: Id) -> bool:
     return bool(process.facts) and isinstance(tid, int) and tid >= FIRST_MADE_UP_ID
 
 
-def _thread_keys(seen: Seen, first: Id | None) -> dict[str, str]:
+def _thread_keys(seen: PidContents, first: Id | None) -> dict[str, str]:
     process = seen.process
     if not process.facts:  # another tool gives a thread one row, and need not give the main one the pid
         return {str(process.pid if first is None else first): model.MAIN_THREAD}
@@ -227,7 +227,7 @@ def _thread_keys(seen: Seen, first: Id | None) -> dict[str, str]:
     return keys | dict.fromkeys(main, model.MAIN_THREAD)
 
 
-def _threads(seen: Seen) -> list[tuple[Id, str, Rows]]:
+def _threads(seen: PidContents) -> list[tuple[Id, str, Rows]]:
     """The main one first. Its row of samples has the lowest made-up id, whatever its name."""
     process = seen.process
     found = []

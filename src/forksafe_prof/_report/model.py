@@ -8,7 +8,7 @@ from typing import Any
 
 from forksafe_prof._report import frames, intervals
 from forksafe_prof._report.frames import Function
-from forksafe_prof._report.intervals import Stretch
+from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.rows import Row, Rows, Store
 from forksafe_prof._report.stacks import Profile, Stacks
 
@@ -47,7 +47,7 @@ class Thread:
     key: str  # see Process.key_of
     marks: int = 0  # of all its stacks
 
-    def profile(self, windows: Iterable[Stretch] | None = None) -> Profile:
+    def profile(self, windows: Iterable[Interval] | None = None) -> Profile:
         found, stacks = Profile(self.has_cpu_clock), self.stacks.all
         for start, end, stack, cpu_ns in self.within(windows):
             time = found.times[stacks[stack]]
@@ -56,7 +56,7 @@ class Thread:
             time.visits += 1
         return found
 
-    def within(self, windows: Iterable[Stretch] | None) -> Iterator[Row]:
+    def within(self, windows: Iterable[Interval] | None) -> Iterator[Row]:
         if windows is None:
             return iter(self.segments)
         if isinstance(windows, Rows) and (first := next(iter(self.segments), None)):
@@ -66,7 +66,7 @@ class Thread:
             for start, end, row in intervals.pieces(self.segments, windows)
         )
 
-    def marked(self, marks: int) -> Iterator[Stretch]:
+    def marked(self, marks: int) -> Iterator[Interval]:
         stacks, segments = self.stacks.all, self.segments if self.marks & marks else ()
         return intervals.union(row for row in segments if stacks[row[2]].marks & marks)
 
@@ -114,7 +114,7 @@ class Process:
             self.kinds[kind] = Rows(self.store, compute())
         return self.kinds[kind]
 
-    def during(self, kind: str) -> Iterator[Stretch]:
+    def during(self, kind: str) -> Iterator[Interval]:
         return intervals.union(self.rows(kind))
 
     @property
@@ -187,10 +187,10 @@ class Process:
             key = main.key
         return Rows(self.store, (row[:2] for row in self.rows(BATCH_WAITS) if self.key_of(row[2]) == key))
 
-    def profile(self, windows: Iterable[Stretch] | None = None) -> Profile:
+    def profile(self, windows: Iterable[Interval] | None = None) -> Profile:
         return self.main.profile(windows) if self.main else Profile()
 
-    def marked(self, marks: int) -> Iterator[Stretch]:
+    def marked(self, marks: int) -> Iterator[Interval]:
         return self.main.marked(marks) if self.main else iter(())
 
     def descendants(self) -> "list[Process]":

@@ -25,7 +25,7 @@ class PageServer(ThreadingHTTPServer):
         # Open files, so that they stay the ones that the page describes.
         self.traces = {f"trace/{index}": trace for index, trace in enumerate(traces)}
         try:
-            super().__init__((ADDRESS, port), _Handler)
+            super().__init__((ADDRESS, port), _RequestHandler)
         except OSError as error:
             raise FsprofError(
                 f"cannot listen on port {port}: {describe(error)}. Try another --port"
@@ -40,7 +40,7 @@ class PageServer(ThreadingHTTPServer):
         return f"http://{ADDRESS}:{self.server_port}/{self.secret}/"
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _RequestHandler(BaseHTTPRequestHandler):
     server: PageServer
     connection: socket.socket
     timeout = 60

@@ -10,7 +10,7 @@ from typing import Any
 
 from forksafe_prof._base.errors import FormatError, FsprofError, describe
 from forksafe_prof._export.export import TRACE_VERSION
-from forksafe_prof._export.results import Process
+from forksafe_prof._export.results import ProcessResult
 from forksafe_prof._formats.copying import Copier
 from forksafe_prof._formats.reading import open_trace
 from forksafe_prof._formats.sink import Event
@@ -209,7 +209,7 @@ def _summary_of_foreign(top: Data, host: str, times_us: dict[int, list[float]]) 
     about = top.get("distributedInfo")
     role = f"rank {about['rank']}" if isinstance(about, dict) and "rank" in about else "python"
     processes = [
-        Process(pid, pid, 0, host, role=role).as_data() | {"start_us": start_us, "end_us": end_us}
+        ProcessResult(pid, pid, 0, host, role=role).as_data() | {"start_us": start_us, "end_us": end_us}
         for pid, (start_us, end_us) in times_us.items()
         if type(pid) is int
     ]

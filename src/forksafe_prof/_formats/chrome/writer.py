@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import count
 
 from forksafe_prof._formats import call_rows
-from forksafe_prof._formats.sink import Args, Event, Functions, Rows, Track
+from forksafe_prof._formats.sink import Args, CallRows, Event, Functions, Track
 from forksafe_prof._native import core
 
 _BLOCK_BYTES = 200_000
@@ -94,7 +94,7 @@ class ChromeWriter:
             f'"dur":{(end_ns - start_ns) / 1000:.3f},"args":{as_json(args) if args else "{}"}}}'
         )
 
-    def calls(self, track: Track, functions: Functions, rows: Rows) -> None:
+    def calls(self, track: Track, functions: Functions, rows: CallRows) -> None:
         place = b'"pid":%d,"tid":%d,"ts":' % track
         for plain in call_rows.plain_rows(self, track, functions, rows):
             for block in self._calls.blocks(place, functions, plain):

@@ -47,7 +47,7 @@ def read(first: bytes, rest: Iterator[bytes], top: Event) -> Iterator[list[Event
     packets = _packets(chain([first], rest))
     if (opening := next(packets)) != schema.OPENING:
         raise FormatError(f"it is from a newer forksafe-prof (.pftrace format {opening[-1]})")
-    decoder, offset = _Decoder(top), len(opening)
+    decoder, offset = _PacketDecoder(top), len(opening)
     while (packet := next(packets)) != schema.CLOSING:
         try:
             batch = decoder.decode(_inflate(packet))
@@ -93,7 +93,7 @@ def _message(data: bytes) -> dict[int, Any]:
     return dict(decode_fields(data))
 
 
-class _Decoder:
+class _PacketDecoder:
     def __init__(self, top: Event) -> None:
         self._top = top
         self._texts: dict[tuple[int, int], str] = {}

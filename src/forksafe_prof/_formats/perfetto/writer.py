@@ -24,7 +24,7 @@ from forksafe_prof._formats.perfetto.schema import (
     TrackEvent,
     Type,
 )
-from forksafe_prof._formats.sink import Args, Event, Functions, Rows, Track
+from forksafe_prof._formats.sink import Args, CallRows, Event, Functions, Track
 from forksafe_prof._formats.sorting import Sorter
 from forksafe_prof._native import core
 from forksafe_prof._native.core import encode_field as field
@@ -109,7 +109,7 @@ class PftraceWriter:
             self._queue(start_ns, _EMPTY_SLICE_END, event_packet(start_ns, Type.END, thread, b""))
         self._queue(start_ns, _HALF - 1 - end_ns, packets)
 
-    def calls(self, track: Track, functions: Functions, rows: Rows) -> None:
+    def calls(self, track: Track, functions: Functions, rows: CallRows) -> None:
         for plain in call_rows.plain_rows(self, track, functions, rows):
             for block in self._calls.blocks(self._thread(track), functions, plain):
                 self._put(block)

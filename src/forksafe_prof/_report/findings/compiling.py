@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from forksafe_prof._base.units import MS_NS
 from forksafe_prof._report import frames, intervals, model
 from forksafe_prof._report.findings.finding import Finding, cause_in, counted, duration, percent
-from forksafe_prof._report.intervals import Stretch
+from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Job, Process
 
 _LEAST_SHARE = 0.1
@@ -25,7 +25,7 @@ def _serves_a_compile(process: Process) -> bool:
     return process.is_helper or bool(process.parent and "compile " in process.parent.role)
 
 
-def waits(process: Process) -> Iterator[Stretch]:
+def waits(process: Process) -> Iterator[Interval]:
     return intervals.union(process.marked(frames.COMPILE), process.rows(model.COMPILING))
 
 

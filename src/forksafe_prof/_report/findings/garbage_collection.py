@@ -12,7 +12,7 @@ from forksafe_prof._report.findings.finding import (
     mostly_waits,
     percent,
 )
-from forksafe_prof._report.intervals import Stretch
+from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Job, Process
 from forksafe_prof._report.rows import Rows
 from forksafe_prof._report.stacks import Profile, combined
@@ -37,7 +37,7 @@ def find(job: Job) -> Iterator[Finding]:
             yield _explain(troubled, lost_ns, whole_ns, cost_ns)
 
 
-def pauses(process: Process) -> Iterator[Stretch]:
+def pauses(process: Process) -> Iterator[Interval]:
     """Large imports and compiles always collect a lot, and nothing can be done about that."""
     found = intervals.without(
         process.during(model.COLLECTIONS), process.marked(frames.IMPORT | frames.COMPILE)

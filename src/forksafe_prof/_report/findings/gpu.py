@@ -6,7 +6,7 @@ from forksafe_prof._base.units import MS_NS
 from forksafe_prof._report import intervals, model
 from forksafe_prof._report.findings import compiling, starvation
 from forksafe_prof._report.findings.finding import Finding, cause_in, counted, duration, percent
-from forksafe_prof._report.intervals import Stretch
+from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Device, Job, Process
 from forksafe_prof._report.rows import Rows
 
@@ -33,7 +33,7 @@ def find(job: Job) -> Iterator[Finding]:
         yield worst
 
 
-def window(device: Device) -> Iterator[Stretch]:
+def window(device: Device) -> Iterator[Interval]:
     """Before its first work and after its last, a GPU may not have been recorded."""
     active = filter(None, [intervals.extent(device.work)])
     if device.owner and device.owner.step_ns:
@@ -41,11 +41,11 @@ def window(device: Device) -> Iterator[Stretch]:
     return active
 
 
-def gaps(device: Device) -> Iterator[Stretch]:
+def gaps(device: Device) -> Iterator[Interval]:
     return intervals.without(window(device), device.shared or intervals.union(device.work))
 
 
-def _unexplained(device: Device) -> Iterator[Stretch]:
+def _unexplained(device: Device) -> Iterator[Interval]:
     """Waits for data and for compiling have findings of their own, which name the cause."""
     if not device.owner:
         return gaps(device)

@@ -14,7 +14,7 @@ from forksafe_prof._report.findings.finding import (
     mostly_waits,
     percent,
 )
-from forksafe_prof._report.intervals import Stretch
+from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Job, Process
 from forksafe_prof._report.rows import Row, Rows
 from forksafe_prof._report.stacks import combined
@@ -89,7 +89,7 @@ class _Pool:
         if finding := finding or self._one_by_one(working):
             yield finding
 
-    def _tails(self, edges: Iterator[tuple[int, int, int]]) -> Iterator[Stretch]:
+    def _tails(self, edges: Iterator[tuple[int, int, int]]) -> Iterator[Interval]:
         """While at most half of them work, and the rest get no turn. That is not so if tasks trickle in."""
         count, since_ns, time = 0, self._start_ns, self._start_ns
         begun, done = set[int](), set[int]()
@@ -160,7 +160,7 @@ class _Pool:
         )
 
     def _serial(self, working: Rows) -> Finding | None:
-        def none_busy() -> Iterator[Stretch]:
+        def none_busy() -> Iterator[Interval]:
             alive = intervals.union(sorted((worker.start_ns, worker.end_ns) for worker in self._workers))
             return intervals.without(alive, intervals.union(working))
 
@@ -190,7 +190,7 @@ class _Pool:
         )
 
     def _uneven(self, few: Rows, cost_ns: int) -> Finding | None:
-        def long_tasks(worker: Process) -> Iterator[Stretch]:
+        def long_tasks(worker: Process) -> Iterator[Interval]:
             long = (task for task in self._busy(worker) if task[1] - task[0] >= _LONG_TASK_NS)
             return intervals.common(long, intervals.union(few.since(worker.start_ns)))
 

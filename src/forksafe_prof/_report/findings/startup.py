@@ -18,7 +18,7 @@ from forksafe_prof._report.findings.finding import (
     percent,
 )
 from forksafe_prof._report.frames import Function
-from forksafe_prof._report.intervals import Stretch
+from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Job, Process
 from forksafe_prof._report.stacks import Profile, Stack, combined
 
@@ -45,17 +45,17 @@ def find(job: Job) -> Iterator[Finding]:
 
 
 @dataclass
-class _Calls:
+class _LoopCalls:
     """What a pool's loop called in one worker."""
 
     first: Function | None = None  # unless it had received work by then
-    first_run: Stretch = (0, 0)
+    first_run: Interval = (0, 0)
     tasks: set[Function] = field(default_factory=set)  # called after a receive, or after another function
     saw_start: bool = False  # the worker was recorded before its first call
 
 
-def _calls_of(worker: Process) -> _Calls:
-    calls, thread, is_serving = _Calls(), worker.threads[0], False
+def _calls_of(worker: Process) -> _LoopCalls:
+    calls, thread, is_serving = _LoopCalls(), worker.threads[0], False
     marks_of = cache(Function.marks)
     for start, end, number, _ in thread.segments:
         task = thread.stacks.all[number].task
@@ -79,7 +79,7 @@ def _is_housekeeping(function: Function) -> bool:
     return function.name not in _TASK_RUNNERS and (not function.file or "multiprocessing/" in function.file)
 
 
-def _initializer(calls: dict[Process, _Calls]) -> Function | None:
+def _initializer(calls: dict[Process, _LoopCalls]) -> Function | None:
     """Nothing marks one. It is a function that workers call before they receive work, and never after."""
     firsts = [one.first for one in calls.values() if one.first and one.tasks]
     tasks = {task for one in calls.values() for task in one.tasks}
@@ -97,7 +97,7 @@ def _initializer(calls: dict[Process, _Calls]) -> Function | None:
     return usual if is_mapped and _waits_in_map(worker.parent, one.first_run) else None
 
 
-def _waits_in_map(parent: Process | None, window: Stretch) -> bool:
+def _waits_in_map(parent: Process | None, window: Interval) -> bool:
     if parent and parent.role.endswith("fork server"):
         parent = parent.parent
     waiting = combined(thread.profile([window]) for thread in (parent.threads if parent else ()))
@@ -107,7 +107,7 @@ def _waits_in_map(parent: Process | None, window: Stretch) -> bool:
     return mapping.total().wall_ns > (window[1] - window[0]) / 2
 
 
-def starts(workers: list[Process]) -> dict[Process, Stretch]:
+def starts(workers: list[Process]) -> dict[Process, Interval]:
     """From each one's birth to the end of its preparation, its first imports, or the pool's initializer."""
     calls = {worker: _calls_of(worker) for worker in workers}
     initializer = _initializer(calls)
@@ -125,7 +125,7 @@ def starts(workers: list[Process]) -> dict[Process, Stretch]:
     return found
 
 
-def _firm_ns(worker: Process, start: Stretch) -> int:
+def _firm_ns(worker: Process, start: Interval) -> int:
     """CPU time, and long sleeps in the user's code, which a busy machine does not stretch."""
     if not worker.has_cpu_clock:
         waited = worker.profile([start]).where(lambda stack: stack.waits).total()

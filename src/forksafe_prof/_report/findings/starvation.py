@@ -12,7 +12,7 @@ from forksafe_prof._report.findings.finding import (
     mostly_waits,
     percent,
 )
-from forksafe_prof._report.intervals import Stretch
+from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Job, Process
 from forksafe_prof._report.rows import Rows
 from forksafe_prof._report.stacks import Profile, combined
@@ -35,7 +35,7 @@ def find(job: Job) -> Iterator[Finding]:
             yield _explain(job, max(starved, key=shares.__getitem__), len(starved) - 1, len(family) > 1)
 
 
-def _window(process: Process) -> Iterator[Stretch]:
+def _window(process: Process) -> Iterator[Interval]:
     """A loop that does not step, such as inference, runs from its first batch to its last.
 
     The wait for the first is the loader's start, which is left out as a first step is.
@@ -52,7 +52,7 @@ def waits(process: Process) -> Rows:
     return process.remember("waits for data", lambda: _waits(process))
 
 
-def _waits(process: Process) -> Iterator[Stretch]:
+def _waits(process: Process) -> Iterator[Interval]:
     """For a DataLoader; or with none, for a queue or pipe in the middle of a step."""
     if process.batch_waits:
         return intervals.common(intervals.union(process.batch_waits), _window(process))
@@ -111,7 +111,7 @@ def _blame(finding: Finding, profile: Profile, whole_ns: int, who: str) -> None:
         )
 
 
-def _shared_ns(waiting: Rows, loader: Process, doing: Iterable[Stretch]) -> int:
+def _shared_ns(waiting: Rows, loader: Process, doing: Iterable[Interval]) -> int:
     return intervals.length(intervals.common(doing, waiting.since(loader.start_ns)))
 
 

@@ -20,7 +20,7 @@ from forksafe_prof._report.findings.finding import (
     percent,
 )
 from forksafe_prof._report.frames import Function
-from forksafe_prof._report.intervals import Stretch
+from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Job, Process
 from forksafe_prof._report.stacks import Profile, Stack, Time
 
@@ -72,11 +72,11 @@ def _groups(job: Job) -> Iterator[list[Process]]:
             yield family
 
 
-def _window(process: Process, window: Stretch | None) -> Iterator[Stretch]:
+def _window(process: Process, window: Interval | None) -> Iterator[Interval]:
     return iter([window]) if window else process.during(model.STEPS)
 
 
-def _own_work(process: Process, window: Stretch | None) -> tuple[Profile, int]:
+def _own_work(process: Process, window: Interval | None) -> tuple[Profile, int]:
     """Also returns the rest. DDP waits for its all-reduce inside backward(), with no frame to say so."""
     own, waited_ns = Profile(process.has_cpu_clock), 0
     for stack, time in process.profile(_window(process, window)).times.items():
@@ -95,8 +95,8 @@ def _is_engine(stack: Stack) -> bool:
     return bool(stack.marks & frames.BACKWARD) and "run_backward" in stack.function.name
 
 
-def _measure(job: Job, process: Process, window: Stretch | None) -> _Rank:
-    def inside(found: Iterator[Stretch]) -> int:
+def _measure(job: Job, process: Process, window: Interval | None) -> _Rank:
+    def inside(found: Iterator[Interval]) -> int:
         return intervals.length(intervals.common(found, _window(process, window)))
 
     own, waited_ns = _own_work(process, window)
@@ -115,7 +115,7 @@ def _measure(job: Job, process: Process, window: Stretch | None) -> _Rank:
     return _Rank(process, intervals.length(_window(process, window)), waited_ns, how, longest, kernel_ns)
 
 
-def _compare(job: Job, ranks: list[_Rank], window: Stretch | None) -> Finding | None:
+def _compare(job: Job, ranks: list[_Rank], window: Interval | None) -> Finding | None:
     ranks.sort(key=lambda rank: rank.wait)
     late = ranks[0]
     # A whole host can be slow, so the measure is the rank that waits most, or the median of many.

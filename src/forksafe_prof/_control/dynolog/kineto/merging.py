@@ -9,7 +9,7 @@ from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._base.output import split_ending
 from forksafe_prof._control.dynolog.kineto.orders import Delivery
 from forksafe_prof._export.export import TRACE_VERSION
-from forksafe_prof._export.results import Process, Result
+from forksafe_prof._export.results import ProcessResult, Result
 from forksafe_prof._formats.copying import Copier
 from forksafe_prof._formats.reading import open_trace
 from forksafe_prof._formats.sink import Event
@@ -20,7 +20,7 @@ _FIRST_MADE_UP_ID = 1_000_000_000  # between those that an export makes up, and 
 
 @dataclass
 class _Guest:
-    process: Process
+    process: ProcessResult
     file: str
     own_pid: int  # in its events; in a container it is not the process's pid here
     top: Event
@@ -54,16 +54,16 @@ def merge(result: Result, deliveries: list[Delivery], path: str, per_process: bo
         os.unlink(guest.file)
 
 
-def _as_process(delivery: Delivery) -> Process:
+def _as_process(delivery: Delivery) -> ProcessResult:
     report, pid = delivery.report, int(delivery.report["pid"])
-    process = Process(pid, pid, int(report["ppid"]), os.uname().nodename, report["job"], report["role"])
+    process = ProcessResult(pid, pid, int(report["ppid"]), os.uname().nodename, report["job"], report["role"])
     process.command, process.outcome = report["command"], delivery.outcome
     process.reasons = [delivery.reason] if delivery.reason else []
     process.collectors["kineto"] = delivery.reason or "ok"
     return process
 
 
-def _inspect(process: Process, delivery: Delivery) -> _Guest | None:
+def _inspect(process: ProcessResult, delivery: Delivery) -> _Guest | None:
     """Reads the whole file first, so that a damaged one costs only its own process."""
     if not delivery.file:
         return None
