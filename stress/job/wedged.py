@@ -12,7 +12,7 @@ from forksafe_prof._base.config_file import ConfigFile
 from forksafe_prof._worker.collectors.samples import Samples
 from stress.job import child, ledger
 
-_STEPS = {"config": (ConfigFile, "refresh"), "sampler": (Samples, "_step")}
+_STEPS = {"config": (ConfigFile, "refresh"), "sampler": (Samples, "_on_due")}
 _LATER_FORKS = 20
 
 

@@ -13,7 +13,7 @@ import forksafe_prof as fp
 from forksafe_prof._worker.fork.hooks import protocol
 
 def samples_taken():
-    return list(protocol.threads._jobs)[-1].steps()
+    return list(protocol.threads._wanted)[-1].callbacks_done()
 
 def spin_until_sampled():
     enough = samples_taken() + 2
@@ -90,7 +90,7 @@ def test_our_threads_run_in_a_child_forked_inside_tracemalloc_start(lab):
             fp.status()  # finishes the child's rebuild
             probe = protocol.threads.add("probe", lambda: 2**62, 1)
             protocol.threads.resume()
-            while not probe.steps(): pass
+            while not probe.callbacks_done(): pass
             os._exit(7)
         tell(os.waitstatus_to_exitcode(os.wait()[1]))
     """
@@ -136,11 +136,11 @@ def test_the_hosts_profiler_and_mocks_see_nothing_of_our_threads_or_hooks(lab):
     body = """
         import cProfile, os
         from unittest import mock
-        config = next(iter(protocol.threads._jobs))
+        config = next(iter(protocol.threads._wanted))
         with mock.patch("os.lstat") as lstat, cProfile.Profile() as profile:
             os.waitpid(os.fork() or os._exit(0), 0)
-            enough = config.steps() + 2
-            wait_for(lambda: config.steps() >= enough)
+            enough = config.callbacks_done() + 2
+            wait_for(lambda: config.callbacks_done() >= enough)
         assert not lstat.called
         tell([e.code for e in profile.getstats() if "/forksafe_prof/" in getattr(e.code, "co_filename", "")])
     """

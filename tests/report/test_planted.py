@@ -84,7 +84,7 @@ def test_running_and_waiting_are_told_apart(lab):
     lab.record("""
         import time
         from forksafe_prof._worker.fork.hooks import protocol
-        samples_taken = list(protocol.threads._jobs)[-1].steps
+        samples_taken = list(protocol.threads._wanted)[-1].callbacks_done
         def spin():
             end = time.thread_time() + 0.3
             while time.thread_time() < end: pass

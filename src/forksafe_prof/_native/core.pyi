@@ -5,7 +5,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 SAMPLES_ARE_UNBIASED: bool
 
-# bell.c
+# futex_event.c
 
 def now_ns() -> int:
     """CLOCK_MONOTONIC, out of reach of clock-faking test tools."""
@@ -13,13 +13,13 @@ def now_ns() -> int:
 def thread_key() -> int:
     """Names the OS thread. The forking thread keeps its key in the child."""
 @final
-class Bell:
-    """Read `rings`, check the condition, then `wait`: no ring in between is missed."""
+class FutexEvent:
+    """Read `count`, check the condition, then `wait`: no `notify` in between is missed."""
 
-    def ring(self) -> None: ...
-    def rings(self) -> int: ...
+    def notify(self) -> None: ...
+    def count(self) -> int: ...
     def wait(self, seen: int, deadline_ns: int, /) -> bool:
-        """Waits for a ring or the deadline. False if the deadline had passed already."""
+        """Waits for a `notify` or the deadline. False if the deadline had passed already."""
 
 # descriptor.c
 
@@ -75,47 +75,46 @@ def calls_as_packets(
     rows: bytes, offset: int, functions: list[bytes], track: bytes, zero_ns: int, /
 ) -> tuple[bytes, int]: ...
 
-# job.c
+# background_thread.c
 
 @final
-class Job:
-    """Calls `step` on a thread of its own whenever it is due. `step` returns the next due time."""
+class BackgroundThread:
+    """Calls `callback` on an OS thread of its own whenever it is due. It returns the next due time."""
 
-    def __new__(cls, name: str, step: Callable[[], int], due_ns: int, /) -> Self: ...
+    def __new__(cls, name: str, callback: Callable[[], int], due_ns: int, /) -> Self: ...
     def start(self) -> None:
-        """Starts a thread, or takes the signal back from one that has not left. Never waits."""
+        """Starts an OS thread, or takes the signal back from one that has not left. Never waits."""
 
     def signal(self) -> None:
-        """Asks the thread to do what is due and leave. Never waits."""
+        """Asks the OS thread to do what is due and leave. Never waits."""
 
     def signalled(self) -> bool: ...
     def wait_gone(self, deadline_ns: int, /) -> bool:
-        """True once the kernel no longer counts the thread."""
+        """True once the kernel no longer counts the OS thread."""
 
-    def watch(self, fd: int, /) -> None:
-        """Also step when `fd` is readable; -1 for none. Call it from the step, or when no thread runs."""
+    def watch_fd(self, fd: int, /) -> None:
+        """Also call back when `fd` is readable; -1 for none. Call it from the callback, or while stopped."""
 
-    def patrol(self, path: bytes, inode: int, ctime_ns: int, due_ns: int, period_ns: int, /) -> bool:
-        """Until the next step, also step if `path` has changed; it looks with no GIL. Call it from the step.
+    def watch_folder(self, path: bytes, inode: int, ctime_ns: int, due_ns: int, period_ns: int, /) -> bool:
+        """Until the next callback, also call back if `path` has changed. Call it from the callback.
 
-        Zeros stand for a path that does not exist. False if the path is too long.
+        It looks without the GIL. Zeros stand for a path that does not exist. False if the path is too long.
         """
 
     def close(self) -> None:
-        """Lets go of the step, the pipe and the thread state, unless a thread is still there."""
+        """Lets go of the callback, the pipe and the thread state, unless an OS thread is still there."""
 
-    def steps(self) -> int:
-        """How many steps have finished."""
+    def callbacks_done(self) -> int: ...
+    def busy_id(self) -> int:
+        """A number for the callback, or the look at the folder, that is under way. 0 at any other time."""
 
-    def errand(self) -> int:
-        """A number for the step or patrol that is under way. 0 while its thread rests, starts or leaves."""
-
-    def key(self) -> int: ...
+    def key(self) -> int:
+        """The `thread_key` of its OS thread, or 0."""
 
 # door.c
 
 def close_door() -> None:
-    """No job starts or steps after this: the interpreter is about to end."""
+    """No background thread starts or runs its callback after this: the interpreter is about to end."""
 
 # wrapper.c
 
@@ -150,14 +149,14 @@ def install_hooks(
     resume: Callable[[], None],
     /,
 ) -> bool:
-    """Registers the steps, shielded. `resume` runs once fork() has returned. False if done already."""
+    """Registers the hooks, shielded. `resume` runs once fork() has returned. False if done already."""
 
 def free_locks(*objects: object) -> None:
     """In a child, before it uses objects that the parent's threads shared: one may be locked."""
 
 def hooks_are_installed() -> bool: ...
 def catch_up() -> None:
-    """Runs the child's steps now if this process was forked without Python's hooks."""
+    """Runs the child's hooks now if this process was forked without Python's hooks."""
 
 def main_thread_is_lost() -> bool:
     """True in a child forked by a thread other than the main one, and in its forks."""
@@ -242,7 +241,7 @@ class Recorder:
     def on_gc(self, phase: str, info: dict[str, int], /) -> None: ...
     def close(self) -> None: ...
 
-# ring.c, hangar.c
+# ring.c, ring_pool.c
 
 RING_BYTES: int
 

@@ -21,7 +21,7 @@
 static struct Session {
     pid_t pid;
     uint32_t phase;
-    uint32_t bell, saves_asked, saves_done;
+    uint32_t wake_ups, saves_asked, saves_done;
     bool uses_cuda, had_driver_thread, is_suspect;
     bool is_closed, is_stopping, is_started;
     uint64_t watched_ns, grace_ns;
@@ -52,9 +52,9 @@ static void enter(uint32_t phase) {
     futex_wake(&session.phase);
 }
 
-static void ring(void) {
-    ADD(session.bell, 1);
-    futex_wake(&session.bell);
+static void wake_thread(void) {
+    ADD(session.wake_ups, 1);
+    futex_wake(&session.wake_ups);
 }
 
 /* By pid, as well as from the fork handler, since some ways to fork run no handler. */
@@ -137,7 +137,7 @@ static uint64_t window_end_ns(void) { return LOAD(session.writer->control->heade
 
 static bool flush_until_the_end(char *reason) {
     for (uint64_t due_ns = 0;;) {
-        uint32_t rings = LOAD(session.bell), asked = LOAD(session.saves_asked);
+        uint32_t seen = LOAD(session.wake_ups), asked = LOAD(session.saves_asked);
         if (LOAD(session.is_stopping) || now_ns() >= window_end_ns()) return true;
         if (now_ns() >= due_ns || asked != LOAD(session.saves_done)) {
             due_ns = now_ns() + FLUSH_PERIOD_NS;
@@ -145,7 +145,7 @@ static bool flush_until_the_end(char *reason) {
             STORE(session.saves_done, asked);
             futex_wake(&session.saves_done);
         }
-        futex_wait(&session.bell, rings, Py_MIN(due_ns, window_end_ns()));
+        futex_wait(&session.wake_ups, seen, Py_MIN(due_ns, window_end_ns()));
     }
 }
 
@@ -232,7 +232,7 @@ void session_stop(uint64_t grace_ns, const char *reason) {
     if (reason) STORE(session.parting, reason);
     if (!LOAD(session.is_stopping)) STORE(session.grace_ns, grace_ns);
     STORE(session.is_stopping, true);
-    ring();
+    wake_thread();
     if (SWAP_IF(session.phase, GPU_WATCHING, GPU_PREPARING) || SWAP_IF(session.phase, GPU_LACKING, GPU_PREPARING)) finish(reason);
 }
 
@@ -250,7 +250,7 @@ bool session_settle(uint64_t deadline_ns) {
 void session_save(uint64_t deadline_ns) {
     if (!session_settle(deadline_ns) || session_phase() != GPU_RUNNING) return;
     uint32_t ticket = ADD(session.saves_asked, 1), done;
-    ring();
+    wake_thread();
     while ((int32_t)((done = LOAD(session.saves_done)) - ticket) < 0 && session_phase() == GPU_RUNNING && now_ns() < deadline_ns)
         futex_wait(&session.saves_done, done, Py_MIN(deadline_ns, now_ns() + FLUSH_PERIOD_NS));
 }

@@ -26,45 +26,45 @@ void futex_wake(uint32_t *word) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, I
 
 typedef struct {
     PyObject_HEAD
-    uint32_t rings;
+    uint32_t count;
     uint32_t waiters; /* too high in a child, which only costs a needless wake-up */
-} Bell;
+} FutexEvent;
 
-static PyObject *bell_ring(Bell *self, PyObject *unused) {
-    ADD(self->rings, 1);
-    if (LOAD(self->waiters)) futex_wake(&self->rings);
+static PyObject *event_notify(FutexEvent *self, PyObject *unused) {
+    ADD(self->count, 1);
+    if (LOAD(self->waiters)) futex_wake(&self->count);
     Py_RETURN_NONE;
 }
 
-static PyObject *bell_rings(Bell *self, PyObject *unused) { return PyLong_FromUnsignedLong(LOAD(self->rings)); }
+static PyObject *event_count(FutexEvent *self, PyObject *unused) { return PyLong_FromUnsignedLong(LOAD(self->count)); }
 
-static PyObject *bell_wait(Bell *self, PyObject *args) {
+static PyObject *event_wait(FutexEvent *self, PyObject *args) {
     unsigned int seen;
     unsigned long long deadline_ns;
     if (!PyArg_ParseTuple(args, "IK", &seen, &deadline_ns)) return NULL;
     if (now_ns() >= deadline_ns) Py_RETURN_FALSE;
     Py_BEGIN_ALLOW_THREADS
     ADD(self->waiters, 1);
-    while (LOAD(self->rings) == seen && now_ns() < deadline_ns) futex_wait(&self->rings, seen, deadline_ns);
+    while (LOAD(self->count) == seen && now_ns() < deadline_ns) futex_wait(&self->count, seen, deadline_ns);
     ADD(self->waiters, -1);
     Py_END_ALLOW_THREADS
     Py_RETURN_TRUE;
 }
 
-static PyMethodDef bell_methods[] = {
-    {"ring", METHOD(bell_ring), METH_NOARGS, NULL},
-    {"rings", METHOD(bell_rings), METH_NOARGS, NULL},
-    {"wait", METHOD(bell_wait), METH_VARARGS, NULL},
+static PyMethodDef event_methods[] = {
+    {"notify", METHOD(event_notify), METH_NOARGS, NULL},
+    {"count", METHOD(event_count), METH_NOARGS, NULL},
+    {"wait", METHOD(event_wait), METH_VARARGS, NULL},
     {NULL},
 };
 
-static PyTypeObject BellType = {
+static PyTypeObject FutexEventType = {
     PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "forksafe_prof._native.core.Bell",
-    .tp_basicsize = sizeof(Bell),
+    .tp_name = "forksafe_prof._native.core.FutexEvent",
+    .tp_basicsize = sizeof(FutexEvent),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = PyType_GenericNew,
-    .tp_methods = bell_methods,
+    .tp_methods = event_methods,
 };
 
 static PyObject *py_now_ns(PyObject *module, PyObject *unused) { return PyLong_FromUnsignedLongLong(now_ns()); }
@@ -79,6 +79,6 @@ static PyMethodDef functions[] = {
     {NULL},
 };
 
-int bell_setup(PyObject *module) {
-    return PyModule_AddType(module, &BellType) < 0 ? -1 : PyModule_AddFunctions(module, functions);
+int futex_event_setup(PyObject *module) {
+    return PyModule_AddType(module, &FutexEventType) < 0 ? -1 : PyModule_AddFunctions(module, functions);
 }

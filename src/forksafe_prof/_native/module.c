@@ -12,7 +12,7 @@ static int exec_module(PyObject *module) {
     }
     int (*const parts[])(PyObject *) = {
         call_tracer_setup,
-        internals_setup, bell_setup,     descriptor_setup, files_setup, door_setup,  job_setup,
+        internals_setup, futex_event_setup,     descriptor_setup, files_setup, door_setup,  background_thread_setup,
         gpu_setup,
         control_setup,   recorder_setup, span_setup,       marks_setup, hooks_setup, shield_setup,
         wrapper_setup,   encode_setup,   allocators_setup,

@@ -45,12 +45,12 @@ static inline struct timespec to_timespec(uint64_t ns) {
     return (struct timespec){.tv_sec = (time_t)(ns / 1000000000ULL), .tv_nsec = (long)(ns % 1000000000ULL)};
 }
 
-/* bell.c; none of these needs the GIL. */
+/* futex_event.c; none of these needs the GIL. */
 void futex_wait(uint32_t *word, uint32_t seen, uint64_t deadline_ns);
 void futex_wake(uint32_t *word);
 uint32_t thread_id(void);
 void thread_id_reset(void);
-int bell_setup(PyObject *module);
+int futex_event_setup(PyObject *module);
 
 /* For a new child. Free-threaded Python hands an object's lock to a waiter even while a fork has that thread stopped. */
 static inline void free_lock(PyObject *object) {
@@ -137,8 +137,8 @@ void door_unbar(void);
 void door_reset_in_child(bool hooks_ran);
 int door_setup(PyObject *module);
 
-/* job.c */
-int job_setup(PyObject *module);
+/* background_thread.c */
+int background_thread_setup(PyObject *module);
 
 /* bound.c; for a static type */
 int bind_cheaply(PyTypeObject *type, const char *name);

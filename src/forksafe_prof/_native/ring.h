@@ -23,32 +23,32 @@ typedef struct {
     Chunk chunks[];
 } RingHeader;
 
-/* The hangar is a folder with a fixed number of rings, and an index that says whose each is. */
+/* The ring pool is a folder with a fixed number of rings, and an index that says whose each is. */
 typedef struct {
     uint64_t owner; /* place << 32 | pid; 0 if it was never used; pid 0 once it is given back */
     uint64_t seen_ns, keep_ns, reserved;
-} Berth;
+} RingSlot;
 
 typedef struct {
     uint64_t evicted_ns; /* the latest moment that a replaced ring had seen */
     uint64_t refused_ns; /* when a worker last got no ring, and why */
     int32_t refusal;
     uint32_t reserved[11];
-    Berth berths[];
-} HangarIndex;
+    RingSlot slots[];
+} RingPoolIndex;
 
-_Static_assert(sizeof(RingHeader) == 96 && sizeof(HangarIndex) == 64, "the stored layout is fixed");
+_Static_assert(sizeof(RingHeader) == 96 && sizeof(RingPoolIndex) == 64, "the stored layout is fixed");
 
-/* hangar.c */
+/* ring_pool.c */
 typedef struct {
-    HangarIndex *index;
+    RingPoolIndex *index;
     size_t index_size;
-    Berth *berth;
+    RingSlot *slot;
     uint64_t owner;
     ino_t inode;
     char *path;
 } Lease;
-int lease_take(Lease *lease, const char *folder, uint32_t slots, uint32_t place, size_t size, char **base);
+int lease_take(Lease *lease, const char *folder, uint32_t slot_count, uint32_t place, size_t size, char **base);
 bool lease_renew(Lease *lease, uint64_t keep_ns);
 void lease_end(Lease *lease);
 

@@ -1,6 +1,6 @@
 /* Shares a fixed number of ring files among all the workers of an FSPROF_DIR, which bounds their disk space.
  *
- * There is no lock for a killed worker to strand: a berth changes hands by one compare-and-swap. Its file is
+ * There is no lock for a killed worker to strand: a slot changes hands by one compare-and-swap. Its file is
  * then replaced, never written over, so a reader, or an owner wrongly taken for dead, comes to no harm. */
 #include "ring.h"
 
@@ -21,51 +21,51 @@ static bool is_gone(uint64_t owner, uint64_t seen_ns, uint32_t place, uint64_t n
     return kill(pid, 0) < 0;
 }
 
-/* An unused berth, or else the one of a dead worker that is least worth keeping. */
-static Berth *choose(HangarIndex *index, uint32_t slots, uint32_t place, uint64_t *chosen_owner) {
-    Berth *best = NULL;
+/* An unused slot, or else the one of a dead worker that is least worth keeping. */
+static RingSlot *choose(RingPoolIndex *index, uint32_t slot_count, uint32_t place, uint64_t *chosen_owner) {
+    RingSlot *best = NULL;
     uint64_t now = now_ns(), best_ns = UINT64_MAX;
-    for (Berth *berth = index->berths; berth < index->berths + slots; berth++) {
-        if (!LOAD(berth->owner)) return *chosen_owner = 0, berth;
+    for (RingSlot *slot = index->slots; slot < index->slots + slot_count; slot++) {
+        if (!LOAD(slot->owner)) return *chosen_owner = 0, slot;
     }
-    for (Berth *berth = index->berths; berth < index->berths + slots; berth++) {
-        uint64_t owner = LOAD(berth->owner), seen_ns = LOAD(berth->seen_ns);
-        uint64_t keep_ns = seen_ns > now + SILENCE_NS ? 0 : LOAD(berth->keep_ns); /* of an earlier boot */
-        if (keep_ns < best_ns && is_gone(owner, seen_ns, place, now)) best = berth, best_ns = keep_ns, *chosen_owner = owner;
+    for (RingSlot *slot = index->slots; slot < index->slots + slot_count; slot++) {
+        uint64_t owner = LOAD(slot->owner), seen_ns = LOAD(slot->seen_ns);
+        uint64_t keep_ns = seen_ns > now + SILENCE_NS ? 0 : LOAD(slot->keep_ns); /* of an earlier boot */
+        if (keep_ns < best_ns && is_gone(owner, seen_ns, place, now)) best = slot, best_ns = keep_ns, *chosen_owner = owner;
     }
     return best;
 }
 
-static Berth *claim(Lease *lease, uint32_t slots, uint32_t place) {
-    HangarIndex *index = lease->index;
+static RingSlot *claim(Lease *lease, uint32_t slot_count, uint32_t place) {
+    RingPoolIndex *index = lease->index;
     for (int tries = 0; tries < TRIES; tries++) {
         uint64_t owner = 0, now = now_ns();
-        Berth *berth = choose(index, slots, place, &owner);
-        if (!berth) break;
+        RingSlot *slot = choose(index, slot_count, place, &owner);
+        if (!slot) break;
         /* The time first, or a worker in another namespace would take the new owner for dead. */
-        uint64_t seen_ns = __atomic_exchange_n(&berth->seen_ns, now, __ATOMIC_SEQ_CST);
-        if (!SWAP_IF(berth->owner, owner, lease->owner)) continue;
-        STORE(berth->keep_ns, now);
+        uint64_t seen_ns = __atomic_exchange_n(&slot->seen_ns, now, __ATOMIC_SEQ_CST);
+        if (!SWAP_IF(slot->owner, owner, lease->owner)) continue;
+        STORE(slot->keep_ns, now);
         uint64_t evicted_ns = LOAD(index->evicted_ns);
         if (owner && seen_ns <= now && (seen_ns > evicted_ns || evicted_ns > now)) STORE(index->evicted_ns, seen_ns);
-        return berth;
+        return slot;
     }
     return NULL;
 }
 
-static int open_index(Lease *lease, const char *folder, uint32_t slots) {
+static int open_index(Lease *lease, const char *folder, uint32_t slot_count) {
     char path[PATH_MAX], *base = NULL;
     if ((size_t)snprintf(path, sizeof path, "%s/index", folder) >= sizeof path) return ENAMETOOLONG;
     /* Zeros are a valid index, so any number of workers may create it at once. */
-    size_t size = sizeof(HangarIndex) + slots * sizeof(Berth);
+    size_t size = sizeof(RingPoolIndex) + slot_count * sizeof(RingSlot);
     int code = map_file_blocks(path, O_NOFOLLOW, size, &base);
     if (code == ENOENT && (mkdir(folder, 0700) == 0 || errno == EEXIST)) code = map_file_blocks(path, O_NOFOLLOW, size, &base);
-    if (!code) lease->index = (HangarIndex *)base, lease->index_size = size;
+    if (!code) lease->index = (RingPoolIndex *)base, lease->index_size = size;
     return code;
 }
 
 static int replace_file(Lease *lease, const char *folder, size_t size, char **base) {
-    if (asprintf(&lease->path, "%s/%td.ring", folder, lease->berth - lease->index->berths) < 0) return lease->path = NULL, ENOMEM;
+    if (asprintf(&lease->path, "%s/%td.ring", folder, lease->slot - lease->index->slots) < 0) return lease->path = NULL, ENOMEM;
     unlink(lease->path);
     int code = map_file_blocks(lease->path, O_EXCL, size, base);
     struct stat status;
@@ -75,30 +75,30 @@ static int replace_file(Lease *lease, const char *folder, size_t size, char **ba
 }
 
 /* Returns 0, or an errno value. */
-int lease_take(Lease *lease, const char *folder, uint32_t slots, uint32_t place, size_t size, char **base) {
+int lease_take(Lease *lease, const char *folder, uint32_t slot_count, uint32_t place, size_t size, char **base) {
     *lease = (Lease){.owner = (uint64_t)place << 32 | (uint32_t)getpid()};
-    int code = open_index(lease, folder, slots);
+    int code = open_index(lease, folder, slot_count);
     if (code) return code;
-    lease->berth = claim(lease, slots, place);
-    code = lease->berth ? replace_file(lease, folder, size, base) : EBUSY;
+    lease->slot = claim(lease, slot_count, place);
+    code = lease->slot ? replace_file(lease, folder, size, base) : EBUSY;
     if (!code) return 0;
     STORE(lease->index->refusal, code);
     STORE(lease->index->refused_ns, now_ns());
-    if (lease->berth) SWAP_IF(lease->berth->owner, lease->owner, 0);
+    if (lease->slot) SWAP_IF(lease->slot->owner, lease->owner, 0);
     lease_end(lease);
     return code;
 }
 
 bool lease_renew(Lease *lease, uint64_t keep_ns) {
     struct stat status;
-    if (LOAD(lease->berth->owner) != lease->owner) return false;
-    STORE(lease->berth->seen_ns, now_ns());
-    STORE(lease->berth->keep_ns, keep_ns);
+    if (LOAD(lease->slot->owner) != lease->owner) return false;
+    STORE(lease->slot->seen_ns, now_ns());
+    STORE(lease->slot->keep_ns, keep_ns);
     return stat(lease->path, &status) == 0 ? status.st_ino == lease->inode : errno != ENOENT;
 }
 
 void lease_end(Lease *lease) {
-    if (lease->berth) SWAP_IF(lease->berth->owner, lease->owner, 1ULL << 32);
+    if (lease->slot) SWAP_IF(lease->slot->owner, lease->owner, 1ULL << 32);
     if (lease->index) munmap(lease->index, lease->index_size);
     free(lease->path);
     *lease = (Lease){0};

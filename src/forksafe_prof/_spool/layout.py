@@ -34,7 +34,7 @@ GIVES, TAKES = 0, 1
 IS_ANNOTATION, IS_ASYNC, IS_UNFINISHED = 1, 2, 4
 
 # The flight recorder: its folder in FSPROF_DIR, its kind of segment, and its own type of record.
-HANGAR, SEGMENT_RING, USAGE = "flight", 2, 20
+RING_POOL, SEGMENT_RING, USAGE = "flight", 2, 20
 
 # when it began, whether it overran its deadline
 FORK_BODY = Struct("<QI")

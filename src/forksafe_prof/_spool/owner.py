@@ -98,7 +98,7 @@ def wait_for_saves(capture: Capture) -> None:
     """After the end. Operators stay in torch's memory until a worker's main thread reaches a safe point."""
     if not capture.is_this_boot:
         return
-    deadline_ns, pause = core.now_ns() + _SAVE_DEADLINE_NS, core.Bell()
+    deadline_ns, pause = core.now_ns() + _SAVE_DEADLINE_NS, core.FutexEvent()
 
     def is_coming(worker: str) -> bool:
         pid, birth_ns = layout.split_worker_id(worker)

@@ -31,9 +31,9 @@ class Shortage(NamedTuple):
     refusal: int
 
 
-def read_shortage(hangar: str) -> Shortage:
+def read_shortage(ring_pool: str) -> Shortage:
     try:
-        with open(f"{hangar}/index", "rb") as file:
+        with open(f"{ring_pool}/index", "rb") as file:
             return Shortage(*_INDEX.unpack(file.read(_INDEX.size).ljust(_INDEX.size, b"\0")))
     except FileNotFoundError:
         return Shortage(0, 0, 0)

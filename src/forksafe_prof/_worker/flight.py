@@ -112,7 +112,7 @@ class Flight:
                     raise FsprofError(f"FSPROF_DIR {self._home} does not exist under this process's new root")
                 fsprof_dir.prepare(self._home)
             self._noted = self._current()
-            folder = os.fsencode(f"{self._home}/{layout.HANGAR}")
+            folder = os.fsencode(f"{self._home}/{layout.RING_POOL}")
             self._ring = core.Ring(folder, slots, place, *origin, self._facts())
             diagnostics.resolve("flight")
         except (OSError, FsprofError) as error:

@@ -16,7 +16,7 @@ from forksafe_prof._worker.collectors.gpu.session import session as gpu
 from forksafe_prof._worker.fork import hooks
 from forksafe_prof._worker.fork.hooks import protocol
 from forksafe_prof._worker.fork.lock import Lock
-from forksafe_prof._worker.fork.protocol import Listener
+from forksafe_prof._worker.fork.protocol import ForkListener
 from forksafe_prof._worker.identity import Identity
 from forksafe_prof._worker.integrations.torch.integration import integration
 from forksafe_prof._worker.integrations.torch.operators import operators
@@ -202,18 +202,18 @@ def _is_gevent_subprocess() -> bool:
     return False
 
 
-class _ForkListener(Listener):
-    def forking(self) -> None:
+class _WorkerListener(ForkListener):
+    def before_fork(self) -> None:
         operators.pause()  # or the child would inherit torch's profiler, with our events and its locks
 
-    def forked(self, began_ns: int, overran: bool) -> None:
+    def after_fork_in_parent(self, began_ns: int, overran: bool) -> None:
         worker = _worker
         if worker and (recording := worker.captures.recording):
             recording.note_fork(began_ns, overran)
         if worker and worker.flight:
             worker.flight.note_fork(began_ns, overran)
 
-    def born(self, began_ns: int) -> None:
+    def after_fork_in_child(self, began_ns: int) -> None:
         global _worker, _chosen_role
         _lock.reset_in_child()
         place.reset_in_child()
@@ -223,14 +223,14 @@ class _ForkListener(Listener):
         if parent:
             _worker = parent.for_child(Identity(parent.identity, began_ns))
 
-    def returned(self) -> None:
+    def after_fork_returned(self) -> None:
         worker = _worker
         if worker and not worker.is_launched and not _is_gevent_subprocess():
             _run_exclusively(_launch_child)
         else:
             operators.safe_point()
 
-    def exiting(self) -> None:
+    def at_exit(self) -> None:
         gpu.close()
         worker = _worker
         if worker and _lock.acquire(0):
@@ -245,4 +245,4 @@ class _ForkListener(Listener):
         operators.pause()
 
 
-protocol.listener = _ForkListener()
+protocol.listener = _WorkerListener()

@@ -77,7 +77,7 @@ class trace:
         observed.resources = "they are read from outside the job: use fsprof run or fsprof trace"
         self._running = (capture, census, observed)
         # Workers that exist already find the capture at their next tick. A short block must not miss them.
-        deadline_ns, pause = core.now_ns() + _JOIN_DEADLINE_NS, core.Bell()
+        deadline_ns, pause = core.now_ns() + _JOIN_DEADLINE_NS, core.FutexEvent()
         while census.take() and core.now_ns() < deadline_ns and not capture.has_ended():
             pause.wait(0, core.now_ns() + 10 * MS_NS)
         observed.ready_ns = core.now_ns()

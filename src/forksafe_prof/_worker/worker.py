@@ -53,7 +53,7 @@ class Worker:
         self.client = Client()
         self._protocol = protocol
         self._lock = lock
-        self._job: core.Job | None = None
+        self._thread: core.BackgroundThread | None = None
         self._is_closed = False
         self._tick_ns = 0
         self._home_version = (0, 0)
@@ -63,13 +63,13 @@ class Worker:
 
     @property
     def is_launched(self) -> bool:
-        return self._job is not None
+        return self._thread is not None
 
     def launch(self, in_child: bool) -> None:
         """Joins a capture that is under way, before the host's next line, and starts the config thread."""
         self._protocol.deadline_ns = self.config.settings.fork_deadline_ns
         self._tick_ns = self.identity.birth_ns + (_CHILD_DELAY_NS if in_child else 0)
-        self._job = self._protocol.threads.add("fsprof-config", self._step, self._tick_ns)
+        self._thread = self._protocol.threads.add("fsprof-config", self._on_due, self._tick_ns)
         try:
             self.look()
             if self.flight:
@@ -102,22 +102,22 @@ class Worker:
         self.captures.leave("stop")
         if self.flight:
             self.flight.close("stop")
-        if self._job:
-            self._protocol.threads.remove(self._job)
+        if self._thread:
+            self._protocol.threads.remove(self._thread)
         self.client.close()
 
-    def _step(self) -> int:
-        assert self._job
+    def _on_due(self) -> int:
+        assert self._thread
         # No waiting under the guard. The holder is a host thread, in a call that is soon over.
         if self._is_closed or not self._lock.acquire(0):
-            self._job.watch(-1)
+            self._thread.watch_fd(-1)
             return NEVER_NS if self._is_closed else core.now_ns() + _SOON_NS
         try:
-            return NEVER_NS if self._is_closed else self._work(self._job)
+            return NEVER_NS if self._is_closed else self._work(self._thread)
         finally:
             self._lock.release()
 
-    def _work(self, job: core.Job) -> int:
+    def _work(self, thread: core.BackgroundThread) -> int:
         # Requests first, with nothing before them that gives up the GIL: a busy host is slow to return it.
         for kind, fields in self.client.receive():
             if kind == "connected":
@@ -131,12 +131,12 @@ class Worker:
             self._tick()
         elif self.captures.recording:
             self.captures.reconsider()
-        job.watch(self.client.fd)
+        thread.watch_fd(self.client.fd)
         due_ns = core.now_ns() + _SOON_NS if self.client.has_backlog else NEVER_NS
         if recording := self.captures.recording:
             due_ns = min(due_ns, recording.capture.control.end_ns())
         tick_ns = self._tick_ns
-        if self._is_quiet() and job.patrol(self._home_bytes, *self._home_version, tick_ns, _TICK_NS):
+        if self._is_quiet() and thread.watch_folder(self._home_bytes, *self._home_version, tick_ns, _TICK_NS):
             tick_ns += _QUIET_TICK_NS - _TICK_NS
         return min(due_ns, tick_ns, flight_ns)
 

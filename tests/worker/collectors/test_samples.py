@@ -35,9 +35,9 @@ def test_sampled_shares_match_measured_ones_beside_a_call_that_releases_the_gil(
 SAMPLED_TWICE = """
     from forksafe_prof._worker.fork.hooks import protocol
     def sampled_twice():
-        job = list(protocol.threads._jobs)[-1]
-        enough = job.steps() + 3
-        wait_for(lambda: job.steps() >= enough)
+        thread = list(protocol.threads._wanted)[-1]
+        enough = thread.callbacks_done() + 3
+        wait_for(lambda: thread.callbacks_done() >= enough)
 """
 
 

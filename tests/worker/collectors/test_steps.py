@@ -106,7 +106,7 @@ def test_a_lazily_loaded_torch_stays_unloaded(lab):
         sys.modules["torch"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["torch"])
         fp.start()
-        wait_for(next(iter(protocol.threads._jobs)).steps)
+        wait_for(next(iter(protocol.threads._wanted)).callbacks_done)
     """
     assert lab.run(program) == ""
 

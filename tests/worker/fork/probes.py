@@ -12,8 +12,8 @@ from forksafe_prof._worker.fork.hooks import protocol
 from forksafe_prof._worker.worker import Worker
 
 CONFIG, SAMPLER = "fsprof-config", "fsprof-sampler"
-# A method that each runtime thread calls in its steps, with the guard held.
-STEPS = {CONFIG: (Worker, "_work"), SAMPLER: (Samples, "_random_below")}
+# A method that each runtime thread calls whenever it is due, with the guard held.
+CALLBACKS = {CONFIG: (Worker, "_work"), SAMPLER: (Samples, "_random_below")}
 
 _allocate_lock, _sleep = _thread.allocate_lock, time.sleep  # before gevent replaces them
 
@@ -27,7 +27,7 @@ def thread_name(task="/proc/thread-self"):
 
 
 def on_runtime_thread():
-    return thread_name() in STEPS
+    return thread_name() in CALLBACKS
 
 
 def thread_count():
@@ -38,7 +38,7 @@ def thread_count():
 
 def runtime_threads():
     names = [thread_name(f"/proc/self/task/{task}") for task in os.listdir("/proc/self/task")]
-    return sorted(name for name in names if name in STEPS)
+    return sorted(name for name in names if name in CALLBACKS)
 
 
 def descriptors():
@@ -118,9 +118,9 @@ def fork_is_waiting():
     return bool(protocol.guard._writers)
 
 
-def await_steps(thread, count=1):
-    """Returns once that runtime thread has finished `count` more steps."""
-    owner, name = STEPS[thread]
+def await_callbacks(thread, count=1):
+    """Returns once that runtime thread has finished `count` more callbacks."""
+    owner, name = CALLBACKS[thread]
     original, begun = getattr(owner, name), []
     precede(owner, name, lambda: thread_name() == thread and begun.append(1))
     while len(begun) <= count:
@@ -144,13 +144,13 @@ class Latch:
 
 
 class Trap:
-    """Holds a runtime thread of this process inside its next step, until `release`."""
+    """Holds a runtime thread of this process inside its next callback, until `release`."""
 
     def __init__(self, thread, then=bool):
         self._thread, self._then, self._pid = thread, then, os.getpid()
         self._caught, self._released = Latch(), Latch()
         self.wait, self.release = self._caught.wait, self._released.open
-        precede(*STEPS[thread], self._hold)
+        precede(*CALLBACKS[thread], self._hold)
 
     def _hold(self):
         if self._pid == os.getpid() and thread_name() == self._thread:

@@ -35,7 +35,7 @@ def test_a_child_does_not_wait_for_a_thread_that_did_not_come_along(lab, holder)
 
         def child():
             probes.be_patient()
-            probes.await_steps(probes.SAMPLER)
+            probes.await_callbacks(probes.SAMPLER)
             with fp.fork_guard():
                 fp.set_role("child")
             assert not probes.protocol.guard._writers
@@ -71,7 +71,7 @@ def test_a_child_imports_nothing_to_register_and_record(lab):
 
         def child():
             probes.mark("child")
-            probes.await_steps(probes.SAMPLER)
+            probes.await_callbacks(probes.SAMPLER)
             wait_for(probes.connected)
 
         os.register_at_fork(after_in_child=forbid_imports)
@@ -225,7 +225,7 @@ def test_a_child_does_not_keep_its_parents_connection(lab, patient):
             assert connection not in probes.sockets().values()
             sys.exit()
         probes.reap(pid)
-        probes.await_steps(probes.CONFIG)
+        probes.await_callbacks(probes.CONFIG)
         assert list(probes.sockets().values()) == [connection]
         if os.fork() == 0:
             wait_for(probes.connected)
@@ -252,7 +252,7 @@ def test_a_subprocess_with_preexec_fn_leaves_no_phantom_worker(lab):
             wait_for(probes.connected)
             for _ in range(10):
                 subprocess.run(["true"], preexec_fn=before_exec, check=True)
-            probes.await_steps(probes.SAMPLER)
+            probes.await_callbacks(probes.SAMPLER)
         tell(os.getpid())
     """)
     assert list(lab.trace("t.json").processes) == [int(out)]
@@ -268,7 +268,7 @@ def test_a_child_forked_by_another_thread_ends_with_its_last_thread(lab, state, 
 
         def outlive_the_forker():
             wait_for(lambda: b") Z" in open("/proc/self/stat", "rb", buffering=0).read())
-            probes.await_steps(probes.CONFIG)
+            probes.await_callbacks(probes.CONFIG)
             tell("child")
 
         def fork():

@@ -138,7 +138,7 @@ def test_another_fork_hook_can_begin_a_capture_in_the_middle_of_a_fork(lab):
     fp.start()
     tell(in_child(lambda: probes.mark("brief")))
     assert counts == [1] and not probes.fork_is_waiting()
-    probes.await_steps(probes.SAMPLER)
+    probes.await_callbacks(probes.SAMPLER)
     capture.__exit__()
     """
     child = int(lab.run(FORKING + program))

@@ -18,7 +18,7 @@ def test_a_fork_from_c_while_recording_hangs_nothing_and_mixes_nothing_up(lab, l
         def child(number):
             if number % 2:
                 probes.mark("child")
-                probes.await_steps(probes.SAMPLER)
+                probes.await_callbacks(probes.SAMPLER)
             else:
                 sum(n for n in range(10_000))  # it never calls us, so we get no chance to mend anything
 
@@ -52,7 +52,7 @@ def test_a_child_forked_from_c_gets_through_sys_exit(lab, library):
                 if (pid := ctypes.{library}(None).fork()) == 0:
                     sys.exit(7)
                 probes.reap(pid, 7)
-            probes.await_steps(probes.CONFIG)
+            probes.await_callbacks(probes.CONFIG)
             assert probes.sockets() == connection
             probes.mark("afterwards")
         tell(os.getpid())
@@ -84,7 +84,7 @@ def test_threads_that_a_fork_from_c_left_behind_are_never_looked_at(lab, python)
             assert libc.pthread_join(thread, None) == 0
             probes.mark("child")
             if {python!r} == "sample":
-                probes.await_steps(probes.SAMPLER)
+                probes.await_callbacks(probes.SAMPLER)
             assert json.loads(core.describe_threads())["threads"] == []
 
         # So many that a wake-up of ours shares a slot with one of them in Python's table of waiters.
@@ -112,14 +112,14 @@ def test_a_c_server_that_runs_only_the_child_hooks_has_its_workers_recorded(lab)
 
         def worker():
             ctypes.pythonapi.PyOS_AfterFork_Child()
-            probes.await_steps(probes.SAMPLER)
+            probes.await_callbacks(probes.SAMPLER)
             wait_for(lambda: probes.runtime_threads() == [probes.CONFIG, probes.SAMPLER])
             probes.mark("worker")
 
         with fp.trace("t.json"):
             for _ in range(3):
                 tell(probes.reap(ctypes.PyDLL(None).fork() or probes.finish_child(worker)))
-            probes.await_steps(probes.SAMPLER)
+            probes.await_callbacks(probes.SAMPLER)
     """)
     trace, workers = lab.trace("t.json"), list(map(int, out.split()))
     assert [span["pid"] for span in trace.spans()] == workers
@@ -143,7 +143,7 @@ def test_a_child_does_not_hand_the_gil_to_a_waiter_that_was_left_behind(lab):
         def child():
             sys.setswitchinterval(0.005)
             steps = []
-            probes.precede(*probes.STEPS[probes.SAMPLER], lambda: steps.append(1))
+            probes.precede(*probes.CALLBACKS[probes.SAMPLER], lambda: steps.append(1))
             with fp.trace("t.json", rate=1000):
                 while len(steps) < 20:
                     pass
@@ -243,7 +243,7 @@ def test_a_child_of_another_thread_keeps_our_threads_when_it_forks_and_is_not_wa
             probes.mark("child")
             for _ in range(3):
                 probes.reap(probes.fork())
-                probes.await_steps(probes.SAMPLER)
+                probes.await_callbacks(probes.SAMPLER)
             tell("child")
 
         def main_thread_is_asleep():

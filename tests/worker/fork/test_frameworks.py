@@ -93,7 +93,7 @@ def test_under_gevent_a_process_that_never_yields_is_sampled_and_so_is_its_child
         import gc, os, gevent, greenlet, forksafe_prof as fp, probes
         from forksafe_prof._worker.collectors.samples import Samples
         samples = []
-        probes.precede(Samples, "_step", lambda: samples.append(1))
+        probes.precede(Samples, "_on_due", lambda: samples.append(1))
 
         def never_yields():
             samples.clear()
@@ -127,7 +127,7 @@ def test_under_gevent_a_subprocess_leaves_no_phantom_worker(lab, gevent_start):
         with fp.trace("t.json"):
             for _ in range(5):
                 assert subprocess.check_output(["echo", "hello"]) == b"hello\\n"
-            probes.await_steps(probes.SAMPLER)
+            probes.await_callbacks(probes.SAMPLER)
         tell(os.getpid())
     """)
     assert list(lab.trace("t.json").processes) == [int(out)]
@@ -153,7 +153,7 @@ def test_under_uvloop_a_subprocess_leaves_no_phantom_worker(lab, options):
         with fp.trace("t.json"):
             wait_for(probes.connected)
             uvloop.run(main())
-            probes.await_steps(probes.SAMPLER)
+            probes.await_callbacks(probes.SAMPLER)
     """)
     trace, pids = lab.trace("t.json"), list(map(int, out.split()))
     assert sorted(trace.processes) == sorted(pids)

@@ -122,7 +122,7 @@ def test_a_sample_does_not_wait_for_a_running_thread_that_a_fork_from_c_left_beh
 
         def child():
             probes.mark("child")
-            probes.await_steps(probes.SAMPLER)
+            probes.await_callbacks(probes.SAMPLER)
 
         fork = ctypes.PyDLL(None).fork
         probes.enter("recording")

@@ -36,8 +36,8 @@ def with_the_guard_held(*args):
         may_go.set()
     if hook != "shipped":
         tell("joining")
-        for job in list(threads._jobs):
-            job.wait_gone(NEVER_NS)                                  # 4
+        for thread in list(threads._wanted):
+            thread.wait_gone(NEVER_NS)                               # 4
     return result
 
 def still_inside_the_fork():

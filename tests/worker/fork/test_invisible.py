@@ -16,12 +16,12 @@ def test_a_signal_that_the_host_blocks_is_not_taken_by_a_runtime_thread(lab):
         import os, signal, probes
 
         def check():
-            probes.await_steps(probes.SAMPLER)
+            probes.await_callbacks(probes.SAMPLER)
             numbers = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGRTMIN}
             signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
             for number in numbers:
                 os.kill(os.getpid(), number)
-            probes.await_steps(probes.SAMPLER)
+            probes.await_callbacks(probes.SAMPLER)
             assert signal.sigpending() == numbers
             assert {signal.sigwait(numbers) for _ in numbers} == numbers
             signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
@@ -105,7 +105,7 @@ def test_the_hosts_global_state_is_as_it_was(lab, state):
         def check_in_mid_step():
             wait_for(probes.connected)
             # All are held: with no GIL, one that ran could have the next descriptor open for a moment.
-            threads = probes.STEPS if {state!r} == "recording" else [probes.CONFIG]
+            threads = probes.CALLBACKS if {state!r} == "recording" else [probes.CONFIG]
             traps = [probes.Trap(thread) for thread in threads]
             for trap in traps:
                 trap.wait()

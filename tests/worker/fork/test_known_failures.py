@@ -22,9 +22,9 @@ def test_threads_that_start_at_once_build_one_client(lab):
 
         halted, builders, connectors = set(), [], []
 
-        class WatchedBell:
-            def __init__(self, bell):
-                self.ring, self.rings, self.wait = bell.ring, bell.rings, bell.wait
+        class WatchedEvent:
+            def __init__(self, event):
+                self.notify, self.count, self.wait = event.notify, event.count, event.wait
 
         def build():
             builders.append(threading.get_ident())
@@ -32,8 +32,8 @@ def test_threads_that_start_at_once_build_one_client(lab):
             wait_for(lambda: len(halted) == 16)
 
         lifecycle._CALL_DEADLINE_NS *= 30
-        lifecycle._lock._bell = WatchedBell(lifecycle._lock._bell)
-        probes.precede(lifecycle._lock._bell, "wait", lambda: halted.add(threading.get_ident()))
+        lifecycle._lock._changed = WatchedEvent(lifecycle._lock._changed)
+        probes.precede(lifecycle._lock._changed, "wait", lambda: halted.add(threading.get_ident()))
         probes.precede(lifecycle.Worker, "__init__", build)
         probes.precede(Client, "connect", lambda: connectors.append(probes.thread_name()))
         barrier, states = threading.Barrier(16), []
@@ -80,7 +80,7 @@ def test_a_process_armed_late_by_another_thread_is_matched(lab, first):
 
         def arm():
             import forksafe_prof.auto, probes
-            probes.await_steps(probes.CONFIG)  # it has looked for a daemon by now
+            probes.await_callbacks(probes.CONFIG)  # it has looked for a daemon by now
             tell("armed")
 
         threading.Thread(target=arm).start()

@@ -114,7 +114,7 @@ def test_two_threads_inside_the_hooks_at_once_both_fork(lab, patient):
             thread.start()
             fork()
             thread.join()
-            probes.await_steps(probes.SAMPLER)
+            probes.await_callbacks(probes.SAMPLER)
             wait_for(lambda: probes.runtime_threads() == [probes.CONFIG, probes.SAMPLER])
             assert probes.problems() == {}
         """,
@@ -183,7 +183,7 @@ def test_a_fork_from_an_awkward_place_neither_hangs_nor_loses_its_child(lab, pat
         {PLACES[place]}
         wait_for(lambda: children)
         tell(*map(probes.reap, children))
-        probes.await_steps(probes.SAMPLER)
+        probes.await_callbacks(probes.SAMPLER)
         # The config thread cannot leave for its own fork, and says so.
         expected = {{"fork-overrun": 1}} if {place!r} == "the config thread" else {{}}
         assert probes.problems() == expected, probes.problems()
@@ -238,7 +238,7 @@ def test_the_guard_stays_usable_after_an_exception_in_a_before_hook(lab, patient
             probes.precede(probes.protocol.guard, "acquire_exclusive", interrupt)
         probes.reap(probes.fork())
         assert raised
-        probes.await_steps(probes.SAMPLER)
+        probes.await_callbacks(probes.SAMPLER)
 
         inside, block = probes.Latch(), []
 
@@ -276,7 +276,7 @@ def test_ctrl_c_in_one_of_our_hooks_reaches_the_host(lab, patient, step):
         except KeyboardInterrupt:
             tell("interrupted", "parent" if os.getpid() == parent else "child")
         assert os.wait()[1] == 0
-        probes.await_steps(probes.SAMPLER)
+        probes.await_callbacks(probes.SAMPLER)
         assert probes.problems() == {{}}
     """)
     assert out == "interrupted parent\n"

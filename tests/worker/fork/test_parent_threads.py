@@ -17,7 +17,7 @@ def test_constant_forking_starves_neither_the_config_thread_nor_the_sampler(lab,
         import os, select, threading, forksafe_prof as fp, probes
         from forksafe_prof._worker.collectors.samples import Samples
         samples, done = [], []
-        probes.precede(Samples, "_step", lambda: samples.append(1))
+        probes.precede(Samples, "_on_due", lambda: samples.append(1))
 
         def storm():
             for _ in range(20_000):
@@ -96,7 +96,7 @@ def test_forks_that_always_overlap_do_not_starve_the_sampler(lab, patient):
         for _ in range(2):
             threading.Thread(target=storm).start()
         wait_for(lambda: overlapped)
-        probes.await_steps(probes.SAMPLER, 3)
+        probes.await_callbacks(probes.SAMPLER, 3)
         done.append(1)
         """,
         env=THREADED,
@@ -205,21 +205,21 @@ def test_only_the_first_fork_waits_for_a_wedged_thread(lab, thread):
         from forksafe_prof._native import core
         waits, parent = [], os.getpid()
 
-        class WatchedJob:
-            def __init__(self, name, *args, real=core.Job):
-                self.name, self.job = name, real(name, *args)
+        class WatchedThread:
+            def __init__(self, name, *args, real=core.BackgroundThread):
+                self.name, self.real = name, real(name, *args)
 
             def __getattr__(self, name):
-                return getattr(self.job, name)
+                return getattr(self.real, name)
 
             def wait_gone(self, deadline_ns):
                 if deadline_ns and self.name == {thread!r}:
                     waits.append((deadline_ns, deadline_ns - core.now_ns()))
-                return self.job.wait_gone(deadline_ns)
+                return self.real.wait_gone(deadline_ns)
 
         def child():
             assert fp.status()["state"] == "recording"
-            probes.await_steps(probes.SAMPLER)
+            probes.await_callbacks(probes.SAMPLER)
             fp.stop()
             assert probes.thread_count() == 1
 
@@ -228,7 +228,7 @@ def test_only_the_first_fork_waits_for_a_wedged_thread(lab, thread):
             if os.getpid() == parent:
                 tell(*(left_ns for _, left_ns in waits))
 
-        core.Job = WatchedJob
+        core.BackgroundThread = WatchedThread
         probes.enter("recording")
         probes.Trap({thread!r}).wait()
         guard, guard_deadlines = probes.protocol.guard, []
@@ -263,7 +263,7 @@ def test_a_thread_that_a_fork_gave_up_on_goes_back_to_work(lab):
         trap.wait()
         probes.reap(probes.fork())
         trap.release()
-        probes.await_steps(probes.SAMPLER, 3)
+        probes.await_callbacks(probes.SAMPLER, 3)
         assert probes.runtime_threads().count(probes.SAMPLER) == 1
         """,
         env=THREADED,

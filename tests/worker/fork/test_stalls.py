@@ -45,8 +45,8 @@ def test_a_thread_that_was_only_slow_to_leave_is_waited_for_by_later_forks(lab):
     from forksafe_prof._worker import lifecycle, worker
     worker._TICK_NS = worker._QUIET_TICK_NS = 10**15
     fp.start()
-    config = lifecycle._worker._job
-    wait_for(lambda: lifecycle._worker._tick_ns > time.monotonic_ns() + 10**14 and config.steps())
+    config = lifecycle._worker._thread
+    wait_for(lambda: lifecycle._worker._tick_ns > time.monotonic_ns() + 10**14 and config.callbacks_done())
 
     def overruns_of(forks, deadline_ns):
         probes.protocol.deadline_ns = deadline_ns

@@ -43,8 +43,8 @@ def take_snapshot(home: str, selection: Selection, output: str, last_ns: int | N
     The window ends now, or where the rings do if every selected worker has ended. Its length is `last_ns`,
     or else the longest that those workers were told to keep.
     """
-    hangar = f"{home}/{layout.HANGAR}"
-    everyone, notes = _read_rings(hangar) if fsprof_dir.inspect(home) else ([], [])
+    ring_pool = f"{home}/{layout.RING_POOL}"
+    everyone, notes = _read_rings(ring_pool) if fsprof_dir.inspect(home) else ([], [])
     rings = [ring for ring in everyone if selection.includes_report(ring.facts)]
     if not rings:
         raise NoRingError("\n".join([_why_none(home, everyone), *notes]))
@@ -64,7 +64,7 @@ def take_snapshot(home: str, selection: Selection, output: str, last_ns: int | N
     start_ns = end_ns - (last_ns or window_ns)
     earlier = [ring for ring in rings if ring.last_ns < start_ns and ring.worker not in alive]
     rings = [ring for ring in rings if ring.last_ns >= start_ns or ring.worker in alive]
-    notes += _note_earlier(earlier, rings, end_ns) + _note_shortage(hangar, start_ns, end_ns)
+    notes += _note_earlier(earlier, rings, end_ns) + _note_shortage(ring_pool, start_ns, end_ns)
     start_ns = max(start_ns, min(ring.began_ns for ring in rings))
 
     fields = selection.as_fields() | {"host": newest.facts.get("host", ""), "output": output}
@@ -76,26 +76,26 @@ def take_snapshot(home: str, selection: Selection, output: str, last_ns: int | N
     return Snapshot(capture, observed, [_last_moments(ring, wall_ns) for ring in gone])
 
 
-def _read_rings(hangar: str) -> tuple[list[Ring], list[str]]:
+def _read_rings(ring_pool: str) -> tuple[list[Ring], list[str]]:
     try:
-        names = sorted(name for name in os.listdir(hangar) if name.endswith(".ring"))
+        names = sorted(name for name in os.listdir(ring_pool) if name.endswith(".ring"))
     except FileNotFoundError:
         names = []
     rings: dict[str, Ring] = {}
     notes = []
     for name in names:
         try:
-            ring = Ring(f"{hangar}/{name}")
+            ring = Ring(f"{ring_pool}/{name}")
             # Parsed once here, so that a bad value costs this ring only.
             Selection().includes_report(ring.facts), int(ring.facts["flight_ns"]), _wall_ns(ring)
         except (Unpublished, FileNotFoundError):
             continue  # it is changing hands
         except OSError as error:
-            notes.append(f"{hangar}/{name} cannot be read: {describe(error)}")
+            notes.append(f"{ring_pool}/{name} cannot be read: {describe(error)}")
         except FormatError as error:
-            notes.append(f"{hangar}/{name} {error}")
+            notes.append(f"{ring_pool}/{name} {error}")
         except (KeyError, ValueError):
-            notes.append(f"{hangar}/{name} is damaged")
+            notes.append(f"{ring_pool}/{name} is damaged")
         else:  # a worker has two if its recorder was turned off and on
             rings[ring.worker] = max(ring, rings.get(ring.worker, ring), key=lambda ring: ring.began_ns)
     return list(rings.values()), notes[:3] + (
@@ -153,8 +153,8 @@ def _note_other_boots(selected: list[Ring], shown: list[Ring]) -> list[str]:
     return [f"workers that vanished in another boot are left out{hint}"]
 
 
-def _note_shortage(hangar: str, start_ns: int, end_ns: int) -> list[str]:
-    shortage, notes = read_shortage(hangar), []
+def _note_shortage(ring_pool: str, start_ns: int, end_ns: int) -> list[str]:
+    shortage, notes = read_shortage(ring_pool), []
     start_ns = max(start_ns, 1)  # zero means never, and a window can reach back before the boot
     if start_ns <= shortage.evicted_ns <= end_ns:
         notes.append(

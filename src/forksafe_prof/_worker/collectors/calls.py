@@ -39,7 +39,7 @@ def _kernel_trusts_counter() -> bool:
 
 class Calls(Collector):
     name = "python"
-    _job: core.Job | None = None
+    _thread: core.BackgroundThread | None = None
     _is_on = _was_displaced = False
     _pid = 0
     _pause_ns = _FIRST_PAUSE_NS
@@ -55,7 +55,7 @@ class Calls(Collector):
                 return _NO_TOOL
         except NotImplementedError:
             return _UNKNOWN_LAYOUT
-        self._job = context.threads.add("fsprof-calls", self._step, core.now_ns() + self._pause_ns)
+        self._thread = context.threads.add("fsprof-calls", self._on_due, core.now_ns() + self._pause_ns)
         context.threads.resume()
         return None if self._was_displaced else OK
 
@@ -65,16 +65,16 @@ class Calls(Collector):
             if core.call_hook_is_lost():
                 self._on_displaced()
         self.abandon()
-        if self._job:
-            self._context.threads.remove(self._job)
-            self._job = None
+        if self._thread:
+            self._context.threads.remove(self._thread)
+            self._thread = None
 
     def abandon(self) -> None:
         if self._is_on:
             self._is_on = False
             core.stop_calls()
 
-    def _step(self) -> int:
+    def _on_due(self) -> int:
         core.tend_calls()
         self._context.heartbeat()
         self._pause_ns = min(2 * self._pause_ns, _LONGEST_PAUSE_NS)

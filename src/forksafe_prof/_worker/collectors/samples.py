@@ -15,7 +15,7 @@ _BIASED = (
 
 class Samples(Collector):
     name = "python"
-    _job: core.Job | None = None
+    _thread: core.BackgroundThread | None = None
 
     def start(self) -> str | None:
         context = self._context
@@ -26,15 +26,15 @@ class Samples(Collector):
         self._period_ns = round(SECOND_NS / context.settings.rate_hz)
         self._noise = core.now_ns()
         self._due_ns = core.now_ns() + self._random_below(self._period_ns)
-        self._job = context.threads.add("fsprof-sampler", self._step, self._due_ns)
+        self._thread = context.threads.add("fsprof-sampler", self._on_due, self._due_ns)
         return context.threads.resume() or (OK if core.SAMPLES_ARE_UNBIASED else _BIASED)
 
     def stop(self) -> None:
-        if self._job:
-            self._context.threads.remove(self._job)
-            self._job = None
+        if self._thread:
+            self._context.threads.remove(self._thread)
+            self._thread = None
 
-    def _step(self) -> int:
+    def _on_due(self) -> int:
         self._context.recorder.sample()
         self._context.heartbeat()
         # Jittered, so as not to beat with a periodic program. Missed samples are not made up for: the next

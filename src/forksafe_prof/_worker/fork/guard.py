@@ -1,7 +1,7 @@
 """The reader/writer fork guard.
 
-It has no inner lock for a fork to strand. Each side writes its own name down and then looks for the
-other's, so at least one of two that collide sees the other.
+It has no inner lock that a fork could leave held in the child. A reader and a writer each write their
+thread's key down and then look for the other's, so when two arrive together, at least one sees the other.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Collection
 
 
-class Holders(dict[int, int]):
+class DepthByThread(dict[int, int]):
     """How deep each OS thread is in something re-entrant. A thread changes only its own entry."""
 
     def enter(self, key: int) -> None:
@@ -30,26 +30,26 @@ class Holders(dict[int, int]):
         return self.copy().keys() - {key}
 
 
-def wait_until(condition: Callable[[], object], bell: core.Bell, deadline_ns: int) -> bool:
-    """Whoever makes `condition` true rings `bell` afterwards."""
+def wait_until(condition: Callable[[], object], changed: core.FutexEvent, deadline_ns: int) -> bool:
+    """Whoever makes `condition` true notifies `changed` afterwards. False at the deadline."""
     while True:
-        seen = bell.rings()
+        seen = changed.count()
         if condition():
             return True
-        if not bell.wait(seen, deadline_ns):
+        if not changed.wait(seen, deadline_ns):
             return False
 
 
 class ForkGuard:
-    """Shared around steps that a fork must not cut; exclusive for the fork.
+    """Held shared around work that a fork must not cut in half, and exclusively by the fork.
 
     Two forks do not wait for each other: each child rebuilds everything, so they have nothing to protect.
     """
 
-    def __init__(self, bell: core.Bell) -> None:
-        self._bell = bell
-        self._readers = Holders()
-        self._writers = Holders()
+    def __init__(self, changed: core.FutexEvent) -> None:
+        self._changed = changed
+        self._readers = DepthByThread()
+        self._writers = DepthByThread()
 
     def acquire_shared(self, deadline_ns: int, cancelled: Callable[[], bool] = bool) -> bool:
         """False, holding nothing, past the deadline or once `cancelled`."""
@@ -58,13 +58,13 @@ class ForkGuard:
             self._readers.enter(me)
             return True
         while True:
-            seen = self._bell.rings()
+            seen = self._changed.count()
             if not self._writers:
                 self._readers.enter(me)
                 if not self._writers:
                     return True
                 self.release_shared()  # writers go first
-            if cancelled() or not self._bell.wait(seen, deadline_ns):
+            if cancelled() or not self._changed.wait(seen, deadline_ns):
                 return False
 
     def force_shared(self) -> None:
@@ -74,23 +74,23 @@ class ForkGuard:
     def release_shared(self) -> None:
         self._readers.leave(core.thread_key())
         if self._writers:
-            self._bell.ring()
+            self._changed.notify()
 
     def acquire_exclusive(self, deadline_ns: int, excused: Collection[int] = ()) -> bool:
-        """False if other readers remain at the deadline. Release it either way."""
+        """False if other readers, but for the `excused`, remain at the deadline. Release it either way."""
         me = core.thread_key()
         self._writers.enter(me)
         return not self._readers or wait_until(
-            lambda: not self._readers.others(me).difference(excused), self._bell, deadline_ns
+            lambda: not self._readers.others(me).difference(excused), self._changed, deadline_ns
         )
 
     def release_exclusive(self) -> None:
         self._writers.leave(core.thread_key())
-        self._bell.ring()
+        self._changed.notify()
 
     def reset_in_child(self) -> None:
         """Only the forking thread came along. If it was inside a guarded block, it still is."""
         me = core.thread_key()
         core.free_locks(self._readers)
-        self._readers = Holders({me: self._readers[me]} if me in self._readers else {})
-        self._writers = Holders()
+        self._readers = DepthByThread({me: self._readers[me]} if me in self._readers else {})
+        self._writers = DepthByThread()

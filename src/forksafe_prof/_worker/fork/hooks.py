@@ -9,14 +9,14 @@ from forksafe_prof._base import diagnostics
 from forksafe_prof._base.settings import is_switched_off
 from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._native import core
-from forksafe_prof._worker.fork.guard import Holders
+from forksafe_prof._worker.fork.guard import DepthByThread
 from forksafe_prof._worker.fork.protocol import ForkProtocol
 
-protocol = ForkProtocol(core.Bell())
+protocol = ForkProtocol(core.FutexEvent())
 
 
 def install() -> None:
-    """Hooks cannot be unregistered, so this does its work once. Shield it from signal handlers."""
+    """Hooks cannot be unregistered, so this does its work once. Call it shielded, or Ctrl-C could cut it."""
     if core.install_hooks(
         os.register_at_fork,
         protocol.before,
@@ -31,7 +31,7 @@ class fork_guard:
     """Forks by other threads wait, up to the fork deadline, until this block ends."""
 
     def __init__(self) -> None:
-        self._entries = Holders()
+        self._entries = DepthByThread()
 
     @core.shielded_method
     def __enter__(self) -> None:

@@ -10,13 +10,13 @@ class Lock:
     """Re-entrant, and always taken with a deadline."""
 
     def __init__(self) -> None:
-        self._bell = core.Bell()
+        self._changed = core.FutexEvent()
         self._owner: dict[None, int] = {}  # setdefault is the atomic claim
         self._depth = 0
 
     def acquire(self, deadline_ns: int) -> bool:
         me = core.thread_key()
-        if not wait_until(lambda: self._owner.setdefault(None, me) == me, self._bell, deadline_ns):
+        if not wait_until(lambda: self._owner.setdefault(None, me) == me, self._changed, deadline_ns):
             return False
         self._depth += 1
         return True
@@ -25,7 +25,7 @@ class Lock:
         self._depth -= 1
         if not self._depth:
             self._owner.clear()
-            self._bell.ring()
+            self._changed.notify()
 
     def reset_in_child(self) -> None:
         core.free_locks(self._owner)

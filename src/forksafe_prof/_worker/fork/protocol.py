@@ -1,4 +1,8 @@
-"""The steps around a fork, in order. docs/design.md gives the reasons, under the same numbers."""
+"""What happens around a fork, in order. docs/design.md draws it, with the same numbers and the reasons.
+
+Every fork that runs Python's hooks takes this one path. `_native/runtime/fork.c` calls these methods, with
+signal handlers, garbage collection and tracers held off.
+"""
 
 from __future__ import annotations
 
@@ -12,39 +16,42 @@ from forksafe_prof._worker.fork.threads import Threads
 _EXIT_DEADLINE_NS = 300 * MS_NS
 
 
-class Listener:
+class ForkListener:
     """What the rest of the runtime hears of forks. None of these may wait."""
 
-    def forking(self) -> None:
+    def before_fork(self) -> None:
         """Before anything else, on the forking thread."""
 
-    def forked(self, began_ns: int, overran: bool) -> None:
-        """In the parent."""
+    def after_fork_in_parent(self, began_ns: int, overran: bool) -> None:
+        """`overran` says that the fork went ahead at its deadline."""
 
-    def born(self, began_ns: int) -> None:
-        """In the child, which may be about to exec. `began_ns` is 0 if no hook ran before."""
+    def after_fork_in_child(self, began_ns: int) -> None:
+        """The child may be about to exec, so leave no mark yet. `began_ns` is 0 if no hook ran before."""
 
-    def returned(self) -> None:
-        """In either, once fork() has returned."""
+    def after_fork_returned(self) -> None:
+        """In the parent and in the child, once fork() has returned to the program."""
 
-    def exiting(self) -> None:
-        """At interpreter exit, after the threads."""
+    def at_exit(self) -> None:
+        """At interpreter exit, after the background threads have been joined."""
 
 
 class ForkProtocol:
-    def __init__(self, bell: core.Bell) -> None:
-        self.guard = ForkGuard(bell)
-        self.threads = Threads(bell, self.guard)
-        self.listener = Listener()
+    def __init__(self, changed: core.FutexEvent) -> None:
+        # They share one event, so that a signal to a thread also ends its wait for the guard.
+        self.guard = ForkGuard(changed)
+        self.threads = Threads(changed, self.guard)
+        self.listener = ForkListener()
         self.deadline_ns = Settings.fork_deadline_ns
         self._forks: dict[int, tuple[int, bool]] = {}  # by thread: when it began, and whether it overran
 
     def before(self) -> None:
-        self._tell("forking")
+        self._tell("before_fork")
         began_ns = core.now_ns()
         deadline_ns = began_ns + self.deadline_ns
-        threads_left = self.threads.halt(deadline_ns)  # 1 and 2, holding nothing
-        readers_left = self.guard.acquire_exclusive(deadline_ns, self.threads.stuck_keys())  # 3
+        # 1 and 2: signal our threads, and wait for them to go while we hold nothing that they could need.
+        threads_left = self.threads.halt(deadline_ns)
+        # 3: wait for the program's fork_guard() blocks to end, and keep new ones out.
+        readers_left = self.guard.acquire_exclusive(deadline_ns, self.threads.stuck_keys())
         # 4: no join. A thread that is still here may be waiting for the guard that we now hold.
         overran = not (threads_left and readers_left)
         self._forks[core.thread_key()] = (began_ns, overran)
@@ -54,31 +61,35 @@ class ForkProtocol:
             diagnostics.report("fork-overrun", f"a fork went ahead of {culprit} (the deadline is {deadline})")
 
     def after_in_parent(self) -> None:
-        self.guard.release_exclusive()  # 5
+        # 5: release the guard. The threads restart in `resume`.
+        self.guard.release_exclusive()
         self.threads.reopen()
         if fork := self._forks.pop(core.thread_key(), None):
-            self._tell("forked", *fork)
+            self._tell("after_fork_in_parent", *fork)
 
     def after_in_child(self) -> None:
+        # 6: abandon what was inherited, and build anew. After a fork from C, `before` has not run.
         core.free_locks(self._forks)
         began_ns, _ = self._forks.get(core.thread_key(), (0, False))
         self._forks = {}
-        self.guard.reset_in_child()  # 6
+        self.guard.reset_in_child()
         self.threads.reset_in_child()
         diagnostics.clear()
-        self._tell("born", began_ns)
+        self._tell("after_fork_in_child", began_ns)
 
     def resume(self) -> None:
-        self._tell("returned")
+        """The end of 5 and of 6. It runs once fork() has returned, since Python counts threads until then."""
+        self._tell("after_fork_returned")
         self.threads.resume()
 
     def at_exit(self) -> None:
         core.close_door()
         self.threads.remove_all()
         self.threads.join_removed(core.now_ns() + _EXIT_DEADLINE_NS)
-        self._tell("exiting")
+        self._tell("at_exit")
 
     def _tell(self, event: str, *details: object) -> None:
+        """A listener that fails must not keep the rest of the protocol from running."""
         try:
             getattr(self.listener, event)(*details)
         except Exception as error:

@@ -89,8 +89,8 @@ def test_a_hook_lost_just_before_the_end_is_reported(lab):
     lab.run("""
         import sys, forksafe_prof as fp
         with fp.trace("t.json", python="calls", min_call=0):
-            job = list(fp._worker.fork.hooks.protocol.threads._jobs)[-1]
-            wait_for(lambda: job.steps() > 4)  # by now its steps are far apart
+            thread = list(fp._worker.fork.hooks.protocol.threads._wanted)[-1]
+            wait_for(lambda: thread.callbacks_done() > 4)  # by now its callbacks are far apart
             sys.setprofile(None)
     """)
     trace = lab.trace("t.json")
@@ -124,9 +124,9 @@ def test_a_child_of_a_fork_from_c_has_one_row_for_its_thread(lab):
         def leaf(): pass
         def child():
             with fp.span("wakes us"): pass
-            job = wait_for(lambda: list(fp._worker.fork.hooks.protocol.threads._jobs))[-1]
-            enough = job.steps() + 2
-            wait_for(lambda: job.steps() >= enough)
+            thread = wait_for(lambda: list(fp._worker.fork.hooks.protocol.threads._wanted))[-1]
+            enough = thread.callbacks_done() + 2
+            wait_for(lambda: thread.callbacks_done() >= enough)
             leaf(); os._exit(0)
         if not ctypes.PyDLL(None).fork(): child()
         os.wait()
@@ -145,14 +145,14 @@ def test_a_finalizer_may_wait_while_the_host_lists_its_threads_frames(lab, mode)
         from forksafe_prof._worker.fork.hooks import protocol
         class Slow:
             def __del__(self):
-                enough = job.steps() + 2
-                wait_for(lambda: job.steps() >= enough)
+                enough = thread.callbacks_done() + 2
+                wait_for(lambda: thread.callbacks_done() >= enough)
         def sleeper(): ready.release(); never.acquire()
         ready, never = threading.Semaphore(0), threading.Semaphore(0)
         for _ in range(30):
             threading.Thread(target=sleeper, daemon=True).start(); ready.acquire()
         with fp.trace("t.json", python="{mode}", rate=4):
-            job = list(protocol.threads._jobs)[-1]
+            thread = list(protocol.threads._wanted)[-1]
             gc.collect()
             cycle = Slow(); cycle.me = cycle; del cycle
             gc.set_threshold(15)

@@ -68,9 +68,9 @@ def test_a_thread_is_traced_again_once_the_hosts_profiler_has_left(lab):
         with fp.trace("t.json", python="calls", min_call=0):
             during()
             profiler.disable()
-            job = list(protocol.threads._jobs)[-1]
-            enough = job.steps() + 2
-            wait_for(lambda: job.steps() >= enough)
+            thread = list(protocol.threads._wanted)[-1]
+            enough = thread.callbacks_done() + 2
+            wait_for(lambda: thread.callbacks_done() >= enough)
             after()
         assert any(getattr(row.code, "co_name", "") == "during" for row in profiler.getstats())
     """)

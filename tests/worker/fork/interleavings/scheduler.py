@@ -117,7 +117,7 @@ class Core:
 
     def __init__(self, scheduler):
         self._scheduler = scheduler
-        self.jobs = []
+        self.threads = []
         self.door_is_closed = False
 
     def now_ns(self):
@@ -132,45 +132,45 @@ class Core:
     def close_door(self):
         self.door_is_closed = True
 
-    def Bell(self):
-        return _Bell(self._scheduler)
+    def FutexEvent(self):
+        return _FutexEvent(self._scheduler)
 
-    def Job(self, name, step, due_ns):
-        self.jobs.append(_Job(self._scheduler, self, name, step, due_ns))
-        return self.jobs[-1]
+    def BackgroundThread(self, name, callback, due_ns):
+        self.threads.append(_BackgroundThread(self._scheduler, self, name, callback, due_ns))
+        return self.threads[-1]
 
 
-class _Bell:
+class _FutexEvent:
     def __init__(self, scheduler):
-        self._scheduler, self._rings = scheduler, 0
+        self._scheduler, self._count = scheduler, 0
 
-    def ring(self):
-        self._rings += 1
+    def notify(self):
+        self._count += 1
 
-    def rings(self):
-        return self._rings
+    def count(self):
+        return self._count
 
     def wait(self, seen, deadline_ns):
         if self._scheduler.now_ns >= deadline_ns:
             return False
-        self._scheduler.wait(lambda: self._rings != seen, deadline_ns)
+        self._scheduler.wait(lambda: self._count != seen, deadline_ns)
         return True
 
 
-class _Job:
-    def __init__(self, scheduler, core, name, step, due_ns):
-        self._scheduler, self._core, self._name, self._step, self._due_ns = (
+class _BackgroundThread:
+    def __init__(self, scheduler, core, name, callback, due_ns):
+        self._scheduler, self._core, self._name, self._callback, self._due_ns = (
             scheduler,
             core,
             name,
-            step,
+            callback,
             due_ns,
         )
-        self._errands, self._key = 0, 0
+        self._busy_count, self._key = 0, 0
         self.state = "idle"
 
     def start(self):
-        if self._core.door_is_closed or not self._step:
+        if self._core.door_is_closed or not self._callback:
             return
         if self.state == "idle":
             self._key = id(self._scheduler.spawn(self._name, self._main, is_runtime=True))
@@ -184,9 +184,9 @@ class _Job:
         while True:
             self._scheduler.wait(lambda: self.signalled() or self._is_due())
             if self._is_due():
-                self._errands += 1
-                self._due_ns = self._step()
-                self._errands += 1
+                self._busy_count += 1
+                self._due_ns = self._callback()
+                self._busy_count += 1
                 self._scheduler.wait()
             if self.state == "stopping":
                 self.state = "idle"
@@ -202,16 +202,16 @@ class _Job:
 
     def close(self):
         if self.state == "idle":
-            self._step = None
+            self._callback = None
 
     def signalled(self):
         return self.state != "running"
 
-    def errand(self):
-        return self._errands % 2 and self._errands
+    def busy_id(self):
+        return self._busy_count % 2 and self._busy_count
 
     def key(self):
         return self._key
 
-    def watch(self, fd):
+    def watch_fd(self, fd):
         pass

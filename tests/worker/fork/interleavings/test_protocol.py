@@ -22,20 +22,20 @@ RANDOM_SCHEDULES = int(os.environ.get("FSPROF_TEST_SCHEDULES", "100"))
 
 
 class World:
-    """A process with a config thread. Each public method is what one host thread does."""
+    """A process with a config thread. Each public method is what one thread of the program does."""
 
     def __init__(self, choose, monkeypatch, protocol_class):
         self._scheduler = Scheduler({module.__file__ for module in MODULES}, choose)
         self._core = Core(self._scheduler)
         for module in MODULES:
             monkeypatch.setattr(module, "core", self._core)
-        self._protocol, self._lock = protocol_class(self._core.Bell()), lock.Lock()
+        self._protocol, self._lock = protocol_class(self._core.FutexEvent()), lock.Lock()
         self._in_guard, self._in_lock = set(), set()
-        self._steps_left = 2
+        self._callbacks_left = 2
         self._is_wedged = False
-        self._job = self._protocol.threads.add("config", self._step, 0)
-        self._wanted = {self._job}
-        self._job.start()
+        self._thread = self._protocol.threads.add("config", self._callback, 0)
+        self._wanted = {self._thread}
+        self._thread.start()
 
     def _play(self, cast):
         self._is_wedged = "wedge" in cast
@@ -46,15 +46,15 @@ class World:
         allowed = 0 if not self._is_wedged else 1 + ("exit" in cast)
         if len(self._scheduler.timeouts) > allowed + (self._is_wedged and cast.count("fork") > 1):
             raise Violation(f"only a deadline ended the wait of {self._scheduler.timeouts}")
-        for job in self._core.jobs if not self._is_wedged else ():
-            expected = "running" if job in self._wanted and "exit" not in cast else "idle"
-            if job.state != expected:
-                raise Violation(f"a job ended up {job.state}, not {expected}")
+        for thread in self._core.threads if not self._is_wedged else ():
+            expected = "running" if thread in self._wanted and "exit" not in cast else "idle"
+            if thread.state != expected:
+                raise Violation(f"a thread ended up {thread.state}, not {expected}")
 
-    def _step(self):
+    def _callback(self):
         self._section(self._in_guard, wedged=self._is_wedged)
-        self._steps_left -= 1
-        return 0 if self._steps_left > 0 else NEVER_NS
+        self._callbacks_left -= 1
+        return 0 if self._callbacks_left > 0 else NEVER_NS
 
     def _section(self, occupants, wedged=False):
         me = self._scheduler.current
@@ -67,9 +67,9 @@ class World:
         for _ in range(2):
             if not self._scheduler.timeouts:
                 others = self._in_guard - {self._scheduler.current}
-                self._scheduler.check(not others, "a fork cut a guarded step")
+                self._scheduler.check(not others, "a fork cut a guarded callback")
                 self._scheduler.check(
-                    all(j.state == "idle" for j in self._core.jobs), "a thread saw the fork"
+                    all(j.state == "idle" for j in self._core.threads), "a thread saw the fork"
                 )
             self._scheduler.wait()
         self._protocol.after_in_parent()
@@ -80,7 +80,7 @@ class World:
         self.fork()
 
     def slow_fork(self):
-        """Long enough that the next forker gives the jobs a turn."""
+        """Long enough that the next forker gives the threads a turn."""
         self._protocol.before()
         self._scheduler.now_ns += 25 * MS_NS
         self._scheduler.wait()
@@ -104,20 +104,20 @@ class World:
 
     def start(self):
         def add_sampler():
-            self._wanted.add(self._protocol.threads.add("sampler", self._step, 0))
+            self._wanted.add(self._protocol.threads.add("sampler", self._callback, 0))
             self._protocol.threads.resume()
 
         self._call(add_sampler)
 
     def stop(self):
-        self._wanted.discard(self._job)
-        self._call(lambda: self._protocol.threads.remove(self._job))
+        self._wanted.discard(self._thread)
+        self._call(lambda: self._protocol.threads.remove(self._thread))
         assert self._protocol.threads.join_removed(NEVER_NS)
-        self._scheduler.check(self._job.state == "idle", "stop() left a thread")
+        self._scheduler.check(self._thread.state == "idle", "stop() left a thread")
 
     def exit(self):
         self._protocol.at_exit()
-        self._scheduler.check(self._is_wedged or self._job.state == "idle", "exit left a thread")
+        self._scheduler.check(self._is_wedged or self._thread.state == "idle", "exit left a thread")
 
 
 def explore(cast, monkeypatch, protocol_class=protocol.ForkProtocol):
@@ -155,16 +155,16 @@ def explore(cast, monkeypatch, protocol_class=protocol.ForkProtocol):
         "wedge fork_twice read exit",
     ],
 )
-def test_no_interleaving_deadlocks_cuts_a_step_or_loses_a_thread(cast, monkeypatch):
+def test_no_interleaving_deadlocks_cuts_a_callback_or_loses_a_thread(cast, monkeypatch):
     explore(cast.split(), monkeypatch)
 
 
 class JoinsUnderTheGuard(protocol.ForkProtocol):
     def before(self):
         self.guard.acquire_exclusive(NEVER_NS)
-        for job in list(self.threads._jobs):
-            job.signal()
-            job.wait_gone(NEVER_NS)
+        for thread in list(self.threads._wanted):
+            thread.signal()
+            thread.wait_gone(NEVER_NS)
 
 
 class TakesNoGuard(protocol.ForkProtocol):
@@ -176,7 +176,7 @@ class TakesNoGuard(protocol.ForkProtocol):
     ("broken", "cast", "found"),
     [
         (JoinsUnderTheGuard, "fork", "only a deadline ended the wait"),
-        (TakesNoGuard, "fork read", "cut a guarded step"),
+        (TakesNoGuard, "fork read", "cut a guarded callback"),
     ],
 )
 def test_the_check_finds_a_bug_that_is_put_back(broken, cast, found, monkeypatch):

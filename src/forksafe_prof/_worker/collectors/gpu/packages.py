@@ -76,7 +76,7 @@ class Packages:
         self.devices: Fields = {}
         self.failure = ""
         self.is_in_progress = False
-        self._jobs: dict[str, core.Job] = {}  # one at most; `setdefault` picks it, with no lock
+        self._jobs: dict[str, core.BackgroundThread] = {}  # one at most; `setdefault` picks it, with no lock
 
     def load(self, needs_cupti: bool, on_progress: Callable[[bool], None]) -> None:
         """Never waits. `on_progress` is called on the loading thread, with True if it has found CUPTI."""
@@ -97,7 +97,7 @@ class Packages:
             return NEVER_NS
 
         if not self._jobs and core.gpu_is_initialised():  # the host may still be inside cuInit
-            job = core.Job("fsprof-import", step, 0)
+            job = core.BackgroundThread("fsprof-import", step, 0)
             if self._jobs.setdefault("job", job) is job:
                 self._attempt(job.start)
             else:
