@@ -4,10 +4,9 @@ from dataclasses import dataclass, field
 from struct import Struct
 
 from forksafe_prof._base.errors import FormatError
-from forksafe_prof._export import bodies
 from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.sink import CALL, Sink
-from forksafe_prof._spool import layout
+from forksafe_prof._spool import bodies, layout
 
 _TABLE = Struct("<II")  # thread, depth
 _OPEN_CALL = Struct("<QII")  # start, function, flags

@@ -6,11 +6,11 @@ from collections import OrderedDict
 from struct import Struct
 
 from forksafe_prof._base.fields import Fields
-from forksafe_prof._export import bodies
 from forksafe_prof._export.gpu_rows import GpuRows
 from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.sink import Sink, Track
 from forksafe_prof._native import core
+from forksafe_prof._spool import bodies
 
 # start, end, graph node, device, context, stream, correlation, graph
 _WORK = Struct("<QQQIIIII4x")

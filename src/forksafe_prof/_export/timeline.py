@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from forksafe_prof._base.errors import FormatError, describe
 from forksafe_prof._base.fields import Fields, unpack_fields
-from forksafe_prof._export import bodies
 from forksafe_prof._export.calls import CallExporter
 from forksafe_prof._export.gpu import GpuExporter
 from forksafe_prof._export.links import Links
@@ -16,7 +15,7 @@ from forksafe_prof._export.samples import Function, SampleExporter
 from forksafe_prof._export.spans import BEGAN_EARLIER, CATEGORY, UNFINISHED, SpanExporter
 from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.sink import Sink, Track
-from forksafe_prof._spool import layout
+from forksafe_prof._spool import bodies, layout
 from forksafe_prof._spool.segments import Segment
 
 _RecordHandler = Callable[[int, int, bytes], None]

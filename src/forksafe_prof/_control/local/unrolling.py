@@ -10,8 +10,7 @@ from typing import Any
 from forksafe_prof._base.errors import FormatError
 from forksafe_prof._base.fields import pack_fields
 from forksafe_prof._base.units import format_duration
-from forksafe_prof._export import bodies
-from forksafe_prof._spool import layout
+from forksafe_prof._spool import bodies, layout
 from forksafe_prof._spool.rings import MARKS, SAMPLES, Ring, segment_header
 from forksafe_prof._spool.segments import Record
 
