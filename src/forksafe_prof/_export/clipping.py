@@ -1,7 +1,8 @@
 """Keeps a trace to the stretch that was asked for."""
 
-from forksafe_prof._export.spans import BEGAN_EARLIER, CATEGORY, UNFINISHED
+from forksafe_prof._export.spans import CATEGORY
 from forksafe_prof._formats import call_rows
+from forksafe_prof._formats.conventions import BEGAN_EARLIER, UNFINISHED
 from forksafe_prof._formats.sink import Args, CallRows, Event, Functions, Sink, Track
 
 

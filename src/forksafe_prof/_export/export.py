@@ -16,15 +16,14 @@ from forksafe_prof._export.resources import write_resources
 from forksafe_prof._export.results import ProcessResult, Result
 from forksafe_prof._export.scope import Scope
 from forksafe_prof._export.timeline import Timeline
-from forksafe_prof._export.tracks import FIRST_MADE_UP_ID, Tracks
+from forksafe_prof._export.tracks import Tracks
+from forksafe_prof._formats.conventions import FIRST_MADE_UP_ID, TRACE_VERSION
 from forksafe_prof._formats.sink import Sink, Track
 from forksafe_prof._formats.writing import open_writer
 from forksafe_prof._spool import layout, owner
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.observed import Observed
 from forksafe_prof._spool.segments import segments_by_worker
-
-TRACE_VERSION = 1
 
 ExportProgress = Callable[[int, int], None]  # segments done, and in all
 

@@ -4,8 +4,9 @@ import json
 from collections import deque
 
 from forksafe_prof._base.fields import unpack_fields
-from forksafe_prof._export.spans import CATEGORY, UNFINISHED
+from forksafe_prof._export.spans import CATEGORY
 from forksafe_prof._export.tracks import Tracks
+from forksafe_prof._formats.conventions import UNFINISHED
 from forksafe_prof._formats.sink import Sink, Track
 from forksafe_prof._spool import bodies, layout
 

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.tracks import Tracks
-from forksafe_prof._formats.sink import BEGAN_EARLIER as BEGAN_EARLIER
-from forksafe_prof._formats.sink import UNFINISHED as UNFINISHED
+from forksafe_prof._formats.conventions import UNFINISHED
 from forksafe_prof._formats.sink import Sink, Track
 
 CATEGORY = "user_annotation"

@@ -12,8 +12,9 @@ from forksafe_prof._export.gpu import GpuExporter
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.operators import OperatorExporter
 from forksafe_prof._export.samples import Function, SampleExporter
-from forksafe_prof._export.spans import BEGAN_EARLIER, CATEGORY, UNFINISHED, SpanExporter
+from forksafe_prof._export.spans import CATEGORY, SpanExporter
 from forksafe_prof._export.tracks import Tracks
+from forksafe_prof._formats.conventions import BEGAN_EARLIER, UNFINISHED
 from forksafe_prof._formats.sink import Sink, Track
 from forksafe_prof._spool import bodies, layout
 from forksafe_prof._spool.segments import Segment

@@ -4,9 +4,6 @@ from collections.abc import Iterator
 
 from forksafe_prof._formats.sink import Sink, Track
 
-# Above the kernel's largest pid, 2**22, so that a made-up id is never a real one.
-FIRST_MADE_UP_ID = 10_000_000
-
 
 class Tracks:
     def __init__(self, pid: int, os_pid: int, made_up_ids: Iterator[int]) -> None:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from forksafe_prof._base.errors import FormatError
-from forksafe_prof._formats.sink import BEGAN_EARLIER, CALL, UNFINISHED, CallRows, Functions, Sink, Track
+from forksafe_prof._formats.conventions import BEGAN_EARLIER, UNFINISHED
+from forksafe_prof._formats.sink import CALL, CallRows, Functions, Sink, Track
 from forksafe_prof._native import core
 
 CATEGORY = "python_function"

@@ -10,8 +10,6 @@ Functions = Sequence[tuple[str, str, int]]  # name, file, line
 CallRows = bytes | bytearray | memoryview
 
 CALL = Struct("<QQII")  # start, end, index of the function, flags (1 began earlier, 2 unfinished)
-UNFINISHED = "fsprof.unfinished"
-BEGAN_EARLIER = "fsprof.began_earlier"
 
 
 class Track(NamedTuple):

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forksafe_prof._base.errors import FormatError
-from forksafe_prof._formats.sink import BEGAN_EARLIER, UNFINISHED, Event
+from forksafe_prof._formats.conventions import BEGAN_EARLIER, UNFINISHED
+from forksafe_prof._formats.sink import Event
 from forksafe_prof._report import frames, model
 from forksafe_prof._report.model import Process
 from forksafe_prof._report.rows import Rows, Store

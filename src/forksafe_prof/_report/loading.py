@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from forksafe_prof._base.errors import FormatError
-from forksafe_prof._export.tracks import FIRST_MADE_UP_ID
+from forksafe_prof._formats.conventions import FIRST_MADE_UP_ID, TRACE_VERSION
 from forksafe_prof._formats.reading import TraceFile, open_trace
 from forksafe_prof._formats.sink import Event
 from forksafe_prof._report import intervals, model
@@ -18,7 +18,6 @@ from forksafe_prof._report.rows import HELD_ROWS, Rows, Store
 from forksafe_prof._report.stacks import Stacks
 
 LoadProgress = Callable[[str, float], object]  # a stage, and how much of it is done; it may raise to give up
-_KNOWN_VERSION = 1
 _PURPOSE = re.compile(
     r" (samples|calls|task \d+|overlap \d+|operators( \d+)?)$"
 )  # of a row beside a thread's
@@ -99,7 +98,7 @@ class _Loader:
 
     def _describe(self, by_pid: dict[Id, PidContents], top: Event) -> None:
         ours = top["fsprof"] if isinstance(top.get("fsprof"), dict) else {}
-        if type(version := ours.get("version")) is int and version > _KNOWN_VERSION:
+        if type(version := ours.get("version")) is int and version > TRACE_VERSION:
             raise FormatError(f"it is of version {version}, which needs a newer forksafe-prof")
         if not ours and all(seen.start_ns is None for seen in by_pid.values()):
             raise FormatError("it holds no timed events")

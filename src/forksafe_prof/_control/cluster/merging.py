@@ -9,8 +9,8 @@ from operator import index
 from typing import Any
 
 from forksafe_prof._base.errors import FormatError, FsprofError, describe
-from forksafe_prof._export.export import TRACE_VERSION
 from forksafe_prof._export.results import ProcessResult
+from forksafe_prof._formats.conventions import TRACE_VERSION
 from forksafe_prof._formats.copying import Copier
 from forksafe_prof._formats.reading import open_trace
 from forksafe_prof._formats.sink import Event

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from forksafe_prof._formats.conventions import COLLECTOR_OK
 from forksafe_prof._report.findings.finding import Finding, counted, listed
 from forksafe_prof._report.model import Job, Process
-from forksafe_prof._spool.collector_states import OK
 
 _MOST_LINES = 8
 _LOSS = re.compile(r"stopped|dropped|missing|no ring|did not finish")
@@ -53,5 +53,5 @@ def _reason(process: Process) -> str:
         return reason or f"{facts['dropped']} events were dropped"
     # A collector that had nothing to record says why too. Only a real loss is repeated in the reason.
     collectors = facts["collectors"] if isinstance(facts.get("collectors"), dict) else {}
-    losses = {name: str(state) for name, state in collectors.items() if state and state != OK}
+    losses = {name: str(state) for name, state in collectors.items() if state and state != COLLECTOR_OK}
     return "; ".join(f"{name}: {state}" for name, state in losses.items() if state in reason)

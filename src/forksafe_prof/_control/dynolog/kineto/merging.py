@@ -8,8 +8,8 @@ from itertools import count
 from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._base.output import split_ending
 from forksafe_prof._control.dynolog.kineto.orders import Delivery
-from forksafe_prof._export.export import TRACE_VERSION
 from forksafe_prof._export.results import ProcessResult, Result
+from forksafe_prof._formats.conventions import TRACE_VERSION
 from forksafe_prof._formats.copying import Copier
 from forksafe_prof._formats.reading import open_trace
 from forksafe_prof._formats.sink import Event
