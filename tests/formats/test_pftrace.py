@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from forksafe_prof._formats import sorting
+from forksafe_prof._formats import writing
 from forksafe_prof._formats.perfetto import schema
 from forksafe_prof._formats.perfetto import writer as pftrace
 from forksafe_prof._formats.reading import open_trace
@@ -96,8 +96,8 @@ def tree(chance, start, end, depth=0):
 
 @pytest.mark.any_python
 def test_slices_with_equal_times_nest_alike_in_whatever_order_they_come(tmp_path, perfetto, monkeypatch):
-    monkeypatch.setattr(sorting, "_RUN_BYTES", 20_000)
-    monkeypatch.setattr(sorting, "_CHUNK_BYTES", 1000)
+    monkeypatch.setattr(writing, "_SORT_BYTES", 20_000)
+    monkeypatch.setattr(writing, "_SORT_CHUNK_BYTES", 1000)
     monkeypatch.setattr(pftrace, "_BLOCK_BYTES", 500)
     monkeypatch.setattr(pftrace, "_TABLE_BYTES", 20_000)
     chance = random.Random(1)
@@ -184,8 +184,8 @@ def test_a_spill_that_finds_no_room_keeps_the_recording_and_leaves_no_file(lab):
     error = (
         lab.start("""
         import resource, forksafe_prof as fp
-        from forksafe_prof._formats import sorting
-        sorting._RUN_BYTES = 50_000
+        from forksafe_prof._formats import writing
+        writing._SORT_BYTES = 50_000
         with fp.trace("t.pftrace", python="off"):
             for _ in range(5000):
                 with fp.span("work"):

@@ -8,7 +8,7 @@ import zlib
 import pytest
 
 from forksafe_prof import FsprofError
-from forksafe_prof._formats import reading, sorting
+from forksafe_prof._formats import reading, writing
 from forksafe_prof._formats.perfetto import reader as pftrace_reader
 from forksafe_prof._formats.perfetto import writer as pftrace
 from forksafe_prof._formats.perfetto.schema import CLOSING, OPENING, field
@@ -101,8 +101,8 @@ def test_a_field_decodes_to_its_value_and_a_cut_one_is_refused(value):
 
 @pytest.mark.any_python
 def test_memory_does_not_grow_with_the_events_even_if_every_text_is_new(tmp_path, monkeypatch):
-    monkeypatch.setattr(sorting, "_RUN_BYTES", 500_000)
-    monkeypatch.setattr(sorting, "_CHUNK_BYTES", 5000)
+    monkeypatch.setattr(writing, "_SORT_BYTES", 500_000)
+    monkeypatch.setattr(writing, "_SORT_CHUNK_BYTES", 5000)
     monkeypatch.setattr(pftrace, "_TABLE_BYTES", 100_000)
     monkeypatch.setattr(pftrace_reader, "_REMEMBERED_BYTES", 100_000)
     path, count = str(tmp_path / "t.pftrace"), 10_000

@@ -7,10 +7,12 @@ import os
 import pty
 import random
 import subprocess
+import tempfile
 import tracemalloc
 
 import pytest
 
+from forksafe_prof import FsprofError
 from forksafe_prof._cli import verdict
 from forksafe_prof._report import intervals, stacks
 from forksafe_prof._report.loading import open_job
@@ -140,6 +142,12 @@ def test_the_report_is_the_same_when_rows_are_shuffled_and_go_through_the_disk(t
     trace.events.sort(key=lambda event: places.setdefault((event["ts"], event["dur"]), chance.random()))
     for held_rows in (1, 7, 100):
         assert trace.report(tmp_path, held_rows=held_rows) == wanted
+
+
+def test_a_temporary_folder_that_cannot_take_the_rows_is_named_as_the_cause(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    with pytest.raises(FsprofError, match=r"cannot sort this large trace.*Set TMPDIR"):
+        starved().report(tmp_path, held_rows=7)
 
 
 def test_memory_does_not_grow_with_the_trace(tmp_path):

@@ -1,58 +1,120 @@
-"""Sorts more byte strings than memory holds."""
+"""An external merge sort, for traces whose events come in any order and may not fit in memory.
+
+Items gather in memory. When there are too many, they are sorted and written to a file, as a *run*. Reading
+merges the runs, and holds only one *chunk* of each in memory.
+"""
 
 import contextlib
 import heapq
-import io
 import marshal
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any, Generic, NamedTuple, TypeVar
 
-from forksafe_prof._base.output import temporary_beside
-
-_RUN_BYTES = 16_000_000  # sorting one holds the GIL, which may be the host's
-_CHUNK_BYTES = 64_000  # of each run, in memory during the merge
-_OVERHEAD_BYTES = 48
+_Item = TypeVar("_Item", bytes, tuple[Any, ...])  # what `marshal` can store, and `<` can order
 
 
-class Sorter:
-    """Spills beside `path`, which has room for a trace; /tmp is often memory. The spill file has no name."""
+class SpilledChunk(NamedTuple):
+    offset: int
+    size: int
+    index_key: Any  # of its last item; see `SortedItems.index_key`
 
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._items: list[bytes] = []
-        self._size = 0
-        self._file: io.BufferedRandom | None = None
-        self._runs: list[list[tuple[int, int]]] = []  # the offset and size of each chunk
 
-    def add(self, item: bytes) -> None:
-        self._items.append(item)
-        self._size += len(item) + _OVERHEAD_BYTES
-        if self._size > _RUN_BYTES:
-            self._spill()
+class SortBuffer:
+    """One bound on memory and one temporary file, which any number of `SortedItems` can share.
 
-    def _spill(self) -> None:
-        if not self._file:
-            name = temporary_beside(os.path.realpath(self._path))
-            self._file = open(name, "x+b")  # noqa: SIM115 - until `close`
-            os.unlink(name)
-        items, file = self._items, self._file
-        items.sort()
-        step = len(items) * _CHUNK_BYTES // self._size + 1
-        chunks = (marshal.dumps(items[at : at + step], 2) for at in range(0, len(items), step))
-        self._runs.append([(file.tell(), file.write(chunk)) for chunk in chunks])
-        self._items, self._size = [], 0
+    `capacity` and `chunk_size` are in the unit of the sizes that `SortedItems.add` is given.
+    `open_file` is called only if the items outgrow the capacity.
+    """
 
-    def _read(self, run: list[tuple[int, int]]) -> Iterator[bytes]:
-        assert self._file
-        for offset, size in run:
-            self._file.seek(offset)
-            yield from marshal.loads(self._file.read(size))
+    def __init__(self, open_file: Callable[[], IO[bytes]], capacity: int, chunk_size: int) -> None:
+        self.room = self._capacity = capacity
+        self.holders: list[SortedItems[Any]] = []  # those that have items in memory
+        self.on_work: Callable[[], object] = lambda: None  # called often during any long pass
+        self._open_file = open_file
+        self._chunk_size = chunk_size
+        self._file: IO[bytes] | None = None
 
-    def in_order(self) -> Iterator[bytes]:
-        self._items.sort()
-        return heapq.merge(self._items, *map(self._read, self._runs))
+    def spill(self) -> None:
+        """Moves every item that is in memory to the file."""
+        holders, used = self.holders, self._capacity - self.room
+        self.holders, self.room = [], self._capacity
+        items_per_chunk = max(sum(len(holder.held) for holder in holders) * self._chunk_size // used, 1)
+        for holder in holders:
+            holder.spill(items_per_chunk)
+
+    def write(self, items: list[Any]) -> tuple[int, int]:
+        """Returns their offset and size in the file."""
+        self._file = self._file or self._open_file()
+        place = self._file.tell(), self._file.write(marshal.dumps(items))
+        self._file.flush()
+        return place
+
+    def read(self, run: list[SpilledChunk]) -> Iterator[Any]:
+        for offset, size, _ in run:
+            assert self._file
+            self.on_work()
+            yield from marshal.loads(os.pread(self._file.fileno(), size, offset))
 
     def close(self) -> None:
         if self._file:
-            with contextlib.suppress(OSError):  # what a full disk kept in the buffer is not wanted now
+            with contextlib.suppress(OSError):  # on a full disk; `write` has raised that error already
                 self._file.close()
+
+
+class SortedItems(Generic[_Item]):
+    """Takes items in any order, and yields them sorted, any number of times."""
+
+    __slots__ = ("_buffer", "_last_spilled", "_runs", "_sorted_count", "_spilled_count", "held")
+
+    def __init__(self, buffer: SortBuffer, items: Iterable[_Item] = ()) -> None:
+        self.held: list[_Item] = []  # in memory
+        self._buffer = buffer
+        self._runs: list[list[SpilledChunk]] = []
+        self._last_spilled: _Item | None = None
+        self._spilled_count = 0
+        self._sorted_count = 0  # the length at which `held` was last sorted
+        for item in items:
+            self.add(item)
+
+    def add(self, item: _Item, size: int = 1) -> None:
+        buffer = self._buffer
+        if not self.held:
+            buffer.holders.append(self)
+        self.held.append(item)
+        buffer.room -= size
+        if buffer.room <= 0:
+            buffer.spill()
+
+    def index_key(self, item: _Item) -> Any:
+        """What stays in memory of each chunk's last item, so that a subclass can skip chunks unread."""
+        return None
+
+    def spill(self, items_per_chunk: int) -> None:
+        # A copy is sorted, since a pass that is under way may be reading the list.
+        items, self.held = sorted(self.held), []
+        # Items that arrive in order only make the last run longer, which keeps the merge small.
+        if self._last_spilled is None or items[0] < self._last_spilled:
+            self._runs.append([])
+        for start in range(0, len(items), items_per_chunk):
+            chunk = items[start : start + items_per_chunk]
+            self._runs[-1].append(SpilledChunk(*self._buffer.write(chunk), self.index_key(chunk[-1])))
+        self._last_spilled = items[-1]
+        self._spilled_count += len(items)
+
+    def _sorted_held(self) -> list[_Item]:
+        self._buffer.on_work()
+        if self._sorted_count != len(self):
+            self.held.sort()
+            self._sorted_count = len(self)
+        return self.held
+
+    def __len__(self) -> int:
+        return self._spilled_count + len(self.held)
+
+    def __iter__(self) -> Iterator[_Item]:
+        held = self._sorted_held()
+        if not self._runs:
+            return iter(held)
+        # The runs are copied. A spill during this pass appends `held` to one, which would yield it twice.
+        return heapq.merge(*(self._buffer.read(run.copy()) for run in self._runs), held)

@@ -4,12 +4,17 @@ import contextlib
 import gzip
 import os
 from collections.abc import Callable, Iterator
+from typing import IO
 
 from forksafe_prof._base.output import temporary_beside
 from forksafe_prof._formats.chrome.writer import ChromeWriter
 from forksafe_prof._formats.perfetto.writer import PftraceWriter
 from forksafe_prof._formats.sink import Args, TraceWriter
-from forksafe_prof._formats.sorting import Sorter
+from forksafe_prof._formats.sorting import SortBuffer
+
+# Sorting this much holds the GIL, and after a `trace()` block the program's other threads wait for it.
+_SORT_BYTES = 16_000_000
+_SORT_CHUNK_BYTES = 64_000
 
 
 @contextlib.contextmanager
@@ -17,14 +22,24 @@ def open_writer(path: str, header: Args, zero_ns: int) -> Iterator[TraceWriter]:
     """The ending picks the format. `zero_ns` becomes time 0. Call the writer's `close` inside the block."""
     with replacing(path) as write:
         if path.lower().endswith(".pftrace"):
-            with contextlib.closing(Sorter(path)) as sorter:
-                yield PftraceWriter(write, header, zero_ns, sorter)
+            buffer = SortBuffer(lambda: _unnamed_file_beside(path), _SORT_BYTES, _SORT_CHUNK_BYTES)
+            with contextlib.closing(buffer):
+                yield PftraceWriter(write, header, zero_ns, buffer)
         else:
             yield ChromeWriter(write, header, zero_ns)
 
 
+def _unnamed_file_beside(path: str) -> IO[bytes]:
+    """That folder has room for a trace, whereas /tmp is often memory."""
+    name = temporary_beside(os.path.realpath(path))
+    file = open(name, "x+b")  # noqa: SIM115 - the caller closes it
+    os.unlink(name)
+    return file
+
+
 @contextlib.contextmanager
 def replacing(path: str) -> Iterator[Callable[[bytes], object]]:
+    """Yields the `write` of a temporary file, which becomes `path` if the block ends without an error."""
     target = os.path.realpath(path)
     temporary = temporary_beside(target)
     try:

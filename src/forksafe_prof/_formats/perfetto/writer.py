@@ -25,14 +25,15 @@ from forksafe_prof._formats.perfetto.schema import (
     Type,
 )
 from forksafe_prof._formats.sink import Args, CallRows, Event, Functions, Track
-from forksafe_prof._formats.sorting import Sorter
+from forksafe_prof._formats.sorting import SortBuffer, SortedItems
 from forksafe_prof._native import core
 from forksafe_prof._native.core import encode_field as field
 from forksafe_prof._native.core import event_packet
 
 _BLOCK_BYTES = 200_000
 _TABLE_BYTES = 8_000_000
-_ENTRY_BYTES = 150
+_ENTRY_BYTES = 150  # the memory that an interned text takes, besides its characters
+_ITEM_BYTES = 48  # likewise for a queued event
 _CLEARS_INTERNED = 1
 _BOOT_CLOCK, _WALL_CLOCK = 6, 1
 
@@ -67,10 +68,12 @@ def _packet(content: bytes) -> bytes:
 
 
 class PftraceWriter:
-    def __init__(self, write: Callable[[bytes], object], header: Args, zero_ns: int, sorter: Sorter) -> None:
+    def __init__(
+        self, write: Callable[[bytes], object], header: Args, zero_ns: int, buffer: SortBuffer
+    ) -> None:
         self._write = write
         self._zero_ns = zero_ns
-        self._sorter = sorter
+        self._queued: SortedItems[bytes] = SortedItems(buffer)
         self._block = bytearray()
         self._arrivals = count()
         self._arrow_ids = count(1)
@@ -90,7 +93,7 @@ class PftraceWriter:
 
     def close(self, footer: Args) -> None:
         block, key_size = self._block, _KEY.size
-        for item in self._sorter.in_order():
+        for item in self._queued:
             block += item[key_size:]
             if len(block) >= _BLOCK_BYTES:
                 self._flush()
@@ -206,7 +209,8 @@ class PftraceWriter:
         self._queue(time_ns, _POINT, event_packet(time_ns, type, track, details))
 
     def _queue(self, time_ns: int, rank: int, packets: bytes) -> None:
-        self._sorter.add(_KEY.pack(_HALF + time_ns, rank, next(self._arrivals)) + packets)
+        item = _KEY.pack(_HALF + time_ns, rank, next(self._arrivals)) + packets
+        self._queued.add(item, len(item) + _ITEM_BYTES)
 
     def _put(self, packets: bytes) -> None:
         """Ahead of all that is queued, so a text or a track is defined before it is used."""
