@@ -13,8 +13,8 @@ import tracemalloc
 import pytest
 
 from forksafe_prof import FsprofError
-from forksafe_prof._cli import verdict
 from forksafe_prof._report import intervals, stacks
+from forksafe_prof._cli import top_finding
 from forksafe_prof._report.loading import open_job
 from forksafe_prof._report.page import make_page
 from forksafe_prof._report.rows import Rows, Store
@@ -198,9 +198,9 @@ def test_stretches_agree_with_sets():
 @pytest.mark.parametrize(("name", "value"), [("_BUDGET_S", -1), ("_MOST_BYTES", 1000)])
 def test_the_end_of_a_capture_leaves_a_large_trace_for_later(tmp_path, monkeypatch, name, value):
     files = [str(starved().save(tmp_path / "t.json"))]
-    assert verdict.top_finding(files).finding["kind"] == "input-starvation"
-    monkeypatch.setattr(verdict, name, value)
-    assert verdict.top_finding(files) == (None, "it is too large to analyse at once")
+    assert top_finding.top_finding(files).finding["kind"] == "input-starvation"
+    monkeypatch.setattr(top_finding, name, value)
+    assert top_finding.top_finding(files) == (None, "it is too large to analyse at once")
 
 
 def test_a_bug_in_the_analysis_does_not_change_how_a_run_ends(lab):

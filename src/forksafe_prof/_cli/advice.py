@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._cli.terminal import printable, shorten
-from forksafe_prof._control.local.survey import Sighting
+from forksafe_prof._control.local.discovery import Sighting
 
 _MOST_LINES = 8
 _HOW_TO_ARM = (

@@ -8,7 +8,7 @@ import click
 
 from forksafe_prof._base import procfs
 from forksafe_prof._cli import advice, terminal
-from forksafe_prof._control.local.taking import NoMatchError
+from forksafe_prof._control.local.capturing import NoMatchError
 from forksafe_prof._spool.selection import Selection
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])

@@ -11,8 +11,8 @@ import click
 
 from forksafe_prof._base.errors import UsageError
 from forksafe_prof._base.units import SECOND_NS
-from forksafe_prof._cli import options, terminal, watching
-from forksafe_prof._control.cluster import hostlist, launchers, talks
+from forksafe_prof._cli import options, signals, terminal
+from forksafe_prof._control.cluster import agent_requests, hostlist, launchers
 from forksafe_prof._control.cluster.fleet import Cluster, Fleet
 from forksafe_prof._control.cluster.wire import Message
 
@@ -158,10 +158,10 @@ def ask_all(cluster: Cluster, kind: str, request: Message) -> tuple[dict[str, Me
         if count_signals():
             raise KeyboardInterrupt
 
-    with watching.interruptions() as count_signals, progress_by_host() as show, Fleet(cluster) as fleet:
+    with signals.interruptions() as count_signals, progress_by_host() as show, Fleet(cluster) as fleet:
         fleet.watchers = [leave_if_asked, show]
         fleet.connect()
-        answers = talks.ask(fleet, kind, lambda host: request)
+        answers = agent_requests.ask(fleet, kind, lambda host: request)
     entries = [host.as_data() for host in fleet.hosts]
     say_what_is_missing(entries)
     failed = any(entry["outcome"] not in ("traced", "skipped") for entry in entries)

@@ -8,7 +8,7 @@ import click
 
 from forksafe_prof._base.errors import UsageError
 from forksafe_prof._cli.terminal import say
-from forksafe_prof._control.dynolog import config, meaning
+from forksafe_prof._control.dynolog.protocol import config, translation
 
 
 def config_option(command: Callable[..., None]) -> Callable[..., None]:
@@ -29,19 +29,19 @@ def config_option(command: Callable[..., None]) -> Callable[..., None]:
 
 def _fill_in(given: dict[str, Any], parsed: config.Config) -> None:
     if not given["duration"] and not given["steps"]:
-        plan = meaning.steps(parsed)
-        given |= {"duration": meaning.duration_ns(parsed), "steps": plan and plan.count}
+        plan = translation.steps(parsed)
+        given |= {"duration": translation.duration_ns(parsed), "steps": plan and plan.count}
     if given["output"] is None and (log_file := parsed.values.get("ACTIVITIES_LOG_FILE")):
         given |= {"output": log_file, "per_process": True}
-    options = meaning.options(parsed)
+    options = translation.options(parsed)
     if given["ops"] is False:
         del options["record_shapes"]  # which would turn operators on again
     given |= {name: value for name, value in options.items() if given.get(name) is None}
 
 
 def _check_for_hosts(parsed: config.Config) -> None:
-    plan = meaning.steps(parsed)
-    if meaning.start_ns(parsed) or (plan and (plan.first or plan.multiple > 1)):
+    plan = translation.steps(parsed)
+    if translation.start_ns(parsed) or (plan and (plan.first or plan.multiple > 1)):
         raise UsageError("hosts agree on a start of their own, so the Kineto config cannot set one")
-    for note in meaning.notes(parsed):
+    for note in translation.notes(parsed):
         say(note)

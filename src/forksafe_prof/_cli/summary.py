@@ -8,7 +8,7 @@ from typing import IO
 
 from forksafe_prof._base.errors import FsprofError
 from forksafe_prof._base.units import format_duration, format_size
-from forksafe_prof._cli import terminal, verdict
+from forksafe_prof._cli import terminal, top_finding
 from forksafe_prof._export.export import finish
 from forksafe_prof._export.results import ProcessResult, Result
 from forksafe_prof._spool import owner
@@ -62,7 +62,7 @@ def _top_as_data(process: ProcessResult) -> list[dict[str, object]]:
 
 def show(result: Result, as_json: bool, file: IO[str]) -> None:
     if as_json:
-        finding = verdict.top_finding(result.files).finding
+        finding = top_finding.top_finding(result.files).finding
         return terminal.print_json(as_data(result) | {"top_finding": finding}, file)
     tree = terminal.as_tree(result.processes, lambda process: (process.pid, process.ppid))
     # With too many to read, those in trouble are shown first, and then those that did most.
@@ -89,7 +89,7 @@ def show(result: Result, as_json: bool, file: IO[str]) -> None:
         terminal.write_line(
             f"Wrote {result.files[0]}{others} ({format_duration(result.duration_ns)}, {size})", file
         )
-        verdict.show(result.files, file)
+        top_finding.show(result.files, file)
     return None
 
 

@@ -12,7 +12,7 @@ from forksafe_prof._base.settings import CAPTURE_OPTIONS, Settings
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._native import core
 from forksafe_prof._spool import owner
-from forksafe_prof._spool.census import Census
+from forksafe_prof._spool.descendants import Census
 from forksafe_prof._spool.observed import Observed
 from forksafe_prof._spool.selection import Selection
 from forksafe_prof._worker import lifecycle

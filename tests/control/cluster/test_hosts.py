@@ -153,8 +153,8 @@ def test_a_host_that_is_given_up_on_keeps_a_spool_that_can_be_merged_later(lab, 
 def test_recovering_from_an_agent_that_was_killed_while_sending_leaves_no_copy(lab, hosts):
     hosts.start("a")
     (lab.folder / "sitecustomize.py").write_text(
-        "import os; from forksafe_prof._control.cluster import uplink\n"
-        "uplink.Uplink.send_file = lambda *args: os.kill(os.getpid(), 9)"
+        "import os; from forksafe_prof._control.cluster import agent_channel\n"
+        "agent_channel.Uplink.send_file = lambda *args: os.kill(os.getpid(), 9)"
     )
     hosts.before_agent("a", f"export PYTHONPATH={shlex.quote(str(lab.folder))}")
     lab.fsprof("trace", *hosts.flags("a"), *ONE_STEP, "-o", "t.json", code=1)

@@ -65,7 +65,8 @@ CLIENT_TRACE = """{"schemaVersion": 1, "baseTimeNanoseconds": BASE, "traceEvents
 # `fsprof`, without the pauses that only real peers need. The deadlines stay as they are.
 HURRIED = """
     from forksafe_prof._cli.main import main
-    from forksafe_prof._control.dynolog import clients, upstream
+    from forksafe_prof._control.dynolog.server import clients
+    from forksafe_prof._control.dynolog.server import upstream
     for name in ("_PERIOD_NS", "_LOOK_NS", "_RETRY_NS", "_PROBE_NS"):
         setattr(upstream, name, getattr(upstream, name) // 10)
     clients._NOTICE_NS //= 10

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from forksafe_prof._control.dynolog import datagrams
-from forksafe_prof._control.dynolog.clients import Clients
-from forksafe_prof._control.dynolog.kineto import listing, orders
-from forksafe_prof._control.local.taking import Request
+from forksafe_prof._control.dynolog.capture import listing, orders
+from forksafe_prof._control.dynolog.protocol import datagrams
+from forksafe_prof._control.dynolog.server.clients import Clients
+from forksafe_prof._control.local.capturing import Request
 from forksafe_prof._native import core
 from forksafe_prof._spool.selection import Selection
 from tests.control.dynolog.peers import (

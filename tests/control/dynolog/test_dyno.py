@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from forksafe_prof._base.errors import UsageError
-from forksafe_prof._control.dynolog import paths
-from forksafe_prof._control.dynolog.errands import Errand
-from forksafe_prof._control.dynolog.kineto.errand import Runner
+from forksafe_prof._control.dynolog.capture.task_runner import Runner
+from forksafe_prof._control.dynolog.protocol import paths
+from forksafe_prof._control.dynolog.server.tasks import Errand
 from tests.control.dynolog.peers import (
     POOL,
     WINDOW_MS,

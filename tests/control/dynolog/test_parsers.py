@@ -6,7 +6,7 @@ import random
 import pytest
 
 from forksafe_prof._base.errors import FormatError, UsageError
-from forksafe_prof._control.dynolog import calls, config, datagrams, meaning
+from forksafe_prof._control.dynolog.protocol import config, datagrams, dyno_calls, translation
 from tests.control.dynolog.peers import gputrace, poll
 from tests.spool.test_parsers import ROUNDS, any_text, mangle
 
@@ -76,7 +76,7 @@ def test_mangled_text_is_refused_or_gives_kineto_only_lines_that_it_reads_the_sa
             parsed = config.parse(mangle(dice, valid).decode("utf-8", "surrogateescape"))
         except UsageError:
             continue
-        forwarded = meaning.for_kineto(parsed)
+        forwarded = translation.for_kineto(parsed)
         again = config.parse("\n".join(map("=".join, forwarded.items())))
         assert again == config.Config({key: parsed.values[key] for key in forwarded})
         passed += 1
@@ -97,7 +97,7 @@ def test_mangled_text_is_refused_or_gives_kineto_only_lines_that_it_reads_the_sa
     ],
 )
 def test_a_key_that_is_not_honoured_is_reported(text, note):
-    (found,) = meaning.notes(config.parse(text))
+    (found,) = translation.notes(config.parse(text))
     assert found.endswith(note)
 
 
@@ -123,7 +123,7 @@ def test_a_mangled_call_gets_json_or_no_reply_and_only_well_typed_ones_get_throu
     for _ in range(10 * ROUNDS):
         retyped = json.loads(valid) | {dice.choice(list(json.loads(valid))): dice.choice(odd)}
         data = dice.choice([mangle(dice, valid), json.dumps(retyped).encode()])
-        reply = calls.answer(data, lambda call: seen.append(call) or calls.Verdict())
+        reply = dyno_calls.answer(data, lambda call: seen.append(call) or dyno_calls.Verdict())
         assert reply is None or {"status", "processesMatched"} & json.loads(reply).keys()
     assert seen and all(type(call.config) is str and call.limit >= 0 for call in seen)
     assert {type(number) for call in seen for number in (call.job, call.limit, *call.pids)} == {int}

@@ -1,4 +1,4 @@
-"""fsprof agent: what a command runs on each other host. `_control/cluster/talks.py` has the other side."""
+"""fsprof agent: what a command runs on each other host, to answer `_control/cluster/agent_requests.py`."""
 
 import contextlib
 import os
@@ -13,17 +13,17 @@ import click
 from forksafe_prof._base import fsprof_dir
 from forksafe_prof._base.clocks import wall_less_monotonic_ns
 from forksafe_prof._base.errors import FsprofError, describe
-from forksafe_prof._cli import advice, filters, summary, terminal, watching
+from forksafe_prof._cli import advice, filters, signals, summary, terminal
 from forksafe_prof._control.cluster import wire
-from forksafe_prof._control.cluster.uplink import HungUp, Uplink
+from forksafe_prof._control.cluster.agent_channel import HungUp, Uplink
 from forksafe_prof._control.cluster.wire import Message
 from forksafe_prof._control.daemon.remote import Daemon, ensure_running
+from forksafe_prof._control.local.capturing import NoMatchError, Progress, Request, take_capture
+from forksafe_prof._control.local.discovery import wait_for_workers
 from forksafe_prof._control.local.listing import list_workers
 from forksafe_prof._control.local.snapshot import NoRingError, take_snapshot
 from forksafe_prof._control.local.stacks import take_stacks
 from forksafe_prof._control.local.stepping import first_steps, watch_pace
-from forksafe_prof._control.local.survey import wait_for_workers
-from forksafe_prof._control.local.taking import NoMatchError, Progress, Request, take_capture
 from forksafe_prof._export.export import finish
 from forksafe_prof._native import core
 from forksafe_prof._spool import owner
@@ -127,7 +127,7 @@ class _Agent:
 
         def on_progress(progress: Progress) -> None:
             is_first, link.spool = not link.spool, progress.capture.path
-            link.progress(*watching.describe(request, progress), at_once=is_first)
+            link.progress(*signals.describe(request, progress), at_once=is_first)
 
         def is_cancelled() -> bool:
             if not link.spool:
@@ -135,7 +135,7 @@ class _Agent:
             return link.has_news() or count_signals() > 0
 
         try:
-            with watching.interruptions() as count_signals:
+            with signals.interruptions() as count_signals:
                 capture, observed = take_capture(self._home, request, is_cancelled, on_progress)
         except NoMatchError as found:
             raise _NothingHere(filters.why_no_match(self._home, request.selection, found)) from None

@@ -15,8 +15,8 @@ from forksafe_prof._cli import options
 from forksafe_prof._cli.terminal import say
 from forksafe_prof._control.daemon.remote import EXIT_ALREADY_RUNNING, listening_pid
 from forksafe_prof._control.daemon.server import AlreadyRunning, serve
-from forksafe_prof._control.dynolog.bridge import Setup
-from forksafe_prof._control.dynolog.errands import Errand
+from forksafe_prof._control.dynolog.server.bridge import Setup
+from forksafe_prof._control.dynolog.server.tasks import Errand
 from forksafe_prof._native import core
 
 _STOP_DEADLINE_NS = 5 * SECOND_NS
@@ -89,7 +89,7 @@ def _log(message: str) -> None:
 
 def _run_errand(home: str) -> None:
     """The daemon's child: see `Errands`."""
-    from forksafe_prof._control.dynolog.kineto.errand import (
+    from forksafe_prof._control.dynolog.capture.task_runner import (
         Runner,  # the daemon itself does without the exporter
     )
 

@@ -18,8 +18,8 @@ from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._cli import options, terminal
 from forksafe_prof._cli.doctor_gpu import check_gpu
 from forksafe_prof._control.daemon.remote import Daemon, listening_pid
-from forksafe_prof._control.dynolog.kineto import variable as kineto_variable
-from forksafe_prof._control.local.survey import survey
+from forksafe_prof._control.dynolog import doctor as kineto_variable
+from forksafe_prof._control.local.discovery import survey
 from forksafe_prof._native import core
 from forksafe_prof._spool import owner
 

@@ -8,7 +8,7 @@ import click
 from forksafe_prof._base import fsprof_dir
 from forksafe_prof._cli import advice, hosts, options, terminal
 from forksafe_prof._control.cluster.fleet import Cluster
-from forksafe_prof._control.dynolog.kineto.listing import reports as kineto_reports
+from forksafe_prof._control.dynolog.capture.listing import reports as kineto_reports
 from forksafe_prof._control.local.listing import list_workers
 
 _HEADINGS = ("PID", "ROLE", "JOB", "STATE", "DETAILS")

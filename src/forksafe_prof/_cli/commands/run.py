@@ -17,11 +17,11 @@ from forksafe_prof._base.settings import Settings, is_switched_off
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._cli import options, summary
 from forksafe_prof._cli.terminal import say
-from forksafe_prof._control.local.monitor import Monitor
+from forksafe_prof._control.local.resources import Monitor
 from forksafe_prof._native import core
 from forksafe_prof._spool import owner
 from forksafe_prof._spool.capture import Capture
-from forksafe_prof._spool.census import Census
+from forksafe_prof._spool.descendants import Census
 from forksafe_prof._spool.observed import Observed
 from forksafe_prof._spool.selection import Selection
 from forksafe_prof._worker.identity import given_job, made_up_job

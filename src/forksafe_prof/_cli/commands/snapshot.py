@@ -10,7 +10,7 @@ import click
 from forksafe_prof._base import fsprof_dir
 from forksafe_prof._base.output import check_output, default_output
 from forksafe_prof._base.units import MS_NS, SECOND_NS, format_duration, format_size
-from forksafe_prof._cli import across, filters, hosts, options, summary, terminal
+from forksafe_prof._cli import cluster_trace, filters, hosts, options, summary, terminal
 from forksafe_prof._cli.commands.stacks import describe_frames
 from forksafe_prof._control.cluster import capturing
 from forksafe_prof._control.cluster.fleet import Cluster, Fleet
@@ -70,11 +70,11 @@ def _take_across(
         vanished.extend(capturing.snapshot(fleet, request))
         return []
 
-    gathered = across.take(cluster, record, path, per_process)
+    gathered = cluster_trace.take(cluster, record, path, per_process)
     if not as_json:
         show_vanished(vanished, names_hosts=True)
-    across.show(gathered, as_json, vanished=vanished)
-    return across.exit_code(gathered)
+    cluster_trace.show(gathered, as_json, vanished=vanished)
+    return cluster_trace.exit_code(gathered)
 
 
 def show_vanished(workers: list[dict[str, Any]], names_hosts: bool = False) -> None:

@@ -14,8 +14,8 @@ from forksafe_prof._base import fsprof_dir
 from forksafe_prof._base.units import SECOND_NS, format_duration
 from forksafe_prof._cli import filters, hosts, options, terminal
 from forksafe_prof._control.cluster.fleet import Cluster
+from forksafe_prof._control.local.capturing import NoMatchError
 from forksafe_prof._control.local.stacks import TIMEOUT_NS, Data, group_stacks, take_stacks
-from forksafe_prof._control.local.taking import NoMatchError
 
 _LONGEST_TIMEOUT_NS = 10 * SECOND_NS  # the daemon's longest round
 _MOST_NAMED = 8

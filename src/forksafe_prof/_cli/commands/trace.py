@@ -8,12 +8,12 @@ import click
 from forksafe_prof._base import fsprof_dir
 from forksafe_prof._base.output import check_output, default_output
 from forksafe_prof._base.units import SECOND_NS
-from forksafe_prof._cli import filters, hosts, kineto, options, summary, terminal, watching
+from forksafe_prof._cli import filters, hosts, kineto, options, signals, summary, terminal
 from forksafe_prof._control.cluster import capturing
 from forksafe_prof._control.cluster.fleet import Cluster
-from forksafe_prof._control.dynolog.config import Config
-from forksafe_prof._control.dynolog.kineto.joint import JointCapture
-from forksafe_prof._control.local.taking import STEP_TIMEOUT_NS, NoMatchError, Progress, Request
+from forksafe_prof._control.dynolog.capture.trace_command import JointCapture
+from forksafe_prof._control.dynolog.protocol.config import Config
+from forksafe_prof._control.local.capturing import STEP_TIMEOUT_NS, NoMatchError, Progress, Request
 from forksafe_prof._export.results import Result
 from forksafe_prof._spool.capture import StepPlan
 
@@ -68,13 +68,15 @@ def command(
     duration = None if steps else duration or _DEFAULT_DURATION_NS
     timeout, chosen = timeout or STEP_TIMEOUT_NS, options.with_defaults(given)
     if cluster:
-        from forksafe_prof._cli import across  # only now: a capture here should begin quickly
+        from forksafe_prof._cli import cluster_trace  # only now: a capture here should begin quickly
 
         wanted = hosts.filters(cluster, pids, job, role) | {"options": chosen}
         wanted |= {"duration_ns": duration, "steps": steps, "step_timeout_ns": timeout}
-        gathered = across.take(cluster, lambda fleet: capturing.record(fleet, wanted), path, per_process)
-        across.show(gathered, as_json)
-        sys.exit(across.exit_code(gathered))
+        gathered = cluster_trace.take(
+            cluster, lambda fleet: capturing.record(fleet, wanted), path, per_process
+        )
+        cluster_trace.show(gathered, as_json)
+        sys.exit(cluster_trace.exit_code(gathered))
     plan = StepPlan(steps) if steps else None
     request = Request(filters.select(pids, job, role), chosen, check_output(path), duration, plan, timeout)
     sys.exit(_take_here(request, kineto_config, per_process, as_json))
@@ -84,13 +86,13 @@ def _take_here(request: Request, kineto_config: Config | None, per_process: bool
     def on_progress(progress: Progress) -> None:
         for module in ("rich.console", "rich.table"):  # now, rather than between the window and the result
             importlib.import_module(module)
-        label, fraction = watching.describe(request, progress)
+        label, fraction = signals.describe(request, progress)
         show(f"{label} (Ctrl-C to end)", fraction)
 
     home = fsprof_dir.locate()
     joint = JointCapture(home, request, kineto_config, terminal.say)
     try:
-        with watching.interruptions() as count_signals, terminal.progress_bar() as show:
+        with signals.interruptions() as count_signals, terminal.progress_bar() as show:
             taken = joint.take(lambda: count_signals() > 0, on_progress)
     except NoMatchError as found:
         terminal.say(message := filters.why_no_match(home, request.selection, found))

@@ -1,7 +1,7 @@
 """One capture or snapshot on every host, up to the point where each has a spool to export."""
 
 from forksafe_prof._base.units import MS_NS, format_duration
-from forksafe_prof._control.cluster import clock, starting, talks
+from forksafe_prof._control.cluster import agent_requests, clock, starting
 from forksafe_prof._control.cluster.fleet import Fleet, Host
 from forksafe_prof._control.cluster.wire import Message
 from forksafe_prof._native import core
@@ -12,9 +12,9 @@ _LATE_NS = 20 * MS_NS
 def record(fleet: Fleet, request: Message) -> list[str]:
     """`request` is what `fsprof agent` takes, less the start. Returns notes on the capture as a whole."""
     fleet.connect()
-    prepared = talks.ask(fleet, "prepare", lambda host: request)
-    talks.compare_clocks(fleet)
-    paces = talks.ask(fleet, "pace", lambda host: {}) if request["steps"] else {}
+    prepared = agent_requests.ask(fleet, "prepare", lambda host: request)
+    agent_requests.compare_clocks(fleet)
+    paces = agent_requests.ask(fleet, "pace", lambda host: {}) if request["steps"] else {}
     if not fleet.live:
         return []
     survey_ns = max(prepared[host]["survey_ns"] for host in fleet.live)
@@ -30,12 +30,12 @@ def record(fleet: Fleet, request: Message) -> list[str]:
         return {"start_ns": start_ns + clock.estimate(host.clock).offset_ns, "first_step": first or 0}
 
     fleet.has_begun = fleet.is_recording = True
-    recorded = talks.ask(fleet, "record", start_on)
+    recorded = agent_requests.ask(fleet, "record", start_on)
     for host, answer in recorded.items():
         if answer["late_ns"] > _LATE_NS and not request["steps"]:
             host.reason = f"it began {format_duration(answer['late_ns'])} late"
     fleet.is_recording = False
-    talks.compare_clocks(fleet)
+    agent_requests.compare_clocks(fleet)
     if first is None:
         return ["the processes' step numbers are far apart, so each began at its own next step"]
     began = sorted({number for answer in recorded.values() for number in answer["first_steps"]})
@@ -50,6 +50,8 @@ def snapshot(fleet: Fleet, request: Message) -> list[Message]:
     """Returns the last moments of the workers that vanished."""
     fleet.connect()
     fleet.has_begun = True
-    answers = talks.ask(fleet, "snapshot", lambda host: request)  # first: the rings are being overwritten
-    talks.compare_clocks(fleet)
+    answers = agent_requests.ask(
+        fleet, "snapshot", lambda host: request
+    )  # first: the rings are being overwritten
+    agent_requests.compare_clocks(fleet)
     return [worker | {"host": host.name} for host, answer in answers.items() for worker in answer["vanished"]]

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from forksafe_prof._base import clocks, placeholders
 from forksafe_prof._base.errors import FsprofError, UsageError
 from forksafe_prof._base.output import check_output, split_ending
-from forksafe_prof._control.cluster import clock, talks
+from forksafe_prof._control.cluster import agent_requests, clock
+from forksafe_prof._control.cluster.agent_requests import Delivery
 from forksafe_prof._control.cluster.fleet import Fleet, Host
 from forksafe_prof._control.cluster.merging import Data, Part, merge
-from forksafe_prof._control.cluster.talks import Delivery
 
 _KEPT = "Each host keeps its recording; `fsprof recover` there writes it, and `fsprof merge` joins them"
 
@@ -61,7 +61,7 @@ def write_out(
         raise FsprofError(f"{error}\n{_KEPT}") from None
     except KeyboardInterrupt:
         raise FsprofError(f"interrupted.\n{_KEPT}") from None
-    talks.ask(fleet, "release", lambda host: {})
+    agent_requests.ask(fleet, "release", lambda host: {})
     return gathered
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._control.daemon.registry import Member
-from forksafe_prof._spool.census import why_silent
+from forksafe_prof._spool.descendants import why_silent
 from forksafe_prof._spool.selection import Selection
 
 

@@ -13,7 +13,7 @@ from forksafe_prof._base import fsprof_dir
 from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._base.units import MS_NS
 from forksafe_prof._control.daemon.service import Peer, Service
-from forksafe_prof._control.dynolog.bridge import Bridge, Setup
+from forksafe_prof._control.dynolog.server.bridge import Bridge, Setup
 from forksafe_prof._native import core
 from forksafe_prof._spool import messages
 

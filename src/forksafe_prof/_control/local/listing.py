@@ -8,8 +8,8 @@ import psutil
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._control.daemon.remote import Daemon, ensure_running
-from forksafe_prof._control.local.survey import Sighting, wait_for_workers
-from forksafe_prof._spool.census import why_silent
+from forksafe_prof._control.local.discovery import Sighting, wait_for_workers
+from forksafe_prof._spool.descendants import why_silent
 
 
 def list_workers(

@@ -8,10 +8,10 @@ from forksafe_prof._base import procfs
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._control.daemon.remote import Daemon, ensure_running
-from forksafe_prof._control.local.survey import Sighting, wait_for_workers
-from forksafe_prof._control.local.taking import NoMatchError
+from forksafe_prof._control.local.capturing import NoMatchError
+from forksafe_prof._control.local.discovery import Sighting, wait_for_workers
 from forksafe_prof._native import core
-from forksafe_prof._spool.census import why_silent
+from forksafe_prof._spool.descendants import why_silent
 from forksafe_prof._spool.selection import Selection, pack_lineage
 
 Data = dict[str, Any]

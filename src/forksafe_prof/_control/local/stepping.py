@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._control.daemon.remote import Daemon
-from forksafe_prof._control.local.monitor import Monitor
+from forksafe_prof._control.local.resources import Monitor
 from forksafe_prof._native import core
 from forksafe_prof._spool import notices
 from forksafe_prof._spool.capture import Capture

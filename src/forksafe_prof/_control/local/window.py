@@ -7,13 +7,13 @@ from forksafe_prof._base import procfs
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._control.daemon.remote import Daemon, DaemonError, listening_pid
+from forksafe_prof._control.local.discovery import Sighting
 from forksafe_prof._control.local.listing import slurm_job_of
-from forksafe_prof._control.local.monitor import Monitor
-from forksafe_prof._control.local.survey import Sighting
+from forksafe_prof._control.local.resources import Monitor
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout, owner
 from forksafe_prof._spool.capture import Capture
-from forksafe_prof._spool.census import why_silent
+from forksafe_prof._spool.descendants import why_silent
 from forksafe_prof._spool.observed import Observed
 
 _ANSWER_NS = 200 * MS_NS  # one that answers later still joins, and is listed as late

@@ -13,8 +13,8 @@ from typing import Protocol
 from forksafe_prof._base.errors import FormatError, describe
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._control.daemon.registry import Member
-from forksafe_prof._control.dynolog import datagrams
-from forksafe_prof._control.dynolog.targets import Target, of_worker
+from forksafe_prof._control.dynolog.protocol import datagrams
+from forksafe_prof._control.dynolog.server.targets import Target, of_worker
 from forksafe_prof._native import core
 
 _GAP_NS = 20 * MS_NS  # half of what Dynolog can serve; the rest is for Kineto's own polls

@@ -5,7 +5,7 @@ import os
 
 import psutil
 
-from forksafe_prof._control.local.survey import Sighting
+from forksafe_prof._control.local.discovery import Sighting
 
 _NAME = "KINETO_USE_DAEMON"  # torch asks only whether it exists, so 0 does not turn it off
 _MOST_PIDS = 8

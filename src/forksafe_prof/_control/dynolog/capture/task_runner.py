@@ -8,12 +8,12 @@ from typing import NamedTuple
 from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._base.units import NEVER_NS
 from forksafe_prof._control.daemon.remote import Daemon
-from forksafe_prof._control.dynolog import config, meaning, paths
-from forksafe_prof._control.dynolog.errands import Errand
-from forksafe_prof._control.dynolog.kineto import listing
-from forksafe_prof._control.dynolog.kineto.orders import ordering
-from forksafe_prof._control.dynolog.kineto.staging import staging
-from forksafe_prof._control.local.taking import Request, take_capture
+from forksafe_prof._control.dynolog.capture import listing
+from forksafe_prof._control.dynolog.capture.orders import ordering
+from forksafe_prof._control.dynolog.capture.staging import staging
+from forksafe_prof._control.dynolog.protocol import config, paths, translation
+from forksafe_prof._control.dynolog.server.tasks import Errand
+from forksafe_prof._control.local.capturing import Request, take_capture
 from forksafe_prof._export.export import finish
 from forksafe_prof._spool import owner
 from forksafe_prof._spool.selection import Selection
@@ -55,7 +55,7 @@ class Runner:
                 if self._errand.clients:
                     daemon = stack.enter_context(Daemon(self._home))
                     clients = [one for one in listing.clients(daemon) if one.pid in self._errand.clients]
-                    settings = meaning.for_kineto(self._config)
+                    settings = translation.for_kineto(self._config)
                     order = ordered.enter_context(ordering(daemon, clients, request, settings, folder))
                 if self._errand.workers and not self._is_cancelled():  # or it would start a new daemon
                     self._hand_in(self._record(order.request if order else request))
@@ -69,8 +69,10 @@ class Runner:
         roots = tuple((pid, birth_ns) for _, pid, birth_ns in errand.workers)
         selection = Selection(roots, namespace=errand.namespace)
         selection.born_ns = errand.asked_ns if errand.room else NEVER_NS
-        window = meaning.duration_ns(asked), meaning.steps(asked)
-        return Request(selection, meaning.options(asked), output, *window, start_ns=meaning.start_ns(asked))
+        window = translation.duration_ns(asked), translation.steps(asked)
+        return Request(
+            selection, translation.options(asked), output, *window, start_ns=translation.start_ns(asked)
+        )
 
     def _record(self, request: Request) -> list[_Taken]:
         try:

@@ -12,11 +12,11 @@ TAKE = """
     from forksafe_prof._base import fsprof_dir
     from forksafe_prof._export.export import finish
     from forksafe_prof._native import core
-    from forksafe_prof._control.local import taking
-    from forksafe_prof._control.local.taking import Request, take_capture
+    from forksafe_prof._control.local import capturing
+    from forksafe_prof._control.local.capturing import Request, take_capture
     from forksafe_prof._spool.capture import StepPlan
     from forksafe_prof._spool.selection import Selection
-    taking._LEAD_IN_NS *= 15  # a stall that is longer than the lead-in makes the start late
+    capturing._LEAD_IN_NS *= 15  # a stall that is longer than the lead-in makes the start late
     request = eval(f"Request(Selection(), {{'ops': True}}, 't.json', {sys.argv[1]})")
     capture, observed = take_capture(fsprof_dir.locate(), request, on_progress=lambda progress: tell("open"))
     finish(capture, observed, "t.json")

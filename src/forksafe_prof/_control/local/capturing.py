@@ -9,8 +9,8 @@ from forksafe_prof._base.errors import FsprofError
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._control.daemon.remote import Daemon, ensure_running
+from forksafe_prof._control.local.discovery import Sighting, wait_for_workers
 from forksafe_prof._control.local.stepping import StepWatch
-from forksafe_prof._control.local.survey import Sighting, wait_for_workers
 from forksafe_prof._control.local.window import Window
 from forksafe_prof._native import core
 from forksafe_prof._spool import owner

@@ -2,7 +2,7 @@
 
 from forksafe_prof._base.clocks import wall_less_monotonic_ns
 from forksafe_prof._base.units import MS_NS
-from forksafe_prof._control.dynolog.config import Config
+from forksafe_prof._control.dynolog.protocol.config import Config
 from forksafe_prof._spool.capture import StepPlan
 
 _DEFAULT_DURATION_MS = 500

@@ -12,8 +12,8 @@ from forksafe_prof._base.clocks import wall_less_monotonic_ns
 from forksafe_prof._base.errors import FormatError, FsprofError
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import MS_NS, SECOND_NS
-from forksafe_prof._control.dynolog import datagrams
-from forksafe_prof._control.dynolog.targets import Target, family
+from forksafe_prof._control.dynolog.protocol import datagrams
+from forksafe_prof._control.dynolog.server.targets import Target, family
 
 _USUAL_PERIOD_NS = 5 * SECOND_NS
 _FORGOTTEN_NS = 120 * SECOND_NS

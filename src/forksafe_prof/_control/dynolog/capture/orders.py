@@ -11,10 +11,10 @@ from forksafe_prof._base.clocks import wall_less_monotonic_ns
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._control.daemon.remote import Daemon, DaemonError
-from forksafe_prof._control.dynolog.kineto import listing
-from forksafe_prof._control.dynolog.kineto.listing import Client
-from forksafe_prof._control.dynolog.kineto.staging import AWAITED
-from forksafe_prof._control.local.taking import Request
+from forksafe_prof._control.dynolog.capture import listing
+from forksafe_prof._control.dynolog.capture.listing import Client
+from forksafe_prof._control.dynolog.capture.staging import AWAITED
+from forksafe_prof._control.local.capturing import Request
 from forksafe_prof._native import core
 
 _WARMUP_S = "1"  # Kineto's own five seconds would hold up every process of the capture

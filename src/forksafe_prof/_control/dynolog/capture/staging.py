@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from forksafe_prof._base import fsprof_dir
 from forksafe_prof._base.errors import FsprofError
-from forksafe_prof._control.dynolog.paths import trace_folder
+from forksafe_prof._control.dynolog.protocol.paths import trace_folder
 
 AWAITED = "awaited"  # an empty file: Kineto may still write here, and would complain in the job's stderr
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from forksafe_prof._control.daemon.remote import Daemon, listening_pid
-from forksafe_prof._control.dynolog import meaning
-from forksafe_prof._control.dynolog.config import Config
-from forksafe_prof._control.dynolog.kineto import listing
-from forksafe_prof._control.dynolog.kineto.orders import Delivery, ordering
-from forksafe_prof._control.dynolog.kineto.staging import staging
-from forksafe_prof._control.local.taking import NoMatchError, Progress, Request, take_capture
+from forksafe_prof._control.dynolog.capture import listing
+from forksafe_prof._control.dynolog.capture.orders import Delivery, ordering
+from forksafe_prof._control.dynolog.capture.staging import staging
+from forksafe_prof._control.dynolog.protocol import translation
+from forksafe_prof._control.dynolog.protocol.config import Config
+from forksafe_prof._control.local.capturing import NoMatchError, Progress, Request, take_capture
 from forksafe_prof._export.results import Result
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.observed import Observed
@@ -37,7 +37,7 @@ class JointCapture:
         if not (clients := self._selected_clients()):
             return take_capture(self._home, self._request, is_cancelled, on_progress)
         self._say(f"waiting for Kineto in {len(clients)} of the processes; it polls about every 5 s")
-        settings, taken = meaning.for_kineto(self._config) if self._config else {}, None
+        settings, taken = translation.for_kineto(self._config) if self._config else {}, None
         with Daemon(self._home) as daemon, contextlib.ExitStack() as undo:
             folder = undo.enter_context(staging(self._home))
             with ordering(daemon, clients, self._request, settings, folder) as order:
@@ -50,10 +50,10 @@ class JointCapture:
     def complete(self, workers: Result | None, per_process: bool) -> Result:
         result = workers or Result([], [], 0, [])
         if self._config:
-            result.notes += meaning.notes(self._config, for_workers=bool(workers))
+            result.notes += translation.notes(self._config, for_workers=bool(workers))
         with self._staging:
             if self._deliveries:
-                from forksafe_prof._control.dynolog.kineto.merging import (
+                from forksafe_prof._control.dynolog.capture.merging import (
                     merge,  # only now: a capture should begin quickly
                 )
 
@@ -70,7 +70,7 @@ class JointCapture:
 
 def _with_start(request: Request, config: Config) -> Request:
     """No flag says when to begin, so that is always the config's to say."""
-    if request.steps and (plan := meaning.steps(config)):
+    if request.steps and (plan := translation.steps(config)):
         plan.count = request.steps.count
         return replace(request, steps=plan)
-    return replace(request, start_ns=meaning.start_ns(config))
+    return replace(request, start_ns=translation.start_ns(config))

@@ -11,11 +11,12 @@ from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._control.daemon.registry import Member
 from forksafe_prof._control.daemon.service import Service
-from forksafe_prof._control.dynolog import calls, config, datagrams, meaning, paths, targets, tcp
-from forksafe_prof._control.dynolog.clients import Clients
-from forksafe_prof._control.dynolog.errands import Errands
-from forksafe_prof._control.dynolog.targets import Target
-from forksafe_prof._control.dynolog.upstream import Upstream
+from forksafe_prof._control.dynolog.protocol import config, datagrams, dyno_calls, paths, tcp, translation
+from forksafe_prof._control.dynolog.server import targets
+from forksafe_prof._control.dynolog.server.clients import Clients
+from forksafe_prof._control.dynolog.server.targets import Target
+from forksafe_prof._control.dynolog.server.tasks import Errands
+from forksafe_prof._control.dynolog.server.upstream import Upstream
 from forksafe_prof._native import core
 
 _SWEEP_NS = SECOND_NS
@@ -63,7 +64,9 @@ class Bridge:
         endpoint = stack.enter_context(datagrams.bound(where))
         self._clients = Clients(endpoint, self._complain)
         self._selector.register(endpoint, selectors.EVENT_READ, self._clients.serve)
-        connections = tcp.Connections(self._selector, listeners, lambda data: calls.answer(data, self._trace))
+        connections = tcp.Connections(
+            self._selector, listeners, lambda data: dyno_calls.answer(data, self._trace)
+        )
         stack.callback(connections.close)
         self._sweeps += [connections.sweep, self._clients.sweep]
         self._service.extensions |= {
@@ -103,13 +106,13 @@ class Bridge:
         self._clients.sweep(core.now_ns())
         return self._clients.describe(core.now_ns(), {member.pid for member in self.workers()})
 
-    def _trace(self, call: calls.TraceCall) -> calls.Verdict:
+    def _trace(self, call: dyno_calls.TraceCall) -> dyno_calls.Verdict:
         self._clients.sweep(core.now_ns())
         everyone = {target.pid: target for target in self._clients.targets()}
         everyone |= {member.pid: targets.of_worker(member) for member in self.workers()}  # once, and by us
         found = targets.matching(everyone.values(), call.job, call.pids)
         matched = [target for target in found if not target.member or target.member.is_alive()]
-        verdict, chosen = calls.Verdict([target.pid for target in matched]), list[Target]()
+        verdict, chosen = dyno_calls.Verdict([target.pid for target in matched]), list[Target]()
         try:
             busy = self._errands.busy() | self._clients.ordered() | targets.recording(self._home, matched)
             for target in matched:
@@ -120,7 +123,7 @@ class Bridge:
             verdict.notes = self._start(call.config, chosen, call.limit - len(chosen))
         except (FsprofError, OSError) as error:
             self._log(f"refused a request from dyno: {describe(error)}")
-            return calls.Verdict(refusal=describe(error))
+            return dyno_calls.Verdict(refusal=describe(error))
         verdict.triggered = [target.pid for target in chosen]
         if chosen and (left_out := len(matched) - len(chosen) - verdict.busy):
             verdict.notes.append(f"{left_out} of the matches get no trace: raise --process-limit")
@@ -144,7 +147,7 @@ class Bridge:
         parsed = config.parse(text)
         log_file = parsed.values.get("ACTIVITIES_LOG_FILE", paths.DEFAULT_LOG_FILE)
         paths.check_name(log_file)
-        notes = meaning.notes(parsed, any(target.member for target in chosen))
+        notes = translation.notes(parsed, any(target.member for target in chosen))
         if paths.TENSORBOARD_ENDING in log_file:
             notes.append(f"as with Kineto, the pid goes before {paths.TENSORBOARD_ENDING} in each name")
         if chosen:

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable, Iterator
 
 from forksafe_prof._base.units import format_duration, format_size
-from forksafe_prof._control.local.taking import Progress, Request
+from forksafe_prof._control.local.capturing import Progress, Request
 from forksafe_prof._native import core
 
 

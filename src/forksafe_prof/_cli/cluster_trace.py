@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from forksafe_prof._base.errors import FsprofError
 from forksafe_prof._base.units import format_duration, format_size
-from forksafe_prof._cli import hosts, terminal, verdict, watching
-from forksafe_prof._control.cluster import talks
+from forksafe_prof._cli import hosts, signals, terminal, top_finding
+from forksafe_prof._control.cluster import agent_requests
 from forksafe_prof._control.cluster.fleet import Cluster, Fleet
 from forksafe_prof._control.cluster.gathering import Destination, Gathered, write_out
 
@@ -23,11 +23,11 @@ def take(cluster: Cluster, record: Callable[[Fleet], list[str]], path: str, per_
     destination = Destination.checked(path, per_process, cluster.hosts)
     hosts.unwind_on_signals()
     with Fleet(cluster) as fleet, destination.scratch_folder() as folder:
-        with watching.interruptions() as count_signals, hosts.progress_by_host() as show_hosts:
+        with signals.interruptions() as count_signals, hosts.progress_by_host() as show_hosts:
             interrupts = _Interrupts(count_signals)
             fleet.watchers = [interrupts.act, show_hosts]
             notes = record(fleet)
-            deliveries = talks.fetch(fleet, folder, per_process)
+            deliveries = agent_requests.fetch(fleet, folder, per_process)
         fleet.watchers = []
         with terminal.progress_bar() as show_bar:
             gathered = write_out(fleet, deliveries, destination, lambda done: show_bar("merging", done))
@@ -80,7 +80,7 @@ def show(gathered: Gathered, as_json: bool, **more_data: object) -> None:
             "duration_s": gathered.duration_ns / 1e9,
             "notes": notes,
             "hosts": gathered.hosts,
-            "top_finding": verdict.top_finding(gathered.files).finding if gathered.files else None,
+            "top_finding": top_finding.top_finding(gathered.files).finding if gathered.files else None,
             "programs": [p | {"host": name} for name, each in summaries.items() for p in each["programs"]],
             "processes": [process for each in summaries.values() for process in each["processes"]],
         }
@@ -118,4 +118,4 @@ def print_files(files: list[str], duration_ns: int) -> None:
     size = format_size(sum(map(os.path.getsize, files)))
     others = f" and {len(files) - 1} more" if len(files) > 1 else ""
     terminal.write_line(f"Wrote {files[0]}{others} ({format_duration(duration_ns)}, {size})", sys.stdout)
-    verdict.show(files, sys.stdout)
+    top_finding.show(files, sys.stdout)

@@ -7,7 +7,7 @@ from itertools import count
 
 from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._base.output import split_ending
-from forksafe_prof._control.dynolog.kineto.orders import Delivery
+from forksafe_prof._control.dynolog.capture.orders import Delivery
 from forksafe_prof._export.results import ProcessResult, Result
 from forksafe_prof._formats.conventions import TRACE_VERSION
 from forksafe_prof._formats.copying import Copier

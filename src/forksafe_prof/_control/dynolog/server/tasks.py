@@ -10,8 +10,8 @@ from typing import Self
 
 from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._control.daemon.remote import own_command
-from forksafe_prof._control.dynolog import paths
-from forksafe_prof._control.dynolog.targets import Target, folder_of
+from forksafe_prof._control.dynolog.protocol import paths
+from forksafe_prof._control.dynolog.server.targets import Target, folder_of
 from forksafe_prof._native import core
 from forksafe_prof._spool.selection import unpack_lineage
 

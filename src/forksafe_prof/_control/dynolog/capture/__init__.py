@@ -1,0 +1,1 @@
+"""Runs in a command, or in a child of the daemon: takes a capture that involves Kineto or Dynolog."""

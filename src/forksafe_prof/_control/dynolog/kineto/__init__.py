@@ -1,1 +1,0 @@
-"""Captures that involve Kineto or Dynolog, as a command takes them."""

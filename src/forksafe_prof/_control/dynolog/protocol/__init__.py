@@ -1,0 +1,1 @@
+"""Dynolog's and Kineto's formats: messages, config text and file names."""

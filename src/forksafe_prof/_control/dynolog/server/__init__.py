@@ -1,0 +1,1 @@
+"""Runs in the daemon: answers `dyno` and Kineto, or polls a real Dynolog."""
