@@ -198,9 +198,9 @@ def test_stretches_agree_with_sets():
 @pytest.mark.parametrize(("name", "value"), [("_BUDGET_S", -1), ("_MOST_BYTES", 1000)])
 def test_the_end_of_a_capture_leaves_a_large_trace_for_later(tmp_path, monkeypatch, name, value):
     files = [str(starved().save(tmp_path / "t.json"))]
-    assert top_finding.top_finding(files).finding["kind"] == "input-starvation"
+    assert top_finding.find(files).finding["kind"] == "input-starvation"
     monkeypatch.setattr(top_finding, name, value)
-    assert top_finding.top_finding(files) == (None, "it is too large to analyse at once")
+    assert top_finding.find(files) == (None, "it is too large to analyse at once")
 
 
 def test_a_bug_in_the_analysis_does_not_change_how_a_run_ends(lab):

@@ -29,7 +29,7 @@ def snapshot(lab, *flags):
 def await_sample(lab, pid, function):
     def has_it(path):
         try:
-            ring = rings.Ring(path)
+            ring = rings.RingCopy(path)
         except (rings.Unpublished, FileNotFoundError):
             return False
         data = b"".join(chunk.data for chunk in ring.lanes[rings.SAMPLES])
@@ -166,7 +166,7 @@ def test_a_chunk_that_is_written_over_while_it_is_copied_is_discarded(lab, monke
 
         with monkeypatch.context() as patch:
             patch.setattr(os, "pread", interrupted)
-            return [chunk.turn for chunk in rings.Ring(lab.home / "flight/0.ring").lanes[rings.MARKS]]
+            return [chunk.turn for chunk in rings.RingCopy(lab.home / "flight/0.ring").lanes[rings.MARKS]]
 
     write(63 * 10 - 30)  # 63 fill a chunk
     assert copy_during(63 * 2) == [5, 6, 7, 8, 9, 10]

@@ -15,7 +15,7 @@ _MAX_SOCKET_PATH_BYTES = 107
 _ADVICE = "set FSPROF_DIR to a folder of your own, for both the job and fsprof"
 
 
-class HomeError(FsprofError):
+class DirectoryError(FsprofError):
     pass
 
 
@@ -24,46 +24,52 @@ def locate() -> str:
     return os.path.abspath(os.environ.get("FSPROF_DIR") or f"/tmp/fsprof-{geteuid()}")
 
 
-def inspect(home: str) -> os.stat_result | None:
+def inspect(directory: str) -> os.stat_result | None:
     """The folder's status, or None if it does not exist yet. Whoever can write there can steer workers."""
     try:
-        status = lstat(home)
+        status = lstat(directory)
         if stat.S_ISLNK(status.st_mode) and status.st_uid in (0, geteuid()):
-            status = follow(home)
+            status = follow(directory)
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise HomeError(f"FSPROF_DIR {home} cannot be used: {describe(error)}; {_ADVICE}") from None
+        raise DirectoryError(f"FSPROF_DIR {directory} cannot be used: {describe(error)}; {_ADVICE}") from None
     if status.st_uid != geteuid():
-        raise HomeError(f"FSPROF_DIR {home} belongs to uid {status.st_uid}, not {geteuid()}; {_ADVICE}")
+        raise DirectoryError(
+            f"FSPROF_DIR {directory} belongs to uid {status.st_uid}, not {geteuid()}; {_ADVICE}"
+        )
     if not stat.S_ISDIR(status.st_mode):
-        raise HomeError(f"FSPROF_DIR {home} is not a folder; {_ADVICE}")
+        raise DirectoryError(f"FSPROF_DIR {directory} is not a folder; {_ADVICE}")
     if status.st_mode & stat.S_IWOTH or (status.st_mode & stat.S_IWGRP and status.st_gid != getegid()):
-        raise HomeError(f"FSPROF_DIR {home} can be written by other users; chmod it to 700, or {_ADVICE}")
+        raise DirectoryError(
+            f"FSPROF_DIR {directory} can be written by other users; chmod it to 700, or {_ADVICE}"
+        )
     return status
 
 
-def check_writable(home: str) -> None:
-    status = inspect(home)
-    if status and not (status.st_mode & stat.S_IWUSR and os.access(home, os.W_OK | os.X_OK)):
-        raise HomeError(f"FSPROF_DIR {home} is read-only; {_ADVICE}")
+def check_writable(directory: str) -> None:
+    status = inspect(directory)
+    if status and not (status.st_mode & stat.S_IWUSR and os.access(directory, os.W_OK | os.X_OK)):
+        raise DirectoryError(f"FSPROF_DIR {directory} is read-only; {_ADVICE}")
 
 
-def prepare(home: str) -> None:
+def prepare(directory: str) -> None:
     """For owners of captures and the daemon. A worker that is only armed creates nothing."""
     try:
-        if inspect(home) is None:
-            os.makedirs(home, 0o700, exist_ok=True)
+        if inspect(directory) is None:
+            os.makedirs(directory, 0o700, exist_ok=True)
     except OSError as error:
-        raise HomeError(f"FSPROF_DIR {home} cannot be created: {describe(error)}; {_ADVICE}") from None
-    check_writable(home)
+        raise DirectoryError(
+            f"FSPROF_DIR {directory} cannot be created: {describe(error)}; {_ADVICE}"
+        ) from None
+    check_writable(directory)
 
 
-def socket_path(home: str) -> str:
-    path = f"{home}/daemon.sock"
+def socket_path(directory: str) -> str:
+    path = f"{directory}/daemon.sock"
     excess = len(os.fsencode(path)) - _MAX_SOCKET_PATH_BYTES
     if excess > 0:
-        raise HomeError(
-            f"FSPROF_DIR {home} is too long for a socket, by {excess} bytes; choose a shorter one"
+        raise DirectoryError(
+            f"FSPROF_DIR {directory} is too long for a socket, by {excess} bytes; choose a shorter one"
         )
     return path

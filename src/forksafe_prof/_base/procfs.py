@@ -105,8 +105,8 @@ def boot_id() -> str:
         return ""
 
 
-def marker_name(home: str) -> bytes:
-    return (_MARKER + fsencode(home))[:_MAX_MARKER_BYTES]
+def marker_name(directory: str) -> bytes:
+    return (_MARKER + fsencode(directory))[:_MAX_MARKER_BYTES]
 
 
 def _executable(pid: int) -> str:
@@ -116,11 +116,11 @@ def _executable(pid: int) -> str:
         return ""
 
 
-class Appearance:
+class ProcessInfo:
     """How a process looks from outside: whether it is Python, and the FSPROF_DIR that it is armed with."""
 
     def __init__(self, pid: int) -> None:
-        self.home: str | None = None
+        self.directory: str | None = None
         self.argv: list[str] = []
         # Before the command, or an exec in between would pair a Python command with another program.
         self.is_python = _executable(pid).startswith("python")
@@ -133,12 +133,12 @@ class Appearance:
             return
         _, marker, rest = maps.partition(b"/memfd:" + _MARKER)
         if marker:
-            self.home = os.fsdecode(rest.partition(b"\n")[0].removesuffix(b" (deleted)"))
+            self.directory = os.fsdecode(rest.partition(b"\n")[0].removesuffix(b" (deleted)"))
         self.is_python = self.is_python or bool(marker) or b"/libpython" in maps
 
-    def is_armed_for(self, home: str) -> bool:
-        if self.home is None:
+    def is_armed_for(self, directory: str) -> bool:
+        if self.directory is None:
             return False
-        return marker_name(self.home) == marker_name(home) or os.path.realpath(self.home) == os.path.realpath(
-            home
-        )
+        return marker_name(self.directory) == marker_name(directory) or os.path.realpath(
+            self.directory
+        ) == os.path.realpath(directory)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._cli.terminal import printable, shorten
-from forksafe_prof._control.local.discovery import Sighting
+from forksafe_prof._control.local.discovery import PythonProcess
 
 _MOST_LINES = 8
 _HOW_TO_ARM = (
@@ -13,19 +13,19 @@ _HOW_TO_ARM = (
 )
 
 
-def no_workers(home: str, sightings: list[Sighting], asked: Collection[int] = ()) -> str:
-    sightings = sorted(sightings, key=lambda seen: (seen.pid not in asked, -seen.start_ns))
-    lines = [f"no armed process found in FSPROF_DIR {home}."]
-    if elsewhere := [s for s in sightings if s.home and not s.is_ours]:
+def no_workers(directory: str, python_processes: list[PythonProcess], asked: Collection[int] = ()) -> str:
+    python_processes = sorted(python_processes, key=lambda seen: (seen.pid not in asked, -seen.start_ns))
+    lines = [f"no armed process found in FSPROF_DIR {directory}."]
+    if elsewhere := [s for s in python_processes if s.directory and not s.is_ours]:
         lines.append("These are armed with another FSPROF_DIR; set the same one here:")
-        lines += _listed([f"{s.pid}  FSPROF_DIR={s.home}  {s.command}" for s in elsewhere])
-    if unarmed := [s for s in sightings if not s.home]:
+        lines += _listed([f"{s.pid}  FSPROF_DIR={s.directory}  {s.command}" for s in elsewhere])
+    if unarmed := [s for s in python_processes if not s.directory]:
         lines.append("These Python processes are not armed:")
         lines += _listed([f"{s.pid}  {s.command}" for s in unarmed])
     return "\n".join([*lines, _HOW_TO_ARM])
 
 
-def all_excluded(filters: str, workers: list[Fields], unarmed: list[Sighting]) -> str:
+def all_excluded(filters: str, workers: list[Fields], unarmed: list[PythonProcess]) -> str:
     lines = [f"no armed process matches {filters}."]
     lines += [f"{s.pid} is a Python process, but is not armed here.\n{_HOW_TO_ARM}" for s in unarmed]
     lines.append("The armed processes are these (`fsprof ps` shows all):")

@@ -27,10 +27,10 @@ def take(cluster: Cluster, record: Callable[[Fleet], list[str]], path: str, per_
             interrupts = _Interrupts(count_signals)
             fleet.watchers = [interrupts.act, show_hosts]
             notes = record(fleet)
-            deliveries = agent_requests.fetch(fleet, folder, per_process)
+            recordings = agent_requests.fetch(fleet, folder, per_process)
         fleet.watchers = []
         with terminal.progress_bar() as show_bar:
-            gathered = write_out(fleet, deliveries, destination, lambda done: show_bar("merging", done))
+            gathered = write_out(fleet, recordings, destination, lambda done: show_bar("merging", done))
     gathered.notes = notes + ["the capture was ended early by a signal"] * interrupts.ended_early
     return gathered
 
@@ -80,7 +80,7 @@ def show(gathered: Gathered, as_json: bool, **more_data: object) -> None:
             "duration_s": gathered.duration_ns / 1e9,
             "notes": notes,
             "hosts": gathered.hosts,
-            "top_finding": top_finding.top_finding(gathered.files).finding if gathered.files else None,
+            "top_finding": top_finding.find(gathered.files).finding if gathered.files else None,
             "programs": [p | {"host": name} for name, each in summaries.items() for p in each["programs"]],
             "processes": [process for each in summaries.values() for process in each["processes"]],
         }

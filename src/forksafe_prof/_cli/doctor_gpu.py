@@ -22,13 +22,13 @@ sys.exit(trace.error)
 """
 
 
-def check_gpu(home: str) -> tuple[str, str]:
+def check_gpu(directory: str) -> tuple[str, str]:
     """A status and a message. It never fails, since a CPU trace does not depend on it."""
     if not core.gpu_has_driver():
         return "ok", f"{_NONE}: {gpu_reasons.NO_DRIVER}"
     with tempfile.TemporaryDirectory() as folder:
         argv = [sys.executable, "-P", "-c", _PROGRAM, f"{folder}/trace.json"]
-        environment = os.environ | {"FSPROF": "", "FSPROF_DIR": home}
+        environment = os.environ | {"FSPROF": "", "FSPROF_DIR": directory}
         try:
             done = subprocess.run(argv, env=environment, capture_output=True, text=True, timeout=_TIMEOUT_S)
         except subprocess.TimeoutExpired:

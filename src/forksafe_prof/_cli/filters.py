@@ -28,8 +28,8 @@ def select(pids: Iterable[int], job: str, role: str, slurm_job: str = "") -> Sel
     return Selection(roots, job, role, namespace=procfs.pid_namespace(), slurm_job=slurm_job)
 
 
-def why_no_match(home: str, selection: Selection, found: NoMatchError) -> str:
-    sightings = found.sightings
+def why_no_match(directory: str, selection: Selection, found: NoMatchError) -> str:
+    python_processes = found.python_processes
     pids = [pid for pid, _ in selection.roots]
     words = [word for pid in pids for word in ("--pid", str(pid))]
     words += [
@@ -39,7 +39,7 @@ def why_no_match(home: str, selection: Selection, found: NoMatchError) -> str:
     ]
     if found.workers and words:
         filters = terminal.printable(shlex.join(words))
-        message = advice.all_excluded(filters, found.workers, [s for s in sightings if s.pid in pids])
+        message = advice.all_excluded(filters, found.workers, [s for s in python_processes if s.pid in pids])
     else:
-        message = advice.no_workers(home, sightings, pids)
+        message = advice.no_workers(directory, python_processes, pids)
     return message + "".join(f"\nThere is no process {pid}." for pid in pids if not procfs.stat(pid))

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable, Iterator
 
 from forksafe_prof._base.units import format_duration, format_size
-from forksafe_prof._control.local.capturing import Progress, Request
+from forksafe_prof._control.local.capturing import CaptureProgress, Request
 from forksafe_prof._native import core
 
 
@@ -24,7 +24,7 @@ def interruptions() -> Iterator[Callable[[], int]]:
             signal.signal(number, handler)
 
 
-def describe(request: Request, progress: Progress) -> tuple[str, float]:
+def describe(request: Request, progress: CaptureProgress) -> tuple[str, float]:
     capture = progress.capture
     if whole := request.duration_ns:
         done = core.now_ns() - capture.start_ns

@@ -62,7 +62,7 @@ def _top_as_data(process: ProcessResult) -> list[dict[str, object]]:
 
 def show(result: Result, as_json: bool, file: IO[str]) -> None:
     if as_json:
-        finding = top_finding.top_finding(result.files).finding
+        finding = top_finding.find(result.files).finding
         return terminal.print_json(as_data(result) | {"top_finding": finding}, file)
     tree = terminal.as_tree(result.processes, lambda process: (process.pid, process.ppid))
     # With too many to read, those in trouble are shown first, and then those that did most.

@@ -14,7 +14,7 @@ _MOST_NAMED = 4
 _PACKING = 6  # the other formats are at least this much smaller
 
 
-class Verdict(NamedTuple):
+class TopFinding(NamedTuple):
     finding: dict[str, Any] | None = None
     why_none: str = ""
 
@@ -23,7 +23,7 @@ class _OverBudgetError(Exception):
     pass
 
 
-def top_finding(files: list[str]) -> Verdict:
+def find(files: list[str]) -> TopFinding:
     deadline_s = time.process_time() + _BUDGET_S
 
     def check(stage: str, done: float) -> None:
@@ -41,17 +41,17 @@ def top_finding(files: list[str]) -> Verdict:
 
         with open_job(files, check) as job:
             # The table above has already said what is missing.
-            return Verdict(next((finding.as_data() for finding in find_all(job) if finding.cost_ns), None))
+            return TopFinding(next((finding.as_data() for finding in find_all(job) if finding.cost_ns), None))
     except _OverBudgetError:
-        return Verdict(why_none="it is too large to analyse at once")
+        return TopFinding(why_none="it is too large to analyse at once")
     except KeyboardInterrupt:
-        return Verdict(why_none="interrupted")
+        return TopFinding(why_none="interrupted")
     except Exception as error:
-        return Verdict(why_none=describe(error))
+        return TopFinding(why_none=describe(error))
 
 
 def show(files: list[str], file: IO[str]) -> None:
-    finding, why_none = top_finding(files)
+    finding, why_none = find(files)
     if finding:
         terminal.write_line(f"Top finding: {finding['title']}", file)
     elif why_none:

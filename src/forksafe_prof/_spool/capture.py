@@ -17,12 +17,14 @@ from forksafe_prof._spool.selection import Selection
 ANNOUNCEMENT = ".capture"
 
 
-def spool_path(home: str, capture_id: str) -> str:
-    return f"{home}/spools/{capture_id}"
+def spool_path(directory: str, capture_id: str) -> str:
+    return f"{directory}/spools/{capture_id}"
 
 
-def announced(home: str) -> list[str]:
-    return sorted(n.removesuffix(ANNOUNCEMENT) for n in core.list_directory(home) if n.endswith(ANNOUNCEMENT))
+def announced(directory: str) -> list[str]:
+    return sorted(
+        n.removesuffix(ANNOUNCEMENT) for n in core.list_directory(directory) if n.endswith(ANNOUNCEMENT)
+    )
 
 
 class Loss:

@@ -26,15 +26,15 @@ def why_silent(pid: int) -> str:
     return "it did not answer: it may be in a long C call that holds the GIL, or unable to start a thread"
 
 
-class Census:
-    def __init__(self, home: str, capture: Capture, python_only: bool) -> None:
-        self._home = home
+class DescendantScan:
+    def __init__(self, directory: str, capture: Capture, python_only: bool) -> None:
+        self._directory = directory
         self._capture = capture
         self._python_only = python_only
         self._unarmed: dict[int, Fields] = {}
         self._silent: dict[int, tuple[Fields, int]] = {}
 
-    def take(self) -> int:
+    def scan(self) -> int:
         """Returns how many armed descendants have not joined yet."""
         joined = {layout.split_worker_id(worker)[0] for worker in segments_by_worker(self._capture.path)}
         joined |= {loss.pid for loss in self._capture.losses()[0]} | {os.getpid()}
@@ -46,22 +46,22 @@ class Census:
         return len(self._silent)
 
     def _look_at(self, process: procfs.Stat) -> None:
-        looks = procfs.Appearance(process.pid)
-        if not any(looks.argv):
+        info = procfs.ProcessInfo(process.pid)
+        if not any(info.argv):
             return  # it is ending
         self._unarmed.pop(process.pid, None)
-        entry = {"pid": str(process.pid), "ppid": str(process.ppid), "role": os.path.basename(looks.argv[0])}
-        entry["command"] = " ".join(looks.argv)
-        if looks.is_armed_for(self._home):
+        entry = {"pid": str(process.pid), "ppid": str(process.ppid), "role": os.path.basename(info.argv[0])}
+        entry["command"] = " ".join(info.argv)
+        if info.is_armed_for(self._directory):
             self._silent[process.pid] = (entry, process.start_ns)
-        elif looks.home is not None:
-            reason = f"it is armed with another FSPROF_DIR, {looks.home}"
+        elif info.directory is not None:
+            reason = f"it is armed with another FSPROF_DIR, {info.directory}"
             self._unarmed[process.pid] = entry | {"outcome": "skipped", "reason": reason}
-        elif looks.is_python or not self._python_only:
-            reason = _NOT_ARMED if looks.is_python else "it is not a Python process"
+        elif info.is_python or not self._python_only:
+            reason = _NOT_ARMED if info.is_python else "it is not a Python process"
             self._unarmed[process.pid] = entry | {"outcome": "skipped", "reason": reason}
 
-    def absentees(self) -> list[Fields]:
+    def missing(self) -> list[Fields]:
         silent = [
             entry | {"outcome": "unresponsive", "reason": why_silent(pid)}
             for pid, (entry, start_ns) in self._silent.items()

@@ -35,7 +35,7 @@ def new_capture_id() -> str:
 
 
 def begin(
-    home: str,
+    directory: str,
     selection: Selection,
     options: Mapping[str, object],
     output: str,
@@ -48,9 +48,9 @@ def begin(
 
     Workers join at once. If `start_ns` is still to come, what they record until then is left out.
     """
-    fsprof_dir.prepare(home)
-    _sweep(home)
-    path = spool_path(home, capture_id or new_capture_id())
+    fsprof_dir.prepare(directory)
+    _sweep(directory)
+    path = spool_path(directory, capture_id or new_capture_id())
     fields = selection.as_fields() | {
         "owner": str(os.getpid()),
         "namespace": str(procfs.pid_namespace()),
@@ -76,7 +76,7 @@ def begin(
         open(_announcement(path), "xb").close()  # last: a worker that sees it finds a whole control file
     except OSError as error:
         remove(path)
-        raise FsprofError(f"cannot create a spool in FSPROF_DIR {home}: {describe(error)}") from None
+        raise FsprofError(f"cannot create a spool in FSPROF_DIR {directory}: {describe(error)}") from None
     return capture
 
 
@@ -117,13 +117,13 @@ def outgoing_prefix(path: str) -> str:
 
 def _remove_outgoing(path: str) -> None:
     """What an agent that was killed has left."""
-    home = os.path.dirname(os.path.dirname(path))
+    directory = os.path.dirname(os.path.dirname(path))
     try:
-        for name in os.listdir(home):
+        for name in os.listdir(directory):
             if name.startswith(outgoing_prefix(path)):
                 import shutil
 
-                shutil.rmtree(f"{home}/{name}")
+                shutil.rmtree(f"{directory}/{name}")
     except OSError:
         pass
 
@@ -155,9 +155,9 @@ def _delete(spool: str) -> bool:
     return True
 
 
-def _sweep(home: str) -> None:
+def _sweep(directory: str) -> None:
     """Finishes removals whose owner was killed halfway."""
-    spools = spool_path(home, "")
+    spools = spool_path(directory, "")
     try:
         for name in os.listdir(spools):
             if name.startswith(_REMOVED):
@@ -166,13 +166,15 @@ def _sweep(home: str) -> None:
         pass
 
 
-def left_behind(home: str) -> list[Capture]:
+def left_behind(directory: str) -> list[Capture]:
     """Captures whose owner has gone, or has given up on the export; the oldest first."""
-    if fsprof_dir.inspect(home):
-        _sweep(home)
+    if fsprof_dir.inspect(directory):
+        _sweep(directory)
     found = []
-    spools = spool_path(home, "")
-    for name in core.list_directory(spools) if fsprof_dir.inspect(home) and os.path.isdir(spools) else ():
+    spools = spool_path(directory, "")
+    for name in (
+        core.list_directory(spools) if fsprof_dir.inspect(directory) and os.path.isdir(spools) else ()
+    ):
         try:
             capture = Capture(spools + name)
         except (OSError, FsprofError):

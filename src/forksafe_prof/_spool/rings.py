@@ -50,7 +50,7 @@ class Unpublished(Exception):
     """Its worker is making it, or was killed doing so. It holds nothing."""
 
 
-class Ring:
+class RingCopy:
     """A copy of one moment. Raises FormatError if nothing can be had from the file."""
 
     def __init__(self, path: str) -> None:

@@ -100,7 +100,7 @@ def _home_problems(home: str) -> list[tuple[str, str, int]]:
     try:
         fsprof_dir.check_writable(home)
         fsprof_dir.socket_path(home)
-    except fsprof_dir.HomeError as error:
+    except fsprof_dir.DirectoryError as error:
         return [("directory", str(error), 1)]
     return []
 

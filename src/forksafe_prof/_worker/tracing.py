@@ -12,7 +12,7 @@ from forksafe_prof._base.settings import CAPTURE_OPTIONS, Settings
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._native import core
 from forksafe_prof._spool import owner
-from forksafe_prof._spool.descendants import Census
+from forksafe_prof._spool.descendants import DescendantScan
 from forksafe_prof._spool.observed import Observed
 from forksafe_prof._spool.selection import Selection
 from forksafe_prof._worker import lifecycle
@@ -46,7 +46,7 @@ class trace:
         self._options = options
         self._pid = 0
         self._armed_here = False
-        self._running: tuple[Capture, Census, Observed] | None = None
+        self._running: tuple[Capture, DescendantScan, Observed] | None = None
 
     def __enter__(self) -> Self:
         if self._pid:
@@ -73,12 +73,12 @@ class trace:
         found = procfs.stat(me.pid)
         selection = Selection(roots=((me.pid, found.start_ns if found else 0),), namespace=me.namespace)
         capture = owner.begin(worker.home, selection, worker.config.values | self._options, self.path)
-        census, observed = Census(worker.home, capture, python_only=False), Observed()
+        descendants, observed = DescendantScan(worker.home, capture, python_only=False), Observed()
         observed.resources = "they are read from outside the job: use fsprof run or fsprof trace"
-        self._running = (capture, census, observed)
+        self._running = (capture, descendants, observed)
         # Workers that exist already find the capture at their next tick. A short block must not miss them.
         deadline_ns, pause = core.now_ns() + _JOIN_DEADLINE_NS, core.FutexEvent()
-        while census.take() and core.now_ns() < deadline_ns and not capture.has_ended():
+        while descendants.scan() and core.now_ns() < deadline_ns and not capture.has_ended():
             pause.wait(0, core.now_ns() + 10 * MS_NS)
         observed.ready_ns = core.now_ns()
         lifecycle.look_for_captures()
@@ -96,13 +96,13 @@ class trace:
         if running:
             self._export(*running)
 
-    def _export(self, capture: Capture, census: Census, observed: Observed) -> None:
+    def _export(self, capture: Capture, descendants: DescendantScan, observed: Observed) -> None:
         try:
             with fork_guard():  # a child that is forked halfway through an import hangs on that module
                 from forksafe_prof._export.export import finish
 
-            census.take()
-            observed.processes = census.absentees()
+            descendants.scan()
+            observed.processes = descendants.missing()
             observed.note_survivors(capture)
             owner.wait_for_saves(capture)
             self.processes = [process.as_data() for process in finish(capture, observed, self.path).processes]

@@ -80,7 +80,7 @@ class Worker:
     def look(self) -> None:
         try:
             exists = fsprof_dir.inspect(self.home) is not None
-        except fsprof_dir.HomeError:
+        except fsprof_dir.DirectoryError:
             exists = False  # `problems` says why
         if exists:
             self.captures.look()
@@ -155,7 +155,7 @@ class Worker:
         """While nothing happens, this costs one stat of FSPROF_DIR and one of the config file."""
         try:
             status = fsprof_dir.inspect(self.home)
-        except fsprof_dir.HomeError:
+        except fsprof_dir.DirectoryError:
             status = None
         version = (status.st_ino, status.st_ctime_ns) if status else (0, 0)
         has_changed, self._home_version = version != self._home_version, version
@@ -171,7 +171,7 @@ class Worker:
         elif status and not self.client.is_open and (unsettled or self._daemon_may_listen):
             try:
                 self._daemon_may_listen = self.client.connect(fsprof_dir.socket_path(self.home))
-            except fsprof_dir.HomeError:
+            except fsprof_dir.DirectoryError:
                 self._daemon_may_listen = False
         self.config.refresh()
         integration.catch_up()

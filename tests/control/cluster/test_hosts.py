@@ -154,7 +154,7 @@ def test_recovering_from_an_agent_that_was_killed_while_sending_leaves_no_copy(l
     hosts.start("a")
     (lab.folder / "sitecustomize.py").write_text(
         "import os; from forksafe_prof._control.cluster import agent_channel\n"
-        "agent_channel.Uplink.send_file = lambda *args: os.kill(os.getpid(), 9)"
+        "agent_channel.AgentChannel.send_file = lambda *args: os.kill(os.getpid(), 9)"
     )
     hosts.before_agent("a", f"export PYTHONPATH={shlex.quote(str(lab.folder))}")
     lab.fsprof("trace", *hosts.flags("a"), *ONE_STEP, "-o", "t.json", code=1)

@@ -13,7 +13,7 @@ import pytest
 
 from forksafe_prof._control.dynolog.capture import listing, orders
 from forksafe_prof._control.dynolog.protocol import datagrams
-from forksafe_prof._control.dynolog.server.clients import Clients
+from forksafe_prof._control.dynolog.server.clients import ClientRegistry
 from forksafe_prof._control.local.capturing import Request
 from forksafe_prof._native import core
 from forksafe_prof._spool.selection import Selection
@@ -106,7 +106,7 @@ def test_a_client_that_would_abort_on_our_address_gets_no_reply(lab, dyno, bind)
 def test_a_client_of_another_user_is_answered_and_not_registered(lab, bind, monkeypatch):
     folder, said = lab.home.parent, []
     with datagrams.bound(bytes(folder / "dynolog")) as endpoint:
-        clients, own = Clients(endpoint, said.append), bind(folder / "own")
+        clients, own = ClientRegistry(endpoint, said.append), bind(folder / "own")
         own.sendto(poll([os.getpid()]), str(folder / "dynolog"))
         with monkeypatch.context() as patch:
             patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
@@ -118,7 +118,7 @@ def test_a_client_of_another_user_is_answered_and_not_registered(lab, bind, monk
 def test_an_order_waits_while_one_that_was_given_up_has_yet_to_start(lab, bind):
     folder, now_ns = lab.home.parent, core.now_ns()
     with datagrams.bound(bytes(folder / "dynolog")) as endpoint:
-        clients, own = Clients(endpoint, pytest.fail), bind(folder / "own")
+        clients, own = ClientRegistry(endpoint, pytest.fail), bind(folder / "own")
 
         def fetch(after_s):
             own.sendto(poll([1]), str(folder / "dynolog"))
@@ -250,7 +250,7 @@ def test_a_command_that_is_ended_before_any_client_has_heard_leaves_no_folder(la
 
 def test_a_client_that_traces_across_a_restart_of_the_daemon_is_waited_for(tmp_path, monkeypatch):
     monkeypatch.setattr(orders, "_BUSY_NS", 0)
-    before = listing.Client(os.getpid(), 0, core.now_ns(), False, False, False, 0)
+    before = listing.KinetoClient(os.getpid(), 0, core.now_ns(), False, False, False, 0)
     after = asdict(before) | {"since_ns": core.now_ns(), "is_tracing": True}  # and no word of an order
     file, looks = tmp_path / f"{before.pid}_{before.pid}.json", count()
 
@@ -261,8 +261,8 @@ def test_a_client_that_traces_across_a_restart_of_the_daemon_is_waited_for(tmp_p
 
     request = Request(Selection(), {}, "t.json", 10**9)
     with orders.ordering(SimpleNamespace(call=call), [before], request, {}, str(tmp_path)) as order:
-        (delivery,) = order.wait(lambda: False)
-    assert (delivery.outcome, list(tmp_path.iterdir())) == ("traced", [file])
+        (client_result,) = order.wait(lambda: False)
+    assert (client_result.outcome, list(tmp_path.iterdir())) == ("traced", [file])
 
 
 def test_trace_takes_a_kineto_config_file_and_flags_beat_it(lab):

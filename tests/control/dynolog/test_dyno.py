@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from forksafe_prof._base.errors import UsageError
-from forksafe_prof._control.dynolog.capture.task_runner import Runner
+from forksafe_prof._control.dynolog.capture.task_runner import TaskRunner
 from forksafe_prof._control.dynolog.protocol import paths
-from forksafe_prof._control.dynolog.server.tasks import Errand
+from forksafe_prof._control.dynolog.server.tasks import CaptureTask
 from tests.control.dynolog.peers import (
     POOL,
     WINDOW_MS,
@@ -173,7 +173,9 @@ def test_iterations_are_rounded_up_and_a_start_time_is_kept(lab, dyno):
 def test_a_start_time_that_the_daemon_accepted_is_not_refused_by_its_child(lab, monkeypatch):
     monkeypatch.setenv("KINETO_ONDEMAND_TRACE_DIR", str(lab.folder))
     text, said = f"PROFILE_START_TIME={time.time_ns() // 10**6 - 11_000}", []
-    Runner(str(lab.home), Errand(text, 0, 0, 0, folders={"7": "/"}), bool, pytest.fail, said.append).run()
+    TaskRunner(
+        str(lab.home), CaptureTask(text, 0, 0, 0, folders={"7": "/"}), bool, pytest.fail, said.append
+    ).run()
     assert said == ["process 7 has no trace: it, or the capture, ended before it could record"]
 
 

@@ -123,7 +123,7 @@ def test_a_mangled_call_gets_json_or_no_reply_and_only_well_typed_ones_get_throu
     for _ in range(10 * ROUNDS):
         retyped = json.loads(valid) | {dice.choice(list(json.loads(valid))): dice.choice(odd)}
         data = dice.choice([mangle(dice, valid), json.dumps(retyped).encode()])
-        reply = dyno_calls.answer(data, lambda call: seen.append(call) or dyno_calls.Verdict())
+        reply = dyno_calls.answer(data, lambda call: seen.append(call) or dyno_calls.TraceReply())
         assert reply is None or {"status", "processesMatched"} & json.loads(reply).keys()
     assert seen and all(type(call.config) is str and call.limit >= 0 for call in seen)
     assert {type(number) for call in seen for number in (call.job, call.limit, *call.pids)} == {int}

@@ -15,10 +15,10 @@ from forksafe_prof._base.clocks import wall_less_monotonic_ns
 from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._cli import advice, filters, signals, summary, terminal
 from forksafe_prof._control.cluster import wire
-from forksafe_prof._control.cluster.agent_channel import HungUp, Uplink
+from forksafe_prof._control.cluster.agent_channel import AgentChannel, ChannelClosed
 from forksafe_prof._control.cluster.wire import Message
 from forksafe_prof._control.daemon.remote import Daemon, ensure_running
-from forksafe_prof._control.local.capturing import NoMatchError, Progress, Request, take_capture
+from forksafe_prof._control.local.capturing import CaptureProgress, NoMatchError, Request, take_capture
 from forksafe_prof._control.local.discovery import wait_for_workers
 from forksafe_prof._control.local.listing import list_workers
 from forksafe_prof._control.local.snapshot import NoRingError, take_snapshot
@@ -31,7 +31,7 @@ from forksafe_prof._spool.capture import Capture, StepPlan
 from forksafe_prof._spool.observed import Observed
 
 
-class _NothingHere(FsprofError):
+class _NoMatchOnHost(FsprofError):
     """No process on this host is wanted, which is no failure."""
 
 
@@ -40,18 +40,18 @@ def command() -> None:
     """Serve one fsprof command of another host, over stdin and stdout."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    link = Uplink()
-    agent = _Agent(link)
+    channel = AgentChannel()
+    agent = _Agent(channel)
     try:
         agent.serve()
-    except (HungUp, KeyboardInterrupt):
+    except (ChannelClosed, KeyboardInterrupt):
         if not agent.was_asked:
             terminal.say("no request came; the launcher must pass on stdin, as `docker exec -i` does")
             sys.exit(1)
     except (FsprofError, OSError) as error:
-        outcome = "skipped" if isinstance(error, _NothingHere) else "failed"
-        with contextlib.suppress(HungUp):
-            link.send("failed", outcome=outcome, reason=describe(error), spool=link.spool)
+        outcome = "skipped" if isinstance(error, _NoMatchOnHost) else "failed"
+        with contextlib.suppress(ChannelClosed):
+            channel.send("failed", outcome=outcome, reason=describe(error), spool=channel.spool)
 
 
 class _Agent:
@@ -60,14 +60,14 @@ class _Agent:
     _request: Request
     _recording: tuple[Capture, Observed, int]  # and the moment of its time 0
 
-    def __init__(self, link: Uplink) -> None:
-        self._link = link
-        self._home = fsprof_dir.locate()
+    def __init__(self, channel: AgentChannel) -> None:
+        self._channel = channel
+        self._directory = fsprof_dir.locate()
         self.was_asked = False
 
     def serve(self) -> None:
         handlers: dict[str, Callable[[Message], None]] = {
-            "clock": lambda message: self._link.send("clock", now_ns=core.now_ns()),
+            "clock": lambda message: self._channel.send("clock", now_ns=core.now_ns()),
             "ps": self._list,
             "stacks": self._take_stacks,
             "prepare": self._prepare,
@@ -79,26 +79,28 @@ class _Agent:
             "release": self._release,
         }
         version = {"protocol": wire.PROTOCOL, "version": wire.version()}
-        self._link.send("hello", **version, wall_less_monotonic_ns=wall_less_monotonic_ns())
+        self._channel.send("hello", **version, wall_less_monotonic_ns=wall_less_monotonic_ns())
         while True:
-            message = self._link.receive()
+            message = self._channel.receive()
             self.was_asked = True
             if message["kind"] not in handlers:
                 raise FsprofError(f"its fsprof does not know the request {message['kind']!r}")
             handlers[message["kind"]](message)
 
     def _list(self, message: Message) -> None:
-        workers, sightings = list_workers(self._home, message["filters"]["slurm_job"])
+        workers, python_processes = list_workers(self._directory, message["filters"]["slurm_job"])
         if not workers:
-            raise _NothingHere(advice.no_workers(self._home, sightings))
-        self._link.send("ps", workers=workers)
+            raise _NoMatchOnHost(advice.no_workers(self._directory, python_processes))
+        self._channel.send("ps", workers=workers)
 
     def _take_stacks(self, message: Message) -> None:
         selection = filters.select(**message["filters"])
         try:
-            self._link.send("stacks", workers=take_stacks(self._home, selection, message["timeout_ns"]))
+            self._channel.send(
+                "stacks", workers=take_stacks(self._directory, selection, message["timeout_ns"])
+            )
         except NoMatchError as found:
-            raise _NothingHere(filters.why_no_match(self._home, selection, found)) from None
+            raise _NoMatchOnHost(filters.why_no_match(self._directory, selection, found)) from None
 
     def _prepare(self, message: Message) -> None:
         self._request = Request(
@@ -109,65 +111,69 @@ class _Agent:
             StepPlan(message["steps"]) if message["steps"] else None,
             message["step_timeout_ns"],
         )
-        ensure_running(self._home)
-        with Daemon(self._home) as daemon:
-            wait_for_workers(daemon, self._home)
+        ensure_running(self._directory)
+        with Daemon(self._directory) as daemon:
+            wait_for_workers(daemon, self._directory)
             began_ns = core.now_ns()
-            wait_for_workers(daemon, self._home)  # timed, now that they have found the daemon
-            self._link.send("prepared", survey_ns=core.now_ns() - began_ns)
+            wait_for_workers(daemon, self._directory)  # timed, now that they have found the daemon
+            self._channel.send("prepared", survey_ns=core.now_ns() - began_ns)
 
     def _watch_pace(self, message: Message) -> None:
-        with Daemon(self._home) as daemon:
-            self._link.send("pace", pace=watch_pace(daemon, self._request.selection))
+        with Daemon(self._directory) as daemon:
+            self._channel.send("pace", pace=watch_pace(daemon, self._request.selection))
 
     def _record(self, message: Message) -> None:
-        link, plan = self._link, self._request.steps
+        channel, plan = self._channel, self._request.steps
         plan = plan and StepPlan(plan.count, message["first_step"])
         request = replace(self._request, start_ns=message["start_ns"], steps=plan)
 
-        def on_progress(progress: Progress) -> None:
-            is_first, link.spool = not link.spool, progress.capture.path
-            link.progress(*signals.describe(request, progress), at_once=is_first)
+        def on_progress(progress: CaptureProgress) -> None:
+            is_first, channel.spool = not channel.spool, progress.capture.path
+            channel.progress(*signals.describe(request, progress), at_once=is_first)
 
         def is_cancelled() -> bool:
-            if not link.spool:
-                link.progress("waiting for the start", 0)
-            return link.has_news() or count_signals() > 0
+            if not channel.spool:
+                channel.progress("waiting for the start", 0)
+            return channel.has_message_or_closed() or count_signals() > 0
 
         try:
             with signals.interruptions() as count_signals:
-                capture, observed = take_capture(self._home, request, is_cancelled, on_progress)
+                capture, observed = take_capture(self._directory, request, is_cancelled, on_progress)
         except NoMatchError as found:
-            raise _NothingHere(filters.why_no_match(self._home, request.selection, found)) from None
+            raise _NoMatchOnHost(filters.why_no_match(self._directory, request.selection, found)) from None
         self._keep(capture, observed, capture.start_ns)
-        link.send("recorded", late_ns=capture.start_ns - request.start_ns, first_steps=first_steps(capture))
+        channel.send(
+            "recorded", late_ns=capture.start_ns - request.start_ns, first_steps=first_steps(capture)
+        )
 
     def _take_snapshot(self, message: Message) -> None:
         try:
-            taken = take_snapshot(self._home, filters.select(**message["filters"]), "", message["last_ns"])
+            taken = take_snapshot(
+                self._directory, filters.select(**message["filters"]), "", message["last_ns"]
+            )
         except NoRingError as error:
-            raise _NothingHere(str(error)) from None
+            raise _NoMatchOnHost(str(error)) from None
         capture = taken.capture
         # With no worker alive, the rings may be from before a reboot, which only the time of day spans.
         zero_ns = capture.start_ns if taken.observed.alive else capture.wall_ns - wall_less_monotonic_ns()
         self._keep(capture, taken.observed, zero_ns)
-        self._link.send("snapshot", vanished=taken.vanished)
+        self._channel.send("snapshot", vanished=taken.vanished)
 
     def _keep(self, capture: Capture, observed: Observed, zero_ns: int) -> None:
         """From here on it can be recovered whole, whatever becomes of the channel or of this process."""
         observed.save(capture.path)
-        self._recording, self._link.spool = (capture, observed, zero_ns), capture.path
-        self._link.progress("recorded", 1, at_once=True)
+        self._recording, self._channel.spool = (capture, observed, zero_ns), capture.path
+        self._channel.progress("recorded", 1, at_once=True)
 
     def _on_exporting(self, done: int, total: int) -> None:
-        self._link.progress("exporting", done / total)
+        self._channel.progress("exporting", done / total)
 
     def _deliver(self, message: Message) -> None:
         capture, observed, zero_ns = self._recording
         with contextlib.suppress(FileNotFoundError):  # the export says that the spool has gone
             owner.wait_for_saves(capture)
         with tempfile.TemporaryDirectory(
-            prefix=owner.outgoing_prefix(capture.path), dir=self._home
+            prefix=owner.outgoing_prefix(capture.path), dir=self._directory
         ) as folder:
             path, per_process = f"{folder}/trace.json.gz", message["per_process"]
             result = finish(capture, observed, path, per_process, self._on_exporting, keeps_spool=True)
@@ -177,11 +183,11 @@ class _Agent:
                 process.file = process.file and os.path.relpath(process.file, folder)
             tree = terminal.as_tree(result.processes, lambda process: (process.pid, process.ppid))
             data = summary.as_data(result) | {"rows": [summary.row(*item) for item in tree]}
-            self._link.send("exported", summary=data, sizes=sizes, zero_ns=zero_ns)
+            self._channel.send("exported", summary=data, sizes=sizes, zero_ns=zero_ns)
             for path in paths:
-                self._link.send_file(path)
+                self._channel.send_file(path)
 
     def _release(self, message: Message) -> None:
-        if self._link.spool:
-            owner.remove(self._link.spool)
-        self._link.send("released")
+        if self._channel.spool:
+            owner.remove(self._channel.spool)
+        self._channel.send("released")

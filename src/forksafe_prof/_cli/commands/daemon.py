@@ -15,8 +15,8 @@ from forksafe_prof._cli import options
 from forksafe_prof._cli.terminal import say
 from forksafe_prof._control.daemon.remote import EXIT_ALREADY_RUNNING, listening_pid
 from forksafe_prof._control.daemon.server import AlreadyRunning, serve
-from forksafe_prof._control.dynolog.server.bridge import Setup
-from forksafe_prof._control.dynolog.server.tasks import Errand
+from forksafe_prof._control.dynolog.server.bridge import BridgeSettings
+from forksafe_prof._control.dynolog.server.tasks import CaptureTask
 from forksafe_prof._native import core
 
 _STOP_DEADLINE_NS = 5 * SECOND_NS
@@ -44,7 +44,7 @@ _DYNOLOG_PORT = 1778
     help="Listen for `dyno` there. Whoever can connect can start captures.  [default: loopback]",
 )
 @click.option("--dynolog-upstream", is_flag=True, help="Poll a real Dynolog on behalf of each worker.")
-@click.option("--errand", is_flag=True, hidden=True)
+@click.option("--dynolog-task", "task", is_flag=True, hidden=True)
 def command(
     stop: bool,
     idle_exit: int | None,
@@ -52,14 +52,14 @@ def command(
     dynolog_port: int | None,
     dynolog_address: str | None,
     dynolog_upstream: bool,
-    errand: bool,
+    task: bool,
 ) -> None:
     """Run the daemon in the foreground. `trace` and `ps` start one by themselves."""
-    home = fsprof_dir.locate()
+    directory = fsprof_dir.locate()
     if stop:
-        return _stop(home)
-    if errand:
-        return _run_errand(home)
+        return _stop(directory)
+    if task:
+        return _run_task(directory)
     if dynolog and dynolog_upstream:
         raise click.UsageError(
             "give --dynolog to replace Dynolog, or --dynolog-upstream to follow it; not both"
@@ -70,11 +70,13 @@ def command(
     if dynolog or dynolog_upstream:
         if idle_exit:
             raise click.UsageError("--idle-exit would end a daemon that `dyno` cannot start again")
-        setup = Setup(
+        setup = BridgeSettings(
             dynolog_upstream, dynolog_address, _DYNOLOG_PORT if dynolog_port is None else dynolog_port, _log
         )
     try:
-        why = serve(home, idle_exit, lambda: say(f"daemon {os.getpid()} is listening in {home}"), setup)
+        why = serve(
+            directory, idle_exit, lambda: say(f"daemon {os.getpid()} is listening in {directory}"), setup
+        )
     except AlreadyRunning as error:
         say(f"{error}; `fsprof daemon --stop` ends it")
         sys.exit(EXIT_ALREADY_RUNNING)
@@ -87,31 +89,31 @@ def _log(message: str) -> None:
         say(message)
 
 
-def _run_errand(home: str) -> None:
-    """The daemon's child: see `Errands`."""
+def _run_task(directory: str) -> None:
+    """The daemon's child: see `TaskProcesses`."""
     from forksafe_prof._control.dynolog.capture.task_runner import (
-        Runner,  # the daemon itself does without the exporter
+        TaskRunner,  # the daemon itself does without the exporter
     )
 
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, frame: signals.append(number))
-    errand = Errand.from_json(sys.stdin.read())
+    task = CaptureTask.from_json(sys.stdin.read())
 
     def release(pid: int) -> None:
         with contextlib.suppress(OSError):  # the daemon has gone
             os.write(1, b"%d\n" % pid)
 
-    Runner(home, errand, lambda: bool(signals) or os.getppid() != errand.daemon, release, _log).run()
+    TaskRunner(directory, task, lambda: bool(signals) or os.getppid() != task.daemon, release, _log).run()
 
 
-def _stop(home: str) -> None:
+def _stop(directory: str) -> None:
     """By signal, so that it also ends a daemon that is suspended or of another version."""
-    pid = listening_pid(home) if fsprof_dir.inspect(home) else None
+    pid = listening_pid(directory) if fsprof_dir.inspect(directory) else None
     if pid is None:
-        return say(f"no daemon is running in {home}")
+        return say(f"no daemon is running in {directory}")
     if pid == 0:
-        raise FsprofError(f"the daemon in {home} runs outside this container; stop it from there")
+        raise FsprofError(f"the daemon in {directory} runs outside this container; stop it from there")
     asked_ns = core.now_ns()
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, signal.SIGTERM)

@@ -19,7 +19,7 @@ from forksafe_prof._cli import options, terminal
 from forksafe_prof._cli.doctor_gpu import check_gpu
 from forksafe_prof._control.daemon.remote import Daemon, listening_pid
 from forksafe_prof._control.dynolog import doctor as kineto_variable
-from forksafe_prof._control.local.discovery import survey
+from forksafe_prof._control.local.discovery import find_python_processes
 from forksafe_prof._native import core
 from forksafe_prof._spool import owner
 
@@ -35,7 +35,7 @@ print(pid)
 """
 
 
-class Finding(NamedTuple):
+class CheckResult(NamedTuple):
     status: str  # ok, warning or failed
     message: str
 
@@ -44,8 +44,8 @@ class Finding(NamedTuple):
 @options.json_option
 def command(as_json: bool) -> None:
     """Check the installation, and say why something does not work. Exits 1 if a check fails."""
-    home = fsprof_dir.locate()
-    checks: dict[str, Callable[[str], Iterator[Finding]]] = {
+    directory = fsprof_dir.locate()
+    checks: dict[str, Callable[[str], Iterator[CheckResult]]] = {
         "python": _python,
         "pth": _pth,
         "directory": _directory,
@@ -55,13 +55,13 @@ def command(as_json: bool) -> None:
         "spools": _spools,
         "fork": _fork,
         "kineto": _kineto,
-        "gpu": lambda home: iter([Finding(*check_gpu(home))]),
+        "gpu": lambda directory: iter([CheckResult(*check_gpu(directory))]),
     }
     rows = []
     for name, check in checks.items():
         try:
-            for finding in check(home):
-                rows.append((name, *finding))
+            for result in check(directory):
+                rows.append((name, *result))
         except (FsprofError, OSError, subprocess.TimeoutExpired) as error:
             rows.append((name, "failed", describe(error)))
     healthy = all(status != "failed" for _, status, _ in rows)
@@ -73,8 +73,8 @@ def command(as_json: bool) -> None:
     sys.exit(0 if healthy else 1)
 
 
-def _probe(home: str, code: str, *args: str, armed: bool = False) -> str:
-    environment = os.environ | {"FSPROF": "1" if armed else "", "FSPROF_DIR": home}
+def _probe(directory: str, code: str, *args: str, armed: bool = False) -> str:
+    environment = os.environ | {"FSPROF": "1" if armed else "", "FSPROF_DIR": directory}
     done = subprocess.run(
         [sys.executable, "-c", code, *args], env=environment, capture_output=True, text=True, timeout=30
     )
@@ -84,86 +84,88 @@ def _probe(home: str, code: str, *args: str, armed: bool = False) -> str:
     return done.stdout.split()[-1]
 
 
-def _python(home: str) -> Iterator[Finding]:
-    yield Finding("ok", f"{sys.version.split()[0]} at {sys.executable}")
+def _python(directory: str) -> Iterator[CheckResult]:
+    yield CheckResult("ok", f"{sys.version.split()[0]} at {sys.executable}")
     if not core.SAMPLES_ARE_UNBIASED:
-        yield Finding(
+        yield CheckResult(
             "warning", "built for another release of Python, so samples are biased; reinstall from source"
         )
     if is_switched_off():
-        yield Finding("warning", "FSPROF=0 is set, which turns everything off in jobs started from here")
+        yield CheckResult("warning", "FSPROF=0 is set, which turns everything off in jobs started from here")
 
 
-def _pth(home: str) -> Iterator[Finding]:
-    if _probe(home, _PTH_PROBE, armed=True) == "off":
+def _pth(directory: str) -> Iterator[CheckResult]:
+    if _probe(directory, _PTH_PROBE, armed=True) == "off":
         raise FsprofError(
             "FSPROF=1 does not arm a new interpreter, so spawned workers would be missed: "
             "forksafe_prof.pth is not in site-packages. Install with pip, not through PYTHONPATH or --target"
         )
-    yield Finding("ok", "FSPROF=1 arms a new interpreter")
+    yield CheckResult("ok", "FSPROF=1 arms a new interpreter")
 
 
-def _directory(home: str) -> Iterator[Finding]:
-    fsprof_dir.prepare(home)
-    fsprof_dir.socket_path(home)
-    yield Finding("ok", f"{home} is yours and writable")
-    if os.path.realpath(home).startswith("/dev/shm/"):
-        yield Finding("warning", "spools in /dev/shm take space that DataLoader workers need")
+def _directory(directory: str) -> Iterator[CheckResult]:
+    fsprof_dir.prepare(directory)
+    fsprof_dir.socket_path(directory)
+    yield CheckResult("ok", f"{directory} is yours and writable")
+    if os.path.realpath(directory).startswith("/dev/shm/"):
+        yield CheckResult("warning", "spools in /dev/shm take space that DataLoader workers need")
 
 
-def _config(home: str) -> Iterator[Finding]:
+def _config(directory: str) -> Iterator[CheckResult]:
     config = ConfigFile()
     if config.error:
         raise FsprofError(f"{config.error}. Running workers keep their last good settings")
-    yield Finding("ok", config.path or "FSPROF_CONFIG is not set, so the defaults apply")
+    yield CheckResult("ok", config.path or "FSPROF_CONFIG is not set, so the defaults apply")
 
 
-def _daemon(home: str) -> Iterator[Finding]:
-    if listening_pid(home) is None:
-        yield Finding("ok", "not running; `fsprof trace` and `fsprof ps` start it")
+def _daemon(directory: str) -> Iterator[CheckResult]:
+    if listening_pid(directory) is None:
+        yield CheckResult("ok", "not running; `fsprof trace` and `fsprof ps` start it")
         return
-    with Daemon(home) as daemon:
+    with Daemon(directory) as daemon:
         pid = daemon.status()["pid"]
         workers = [worker for worker in daemon.poll(SECOND_NS) if worker["state"] != "exited"]
-    yield Finding("ok", f"process {pid} answers, and knows {len(workers)} workers")
+    yield CheckResult("ok", f"process {pid} answers, and knows {len(workers)} workers")
     troubles: dict[str, list[str]] = {}
     for worker in workers:
         problems = [text for name, text in worker.items() if name.startswith("problem.")]
         for text in [worker["reason"]] if worker["state"] == "unresponsive" else problems:
             troubles.setdefault(text, []).append(worker["pid"])
     for text, pids in troubles.items():
-        yield Finding("warning", f"worker {terminal.shorten(', '.join(pids), 60)}: {text}")
+        yield CheckResult("warning", f"worker {terminal.shorten(', '.join(pids), 60)}: {text}")
 
 
-def _workers(home: str) -> Iterator[Finding]:
-    sightings = [seen for seen in survey(home, set()) if seen.home]
-    yield Finding("ok", f"{sum(seen.is_ours for seen in sightings)} processes are armed with this FSPROF_DIR")
-    for other in sorted({seen.home for seen in sightings if seen.home and not seen.is_ours}):
-        pids = ", ".join(str(seen.pid) for seen in sightings if seen.home == other)
-        yield Finding("warning", f"process {terminal.shorten(pids, 60)} uses another FSPROF_DIR, {other}")
+def _workers(directory: str) -> Iterator[CheckResult]:
+    python_processes = [seen for seen in find_python_processes(directory, set()) if seen.directory]
+    yield CheckResult(
+        "ok", f"{sum(seen.is_ours for seen in python_processes)} processes are armed with this FSPROF_DIR"
+    )
+    for other in sorted({seen.directory for seen in python_processes if seen.directory and not seen.is_ours}):
+        pids = ", ".join(str(seen.pid) for seen in python_processes if seen.directory == other)
+        yield CheckResult("warning", f"process {terminal.shorten(pids, 60)} uses another FSPROF_DIR, {other}")
 
 
-def _kineto(home: str) -> Iterator[Finding]:
-    warnings = kineto_variable.warnings(survey(home, set()))
-    yield from [Finding("warning", text) for text in warnings] or [
-        Finding("ok", "KINETO_USE_DAEMON is not set")
+def _kineto(directory: str) -> Iterator[CheckResult]:
+    warnings = kineto_variable.warnings(find_python_processes(directory, set()))
+    yield from [CheckResult("warning", text) for text in warnings] or [
+        CheckResult("ok", "KINETO_USE_DAEMON is not set")
     ]
 
 
-def _spools(home: str) -> Iterator[Finding]:
-    if left := owner.left_behind(home):
-        yield Finding(
+def _spools(directory: str) -> Iterator[CheckResult]:
+    if left := owner.left_behind(directory):
+        yield CheckResult(
             "warning", f"{len(left)} captures were never exported; `fsprof recover` writes their traces"
         )
     else:
-        yield Finding("ok", "none was left behind")
+        yield CheckResult("ok", "none was left behind")
 
 
-def _fork(home: str) -> Iterator[Finding]:
+def _fork(directory: str) -> Iterator[CheckResult]:
     with tempfile.TemporaryDirectory() as folder:
-        child = int(_probe(home, _FORK_PROBE, f"{folder}/trace.json"))
+        child = int(_probe(directory, _FORK_PROBE, f"{folder}/trace.json"))
         with open(f"{folder}/trace.json", encoding="utf-8") as file:
             events = json.load(file)["traceEvents"]
     if not any(event["name"] == "in the child" and event["pid"] == child for event in events):
         raise FsprofError("a forked child's span did not reach the trace")
-    yield Finding("ok", "a forked child's span reached a trace")
+    yield CheckResult("ok", "a forked child's span reached a trace")

@@ -9,7 +9,7 @@ from forksafe_prof._base.errors import UsageError
 from forksafe_prof._base.output import check_output, default_output
 from forksafe_prof._base.units import format_duration
 from forksafe_prof._cli import cluster_trace, hosts, options, terminal, top_finding
-from forksafe_prof._control.cluster.merging import Data, Part, merge
+from forksafe_prof._control.cluster.merging import Part, SummaryData, merge
 
 
 @click.command("merge")
@@ -35,7 +35,7 @@ def command(files: tuple[str, ...], output: str | None, as_json: bool) -> None:
     notes = _check_overlap(summary["processes"])
     if as_json:
         data = {"files": [path], "duration_s": summary["duration_us"] / 1e6, "notes": notes}
-        data["top_finding"] = top_finding.top_finding([path]).finding
+        data["top_finding"] = top_finding.find([path]).finding
         return terminal.print_json(
             data | {k: summary[k] for k in ("hosts", "programs", "processes")}, sys.stdout
         )
@@ -46,7 +46,7 @@ def command(files: tuple[str, ...], output: str | None, as_json: bool) -> None:
     return cluster_trace.print_files([path], round(summary["duration_us"] * 1000))
 
 
-def _check_overlap(processes: list[Data]) -> list[str]:
+def _check_overlap(processes: list[SummaryData]) -> list[str]:
     starts_us: dict[str, float] = {}
     ends_us: dict[str, float] = {}
     for process in processes:

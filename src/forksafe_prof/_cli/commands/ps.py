@@ -21,15 +21,15 @@ def command(cluster: Cluster | None, as_json: bool) -> None:
     """Show the tree of armed processes."""
     if cluster:
         sys.exit(_list_cluster(cluster, as_json))
-    home = fsprof_dir.locate()
-    workers, sightings = list_workers(home, others=kineto_reports)
+    directory = fsprof_dir.locate()
+    workers, python_processes = list_workers(directory, others=kineto_reports)
     tree = _as_tree(workers)
     if as_json:
         terminal.print_json([worker for _, worker in tree], sys.stdout)
     elif tree:
         terminal.print_table(_HEADINGS, [_row(*item) for item in tree], sys.stdout)
     else:
-        terminal.say(advice.no_workers(home, sightings))
+        terminal.say(advice.no_workers(directory, python_processes))
 
 
 def _list_cluster(cluster: Cluster, as_json: bool) -> int:

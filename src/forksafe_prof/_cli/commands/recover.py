@@ -24,11 +24,11 @@ def command(spool: str | None, output: str | None, per_process: bool, as_json: b
     SPOOL is a spool's folder or id. By default it is the newest one left behind in FSPROF_DIR.
     """
     path = check_output(default_output() if output is None else output)
-    home = fsprof_dir.locate()
-    left_behind = [] if spool else owner.left_behind(home)
+    directory = fsprof_dir.locate()
+    left_behind = [] if spool else owner.left_behind(directory)
     if not spool and not left_behind:
-        raise FsprofError(f"nothing to recover: no capture was left behind in FSPROF_DIR {home}")
-    capture = _open(home, spool) if spool else left_behind.pop()
+        raise FsprofError(f"nothing to recover: no capture was left behind in FSPROF_DIR {directory}")
+    capture = _open(directory, spool) if spool else left_behind.pop()
     if not capture.has_ended() and not capture.is_orphaned(procfs.pid_namespace()) and _is_visible(capture):
         raise FsprofError(f"capture {capture.id} is still running, in process {capture.owner}")
     owner.end_left_behind(capture)
@@ -42,8 +42,8 @@ def _is_visible(capture: Capture) -> bool:
     return capture.namespace == procfs.pid_namespace()
 
 
-def _open(home: str, spool: str) -> Capture:
-    path = os.path.abspath(spool) if os.path.exists(spool) else spool_path(home, spool)
+def _open(directory: str, spool: str) -> Capture:
+    path = os.path.abspath(spool) if os.path.exists(spool) else spool_path(directory, spool)
     try:
         return Capture(path)
     except OSError as error:

@@ -17,11 +17,11 @@ from forksafe_prof._base.settings import Settings, is_switched_off
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._cli import options, summary
 from forksafe_prof._cli.terminal import say
-from forksafe_prof._control.local.resources import Monitor
+from forksafe_prof._control.local.resources import ResourceMonitor
 from forksafe_prof._native import core
 from forksafe_prof._spool import owner
 from forksafe_prof._spool.capture import Capture
-from forksafe_prof._spool.descendants import Census
+from forksafe_prof._spool.descendants import DescendantScan
 from forksafe_prof._spool.observed import Observed
 from forksafe_prof._spool.selection import Selection
 from forksafe_prof._worker.identity import given_job, made_up_job
@@ -30,7 +30,7 @@ _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, sign
 _PASSED_ON |= {signal.SIGALRM, signal.SIGWINCH}
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _SI_KERNEL = 0x80
-_CENSUS_NS = 500 * MS_NS
+_SCAN_PERIOD_NS = 500 * MS_NS
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -64,8 +64,8 @@ def command(
     if is_switched_off():
         say("FSPROF=0 turns everything off, so the command runs with no capture")
         _become(argv, dict(os.environ))
-    home = fsprof_dir.locate()
-    environment = os.environ | {"FSPROF": "1", "FSPROF_DIR": home}
+    directory = fsprof_dir.locate()
+    environment = os.environ | {"FSPROF": "1", "FSPROF_DIR": directory}
     if not given_job():
         scripts = [word for word in argv if word.endswith(".py")]
         environment["FSPROF_JOB"] = made_up_job(os.path.basename((scripts or argv)[0]))
@@ -80,7 +80,7 @@ def command(
     selection = Selection(me, run=capture_id, namespace=procfs.pid_namespace())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON | {signal.SIGCHLD})
-    capture = owner.begin(home, selection, options.with_defaults(given), path, capture_id=capture_id)
+    capture = owner.begin(directory, selection, options.with_defaults(given), path, capture_id=capture_id)
     try:
         # Not posix_spawn, which leaves glibc's own signals ignored in the command.
         child = subprocess.Popen(
@@ -92,32 +92,34 @@ def command(
     except (OSError, ValueError) as error:
         owner.remove(capture.path)
         _cannot_run(argv, error)
-    census, monitor = Census(home, capture, python_only=True), Monitor(capture)
+    descendants, monitor = DescendantScan(directory, capture, python_only=True), ResourceMonitor(capture)
     try:
-        status = _watch(child, capture, census, monitor)
+        status = _watch(child, capture, descendants, monitor)
     finally:
         owner.end(capture)
     # A failure of ours from here on must not hide how the command ended.
     try:
         observed = Observed()
         observed.programs = monitor.programs.all()
-        _write_trace(capture, census, observed, path, per_process, as_json)
+        _write_trace(capture, descendants, observed, path, per_process, as_json)
     except (FsprofError, OSError) as error:
         with contextlib.suppress(OSError):
             say(str(error))
     _end_as(status)
 
 
-def _watch(child: "subprocess.Popen[bytes]", capture: Capture, census: Census, monitor: Monitor) -> int:
-    census_ns = core.now_ns() + _CENSUS_NS // 5
+def _watch(
+    child: "subprocess.Popen[bytes]", capture: Capture, descendants: DescendantScan, monitor: ResourceMonitor
+) -> int:
+    scan_ns = core.now_ns() + _SCAN_PERIOD_NS // 5
     while child.poll() is None:
         wake_ns = core.now_ns() + SECOND_NS
         if not capture.has_ended():
             wake_ns = monitor.measure_if_due()
-            if (began_ns := core.now_ns()) >= census_ns:
+            if (began_ns := core.now_ns()) >= scan_ns:
                 with contextlib.suppress(OSError):
-                    census.take()
-                census_ns = began_ns + max(_CENSUS_NS, 20 * (core.now_ns() - began_ns))
+                    descendants.scan()
+                scan_ns = began_ns + max(_SCAN_PERIOD_NS, 20 * (core.now_ns() - began_ns))
         info = signal.sigtimedwait(_PASSED_ON | {signal.SIGCHLD}, max(wake_ns - core.now_ns(), 0) / SECOND_NS)
         if info and info.si_signo in _PASSED_ON and not _command_has_it(info, child.pid):
             child.send_signal(info.si_signo)
@@ -133,13 +135,18 @@ def _command_has_it(info: signal.struct_siginfo, pid: int) -> bool:
 
 
 def _write_trace(
-    capture: Capture, census: Census, observed: Observed, path: str, per_process: bool, as_json: bool
+    capture: Capture,
+    descendants: DescendantScan,
+    observed: Observed,
+    path: str,
+    per_process: bool,
+    as_json: bool,
 ) -> None:
     while signal.sigtimedwait({signal.SIGINT}, 0):
         pass  # that one was for the command; the next one interrupts the export
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     with contextlib.suppress(FileNotFoundError):
-        observed.processes = census.absentees()
+        observed.processes = descendants.missing()
         observed.note_survivors(capture)
     result = summary.export(capture, observed, path, per_process)
     if not any(process.recorded_ns for process in result.processes):

@@ -51,7 +51,7 @@ def command(
     path = default_output() if output is None else output
     if cluster:
         request = hosts.filters(cluster, pids, job, role) | {"last_ns": last}
-        sys.exit(_take_across(cluster, request, path, per_process, as_json))
+        sys.exit(_take_on_hosts(cluster, request, path, per_process, as_json))
     path = check_output(path)
     snapshot = take_snapshot(fsprof_dir.locate(), filters.select(pids, job, role), path, last)
     result = summary.export(snapshot.capture, snapshot.observed, path, per_process)
@@ -61,7 +61,7 @@ def command(
     return summary.show(result, as_json, sys.stdout)
 
 
-def _take_across(
+def _take_on_hosts(
     cluster: Cluster, request: dict[str, Any], path: str, per_process: bool, as_json: bool
 ) -> int:
     vanished: list[dict[str, Any]] = []

@@ -15,7 +15,7 @@ from forksafe_prof._base.units import SECOND_NS, format_duration
 from forksafe_prof._cli import filters, hosts, options, terminal
 from forksafe_prof._control.cluster.fleet import Cluster
 from forksafe_prof._control.local.capturing import NoMatchError
-from forksafe_prof._control.local.stacks import TIMEOUT_NS, Data, group_stacks, take_stacks
+from forksafe_prof._control.local.stacks import TIMEOUT_NS, StackData, group_stacks, take_stacks
 
 _LONGEST_TIMEOUT_NS = 10 * SECOND_NS  # the daemon's longest round
 _MOST_NAMED = 8
@@ -48,22 +48,22 @@ def command(
         workers = [each | {"host": host} for host, answer in answers.items() for each in answer["workers"]]
         show(workers, as_json)
         sys.exit(_exit_code(workers) or code)
-    home, selection = fsprof_dir.locate(), filters.select(pids, job, role)
+    directory, selection = fsprof_dir.locate(), filters.select(pids, job, role)
     try:
-        workers = take_stacks(home, selection, timeout or TIMEOUT_NS)
+        workers = take_stacks(directory, selection, timeout or TIMEOUT_NS)
     except NoMatchError as found:
-        terminal.say(filters.why_no_match(home, selection, found))
+        terminal.say(filters.why_no_match(directory, selection, found))
         workers = []
     show(workers, as_json)
     sys.exit(_exit_code(workers))
 
 
-def _exit_code(workers: list[Data]) -> int:
+def _exit_code(workers: list[StackData]) -> int:
     answered = sum(worker["answered"] for worker in workers)
     return 1 if not answered else 3 if answered < len(workers) else 0
 
 
-def show(workers: list[Data], as_json: bool) -> None:
+def show(workers: list[StackData], as_json: bool) -> None:
     """The workers may be of several hosts."""
     if as_json:
         return terminal.print_json({"workers": workers, "groups": group_stacks(workers)}, sys.stdout)
@@ -72,7 +72,7 @@ def show(workers: list[Data], as_json: bool) -> None:
     return None
 
 
-def _describe(workers: list[Data]) -> Iterator[str]:
+def _describe(workers: list[StackData]) -> Iterator[str]:
     groups = group_stacks(workers)
     threads = sum(len(group["threads"]) for group in groups)
     yield (
@@ -97,9 +97,9 @@ def _describe(workers: list[Data]) -> Iterator[str]:
             yield from _some([f"  {_thread(thread)}" for thread in worker["threads"]])
 
 
-def _describe_forks(workers: list[Data]) -> Iterator[str]:
+def _describe_forks(workers: list[StackData]) -> Iterator[str]:
     """Children that were forked in the same circumstances, as a pool's are, share one entry."""
-    alike: dict[str, tuple[Data, bool, list[Data]]] = {}
+    alike: dict[str, tuple[StackData, bool, list[StackData]]] = {}
     for worker in workers:
         for is_ancestor, fork in enumerate(worker["forks"]):
             key = repr((worker["host"], is_ancestor, fork | {"age_s": 0}))
@@ -119,7 +119,7 @@ def _describe_forks(workers: list[Data]) -> Iterator[str]:
             yield "  The parent had no other Python thread."
             continue
         yield f"  The parent had {_count(count, 'other thread')}; a lock held then stays locked in the child."
-        by_stack: dict[str, list[Data]] = {}
+        by_stack: dict[str, list[StackData]] = {}
         for thread in others:
             by_stack.setdefault(repr(thread["frames"]), []).append(thread)
         for threads in sorted(by_stack.values(), key=len):
@@ -129,7 +129,7 @@ def _describe_forks(workers: list[Data]) -> Iterator[str]:
             yield f"  ... and {fork['threads_left_out']} more, too many to note"
 
 
-def describe_frames(frames: list[Data], depth: int) -> Iterator[str]:
+def describe_frames(frames: list[StackData], depth: int) -> Iterator[str]:
     """They are the innermost of `depth`."""
     if not frames:
         yield "(no Python frames)"
@@ -140,7 +140,7 @@ def describe_frames(frames: list[Data], depth: int) -> Iterator[str]:
         yield f"{frame['name']} ({frame['file']}:{frame['line']})" + (f" x{count}" if count > 1 else "")
 
 
-def _stack(owner: Data, is_local: bool) -> Iterator[str]:
+def _stack(owner: StackData, is_local: bool) -> Iterator[str]:
     frames = owner["frames"]
     yield from (f"    {line}" for line in describe_frames(frames, owner["depth"]))
     if frames and is_local:
@@ -162,18 +162,18 @@ def _source(path: str) -> list[str]:
         return []
 
 
-def _all_local(members: list[Data]) -> bool:
+def _all_local(members: list[StackData]) -> bool:
     return all(member["host"] == os.uname().nodename for member in members)
 
 
-def _process(worker: Data) -> str:
+def _process(worker: StackData) -> str:
     host = "" if _all_local([worker]) else f"{worker['host']} "
     return (
         f"{host}pid {worker['pid']} ({terminal.shorten(worker['role'] or worker.get('command') or '?', 60)})"
     )
 
 
-def _thread(thread: Data) -> str:
+def _thread(thread: StackData) -> str:
     name = f' "{terminal.shorten(thread["name"], 60)}"' if thread["name"] else ""
     state = " in ".join(filter(None, (thread.get("state"), thread.get("wchan"))))
     return f"thread {thread['tid']}{name}" + (f": {state}" if state else "")

@@ -11,9 +11,9 @@ from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._cli import filters, hosts, kineto, options, signals, summary, terminal
 from forksafe_prof._control.cluster import capturing
 from forksafe_prof._control.cluster.fleet import Cluster
-from forksafe_prof._control.dynolog.capture.trace_command import JointCapture
+from forksafe_prof._control.dynolog.capture.trace_command import CaptureWithKineto
 from forksafe_prof._control.dynolog.protocol.config import Config
-from forksafe_prof._control.local.capturing import STEP_TIMEOUT_NS, NoMatchError, Progress, Request
+from forksafe_prof._control.local.capturing import STEP_TIMEOUT_NS, CaptureProgress, NoMatchError, Request
 from forksafe_prof._export.results import Result
 from forksafe_prof._spool.capture import StepPlan
 
@@ -83,19 +83,19 @@ def command(
 
 
 def _take_here(request: Request, kineto_config: Config | None, per_process: bool, as_json: bool) -> int:
-    def on_progress(progress: Progress) -> None:
+    def on_progress(progress: CaptureProgress) -> None:
         for module in ("rich.console", "rich.table"):  # now, rather than between the window and the result
             importlib.import_module(module)
         label, fraction = signals.describe(request, progress)
         show(f"{label} (Ctrl-C to end)", fraction)
 
-    home = fsprof_dir.locate()
-    joint = JointCapture(home, request, kineto_config, terminal.say)
+    directory = fsprof_dir.locate()
+    joint = CaptureWithKineto(directory, request, kineto_config, terminal.say)
     try:
         with signals.interruptions() as count_signals, terminal.progress_bar() as show:
             taken = joint.take(lambda: count_signals() > 0, on_progress)
     except NoMatchError as found:
-        terminal.say(message := filters.why_no_match(home, request.selection, found))
+        terminal.say(message := filters.why_no_match(directory, request.selection, found))
         if as_json:
             summary.show(Result([], [], 0, [message]), as_json, sys.stdout)
         return 1

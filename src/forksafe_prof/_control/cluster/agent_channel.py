@@ -14,14 +14,14 @@ from forksafe_prof._native import core
 
 _PIECE = 48_000
 _PROGRESS_NS = 200 * MS_NS
-_PATIENCE_S = 3600  # a connection can die with no sign; the longest wait in earnest is for a large merge
+_SILENCE_LIMIT_S = 3600  # a connection can die with no sign; the longest wait in earnest is for a large merge
 
 
-class HungUp(Exception):
+class ChannelClosed(Exception):
     """The command has gone, or has given up on this host."""
 
 
-class Uplink:
+class AgentChannel:
     def __init__(self) -> None:
         self.spool = ""  # that the command should name if this host drops out
         self._decoder = wire.Decoder(wire.TO_AGENT)
@@ -33,20 +33,20 @@ class Uplink:
         data = memoryview(wire.encode(wire.FROM_AGENT, kind, fields))
         try:
             while data:
-                if not select.select([], [1], [], _PATIENCE_S)[1]:
-                    raise HungUp
+                if not select.select([], [1], [], _SILENCE_LIMIT_S)[1]:
+                    raise ChannelClosed
                 try:
                     data = data[os.write(1, data[: select.PIPE_BUF]) :]  # so much never blocks
                 except BlockingIOError:
                     continue
         except OSError:
-            raise HungUp from None
+            raise ChannelClosed from None
 
     def progress(self, label: str, fraction: float, at_once: bool = False) -> None:
         """Also the sign of life, so only the thread that does the work may send it."""
         if at_once or core.now_ns() >= self._progress_ns:
             self._progress_ns = core.now_ns() + _PROGRESS_NS
-            with contextlib.suppress(HungUp):  # the work is brought to an orderly end first
+            with contextlib.suppress(ChannelClosed):  # the work is brought to an orderly end first
                 self.send("progress", label=label, fraction=fraction, spool=self.spool)
 
     def send_file(self, path: str) -> None:
@@ -59,11 +59,11 @@ class Uplink:
 
     def receive(self) -> Message:
         while not self._inbox:
-            if self._is_closed or not self._read(_PATIENCE_S):
-                raise HungUp
+            if self._is_closed or not self._read(_SILENCE_LIMIT_S):
+                raise ChannelClosed
         return self._inbox.popleft()
 
-    def has_news(self) -> bool:
+    def has_message_or_closed(self) -> bool:
         """During a capture, the only news is that it should stop."""
         if not self._is_closed:
             self._read(0)

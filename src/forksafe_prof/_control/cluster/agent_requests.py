@@ -10,7 +10,7 @@ from itertools import count
 from forksafe_prof._base.errors import describe
 from forksafe_prof._base.units import MS_NS, format_size
 from forksafe_prof._control.cluster.clock import Offset
-from forksafe_prof._control.cluster.fleet import Fleet, Host, HostError, Talk
+from forksafe_prof._control.cluster.fleet import Conversation, Fleet, Host, HostError
 from forksafe_prof._control.cluster.wire import Message
 from forksafe_prof._native import core
 
@@ -21,7 +21,7 @@ _DAMAGED = "its trace was damaged on the way"
 
 
 @dataclass
-class Delivery:
+class HostRecording:
     """A host's recording, saved here."""
 
     files: list[str]  # in the order of `summary["files"]`, which has their names on the host
@@ -33,13 +33,13 @@ def ask(fleet: Fleet, kind: str, fields: Callable[[Host], Message]) -> dict[Host
     """A request to every live host. Returns the answers in the hosts' order."""
     answers = {}
 
-    def talk(host: Host) -> Talk:
+    def conversation(host: Host) -> Conversation:
         host.send(kind, **fields(host))
         while (message := (yield))["kind"] == "progress":
             _note_progress(host, message)
         answers[host] = message
 
-    fleet.talk(talk)
+    fleet.converse(conversation)
     return {host: answers[host] for host in fleet.live}
 
 
@@ -48,7 +48,7 @@ def _note_progress(host: Host, message: Message) -> None:
 
 
 def compare_clocks(fleet: Fleet) -> None:
-    def talk(host: Host) -> Talk:
+    def conversation(host: Host) -> Conversation:
         trips: list[Offset] = []
         end_ns = core.now_ns() + _TIMING_NS
         while len(trips) < _FEWEST_TRIPS or (len(trips) < _MOST_TRIPS and core.now_ns() < end_ns):
@@ -58,14 +58,14 @@ def compare_clocks(fleet: Fleet) -> None:
             trips.append(Offset.of_round_trip(sent_ns, answer["now_ns"], host.heard_ns))
         host.clock.append(Offset.narrowest(trips))
 
-    fleet.talk(talk, _TIMED_AT_ONCE)
+    fleet.converse(conversation, _TIMED_AT_ONCE)
 
 
-def fetch(fleet: Fleet, folder: str, per_process: bool) -> dict[Host, Delivery]:
+def fetch(fleet: Fleet, folder: str, per_process: bool) -> dict[Host, HostRecording]:
     """Has each host export what it recorded, and saves that in `folder`, still compressed."""
-    deliveries, numbers = {}, count()
+    recordings, numbers = {}, count()
 
-    def talk(host: Host) -> Talk:
+    def conversation(host: Host) -> Conversation:
         host.send("export", per_process=per_process)
         while (answer := (yield))["kind"] == "progress":
             _note_progress(host, answer)
@@ -83,13 +83,13 @@ def fetch(fleet: Fleet, folder: str, per_process: bool) -> dict[Host, Delivery]:
                 if (file.tell(), checksum) != (size, piece["checksum"]):
                     raise HostError(_DAMAGED)
         host.activity = ("received", 1)
-        deliveries[host] = Delivery(files, answer["summary"], answer["zero_ns"])
+        recordings[host] = HostRecording(files, answer["summary"], answer["zero_ns"])
 
-    def saving(host: Host) -> Talk:
+    def saving(host: Host) -> Conversation:
         try:
-            yield from talk(host)
+            yield from conversation(host)
         except OSError as error:
             raise HostError(f"its trace cannot be saved here, in {folder}: {describe(error)}") from None
 
-    fleet.talk(saving)
-    return {host: deliveries[host] for host in fleet.live}
+    fleet.converse(saving)
+    return {host: recordings[host] for host in fleet.live}

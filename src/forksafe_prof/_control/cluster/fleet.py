@@ -22,11 +22,11 @@ from forksafe_prof._control.cluster.wire import Message
 from forksafe_prof._native import core
 
 # A conversation with one host. Each `yield` waits for that host's next message.
-Talk = Generator[None, Message, None]
+Conversation = Generator[None, Message, None]
 
 _CONNECTING_AT_ONCE = 64
 _TICK_NS = 100 * MS_NS
-_PARTING_NS = 2 * SECOND_NS
+_EXIT_WAIT_NS = 2 * SECOND_NS
 _FILES_EACH = 4
 
 
@@ -99,13 +99,13 @@ class Host:
     def read(self) -> None:
         data = os.read(self.output_fd, 1 << 20)
         if not data:
-            self._exit_due_ns = core.now_ns() + _PARTING_NS
+            self._exit_due_ns = core.now_ns() + _EXIT_WAIT_NS
             raise HostError("it ended")
         if messages := self._decoder.feed(data):
             self.inbox += messages
             self.heard_ns = core.now_ns()
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         size = os.fstat(self._stderr.fileno()).st_size
         lines = (
             os.pread(self._stderr.fileno(), 2000, max(size - 2000, 0)).decode(errors="replace").splitlines()
@@ -121,7 +121,7 @@ class Host:
         assert self.process
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(max(self._exit_due_ns - core.now_ns(), 0) / SECOND_NS)
-        status, words = self.process.returncode, self.last_words() or self._decoder.last_other
+        status, words = self.process.returncode, self.stderr_tail() or self._decoder.last_other
         if "No such command 'agent'" in words:
             return "its fsprof is of a version that cannot be reached from another host"
         reason = f"{self._program} ended" + (f" with status {status}" if status else "")
@@ -158,7 +158,7 @@ class Fleet:
         self.is_recording = False
         self.watchers: list[Callable[[Fleet], None]] = []  # called ten times a second
         self._selector = selectors.DefaultSelector()
-        self._talks: dict[Host, Talk] = {}
+        self._conversations: dict[Host, Conversation] = {}
 
     def __enter__(self) -> Self:
         _allow_files(len(self.hosts) * _FILES_EACH + 100)
@@ -168,7 +168,7 @@ class Fleet:
         self._selector.close()
         for host in self.hosts:
             host.hang_up()
-        deadline_ns = core.now_ns() + _PARTING_NS
+        deadline_ns = core.now_ns() + _EXIT_WAIT_NS
         for host in self.hosts:
             host.reap(deadline_ns)
 
@@ -178,12 +178,12 @@ class Fleet:
 
     @property
     def busy(self) -> list[Host]:
-        return list(self._talks)
+        return list(self._conversations)
 
     def connect(self) -> None:
-        self.talk(self._greet, _CONNECTING_AT_ONCE)
+        self.converse(self._greet, _CONNECTING_AT_ONCE)
 
-    def _greet(self, host: Host) -> Talk:
+    def _greet(self, host: Host) -> Conversation:
         launcher, host.activity = self.cluster.launcher, ("connecting", 0)
         host.launch(launcher.command(host.name, [*self.cluster.fsprof, "agent"]), launcher.environment())
         hello = yield
@@ -192,11 +192,11 @@ class Fleet:
         host.wall_less_monotonic_ns = hello["wall_less_monotonic_ns"]
         host.activity = ("connected", 0)
 
-    def talk(self, begin: Callable[[Host], Talk], at_once: int | None = None) -> None:
+    def converse(self, begin: Callable[[Host], Conversation], at_once: int | None = None) -> None:
         """Has one conversation with each live host, and returns when all are over."""
         waiting, tick_ns = deque(self.live), 0
-        while waiting or self._talks:
-            if waiting and len(self._talks) < (at_once or len(self.hosts)):
+        while waiting or self._conversations:
+            if waiting and len(self._conversations) < (at_once or len(self.hosts)):
                 if not (host := waiting.popleft()).outcome:
                     self._begin(host, begin(host))
                 continue
@@ -209,51 +209,51 @@ class Fleet:
                     watcher(self)
                 tick_ns = core.now_ns() + _TICK_NS
 
-    def _begin(self, host: Host, talk: Talk) -> None:
+    def _begin(self, host: Host, conversation: Conversation) -> None:
         host.heard_ns = core.now_ns()
-        with self._blaming(host):
-            next(talk)
-            self._talks[host] = talk
+        with self._dropping_on_error(host):
+            next(conversation)
+            self._conversations[host] = conversation
             self._selector.register(host.output_fd, selectors.EVENT_READ, host)
         self._advance(host, is_readable=False)
 
     def _advance(self, host: Host, is_readable: bool) -> None:
-        with self._blaming(host):
+        with self._dropping_on_error(host):
             if is_readable:
                 host.read()
-            while host.inbox and host in self._talks:
+            while host.inbox and host in self._conversations:
                 message = host.inbox.popleft()
                 if message["kind"] == "failed":
                     host.spool = message["spool"]
                     raise HostError(message["reason"], message["outcome"])
-                self._talks[host].send(message)
+                self._conversations[host].send(message)
 
     @contextlib.contextmanager
-    def _blaming(self, host: Host) -> Generator[None, None, None]:
+    def _dropping_on_error(self, host: Host) -> Generator[None, None, None]:
         try:
             yield
         except StopIteration:
-            self._end_talk(host)
+            self._end_conversation(host)
         except (FsprofError, OSError) as error:
             self.drop(host, describe(error), getattr(error, "outcome", "failed"))
         except (ArithmeticError, KeyError, TypeError, ValueError) as error:
             self.drop(host, f"its answer made no sense ({describe(error)})")
 
     def _drop_the_silent(self, since_ns: int) -> None:
-        for host in [host for host in self._talks if host.heard_ns < since_ns]:
+        for host in [host for host in self._conversations if host.heard_ns < since_ns]:
             waited = f"{format_duration(self.cluster.timeout_ns)} (--host-timeout)"
-            words = f": {host.last_words()}" if host.last_words() else ""
+            words = f": {host.stderr_tail()}" if host.stderr_tail() else ""
             self.drop(host, f"it did not answer for {waited}{words}", "unresponsive")
 
     def drop(self, host: Host, reason: str, outcome: str = "failed") -> None:
-        self._end_talk(host)
+        self._end_conversation(host)
         host.outcome, host.reason, host.activity = outcome, reason, (outcome, 0)
         host.hang_up()
 
-    def _end_talk(self, host: Host) -> None:
-        if talk := self._talks.pop(host, None):
+    def _end_conversation(self, host: Host) -> None:
+        if conversation := self._conversations.pop(host, None):
             self._selector.unregister(host.output_fd)
-            talk.close()
+            conversation.close()
 
 
 def _allow_files(count: int) -> None:

@@ -9,9 +9,9 @@ from forksafe_prof._base import clocks, placeholders
 from forksafe_prof._base.errors import FsprofError, UsageError
 from forksafe_prof._base.output import check_output, split_ending
 from forksafe_prof._control.cluster import agent_requests, clock
-from forksafe_prof._control.cluster.agent_requests import Delivery
+from forksafe_prof._control.cluster.agent_requests import HostRecording
 from forksafe_prof._control.cluster.fleet import Fleet, Host
-from forksafe_prof._control.cluster.merging import Data, Part, merge
+from forksafe_prof._control.cluster.merging import Part, SummaryData, merge
 
 _KEPT = "Each host keeps its recording; `fsprof recover` there writes it, and `fsprof merge` joins them"
 
@@ -41,22 +41,22 @@ class Destination:
 
 @dataclass
 class Gathered:
-    hosts: list[Data]  # as in the trace, in the order given
+    hosts: list[SummaryData]  # as in the trace, in the order given
     files: list[str] = field(default_factory=list)
-    summaries: dict[str, Data] = field(default_factory=dict)  # each host's, with our pids and files
+    summaries: dict[str, SummaryData] = field(default_factory=dict)  # each host's, with our pids and files
     duration_ns: int = 0
     notes: list[str] = field(default_factory=list)
 
 
 def write_out(
     fleet: Fleet,
-    deliveries: dict[Host, Delivery],
+    recordings: dict[Host, HostRecording],
     destination: Destination,
     progress: Callable[[float], None],
 ) -> Gathered:
     """Hosts delete their spools only once the trace is safely written."""
     try:
-        gathered = _Writer(fleet, deliveries, destination).write(progress)
+        gathered = _ClusterOutput(fleet, recordings, destination).write(progress)
     except (FsprofError, OSError) as error:
         raise FsprofError(f"{error}\n{_KEPT}") from None
     except KeyboardInterrupt:
@@ -65,18 +65,18 @@ def write_out(
     return gathered
 
 
-class _Writer:
-    def __init__(self, fleet: Fleet, deliveries: dict[Host, Delivery], destination: Destination) -> None:
-        self._deliveries = deliveries
+class _ClusterOutput:
+    def __init__(self, fleet: Fleet, recordings: dict[Host, HostRecording], destination: Destination) -> None:
+        self._recordings = recordings
         self._destination = destination
         self._entries = {host: host.as_data() for host in fleet.hosts}
-        self._absent = [entry for host, entry in self._entries.items() if host not in deliveries]
+        self._absent = [entry for host, entry in self._entries.items() if host not in recordings]
         self._bases_ns: dict[Host, int] = {}
         wall_less_monotonic_ns = clocks.wall_less_monotonic_ns()
-        for host, delivery in deliveries.items():
+        for host, recording in recordings.items():
             offset_ns, uncertainty_ns = clock.estimate(host.clock)
-            self._bases_ns[host] = delivery.zero_ns - offset_ns + wall_less_monotonic_ns
-            if all(process["start_us"] is None for process in delivery.summary["processes"]):
+            self._bases_ns[host] = recording.zero_ns - offset_ns + wall_less_monotonic_ns
+            if all(process["start_us"] is None for process in recording.summary["processes"]):
                 self._entries[host] |= {"outcome": "failed", "reason": "no process recorded anything"}
             self._entries[host] |= {
                 "clock_offset_us": (offset_ns + host.wall_less_monotonic_ns - wall_less_monotonic_ns) / 1000,
@@ -85,14 +85,14 @@ class _Writer:
 
     def write(self, progress: Callable[[float], None]) -> Gathered:
         gathered = Gathered(list(self._entries.values()))
-        gathered.summaries = {host.name: delivery.summary for host, delivery in self._deliveries.items()}
+        gathered.summaries = {host.name: recording.summary for host, recording in self._recordings.items()}
         plan: dict[str, list[Part]] = {}
-        for host, delivery in self._deliveries.items():
-            names = {there: self._name_for(host, there) for there in delivery.summary["files"]}
-            for there, saved in zip(names, delivery.files, strict=True):
+        for host, recording in self._recordings.items():
+            names = {there: self._name_for(host, there) for there in recording.summary["files"]}
+            for there, saved in zip(names, recording.files, strict=True):
                 part = Part(saved, host.name, self._bases_ns[host], self._entries[host])
                 plan.setdefault(names[there], []).append(part)
-            for process in delivery.summary["processes"]:
+            for process in recording.summary["processes"]:
                 process["host"], process["file"] = host.name, names.get(process["file"])
         for done, (path, parts) in enumerate(plan.items()):
 
@@ -121,8 +121,8 @@ class _Writer:
         return os.path.join(folder, f"{placeholders.with_host(name, host.name)}_{pid}{ending}")
 
 
-def _take_pids(processes: list[Data], written: list[Data]) -> None:
-    ids: dict[tuple[str, int], list[Data]] = {}
+def _take_pids(processes: list[SummaryData], written: list[SummaryData]) -> None:
+    ids: dict[tuple[str, int], list[SummaryData]] = {}
     for entry in written:
         ids.setdefault((entry["host"], entry["os_pid"]), []).append(entry)
     for process in processes:

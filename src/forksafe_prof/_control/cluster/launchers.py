@@ -25,8 +25,8 @@ class Launcher(Protocol):
 class Ssh:
     def command(self, host: str, agent: list[str]) -> list[str]:
         # A login passes on no variables, and the job was most likely started with this one.
-        home = os.environ.get("FSPROF_DIR")
-        words = [f"FSPROF_DIR={os.path.abspath(home)}"] if home else []
+        directory = os.environ.get("FSPROF_DIR")
+        words = [f"FSPROF_DIR={os.path.abspath(directory)}"] if directory else []
         line = " ".join(map(_quote, ["env", *words, *agent] if words else agent))
         return ["ssh", "-T", "-o", "BatchMode=yes", "--", host, line]
 
@@ -39,8 +39,8 @@ class Srun:
     job: str
 
     def command(self, host: str, agent: list[str]) -> list[str]:
-        step = ["--overlap", "--nodes=1", "--ntasks=1", "--mpi=none", "--export=ALL", "--job-name=fsprof"]
-        return ["srun", f"--jobid={self.job}", f"--nodelist={host}", *step, "--quiet", *agent]
+        flags = ["--overlap", "--nodes=1", "--ntasks=1", "--mpi=none", "--export=ALL", "--job-name=fsprof"]
+        return ["srun", f"--jobid={self.job}", f"--nodelist={host}", *flags, "--quiet", *agent]
 
     def environment(self) -> dict[str, str]:
         theirs = ("SLURM_", "SRUN_")

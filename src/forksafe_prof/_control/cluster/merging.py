@@ -17,7 +17,7 @@ from forksafe_prof._formats.sink import Event
 from forksafe_prof._formats.writing import open_writer
 from forksafe_prof._spool.owner import new_capture_id
 
-Data = dict[str, Any]
+SummaryData = dict[str, Any]
 
 _FIRST_SPARE_PID = 100_000_000  # clear of the ids that each export makes up for its rows
 _BASE = "baseTimeNanoseconds"
@@ -29,16 +29,16 @@ class Part:
     path: str
     host: str | None = None  # in place of the name that the file has
     base_ns: int | None = None  # the Unix time of its `ts` 0, in place of the file's word for it
-    about_host: Data = field(default_factory=dict)  # for its entry in `hosts`
+    about_host: SummaryData = field(default_factory=dict)  # for its entry in `hosts`
 
 
 def merge(
     parts: Sequence[Part],
     path: str,
-    absent_hosts: Sequence[Data] = (),
+    absent_hosts: Sequence[SummaryData] = (),
     progress: Callable[[float], None] = lambda fraction: None,
     base_ns: int | None = None,
-) -> Data:
+) -> SummaryData:
     """Returns the trace's `fsprof` object. Time 0 is `base_ns`, or else that of the earliest part."""
     heads = [_read_head(part) for part in parts]  # a file that is no trace is refused before the work begins
     if base_ns is None:
@@ -64,7 +64,7 @@ def merge(
             writer.close(footer | {"traceName": os.path.basename(path)})
     except OSError as error:
         raise FsprofError(f"cannot write {path}: {describe(error)}") from None
-    summary: Data = footer["fsprof"]
+    summary: SummaryData = footer["fsprof"]
     return summary
 
 
@@ -116,8 +116,8 @@ class _Union:
         self._copier = copier
         self._names_hosts = names_hosts
         self._pids = _Pids()
-        self._hosts: dict[str, Data] = {}
-        self._listed: dict[str, dict[int, tuple[_Head, Data]]] = {"processes": {}, "programs": {}}
+        self._hosts: dict[str, SummaryData] = {}
+        self._listed: dict[str, dict[int, tuple[_Head, SummaryData]]] = {"processes": {}, "programs": {}}
         self._ranks: list[object] = []
         self._devices: object = []
         self._longest_us = 0.0
@@ -163,7 +163,7 @@ class _Union:
                 args["name"] = f"{args.get('name', '')}{label}"
             yield event
 
-    def _add_summary(self, summary: Data, part: Part, head: _Head, shift_us: float) -> None:
+    def _add_summary(self, summary: SummaryData, part: Part, head: _Head, shift_us: float) -> None:
         self._longest_us = max(self._longest_us, summary.get("duration_us", 0))
         for entry in summary["hosts"]:
             reasons = _joined(entry["reason"], part.about_host.get("reason", ""))
@@ -185,8 +185,8 @@ class _Union:
                 # Each per-process file lists all who have none.
                 listed.setdefault(entry["pid"], (head, entry))
 
-    def close(self, absent_hosts: Sequence[Data]) -> Data:
-        summary: Data = {"version": TRACE_VERSION, "hosts": [*self._hosts.values(), *absent_hosts]}
+    def close(self, absent_hosts: Sequence[SummaryData]) -> SummaryData:
+        summary: SummaryData = {"version": TRACE_VERSION, "hosts": [*self._hosts.values(), *absent_hosts]}
         for kind, listed in self._listed.items():
             summary[kind] = [
                 e | {"ppid": self._pids.of_parent(head, e["ppid"])} for head, e in listed.values()
@@ -204,7 +204,7 @@ def _joined(*reasons: str) -> str:
     return "; ".join(dict.fromkeys(each for reason in reasons for each in reason.split("; ") if each))
 
 
-def _summary_of_foreign(top: Data, host: str, times_us: dict[int, list[float]]) -> Data:
+def _summary_of_foreign(top: SummaryData, host: str, times_us: dict[int, list[float]]) -> SummaryData:
     """Kineto tells a file's rank and host at the top. In a merged trace they must go with each process."""
     about = top.get("distributedInfo")
     role = f"rank {about['rank']}" if isinstance(about, dict) and "rank" in about else "python"

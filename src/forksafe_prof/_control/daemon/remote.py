@@ -33,9 +33,9 @@ class RefusedError(DaemonError):
     pass
 
 
-def listening_pid(home: str) -> int | None:
+def listening_pid(directory: str) -> int | None:
     """From the kernel, so it works for a daemon that is stopped or of another version."""
-    path = fsprof_dir.socket_path(home)
+    path = fsprof_dir.socket_path(directory)
     with socket.socket(socket.AF_UNIX) as probe:
         probe.settimeout(1)
         try:
@@ -48,36 +48,36 @@ def listening_pid(home: str) -> int | None:
     return int(pid)
 
 
-def ensure_running(home: str) -> None:
+def ensure_running(directory: str) -> None:
     """If two commands start a daemon at once, one of the two daemons gets the lock and the other leaves."""
-    fsprof_dir.socket_path(home)
-    fsprof_dir.prepare(home)
+    fsprof_dir.socket_path(directory)
+    fsprof_dir.prepare(directory)
     deadline_ns = core.now_ns() + _START_DEADLINE_NS
     child: subprocess.Popen[bytes] | None = None
-    while listening_pid(home) is None:
+    while listening_pid(directory) is None:
         status = child.poll() if child else EXIT_ALREADY_RUNNING
         if status not in (None, EXIT_ALREADY_RUNNING) or core.now_ns() > deadline_ns:
-            raise DaemonError(f"the daemon did not start; see {home}/daemon.log, or run `fsprof daemon`")
+            raise DaemonError(f"the daemon did not start; see {directory}/daemon.log, or run `fsprof daemon`")
         if status is not None:  # also when the lock's holder turns out to have been on its way out
-            child = _launch(home)
+            child = _launch(directory)
         time.sleep(0.01)
     if child:
         child.returncode = 0  # it is meant to outlive us
 
 
-def own_command(home: str, *words: str) -> tuple[list[str], dict[str, str]]:
+def own_command(directory: str, *words: str) -> tuple[list[str], dict[str, str]]:
     """The argv and environment that run this same `fsprof`, unarmed, from any folder."""
     package_root = os.path.dirname(PACKAGE_FOLDER)
-    environment = os.environ | {"FSPROF_DIR": home, "FSPROF": "0"}
+    environment = os.environ | {"FSPROF_DIR": directory, "FSPROF": "0"}
     if search_path := os.environ.get("PYTHONPATH"):  # relative entries would break in another folder
         entries = [os.path.abspath(entry) for entry in search_path.split(os.pathsep)]
         environment["PYTHONPATH"] = os.pathsep.join([*entries, package_root])
     return [sys.executable, "-P", "-m", "forksafe_prof", *words], environment
 
 
-def _launch(home: str) -> "subprocess.Popen[bytes]":
-    argv, environment = own_command(home, "daemon", "--idle-exit", _IDLE_EXIT)
-    with open(f"{home}/daemon.log", "ab") as log:
+def _launch(directory: str) -> "subprocess.Popen[bytes]":
+    argv, environment = own_command(directory, "daemon", "--idle-exit", _IDLE_EXIT)
+    with open(f"{directory}/daemon.log", "ab") as log:
         return subprocess.Popen(
             argv,
             stdin=subprocess.DEVNULL,
@@ -92,14 +92,14 @@ def _launch(home: str) -> "subprocess.Popen[bytes]":
 class Daemon:
     """ZeroMQ reconnects by itself, so this outlives a restart of the daemon."""
 
-    def __init__(self, home: str) -> None:
-        self._home = home
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
         self._requests = count(1)
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.setsockopt(zmq.LINGER, 0)
         self._socket.setsockopt(zmq.RECONNECT_IVL, 20)
-        self._socket.connect(f"ipc://{fsprof_dir.socket_path(home)}")
+        self._socket.connect(f"ipc://{fsprof_dir.socket_path(directory)}")
 
     def __enter__(self) -> Self:
         return self
@@ -143,9 +143,9 @@ class Daemon:
             try:
                 kind, fields = messages.decode(self._socket.recv())
             except FormatError as error:
-                raise DaemonError(f"cannot use the daemon in {self._home}: {error}; {advice}") from None
+                raise DaemonError(f"cannot use the daemon in {self._directory}: {error}; {advice}") from None
             if kind == "refused":
-                raise RefusedError(f"the daemon in {self._home} refused: {fields.get('reason')}")
+                raise RefusedError(f"the daemon in {self._directory} refused: {fields.get('reason')}")
             if fields.get("request") == request:
                 return fields
-        raise DaemonError(f"the daemon in {self._home} does not answer; {advice}")
+        raise DaemonError(f"the daemon in {self._directory} does not answer; {advice}")

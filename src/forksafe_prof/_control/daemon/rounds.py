@@ -28,9 +28,9 @@ class Round:
         self.waiting.pop(member.route, None)
         state = "exited" if outcome == "exited" else "unresponsive"
         reason = reason or why_silent(member.pid)
-        verdict = outcome if self._selects(member.fields) else ""
+        own_outcome = outcome if self._selects(member.fields) else ""
         self.results.append(
-            member.fields | {"pid": str(member.pid), "state": state, "outcome": verdict, "reason": reason}
+            member.fields | {"pid": str(member.pid), "state": state, "outcome": own_outcome, "reason": reason}
         )
 
     def _selects(self, fields: Fields) -> bool:

@@ -13,7 +13,7 @@ from forksafe_prof._base import fsprof_dir
 from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._base.units import MS_NS
 from forksafe_prof._control.daemon.service import Peer, Service
-from forksafe_prof._control.dynolog.server.bridge import Bridge, Setup
+from forksafe_prof._control.dynolog.server.bridge import Bridge, BridgeSettings
 from forksafe_prof._native import core
 from forksafe_prof._spool import messages
 
@@ -26,11 +26,14 @@ class AlreadyRunning(FsprofError):
 
 
 def serve(
-    home: str, idle_limit_ns: int | None, on_ready: Callable[[], None], dynolog: Setup | None = None
+    directory: str,
+    idle_limit_ns: int | None,
+    on_ready: Callable[[], None],
+    dynolog: BridgeSettings | None = None,
 ) -> str:
     """Returns why it stopped."""
-    path = fsprof_dir.socket_path(home)
-    fsprof_dir.prepare(home)
+    path = fsprof_dir.socket_path(directory)
+    fsprof_dir.prepare(directory)
     umask = os.umask(0o077)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # one descriptor for each worker
@@ -38,7 +41,7 @@ def serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, frame: signals.append(number))
     with (
-        _only_daemon(home),
+        _only_daemon(directory),
         zmq.Context() as context,
         context.socket(zmq.ROUTER) as router,
         contextlib.ExitStack() as stack,
@@ -53,11 +56,11 @@ def serve(
         except zmq.ZMQError as error:
             raise FsprofError(f"cannot listen on {path}: {error}") from None
         inode = _inode(path)
-        service = Service(home, lambda route, data: _send(router, route, data), core.now_ns())
+        service = Service(directory, lambda route, data: _send(router, route, data), core.now_ns())
         poller = zmq.Poller()
         poller.register(router, zmq.POLLIN)
         try:
-            if bridge := dynolog and Bridge(home, dynolog, service, umask, stack):
+            if bridge := dynolog and Bridge(directory, dynolog, service, umask, stack):
                 poller.register(bridge.fileno(), zmq.POLLIN)
             on_ready()
             while not signals:
@@ -86,17 +89,17 @@ def _inode(path: str) -> tuple[int, int] | None:
 
 
 @contextlib.contextmanager
-def _only_daemon(home: str) -> Iterator[None]:
+def _only_daemon(directory: str) -> Iterator[None]:
     """The kernel frees the lock however the daemon ends. Only its holder touches the socket's name."""
     try:
-        fd = os.open(f"{home}/daemon.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        fd = os.open(f"{directory}/daemon.lock", os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
-        raise FsprofError(f"cannot create a file in FSPROF_DIR {home}: {describe(error)}") from None
+        raise FsprofError(f"cannot create a file in FSPROF_DIR {directory}: {describe(error)}") from None
     try:
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise AlreadyRunning(f"a daemon is already running in {home}") from None
+            raise AlreadyRunning(f"a daemon is already running in {directory}") from None
         yield
     finally:
         os.close(fd)

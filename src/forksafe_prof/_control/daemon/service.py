@@ -32,9 +32,9 @@ class Peer(NamedTuple):
 
 
 class Service:
-    def __init__(self, home: str, send: Callable[[bytes, bytes], bool], now_ns: int) -> None:
+    def __init__(self, directory: str, send: Callable[[bytes, bytes], bool], now_ns: int) -> None:
         """`send` returns False if the connection has closed."""
-        self._home = home
+        self._directory = directory
         self._send = send
         self._registry = Registry()
         self._rounds: dict[str, Round] = {}
@@ -56,7 +56,7 @@ class Service:
                 return self._on_worker(peer, kind, fields, now_ns)
             return self._on_command(peer, kind, fields, now_ns)
         except messages.VersionError as error:
-            self._on_stranger(peer, str(error), now_ns)
+            self._on_other_version(peer, str(error), now_ns)
             return self._refuse(peer, str(error))
         except (FsprofError, ValueError, KeyError) as error:
             return self._refuse(peer, f"bad message: {error}")
@@ -77,9 +77,9 @@ class Service:
             current.answered(member, answer)
             current.check_ns = now_ns + _ROUND_CHECK_NS
 
-    def _on_stranger(self, peer: Peer, fault: str, now_ns: int) -> None:
+    def _on_other_version(self, peer: Peer, fault: str, now_ns: int) -> None:
         """A worker of another version is listed, as far as it can be seen from outside."""
-        if procfs.Appearance(peer.pid).home is None:
+        if procfs.ProcessInfo(peer.pid).directory is None:
             return  # a command of another version
         ancestors = procfs.ancestors(peer.pid)
         fields = {
@@ -129,7 +129,7 @@ class Service:
         if not capture_id:
             return None
         try:
-            return Capture(spool_path(self._home, os.path.basename(capture_id))).selection
+            return Capture(spool_path(self._directory, os.path.basename(capture_id))).selection
         except OSError:
             return None
 
@@ -140,7 +140,7 @@ class Service:
             if expired or now_ns >= current.check_ns:
                 current.check_ns = now_ns + _ROUND_CHECK_NS
                 for member in list(current.waiting.values()):
-                    self._chase(current, member, expired)
+                    self._check_silent_worker(current, member, expired)
             if not current.waiting:
                 del self._rounds[round_id]
                 reply = {"request": current.request, "workers": json.dumps(current.results)}
@@ -151,7 +151,7 @@ class Service:
         due = (min(current.check_ns, current.deadline_ns) for current in self._rounds.values())
         return min(due, default=self._swept_ns + _SWEEP_NS)
 
-    def _chase(self, current: Round, member: Member, expired: bool) -> None:
+    def _check_silent_worker(self, current: Round, member: Member, expired: bool) -> None:
         if not member.is_alive():
             current.give_up(member, "exited", "it ended before it could record")
         elif expired and not self._send(member.route, _PROBE):

@@ -5,15 +5,15 @@ import os
 
 import psutil
 
-from forksafe_prof._control.local.discovery import Sighting
+from forksafe_prof._control.local.discovery import PythonProcess
 
 _NAME = "KINETO_USE_DAEMON"  # torch asks only whether it exists, so 0 does not turn it off
 _MOST_PIDS = 8
 
 
-def warnings(sightings: list[Sighting]) -> list[str]:
+def warnings(python_processes: list[PythonProcess]) -> list[str]:
     pids = []
-    for seen in sightings:
+    for seen in python_processes:
         with contextlib.suppress(psutil.Error, OSError):
             if seen.is_ours and _NAME in psutil.Process(seen.pid).environ():
                 pids.append(str(seen.pid))

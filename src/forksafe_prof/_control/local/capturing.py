@@ -9,7 +9,7 @@ from forksafe_prof._base.errors import FsprofError
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._control.daemon.remote import Daemon, ensure_running
-from forksafe_prof._control.local.discovery import Sighting, wait_for_workers
+from forksafe_prof._control.local.discovery import PythonProcess, wait_for_workers
 from forksafe_prof._control.local.stepping import StepWatch
 from forksafe_prof._control.local.window import Window
 from forksafe_prof._native import core
@@ -19,7 +19,7 @@ from forksafe_prof._spool.observed import Observed
 from forksafe_prof._spool.selection import Selection
 
 STEP_TIMEOUT_NS = 30 * SECOND_NS
-_SURVEY_NS = 1500 * MS_NS  # before a set start: enough to start a daemon and let workers find it
+_DISCOVERY_NS = 1500 * MS_NS  # before a set start: enough to start a daemon and let workers find it
 _LEAD_IN_NS = 100 * MS_NS  # workers join this early, so that all are recording when the window opens
 
 
@@ -36,37 +36,37 @@ class Request:
     start_ns: int = 0  # on the clock of `core.now_ns`; a moment that has passed means now
 
 
-class Progress(NamedTuple):
+class CaptureProgress(NamedTuple):
     capture: Capture
     processes: int
     steps: int  # finished by the process that is furthest behind
 
 
 class NoMatchError(FsprofError):
-    def __init__(self, workers: list[Fields], sightings: list[Sighting]) -> None:
+    def __init__(self, workers: list[Fields], python_processes: list[PythonProcess]) -> None:
         super().__init__("no armed process matches" if workers else "no armed process was found")
         self.workers = workers  # all that the daemon knows
-        self.sightings = sightings
+        self.python_processes = python_processes
 
 
 def take_capture(
-    home: str,
+    directory: str,
     request: Request,
     is_cancelled: Callable[[], bool] = lambda: False,
-    on_progress: Callable[[Progress], None] = lambda progress: None,
+    on_progress: Callable[[CaptureProgress], None] = lambda progress: None,
 ) -> tuple[Capture, Observed]:
     """Blocks until the window has closed. Cancelling an open window ends it early and keeps the recording.
 
     Next, call `owner.wait_for_saves` and export. With no match, or if cancelled earlier, no spool is left.
     """
-    _sleep_until(request.start_ns - _SURVEY_NS, is_cancelled)
-    ensure_running(home)
-    with Daemon(home) as daemon:
-        sightings = wait_for_workers(daemon, home)
+    _sleep_until(request.start_ns - _DISCOVERY_NS, is_cancelled)
+    ensure_running(directory)
+    with Daemon(directory) as daemon:
+        python_processes = wait_for_workers(daemon, directory)
         # Steps are counted from the moment of joining, so they have no lead-in.
         _sleep_until(request.start_ns - (0 if request.steps else _LEAD_IN_NS), is_cancelled)
         capture = owner.begin(
-            home,
+            directory,
             request.selection,
             request.options,
             request.output,
@@ -75,16 +75,16 @@ def take_capture(
             start_ns=request.start_ns,
         )
         try:
-            window = Window(home, daemon, capture, sightings)
+            window = Window(directory, daemon, capture, python_processes)
             if not window.has_matches():
                 owner.end(capture)
                 owner.remove(capture.path)
-                raise NoMatchError(window.everyone, sightings)
+                raise NoMatchError(window.everyone, python_processes)
             watch = StepWatch(capture, window.monitor, request.step_timeout_ns)
             _sleep_until(capture.start_ns, lambda: False)  # a window cannot end before it starts
             window.wait(
                 lambda: is_cancelled() or (bool(request.steps) and watch.is_done(core.now_ns())),
-                lambda: on_progress(Progress(capture, window.monitor.worker_count, watch.fewest)),
+                lambda: on_progress(CaptureProgress(capture, window.monitor.worker_count, watch.fewest)),
             )
             return capture, window.close()
         finally:

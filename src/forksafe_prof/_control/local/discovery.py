@@ -12,20 +12,20 @@ from forksafe_prof._control.daemon.remote import Daemon
 from forksafe_prof._native import core
 
 _RECONNECT_NS = SECOND_NS  # a worker finds a new daemon within this
-_NEWBORN_NS = 300 * MS_NS
+_START_UP_NS = 300 * MS_NS
 
 
 @dataclass
-class Sighting:
+class PythonProcess:
     pid: int
     ppid: int
     start_ns: int
     command: str
-    home: str | None  # its FSPROF_DIR, if it is armed
+    directory: str | None  # its FSPROF_DIR, if it is armed
     is_ours: bool  # armed with the same FSPROF_DIR as this command
 
 
-def survey(home: str, known: set[int]) -> list[Sighting]:
+def find_python_processes(directory: str, known: set[int]) -> list[PythonProcess]:
     """Leaves out `known` pids, and fsprof's own commands and daemons."""
     found = []
     for pid in psutil.pids():
@@ -34,33 +34,39 @@ def survey(home: str, known: set[int]) -> list[Sighting]:
                 continue
         except psutil.Error:
             continue
-        looks = procfs.Appearance(pid)
-        is_tool = looks.home is None and {"fsprof", "forksafe_prof"} & set(
-            map(os.path.basename, looks.argv[:4])
+        info = procfs.ProcessInfo(pid)
+        is_tool = info.directory is None and {"fsprof", "forksafe_prof"} & set(
+            map(os.path.basename, info.argv[:4])
         )
-        if looks.is_python and not is_tool and (stat := procfs.stat(pid)):
-            command = " ".join(looks.argv)
+        if info.is_python and not is_tool and (stat := procfs.stat(pid)):
+            command = " ".join(info.argv)
             found.append(
-                Sighting(pid, stat.ppid, stat.start_ns, command, looks.home, looks.is_armed_for(home))
+                PythonProcess(
+                    pid, stat.ppid, stat.start_ns, command, info.directory, info.is_armed_for(directory)
+                )
             )
     return found
 
 
-def wait_for_workers(daemon: Daemon, home: str) -> list[Sighting]:
+def wait_for_workers(daemon: Daemon, directory: str) -> list[PythonProcess]:
     """Waits until the armed processes have registered, or have had time to. Returns all that have not."""
     status = daemon.status()
     began_ns = core.now_ns() - int(status["age_ns"])
-    sightings = survey(home, _registered(status))
+    python_processes = find_python_processes(directory, _registered(status))
     # Workers in a container cannot be seen from here, so a new daemon gets one tick of theirs in any case.
-    at_least_ns = began_ns + _NEWBORN_NS
-    deadline_ns = max(began_ns + _RECONNECT_NS, core.now_ns() + _NEWBORN_NS)
-    while core.now_ns() < at_least_ns or (core.now_ns() < deadline_ns and any(s.is_ours for s in sightings)):
+    at_least_ns = began_ns + _START_UP_NS
+    deadline_ns = max(began_ns + _RECONNECT_NS, core.now_ns() + _START_UP_NS)
+    while core.now_ns() < at_least_ns or (
+        core.now_ns() < deadline_ns and any(s.is_ours for s in python_processes)
+    ):
         time.sleep(0.01)
         registered = _registered(daemon.status())
-        sightings = [
-            s for s in sightings if s.pid not in registered and procfs.is_alive(s.pid, s.start_ns + MS_NS)
+        python_processes = [
+            s
+            for s in python_processes
+            if s.pid not in registered and procfs.is_alive(s.pid, s.start_ns + MS_NS)
         ]
-    return sightings
+    return python_processes
 
 
 def _registered(status: dict[str, str]) -> set[int]:

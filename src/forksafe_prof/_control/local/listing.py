@@ -8,29 +8,29 @@ import psutil
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._control.daemon.remote import Daemon, ensure_running
-from forksafe_prof._control.local.discovery import Sighting, wait_for_workers
+from forksafe_prof._control.local.discovery import PythonProcess, wait_for_workers
 from forksafe_prof._spool.descendants import why_silent
 
 
 def list_workers(
-    home: str, slurm_job: str = "", others: Callable[[Daemon, str], list[Fields]] | None = None
-) -> tuple[list[dict[str, Any]], list[Sighting]]:
+    directory: str, slurm_job: str = "", others: Callable[[Daemon, str], list[Fields]] | None = None
+) -> tuple[list[dict[str, Any]], list[PythonProcess]]:
     """The workers by pid; and the Python processes that the daemon does not know, armed or not."""
-    ensure_running(home)
-    with Daemon(home) as daemon:
-        sightings = wait_for_workers(daemon, home)
+    ensure_running(directory)
+    with Daemon(directory) as daemon:
+        python_processes = wait_for_workers(daemon, directory)
         reports = [report for report in daemon.poll(SECOND_NS) if report["state"] != "exited"]
-        reports += others(daemon, home) if others else []
+        reports += others(daemon, directory) if others else []
     registered = {int(report["pid"]) for report in reports}
     if slurm_job:
         reports = [report for report in reports if report.get("slurm_job") == slurm_job]
-        sightings = [seen for seen in sightings if slurm_job_of(seen.pid) == slurm_job]
+        python_processes = [seen for seen in python_processes if slurm_job_of(seen.pid) == slurm_job]
     reports += [
         {"pid": str(s.pid), "ppid": str(s.ppid), "command": s.command, "reason": why_silent(s.pid)}
-        for s in sightings
+        for s in python_processes
         if s.is_ours and s.pid not in registered
     ]
-    return sorted(map(_as_data, reports), key=lambda worker: worker["pid"]), sightings
+    return sorted(map(_as_data, reports), key=lambda worker: worker["pid"]), python_processes
 
 
 def slurm_job_of(pid: int) -> str:

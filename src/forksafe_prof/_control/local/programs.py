@@ -29,15 +29,15 @@ class Programs:
     def _note(self, process: procfs.Stat, worker: int, now_ns: int) -> None:
         key = (process.pid, process.start_ticks)
         if key not in self._seen:
-            looks = procfs.Appearance(process.pid)
-            if looks.is_python or not any(looks.argv) or len(self._seen) >= _MOST:
+            info = procfs.ProcessInfo(process.pid)
+            if info.is_python or not any(info.argv) or len(self._seen) >= _MOST:
                 return
             self._seen[key] = {
                 "pid": str(process.pid),
                 "ppid": str(process.ppid),
                 "under": str(worker),
-                "name": os.path.basename(looks.argv[0]),
-                "command": " ".join(looks.argv),
+                "name": os.path.basename(info.argv[0]),
+                "command": " ".join(info.argv),
                 "start_ns": str(process.start_ns),
             }
         self._seen[key]["end_ns"] = str(max(now_ns, process.start_ns))

@@ -14,13 +14,13 @@ _PERIOD_NS = 100 * MS_NS
 _REST_FACTOR = 10  # with very many workers it slows down, to stay under a tenth of a core
 
 
-class Monitor:
+class ResourceMonitor:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
         self._processes: dict[str, psutil.Process | None] = {}
         self._due_ns = 0
         self.programs = Programs()
-        self.host_pids: dict[str, int] = {}  # the daemon knows them for workers in other pid namespaces
+        self.visible_pids: dict[str, int] = {}  # the daemon knows them for workers in other pid namespaces
 
     @property
     def worker_count(self) -> int:
@@ -53,7 +53,7 @@ class Monitor:
 
     def _adopt(self, worker: str, segment: str) -> None:
         pid, birth_ns = layout.split_worker_id(worker)
-        if namespace_of(segment) != self._capture.namespace and not (pid := self.host_pids.get(worker, 0)):
+        if namespace_of(segment) != self._capture.namespace and not (pid := self.visible_pids.get(worker, 0)):
             return
         # After an exec, the pid's figures belong to the new program.
         for earlier, process in self._processes.items():

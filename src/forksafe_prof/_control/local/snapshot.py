@@ -19,7 +19,7 @@ from forksafe_prof._native import core
 from forksafe_prof._spool import layout, owner
 from forksafe_prof._spool.capture import Capture, spool_path
 from forksafe_prof._spool.observed import Observed
-from forksafe_prof._spool.rings import Ring, Unpublished, read_shortage
+from forksafe_prof._spool.rings import RingCopy, Unpublished, read_shortage
 from forksafe_prof._spool.selection import Selection
 
 _SILENCE_NS = 5 * SECOND_NS  # after which a worker in another pid namespace is taken to have ended
@@ -37,17 +37,17 @@ class NoRingError(FsprofError):
     pass
 
 
-def take_snapshot(home: str, selection: Selection, output: str, last_ns: int | None = None) -> Snapshot:
+def take_snapshot(directory: str, selection: Selection, output: str, last_ns: int | None = None) -> Snapshot:
     """Next, export the capture, which removes its spool. `output` is only noted there.
 
     The window ends now, or where the rings do if every selected worker has ended. Its length is `last_ns`,
     or else the longest that those workers were told to keep.
     """
-    ring_pool = f"{home}/{layout.RING_POOL}"
-    everyone, notes = _read_rings(ring_pool) if fsprof_dir.inspect(home) else ([], [])
+    ring_pool = f"{directory}/{layout.RING_POOL}"
+    everyone, notes = _read_rings(ring_pool) if fsprof_dir.inspect(directory) else ([], [])
     rings = [ring for ring in everyone if selection.includes_report(ring.facts)]
     if not rings:
-        raise NoRingError("\n".join([_why_none(home, everyone), *notes]))
+        raise NoRingError("\n".join([_why_none(directory, everyone), *notes]))
     # Times from two boots cannot share a trace.
     newest = max(rings, key=lambda ring: (_is_this_boot(ring), _wall_ns(ring) + ring.last_ns))
     selected, rings = rings, [ring for ring in rings if ring.facts.get("boot") == newest.facts.get("boot")]
@@ -69,23 +69,23 @@ def take_snapshot(home: str, selection: Selection, output: str, last_ns: int | N
 
     fields = selection.as_fields() | {"host": newest.facts.get("host", ""), "output": output}
     fields |= {f"note.{index}": note for index, note in enumerate(notes)}
-    capture = _write_spool(home, rings, fields, (start_ns, end_ns, wall_ns + start_ns))
+    capture = _write_spool(directory, rings, fields, (start_ns, end_ns, wall_ns + start_ns))
     observed = Observed()
     observed.alive, observed.names_exits = alive, True
     gone = [ring for ring in rings if ring.worker not in alive and "left" not in ring.facts]
     return Snapshot(capture, observed, [_last_moments(ring, wall_ns) for ring in gone])
 
 
-def _read_rings(ring_pool: str) -> tuple[list[Ring], list[str]]:
+def _read_rings(ring_pool: str) -> tuple[list[RingCopy], list[str]]:
     try:
         names = sorted(name for name in os.listdir(ring_pool) if name.endswith(".ring"))
     except FileNotFoundError:
         names = []
-    rings: dict[str, Ring] = {}
+    rings: dict[str, RingCopy] = {}
     notes = []
     for name in names:
         try:
-            ring = Ring(f"{ring_pool}/{name}")
+            ring = RingCopy(f"{ring_pool}/{name}")
             # Parsed once here, so that a bad value costs this ring only.
             Selection().includes_report(ring.facts), int(ring.facts["flight_ns"]), _wall_ns(ring)
         except (Unpublished, FileNotFoundError):
@@ -103,23 +103,23 @@ def _read_rings(ring_pool: str) -> tuple[list[Ring], list[str]]:
     )
 
 
-def _why_none(home: str, everyone: list[Ring]) -> str:
+def _why_none(directory: str, everyone: list[RingCopy]) -> str:
     if not everyone:
-        return f"no flight recorder has run in FSPROF_DIR {home}.\n{_HOW_TO}"
+        return f"no flight recorder has run in FSPROF_DIR {directory}.\n{_HOW_TO}"
     jobs = dict.fromkeys(ring.facts.get("job", "") for ring in sorted(everyone, key=lambda r: -r.last_ns))
     return f"no flight recorder matches these filters.\nThe latest jobs with one are {list(jobs)[:8]}."
 
 
-def _wall_ns(ring: Ring) -> int:
+def _wall_ns(ring: RingCopy) -> int:
     """Unix time at the zero of the ring's clock."""
     return int(ring.facts["wall_ns"])
 
 
-def _is_this_boot(ring: Ring) -> bool:
+def _is_this_boot(ring: RingCopy) -> bool:
     return ring.facts.get("boot") == procfs.boot_id()
 
 
-def _is_alive(ring: Ring) -> bool:
+def _is_alive(ring: RingCopy) -> bool:
     if not _is_this_boot(ring) or "left" in ring.facts:
         return False
     if ring.namespace != procfs.pid_namespace():
@@ -127,7 +127,7 @@ def _is_alive(ring: Ring) -> bool:
     return procfs.is_alive(ring.pid, ring.birth_ns)
 
 
-def _note_earlier(earlier: list[Ring], shown: list[Ring], end_ns: int) -> list[str]:
+def _note_earlier(earlier: list[RingCopy], shown: list[RingCopy], end_ns: int) -> list[str]:
     """A pool waits for ever for a worker that was killed, and nobody looks until much later."""
     jobs = {ring.facts.get("job") for ring in shown}
     gone = [ring for ring in earlier if "left" not in ring.facts and ring.facts.get("job") in jobs]
@@ -141,7 +141,7 @@ def _note_earlier(earlier: list[Ring], shown: list[Ring], end_ns: int) -> list[s
     return [f"{who}{others} ended before this window, {ago} ago; `--last {seconds}s` reaches back to it"]
 
 
-def _note_other_boots(selected: list[Ring], shown: list[Ring]) -> list[str]:
+def _note_other_boots(selected: list[RingCopy], shown: list[RingCopy]) -> list[str]:
     """A job is often restarted by itself after its host has crashed."""
     boot = shown[0].facts.get("boot")
     gone = [ring for ring in selected if ring.facts.get("boot") != boot and "left" not in ring.facts]
@@ -167,9 +167,11 @@ def _note_shortage(ring_pool: str, start_ns: int, end_ns: int) -> list[str]:
     return notes
 
 
-def _write_spool(home: str, rings: list[Ring], fields: Fields, times: tuple[int, int, int]) -> Capture:
+def _write_spool(
+    directory: str, rings: list[RingCopy], fields: Fields, times: tuple[int, int, int]
+) -> Capture:
     """It is never announced, so no worker joins it."""
-    path = spool_path(home, owner.new_capture_id())
+    path = spool_path(directory, owner.new_capture_id())
     origin = {"owner": str(os.getpid()), "namespace": str(procfs.pid_namespace()), "boot": procfs.boot_id()}
     origin["owner_seen_ns"] = str(core.now_ns())  # the window's start is older than this process
     text = pack_fields(fields | origin)
@@ -187,11 +189,11 @@ def _write_spool(home: str, rings: list[Ring], fields: Fields, times: tuple[int,
     except BaseException as error:
         owner.remove(path)
         if isinstance(error, OSError):
-            raise FsprofError(f"cannot create a spool in FSPROF_DIR {home}: {describe(error)}") from None
+            raise FsprofError(f"cannot create a spool in FSPROF_DIR {directory}: {describe(error)}") from None
         raise
 
 
-def _last_moments(ring: Ring, wall_ns: int) -> dict[str, Any]:
+def _last_moments(ring: RingCopy, wall_ns: int) -> dict[str, Any]:
     names = {name: ring.facts.get(name, "") for name in ("host", "job", "role")}
     times = {
         "last_seen": (wall_ns + ring.last_ns) / SECOND_NS,

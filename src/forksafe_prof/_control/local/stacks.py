@@ -9,35 +9,37 @@ from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._control.daemon.remote import Daemon, ensure_running
 from forksafe_prof._control.local.capturing import NoMatchError
-from forksafe_prof._control.local.discovery import Sighting, wait_for_workers
+from forksafe_prof._control.local.discovery import PythonProcess, wait_for_workers
 from forksafe_prof._native import core
 from forksafe_prof._spool.descendants import why_silent
 from forksafe_prof._spool.selection import Selection, pack_lineage
 
-Data = dict[str, Any]
+StackData = dict[str, Any]
 
 TIMEOUT_NS = 2 * SECOND_NS
 _STATES = {"R": "running", "S": "sleeping", "D": "in uninterruptible sleep", "T": "stopped", "Z": "ended"}
 _STATES |= {"t": "stopped by a debugger", "X": "ended", "I": "idle"}
 
 
-def take_stacks(home: str, selection: Selection, timeout_ns: int = TIMEOUT_NS) -> list[Data]:
+def take_stacks(directory: str, selection: Selection, timeout_ns: int = TIMEOUT_NS) -> list[StackData]:
     """Plain data, which docs/hangs.md describes, in order of pid. Raises NoMatchError if there is none."""
-    ensure_running(home)
-    with Daemon(home) as daemon:
-        sightings = wait_for_workers(daemon, home)
+    ensure_running(directory)
+    with Daemon(directory) as daemon:
+        python_processes = wait_for_workers(daemon, directory)
         reports = [report for report in daemon.ask("stacks", timeout_ns) if report["state"] != "exited"]
     registered = {int(report["pid"]) for report in reports}
-    reports += [_from_outside(seen) for seen in sightings if seen.is_ours and seen.pid not in registered]
+    reports += [
+        _from_outside(seen) for seen in python_processes if seen.is_ours and seen.pid not in registered
+    ]
     workers = [_worker(report) for report in reports if selection.includes_report(report)]
     if not workers:
-        raise NoMatchError(reports, sightings)
+        raise NoMatchError(reports, python_processes)
     return sorted(workers, key=lambda worker: worker["pid"])
 
 
-def group_stacks(workers: list[Data]) -> list[Data]:
+def group_stacks(workers: list[StackData]) -> list[StackData]:
     """Threads with equal stacks, of any number of workers and hosts. The rarest come first."""
-    groups: dict[object, Data] = {}
+    groups: dict[object, StackData] = {}
     for worker in workers:
         for thread in worker["threads"] if worker["answered"] else ():
             key = (thread["depth"], *(tuple(frame.values()) for frame in thread["frames"]))
@@ -51,7 +53,7 @@ def group_stacks(workers: list[Data]) -> list[Data]:
     return sorted(groups.values(), key=lambda group: len(group["threads"]))
 
 
-def _from_outside(seen: Sighting) -> Fields:
+def _from_outside(seen: PythonProcess) -> Fields:
     """It has never reached this daemon. Its job is as it was started, which a forked child inherits."""
     lineage = tuple((pid, core.now_ns()) for pid in (seen.pid, *procfs.ancestors(seen.pid)))
     pairs = (entry.partition("=") for entry in _read(f"/proc/{seen.pid}/environ").split("\0"))
@@ -68,9 +70,9 @@ def _from_outside(seen: Sighting) -> Fields:
     }
 
 
-def _worker(report: Fields) -> Data:
+def _worker(report: Fields) -> StackData:
     pid = int(report["pid"])
-    worker: Data = {"host": os.uname().nodename, "pid": pid, "ppid": int(report["ppid"])}
+    worker: StackData = {"host": os.uname().nodename, "pid": pid, "ppid": int(report["ppid"])}
     worker |= {name: report.get(name, "") for name in ("role", "job", "command")}
     reason = report.get("reason") or "its forksafe-prof cannot report stacks"
     if "answer.threads" in report:
@@ -89,8 +91,8 @@ def _worker(report: Fields) -> Data:
     return worker | silence | {"threads": _kernel_threads(pid)}
 
 
-def _threads(answer: Data, pid: int) -> list[Data]:
-    threads: list[Data] = []
+def _threads(answer: StackData, pid: int) -> list[StackData]:
+    threads: list[StackData] = []
     for entry in answer["threads"]:
         stack = answer["threads"][entry["like"]] if "like" in entry else entry
         frames = [
@@ -103,7 +105,7 @@ def _threads(answer: Data, pid: int) -> list[Data]:
     return threads
 
 
-def _fork(fork: Data) -> Data:
+def _fork(fork: StackData) -> StackData:
     """With no note, as after a fork from C, `forker` is None."""
     note = fork.get("note", {"threads": [], "left_out": 0})
     threads = _threads(note, fork["parent"])
@@ -116,7 +118,7 @@ def _fork(fork: Data) -> Data:
     }
 
 
-def _kernel_threads(pid: int) -> list[Data]:
+def _kernel_threads(pid: int) -> list[StackData]:
     try:
         tids = sorted(map(int, os.listdir(f"/proc/{pid}/task")))
     except OSError:
@@ -129,7 +131,7 @@ def _kernel_threads(pid: int) -> list[Data]:
     ]
 
 
-def _kernel_state(pid: int, tid: int) -> Data:
+def _kernel_state(pid: int, tid: int) -> StackData:
     """`wchan` is the kernel function that it sleeps in. Both are empty where /proc does not say."""
     letter = _read(f"/proc/{pid}/task/{tid}/stat").rpartition(")")[2][1:2]
     wchan = _read(f"/proc/{pid}/task/{tid}/wchan").strip()

@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._control.daemon.remote import Daemon
-from forksafe_prof._control.local.resources import Monitor
+from forksafe_prof._control.local.resources import ResourceMonitor
 from forksafe_prof._native import core
 from forksafe_prof._spool import notices
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.selection import Selection
 
-_GLANCES, _GLANCE_S = 4, 0.1
+_READINGS, _READING_PERIOD_S = 4, 0.1
 
 
 class StepWatch:
-    def __init__(self, capture: Capture, monitor: Monitor, timeout_ns: int) -> None:
+    def __init__(self, capture: Capture, monitor: ResourceMonitor, timeout_ns: int) -> None:
         self._capture = capture
         self._monitor = monitor
         self._timeout_ns = timeout_ns
@@ -42,7 +42,7 @@ def first_steps(capture: Capture) -> list[int]:
         return []
 
 
-class _Glance(NamedTuple):
+class _StepNumbers(NamedTuple):
     asked_ns: int
     numbers: dict[str, int]  # by worker
     answered_ns: int
@@ -50,29 +50,29 @@ class _Glance(NamedTuple):
 
 def watch_pace(daemon: Daemon, selection: Selection) -> tuple[int, int, float] | None:
     """Of the selected processes that step: the lowest and highest number, and the most steps a second."""
-    glances = [_glance(daemon, selection)]
-    for _ in range(_GLANCES):
-        time.sleep(_GLANCE_S)
-        glances.append(_glance(daemon, selection))
-    after, gains = glances[-1].numbers, _gains(glances[0], glances[-1])
+    readings = [_read_step_numbers(daemon, selection)]
+    for _ in range(_READINGS):
+        time.sleep(_READING_PERIOD_S)
+        readings.append(_read_step_numbers(daemon, selection))
+    after, gains = readings[-1].numbers, _gains(readings[0], readings[-1])
     # One that stepped long ago, such as an evaluator, should not count beside those that are stepping now.
     numbers = [after[worker] for worker, gain in gains.items() if gain] or list(after.values())
     # A stall hides the pace of the whole, but not of each part. A part's first step may have begun before it.
-    paces = [_pace(glances[0], glances[-1], 0), *(_pace(*part, 1) for part in pairwise(glances))]
+    paces = [_pace(readings[0], readings[-1], 0), *(_pace(*part, 1) for part in pairwise(readings))]
     return (min(numbers), max(numbers), max(paces)) if numbers else None
 
 
-def _glance(daemon: Daemon, selection: Selection) -> _Glance:
+def _read_step_numbers(daemon: Daemon, selection: Selection) -> _StepNumbers:
     asked_ns = core.now_ns()
     reports = filter(selection.includes_report, daemon.poll(SECOND_NS))
     numbers = {report["worker"]: int(report["step"]) for report in reports if report.get("step", "0") != "0"}
-    return _Glance(asked_ns, numbers, core.now_ns())
+    return _StepNumbers(asked_ns, numbers, core.now_ns())
 
 
-def _gains(before: _Glance, after: _Glance) -> dict[str, int]:
+def _gains(before: _StepNumbers, after: _StepNumbers) -> dict[str, int]:
     return {worker: number - before.numbers.get(worker, number) for worker, number in after.numbers.items()}
 
 
-def _pace(before: _Glance, after: _Glance, uncounted: int) -> float:
+def _pace(before: _StepNumbers, after: _StepNumbers, uncounted: int) -> float:
     steps = max(_gains(before, after).values(), default=0) - uncounted
     return steps * SECOND_NS / (after.answered_ns - before.asked_ns)

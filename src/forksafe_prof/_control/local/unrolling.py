@@ -11,11 +11,11 @@ from forksafe_prof._base.errors import FormatError
 from forksafe_prof._base.fields import pack_fields
 from forksafe_prof._base.units import format_duration
 from forksafe_prof._spool import bodies, layout
-from forksafe_prof._spool.rings import MARKS, SAMPLES, Ring, segment_header
+from forksafe_prof._spool.rings import MARKS, SAMPLES, RingCopy, segment_header
 from forksafe_prof._spool.segments import Record
 
 
-def unroll(ring: Ring, spool: str, start_ns: int, end_ns: int) -> None:
+def unroll(ring: RingCopy, spool: str, start_ns: int, end_ns: int) -> None:
     """`start_ns` and `end_ns` are the snapshot's window. The export cuts off what lies outside."""
     records = list(_records(ring))
     # The slowest rate that it can have had, for telling whether samples are missing.
@@ -40,12 +40,12 @@ def _pack(kind: int, thread: int, time_ns: int, body: bytes) -> bytes:
     return layout.RECORD.pack(layout.RECORD.size + len(body) << 8 | kind, thread, time_ns) + body
 
 
-def _records(ring: Ring) -> Iterator[Record]:
+def _records(ring: RingCopy) -> Iterator[Record]:
     samples = (record for chunk in ring.lanes[SAMPLES] for record in ring.records(chunk))
     return heapq.merge(_marks(ring), samples, key=itemgetter(2))
 
 
-def _marks(ring: Ring) -> Iterator[Record]:
+def _marks(ring: RingCopy) -> Iterator[Record]:
     """Each chunk repeats the open spans and the step, in case it comes to be the oldest."""
     open_spans: set[bytes] = set()
     has_step = False
@@ -65,7 +65,7 @@ def _marks(ring: Ring) -> Iterator[Record]:
             yield record
 
 
-def _shortfalls(ring: Ring, start_ns: int, end_ns: int) -> Iterator[str]:
+def _shortfalls(ring: RingCopy, start_ns: int, end_ns: int) -> Iterator[str]:
     for what, lane in zip(("spans", "samples"), ring.lanes, strict=True):
         first = next(ring.records(lane[0]), None) if lane and lane[0].turn > 1 else None
         if first and first[2] > start_ns:
@@ -83,7 +83,7 @@ def _shortfalls(ring: Ring, start_ns: int, end_ns: int) -> Iterator[str]:
 class LastMoments:
     """What a worker was doing when its ring ends."""
 
-    def __init__(self, ring: Ring) -> None:
+    def __init__(self, ring: RingCopy) -> None:
         self._names = {ring.pid: "MainThread"}
         self._own_folder = ring.facts.get("package", "") + os.sep
         self._open: dict[bytes, tuple[int, bytes]] = {}

@@ -7,9 +7,9 @@ from forksafe_prof._base import procfs
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._control.daemon.remote import Daemon, DaemonError, listening_pid
-from forksafe_prof._control.local.discovery import Sighting
+from forksafe_prof._control.local.discovery import PythonProcess
 from forksafe_prof._control.local.listing import slurm_job_of
-from forksafe_prof._control.local.resources import Monitor
+from forksafe_prof._control.local.resources import ResourceMonitor
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout, owner
 from forksafe_prof._spool.capture import Capture
@@ -18,20 +18,22 @@ from forksafe_prof._spool.observed import Observed
 
 _ANSWER_NS = 200 * MS_NS  # one that answers later still joins, and is listed as late
 _DAEMON_GRACE_NS = 150 * MS_NS
-_ROLE_PATIENCE_NS = 5 * SECOND_NS
-_LONGEST_NAP_NS = 50 * MS_NS
+_ROLE_WAIT_NS = 5 * SECOND_NS
+_LONGEST_SLEEP_NS = 50 * MS_NS
 _SHOWN = ("worker", "pid", "ppid", "role", "job", "command", "outcome", "reason")
 
 
 class Window:
-    def __init__(self, home: str, daemon: Daemon, capture: Capture, unregistered: list[Sighting]) -> None:
-        self._home = home
+    def __init__(
+        self, directory: str, daemon: Daemon, capture: Capture, unregistered: list[PythonProcess]
+    ) -> None:
+        self._directory = directory
         self._daemon = daemon
         self._capture = capture
         self._unregistered = unregistered
         self._reports: dict[str, Fields] = {}
         self._answered_last: set[str] = set()
-        self.monitor = Monitor(capture)
+        self.monitor = ResourceMonitor(capture)
         self._opening = daemon.begin_poll(capture.id, _ANSWER_NS)
 
     @property
@@ -44,12 +46,12 @@ class Window:
             self._collect(self._opening, SECOND_NS)
         except DaemonError:
             return True  # there is no telling, and workers find the capture without it
-        if self._matched_pids() or any(entry["outcome"] == "unresponsive" for entry in self._outsiders()):
+        if self._matched_pids() or any(
+            entry["outcome"] == "unresponsive" for entry in self._unregistered_entries()
+        ):
             return True
         # Workers in a role come and go, as a DataLoader's do between epochs.
-        deadline_ns = core.now_ns() + (
-            _ROLE_PATIENCE_NS if self._capture.selection.role and self._reports else 0
-        )
+        deadline_ns = core.now_ns() + (_ROLE_WAIT_NS if self._capture.selection.role and self._reports else 0)
         while not self._capture.has_participants():
             if core.now_ns() >= min(deadline_ns, self._capture.control.end_ns()):
                 return False
@@ -60,7 +62,7 @@ class Window:
         while not self._capture.has_ended() and not is_done():
             wake_ns = min(self.monitor.measure_if_due(), self._capture.control.end_ns())
             on_tick()
-            time.sleep(min(max(wake_ns - core.now_ns(), 0), _LONGEST_NAP_NS) / SECOND_NS)
+            time.sleep(min(max(wake_ns - core.now_ns(), 0), _LONGEST_SLEEP_NS) / SECOND_NS)
 
     def close(self) -> Observed:
         self._capture.control.stop(layout.STOP_OWNER)
@@ -69,7 +71,7 @@ class Window:
         observed.programs = self.monitor.programs.all()
         try:
             observed.note_survivors(self._capture)
-            if listening_pid(self._home) is not None:
+            if listening_pid(self._directory) is not None:
                 self._collect(
                     self._daemon.begin_poll(self._capture.id, _ANSWER_NS), _ANSWER_NS + _DAEMON_GRACE_NS
                 )
@@ -79,7 +81,9 @@ class Window:
         finally:
             owner.end(self._capture)  # after the round: workers forget a capture that is withdrawn
         matched = [report for report in self._reports.values() if report["outcome"]]
-        observed.processes = [_if_it_left_nothing(report) for report in matched] + self._outsiders()
+        observed.processes = [
+            _if_it_left_nothing(report) for report in matched
+        ] + self._unregistered_entries()
         return observed
 
     def _collect(self, request: str, timeout_ns: int) -> None:
@@ -89,9 +93,9 @@ class Window:
             # A worker that wakes after the window has no verdict. The earlier one stands.
             if report["outcome"] or key not in self._reports:
                 self._reports[key] = report
-            self.monitor.host_pids[key] = int(report["pid"])
+            self.monitor.visible_pids[key] = int(report["pid"])
 
-    def _outsiders(self) -> list[Fields]:
+    def _unregistered_entries(self) -> list[Fields]:
         """Python processes in the selected families that the daemon does not know."""
         selection, now_ns = self._capture.selection, core.now_ns()
         registered = {int(report["pid"]) for report in self._reports.values()}
@@ -112,7 +116,9 @@ class Window:
                 )
             elif selection.roots or self._matched_pids().intersection(pid for pid, _ in lineage):
                 reason = (
-                    f"it is armed with another FSPROF_DIR, {seen.home}" if seen.home else "it is not armed"
+                    f"it is armed with another FSPROF_DIR, {seen.directory}"
+                    if seen.directory
+                    else "it is not armed"
                 )
                 entries.append(entry | {"outcome": "skipped", "reason": reason})
         return entries

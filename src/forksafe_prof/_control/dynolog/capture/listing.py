@@ -13,7 +13,7 @@ SILENT = "it has stopped polling the daemon"
 
 
 @dataclass
-class Client:
+class KinetoClient:
     pid: int
     job: int
     since_ns: int
@@ -31,7 +31,7 @@ class Client:
             "ppid": str(found.ppid if found else 0),
             "role": ROLE,
             "job": str(self.job),
-            "command": " ".join(procfs.Appearance(self.pid).argv),
+            "command": " ".join(procfs.ProcessInfo(self.pid).argv),
             "state": "unresponsive" if self.is_silent else state,
             "reason": SILENT if self.is_silent else "",
         }
@@ -42,17 +42,19 @@ class Client:
         return in_family and selection.includes_name(str(self.job), ROLE)
 
 
-def clients(daemon: Daemon) -> list[Client]:
+def clients(daemon: Daemon) -> list[KinetoClient]:
     try:
-        return [Client(**entry) for entry in json.loads(daemon.call("kineto-list")["clients"])]
+        return [KinetoClient(**entry) for entry in json.loads(daemon.call("kineto-list")["clients"])]
     except RefusedError:
         return []  # it runs without --dynolog
 
 
-def unarmed_clients(daemon: Daemon, home: str) -> list[Client]:
+def unarmed_clients(daemon: Daemon, directory: str) -> list[KinetoClient]:
     """The daemon leaves out workers that have registered. This also leaves out those that are about to."""
-    return [client for client in clients(daemon) if not procfs.Appearance(client.pid).is_armed_for(home)]
+    return [
+        client for client in clients(daemon) if not procfs.ProcessInfo(client.pid).is_armed_for(directory)
+    ]
 
 
-def reports(daemon: Daemon, home: str) -> list[Fields]:
-    return [client.as_report() for client in unarmed_clients(daemon, home)]
+def reports(daemon: Daemon, directory: str) -> list[Fields]:
+    return [client.as_report() for client in unarmed_clients(daemon, directory)]

@@ -7,7 +7,7 @@ from itertools import count
 
 from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._base.output import split_ending
-from forksafe_prof._control.dynolog.capture.orders import Delivery
+from forksafe_prof._control.dynolog.capture.orders import ClientResult
 from forksafe_prof._export.results import ProcessResult, Result
 from forksafe_prof._formats.conventions import TRACE_VERSION
 from forksafe_prof._formats.copying import Copier
@@ -19,7 +19,7 @@ _FIRST_MADE_UP_ID = 1_000_000_000  # between those that an export makes up, and 
 
 
 @dataclass
-class _Guest:
+class _ClientTrace:
     process: ProcessResult
     file: str
     own_pid: int  # in its events; in a container it is not the process's pid here
@@ -28,79 +28,94 @@ class _Guest:
     end_ns: int
 
 
-def merge(result: Result, deliveries: list[Delivery], path: str, per_process: bool, wall_ns: int) -> None:
+def merge(
+    result: Result, client_results: list[ClientResult], path: str, per_process: bool, wall_ns: int
+) -> None:
     """`result` is that of the workers, and is changed. `wall_ns` is time 0 if they have no trace."""
-    processes = list(map(_as_process, deliveries))
+    processes = list(map(_as_process, client_results))
     pids = {process.os_pid for process in processes}
     # The window took a client for a process that merely is not armed.
     result.processes = [p for p in result.processes if p.recorded_ns or p.os_pid not in pids] + processes
-    guests = [guest for pair in zip(processes, deliveries, strict=True) if (guest := _inspect(*pair))]
+    client_traces = [
+        client_trace
+        for pair in zip(processes, client_results, strict=True)
+        if (client_trace := _inspect(*pair))
+    ]
     try:
         if per_process:
             stem, ending = split_ending(path)
-            for guest in guests:
-                alone = Result([guest.process], [], 0, result.notes)
-                _write(alone, [guest], f"{stem}_{guest.process.pid}{ending}", wall_ns)
+            for client_trace in client_traces:
+                alone = Result([client_trace.process], [], 0, result.notes)
+                _write(alone, [client_trace], f"{stem}_{client_trace.process.pid}{ending}", wall_ns)
                 result.files += alone.files
                 result.duration_ns = result.duration_ns or alone.duration_ns
-        elif guests or result.files:
-            _write(result, guests, path, wall_ns)
+        elif client_traces or result.files:
+            _write(result, client_traces, path, wall_ns)
     except OSError as error:
-        kept = ", ".join(guest.file for guest in guests)
+        kept = ", ".join(client_trace.file for client_trace in client_traces)
         raise FsprofError(
             f"cannot write {path}: {describe(error)}. Kineto's files are kept: {kept}"
         ) from None
-    for guest in guests:
-        os.unlink(guest.file)
+    for client_trace in client_traces:
+        os.unlink(client_trace.file)
 
 
-def _as_process(delivery: Delivery) -> ProcessResult:
-    report, pid = delivery.report, int(delivery.report["pid"])
+def _as_process(client_result: ClientResult) -> ProcessResult:
+    report, pid = client_result.report, int(client_result.report["pid"])
     process = ProcessResult(pid, pid, int(report["ppid"]), os.uname().nodename, report["job"], report["role"])
-    process.command, process.outcome = report["command"], delivery.outcome
-    process.reasons = [delivery.reason] if delivery.reason else []
-    process.collectors["kineto"] = delivery.reason or "ok"
+    process.command, process.outcome = report["command"], client_result.outcome
+    process.reasons = [client_result.reason] if client_result.reason else []
+    process.collectors["kineto"] = client_result.reason or "ok"
     return process
 
 
-def _inspect(process: ProcessResult, delivery: Delivery) -> _Guest | None:
+def _inspect(process: ProcessResult, client_result: ClientResult) -> _ClientTrace | None:
     """Reads the whole file first, so that a damaged one costs only its own process."""
-    if not delivery.file:
+    if not client_result.file:
         return None
     first, last = float("inf"), float("-inf")
     try:
-        with open_trace(delivery.file) as trace:
+        with open_trace(client_result.file) as trace:
             for event in trace.events():
                 if event["ph"] == "X":
                     first, last = min(first, event["ts"]), max(last, event["ts"] + event["dur"])
         base_ns = trace.top.get("baseTimeNanoseconds", 0)
         if first > last or not isinstance(base_ns, int):
-            raise FsprofError(f"Kineto's file {delivery.file} holds no events that can be placed")
+            raise FsprofError(f"Kineto's file {client_result.file} holds no events that can be placed")
     except FsprofError as error:
         process.outcome, process.reasons = "failed", [str(error)]
         process.collectors["kineto"] = str(error)
         return None
     if isinstance(info := trace.top.get("distributedInfo"), dict) and "rank" in info:
         process.distributed, process.role = info, f"rank {info['rank']}"
-    own_pid = int(delivery.file.removesuffix(".json").rpartition("_")[2])
+    own_pid = int(client_result.file.removesuffix(".json").rpartition("_")[2])
     times = (base_ns + round(1000 * ts) for ts in (first, last))
-    return _Guest(process, delivery.file, own_pid, trace.top, *times)
+    return _ClientTrace(process, client_result.file, own_pid, trace.top, *times)
 
 
-def _write(result: Result, guests: list[_Guest], path: str, wall_ns: int) -> None:
-    """Replaces the workers' trace, if there is one, with one that has the guests too."""
+def _write(result: Result, client_traces: list[_ClientTrace], path: str, wall_ns: int) -> None:
+    """Replaces the workers' trace, if there is one, with one that has the client_traces too."""
     top: Event = {"schemaVersion": 1, "host_name": os.uname().nodename, "displayTimeUnit": "ms"}
     if result.files:
         with open_trace(path) as ours:
             top = dict(ours.top)
     ours_ns = top.get("baseTimeNanoseconds", wall_ns)
-    zero_ns = min([ours_ns, *(guest.start_ns for guest in guests)])  # viewers drop what is before 0
+    zero_ns = min(
+        [ours_ns, *(client_trace.start_ns for client_trace in client_traces)]
+    )  # viewers drop what is before 0
     _move_zero(result, ours_ns - zero_ns)
     header = {
         key: top[key] for key in ("schemaVersion", "trace_id", "host_name", "displayTimeUnit") if key in top
     }
     header["deviceProperties"] = next(
-        filter(None, (one.get("deviceProperties") for one in (top, *(guest.top for guest in guests)))), []
+        filter(
+            None,
+            (
+                one.get("deviceProperties")
+                for one in (top, *(client_trace.top for client_trace in client_traces))
+            ),
+        ),
+        [],
     )
     with open_writer(path, header | {"baseTimeNanoseconds": zero_ns}, 0) as writer:
         copier, made_up_ids = Copier(writer), count(_FIRST_MADE_UP_ID)
@@ -108,12 +123,15 @@ def _write(result: Result, guests: list[_Guest], path: str, wall_ns: int) -> Non
             with open_trace(path) as ours:
                 copier.copy(ours.events(), ours_ns - zero_ns)
                 top = ours.top
-        for guest in guests:
-            _copy(copier, guest, zero_ns, made_up_ids)
-            writer.name_process(guest.process.pid, guest.process.role)
-            guest.process.file = path
-            guest.process.recorded_ns = (guest.start_ns - zero_ns, guest.end_ns - zero_ns)
-            result.duration_ns = max(result.duration_ns, guest.end_ns - zero_ns)
+        for client_trace in client_traces:
+            _copy(copier, client_trace, zero_ns, made_up_ids)
+            writer.name_process(client_trace.process.pid, client_trace.process.role)
+            client_trace.process.file = path
+            client_trace.process.recorded_ns = (
+                client_trace.start_ns - zero_ns,
+                client_trace.end_ns - zero_ns,
+            )
+            result.duration_ns = max(result.duration_ns, client_trace.end_ns - zero_ns)
         writer.close(_footer(result, top.get("fsprof", {}), path))
     result.files = [path]
 
@@ -127,20 +145,20 @@ def _move_zero(result: Result, shift_ns: int) -> None:
         program |= {key: program[key] + shift_ns / 1000 for key in ("start_us", "end_us")}
 
 
-def _copy(copier: Copier, guest: _Guest, zero_ns: int, made_up_ids: Iterator[int]) -> None:
+def _copy(copier: Copier, client_trace: _ClientTrace, zero_ns: int, made_up_ids: Iterator[int]) -> None:
     """Kineto numbers a GPU's row by the device, so each process's other rows get pids of their own."""
-    base_ns = guest.top.get("baseTimeNanoseconds", 0)
-    earliest = (guest.start_ns - base_ns) / 1000
-    with open_trace(guest.file) as trace:
+    base_ns = client_trace.top.get("baseTimeNanoseconds", 0)
+    earliest = (client_trace.start_ns - base_ns) / 1000
+    with open_trace(client_trace.file) as trace:
         events = (
             event if event["ts"] >= earliest or event["ph"] == "X" else event | {"ts": earliest}
             for event in trace.events()
-            if (event["name"], event["pid"]) != ("process_name", guest.own_pid)
+            if (event["name"], event["pid"]) != ("process_name", client_trace.own_pid)
         )
         copier.copy(
             events,
             base_ns - zero_ns,
-            lambda pid: guest.process.pid if pid == guest.own_pid else next(made_up_ids),
+            lambda pid: client_trace.process.pid if pid == client_trace.own_pid else next(made_up_ids),
         )
 
 

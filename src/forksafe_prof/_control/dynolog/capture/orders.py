@@ -12,7 +12,7 @@ from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._control.daemon.remote import Daemon, DaemonError
 from forksafe_prof._control.dynolog.capture import listing
-from forksafe_prof._control.dynolog.capture.listing import Client
+from forksafe_prof._control.dynolog.capture.listing import KinetoClient
 from forksafe_prof._control.dynolog.capture.staging import AWAITED
 from forksafe_prof._control.local.capturing import Request
 from forksafe_prof._native import core
@@ -26,7 +26,7 @@ _MOST_STEP_TIMEOUTS = 1000
 
 
 @dataclass
-class Delivery:
+class ClientResult:
     """What became of one client."""
 
     report: Fields
@@ -35,9 +35,14 @@ class Delivery:
     file: str = ""  # Kineto's own, in the staging folder
 
 
-class Order:
+class ClientOrder:
     def __init__(
-        self, daemon: Daemon, clients: list[Client], request: Request, settings: dict[str, str], folder: str
+        self,
+        daemon: Daemon,
+        clients: list[KinetoClient],
+        request: Request,
+        settings: dict[str, str],
+        folder: str,
     ) -> None:
         """`self.request` is the same window for the workers, put off until Kineto can keep it too."""
         self._daemon = daemon
@@ -45,7 +50,7 @@ class Order:
         self._clients = {client.pid: client for client in clients}
         self._placed_ns = core.now_ns()
         self._seen_tracing_ns: dict[int, int] = {}
-        self.deliveries = {client.pid: Delivery(client.as_report()) for client in clients}
+        self.client_results = {client.pid: ClientResult(client.as_report()) for client in clients}
         settings = _settings(request) | settings
         self._warmup_ns = int(settings["ACTIVITIES_WARMUP_PERIOD_SECS"]) * SECOND_NS
         for client in clients:
@@ -69,7 +74,7 @@ class Order:
         self.request = replace(request, start_ns=int(placed["start_ns"]) or request.start_ns)
         self.wall_ns = wall_less_monotonic_ns() + max(int(placed["start_ns"]), self._placed_ns)
 
-    def wait(self, is_cancelled: Callable[[], bool]) -> list[Delivery]:
+    def wait(self, is_cancelled: Callable[[], bool]) -> list[ClientResult]:
         while self._pending():
             was_cancelled = is_cancelled()
             with contextlib.suppress(DaemonError):  # a client that has its order needs no daemon
@@ -77,10 +82,10 @@ class Order:
                     self._refresh()
             for pid in self._pending():
                 self._look_at(self._clients[pid], was_cancelled)
-                if self.deliveries[pid].file or (self.deliveries[pid].outcome and not was_cancelled):
+                if self.client_results[pid].file or (self.client_results[pid].outcome and not was_cancelled):
                     self._awaited.discard(pid)
             time.sleep(0.1 if self._pending() else 0)
-        return list(self.deliveries.values())
+        return list(self.client_results.values())
 
     def withdraw(self) -> None:
         """Frees the clients for other commands, and the folder too unless one may yet write there."""
@@ -97,7 +102,7 @@ class Order:
                     client.since_ns, client.fetched_ns = known.since_ns, known.fetched_ns or self._placed_ns
                 self._clients[client.pid] = client
 
-    def _look_at(self, client: Client, is_cancelled: bool) -> None:
+    def _look_at(self, client: KinetoClient, is_cancelled: bool) -> None:
         pid, now_ns = client.pid, core.now_ns()
         is_alive = procfs.is_alive(pid, client.since_ns)  # first, so that a last-moment file is found
         # Kineto adds its pid as it knows it, which in a container is not ours. It renames the file when done.
@@ -105,7 +110,7 @@ class Order:
         if client.fetched_ns and client.is_tracing:
             self._seen_tracing_ns[pid] = now_ns
         if names:
-            self.deliveries[pid].file = f"{self._folder}/{names[0]}"
+            self.client_results[pid].file = f"{self._folder}/{names[0]}"
             self._settle(pid, "traced", "")
         elif not is_alive:
             self._settle(pid, "exited", "it ended before Kineto wrote its trace")
@@ -121,7 +126,7 @@ class Order:
         elif now_ns > self._deadline_ns(client):
             self._settle(pid, "failed", f"Kineto wrote no trace in {self._folder}; its stderr may say why")
 
-    def _deadline_ns(self, client: Client) -> int:
+    def _deadline_ns(self, client: KinetoClient) -> int:
         request = self.request
         if not client.is_tracing and client.pid in self._seen_tracing_ns:
             return self._seen_tracing_ns[client.pid] + _GRACE_NS
@@ -132,17 +137,17 @@ class Order:
         return end_ns + (_SAVE_NS if client.is_tracing and not client.is_silent else _GRACE_NS)
 
     def _pending(self) -> list[int]:
-        return [pid for pid, delivery in self.deliveries.items() if not delivery.outcome]
+        return [pid for pid, client_result in self.client_results.items() if not client_result.outcome]
 
     def _settle(self, pid: int, outcome: str, reason: str) -> None:
-        self.deliveries[pid].outcome, self.deliveries[pid].reason = outcome, reason
+        self.client_results[pid].outcome, self.client_results[pid].reason = outcome, reason
 
 
 @contextlib.contextmanager
 def ordering(
-    daemon: Daemon, clients: list[Client], request: Request, settings: dict[str, str], folder: str
-) -> Iterator[Order]:
-    order = Order(daemon, clients, request, settings, folder)  # if this fails, its orders end with us
+    daemon: Daemon, clients: list[KinetoClient], request: Request, settings: dict[str, str], folder: str
+) -> Iterator[ClientOrder]:
+    order = ClientOrder(daemon, clients, request, settings, folder)  # if this fails, its orders end with us
     try:
         yield order
     finally:

@@ -13,10 +13,14 @@ AWAITED = "awaited"  # an empty file: Kineto may still write here, and would com
 
 
 @contextlib.contextmanager
-def staging(home: str) -> Iterator[str]:
+def staging(directory: str) -> Iterator[str]:
     """Newer Kineto writes only under `trace_folder`. Traces that are still there at the end are kept."""
     root = trace_folder()
-    parent = home if home.startswith(f"{root}/") and _is_plain(home) else f"{root}/fsprof-{os.geteuid()}"
+    parent = (
+        directory
+        if directory.startswith(f"{root}/") and _is_plain(directory)
+        else f"{root}/fsprof-{os.geteuid()}"
+    )
     if not _is_plain(parent):
         raise FsprofError(
             f"Kineto cannot write to {parent!r}; set KINETO_ONDEMAND_TRACE_DIR to another folder"

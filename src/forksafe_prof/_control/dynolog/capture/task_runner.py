@@ -12,14 +12,14 @@ from forksafe_prof._control.dynolog.capture import listing
 from forksafe_prof._control.dynolog.capture.orders import ordering
 from forksafe_prof._control.dynolog.capture.staging import staging
 from forksafe_prof._control.dynolog.protocol import config, paths, translation
-from forksafe_prof._control.dynolog.server.tasks import Errand
+from forksafe_prof._control.dynolog.server.tasks import CaptureTask
 from forksafe_prof._control.local.capturing import Request, take_capture
 from forksafe_prof._export.export import finish
 from forksafe_prof._spool import owner
 from forksafe_prof._spool.selection import Selection
 
 
-class _Taken(NamedTuple):
+class _ProcessResult(NamedTuple):
     pid: int
     ppid: int
     outcome: str
@@ -27,56 +27,58 @@ class _Taken(NamedTuple):
     file: str | None
 
 
-class Runner:
+class TaskRunner:
     def __init__(
         self,
-        home: str,
-        errand: Errand,
+        directory: str,
+        task: CaptureTask,
         is_cancelled: Callable[[], bool],
         release: Callable[[int], None],
         log: Callable[[str], None],
     ) -> None:
         """`release` tells the daemon that a pid is free for another request."""
-        self._home = home
-        self._errand = errand
+        self._directory = directory
+        self._task = task
         self._is_cancelled = is_cancelled
         self._release = release
         self._log = log
-        self._config = config.parse(errand.config, was_accepted=True)
-        self._folders = {int(pid): path for pid, path in errand.folders.items()}
+        self._config = config.parse(task.config, was_accepted=True)
+        self._folders = {int(pid): path for pid, path in task.folders.items()}
         self._unaccounted = set(self._folders)
-        self._room = errand.room
+        self._room = task.room
 
     def run(self) -> None:
         with contextlib.ExitStack() as stack:
-            folder = stack.enter_context(staging(self._home))
+            folder = stack.enter_context(staging(self._directory))
             request, order = self._request(f"{folder}/trace.json"), None
             with contextlib.ExitStack() as ordered:
-                if self._errand.clients:
-                    daemon = stack.enter_context(Daemon(self._home))
-                    clients = [one for one in listing.clients(daemon) if one.pid in self._errand.clients]
+                if self._task.clients:
+                    daemon = stack.enter_context(Daemon(self._directory))
+                    clients = [one for one in listing.clients(daemon) if one.pid in self._task.clients]
                     settings = translation.for_kineto(self._config)
                     order = ordered.enter_context(ordering(daemon, clients, request, settings, folder))
-                if self._errand.workers and not self._is_cancelled():  # or it would start a new daemon
-                    self._hand_in(self._record(order.request if order else request))
-                deliveries = order.wait(self._is_cancelled) if order else []
-            self._hand_in([_Taken(int(d.report["pid"]), 0, d.outcome, d.reason, d.file) for d in deliveries])
+                if self._task.workers and not self._is_cancelled():  # or it would start a new daemon
+                    self._report(self._record(order.request if order else request))
+                client_results = order.wait(self._is_cancelled) if order else []
+            self._report(
+                [_ProcessResult(int(d.report["pid"]), 0, d.outcome, d.reason, d.file) for d in client_results]
+            )
         for pid in sorted(self._unaccounted):
             self._log(f"process {pid} has no trace: it, or the capture, ended before it could record")
 
     def _request(self, output: str) -> Request:
-        errand, asked = self._errand, self._config
-        roots = tuple((pid, birth_ns) for _, pid, birth_ns in errand.workers)
-        selection = Selection(roots, namespace=errand.namespace)
-        selection.born_ns = errand.asked_ns if errand.room else NEVER_NS
+        task, asked = self._task, self._config
+        roots = tuple((pid, birth_ns) for _, pid, birth_ns in task.workers)
+        selection = Selection(roots, namespace=task.namespace)
+        selection.born_ns = task.asked_ns if task.room else NEVER_NS
         window = translation.duration_ns(asked), translation.steps(asked)
         return Request(
             selection, translation.options(asked), output, *window, start_ns=translation.start_ns(asked)
         )
 
-    def _record(self, request: Request) -> list[_Taken]:
+    def _record(self, request: Request) -> list[_ProcessResult]:
         try:
-            capture, observed = take_capture(self._home, request, self._is_cancelled)
+            capture, observed = take_capture(self._directory, request, self._is_cancelled)
             with contextlib.suppress(FileNotFoundError):  # the export says that the spool has gone
                 owner.wait_for_saves(capture)
             capture.id = self._config.values.get("REQUEST_TRACE_ID") or capture.id  # now only a label
@@ -86,14 +88,16 @@ class Runner:
             return []
         for note in result.notes:
             self._log(note)
-        here = {pid_there: pid for pid, pid_there, _ in self._errand.workers}
+        here = {pid_there: pid for pid, pid_there, _ in self._task.workers}
         return [
-            _Taken(here.get(p.pid, p.pid), here.get(p.ppid, p.ppid), p.outcome, "; ".join(p.reasons), p.file)
+            _ProcessResult(
+                here.get(p.pid, p.pid), here.get(p.ppid, p.ppid), p.outcome, "; ".join(p.reasons), p.file
+            )
             for p in result.processes
             if p.outcome != "skipped"  # an unarmed descendant, which the request did not ask of the workers
         ]
 
-    def _hand_in(self, taken: list[_Taken]) -> None:
+    def _report(self, taken: list[_ProcessResult]) -> None:
         for pid in self._unaccounted.intersection(process.pid for process in taken):
             self._release(pid)
             self._unaccounted.remove(pid)
@@ -104,7 +108,7 @@ class Runner:
             else:
                 self._log(f"process {process.pid} has no trace: {process.outcome}{reason}")
 
-    def _publish(self, process: _Taken, file: str) -> str:
+    def _publish(self, process: _ProcessResult, file: str) -> str:
         if process.pid not in self._folders:
             if not self._room:
                 os.unlink(file)

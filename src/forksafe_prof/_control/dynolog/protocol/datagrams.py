@@ -29,7 +29,7 @@ class Poll(NamedTuple):
     pids: tuple[int, ...]  # its own, then its ancestors'
 
 
-class Context(NamedTuple):
+class GpuContext(NamedTuple):
     gpu: int
     job: int
 
@@ -62,13 +62,13 @@ def unpack(data: bytes) -> tuple[bytes, bytes]:
     raise FormatError("its type is unknown")
 
 
-def unpack_request(data: bytes) -> Poll | Context:
+def unpack_request(data: bytes) -> Poll | GpuContext:
     kind, payload = unpack(data)
     if len(payload) < _POLL.size:
         raise FormatError("it is too short for its type")
     if kind == CONTEXT:
         gpu, _, job = _CONTEXT.unpack_from(payload)
-        return Context(gpu, job)
+        return GpuContext(gpu, job)
     mask, count, job = _POLL.unpack_from(payload)
     if not 0 < count <= (len(payload) - _POLL.size) // 4:
         raise FormatError("it does not hold the pids that it counts")

@@ -18,7 +18,7 @@ class TraceCall(NamedTuple):
 
 
 @dataclass
-class Verdict:
+class TraceReply:
     matched: list[int] = field(default_factory=list)
     triggered: list[int] = field(default_factory=list)
     busy: int = 0
@@ -26,7 +26,7 @@ class Verdict:
     refusal: str = ""
 
 
-def answer(data: bytes, trace: Callable[[TraceCall], Verdict]) -> bytes | None:
+def answer(data: bytes, trace: Callable[[TraceCall], TraceReply]) -> bytes | None:
     """None where Dynolog gives no reply."""
     try:
         call = json.loads(data)
@@ -39,7 +39,7 @@ def answer(data: bytes, trace: Callable[[TraceCall], Verdict]) -> bytes | None:
     return None if reply is None else json.dumps(reply, sort_keys=True, separators=(",", ":")).encode()
 
 
-def _reply(call: dict[str, Any], trace: Callable[[TraceCall], Verdict]) -> dict[str, object] | None:
+def _reply(call: dict[str, Any], trace: Callable[[TraceCall], TraceReply]) -> dict[str, object] | None:
     match call.get("fn"):
         case "getStatus":
             return {"status": 1}
@@ -69,17 +69,17 @@ def _trace_call(call: dict[str, Any]) -> TraceCall:
     return TraceCall(config, numbers["job_id"], pids, max(numbers["process_limit"], 0))
 
 
-def _as_reply(verdict: Verdict) -> dict[str, object]:
+def _as_reply(result: TraceReply) -> dict[str, object]:
     # A refusal has the lists too: `dyno` panics without them.
     reply: dict[str, object] = {
-        "processesMatched": verdict.matched,
-        "activityProfilersTriggered": verdict.triggered,
-        "activityProfilersBusy": verdict.busy,
+        "processesMatched": result.matched,
+        "activityProfilersTriggered": result.triggered,
+        "activityProfilersBusy": result.busy,
         "eventProfilersTriggered": [],
         "eventProfilersBusy": 0,
     }
-    if verdict.notes:
-        reply["notes"] = verdict.notes
-    if verdict.refusal:
-        reply["status"] = f"failed with exception = {verdict.refusal}"
+    if result.notes:
+        reply["notes"] = result.notes
+    if result.refusal:
+        reply["status"] = f"failed with exception = {result.refusal}"
     return reply

@@ -18,10 +18,10 @@ _MOST_CONNECTIONS = 128
 _DEADLINE_NS = 10 * SECOND_NS
 
 
-def listen(host: str | None, port: int) -> list[socket.socket]:
-    """With no host, on both loopback addresses: `dyno` tries only the first that "localhost" names."""
-    if host is not None:
-        return [_listener(host, port)]
+def listen(address: str | None, port: int) -> list[socket.socket]:
+    """With no address, on both loopback addresses: `dyno` tries only the first that "localhost" names."""
+    if address is not None:
+        return [_listener(address, port)]
     while True:
         with contextlib.ExitStack() as undo:
             listeners = [undo.enter_context(_listener("127.0.0.1", port))]
@@ -41,12 +41,12 @@ class _TakenError(FsprofError):
     pass
 
 
-def _listener(host: str, port: int) -> socket.socket:
+def _listener(address: str, port: int) -> socket.socket:
     try:
-        family, _, _, _, where = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(where, family=family, backlog=512, dualstack_ipv6=host == "::")
+        family, _, _, _, where = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(where, family=family, backlog=512, dualstack_ipv6=address == "::")
     except (OSError, ValueError) as error:
-        what = f"cannot listen on port {port} of {host}"
+        what = f"cannot listen on port {port} of {address}"
         if getattr(error, "errno", 0) == errno.EADDRINUSE:
             advice = "choose another with --dynolog-port; or if Dynolog has it, use --dynolog-upstream"
             raise _TakenError(f"{what}: it is taken; {advice}") from None

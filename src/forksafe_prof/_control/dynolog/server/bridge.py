@@ -1,4 +1,4 @@
-"""Joins Dynolog's protocols to the daemon's loop, and turns their requests into errands."""
+"""Joins Dynolog's protocols to the daemon's loop, and turns their requests into tasks."""
 
 import contextlib
 import os
@@ -13,41 +13,46 @@ from forksafe_prof._control.daemon.registry import Member
 from forksafe_prof._control.daemon.service import Service
 from forksafe_prof._control.dynolog.protocol import config, datagrams, dyno_calls, paths, tcp, translation
 from forksafe_prof._control.dynolog.server import targets
-from forksafe_prof._control.dynolog.server.clients import Clients
+from forksafe_prof._control.dynolog.server.clients import ClientRegistry
 from forksafe_prof._control.dynolog.server.targets import Target
-from forksafe_prof._control.dynolog.server.tasks import Errands
+from forksafe_prof._control.dynolog.server.tasks import TaskProcesses
 from forksafe_prof._control.dynolog.server.upstream import Upstream
 from forksafe_prof._native import core
 
 _SWEEP_NS = SECOND_NS
-_MOST_COMPLAINTS = 100
+_MOST_WARNINGS = 100
 
 
 @dataclass(frozen=True)
-class Setup:
+class BridgeSettings:
     upstream: bool  # poll a real Dynolog, rather than stand in for one
-    host: str | None
+    address: str | None
     port: int
     log: Callable[[str], None]
 
 
 class Bridge:
     def __init__(
-        self, home: str, setup: Setup, service: Service, umask: int, stack: contextlib.ExitStack
+        self,
+        directory: str,
+        settings: BridgeSettings,
+        service: Service,
+        umask: int,
+        stack: contextlib.ExitStack,
     ) -> None:
         """Opens the sockets. `stack` closes them."""
-        self._home = home
-        self._setup = setup
-        self._log = setup.log
+        self._directory = directory
+        self._settings = settings
+        self._log = settings.log
         self._service = service
         self._selector = stack.enter_context(selectors.EpollSelector())
-        self._errands = Errands(home, umask)
-        stack.callback(self._errands.close)
-        self._complaints: set[str] = set()
+        self._tasks = TaskProcesses(directory, umask)
+        stack.callback(self._tasks.close)
+        self._warnings: set[str] = set()
         self._swept_ns = 0
-        self._sweeps: list[Callable[[int], object]] = [lambda now_ns: self._errands.busy()]
+        self._sweeps: list[Callable[[int], object]] = [lambda now_ns: self._tasks.busy()]
         self._upstream: Upstream | None = None
-        (self._poll_upstream if setup.upstream else self._stand_in)(stack)
+        (self._poll_upstream if settings.upstream else self._serve_dyno_and_kineto)(stack)
 
     def _poll_upstream(self, stack: contextlib.ExitStack) -> None:
         umask = os.umask(0o111)  # Dynolog may run as another user, and must be able to reply
@@ -58,11 +63,13 @@ class Bridge:
         self._selector.register(endpoint, selectors.EVENT_READ, self._upstream.receive)
         self._log(f"polling Dynolog at {datagrams.show(datagrams.address(datagrams.DAEMON))}")
 
-    def _stand_in(self, stack: contextlib.ExitStack) -> None:
-        listeners = [stack.enter_context(one) for one in tcp.listen(self._setup.host, self._setup.port)]
+    def _serve_dyno_and_kineto(self, stack: contextlib.ExitStack) -> None:
+        listeners = [
+            stack.enter_context(one) for one in tcp.listen(self._settings.address, self._settings.port)
+        ]
         where = datagrams.address(datagrams.DAEMON)
         endpoint = stack.enter_context(datagrams.bound(where))
-        self._clients = Clients(endpoint, self._complain)
+        self._clients = ClientRegistry(endpoint, self._warn)
         self._selector.register(endpoint, selectors.EVENT_READ, self._clients.serve)
         connections = tcp.Connections(
             self._selector, listeners, lambda data: dyno_calls.answer(data, self._trace)
@@ -74,9 +81,9 @@ class Bridge:
             "kineto-order": lambda pid, fields: self._clients.place_order(pid, fields, core.now_ns()),
             "kineto-withdraw": lambda pid, fields: self._clients.withdraw_orders(pid),
         }
-        hosts = " and ".join(listener.getsockname()[0] for listener in listeners)
+        addresses = " and ".join(listener.getsockname()[0] for listener in listeners)
         port = listeners[0].getsockname()[1]
-        self._log(f"serving dyno on port {port} of {hosts}, and Kineto on {datagrams.show(where)}")
+        self._log(f"serving dyno on port {port} of {addresses}, and Kineto on {datagrams.show(where)}")
 
     def fileno(self) -> int:
         """Readable when `advance` has something to do."""
@@ -93,10 +100,10 @@ class Bridge:
         due_ns = self._swept_ns + _SWEEP_NS
         return min(due_ns, self._upstream.advance(core.now_ns())) if self._upstream else due_ns
 
-    def _complain(self, message: str) -> None:
+    def _warn(self, message: str) -> None:
         """Once, since a client polls for as long as it lives."""
-        if message not in self._complaints and len(self._complaints) < _MOST_COMPLAINTS:
-            self._complaints.add(message)
+        if message not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
+            self._warnings.add(message)
             self._log(message)
 
     def workers(self) -> list[Member]:
@@ -106,34 +113,34 @@ class Bridge:
         self._clients.sweep(core.now_ns())
         return self._clients.describe(core.now_ns(), {member.pid for member in self.workers()})
 
-    def _trace(self, call: dyno_calls.TraceCall) -> dyno_calls.Verdict:
+    def _trace(self, call: dyno_calls.TraceCall) -> dyno_calls.TraceReply:
         self._clients.sweep(core.now_ns())
         everyone = {target.pid: target for target in self._clients.targets()}
         everyone |= {member.pid: targets.of_worker(member) for member in self.workers()}  # once, and by us
         found = targets.matching(everyone.values(), call.job, call.pids)
         matched = [target for target in found if not target.member or target.member.is_alive()]
-        verdict, chosen = dyno_calls.Verdict([target.pid for target in matched]), list[Target]()
+        reply, chosen = dyno_calls.TraceReply([target.pid for target in matched]), list[Target]()
         try:
-            busy = self._errands.busy() | self._clients.ordered() | targets.recording(self._home, matched)
+            busy = self._tasks.busy() | self._clients.ordered() | targets.recording(self._directory, matched)
             for target in matched:
                 if len(chosen) < call.limit and target.pid in busy:
-                    verdict.busy += 1
+                    reply.busy += 1
                 elif len(chosen) < call.limit:
                     chosen.append(target)
-            verdict.notes = self._start(call.config, chosen, call.limit - len(chosen))
+            reply.notes = self._start(call.config, chosen, call.limit - len(chosen))
         except (FsprofError, OSError) as error:
             self._log(f"refused a request from dyno: {describe(error)}")
-            return dyno_calls.Verdict(refusal=describe(error))
-        verdict.triggered = [target.pid for target in chosen]
-        if chosen and (left_out := len(matched) - len(chosen) - verdict.busy):
-            verdict.notes.append(f"{left_out} of the matches get no trace: raise --process-limit")
-        for note in verdict.notes if chosen else ():
+            return dyno_calls.TraceReply(refusal=describe(error))
+        reply.triggered = [target.pid for target in chosen]
+        if chosen and (left_out := len(matched) - len(chosen) - reply.busy):
+            reply.notes.append(f"{left_out} of the matches get no trace: raise --process-limit")
+        for note in reply.notes if chosen else ():
             self._log(note)
-        return verdict
+        return reply
 
     def can_record(self, target: Target) -> bool:
-        is_busy = target.pid in self._errands.busy() | targets.recording(self._home, [target])
-        return not is_busy and not self._errands.is_full
+        is_busy = target.pid in self._tasks.busy() | targets.recording(self._directory, [target])
+        return not is_busy and not self._tasks.is_full
 
     def record(self, text: str, chosen: list[Target], /) -> None:
         try:
@@ -151,5 +158,5 @@ class Bridge:
         if paths.TENSORBOARD_ENDING in log_file:
             notes.append(f"as with Kineto, the pid goes before {paths.TENSORBOARD_ENDING} in each name")
         if chosen:
-            self._errands.start(text, log_file, chosen, room)
+            self._tasks.start(text, log_file, chosen, room)
         return notes

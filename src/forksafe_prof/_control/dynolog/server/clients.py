@@ -24,7 +24,7 @@ _MOST_CONTEXTS = 4096
 
 
 @dataclass
-class _Order:
+class _PendingOrder:
     owner: int  # the command's pid
     placed_ns: int
     text: str
@@ -40,7 +40,7 @@ class _Order:
 
 
 @dataclass
-class _Client:
+class _PollingClient:
     target: Target
     since_ns: int
     polled_ns: int
@@ -48,35 +48,35 @@ class _Client:
     is_tracing: bool = False
     # Kineto drops an order unseen while an earlier one waits for its start, and its polls do not show that.
     # So an order is kept until its owner is done, and one whose owner gave up still holds off the next.
-    order: _Order | None = None
+    order: _PendingOrder | None = None
     held_until_ns: int = 0
 
 
-class Clients:
-    def __init__(self, endpoint: socket.socket, complain: Callable[[str], None]) -> None:
+class ClientRegistry:
+    def __init__(self, endpoint: socket.socket, warn: Callable[[str], None]) -> None:
         self._endpoint = endpoint
         self._address = os.fsencode(endpoint.getsockname())
-        self._complain = complain
-        self._clients: dict[int, _Client] = {}
-        self._contexts: dict[tuple[datagrams.Context, int], int] = {}  # when each was last announced
+        self._warn = warn
+        self._clients: dict[int, _PollingClient] = {}
+        self._contexts: dict[tuple[datagrams.GpuContext, int], int] = {}  # when each was last announced
 
     def serve(self, now_ns: int) -> None:
         for received in datagrams.receive(self._endpoint):
             try:
                 self._answer(received, now_ns)
             except FormatError as error:
-                self._complain(f"ignoring a datagram from uid {received.uid}: {error}")
+                self._warn(f"ignoring a datagram from uid {received.uid}: {error}")
 
     def _answer(self, received: datagrams.Received, now_ns: int) -> None:
         request = datagrams.unpack_request(received.data)
         self._check_address(received.sender)
         is_ours = received.uid == os.geteuid() and received.pid > 0
         if not is_ours:
-            self._complain(
+            self._warn(
                 f"a Kineto client of uid {received.uid} cannot be traced: "
                 f"this daemon serves uid {os.geteuid()}, in its own pid namespace and those below"
             )
-        if isinstance(request, datagrams.Context):
+        if isinstance(request, datagrams.GpuContext):
             if is_ours and len(self._contexts) < _MOST_CONTEXTS:
                 self._contexts[request, received.pid] = now_ns
             count = sum(is_ours and context == request for context, _ in self._contexts)
@@ -101,14 +101,14 @@ class Clients:
                 "its KINETO_IPC_SOCKET_DIR is not spelt as the daemon's, so a reply would make Kineto abort"
             )
 
-    def _note_poll(self, pid: int, poll: datagrams.Poll, now_ns: int) -> _Order | None:
+    def _note_poll(self, pid: int, poll: datagrams.Poll, now_ns: int) -> _PendingOrder | None:
         """Returns the order to hand over. The pids that the poll claims are not believed."""
         client = self._clients.get(pid)
         if client and procfs.is_alive(pid, client.since_ns):
             client.period_ns, client.polled_ns = max(now_ns - client.polled_ns, SECOND_NS), now_ns
         else:
             target = Target(poll.job, family(pid, procfs.ancestors(pid)))
-            client = self._clients[pid] = _Client(target, now_ns, now_ns)
+            client = self._clients[pid] = _PollingClient(target, now_ns, now_ns)
         client.is_tracing = not poll.mask & datagrams.WANTS_TRACE
         order = self._order_of(client)
         is_ready = not client.is_tracing and now_ns >= client.held_until_ns
@@ -127,7 +127,7 @@ class Clients:
             return False
         return True
 
-    def _order_of(self, client: _Client) -> _Order | None:
+    def _order_of(self, client: _PollingClient) -> _PendingOrder | None:
         order = client.order
         if order and order.owner and not procfs.is_alive(order.owner, order.placed_ns):
             client.order = None
@@ -173,7 +173,7 @@ class Clients:
             start_ns = max(due_ns, now_ns) + warmup_ns + _NOTICE_NS + _SLACK_NS
         for client in free:
             text = f"ACTIVITIES_LOG_FILE={fields['folder']}/{client.target.pid}.json\n{fields['text']}"
-            client.order = _Order(owner, now_ns, text, start_ns, warmup_ns)
+            client.order = _PendingOrder(owner, now_ns, text, start_ns, warmup_ns)
         return {"pids": " ".join(str(client.target.pid) for client in free), "start_ns": str(start_ns)}
 
     def withdraw_orders(self, owner: int) -> Fields:

@@ -47,12 +47,12 @@ def matching(targets: Iterable[Target], job: int, pids: Collection[int]) -> list
     return sorted(found, key=lambda target: target.pids[::-1])
 
 
-def recording(home: str, targets: Iterable[Target]) -> set[int]:
+def recording(directory: str, targets: Iterable[Target]) -> set[int]:
     """The pids of those that a capture under way selects, whoever began it."""
     selections = []
-    for capture_id in announced(home):
+    for capture_id in announced(directory):
         try:
-            capture = Capture(spool_path(home, capture_id))
+            capture = Capture(spool_path(directory, capture_id))
         except (OSError, FsprofError):
             continue
         if not capture.has_ended() and not capture.is_orphaned(procfs.pid_namespace()):

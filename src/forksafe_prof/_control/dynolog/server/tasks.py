@@ -1,4 +1,4 @@
-"""An errand is one request's capture. A child process runs it, so that the daemon stays prompt and small."""
+"""An task is one request's capture. A child process runs it, so that the daemon stays prompt and small."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ _MOST_AT_ONCE = 16
 
 
 @dataclass
-class Errand:
+class CaptureTask:
     config: str
     daemon: int
     asked_ns: int
@@ -34,9 +34,9 @@ class Errand:
         return cls(**json.loads(text))
 
 
-class Errands:
-    def __init__(self, home: str, umask: int) -> None:
-        self._home = home
+class TaskProcesses:
+    def __init__(self, directory: str, umask: int) -> None:
+        self._directory = directory
         self._umask = umask  # the user's, where the daemon's own would hide the traces from everyone else
         self._running: dict[subprocess.Popen[bytes], set[int]] = {}
 
@@ -59,25 +59,25 @@ class Errands:
         """Starts nothing unless every file may be written."""
         if self.is_full:
             raise FsprofError(f"{_MOST_AT_ONCE} requests are under way; ask again when one has finished")
-        errands = list(_by_namespace(config, log_file, targets))
-        for errand in errands:
-            errand.room, room = room, 0
+        tasks = list(_by_namespace(config, log_file, targets))
+        for task in tasks:
+            task.room, room = room, 0
             try:
-                self._spawn(errand)
+                self._spawn(task)
             except OSError as error:
                 raise FsprofError(f"cannot start the capture: {describe(error)}") from None
 
-    def _spawn(self, errand: Errand) -> None:
-        argv, environment = own_command(self._home, "daemon", "--errand")
-        with open(os.memfd_create("errand"), "w+b", 0) as file:  # a pipe could fill and block the daemon
-            file.write(json.dumps(asdict(errand)).encode())
+    def _spawn(self, task: CaptureTask) -> None:
+        argv, environment = own_command(self._directory, "daemon", "--dynolog-task")
+        with open(os.memfd_create("task"), "w+b", 0) as file:  # a pipe could fill and block the daemon
+            file.write(json.dumps(asdict(task)).encode())
             file.seek(0)
             child = subprocess.Popen(
                 argv, 0, stdin=file, stdout=subprocess.PIPE, env=environment, umask=self._umask
             )
         assert child.stdout
         os.set_blocking(child.stdout.fileno(), False)
-        self._running[child] = set(map(int, errand.folders))
+        self._running[child] = set(map(int, task.folders))
 
     def close(self) -> None:
         """Each ends its window, and goes on to write what it has."""
@@ -88,17 +88,17 @@ class Errands:
             child.returncode = 0  # it is meant to outlive us
 
 
-def _by_namespace(config: str, log_file: str, targets: list[Target]) -> Iterator[Errand]:
-    errands: dict[int, Errand] = {}
+def _by_namespace(config: str, log_file: str, targets: list[Target]) -> Iterator[CaptureTask]:
+    tasks: dict[int, CaptureTask] = {}
     for target in sorted(targets, key=lambda target: not target.member):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
             folder = folder_of(target.pid, log_file)
             paths.check(paths.for_process(log_file, target.pid, folder))
-            namespace = int(target.member.fields["namespace"]) if target.member else next(iter(errands), 0)
-            errand = errands.setdefault(namespace, Errand(config, os.getpid(), core.now_ns(), namespace))
-            errand.folders[str(target.pid)] = folder
+            namespace = int(target.member.fields["namespace"]) if target.member else next(iter(tasks), 0)
+            task = tasks.setdefault(namespace, CaptureTask(config, os.getpid(), core.now_ns(), namespace))
+            task.folders[str(target.pid)] = folder
             if target.member:
-                errand.workers.append((target.pid, *unpack_lineage(target.member.fields["lineage"])[0]))
+                task.workers.append((target.pid, *unpack_lineage(target.member.fields["lineage"])[0]))
             else:
-                errand.clients.append(target.pid)
-    yield from errands.values()
+                task.clients.append(target.pid)
+    yield from tasks.values()

@@ -22,13 +22,13 @@ _PERIOD_NS = SECOND_NS
 _LOOK_NS = 100 * MS_NS
 _RETRY_NS = SECOND_NS
 _PROBE_NS = 2 * SECOND_NS
-_FAREWELL_NS = 3 * SECOND_NS
+_LAST_REPLY_NS = 3 * SECOND_NS
 _MOST_PIDS = 11  # as Kineto, so that Dynolog keeps one record of a process that polls for itself too
 _IDLE, _TRACING = 3, 1  # the masks that torch sends
 _PROBE = datagrams.pack_poll(datagrams.Poll(_TRACING, 0, ()))  # with no pids, so it gets no reply
 
 
-class Desk(Protocol):
+class CaptureStarter(Protocol):
     def workers(self) -> list[Member]: ...
 
     def can_record(self, target: Target) -> bool: ...
@@ -37,9 +37,9 @@ class Desk(Protocol):
 
 
 class Upstream:
-    def __init__(self, endpoint: socket.socket, desk: Desk, log: Callable[[str], None]) -> None:
+    def __init__(self, endpoint: socket.socket, starter: CaptureStarter, log: Callable[[str], None]) -> None:
         self._endpoint = endpoint
-        self._desk = desk
+        self._starter = starter
         self._log = log
         self._address = datagrams.address(datagrams.DAEMON)
         self._is_connected = False
@@ -61,13 +61,13 @@ class Upstream:
             except OSError as error:
                 self._is_connected, self._awaited, self._due_ns = False, None, now_ns + _RETRY_NS
                 self._note(f"cannot be reached ({describe(error)}); trying again each second")
-                self._hand_over()
+                self._start_fetched()
         return self._due_ns
 
     def _probe(self) -> int:
         """The socket is connected, so this fails if the Dynolog that has our poll has gone or restarted."""
         self._note("is slow to answer")
-        self._hand_over()
+        self._start_fetched()
         self._endpoint.send(_PROBE)
         return _PROBE_NS
 
@@ -75,17 +75,17 @@ class Upstream:
         if not self._is_connected:
             self._endpoint.connect(self._address)  # which also keeps out every other sender
             self._is_connected = True
-        members = {member.route: member for member in self._desk.workers()}
+        members = {member.route: member for member in self._starter.workers()}
         self._polled_ns = {route: self._polled_ns.get(route, 0) for route in members}
         self._unasked &= members.keys()
         if not self._unasked:
-            self._hand_over()
+            self._start_fetched()
         due = self._unasked or [route for route, ns in self._polled_ns.items() if now_ns - ns >= _PERIOD_NS]
         if not due:
             return _LOOK_NS
         route = min(due, key=self._turn)
         target = of_worker(members[route])
-        mask = _IDLE if self._desk.can_record(target) else _TRACING
+        mask = _IDLE if self._starter.can_record(target) else _TRACING
         self._endpoint.send(datagrams.pack_poll(datagrams.Poll(mask, target.job, target.pids[:_MOST_PIDS])))
         self._unasked.discard(route)
         self._awaited, self._polled_ns[route], self._sent_ns = target, now_ns, now_ns
@@ -121,10 +121,10 @@ class Upstream:
         request = config.rpartition("REQUEST_TRACE_ID=")[0] or config
         self._fetched.setdefault(request, (config, []))[1].append(target)
 
-    def _hand_over(self) -> None:
+    def _start_fetched(self) -> None:
         fetched, self._fetched, self._unasked = self._fetched, {}, set()
         for config, targets in fetched.values():
-            self._desk.record(config, targets)
+            self._starter.record(config, targets)
 
     def _note(self, state: str) -> None:
         if state != self._state:
@@ -133,7 +133,7 @@ class Upstream:
 
     def close(self) -> None:
         """Stays for the reply that is owed."""
-        deadline_ns = core.now_ns() + _FAREWELL_NS
+        deadline_ns = core.now_ns() + _LAST_REPLY_NS
         waiting = select.poll()
         waiting.register(self._endpoint, select.POLLIN)
         while self._awaited and waiting.poll(max(deadline_ns - core.now_ns(), 0) // MS_NS):
