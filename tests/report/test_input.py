@@ -13,8 +13,8 @@ import tracemalloc
 import pytest
 
 from forksafe_prof import FsprofError
-from forksafe_prof._report import intervals, stacks
 from forksafe_prof._cli import top_finding
+from forksafe_prof._report import intervals, stacks
 from forksafe_prof._report.loading import open_job
 from forksafe_prof._report.page import make_page
 from forksafe_prof._report.rows import Rows, Store
