@@ -29,8 +29,9 @@ setup(
     ext_modules=[
         Extension(
             "forksafe_prof._native.core",
-            sources=sorted(glob(f"{NATIVE}/*.c")),
-            depends=sorted(glob(f"{NATIVE}/*.h")),
+            sources=sorted(glob(f"{NATIVE}/**/*.c", recursive=True)),
+            depends=sorted(glob(f"{NATIVE}/**/*.h", recursive=True)),
+            include_dirs=[NATIVE],
             extra_compile_args=FLAGS,
         )
     ],

@@ -5,7 +5,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 SAMPLES_ARE_UNBIASED: bool
 
-# futex_event.c
+# runtime/futex_event.c
 
 def now_ns() -> int:
     """CLOCK_MONOTONIC, out of reach of clock-faking test tools."""
@@ -21,7 +21,7 @@ class FutexEvent:
     def wait(self, seen: int, deadline_ns: int, /) -> bool:
         """Waits for a `notify` or the deadline. False if the deadline had passed already."""
 
-# descriptor.c
+# runtime/descriptor.c
 
 @final
 class Socket:
@@ -35,7 +35,7 @@ class Socket:
     def close(self) -> None: ...
     def fileno(self) -> int: ...
 
-# files.c
+# runtime/files.c
 
 def read_file(path: str, limit: int, /) -> bytes: ...
 def list_directory(path: str, /) -> list[str]:
@@ -45,12 +45,12 @@ def glob_matches(pattern: bytes, text: bytes, /) -> bool: ...
 def set_marker(name: bytes = ..., /) -> None:
     """Shows `name` in /proc/PID/maps. With no name, removes it."""
 
-# encode.c
+# encode/encode.c
 
 def sift_calls(rows: memoryview, functions: int, start_ns: int, end_ns: int, /) -> tuple[bytes, bytes]:
     """The plain rows, and those that are flagged, damaged or touch either time. The rest lie outside."""
 
-# encode_json.c
+# encode/json.c
 
 def slice_as_json(
     pid: int, tid: int, category: str, name: str, start_ns: int, end_ns: int, args: object, /
@@ -62,7 +62,7 @@ def calls_as_json(
 ) -> tuple[bytes, int]:
     """A block of the rows from `offset`, and the offset at which to go on."""
 
-# encode_proto.c
+# encode/proto.c
 
 def encode_field(number: int, value: bytes | float, /) -> bytes:
     """An int as a varint of its low 64 bits, a float as a double."""
@@ -75,7 +75,7 @@ def calls_as_packets(
     rows: bytes, offset: int, functions: list[bytes], track: bytes, zero_ns: int, /
 ) -> tuple[bytes, int]: ...
 
-# background_thread.c
+# runtime/background_thread.c
 
 @final
 class BackgroundThread:
@@ -111,12 +111,12 @@ class BackgroundThread:
     def key(self) -> int:
         """The `thread_key` of its OS thread, or 0."""
 
-# door.c
+# runtime/door.c
 
 def close_door() -> None:
     """No background thread starts or runs its callback after this: the interpreter is about to end."""
 
-# wrapper.c
+# runtime/wrapper.c
 
 @final
 class Wrapper:
@@ -124,7 +124,7 @@ class Wrapper:
 
     def __new__(cls, function: object, before: object = None, after: object = None, /) -> Self: ...
 
-# shield.c
+# runtime/shield.c
 
 def shielded(function: _F, /) -> _F:
     """`function`, with signal handlers, collections and tracers held off. Positional arguments only."""
@@ -138,7 +138,7 @@ def shield_from_compiler(swap: Callable[[Any], Any], /) -> None:
 def call_on_main_thread(function: Callable[[], None], /) -> None:
     """Shielded, when the main thread next runs Python. Dropped if another call is waiting."""
 
-# hooks.c
+# runtime/fork.c
 
 def is_main_thread() -> bool: ...
 def install_hooks(
@@ -161,7 +161,7 @@ def catch_up() -> None:
 def main_thread_is_lost() -> bool:
     """True in a child forked by a thread other than the main one, and in its forks."""
 
-# stacks.c
+# sample/stacks.c
 
 def describe_threads() -> str:
     """The stack of every thread of the host, as JSON of bounded size. docs/formats.md describes it."""
@@ -169,7 +169,7 @@ def describe_threads() -> str:
 def describe_forks() -> str:
     """A JSON list: the parent's threads at this process's fork, then at the last before that had several."""
 
-# control.c
+# record/control.c
 
 @final
 class Control:
@@ -184,7 +184,7 @@ class Control:
 
     def report(self, pid: int, ppid: int, birth_ns: int, cause: int, /) -> None: ...
 
-# cupti_module.c
+# cupti/bindings.c
 
 def gpu_has_driver() -> bool: ...
 def gpu_is_initialised() -> bool: ...
@@ -224,7 +224,7 @@ def gpu_close() -> None:
 
 def demangle(name: str, /) -> str: ...
 
-# recorder.c, sampler.c
+# record/recorder.c, sample/sampler.c
 
 @final
 class Recorder:
@@ -241,7 +241,7 @@ class Recorder:
     def on_gc(self, phase: str, info: dict[str, int], /) -> None: ...
     def close(self) -> None: ...
 
-# ring.c, ring_pool.c
+# record/ring.c, record/ring_pool.c
 
 RING_BYTES: int
 
@@ -266,7 +266,7 @@ class Ring:
 
     def close(self) -> None: ...
 
-# span.c, marks.c
+# record/span.c, record/marks.c
 
 @final
 class span:
@@ -305,7 +305,7 @@ def link(side: int, key: str, /) -> None:
 
 def is_recording() -> bool: ...
 
-# call_tracer.c
+# calls/tracer.c
 def start_calls(
     recorder: Recorder,
     min_call_ns: int,

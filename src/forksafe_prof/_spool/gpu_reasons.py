@@ -1,4 +1,4 @@
-"""Why a process has no GPU activity, or less than all. _native/cupti_*.c adds CUPTI's own failures."""
+"""Why a process has no GPU activity, or less than all. _native/cupti/ adds CUPTI's own failures."""
 
 SWITCHED_OFF = "switched off by the gpu option"
 NO_DRIVER = "this host has no NVIDIA driver"

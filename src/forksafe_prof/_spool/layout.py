@@ -1,4 +1,4 @@
-"""The stored layout. docs/formats.md describes it; _native/format.h mirrors it."""
+"""The stored layout. docs/formats.md describes it; _native/record/format.h mirrors it."""
 
 from struct import Struct
 

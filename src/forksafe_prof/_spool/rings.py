@@ -1,4 +1,4 @@
-"""Reads the flight recorder's rings while their writers go on. _native/ring.h has the layout."""
+"""Reads the flight recorder's rings while their writers go on. _native/record/ring.h has the layout."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Records every Python and C call. The work is done in C: see _native/calls.h."""
+"""Records every Python and C call. The work is done in C: see _native/calls/."""
 
 from __future__ import annotations
 

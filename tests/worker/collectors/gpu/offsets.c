@@ -1,7 +1,7 @@
-/* Compiles only if _native/cupti_abi.h agrees with NVIDIA's headers. */
+/* Compiles only if _native/cupti/abi.h agrees with NVIDIA's headers. */
 #include "stand_in.h"
 
-#include "cupti_abi.h"
+#include "abi.h"
 
 #define WIDTH(type, field) sizeof(((type *)0)->field)
 #define SAME(ours, theirs)                                                                                      \

@@ -11,15 +11,15 @@ from tests.worker.collectors.gpu.stand_ins import HERE, compile_against
 from tests.worker.collectors.gpu.support import kernels, launcher, only_process
 
 pytestmark = pytest.mark.any_python
-NATIVE = ROOT / "src/forksafe_prof/_native"
+NATIVE = ROOT / "src/forksafe_prof/_native/cupti"
 
 
 @pytest.mark.parametrize("cuda", [12, 13])
 def test_our_offsets_are_those_of_the_real_headers(stand_ins, cuda, tmp_path):
     done = compile_against(cuda, "-fsyntax-only", f"-I{NATIVE}", HERE / "offsets.c")
     assert done.returncode == 0, done.stderr
-    shifted = (NATIVE / "cupti_abi.h").read_text().replace("unused_84[2]", "unused_84[1]")
-    (tmp_path / "cupti_abi.h").write_text(shifted)
+    shifted = (NATIVE / "abi.h").read_text().replace("unused_84[2]", "unused_84[1]")
+    (tmp_path / "abi.h").write_text(shifted)
     assert (
         '"correlation"' in compile_against(cuda, "-fsyntax-only", f"-I{tmp_path}", HERE / "offsets.c").stderr
     )

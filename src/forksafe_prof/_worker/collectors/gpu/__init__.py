@@ -1,1 +1,1 @@
-"""GPU activity through CUPTI. The calls into it are in _native/cupti_*.c."""
+"""GPU activity through CUPTI. The calls into it are in _native/cupti/."""

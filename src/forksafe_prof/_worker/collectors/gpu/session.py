@@ -1,4 +1,4 @@
-"""Ties the native life cycle, in _native/cupti_session.c, to captures, forks, exit and torch.profiler."""
+"""Ties the native life cycle, in _native/cupti/session.c, to captures, forks, exit and torch.profiler."""
 
 from __future__ import annotations
 

@@ -1,0 +1,89 @@
+/* GPU activity through CUPTI; docs/gpu.md has the life cycle. Unless its comment says otherwise, a function here
+ * needs no GIL and never takes it: CUPTI calls back under locks that a holder of the GIL may be waiting for. */
+#ifndef FSPROF_CUPTI_H
+#define FSPROF_CUPTI_H
+
+#include "record/record.h"
+
+#include "cupti/abi.h"
+
+#define REASON_SIZE 400
+#define GPU_BUFFER_SIZE (256u << 10) /* small, since a killed worker loses those that CUPTI holds */
+
+/* driver.c: what can be told of the driver without initialising it. */
+bool driver_is_installed(void);
+bool driver_has_thread(void); /* makes no CUDA call */
+bool driver_is_initialised(void);
+int driver_version(void); /* 0 if it is not loaded */
+
+/* library.c */
+typedef void RequestBuffer(uint8_t **buffer, size_t *size, size_t *most_records);
+typedef void ReturnBuffer(void *context, uint32_t stream, uint8_t *buffer, size_t size, size_t used);
+typedef struct {
+    int (*GetVersion)(uint32_t *);
+    int (*GetResultString)(int, const char **);
+    int (*GetCallbackName)(int, uint32_t, const char **);
+    int (*Subscribe)(void **, void (*)(void *, int, uint32_t, const void *), void *);
+    int (*Unsubscribe)(void *);
+    int (*GetThreadIdType)(int *);
+    int (*SetThreadIdType)(int);
+    int (*ActivityRegisterTimestampCallback)(uint64_t (*)(void));
+    int (*ActivityRegisterCallbacks)(RequestBuffer *, ReturnBuffer *);
+    int (*ActivityEnable)(int);
+    int (*ActivityDisable)(int);
+    int (*ActivityFlushAll)(uint32_t);
+    int (*ActivityGetNextRecord)(uint8_t *, size_t, void **);
+    int (*ActivityGetNumDroppedRecords)(void *, uint32_t, size_t *);
+    int (*ActivityEnableRuntimeApi)(uint32_t, uint8_t); /* these two are NULL before CUDA 12.5 */
+    int (*ActivityEnableDriverApi)(uint32_t, uint8_t);
+    uint32_t version;
+    bool is_off_limits; /* the process is ending, or is a poisoned child */
+} Cupti;
+extern Cupti cupti;
+typedef enum { LIBRARY_READY, LIBRARY_MISSING, LIBRARY_UNUSABLE } LibraryOutcome;
+LibraryOutcome library_load(const char *folders, char *reason); /* the folders each end in a NUL, and so does the list */
+bool library_is_calling(void);
+
+/* hook.c; with the GIL. */
+bool hook_is_foreign(void);
+void hook_setup(void);
+void hook_offer(bool offered);
+
+/* buffers.c */
+RequestBuffer buffers_request;
+ReturnBuffer buffers_return;
+uint64_t buffers_clock(void);
+void buffers_open(Writer *writer);
+void buffers_close(void);
+void buffers_reset_in_child(void);
+void buffers_note(const char *name, const char *text);
+void buffers_note_number(const char *name, uint64_t number);
+void buffers_count_dropped(uint64_t count);
+void buffers_expect_probes(void); /* from this thread */
+bool buffers_saw_probe(void);
+uint32_t buffers_callbacks(void);
+uint32_t buffers_lent(void);
+
+/* tracing.c: the calls into CUPTI. One thread at a time; a failure leaves its reason. */
+typedef enum { TRACING_ON, TRACING_TAKEN, TRACING_FAILED } TracingOutcome;
+TracingOutcome tracing_start(char *reason);
+bool tracing_flush(char *reason);
+bool tracing_stop(uint64_t grace_ns, char *reason);
+void tracing_expect_idle_kineto(void); /* from any thread */
+
+/* session.c. _worker/collectors/gpu/session.py mirrors the phases. */
+enum { GPU_IDLE, GPU_PREPARING, GPU_WATCHING, GPU_LACKING, GPU_STARTING, GPU_RUNNING, GPU_POISONED };
+uint32_t session_phase(void);
+bool session_claim(void); /* IDLE to PREPARING; follow with one of the next two */
+void session_unclaim(void);
+void session_watch(Writer *writer, const char *hold_path, const char *folders, PendingCall on_start);
+void session_poll(bool has_new_library);
+void session_stop(uint64_t grace_ns, const char *reason);
+bool session_settle(uint64_t deadline_ns);
+void session_save(uint64_t deadline_ns);
+void session_close(void);
+bool session_is_suspect(void);
+void session_copy_state(char *state);
+int session_setup(void);
+
+#endif

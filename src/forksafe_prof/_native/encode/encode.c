@@ -1,0 +1,73 @@
+/* Formats exact calls in bulk, for the export. Python encodes each function once; only times are added here. */
+#include "encode/encode.h"
+
+#define ROW_SIZE ((Py_ssize_t)sizeof(CallRow))
+#define BLOCK_SIZE (256 * 1024)
+
+static PyObject *sift_calls(PyObject *module, PyObject *args) {
+    Py_buffer rows;
+    Py_ssize_t functions;
+    long long start_ns, end_ns;
+    if (!PyArg_ParseTuple(args, "y*nLL", &rows, &functions, &start_ns, &end_ns)) return NULL;
+    PyObject *result = NULL;
+    char *plain = NULL;
+    if (rows.len % ROW_SIZE) {
+        PyErr_Format(PyExc_ValueError, "%zd bytes are not whole rows of calls", rows.len);
+    } else if (!(plain = PyMem_Malloc(2 * (size_t)rows.len))) {
+        PyErr_NoMemory();
+    } else {
+        char *odd = plain + rows.len, *plain_end = plain, *odd_end = odd;
+        for (Py_ssize_t offset = 0; offset < rows.len; offset += ROW_SIZE) {
+            CallRow row = row_at(rows.buf, offset);
+            bool is_sound = row.function < functions && row.start_ns <= row.end_ns && row.end_ns <= NEVER_NS;
+            int64_t first_ns = (int64_t)row.start_ns, last_ns = (int64_t)row.end_ns;
+            if (is_sound && (last_ns < start_ns || first_ns > end_ns)) continue;
+            bool is_plain = is_sound && !row.flags && start_ns < first_ns && last_ns < end_ns;
+            char **end = is_plain ? &plain_end : &odd_end;
+            *end = put(*end, (char *)&row, sizeof row);
+        }
+        result = Py_BuildValue("y#y#", plain, (Py_ssize_t)(plain_end - plain), odd, (Py_ssize_t)(odd_end - odd));
+    }
+    PyMem_Free(plain);
+    PyBuffer_Release(&rows);
+    return result;
+}
+
+/* One block a call: that bounds both memory and how long the host's threads wait for the GIL. */
+PyObject *encode_calls(PyObject *args, PutCall put_call) {
+    const char *rows;
+    Py_ssize_t size, offset;
+    PyObject *functions, *track;
+    long long zero_ns;
+    if (!PyArg_ParseTuple(args, "y#nO!SL", &rows, &size, &offset, &PyList_Type, &functions, &track, &zero_ns)) return NULL;
+    if (offset < 0 || size % ROW_SIZE || offset % ROW_SIZE) return PyErr_Format(PyExc_ValueError, "not whole rows");
+
+    Py_ssize_t room = 0, stop = offset;
+    for (; stop < size && room < BLOCK_SIZE; stop += ROW_SIZE) {
+        uint32_t index = row_at(rows, stop).function;
+        if (index >= PyList_GET_SIZE(functions) || !PyBytes_Check(PyList_GET_ITEM(functions, index))) {
+            return PyErr_Format(PyExc_ValueError, "function %u has not been encoded", index);
+        }
+        room += PyBytes_GET_SIZE(PyList_GET_ITEM(functions, index)) + 2 * PyBytes_GET_SIZE(track) + ROW_ROOM;
+    }
+    PyObject *block = PyBytes_FromStringAndSize(NULL, room);
+    if (!block) return NULL;
+    char *out = PyBytes_AS_STRING(block);
+    for (; offset < stop; offset += ROW_SIZE) {
+        CallRow row = row_at(rows, offset);
+        int64_t start_ns = (int64_t)(row.start_ns - (uint64_t)zero_ns), end_ns = (int64_t)(row.end_ns - (uint64_t)zero_ns);
+        out = put_call(out, start_ns, end_ns, PyList_GET_ITEM(functions, row.function), track);
+    }
+    if (_PyBytes_Resize(&block, out - PyBytes_AS_STRING(block)) < 0) return NULL;
+    return Py_BuildValue("Nn", block, stop);
+}
+
+static PyMethodDef functions[] = {
+    {"sift_calls", sift_calls, METH_VARARGS, NULL},
+    {NULL},
+};
+
+int encode_setup(PyObject *module) {
+    if (encode_json_setup(module) < 0 || encode_proto_setup(module) < 0) return -1;
+    return PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,123 @@
+/* A capture's control file, mapped into its owner and every worker. It is C for the atomic updates. */
+#include "record/record.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static void stop(ControlHeader *header, uint32_t reason, uint64_t at_ns) {
+    if (at_ns < LOAD(header->end_ns) && SWAP_IF(header->stop_reason, STOP_NONE, reason)) STORE(header->end_ns, at_ns);
+}
+
+/* Takes up to `wanted` bytes from the budget. If not even `least` is left, ends the capture for everyone. */
+size_t control_reserve(Control *control, size_t least, size_t wanted) {
+    ControlHeader *header = control->header;
+    for (;;) {
+        uint64_t used = LOAD(header->used_bytes);
+        uint64_t left = header->max_bytes > used ? header->max_bytes - used : 0;
+        if (left < least) {
+            stop(header, STOP_SIZE, now_ns());
+            return 0;
+        }
+        size_t granted = left < wanted ? left : wanted;
+        if (SWAP_IF(header->used_bytes, used, used + granted)) return granted;
+    }
+}
+
+LossSlot *control_claim_slot(Control *control, uint32_t pid, uint32_t ppid, uint64_t birth_ns, int32_t cause) {
+    uint32_t index = ADD(control->header->slots_used, 1) - 1;
+    if (index >= control->slot_count) return &control->header->overflow;
+    LossSlot *slot = &control->header->slots[index];
+    *slot = (LossSlot){.ppid = ppid, .birth_ns = birth_ns, .cause = cause};
+    STORE(slot->pid, pid);
+    return slot;
+}
+
+static int map_file(Control *self, const char *path) {
+    int fd = open(path, O_RDWR | O_CLOEXEC | O_NOFOLLOW);
+    if (fd < 0) return errno;
+    struct stat status;
+    int code = fstat(fd, &status) < 0 ? errno : (size_t)status.st_size < sizeof(ControlHeader) ? EPROTO : 0;
+    void *mapped = code ? MAP_FAILED : mmap(NULL, (size_t)status.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (mapped == MAP_FAILED && !code) code = errno;
+    close(fd);
+    if (code) return code;
+    ControlHeader *header = self->header = mapped;
+    self->size = (size_t)status.st_size;
+    self->slot_count = header->slot_count;
+    bool known = memcmp(header->magic, CONTROL_MAGIC, 8) == 0 && header->version == FORMAT_VERSION &&
+                 self->slot_count <= (self->size - sizeof *header) / sizeof(LossSlot);
+    return known ? 0 : EPROTO;
+}
+
+static PyObject *control_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    PyObject *path;
+    if (!PyArg_ParseTuple(args, "O&", PyUnicode_FSConverter, &path)) return NULL;
+    Control *self = (Control *)type->tp_alloc(type, 0);
+    int code = self ? map_file(self, PyBytes_AS_STRING(path)) : 0;
+    if (code) {
+        Py_CLEAR(self);
+        errno = code;
+        PyErr_SetFromErrnoWithFilename(PyExc_OSError, PyBytes_AS_STRING(path));
+    }
+    Py_DECREF(path);
+    return (PyObject *)self;
+}
+
+static void control_dealloc(Control *self) {
+    if (self->header) munmap(self->header, self->size);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyObject *control_end_ns(Control *self, PyObject *unused) {
+    return PyLong_FromUnsignedLongLong(LOAD(self->header->end_ns));
+}
+
+static PyObject *control_read(Control *self, PyObject *unused) {
+    return PyBytes_FromStringAndSize((const char *)self->header, (Py_ssize_t)self->size);
+}
+
+static PyObject *control_stop(Control *self, PyObject *args) {
+    unsigned int reason;
+    unsigned long long at_ns = now_ns();
+    if (!PyArg_ParseTuple(args, "I|K", &reason, &at_ns)) return NULL;
+    stop(self->header, reason, at_ns);
+    Py_RETURN_NONE;
+}
+
+static PyObject *control_spend(Control *self, PyObject *args) {
+    unsigned int size;
+    if (!PyArg_ParseTuple(args, "I", &size)) return NULL;
+    return PyBool_FromLong(control_reserve(self, size, size) == size);
+}
+
+static PyObject *control_report(Control *self, PyObject *args) {
+    unsigned int pid, ppid;
+    unsigned long long birth_ns;
+    int cause;
+    if (!PyArg_ParseTuple(args, "IIKi", &pid, &ppid, &birth_ns, &cause)) return NULL;
+    control_claim_slot(self, pid, ppid, birth_ns, cause);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef control_methods[] = {
+    {"end_ns", METHOD(control_end_ns), METH_NOARGS, NULL},
+    {"read", METHOD(control_read), METH_NOARGS, NULL},
+    {"stop", METHOD(control_stop), METH_VARARGS, NULL},
+    {"spend", METHOD(control_spend), METH_VARARGS, NULL},
+    {"report", METHOD(control_report), METH_VARARGS, NULL},
+    {NULL},
+};
+
+PyTypeObject ControlType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "forksafe_prof._native.core.Control",
+    .tp_basicsize = sizeof(Control),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = control_new,
+    .tp_dealloc = (destructor)control_dealloc,
+    .tp_methods = control_methods,
+};
+
+int control_setup(PyObject *module) { return PyModule_AddType(module, &ControlType); }

@@ -1,0 +1,99 @@
+/* Turns the host's values into record bytes. Whatever they are, only Ctrl-C is raised from here. */
+#include "record/record.h"
+
+#define MAX_CHARACTERS 65536
+
+void payload_put_slowly(Payload *payload, const void *data, size_t size) {
+    size_t capacity = 2 * (payload->size + size);
+    char *grown = payload->failed ? NULL : malloc(capacity);
+    if (!grown) {
+        payload->failed = true;
+        return;
+    }
+    memcpy(grown, payload->data, payload->size);
+    memcpy(grown + payload->size, data, size);
+    payload_free(payload);
+    payload->data = grown;
+    payload->size += size;
+    payload->capacity = capacity;
+}
+
+static void put_bytes(Payload *payload, const char *data, size_t size) {
+    payload_put_u32(payload, (uint32_t)size);
+    payload_put(payload, data, size);
+}
+
+void payload_put_text(Payload *payload, PyObject *text) {
+    Py_ssize_t length = PyUnicode_GET_LENGTH(text);
+    if (length <= MAX_CHARACTERS && PyUnicode_IS_COMPACT_ASCII(text)) {
+        put_bytes(payload, PyUnicode_DATA(text), (size_t)length);
+        return;
+    }
+    PyObject *kept = length <= MAX_CHARACTERS ? Py_NewRef(text) : PyUnicode_Substring(text, 0, MAX_CHARACTERS);
+    if (kept && length > MAX_CHARACTERS)
+        Py_SETREF(kept, PyUnicode_FromFormat("%U... (%zd more characters)", kept, length - MAX_CHARACTERS));
+    PyObject *encoded = kept ? PyUnicode_AsEncodedString(kept, "utf-8", "backslashreplace") : NULL;
+    if (encoded) {
+        put_bytes(payload, PyBytes_AS_STRING(encoded), (size_t)PyBytes_GET_SIZE(encoded));
+    } else {
+        PyErr_Clear();
+        payload->failed = true;
+    }
+    Py_XDECREF(encoded);
+    Py_XDECREF(kept);
+}
+
+static int put_rendered(Payload *payload, PyObject *object, PyObject *(*render)(PyObject *)) {
+    /* Or what a signal handler raised would pass for the object's own failure, and be discarded. */
+    bool deferred = render && internals_defer_signals();
+    PyObject *text = render ? render(object) : NULL;
+    if (deferred) internals_resume_signals();
+    if (text) {
+        payload_put_text(payload, text);
+        Py_DECREF(text);
+        return 0;
+    }
+    if (render && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) return -1;
+    PyErr_Clear();
+    const char *type = Py_TYPE(object)->tp_name;
+    payload_put_u32(payload, (uint32_t)(strlen(type) + sizeof "< object>" - 1));
+    payload_put(payload, "<", 1);
+    payload_put(payload, type, strlen(type));
+    payload_put(payload, " object>", sizeof " object>" - 1);
+    return 0;
+}
+
+int payload_put_name(Payload *payload, PyObject *name, bool may_run_python) {
+    if (!PyUnicode_Check(name)) return put_rendered(payload, name, may_run_python ? PyObject_Str : NULL);
+    payload_put_text(payload, name);
+    return 0;
+}
+
+static void put_tagged(Payload *payload, uint8_t tag, const void *data, size_t size) {
+    payload_put(payload, &tag, 1);
+    payload_put(payload, data, size);
+}
+
+int payload_put_value(Payload *payload, PyObject *value, bool may_run_python) {
+    if (value == Py_None || PyBool_Check(value)) {
+        put_tagged(payload, value == Py_None ? VALUE_NONE : value == Py_True ? VALUE_TRUE : VALUE_FALSE, "", 0);
+        return 0;
+    }
+    if (PyFloat_Check(value)) {
+        double number = PyFloat_AS_DOUBLE(value);
+        put_tagged(payload, VALUE_FLOAT, &number, sizeof number);
+        return 0;
+    }
+    if (PyLong_CheckExact(value)) {
+        int overflow;
+        int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
+        if (!overflow) {
+            put_tagged(payload, VALUE_INT, &number, sizeof number);
+            return 0;
+        }
+    }
+    put_tagged(payload, VALUE_TEXT, "", 0);
+    if (!PyUnicode_Check(value)) return put_rendered(payload, value, may_run_python ? PyObject_Repr : NULL);
+    payload_put_text(payload, value);
+    return 0;
+}

@@ -1,0 +1,121 @@
+/* The recorder's parts: control file, segment writer, record payloads, and the sources of records. */
+#ifndef FSPROF_RECORD_H
+#define FSPROF_RECORD_H
+
+#include "native.h"
+
+#include "record/format.h"
+
+/* control.c; the functions need no GIL. */
+typedef struct {
+    PyObject_HEAD
+    ControlHeader *header;
+    size_t size;
+    uint32_t slot_count;
+} Control;
+extern PyTypeObject ControlType;
+size_t control_reserve(Control *control, size_t least, size_t wanted);
+LossSlot *control_claim_slot(Control *control, uint32_t pid, uint32_t ppid, uint64_t birth_ns, int32_t cause);
+
+/* segment.c. A writer needs no GIL, but only one thread may use it at a time. */
+typedef struct {
+    char *base, *cursor, *limit;
+    Control *control;
+    const char *path_prefix;
+    SegmentHeader next;
+    LossSlot *loss;
+    uint64_t retry_ns;
+} Writer;
+int map_file_blocks(const char *path, int flags, size_t size, char **base); /* returns an errno value */
+bool writer_append(Writer *writer, uint8_t type, uint32_t thread, uint64_t time_ns, const void *data, size_t size);
+void writer_count_drop(Writer *writer, int32_t cause);
+void writer_close(Writer *writer);
+
+/* payload.c: builds a record's body. A failure sets `failed`, never a Python error. */
+typedef struct {
+    char *data;
+    size_t size, capacity;
+    bool failed;
+    _Alignas(8) char small[256];
+} Payload;
+void payload_put_slowly(Payload *payload, const void *data, size_t size);
+void payload_put_text(Payload *payload, PyObject *text);
+int payload_put_name(Payload *payload, PyObject *name, bool may_run_python);
+int payload_put_value(Payload *payload, PyObject *value, bool may_run_python);
+
+static inline void payload_init(Payload *payload) {
+    payload->data = payload->small;
+    payload->size = 0;
+    payload->capacity = sizeof payload->small;
+    payload->failed = false;
+}
+
+static inline void payload_free(Payload *payload) {
+    if (payload->data != payload->small) free(payload->data);
+}
+
+static inline void payload_put(Payload *payload, const void *data, size_t size) {
+    if (size > payload->capacity - payload->size) return payload_put_slowly(payload, data, size);
+    memcpy(payload->data + payload->size, data, size);
+    payload->size += size;
+}
+
+static inline void payload_put_u32(Payload *payload, uint32_t value) { payload_put(payload, &value, sizeof value); }
+static inline void payload_put_u64(Payload *payload, uint64_t value) { payload_put(payload, &value, sizeof value); }
+
+/* recorder.c */
+typedef struct {
+    PyObject_HEAD
+    Writer writer;
+    PyObject *path_prefix;
+    uint64_t epoch; /* differs for every recorder of a process and its ancestors */
+    uint64_t gc_began_ns;
+    uint64_t sampled_ns;
+    PyObject *sampled_ids;   /* stacks, as bytes, and code objects, by address, to their ids */
+    PyObject *sampled_codes; /* keeps those addresses from being reused */
+    PyObject *named_threads;
+    bool ids_are_stale; /* what was defined so far is of no use to a later record */
+} Recorder;
+extern PyTypeObject RecorderType;
+
+/* Points into a page that every kind of fork wipes, so a child is mute even if no handler ran. */
+extern Recorder **active_recorder;
+static inline bool is_recording(void) { return __atomic_load_n(active_recorder, __ATOMIC_RELAXED) != NULL; }
+
+/* The flight recorder, in the same page. It is a Recorder to recorder_append, with no writer and epoch 0. */
+#define active_ring (active_recorder + 1)
+static inline bool has_ring(void) { return __atomic_load_n(active_ring, __ATOMIC_RELAXED) != NULL; }
+
+bool recorder_append(Recorder *recorder, uint8_t type, uint32_t thread, const Payload *payload); /* under LOCK_STATE */
+void recorder_emit(uint8_t type, const Payload *payload);
+bool recorder_name_thread(Recorder *recorder, unsigned long key, uint32_t thread);
+uint32_t recorder_name_own_thread(void); /* returns its id */
+void recorder_rename_threads(void); /* under LOCK_STATE */
+void recorder_release_tables(Recorder *recorder);
+void recorder_reset_in_child(void);
+PyObject *loaded_attribute(const char *module, const char *name);
+
+/* ring.c */
+bool ring_append(Recorder *ring, uint8_t type, uint32_t thread, const Payload *payload); /* under LOCK_STATE */
+bool ring_make_room_for_sample(Recorder *ring, bool is_retry); /* false, counting a drop, if it is no use */
+int ring_setup(PyObject *module);
+
+/* sampler.c */
+PyObject *recorder_sample(Recorder *self, PyObject *unused);
+
+/* stacks.c */
+void stacks_name_threads(bool has_others); /* in the last hook before a fork; and with false, after it on both sides */
+void stacks_note_fork(bool hooks_ran);     /* inside fork(), with or without the GIL */
+void stacks_reset_in_child(pid_t parent);
+int stacks_setup(PyObject *module);
+
+/* span.c */
+void spans_replay(Recorder *recorder); /* under LOCK_STATE */
+void spans_reset_in_child(void);
+
+/* marks.c */
+void marks_replay(Recorder *recorder); /* under LOCK_STATE */
+void marks_reset_in_child(void);
+uint64_t current_task(void);
+
+#endif

@@ -1,0 +1,55 @@
+/* The stored layout of the flight recorder. docs/formats.md describes it; _spool/rings.py mirrors it. */
+#ifndef FSPROF_RING_H
+#define FSPROF_RING_H
+
+#include "record/record.h"
+
+enum { SEGMENT_RING = 2 };
+enum { RECORD_RESOURCES = 20 };
+enum { LANE_MARKS, LANE_SAMPLES };
+
+#define USED_BITS 20
+
+typedef struct {
+    uint64_t state; /* turn << USED_BITS | bytes of whole records: one word, so that a reader sees them agree */
+    uint32_t offset, lane;
+} Chunk;
+
+typedef struct {
+    SegmentHeader segment;
+    uint64_t began_ns, dropped;
+    uint64_t crowded_ns; /* when a chunk last had no room for all the open spans */
+    uint32_t chunk_count, reserved;
+    Chunk chunks[];
+} RingHeader;
+
+/* The ring pool is a folder with a fixed number of rings, and an index that says whose each is. */
+typedef struct {
+    uint64_t owner; /* place << 32 | pid; 0 if it was never used; pid 0 once it is given back */
+    uint64_t seen_ns, keep_ns, reserved;
+} RingSlot;
+
+typedef struct {
+    uint64_t evicted_ns; /* the latest moment that a replaced ring had seen */
+    uint64_t refused_ns; /* when a worker last got no ring, and why */
+    int32_t refusal;
+    uint32_t reserved[11];
+    RingSlot slots[];
+} RingPoolIndex;
+
+_Static_assert(sizeof(RingHeader) == 96 && sizeof(RingPoolIndex) == 64, "the stored layout is fixed");
+
+/* ring_pool.c */
+typedef struct {
+    RingPoolIndex *index;
+    size_t index_size;
+    RingSlot *slot;
+    uint64_t owner;
+    ino_t inode;
+    char *path;
+} Lease;
+int lease_take(Lease *lease, const char *folder, uint32_t slot_count, uint32_t place, size_t size, char **base);
+bool lease_renew(Lease *lease, uint64_t keep_ns);
+void lease_end(Lease *lease);
+
+#endif

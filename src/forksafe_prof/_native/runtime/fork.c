@@ -1,0 +1,220 @@
+/* The native side of the fork hooks: it calls the protocol, which is Python, so that the host cannot tell. */
+#include "record/record.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#define RETURN_DEADLINE_NS (1000 * MS_NS)
+
+static PyObject *protocol;
+static pid_t known_pid;
+static __thread unsigned hooks_in_progress;
+static bool main_thread_is_lost; /* this process, or an ancestor, was forked by another thread */
+bool hooks_were_skipped;
+
+enum { BEFORE, AFTER_IN_PARENT, AFTER_IN_CHILD, RESUME };
+
+static void call_protocol(int step) {
+    if (protocol && Py_IsInitialized()) call_quietly(PyTuple_GET_ITEM(protocol, step), NULL);
+}
+
+/* Python counts threads after the hooks on some versions, and a preexec_fn child never returns from its
+ * fork at all. So threads restart from a pending call, which puts itself off until the forking frame runs
+ * again. The frame is only compared, never followed. */
+static struct {
+    void *frame;
+    int instruction;
+    uint64_t deadline_ns;
+    bool queued;
+} forker;
+
+static bool is_still_forking(void) {
+    PyFrameObject *top = PyEval_GetFrame();
+    if (!forker.frame || !top || top == forker.frame || now_ns() >= forker.deadline_ns) return false;
+    int hold = internals_hold_gc();
+    PyFrameObject *frame = PyFrame_GetBack(top);
+    while (frame && frame != forker.frame) Py_SETREF(frame, PyFrame_GetBack(frame));
+    internals_release_gc(hold);
+    PyErr_Clear();
+    bool forking = frame && PyFrame_GetLasti(frame) == forker.instruction;
+    Py_XDECREF(frame);
+    return forking;
+}
+
+static bool resume_once_returned(void) {
+    if (is_still_forking() && pending_put_off(resume_once_returned)) return false;
+    forker.queued = false;
+    call_protocol(RESUME);
+    return true;
+}
+
+static void note_forker(void) {
+    int hold = internals_hold_gc();
+    PyFrameObject *frame = PyEval_GetFrame();
+    internals_release_gc(hold);
+    forker.frame = frame;
+    forker.instruction = frame ? PyFrame_GetLasti(frame) : 0;
+    forker.deadline_ns = now_ns() + RETURN_DEADLINE_NS;
+}
+
+static bool handle_signals_once_returned(void) {
+    return !(is_still_forking() && pending_put_off(handle_signals_once_returned));
+}
+
+/* A signal that came while we made the fork wait would be handled in the next hook that is written in Python,
+ * such as logging's, and what its handler raised would be discarded. Keep it until fork() has returned. */
+static void keep_signals_from_other_hooks(void) {
+    if (!internals_hide_signals()) return;
+    note_forker();
+    if (!pending_add(handle_signals_once_returned)) internals_resume_signals();
+}
+
+static void resume_later(void) {
+    note_forker();
+    if (!forker.queued) forker.queued = pending_add(resume_once_returned);
+    if (!forker.queued) call_protocol(RESUME);
+}
+
+static bool hooks_host_has_other_threads(void) {
+    PyThreadState *own = PyThreadState_Get();
+    bool found = false;
+#ifdef Py_GIL_DISABLED
+    found = LOAD(own->next) || LOAD(own->prev); /* a closer look would stop the world */
+#else
+    internals_lock_threads();
+    for (PyThreadState *thread = PyInterpreterState_ThreadHead(own->interp); thread && !found; thread = thread->next)
+        found = thread != own && thread->thread_id && !door_owns_state(thread);
+    internals_unlock_threads();
+#endif
+    return found;
+}
+
+/* Only flags: this runs inside fork(). uvloop calls Python's child hooks from there too, in either order. */
+static void reset_once_in_child(void) {
+    pid_t pid = getpid();
+    if (pid == known_pid) return;
+    stacks_reset_in_child(known_pid);
+    known_pid = pid;
+#ifdef Py_GIL_DISABLED
+    state_mutex = (PyMutex){0};
+#endif
+    thread_id_reset();
+    internals_reset_in_child();
+    door_reset_in_child(hooks_in_progress);
+    recorder_reset_in_child();
+    spans_reset_in_child();
+    if (!hooks_in_progress) internals_note_lost_threads();
+    hooks_were_skipped = protocol && !hooks_in_progress;
+    if (hooks_were_skipped) marker_remove();
+}
+
+static __thread bool forker_is_first_thread;
+
+static void native_prepare(void) {
+    forker_is_first_thread = thread_id() == (uint32_t)known_pid;
+    door_bar(!hooks_in_progress);
+    stacks_note_fork(hooks_in_progress);
+}
+
+static void rebuild_child(void) {
+    reset_once_in_child();
+    internals_empty_lost_threads();
+    stacks_name_threads(false);
+    hooks_were_skipped = false;
+    hooks_in_progress = 0;
+    if (!forker_is_first_thread) main_thread_is_lost = true;
+    call_protocol(AFTER_IN_CHILD);
+}
+
+void hooks_catch_up(void) {
+    rebuild_child();
+    call_protocol(RESUME);
+}
+
+static PyObject *before(PyObject *module, PyObject *unused) {
+    if (hooks_were_skipped) rebuild_child();
+    hooks_in_progress++;
+    call_protocol(BEFORE);
+    stacks_name_threads(hooks_host_has_other_threads());
+    keep_signals_from_other_hooks();
+    Py_RETURN_NONE;
+}
+
+static PyObject *after_in_parent(PyObject *module, PyObject *unused) {
+    if (hooks_in_progress) hooks_in_progress--;
+    stacks_name_threads(false);
+    call_protocol(AFTER_IN_PARENT);
+    /* A host with threads gets the warning anyway. And were one of them to fork while we are in a pending
+     * call, its child would never run another. */
+    if (thread_id() != (uint32_t)known_pid || hooks_host_has_other_threads()) call_protocol(RESUME);
+    else resume_later();
+    keep_signals_from_other_hooks();
+    Py_RETURN_NONE;
+}
+
+static PyObject *after_in_child(PyObject *module, PyObject *unused) {
+    rebuild_child();
+    if (internals_forget_pending_call() || !pending_calls_in_progress) resume_later();
+    else call_protocol(RESUME);
+    Py_RETURN_NONE;
+}
+
+/* One call, so that no thread sees the hooks half installed. */
+static PyObject *install_hooks(PyObject *module, PyObject *args) {
+    static PyMethodDef hooks[] = {
+        {"before", before, METH_NOARGS, NULL},
+        {"after_in_parent", after_in_parent, METH_NOARGS, NULL},
+        {"after_in_child", after_in_child, METH_NOARGS, NULL},
+    };
+    if (PyTuple_GET_SIZE(args) != RESUME + 2) return PyErr_Format(PyExc_TypeError, "expected a registrar and four steps");
+    PyObject *steps = PyTuple_GetSlice(args, 1, RESUME + 2);
+    PyObject *keywords = Py_BuildValue("{sNsNsN}", hooks[0].ml_name, PyCFunction_New(&hooks[0], NULL),
+                                       hooks[1].ml_name, PyCFunction_New(&hooks[1], NULL),
+                                       hooks[2].ml_name, PyCFunction_New(&hooks[2], NULL));
+    bool first = steps && keywords && SWAP_IF(protocol, NULL, steps);
+    if (first) Py_XDECREF(PyObject_VectorcallDict(PyTuple_GET_ITEM(args, 0), NULL, 0, keywords));
+    else Py_XDECREF(steps);
+    Py_XDECREF(keywords);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(first);
+}
+
+static PyObject *hooks_are_installed(PyObject *module, PyObject *unused) { return PyBool_FromLong(LOAD(protocol) != NULL); }
+
+static PyObject *catch_up(PyObject *module, PyObject *unused) {
+    internals_empty_lost_threads(); /* the fork may have come before the hooks were installed */
+    if (hooks_were_skipped) hooks_catch_up();
+    Py_RETURN_NONE;
+}
+
+static PyObject *free_locks(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
+    for (Py_ssize_t i = 0; i < count; i++) free_lock(objects[i]);
+    Py_RETURN_NONE;
+}
+
+static PyObject *is_main_thread(PyObject *module, PyObject *unused) {
+    return PyBool_FromLong(thread_id() == (uint32_t)known_pid);
+}
+
+static PyObject *py_main_thread_is_lost(PyObject *module, PyObject *unused) {
+    return PyBool_FromLong(main_thread_is_lost);
+}
+
+static PyMethodDef functions[] = {
+    {"free_locks", METHOD(free_locks), METH_FASTCALL, NULL},
+    {"is_main_thread", is_main_thread, METH_NOARGS, NULL},
+    {"install_hooks", install_hooks, METH_VARARGS, NULL},
+    {"hooks_are_installed", hooks_are_installed, METH_NOARGS, NULL},
+    {"catch_up", catch_up, METH_NOARGS, NULL},
+    {"main_thread_is_lost", py_main_thread_is_lost, METH_NOARGS, NULL},
+    {NULL},
+};
+
+int hooks_setup(PyObject *module) {
+    if (!known_pid) {
+        errno = pthread_atfork(native_prepare, door_unbar, reset_once_in_child);
+        if (errno) return PyErr_SetFromErrno(PyExc_OSError), -1;
+        known_pid = getpid();
+    }
+    if (stacks_setup(module) < 0) return -1;
+    return PyModule_AddFunctions(module, functions);
+}
