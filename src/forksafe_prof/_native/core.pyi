@@ -161,6 +161,11 @@ def catch_up() -> None:
 def main_thread_is_lost() -> bool:
     """True in a child forked by a thread other than the main one, and in its forks."""
 
+# sample/sampler.c
+
+def sample(recorder: Recorder | Ring, /) -> int:
+    """Records the stack of each of the program's threads. Returns how many it saw."""
+
 # sample/stacks.c
 
 def describe_threads() -> str:
@@ -224,7 +229,7 @@ def gpu_close() -> None:
 
 def demangle(name: str, /) -> str: ...
 
-# record/recorder.c, sample/sampler.c
+# record/recorder.c
 
 @final
 class Recorder:
@@ -237,7 +242,6 @@ class Recorder:
         cls, control: Control, prefix: bytes, ppid: int, birth_ns: int, namespace: int, writer: int = 0, /
     ) -> Self: ...
     def note(self, record_type: int, payload: bytes, /) -> bool: ...
-    def sample(self) -> int: ...
     def on_gc(self, phase: str, info: dict[str, int], /) -> None: ...
     def close(self) -> None: ...
 
@@ -258,9 +262,6 @@ class Ring:
     ) -> Self: ...
     def note(self, record_type: int, payload: bytes, /) -> bool: ...
     def set_facts(self, facts: bytes, /) -> None: ...
-    def sample(self) -> int:
-        """Returns how many threads it saw."""
-
     def keep_until(self, time_ns: int, /) -> bool:
         """Of the rings of dead processes, the one with the earliest time goes first. False if it has gone."""
 

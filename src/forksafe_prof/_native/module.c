@@ -1,26 +1,59 @@
-/* The extension module: puts the parts together. */
-#include "native.h"
+/* The extension module, and the one table of its parts. */
+#include "calls/calls.h"
+#include "cupti/cupti.h"
+#include "encode/encode.h"
+#include "sample/sample.h"
 
-#ifdef Py_GIL_DISABLED
-PyMutex state_mutex;
-#endif
+/* Each kind of callback is called from the first row to the last; runtime.h says when. A part that keeps state has
+ * its reset here, unless the state is of no harm in a child or is checked against the pid before each use. */
+static const Part table[] = {
+    {.setup = internals_setup, .reset_in_child = internals_reset_in_child},
+    {.reset_in_child = internals_note_lost_threads},
+
+    {.reset_in_child = state_lock_reset_in_child},
+    {.reset_in_child = thread_id_reset_in_child},
+    {.setup = futex_event_setup},
+    {.setup = descriptor_setup},
+    {.setup = files_setup},
+    {.setup = door_setup, .reset_in_child = door_reset_in_child},
+    {.setup = shield_setup},
+    {.setup = wrapper_setup},
+    {.setup = background_thread_setup},
+
+    {.setup = control_setup},
+    {.setup = active_setup, .reset_in_child = active_reset_in_child},
+    {.setup = ring_setup},
+    {.setup = recorder_setup},
+    /* The current step is replayed before the open spans, which can fill all the room that a ring has for it. */
+    {.setup = marks_setup, .reset_in_child = marks_reset_in_child, .replay = marks_replay},
+    {.setup = span_setup, .reset_in_child = spans_reset_in_child, .replay = spans_replay},
+
+    {.setup = sampler_setup},
+    {
+        .setup = stacks_setup,
+        .before_fork = stacks_keep_thread_names,
+        .prepare_fork = stacks_note_fork,
+        .reset_in_child = stacks_reset_in_child,
+        .after_fork = stacks_drop_thread_names,
+    },
+
+    {.setup = call_tracer_setup},
+    {.setup = gpu_setup, .prepare_fork = session_prepare_fork, .reset_in_child = session_reset_in_child},
+
+    {.setup = encode_setup},
+    {.setup = encode_json_setup},
+    {.setup = encode_proto_setup},
+
+    {.setup = allocators_setup}, /* last, since it changes tracemalloc, which a failed import should leave alone */
+};
 
 static int exec_module(PyObject *module) {
     if (PyInterpreterState_Get() != PyInterpreterState_Main()) {
         PyErr_SetString(PyExc_ImportError, "forksafe_prof works in the main interpreter only");
         return -1;
     }
-    int (*const parts[])(PyObject *) = {
-        call_tracer_setup,
-        internals_setup, futex_event_setup,     descriptor_setup, files_setup, door_setup,  background_thread_setup,
-        gpu_setup,
-        control_setup,   recorder_setup, span_setup,       marks_setup, hooks_setup, shield_setup,
-        wrapper_setup,   encode_setup,   allocators_setup,
-    };
-    for (size_t i = 0; i < Py_ARRAY_LENGTH(parts); i++) {
-        if (parts[i](module) < 0) return -1;
-    }
-    return 0;
+    if (parts_setup(table, Py_ARRAY_LENGTH(table), module) < 0) return -1;
+    return fork_setup(module); /* last: from here on, a fork by any thread calls every part */
 }
 
 static PyModuleDef_Slot slots[] = {

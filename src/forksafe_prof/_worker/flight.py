@@ -75,7 +75,7 @@ class Flight:
         period_ns = _PERIOD_NS
         if self._ring:
             # With many threads or a long past, less often, so that the ring reaches as far back.
-            records = self._ring.sample() + 1
+            records = core.sample(self._ring) + 1
             period_ns = min(max(period_ns, self._window_ns * records // _SAMPLES_KEPT), SECOND_NS)
             self._note_usage(self._ring)
             self.refresh()

@@ -1,4 +1,4 @@
-"""The part of Perfetto's protobuf schema that we use. `_native/encode/proto.c` repeats a few of the numbers."""
+"""The part of Perfetto's protobuf schema that we use. _native/encode/proto.c repeats a few numbers."""
 
 from typing import NamedTuple
 

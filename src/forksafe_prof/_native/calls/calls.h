@@ -149,7 +149,11 @@ static inline PyMethodDef *definition_of(PyObject *callable) {
 /* monitoring.c or profile_hook.c */
 #define HOOKS_ARE_PER_THREAD (PY_VERSION_HEX < 0x030C0000)
 typedef enum { NEWLY_OURS, ALREADY_OURS, TAKEN } Hooking;
-int hook_interpreter(void); /* 1; 0 if other tools have every place; -1 with an error */
+typedef struct {
+    void (*on_claim)(void); /* from 3.12: the program is about to take our place in sys.monitoring */
+    void (*on_new_thread)(void); /* on 3.11: the program has started a thread, which has no hook yet */
+} HookCallbacks;
+int hook_interpreter(const HookCallbacks *callbacks); /* 1; 0 if other tools have every place; -1 with an error */
 Hooking hook_thread(PyThreadState *thread);
 bool hook_is_lost(void); /* the host has taken or removed one, unseen */
 void unhook_all(void);
@@ -161,7 +165,6 @@ void setprofile_begin_detour(void);
 void setprofile_end_detour(void);
 
 /* tracer.c */
-void tracer_meet_threads(Tracing *starting);
-void tracer_give_way(void);
+int call_tracer_setup(PyObject *module);
 
 #endif

@@ -8,6 +8,7 @@
 /* Python sets 0, 1, 2 and 5 aside for a debugger, coverage, cProfile and an optimizer. */
 static const int spare_tools[] = {4, 3};
 static int tool = -1;
+static const HookCallbacks *tracer;
 static PyObject *monitoring;
 static uintptr_t its_functions, their_size; /* the module's table of definitions */
 
@@ -55,7 +56,7 @@ CALLBACK(any_call) {
     PyMethodDef *definition = definition_of(callee);
     if (!definition) Py_RETURN_NONE;
     if (!LIKELY((uintptr_t)definition - its_functions >= their_size) && is_claim(definition, args[3]))
-        tracer_give_way();
+        tracer->on_claim();
     else
         on_builtin_entry(definition, callee);
     Py_RETURN_NONE;
@@ -99,7 +100,8 @@ static long register_callbacks(int number, bool ours) {
     return bits;
 }
 
-int hook_interpreter(void) {
+int hook_interpreter(const HookCallbacks *callbacks) {
+    tracer = callbacks;
     if (!monitoring) {
         PyObject *found = loaded_attribute("sys", "monitoring");
         PyModuleDef *module = found ? PyModule_GetDef(found) : NULL;

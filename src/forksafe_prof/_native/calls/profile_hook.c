@@ -4,6 +4,7 @@
 
 #if HOOKS_ARE_PER_THREAD
 
+static const HookCallbacks *tracer;
 static uint64_t newest_thread;
 
 static int profile_hook(PyObject *object, PyFrameObject *frame, int what, PyObject *argument) {
@@ -20,13 +21,16 @@ static int profile_hook(PyObject *object, PyFrameObject *frame, int what, PyObje
         uint64_t newest = internals_newest_thread();
         if (!LIKELY(newest == newest_thread)) {
             newest_thread = newest;
-            tracer_meet_threads(NULL);
+            tracer->on_new_thread();
         }
     }
     return 0;
 }
 
-int hook_interpreter(void) { return 1; }
+int hook_interpreter(const HookCallbacks *callbacks) {
+    tracer = callbacks;
+    return 1;
+}
 
 static void set_hook(PyThreadState *thread, Py_tracefunc hook) {
     *profile_hook_of(thread) = hook;

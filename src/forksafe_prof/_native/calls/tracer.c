@@ -1,14 +1,10 @@
 /* Starts and stops the call tracer. One runs at a time, and the runtime's lock keeps these calls apart. */
 #include "calls/calls.h"
 
-#include <unistd.h>
-
 typedef struct {
     unsigned long key;
     uint32_t thread;
-} Met;
-
-static bool is_inherited(void) { return tracing.recorder->writer.next.pid != (uint32_t)getpid(); }
+} HookedThread;
 
 static void report_displacement(void) {
     LOCK_STATE();
@@ -19,7 +15,7 @@ static void report_displacement(void) {
 }
 
 /* With every other thread at rest. Returns whether any thread is, or was, out of our hands. */
-static bool meet_threads(Payload *met, bool is_start) {
+static bool hook_each_thread(Payload *hooked, bool is_start) {
     bool displaced = false;
     for (Lane *lane = tracing.lanes; lane; lane = lane->next) lane->is_hooked = false;
     PyThreadState *head = PyInterpreterState_ThreadHead(PyInterpreterState_Main());
@@ -35,7 +31,7 @@ static bool meet_threads(Payload *met, bool is_start) {
         displaced |= lane->depth > 0;
         lane_cut_off(lane);
         lane_follow(lane, frame, false);
-        payload_put(met, &(Met){thread->thread_id, lane->thread}, sizeof(Met));
+        payload_put(hooked, &(HookedThread){thread->thread_id, lane->thread}, sizeof(HookedThread));
     }
     for (Lane *lane = tracing.lanes; lane; lane = lane->next) {
         if (lane->is_hooked) continue;
@@ -48,21 +44,21 @@ static bool meet_threads(Payload *met, bool is_start) {
 }
 
 /* Hooks each thread that has no hook yet, and opens the calls that it is in. */
-void tracer_meet_threads(Tracing *starting) {
+static void hook_threads(Tracing *starting) {
     internals_put_off_async_exception();
-    Payload met;
-    payload_init(&met);
+    Payload hooked;
+    payload_init(&hooked);
     LOCK_STATE();
     internals_lock_threads();
     if (starting) {
         starting->epoch = tracing.epoch;
         tracing = *starting;
     }
-    bool displaced = tracing_is_on() && now_ns() < LOAD(*tracing.end_ns) && meet_threads(&met, starting);
+    bool displaced = tracing_is_on() && now_ns() < LOAD(*tracing.end_ns) && hook_each_thread(&hooked, starting);
     internals_unlock_threads();
     UNLOCK_STATE();
-    for (Met *one = (Met *)met.data; (char *)one < met.data + met.size; one++) recorder_name_thread(NULL, one->key, one->thread);
-    payload_free(&met);
+    for (HookedThread *one = (HookedThread *)hooked.data; (char *)one < hooked.data + hooked.size; one++) recorder_name_thread(NULL, one->key, one->thread);
+    payload_free(&hooked);
     if (displaced) report_displacement();
 }
 
@@ -71,7 +67,7 @@ static void stop(bool cut_off) {
     unhook_all();
     LOCK_STATE();
     Tracing stopped = tracing;
-    bool is_ours = stopped.recorder && !is_inherited();
+    bool is_ours = stopped.recorder && !recorder_is_inherited(stopped.recorder);
     if (is_ours) internals_lock_threads();
     tracing = (Tracing){.epoch = stopped.epoch + 1};
     if (is_ours) internals_unlock_threads();
@@ -87,10 +83,14 @@ static void stop(bool cut_off) {
     Py_XDECREF(stopped.on_displaced);
 }
 
-void tracer_give_way(void) {
+static void give_way(void) {
     report_displacement();
     stop(true);
 }
+
+static void hook_new_threads(void) { hook_threads(NULL); }
+
+static const HookCallbacks hook_callbacks = {.on_claim = give_way, .on_new_thread = hook_new_threads};
 
 static PyObject *start_calls(PyObject *module, PyObject *args) {
     PyObject *recorder, *own_folder, *on_displaced;
@@ -101,9 +101,9 @@ static PyObject *start_calls(PyObject *module, PyObject *args) {
     stop(false);
     if ((Recorder *)recorder != LOAD(*active_recorder)) Py_RETURN_TRUE; /* the recording has ended already */
     setprofile_find();
-    int hooked = hook_interpreter();
+    int hooked = hook_interpreter(&hook_callbacks);
     if (hooked <= 0) return hooked ? NULL : Py_NewRef(Py_False);
-    tracer_meet_threads(&(Tracing){
+    hook_threads(&(Tracing){
         .recorder = (Recorder *)Py_NewRef(recorder),
         .end_ns = &((Recorder *)recorder)->writer.control->header->end_ns,
         .min_call_ns = min_call_ns,
@@ -115,8 +115,8 @@ static PyObject *start_calls(PyObject *module, PyObject *args) {
 }
 
 static PyObject *tend_calls(PyObject *module, PyObject *unused) {
-    if (HOOKS_ARE_PER_THREAD) tracer_meet_threads(NULL);
-    else if (hook_is_lost()) tracer_give_way();
+    if (HOOKS_ARE_PER_THREAD) hook_new_threads();
+    else if (hook_is_lost()) give_way();
     Py_RETURN_NONE;
 }
 

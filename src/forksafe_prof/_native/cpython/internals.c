@@ -1,7 +1,7 @@
 /* CPython's private layout of the GIL, collections and signals. Each part is checked against a public value at
  * import, and does nothing if the running interpreter is laid out otherwise than the headers said. */
 #define Py_BUILD_CORE_MODULE 1
-#include "native.h"
+#include "cpython/cpython.h"
 
 #include "internal/pycore_interp.h"
 #include "internal/pycore_pystate.h"
@@ -9,6 +9,8 @@
 #if PY_VERSION_HEX >= 0x030C0000
 #include "internal/pycore_ceval.h"
 #endif
+
+int pending_calls_in_progress;
 
 static PyInterpreterState *interpreter;
 static struct _gil_runtime_state *gil;
@@ -179,7 +181,7 @@ void internals_resume_signals(void) {
 
 /* After another thread's fork from C, Python's main thread is still the one that was left behind. */
 static bool stands_in_for_main_thread(void) {
-    if (!thread_list_is_known || thread_id() != (uint32_t)getpid()) return false;
+    if (!thread_list_is_known || PyThread_get_thread_native_id() != (unsigned long)getpid()) return false;
     return (_PyRuntime.main_thread ? _PyRuntime.main_thread : deferring_thread) != PyThread_get_thread_ident();
 }
 
@@ -211,12 +213,12 @@ bool internals_hide_signals(void) {
     return true;
 }
 
-void internals_reset_in_child(void) {
+void internals_reset_in_child(ForkFacts fork) {
     /* The threads that held collections off did not come along. */
     if (young_objects && young_objects->count < 0) young_objects->count = 0;
     /* Python does this only in its own hooks. Samples and calls go by this id. */
     PyThreadState *own = Py_IsInitialized() ? PyGILState_GetThisThreadState() : NULL;
-    if (own) own->native_thread_id = thread_id();
+    if (own) own->native_thread_id = PyThread_get_thread_native_id();
 #ifdef Py_GIL_DISABLED
     /* Each fork locks these to copy them, and a host with no hooks of its own has neither. */
     if (own && size_is_known) free_lock(interpreter->before_forkers), free_lock(interpreter->after_forkers_parent);

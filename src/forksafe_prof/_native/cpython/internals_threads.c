@@ -1,6 +1,6 @@
 /* CPython's private layout of its threads and their frames. As in internals.c, each part is checked at import. */
 #define Py_BUILD_CORE_MODULE 1
-#include "native.h"
+#include "cpython/cpython.h"
 
 #include "internal/pycore_interp.h"
 #include "internal/pycore_pystate.h"
@@ -160,7 +160,8 @@ uint64_t internals_newest_thread(void) { return __atomic_load_n(&interpreter->th
  * reuses or unmaps, so whoever follows them crashes: we, or sys.monitoring on our behalf. */
 static uint64_t newest_at_fork, forker_id;
 
-void internals_note_lost_threads(void) {
+void internals_note_lost_threads(ForkFacts fork) {
+    if (fork.hooks_ran) return; /* Python removes them itself */
     PyThreadState *own = PyGILState_GetThisThreadState();
     forker_id = own ? own->id : 0;
     newest_at_fork = internals_newest_thread();

@@ -2,9 +2,7 @@
  *
  * Under a tracer or profiler, 3.11 enters no function until its eval breaker is clear. So there a call that puts
  * itself off, or one that is queued while another runs, would hang the host. */
-#include "native.h"
-
-int pending_calls_in_progress;
+#include "cpython/cpython.h"
 
 static int run(void *call) {
     pending_calls_in_progress++;

@@ -144,7 +144,7 @@ static PyMethodDef functions[] = {
 };
 
 int gpu_setup(PyObject *module) {
-    if ((errno = session_setup())) return PyErr_SetFromErrno(PyExc_OSError), -1;
+    session_setup();
     hook_setup();
     return PyModule_AddFunctions(module, functions);
 }

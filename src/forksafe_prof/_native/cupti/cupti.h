@@ -84,6 +84,11 @@ void session_save(uint64_t deadline_ns);
 void session_close(void);
 bool session_is_suspect(void);
 void session_copy_state(char *state);
-int session_setup(void);
+void session_prepare_fork(bool hooks_ran);
+void session_reset_in_child(ForkFacts fork);
+void session_setup(void);
+
+/* bindings.c; with the GIL. */
+int gpu_setup(PyObject *module);
 
 #endif

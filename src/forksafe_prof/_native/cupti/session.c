@@ -72,13 +72,15 @@ static void notice_fork(void) {
 /* An armed process makes no CUDA call, and a poisoned child's driver answers like one that was never initialised.
  * So the sign is the driver's thread. Another of NVIDIA's libraries might start one too, which is why the child is
  * only suspect: it makes no call until its driver has started afresh. */
-static void before_fork(void) {
+void session_prepare_fork(bool hooks_ran) {
     int saved_errno = errno;
     notice_fork();
     if (!LOAD(session.uses_cuda) && !LOAD(session.had_driver_thread) && driver_is_installed())
         STORE(session.had_driver_thread, driver_has_thread());
     errno = saved_errno;
 }
+
+void session_reset_in_child(ForkFacts fork) { notice_fork(); }
 
 uint32_t session_phase(void) {
     notice_fork();
@@ -261,10 +263,4 @@ void session_close(void) {
     STORE(cupti.is_off_limits, true);
 }
 
-int session_setup(void) {
-    static bool is_done;
-    if (is_done) return 0;
-    is_done = true;
-    notice_fork();
-    return pthread_atfork(before_fork, NULL, notice_fork);
-}
+void session_setup(void) { notice_fork(); }

@@ -67,7 +67,4 @@ static PyMethodDef functions[] = {
     {NULL},
 };
 
-int encode_setup(PyObject *module) {
-    if (encode_json_setup(module) < 0 || encode_proto_setup(module) < 0) return -1;
-    return PyModule_AddFunctions(module, functions);
-}
+int encode_setup(PyObject *module) { return PyModule_AddFunctions(module, functions); }

@@ -4,14 +4,11 @@
 
 #include "native.h"
 
+#include "record/format.h"
+
 #include <string.h>
 
-/* A row of Sink.calls. */
-typedef struct {
-    uint64_t start_ns, end_ns;
-    uint32_t function, flags;
-} CallRow;
-
+/* Sink.calls takes the same rows as the spool holds. */
 static inline CallRow row_at(const char *rows, Py_ssize_t offset) {
     CallRow row;
     memcpy(&row, rows + offset, sizeof row); /* the buffer may not be aligned */
@@ -25,6 +22,7 @@ typedef char *(*PutCall)(char *out, int64_t start_ns, int64_t end_ns, PyObject *
 #define ROW_ROOM 128
 
 PyObject *encode_calls(PyObject *args, PutCall put_call);
+int encode_setup(PyObject *module);
 int encode_json_setup(PyObject *module);
 int encode_proto_setup(PyObject *module);
 

@@ -1,6 +1,6 @@
 /* Cheaper bound methods for a context manager. Up to 3.13, each `with` makes two collectable method objects,
  * which takes longer than recording a span. From 3.14 it makes none, and none of this is used. */
-#include "native.h"
+#include "record/record.h"
 
 #if PY_VERSION_HEX < 0x030E0000
 

@@ -43,7 +43,7 @@ uint64_t current_task(void) {
 }
 
 static bool wants_marks(void) {
-    if (hooks_were_skipped) hooks_catch_up();
+    if (fork_skipped_hooks) fork_catch_up();
     if (!is_recording() && !has_ring()) return false;
     recorder_name_own_thread();
     return true;
@@ -121,7 +121,7 @@ static PyObject *pass_boundary(void) {
 }
 
 static PyObject *step(PyObject *module, PyObject *unused) {
-    if (hooks_were_skipped) hooks_catch_up();
+    if (fork_skipped_hooks) fork_catch_up();
     /* The first call takes over from the optimizer, which has counted this iteration already. */
     bool is_counted = !steps_are_explicit && steps_done;
     steps_are_explicit = true;
@@ -162,7 +162,7 @@ void marks_replay(Recorder *recorder) {
     if (steps_done) append_step(recorder, steps_done, BEGAN_EARLIER);
 }
 
-void marks_reset_in_child(void) {
+void marks_reset_in_child(ForkFacts fork) {
     steps_done = 0;
     steps_are_explicit = false;
 }

@@ -2,7 +2,7 @@
 #ifndef FSPROF_RECORD_H
 #define FSPROF_RECORD_H
 
-#include "native.h"
+#include "runtime/runtime.h"
 
 #include "record/format.h"
 
@@ -16,6 +16,7 @@ typedef struct {
 extern PyTypeObject ControlType;
 size_t control_reserve(Control *control, size_t least, size_t wanted);
 LossSlot *control_claim_slot(Control *control, uint32_t pid, uint32_t ppid, uint64_t birth_ns, int32_t cause);
+int control_setup(PyObject *module);
 
 /* segment.c. A writer needs no GIL, but only one thread may use it at a time. */
 typedef struct {
@@ -63,8 +64,8 @@ static inline void payload_put(Payload *payload, const void *data, size_t size) 
 static inline void payload_put_u32(Payload *payload, uint32_t value) { payload_put(payload, &value, sizeof value); }
 static inline void payload_put_u64(Payload *payload, uint64_t value) { payload_put(payload, &value, sizeof value); }
 
-/* recorder.c */
-typedef struct {
+/* active.c */
+typedef struct Recorder {
     PyObject_HEAD
     Writer writer;
     PyObject *path_prefix;
@@ -76,7 +77,6 @@ typedef struct {
     PyObject *named_threads;
     bool ids_are_stale; /* what was defined so far is of no use to a later record */
 } Recorder;
-extern PyTypeObject RecorderType;
 
 /* Points into a page that every kind of fork wipes, so a child is mute even if no handler ran. */
 extern Recorder **active_recorder;
@@ -86,36 +86,38 @@ static inline bool is_recording(void) { return __atomic_load_n(active_recorder, 
 #define active_ring (active_recorder + 1)
 static inline bool has_ring(void) { return __atomic_load_n(active_ring, __ATOMIC_RELAXED) != NULL; }
 
-bool recorder_append(Recorder *recorder, uint8_t type, uint32_t thread, const Payload *payload); /* under LOCK_STATE */
-void recorder_emit(uint8_t type, const Payload *payload);
-bool recorder_name_thread(Recorder *recorder, unsigned long key, uint32_t thread);
-uint32_t recorder_name_own_thread(void); /* returns its id */
-void recorder_rename_threads(void); /* under LOCK_STATE */
+extern uint64_t last_epoch; /* changed under LOCK_STATE */
+bool recorder_is_inherited(const Recorder *recorder); /* it belongs to an ancestor, and its mappings are gone */
 void recorder_release_tables(Recorder *recorder);
-void recorder_reset_in_child(void);
-PyObject *loaded_attribute(const char *module, const char *name);
+void active_reset_in_child(ForkFacts fork);
+int active_setup(PyObject *module);
 
 /* ring.c */
+extern PyTypeObject RingType;
 bool ring_append(Recorder *ring, uint8_t type, uint32_t thread, const Payload *payload); /* under LOCK_STATE */
 bool ring_make_room_for_sample(Recorder *ring, bool is_retry); /* false, counting a drop, if it is no use */
 int ring_setup(PyObject *module);
 
-/* sampler.c */
-PyObject *recorder_sample(Recorder *self, PyObject *unused);
-
-/* stacks.c */
-void stacks_name_threads(bool has_others); /* in the last hook before a fork; and with false, after it on both sides */
-void stacks_note_fork(bool hooks_ran);     /* inside fork(), with or without the GIL */
-void stacks_reset_in_child(pid_t parent);
-int stacks_setup(PyObject *module);
-
-/* span.c */
-void spans_replay(Recorder *recorder); /* under LOCK_STATE */
-void spans_reset_in_child(void);
+/* recorder.c */
+extern PyTypeObject RecorderType;
+bool recorder_append(Recorder *recorder, uint8_t type, uint32_t thread, const Payload *payload); /* under LOCK_STATE */
+void recorder_emit(uint8_t type, const Payload *payload);
+bool recorder_name_thread(Recorder *recorder, unsigned long key, uint32_t thread);
+uint32_t recorder_name_own_thread(void); /* returns its id */
+int recorder_setup(PyObject *module);
 
 /* marks.c */
-void marks_replay(Recorder *recorder); /* under LOCK_STATE */
-void marks_reset_in_child(void);
 uint64_t current_task(void);
+void marks_replay(Recorder *recorder);
+void marks_reset_in_child(ForkFacts fork);
+int marks_setup(PyObject *module);
+
+/* bound.c; for a static type */
+int bind_cheaply(PyTypeObject *type, const char *name);
+
+/* span.c */
+void spans_replay(Recorder *recorder);
+void spans_reset_in_child(ForkFacts fork);
+int span_setup(PyObject *module);
 
 #endif

@@ -2,20 +2,12 @@
 #include "record/record.h"
 
 #include <pthread.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
-Recorder **active_recorder; /* borrowed */
-static uint64_t last_epoch;
 static __thread struct {
     uint64_t epoch;
     uint32_t thread; /* a child has a new epoch before it records */
 } named;
-
-void recorder_reset_in_child(void) {
-    if (is_recording()) *active_recorder = NULL; /* for kernels that do not wipe the page */
-    if (has_ring()) *active_ring = NULL;
-}
 
 bool recorder_append(Recorder *recorder, uint8_t type, uint32_t thread, const Payload *payload) {
     if (!recorder) return false;
@@ -38,15 +30,6 @@ void recorder_emit(uint8_t type, const Payload *payload) {
 
 static PyObject *dict_get(PyObject *dict, PyObject *key) {
     return dict && key && PyDict_Check(dict) ? PyObject_GetItem(dict, key) : NULL;
-}
-
-/* A module's global, if the host has imported that module. Never imports, and never leaves an error. */
-PyObject *loaded_attribute(const char *module_name, const char *name) {
-    PyObject *module = PyMapping_GetItemString(PyImport_GetModuleDict(), module_name);
-    PyObject *found = module && PyModule_Check(module) ? PyMapping_GetItemString(PyModule_GetDict(module), name) : NULL;
-    Py_XDECREF(module);
-    PyErr_Clear();
-    return found;
 }
 
 /* threading.current_thread() would register a foreign thread, which leak checkers then list. */
@@ -83,8 +66,6 @@ uint32_t recorder_name_own_thread(void) {
     return thread_id();
 }
 
-void recorder_rename_threads(void) { last_epoch++; }
-
 static PyObject *recorder_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     PyObject *control, *prefix;
     unsigned int ppid, writer = 0;
@@ -106,29 +87,19 @@ static PyObject *recorder_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     LOCK_STATE();
     self->epoch = ADD(last_epoch, 1);
     STORE(*active_recorder, self);
-    spans_replay(self);
-    marks_replay(self);
+    CALL_PARTS(replay, self);
     UNLOCK_STATE();
     return (PyObject *)self;
 }
 
-static bool is_inherited(Recorder *self) { return self->writer.next.pid != (uint32_t)getpid(); }
-
 static PyObject *recorder_close(Recorder *self, PyObject *unused) {
     /* A child has no such mapping, and may have something else at that address. */
-    if (is_inherited(self)) Py_RETURN_NONE;
+    if (recorder_is_inherited(self)) Py_RETURN_NONE;
     LOCK_STATE();
     if (*active_recorder == self) *active_recorder = NULL;
     writer_close(&self->writer);
     UNLOCK_STATE();
     Py_RETURN_NONE;
-}
-
-void recorder_release_tables(Recorder *self) {
-    if (is_inherited(self)) return; /* the parent's sampler may have been halfway through these */
-    Py_XDECREF(self->sampled_ids);
-    Py_XDECREF(self->sampled_codes);
-    Py_XDECREF(self->named_threads);
 }
 
 static void recorder_dealloc(Recorder *self) {
@@ -146,7 +117,7 @@ static PyObject *recorder_note(Recorder *self, PyObject *args) {
     Py_ssize_t size;
     if (!PyArg_ParseTuple(args, "by#", &type, &data, &size)) return NULL;
     LOCK_STATE();
-    bool is_open = self->writer.next.writer ? !is_inherited(self) : *active_recorder == self;
+    bool is_open = self->writer.next.writer ? !recorder_is_inherited(self) : *active_recorder == self;
     bool written = is_open && writer_append(&self->writer, type, thread_id(), now_ns(), data, (size_t)size);
     UNLOCK_STATE();
     return PyBool_FromLong(written);
@@ -179,7 +150,6 @@ static PyObject *recorder_on_gc(Recorder *self, PyObject *const *args, Py_ssize_
 
 static PyMethodDef recorder_methods[] = {
     {"note", METHOD(recorder_note), METH_VARARGS, NULL},
-    {"sample", METHOD(recorder_sample), METH_NOARGS, NULL},
     {"on_gc", METHOD(recorder_on_gc), METH_FASTCALL, NULL},
     {"close", METHOD(recorder_close), METH_NOARGS, NULL},
     {NULL},
@@ -195,14 +165,4 @@ PyTypeObject RecorderType = {
     .tp_methods = recorder_methods,
 };
 
-int recorder_setup(PyObject *module) {
-    if (!active_recorder) {
-        void *page = mmap(NULL, 2 * sizeof *active_recorder, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        if (page == MAP_FAILED) return PyErr_SetFromErrno(PyExc_OSError), -1;
-#ifdef MADV_WIPEONFORK
-        madvise(page, 2 * sizeof *active_recorder, MADV_WIPEONFORK);
-#endif
-        active_recorder = page;
-    }
-    return ring_setup(module) < 0 ? -1 : PyModule_AddType(module, &RecorderType);
-}
+int recorder_setup(PyObject *module) { return PyModule_AddType(module, &RecorderType); }

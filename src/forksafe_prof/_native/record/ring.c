@@ -60,8 +60,7 @@ static void turn(Ring *self, int number) {
     }
     lane->limit = chunk_bytes / 2; /* the rest is for what is new */
     self->is_replaying = true;
-    marks_replay(&self->recorder);
-    spans_replay(&self->recorder);
+    CALL_PARTS(replay, &self->recorder);
     self->is_replaying = false;
     lane->limit = chunk_bytes;
 }
@@ -143,7 +142,7 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *keywords
     }
     LOCK_STATE();
     self->header = (RingHeader *)base;
-    recorder_rename_threads();
+    last_epoch++; /* so that each thread gives its name again */
     STORE(*active_ring, &self->recorder);
     lay_out(self);
     UNLOCK_STATE();
@@ -152,7 +151,7 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *keywords
 
 static PyObject *ring_close(Ring *self, PyObject *unused) {
     /* A child has no such mappings, and may have something else at those addresses. */
-    if (self->recorder.writer.next.pid != (uint32_t)getpid()) Py_RETURN_NONE;
+    if (recorder_is_inherited(&self->recorder)) Py_RETURN_NONE;
     LOCK_STATE();
     if (is_open(self)) *active_ring = NULL;
     if (self->header) munmap(self->header, RING_BYTES);
@@ -203,13 +202,12 @@ static PyObject *ring_keep_until(Ring *self, PyObject *argument) {
 static PyMethodDef ring_methods[] = {
     {"note", METHOD(ring_note), METH_VARARGS, NULL},
     {"set_facts", METHOD(ring_set_facts), METH_VARARGS, NULL},
-    {"sample", METHOD(recorder_sample), METH_NOARGS, NULL},
     {"keep_until", METHOD(ring_keep_until), METH_O, NULL},
     {"close", METHOD(ring_close), METH_NOARGS, NULL},
     {NULL},
 };
 
-static PyTypeObject RingType = {
+PyTypeObject RingType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "forksafe_prof._native.core.Ring",
     .tp_basicsize = sizeof(Ring),

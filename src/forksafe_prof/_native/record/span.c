@@ -35,10 +35,9 @@ static PyTypeObject SpanType;
 #endif
 static Span *spare;
 
-void spans_reset_in_child(void) {
+void spans_reset_in_child(ForkFacts fork) {
     openings.older = openings.newer = &openings;
     generation++;
-    marks_reset_in_child();
 }
 
 static inline __attribute__((always_inline)) int build_beginning(Payload *payload, Span *span, uint64_t task, uint32_t flags) {
@@ -79,7 +78,7 @@ void spans_replay(Recorder *recorder) {
 }
 
 static PyObject *span_enter(Span *self, PyObject *unused) {
-    if (hooks_were_skipped) hooks_catch_up();
+    if (fork_skipped_hooks) fork_catch_up();
     uint64_t task = current_task();
     Payload payload;
     payload_init(&payload);

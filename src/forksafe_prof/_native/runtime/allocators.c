@@ -1,6 +1,6 @@
 /* Keeps our threads out of the interpreter while tracemalloc swaps its allocators. The swap is not atomic, so a thread
  * that allocates without a GIL can call the new function with the old context (CPython issue 126315). */
-#include "native.h"
+#include "runtime/runtime.h"
 
 #include <unistd.h>
 

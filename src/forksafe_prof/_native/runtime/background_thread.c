@@ -2,7 +2,7 @@
  *
  * Between callbacks the OS thread is outside the interpreter, so it has no frames and can leave without the GIL.
  * It blocks every signal from birth. The due time and what it watches carry over to the next OS thread. */
-#include "native.h"
+#include "runtime/runtime.h"
 
 #include <fcntl.h>
 #include <poll.h>

@@ -2,7 +2,7 @@
  *
  * Each call checks that the number still names our file, and acts, without giving up the GIL in between.
  * Python cannot do that: a daemoniser's close and open would fit between its fstat and its send. */
-#include "native.h"
+#include "runtime/runtime.h"
 
 #include <fcntl.h>
 #include <sys/socket.h>

@@ -1,5 +1,5 @@
 /* How a runtime thread enters the interpreter for a step, and when it may not. */
-#include "native.h"
+#include "runtime/runtime.h"
 
 #include <pthread.h>
 
@@ -139,8 +139,8 @@ bool door_bar_if_empty(void) {
 void door_unbar(void) { ADD(bars, -1); }
 
 /* A lost waiter of the host's matters too, since the child's own runtime threads will ask for the GIL. */
-void door_reset_in_child(bool hooks_ran) {
-    if (!hooks_ran || inside > is_inside) internals_forget_gil_waiters();
+void door_reset_in_child(ForkFacts fork) {
+    if (!fork.hooks_ran || inside > is_inside) internals_forget_gil_waiters();
     inside = is_inside;
     bars = 0;
     memset(own_states, 0, sizeof own_states);

@@ -1,6 +1,6 @@
 /* File access for runtime threads. The descriptor comes and goes under the GIL, so the host cannot close it
  * and open a file of its own under that number in between. For small local files only. */
-#include "native.h"
+#include "runtime/runtime.h"
 
 #include <dirent.h>
 #include <fcntl.h>

@@ -1,5 +1,5 @@
 /* The native side of the fork hooks: it calls the protocol, which is Python, so that the host cannot tell. */
-#include "record/record.h"
+#include "runtime/runtime.h"
 
 #include <pthread.h>
 #include <unistd.h>
@@ -10,7 +10,7 @@ static PyObject *protocol;
 static pid_t known_pid;
 static __thread unsigned hooks_in_progress;
 static bool main_thread_is_lost; /* this process, or an ancestor, was forked by another thread */
-bool hooks_were_skipped;
+bool fork_skipped_hooks;
 
 enum { BEFORE, AFTER_IN_PARENT, AFTER_IN_CHILD, RESUME };
 
@@ -75,7 +75,7 @@ static void resume_later(void) {
     if (!forker.queued) call_protocol(RESUME);
 }
 
-static bool hooks_host_has_other_threads(void) {
+static bool program_has_other_threads(void) {
     PyThreadState *own = PyThreadState_Get();
     bool found = false;
 #ifdef Py_GIL_DISABLED
@@ -93,19 +93,11 @@ static bool hooks_host_has_other_threads(void) {
 static void reset_once_in_child(void) {
     pid_t pid = getpid();
     if (pid == known_pid) return;
-    stacks_reset_in_child(known_pid);
+    ForkFacts fork = {.parent = known_pid, .hooks_ran = hooks_in_progress};
     known_pid = pid;
-#ifdef Py_GIL_DISABLED
-    state_mutex = (PyMutex){0};
-#endif
-    thread_id_reset();
-    internals_reset_in_child();
-    door_reset_in_child(hooks_in_progress);
-    recorder_reset_in_child();
-    spans_reset_in_child();
-    if (!hooks_in_progress) internals_note_lost_threads();
-    hooks_were_skipped = protocol && !hooks_in_progress;
-    if (hooks_were_skipped) marker_remove();
+    CALL_PARTS(reset_in_child, fork);
+    fork_skipped_hooks = protocol && !hooks_in_progress;
+    if (fork_skipped_hooks) marker_remove();
 }
 
 static __thread bool forker_is_first_thread;
@@ -113,40 +105,41 @@ static __thread bool forker_is_first_thread;
 static void native_prepare(void) {
     forker_is_first_thread = thread_id() == (uint32_t)known_pid;
     door_bar(!hooks_in_progress);
-    stacks_note_fork(hooks_in_progress);
+    CALL_PARTS(prepare_fork, hooks_in_progress);
 }
 
 static void rebuild_child(void) {
     reset_once_in_child();
     internals_empty_lost_threads();
-    stacks_name_threads(false);
-    hooks_were_skipped = false;
+    CALL_PARTS(after_fork);
+    fork_skipped_hooks = false;
     hooks_in_progress = 0;
     if (!forker_is_first_thread) main_thread_is_lost = true;
     call_protocol(AFTER_IN_CHILD);
 }
 
-void hooks_catch_up(void) {
+void fork_catch_up(void) {
     rebuild_child();
     call_protocol(RESUME);
 }
 
 static PyObject *before(PyObject *module, PyObject *unused) {
-    if (hooks_were_skipped) rebuild_child();
+    if (fork_skipped_hooks) rebuild_child();
     hooks_in_progress++;
     call_protocol(BEFORE);
-    stacks_name_threads(hooks_host_has_other_threads());
+    bool has_other_threads = program_has_other_threads();
+    CALL_PARTS(before_fork, has_other_threads);
     keep_signals_from_other_hooks();
     Py_RETURN_NONE;
 }
 
 static PyObject *after_in_parent(PyObject *module, PyObject *unused) {
     if (hooks_in_progress) hooks_in_progress--;
-    stacks_name_threads(false);
+    CALL_PARTS(after_fork);
     call_protocol(AFTER_IN_PARENT);
     /* A host with threads gets the warning anyway. And were one of them to fork while we are in a pending
      * call, its child would never run another. */
-    if (thread_id() != (uint32_t)known_pid || hooks_host_has_other_threads()) call_protocol(RESUME);
+    if (thread_id() != (uint32_t)known_pid || program_has_other_threads()) call_protocol(RESUME);
     else resume_later();
     keep_signals_from_other_hooks();
     Py_RETURN_NONE;
@@ -182,7 +175,7 @@ static PyObject *hooks_are_installed(PyObject *module, PyObject *unused) { retur
 
 static PyObject *catch_up(PyObject *module, PyObject *unused) {
     internals_empty_lost_threads(); /* the fork may have come before the hooks were installed */
-    if (hooks_were_skipped) hooks_catch_up();
+    if (fork_skipped_hooks) fork_catch_up();
     Py_RETURN_NONE;
 }
 
@@ -209,12 +202,11 @@ static PyMethodDef functions[] = {
     {NULL},
 };
 
-int hooks_setup(PyObject *module) {
+int fork_setup(PyObject *module) {
     if (!known_pid) {
         errno = pthread_atfork(native_prepare, door_unbar, reset_once_in_child);
         if (errno) return PyErr_SetFromErrno(PyExc_OSError), -1;
         known_pid = getpid();
     }
-    if (stacks_setup(module) < 0) return -1;
     return PyModule_AddFunctions(module, functions);
 }

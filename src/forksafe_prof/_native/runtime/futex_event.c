@@ -1,20 +1,11 @@
 /* Waiting and thread identity. gevent and eventlet replace Python's, and a futex has no owner, so there is
  * nothing in it for a fork to leave locked. */
-#include "native.h"
+#include "runtime/runtime.h"
 
 #include <linux/futex.h>
 #include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
-
-static __thread uint32_t cached_thread_id;
-
-uint32_t thread_id(void) {
-    if (!cached_thread_id) cached_thread_id = (uint32_t)syscall(SYS_gettid);
-    return cached_thread_id;
-}
-
-void thread_id_reset(void) { cached_thread_id = 0; }
 
 /* May return early; callers loop. */
 void futex_wait(uint32_t *word, uint32_t seen, uint64_t deadline_ns) {

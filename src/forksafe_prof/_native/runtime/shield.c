@@ -1,5 +1,5 @@
 /* Calls Python as if it were C: no signal handler, collection, tracer or frame compiler gets in between. */
-#include "native.h"
+#include "runtime/runtime.h"
 
 #define SPARE_FRAMES 50
 

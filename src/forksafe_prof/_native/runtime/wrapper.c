@@ -1,6 +1,6 @@
 /* Wraps another library's function without adding a Python frame, so that its tracebacks and the stack
  * levels of its warnings stay as they were. */
-#include "native.h"
+#include "runtime/runtime.h"
 
 typedef struct {
     PyObject_HEAD

@@ -1,5 +1,5 @@
 /* Takes one sample of every Python thread. It is C so that no thread moves while its stack is read. */
-#include "record/record.h"
+#include "sample/sample.h"
 
 /* A deeper stack keeps its outermost frames, so that it still lines up with its neighbours in time. */
 #define MAX_DEPTH 1024
@@ -157,7 +157,10 @@ static void keep_sample(Recorder *self, const Snapshot *snapshot, PyCodeObject *
     PyErr_Clear();
 }
 
-PyObject *recorder_sample(Recorder *self, PyObject *unused) {
+static PyObject *sample(PyObject *module, PyObject *recorder) {
+    if (!Py_IS_TYPE(recorder, &RecorderType) && !Py_IS_TYPE(recorder, &RingType))
+        return PyErr_Format(PyExc_TypeError, "expected a Recorder or a Ring");
+    Recorder *self = (Recorder *)recorder;
     long threads = 0;
     Payload snapshots;
     payload_init(&snapshots);
@@ -177,3 +180,10 @@ PyObject *recorder_sample(Recorder *self, PyObject *unused) {
     }
     return PyLong_FromLong(threads);
 }
+
+static PyMethodDef functions[] = {
+    {"sample", sample, METH_O, NULL},
+    {NULL},
+};
+
+int sampler_setup(PyObject *module) { return PyModule_AddFunctions(module, functions); }

@@ -2,7 +2,7 @@
  *
  * The note of a fork is taken inside fork(), because a lock may be held for microseconds only. Other threads
  * are frozen there, in any state, so describing takes no lock, allocates nothing and keeps no object. */
-#include "record/record.h"
+#include "sample/sample.h"
 
 #include <unistd.h>
 
@@ -197,13 +197,16 @@ static Note next = {buffers[0]}, birth = {buffers[1]}, earlier = {buffers[2]};
 static __thread PyObject *names_for_fork, *table_for_fork; /* the second is threading._active */
 static __thread bool fork_is_noted;
 
-void stacks_name_threads(bool has_others) {
+/* The note of a fork is written inside fork(), where no name can be looked up. So that is done beforehand. */
+void stacks_keep_thread_names(bool has_others) {
     fork_is_noted = false;
     if (has_others || names_for_fork) Py_XSETREF(names_for_fork, has_others ? list_names() : NULL);
 #ifdef Py_GIL_DISABLED
     Py_XSETREF(table_for_fork, has_others ? loaded_attribute("threading", "_active") : NULL);
 #endif
 }
+
+void stacks_drop_thread_names(void) { stacks_keep_thread_names(false); }
 
 /* Reading a name can lock the table or the Thread, and so strand that lock. threading's hook in the child needs
  * both, and usually runs before ours. No Thread is kept for this, or one that ends meanwhile is finalized twice. */
@@ -234,12 +237,12 @@ static void swap(Note *one, Note *other) {
     *other = kept;
 }
 
-void stacks_reset_in_child(pid_t parent) {
+void stacks_reset_in_child(ForkFacts fork) {
     free_locks_of_threads();
     if (birth.size && birth.threads > 1) swap(&birth, &earlier);
     swap(&next, &birth);
     if (!fork_is_noted) birth.size = 0;
-    birth.parent = parent;
+    birth.parent = fork.parent;
     birth.time_ns = now_ns();
     fork_is_noted = false;
 }

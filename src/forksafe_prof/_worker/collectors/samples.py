@@ -35,7 +35,7 @@ class Samples(Collector):
             self._thread = None
 
     def _on_due(self) -> int:
-        self._context.recorder.sample()
+        core.sample(self._context.recorder)
         self._context.heartbeat()
         # Jittered, so as not to beat with a periodic program. Missed samples are not made up for: the next
         # one weighs more.

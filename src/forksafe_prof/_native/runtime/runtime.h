@@ -1,0 +1,95 @@
+/* Our threads, the fork hooks, and what keeps both out of the program's sight. */
+#ifndef FSPROF_RUNTIME_H
+#define FSPROF_RUNTIME_H
+
+#include "cpython/cpython.h"
+
+/* parts.c. A part is a C file, or a group of them, with a row in module.c's table. Any callback may be NULL. */
+struct Recorder;
+typedef struct {
+    int (*setup)(PyObject *module);
+    /* In our Python-level fork hooks, with the GIL. `after_fork` runs in the parent and in the child. */
+    void (*before_fork)(bool program_has_other_threads);
+    void (*after_fork)(void);
+    /* Inside fork() itself, with or without the GIL, while other threads may be stopped in any state. So these two
+     * take no lock, allocate nothing and run no Python. */
+    void (*prepare_fork)(bool hooks_ran);
+    void (*reset_in_child)(ForkFacts fork);
+    /* Writes again whatever began earlier and is still going on, for a recorder that starts in the middle of it.
+     * Under LOCK_STATE. */
+    void (*replay)(struct Recorder *recorder);
+} Part;
+extern const Part *parts, *parts_end;
+int parts_setup(const Part *table, size_t count, PyObject *module);
+
+#define CALL_PARTS(callback, ...) \
+    do { \
+        for (const Part *part_ = parts; part_ != parts_end; part_++) { \
+            if (part_->callback) part_->callback(__VA_ARGS__); \
+        } \
+    } while (0)
+
+/* state_lock.c. Stands in for the GIL on free-threaded builds. No Python code runs under it. A child gets a new one. */
+#ifdef Py_GIL_DISABLED
+extern PyMutex state_mutex;
+#define LOCK_STATE() PyMutex_Lock(&state_mutex)
+#define UNLOCK_STATE() PyMutex_Unlock(&state_mutex)
+#else
+#define LOCK_STATE() ((void)0)
+#define UNLOCK_STATE() ((void)0)
+#endif
+void state_lock_reset_in_child(ForkFacts fork);
+
+/* thread_id.c; no GIL is needed. */
+uint32_t thread_id(void);
+void thread_id_reset_in_child(ForkFacts fork);
+
+/* futex_event.c; the first two need no GIL. */
+void futex_wait(uint32_t *word, uint32_t seen, uint64_t deadline_ns);
+void futex_wake(uint32_t *word);
+int futex_event_setup(PyObject *module);
+
+/* descriptor.c */
+typedef struct {
+    int fd; /* -1 when there is none */
+    dev_t device;
+    ino_t inode;
+} Descriptor;
+int descriptor_adopt(Descriptor *descriptor, int fd);
+bool descriptor_is_ours(const Descriptor *descriptor);
+void descriptor_close(Descriptor *descriptor);
+int descriptor_setup(PyObject *module);
+
+/* files.c */
+void marker_remove(void);
+int files_setup(PyObject *module);
+
+/* door.c; enter, bar and unbar need no GIL. */
+bool door_keep_state(PyThreadState **kept);
+void door_free_state(PyThreadState *kept);
+bool door_owns_state(PyThreadState *state);
+PyThreadState *door_enter(PyThreadState *kept); /* takes the GIL, or returns NULL */
+void door_leave(PyThreadState *state);
+bool door_is_closed(void);
+bool door_is_inside(void);
+void door_bar(bool wait);
+bool door_bar_if_empty(void);
+void door_unbar(void);
+void door_reset_in_child(ForkFacts fork);
+int door_setup(PyObject *module);
+
+/* shield.c */
+PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count);
+void call_quietly(PyObject *function, PyObject *argument); /* the argument may be NULL */
+int shield_setup(PyObject *module);
+
+/* fork.c */
+extern bool fork_skipped_hooks; /* this is a child of a fork from C, and `fork_catch_up` has yet to run */
+void fork_catch_up(void);
+int fork_setup(PyObject *module);
+
+int allocators_setup(PyObject *module);
+int background_thread_setup(PyObject *module);
+int wrapper_setup(PyObject *module);
+
+#endif
