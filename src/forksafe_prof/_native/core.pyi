@@ -25,7 +25,7 @@ class FutexEvent:
 
 @final
 class Socket:
-    """A non-blocking Unix connection to a server of this user. Raises EBADF once the host has closed it."""
+    """A non-blocking Unix connection to a server of this user. Raises EBADF once the program has closed it."""
 
     def __new__(cls, path: str, /) -> Self: ...
     def send(self, data: bytes, /) -> int: ...
@@ -169,7 +169,7 @@ def sample(recorder: Recorder | Ring, /) -> int:
 # sample/stacks.c
 
 def describe_threads() -> str:
-    """The stack of every thread of the host, as JSON of bounded size. docs/formats.md describes it."""
+    """The stack of every thread of the program, as JSON of bounded size. docs/formats.md describes it."""
 
 def describe_forks() -> str:
     """A JSON list: the parent's threads at this process's fork, then at the last before that had several."""
@@ -204,10 +204,10 @@ def gpu_state() -> str:
     """What it last wrote for `collectors.gpu` in this capture, if anything."""
 
 def gpu_watch(writer: Recorder, hold_path: bytes, folders: bytes, on_start: Callable[[], None], /) -> bool:
-    """Starts CUPTI at the host's cuInit. False unless idle. Each of `folders` ends in NUL."""
+    """Starts CUPTI at the program's cuInit. False unless idle. Each of `folders` ends in NUL."""
 
 def gpu_poll(has_new_library: bool, /) -> None:
-    """Starts CUPTI, on its own thread, if the host has initialised the driver."""
+    """Starts CUPTI, on its own thread, if the program has initialised the driver."""
 
 def gpu_save(deadline_ns: int, /) -> None:
     """Waits until finished work is in the spool."""
@@ -317,10 +317,10 @@ def start_calls(
 ) -> bool:
     """False if other tools have every place. NotImplementedError if frames are laid out otherwise."""
 
-def tend_calls() -> None:
-    """Notices a hook that the host has taken. On 3.11, also hooks threads that are new or free again."""
+def check_call_hooks() -> None:
+    """Notices a hook that the program has taken. On 3.11, also hooks threads that are new or free again."""
 
 def call_hook_is_lost() -> bool:
-    """Whether the host has taken or removed a hook, even past the window's end."""
+    """Whether the program has taken or removed a hook, even past the window's end."""
 
 def stop_calls() -> None: ...

@@ -29,7 +29,7 @@
     })
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
-/* One clock for every process of a host. */
+/* One clock for every process of a machine. */
 static inline uint64_t now_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

@@ -11,7 +11,7 @@
 #define HIDDEN 0 /* the id of our own functions, and of any whose name could not be written */
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 
-/* names.c. A Python function is known by its name, file and line. Holding its code would delay the host's weak references. */
+/* names.c. A Python function is known by its name, file and line. Holding its code would delay the program's weak references. */
 typedef struct {
     const void *name, *file; /* strings that are held; or, with no line, a C function's definition and name */
     int line;
@@ -22,14 +22,14 @@ typedef struct {
 typedef struct {
     Name *slots;
     uint32_t mask, count, last_id;
-    Writer *writer;
+    SegmentWriter *writer;
     RecordHeader **batch; /* the lane's, which any other record ends */
     PyObject *own_folder;
 } Names;
 
 uint32_t names_define_code(Names *names, PyCodeObject *code);
 uint32_t names_define_builtin(Names *names, PyMethodDef *definition, PyObject *callable);
-bool names_init(Names *names, Writer *writer, RecordHeader **batch, PyObject *own_folder);
+bool names_init(Names *names, SegmentWriter *writer, RecordHeader **batch, PyObject *own_folder);
 void names_free(Names *names);
 
 static inline Name *names_slot(const Names *names, const void *name, const void *file, int line) {
@@ -56,11 +56,11 @@ typedef struct {
     const void *what; /* the code, or the C function's definition */
     OpenCall stored;
     bool is_builtin, is_generator;
-} Entry;
+} StackEntry;
 
 /* What one thread needs. It is handed on when its stack empties, so short threads do not use up files. */
-typedef struct Lane {
-    Entry *entries; /* entry 0 lies below every call, and has no frame */
+typedef struct CallLane {
+    StackEntry *entries; /* entry 0 lies below every call, and has no frame */
     uint32_t depth, capacity;
     OpenCalls *table; /* the mapped copy, which outlives the process */
     uint32_t table_capacity;
@@ -72,23 +72,23 @@ typedef struct Lane {
     bool is_hooked;
     CallClock clock;
     Names names;
-    Writer writer, table_writer;
-    struct Lane *next;
-} Lane;
+    SegmentWriter writer, table_writer;
+    struct CallLane *next;
+} CallLane;
 
-Lane *lane_new(const Writer *model, uint32_t number, PyObject *own_folder);
-void lane_free(Lane *lane);
-void lane_give(Lane *lane, uint32_t thread);
-bool lane_grow(Lane *lane);
-void lane_start_batch(Lane *lane, const CallRow *row);
-void lane_follow(Lane *lane, void *frame, bool may_be_in_c);
-void lane_cut_off(Lane *lane);
+CallLane *lane_new(const SegmentWriter *model, uint32_t number, PyObject *own_folder);
+void lane_free(CallLane *lane);
+void lane_give(CallLane *lane, uint32_t thread);
+bool lane_grow(CallLane *lane);
+void lane_start_batch(CallLane *lane, const CallRow *row);
+void lane_follow(CallLane *lane, void *frame, bool may_be_in_c);
+void lane_cut_off(CallLane *lane);
 
 #define MAX_BATCH_SIZE (sizeof(RecordHeader) + 1024 * sizeof(CallRow))
 
-static inline Entry *lane_top(Lane *lane) { return &lane->entries[lane->depth]; }
+static inline StackEntry *lane_top(CallLane *lane) { return &lane->entries[lane->depth]; }
 
-static inline void lane_push(Lane *lane, Entry entry) {
+static inline void lane_push(CallLane *lane, StackEntry entry) {
     if (!LIKELY(lane->depth < lane->capacity) && !lane_grow(lane)) return;
     uint32_t index = lane->depth++;
     lane->entries[index + 1] = entry;
@@ -99,11 +99,11 @@ static inline void lane_push(Lane *lane, Entry entry) {
 }
 
 /* The row first: a process that is killed in between has the call twice, which a reader can see. */
-static inline void lane_pop(Lane *lane, uint64_t end_ns, uint32_t flags) {
+static inline void lane_pop(CallLane *lane, uint64_t end_ns, uint32_t flags) {
     const OpenCall *call = &lane->entries[lane->depth--].stored;
     if (end_ns - call->start_ns >= lane->min_call_ns && call->function != HIDDEN) {
         CallRow row = {call->start_ns, end_ns, call->function, call->flags | flags};
-        Writer *writer = &lane->writer;
+        SegmentWriter *writer = &lane->writer;
         if (LIKELY(lane->batch_size < MAX_BATCH_SIZE && (uintptr_t)lane->batch + lane->batch_size == (uintptr_t)writer->cursor &&
                    (size_t)(writer->limit - writer->cursor) >= sizeof row)) {
             *(CallRow *)writer->cursor = row;
@@ -122,7 +122,7 @@ typedef struct {
     Recorder *recorder; /* NULL while off */
     uint64_t epoch;     /* each thread looks its lane up again when this changes */
     uint64_t *end_ns, min_call_ns;
-    Lane *lanes;
+    CallLane *lanes;
     uint32_t lane_count;
     bool uses_counter;
     PyObject *own_folder, *on_displaced;
@@ -134,7 +134,7 @@ static inline bool tracing_is_on(void) {
     return tracing.recorder && tracing.recorder == __atomic_load_n(active_recorder, __ATOMIC_RELAXED);
 }
 
-Lane *tracing_lane_for(uint32_t thread);
+CallLane *tracing_lane_for(uint32_t thread);
 void on_function_entry(const void *subject); /* as for internals_running */
 void on_function_exit(const void *subject);
 void on_builtin_entry(PyMethodDef *definition, PyObject *callable);
@@ -155,7 +155,7 @@ typedef struct {
 } HookCallbacks;
 int hook_interpreter(const HookCallbacks *callbacks); /* 1; 0 if other tools have every place; -1 with an error */
 Hooking hook_thread(PyThreadState *thread);
-bool hook_is_lost(void); /* the host has taken or removed one, unseen */
+bool hook_is_lost(void); /* the program has taken or removed one, unseen */
 void unhook_all(void);
 
 /* setprofile.c */

@@ -16,13 +16,13 @@ static
 #endif
 struct {
     uint64_t epoch, state_id;
-    Lane *lane;
+    CallLane *lane;
 } own;
 
 /* Under LOCK_STATE. */
-Lane *tracing_lane_for(uint32_t thread) {
-    Lane *spare = NULL;
-    for (Lane *lane = tracing.lanes; lane; lane = lane->next) {
+CallLane *tracing_lane_for(uint32_t thread) {
+    CallLane *spare = NULL;
+    for (CallLane *lane = tracing.lanes; lane; lane = lane->next) {
         uint32_t holder = LOAD(lane->thread);
         if (holder == thread) return lane;
         if (!holder) spare = lane;
@@ -41,7 +41,7 @@ Lane *tracing_lane_for(uint32_t thread) {
     return spare;
 }
 
-static __attribute__((noinline)) Lane *find_own_lane(uint64_t state_id) {
+static __attribute__((noinline)) CallLane *find_own_lane(uint64_t state_id) {
     LOCK_STATE();
     own.state_id = state_id;
     own.epoch = tracing.epoch;
@@ -50,30 +50,30 @@ static __attribute__((noinline)) Lane *find_own_lane(uint64_t state_id) {
     return own.lane;
 }
 
-static inline Lane *begin_event(const PyThreadState *state, uint64_t *now) {
+static inline CallLane *begin_event(const PyThreadState *state, uint64_t *now) {
     if (!LIKELY(tracing_is_on())) return NULL;
-    Lane *lane = own.epoch == tracing.epoch && own.state_id == state->id ? own.lane : NULL;
+    CallLane *lane = own.epoch == tracing.epoch && own.state_id == state->id ? own.lane : NULL;
     if (!LIKELY(lane) && !(lane = find_own_lane(state->id))) return NULL;
     *now = clock_read(&lane->clock);
     return LIKELY(*now < __atomic_load_n(tracing.end_ns, __ATOMIC_RELAXED)) ? lane : NULL;
 }
 
-static uint64_t catch_up(Lane *lane, void *frame, bool may_be_in_c) {
+static uint64_t catch_up(CallLane *lane, void *frame, bool may_be_in_c) {
     lane_follow(lane, frame, may_be_in_c);
     return clock_read(&lane->clock);
 }
 
-static inline bool is_innermost(Lane *lane, void *frame) { return lane_top(lane)->frame == frame && !lane_top(lane)->is_builtin; }
+static inline bool is_innermost(CallLane *lane, void *frame) { return lane_top(lane)->frame == frame && !lane_top(lane)->is_builtin; }
 
 void on_function_entry(const void *subject) {
     uint64_t now;
     PyThreadState *state = PyThreadState_Get();
     Running running = internals_running(state, subject);
-    Lane *lane = LIKELY(running.frame) ? begin_event(state, &now) : NULL;
+    CallLane *lane = LIKELY(running.frame) ? begin_event(state, &now) : NULL;
     if (!lane) return;
     void *caller = internals_caller(running.frame);
     if (!LIKELY(lane_top(lane)->frame == caller)) now = catch_up(lane, caller, true);
-    lane_push(lane, (Entry){running.frame, running.code, {now, names_of_code(&lane->names, running.code)}});
+    lane_push(lane, (StackEntry){running.frame, running.code, {now, names_of_code(&lane->names, running.code)}});
     /* `threading` knows a new thread by the time that it calls run(). Last, since looking may let go of the GIL. */
     if (!LIKELY(lane->depth != DEPTH_OF_RUN) && lane->naming_tries) {
         lane->naming_tries--;
@@ -85,7 +85,7 @@ void on_function_exit(const void *subject) {
     uint64_t now;
     PyThreadState *state = PyThreadState_Get();
     void *frame = internals_running(state, subject).frame;
-    Lane *lane = LIKELY(frame) ? begin_event(state, &now) : NULL;
+    CallLane *lane = LIKELY(frame) ? begin_event(state, &now) : NULL;
     if (!lane) return;
     if (!LIKELY(is_innermost(lane, frame))) now = catch_up(lane, internals_first_complete(frame), false);
     if (LIKELY(lane_top(lane)->frame == frame)) lane_pop(lane, now, 0);
@@ -98,18 +98,18 @@ void on_function_exit(const void *subject) {
 void on_builtin_entry(PyMethodDef *definition, PyObject *callable) {
     if (!LIKELY(callable != setprofile)) setprofile_begin_detour();
     uint64_t now;
-    Lane *lane = begin_event(PyThreadState_Get(), &now);
+    CallLane *lane = begin_event(PyThreadState_Get(), &now);
     if (!lane) return;
     void *frame = internals_own_frame();
     if (!LIKELY(is_innermost(lane, frame))) now = catch_up(lane, frame, false);
     uint32_t function = lane_top(lane)->stored.function == HIDDEN ? HIDDEN : names_of_builtin(&lane->names, definition, callable);
-    lane_push(lane, (Entry){frame, definition, {now, function}, true});
+    lane_push(lane, (StackEntry){frame, definition, {now, function}, true});
 }
 
 void on_builtin_exit(PyMethodDef *definition, PyObject *callable) {
     if (!LIKELY(callable != setprofile)) setprofile_end_detour(); /* its arguments may have been wrong */
     uint64_t now;
-    Lane *lane = begin_event(PyThreadState_Get(), &now);
+    CallLane *lane = begin_event(PyThreadState_Get(), &now);
     if (!lane) return;
     void *frame = internals_own_frame();
     if (!LIKELY(lane_top(lane)->frame == frame)) now = catch_up(lane, frame, true);

@@ -44,7 +44,7 @@ static inline PyObject *callee_of(PyObject *const *args, size_t count) {
     return PyMethod_Check(args[2]) ? PyMethod_GET_FUNCTION(args[2]) : args[2];
 }
 
-/* The host is about to take, free or change our number, and without us it would have been its own. */
+/* The program is about to take, free or change our number, and without us it would have been its own. */
 static bool is_claim(const PyMethodDef *definition, PyObject *first) {
     int overflow, number = LOAD(tool);
     return number >= 0 && PyLong_Check(first) && PyLong_AsLongAndOverflow(first, &overflow) == number &&
@@ -140,7 +140,7 @@ bool hook_is_lost(void) {
 void unhook_all(void) {
     int number = __atomic_exchange_n(&tool, -1, __ATOMIC_SEQ_CST);
     if (number < 0) return;
-    /* Before 3.14, a number that the host has freed keeps its events, which only its holder can clear. */
+    /* Before 3.14, a number that the program has freed keeps its events, which only its holder can clear. */
     if (!is_ours(number) &&
         (PY_VERSION_HEX >= 0x030E0000 || !succeeded(PyObject_CallMethod(monitoring, "use_tool_id", "is", number, TOOL_NAME))))
         return PyErr_Clear();

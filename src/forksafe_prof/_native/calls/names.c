@@ -5,7 +5,7 @@
 #define MAX_SLOTS (1u << 17)
 #define OWN_PREFIX "forksafe_prof."
 
-bool names_init(Names *names, Writer *writer, RecordHeader **batch, PyObject *own_folder) {
+bool names_init(Names *names, SegmentWriter *writer, RecordHeader **batch, PyObject *own_folder) {
     *names = (Names){calloc(FIRST_SLOTS, sizeof(Name)), FIRST_SLOTS - 1, .writer = writer, .batch = batch, .own_folder = own_folder};
     return names->slots != NULL;
 }
@@ -87,7 +87,7 @@ static const char *defining_type(PyTypeObject *type, const PyMethodDef *definiti
     return NULL;
 }
 
-/* The type or module. It reads fields only, since asking for __qualname__ could run the host's code. */
+/* The type or module. It reads fields only, since asking for __qualname__ could run the program's code. */
 static const char *owner_of(const PyMethodDef *definition, PyObject *callable) {
     if (Py_IS_TYPE(callable, &PyMethodDescr_Type)) return PyDescr_TYPE(callable)->tp_name;
     PyObject *self = ((PyCFunctionObject *)callable)->m_self, *module = ((PyCFunctionObject *)callable)->m_module;

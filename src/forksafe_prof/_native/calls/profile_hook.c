@@ -1,4 +1,4 @@
-/* On 3.11: hears of calls through each thread's profile hook. A thread has one, so the host's always wins.
+/* On 3.11: hears of calls through each thread's profile hook. A thread has one, so the program's always wins.
  * Ours has no object, and sys.getprofile() goes on returning None. */
 #include "calls/calls.h"
 
@@ -50,7 +50,7 @@ bool hook_is_lost(void) {
     PyThreadState *head = PyInterpreterState_ThreadHead(PyInterpreterState_Main());
     for (PyThreadState *thread = head; thread; thread = thread->next) {
         if (*profile_hook_of(thread) == profile_hook) continue;
-        for (Lane *lane = tracing.lanes; lane; lane = lane->next) is_lost |= lane->depth && lane->thread == thread->native_thread_id;
+        for (CallLane *lane = tracing.lanes; lane; lane = lane->next) is_lost |= lane->depth && lane->thread == thread->native_thread_id;
     }
     internals_unlock_threads();
     return is_lost;

@@ -1,15 +1,15 @@
-/* A hook that the host sets would hear sys.setprofile() return, only because we heard it being called, and the
+/* A hook that the program sets would hear sys.setprofile() return, only because we heard it being called, and the
  * `profile` module raises at that. So each such call is led through here, and its return is held back. */
 #include "calls/calls.h"
 
 PyObject *setprofile;
 static PyMethodDef *plain, detour;
 static __thread bool is_awaited;
-static __thread Py_tracefunc hook_of_host;
+static __thread Py_tracefunc hook_of_program;
 
 static int skip_return(PyObject *object, PyFrameObject *frame, int what, PyObject *argument) {
-    PyThreadState_Get()->c_profilefunc = hook_of_host;
-    return what == PyTrace_C_RETURN ? 0 : hook_of_host(object, frame, what, argument);
+    PyThreadState_Get()->c_profilefunc = hook_of_program;
+    return what == PyTrace_C_RETURN ? 0 : hook_of_program(object, frame, what, argument);
 }
 
 static PyObject *set_quietly(PyObject *module, PyObject *function) {
@@ -18,7 +18,7 @@ static PyObject *set_quietly(PyObject *module, PyObject *function) {
     PyObject *result = plain->ml_meth(module, function);
     PyThreadState *thread = PyThreadState_Get();
     if (result && was_awaited && function != Py_None) {
-        hook_of_host = thread->c_profilefunc;
+        hook_of_program = thread->c_profilefunc;
         thread->c_profilefunc = skip_return;
     }
     return result;

@@ -17,14 +17,14 @@ static void report_displacement(void) {
 /* With every other thread at rest. Returns whether any thread is, or was, out of our hands. */
 static bool hook_each_thread(Payload *hooked, bool is_start) {
     bool displaced = false;
-    for (Lane *lane = tracing.lanes; lane; lane = lane->next) lane->is_hooked = false;
+    for (CallLane *lane = tracing.lanes; lane; lane = lane->next) lane->is_hooked = false;
     PyThreadState *head = PyInterpreterState_ThreadHead(PyInterpreterState_Main());
     for (PyThreadState *thread = head; thread; thread = thread->next) {
         if (!internals_thread_is_ready(thread) || door_owns_state(thread)) continue;
         Hooking hooking = hook_thread(thread);
         displaced |= hooking == TAKEN;
         void *frame = internals_top_frame(thread);
-        Lane *lane = frame && hooking != TAKEN ? tracing_lane_for((uint32_t)thread->native_thread_id) : NULL;
+        CallLane *lane = frame && hooking != TAKEN ? tracing_lane_for((uint32_t)thread->native_thread_id) : NULL;
         if (!lane) continue;
         lane->is_hooked = true;
         if (hooking == ALREADY_OURS && !is_start) continue;
@@ -33,7 +33,7 @@ static bool hook_each_thread(Payload *hooked, bool is_start) {
         lane_follow(lane, frame, false);
         payload_put(hooked, &(HookedThread){thread->thread_id, lane->thread}, sizeof(HookedThread));
     }
-    for (Lane *lane = tracing.lanes; lane; lane = lane->next) {
+    for (CallLane *lane = tracing.lanes; lane; lane = lane->next) {
         if (lane->is_hooked) continue;
         displaced |= lane->depth > 0;
         lane_cut_off(lane);
@@ -73,7 +73,7 @@ static void stop(bool cut_off) {
     if (is_ours) internals_unlock_threads();
     UNLOCK_STATE();
     /* A child has no such mappings, and would copy many pages merely to let go of its parent's names. */
-    for (Lane *lane = is_ours ? stopped.lanes : NULL, *next; lane; lane = next) {
+    for (CallLane *lane = is_ours ? stopped.lanes : NULL, *next; lane; lane = next) {
         next = lane->next;
         if (cut_off && clock_read(&lane->clock) < LOAD(*stopped.end_ns)) lane_cut_off(lane);
         lane_free(lane);
@@ -114,7 +114,7 @@ static PyObject *start_calls(PyObject *module, PyObject *args) {
     Py_RETURN_TRUE;
 }
 
-static PyObject *tend_calls(PyObject *module, PyObject *unused) {
+static PyObject *check_call_hooks(PyObject *module, PyObject *unused) {
     if (HOOKS_ARE_PER_THREAD) hook_new_threads();
     else if (hook_is_lost()) give_way();
     Py_RETURN_NONE;
@@ -129,7 +129,7 @@ static PyObject *stop_calls(PyObject *module, PyObject *unused) {
 
 static PyMethodDef functions[] = {
     {"start_calls", start_calls, METH_VARARGS, NULL},
-    {"tend_calls", tend_calls, METH_NOARGS, NULL},
+    {"check_call_hooks", check_call_hooks, METH_NOARGS, NULL},
     {"call_hook_is_lost", call_hook_is_lost, METH_NOARGS, NULL},
     {"stop_calls", stop_calls, METH_NOARGS, NULL},
     {NULL},

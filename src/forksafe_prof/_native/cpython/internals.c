@@ -96,8 +96,8 @@ void internals_lend_depth(PyThreadState *thread, int frames) {
 #endif
 }
 
-/* A collection set off by our allocations would run the host's finalizers on our thread or in our fork hook.
- * Lowering the allocation count puts it off. Unlike gc.disable(), that leaves the host's own settings and
+/* A collection set off by our allocations would run the program's finalizers on our thread or in our fork hook.
+ * Lowering the allocation count puts it off. Unlike gc.disable(), that leaves the program's own settings and
  * gc.collect() alone, and it wears off by itself if our thread never comes back. */
 #define GC_POSTPONEMENT 50000
 
@@ -108,7 +108,7 @@ int internals_hold_gc(void) {
     int hold = Py_MIN(Py_MAX(count, 0), INT_MAX / 4) + GC_POSTPONEMENT;
     ADD(young_objects->count, -hold);
 #if PY_VERSION_HEX >= 0x030C0000 && PY_VERSION_HEX < 0x030D0000
-    /* Here any thread serves the host's request for a collection. Its next allocation asks again. */
+    /* Here any thread serves the program's request for a collection. Its next allocation asks again. */
     _Py_atomic_store_relaxed(&interpreter->ceval.gc_scheduled, 0);
 #endif
     return hold;
@@ -220,7 +220,7 @@ void internals_reset_in_child(ForkFacts fork) {
     PyThreadState *own = Py_IsInitialized() ? PyGILState_GetThisThreadState() : NULL;
     if (own) own->native_thread_id = PyThread_get_thread_native_id();
 #ifdef Py_GIL_DISABLED
-    /* Each fork locks these to copy them, and a host with no hooks of its own has neither. */
+    /* Each fork locks these to copy them, and a program with no hooks of its own has neither. */
     if (own && size_is_known) free_lock(interpreter->before_forkers), free_lock(interpreter->after_forkers_parent);
 #endif
 }

@@ -1,13 +1,13 @@
 /* Our pending calls: work that the main thread does at the interpreter's next pause.
  *
  * Under a tracer or profiler, 3.11 enters no function until its eval breaker is clear. So there a call that puts
- * itself off, or one that is queued while another runs, would hang the host. */
+ * itself off, or one that is queued while another runs, would hang the program. */
 #include "cpython/cpython.h"
 
 static int run(void *call) {
     pending_calls_in_progress++;
     internals_settle_breaker();
-    /* The interpreter has had its look at signals, and the host's next call may block. */
+    /* The interpreter has had its look at signals, and the program's next call may block. */
     int status = ((PendingCall)call)() ? PyErr_CheckSignals() : 0;
     pending_calls_in_progress--;
     internals_settle_breaker();

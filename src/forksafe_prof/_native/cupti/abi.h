@@ -1,7 +1,7 @@
 /* The part of CUPTI's binary interface that we use, so that the build needs none of NVIDIA's headers.
  *
  * Each struct is a prefix of a record. Records grow at their end from one release to the next, so only CUPTI
- * may step from one to another. tests/worker/collectors/gpu/offsets.c asserts all of this against the real headers. */
+ * may move from one to another. tests/worker/collectors/gpu/offsets.c asserts all of this against the real headers. */
 #ifndef FSPROF_CUPTI_ABI_H
 #define FSPROF_CUPTI_ABI_H
 

@@ -18,7 +18,7 @@ typedef struct Loan {
  * one, and forgets the rest. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct Shared {
-    Writer *writer; /* NULL outside a capture */
+    SegmentWriter *writer; /* NULL outside a capture */
     Loan *loans;
     uint32_t lent, callbacks, prober;
     bool saw_probe;
@@ -230,7 +230,7 @@ void buffers_return(void *context, uint32_t stream, uint8_t *buffer, size_t size
 }
 
 /* Buffers that never came back went to another client. Their addresses may be anyone's by now. */
-void buffers_open(Writer *writer) {
+void buffers_open(SegmentWriter *writer) {
     pthread_mutex_lock(&lock);
     while (shared.loans) free(take_loan(shared.loans->buffer));
     shared = (struct Shared){.writer = writer, .opened_ns = now_ns()};

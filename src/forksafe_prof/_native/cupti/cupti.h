@@ -53,7 +53,7 @@ void hook_offer(bool offered);
 RequestBuffer buffers_request;
 ReturnBuffer buffers_return;
 uint64_t buffers_clock(void);
-void buffers_open(Writer *writer);
+void buffers_open(SegmentWriter *writer);
 void buffers_close(void);
 void buffers_reset_in_child(void);
 void buffers_note(const char *name, const char *text);
@@ -76,7 +76,7 @@ enum { GPU_IDLE, GPU_PREPARING, GPU_WATCHING, GPU_LACKING, GPU_STARTING, GPU_RUN
 uint32_t session_phase(void);
 bool session_claim(void); /* IDLE to PREPARING; follow with one of the next two */
 void session_unclaim(void);
-void session_watch(Writer *writer, const char *hold_path, const char *folders, PendingCall on_start);
+void session_watch(SegmentWriter *writer, const char *hold_path, const char *folders, PendingCall on_start);
 void session_poll(bool has_new_library);
 void session_stop(uint64_t grace_ns, const char *reason);
 bool session_settle(uint64_t deadline_ns);

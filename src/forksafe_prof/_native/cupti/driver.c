@@ -1,5 +1,5 @@
 /* Looks at NVIDIA's driver without loading or initialising it. After cuInit, even one that fails, no forked
- * child can use CUDA, so that call is the host's alone to make. */
+ * child can use CUDA, so that call is the program's alone to make. */
 #include "cupti/cupti.h"
 
 #include <dlfcn.h>

@@ -22,7 +22,7 @@ bool hook_is_foreign(void) {
 
 static char *own_entry;
 
-/* At import. Later, a thread of the host might hold the dynamic loader's lock and be waiting for the GIL. */
+/* At import. Later, a thread of the program might hold the dynamic loader's lock and be waiting for the GIL. */
 void hook_setup(void) {
     Dl_info found;
     if (own_entry || !dladdr((void *)hook_offer, &found)) return;

@@ -1,4 +1,4 @@
-/* Finds libcupti with no help from Python, because this can run inside the host's cuInit. It is never unloaded. */
+/* Finds libcupti with no help from Python, because this can run inside the program's cuInit. It is never unloaded. */
 #include "cupti/cupti.h"
 
 #include <dlfcn.h>

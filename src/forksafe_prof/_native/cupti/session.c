@@ -1,6 +1,6 @@
 /* The life cycle of CUPTI in one process.
  *
- *   IDLE --capture--> WATCHING --the host uses CUDA--> STARTING --> RUNNING --the end--> IDLE
+ *   IDLE --capture--> WATCHING --the program uses CUDA--> STARTING --> RUNNING --the end--> IDLE
  *                         ^--a library is found-- LACKING <--'
  *   fork: to POISONED, which only exec leaves, if a capture has seen an ancestor use CUDA; otherwise to IDLE.
  *
@@ -25,7 +25,7 @@ static struct Session {
     bool uses_cuda, had_driver_thread, is_suspect;
     bool is_closed, is_stopping, is_started;
     uint64_t watched_ns, grace_ns;
-    Writer *writer;
+    SegmentWriter *writer;
     const char *hold_path, *folders;
     PendingCall on_start;
     const char *parting; /* why it was asked to stop, if that is news */
@@ -96,7 +96,7 @@ void session_copy_state(char *copy) {
     pthread_mutex_unlock(&state_lock);
 }
 
-/* For a host that calls exit() behind Python's back. It calls nothing, and keeps our thread from doing so. */
+/* For a program that calls exit() behind Python's back. It calls nothing, and keeps our thread from doing so. */
 static void before_destructors(void) {
     session_close();
     session_stop(0, NULL);
@@ -165,7 +165,7 @@ static void *run(void *unused) {
     return NULL;
 }
 
-/* Threads inherit this, CUPTI's as well as ours, and so take none of the host's signals. Returns the old mask. */
+/* Threads inherit this, CUPTI's as well as ours, and so take none of the program's signals. Returns the old mask. */
 static sigset_t block_signals(void) {
     sigset_t all, before;
     sigfillset(&all);
@@ -184,7 +184,7 @@ static void hand_over_to_thread(void) {
     finish("it cannot start a thread");
 }
 
-/* The driver calls this from the host's first cuInit; see hook.c. A process that merely inherited the
+/* The driver calls this from the program's first cuInit; see hook.c. A process that merely inherited the
  * variable has no session, and nothing happens. */
 __attribute__((visibility("default"))) int InitializeInjection(void) {
     int saved_errno = errno;
@@ -206,7 +206,7 @@ bool session_claim(void) { return session_phase() == GPU_IDLE && SWAP_IF(session
 
 void session_unclaim(void) { enter(GPU_IDLE); }
 
-void session_watch(Writer *writer, const char *hold_path, const char *folders, PendingCall on_start) {
+void session_watch(SegmentWriter *writer, const char *hold_path, const char *folders, PendingCall on_start) {
     session.writer = writer, session.hold_path = hold_path, session.folders = folders, session.on_start = on_start;
     session.watched_ns = now_ns();
     session.is_started = false;
@@ -218,7 +218,7 @@ void session_watch(Writer *writer, const char *hold_path, const char *folders, P
     enter(GPU_WATCHING);
 }
 
-/* For a host whose cuInit came before the capture, or was under way when it began. */
+/* For a program whose cuInit came before the capture, or was under way when it began. */
 void session_poll(bool has_new_library) {
     uint32_t phase = has_new_library ? GPU_LACKING : GPU_WATCHING;
     if (session_phase() != phase || LOAD(session.is_closed)) return;

@@ -33,7 +33,7 @@ static PyObject *sift_calls(PyObject *module, PyObject *args) {
     return result;
 }
 
-/* One block a call: that bounds both memory and how long the host's threads wait for the GIL. */
+/* One block a call: that bounds both memory and how long the program's threads wait for the GIL. */
 PyObject *encode_calls(PyObject *args, PutCall put_call) {
     const char *rows;
     Py_ssize_t size, offset;

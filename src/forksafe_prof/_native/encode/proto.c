@@ -1,5 +1,5 @@
 /* Protobuf's wire format, and the one packet of Perfetto's that is written by the million. A worker may load
- * no protobuf library: the host could need another version of it. */
+ * no protobuf library: the program could need another version of it. */
 #include "encode/encode.h"
 
 enum { VARINT = 0, FIXED64 = 1, SIZED = 2, LONGEST_VARINT = 10 };

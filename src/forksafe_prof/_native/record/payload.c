@@ -1,4 +1,4 @@
-/* Turns the host's values into record bytes. Whatever they are, only Ctrl-C is raised from here. */
+/* Turns the program's values into record bytes. Whatever they are, only Ctrl-C is raised from here. */
 #include "record/record.h"
 
 #define MAX_CHARACTERS 65536

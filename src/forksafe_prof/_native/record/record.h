@@ -26,11 +26,11 @@ typedef struct {
     SegmentHeader next;
     LossSlot *loss;
     uint64_t retry_ns;
-} Writer;
+} SegmentWriter;
 int map_file_blocks(const char *path, int flags, size_t size, char **base); /* returns an errno value */
-bool writer_append(Writer *writer, uint8_t type, uint32_t thread, uint64_t time_ns, const void *data, size_t size);
-void writer_count_drop(Writer *writer, int32_t cause);
-void writer_close(Writer *writer);
+bool writer_append(SegmentWriter *writer, uint8_t type, uint32_t thread, uint64_t time_ns, const void *data, size_t size);
+void writer_count_drop(SegmentWriter *writer, int32_t cause);
+void writer_close(SegmentWriter *writer);
 
 /* payload.c: builds a record's body. A failure sets `failed`, never a Python error. */
 typedef struct {
@@ -67,7 +67,7 @@ static inline void payload_put_u64(Payload *payload, uint64_t value) { payload_p
 /* active.c */
 typedef struct Recorder {
     PyObject_HEAD
-    Writer writer;
+    SegmentWriter writer;
     PyObject *path_prefix;
     uint64_t epoch; /* differs for every recorder of a process and its ancestors */
     uint64_t gc_began_ns;

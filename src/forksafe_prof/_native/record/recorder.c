@@ -12,7 +12,7 @@ static __thread struct {
 bool recorder_append(Recorder *recorder, uint8_t type, uint32_t thread, const Payload *payload) {
     if (!recorder) return false;
     if (recorder != *active_recorder) return recorder == *active_ring && ring_append(recorder, type, thread, payload);
-    Writer *writer = &recorder->writer;
+    SegmentWriter *writer = &recorder->writer;
     uint64_t now = now_ns();
     /* The window's end is enforced here, so that it holds even if nobody tells this process. */
     if (now >= __atomic_load_n(&writer->control->header->end_ns, __ATOMIC_RELAXED)) return false;
@@ -75,7 +75,7 @@ static PyObject *recorder_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     Recorder *self = (Recorder *)PyType_GenericAlloc(&RecorderType, 0);
     if (!self) return NULL;
     self->path_prefix = Py_NewRef(prefix);
-    self->writer = (Writer){
+    self->writer = (SegmentWriter){
         .control = (Control *)Py_NewRef(control),
         .path_prefix = PyBytes_AS_STRING(prefix),
         .next = {.version = FORMAT_VERSION, .kind = SEGMENT_APPEND, .header_size = sizeof(SegmentHeader),

@@ -17,22 +17,22 @@
 #define SPAN_NAME_OFFSET 24u
 
 typedef struct {
-    Chunk *chunks, *current;
+    RingChunk *chunks, *current;
     char *data;
     uint64_t turn;
     uint32_t count, used, limit;
-} Lane;
+} RingLane;
 
 typedef struct {
     Recorder recorder;
     RingHeader *header; /* NULL once closed. The file is only written, so damage to it cannot mislead us. */
-    Lane lanes[2];
+    RingLane lanes[2];
     Lease lease;
     PyObject *facts;
     bool is_replaying;
 } Ring;
 
-static bool put(Lane *lane, uint8_t type, uint32_t thread, const void *data, size_t size) {
+static bool put(RingLane *lane, uint8_t type, uint32_t thread, const void *data, size_t size) {
     size_t record_size = (sizeof(RecordHeader) + size + 7) & ~(size_t)7;
     if (record_size > lane->limit - lane->used) return false;
     RecordHeader *record = (RecordHeader *)(lane->data + lane->used);
@@ -45,7 +45,7 @@ static bool put(Lane *lane, uint8_t type, uint32_t thread, const void *data, siz
 }
 
 static void turn(Ring *self, int number) {
-    Lane *lane = &self->lanes[number];
+    RingLane *lane = &self->lanes[number];
     uint32_t chunk_bytes = LANE_BYTES / lane->count, position = (uint32_t)(lane->turn++ % lane->count);
     lane->current = lane->chunks + position;
     lane->data = (char *)self->header + HEADER_BYTES + number * LANE_BYTES + position * chunk_bytes;
@@ -110,9 +110,9 @@ static void lay_out(Ring *self) {
     header->began_ns = self->recorder.sampled_ns = now_ns();
     for (int number = LANE_MARKS; number <= LANE_SAMPLES; number++) {
         uint32_t count = number == LANE_MARKS ? MARK_CHUNKS : SAMPLE_CHUNKS, first = number * MARK_CHUNKS;
-        self->lanes[number] = (Lane){.chunks = header->chunks + first, .count = count};
+        self->lanes[number] = (RingLane){.chunks = header->chunks + first, .count = count};
         for (uint32_t i = 0; i < count; i++)
-            header->chunks[first + i] = (Chunk){0, HEADER_BYTES + number * LANE_BYTES + i * (LANE_BYTES / count), number};
+            header->chunks[first + i] = (RingChunk){0, HEADER_BYTES + number * LANE_BYTES + i * (LANE_BYTES / count), number};
         turn(self, number);
     }
     header->chunk_count = MARK_CHUNKS + SAMPLE_CHUNKS;

@@ -13,14 +13,14 @@ enum { LANE_MARKS, LANE_SAMPLES };
 typedef struct {
     uint64_t state; /* turn << USED_BITS | bytes of whole records: one word, so that a reader sees them agree */
     uint32_t offset, lane;
-} Chunk;
+} RingChunk;
 
 typedef struct {
     SegmentHeader segment;
     uint64_t began_ns, dropped;
     uint64_t crowded_ns; /* when a chunk last had no room for all the open spans */
     uint32_t chunk_count, reserved;
-    Chunk chunks[];
+    RingChunk chunks[];
 } RingHeader;
 
 /* The ring pool is a folder with a fixed number of rings, and an index that says whose each is. */

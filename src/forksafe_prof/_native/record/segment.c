@@ -13,19 +13,19 @@
 #define MAX_RECORD_SIZE ((1u << 24) - 8)
 #define RETRY_NS (50 * MS_NS)
 
-void writer_count_drop(Writer *writer, int32_t cause) {
+void writer_count_drop(SegmentWriter *writer, int32_t cause) {
     const SegmentHeader *owner = &writer->next;
     if (!writer->loss) writer->loss = control_claim_slot(writer->control, owner->pid, owner->ppid, owner->birth_ns, cause);
     ADD(writer->loss->dropped, 1);
 }
 
-void writer_close(Writer *writer) {
+void writer_close(SegmentWriter *writer) {
     if (writer->base) munmap(writer->base, (size_t)(writer->limit - writer->base));
     writer->base = writer->cursor = writer->limit = NULL;
 }
 
 int map_file_blocks(const char *path, int flags, size_t size, char **base) {
-    struct rlimit limit; /* past it, the kernel would send the host SIGXFSZ */
+    struct rlimit limit; /* past it, the kernel would send the program SIGXFSZ */
     if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur) return EFBIG;
     int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | flags, 0600);
     if (fd < 0) return errno;
@@ -41,7 +41,7 @@ int map_file_blocks(const char *path, int flags, size_t size, char **base) {
 }
 
 /* Returns 0, or the cause of the failure. */
-static int32_t open_segment(Writer *writer, size_t record_size) {
+static int32_t open_segment(SegmentWriter *writer, size_t record_size) {
     SegmentHeader *next = &writer->next;
     size_t least = sizeof *next + record_size;
     size_t wanted = (size_t)FIRST_SIZE << (next->sequence < DOUBLINGS ? next->sequence : DOUBLINGS);
@@ -67,7 +67,7 @@ static int32_t open_segment(Writer *writer, size_t record_size) {
     return 0;
 }
 
-static bool make_room(Writer *writer, size_t record_size, uint64_t time_ns) {
+static bool make_room(SegmentWriter *writer, size_t record_size, uint64_t time_ns) {
     int saved_errno = errno;
     int32_t cause = EAGAIN;
     if (record_size > MAX_RECORD_SIZE) cause = EMSGSIZE;
@@ -77,7 +77,7 @@ static bool make_room(Writer *writer, size_t record_size, uint64_t time_ns) {
     return cause == 0;
 }
 
-bool writer_append(Writer *writer, uint8_t type, uint32_t thread, uint64_t time_ns, const void *data, size_t size) {
+bool writer_append(SegmentWriter *writer, uint8_t type, uint32_t thread, uint64_t time_ns, const void *data, size_t size) {
     size_t record_size = (sizeof(RecordHeader) + size + 7) & ~(size_t)7;
     if (record_size > (size_t)(writer->limit - writer->cursor) && !make_room(writer, record_size, time_ns)) return false;
     RecordHeader *record = (RecordHeader *)writer->cursor;

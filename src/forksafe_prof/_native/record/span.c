@@ -41,7 +41,7 @@ void spans_reset_in_child(ForkFacts fork) {
 }
 
 static inline __attribute__((always_inline)) int build_beginning(Payload *payload, Span *span, uint64_t task, uint32_t flags) {
-    /* Replay runs on another thread, where the host's __repr__ methods must not. */
+    /* Replay runs on another thread, where the program's __repr__ methods must not. */
     bool may_run_python = !(flags & BEGAN_EARLIER);
     payload_put_u64(payload, 0);
     payload_put_u64(payload, task);

@@ -71,7 +71,7 @@ static bool run_callback(Shared *shared) {
     return true;
 }
 
-/* True if the folder has changed, or the host has closed our pipe and so very likely our socket. */
+/* True if the folder has changed, or the program has closed our pipe and so very likely our socket. */
 static bool folder_has_changed(Shared *shared, uint64_t now) {
     struct stat status = {0};
     shared->folder.due_ns = now + shared->folder.period_ns;
@@ -98,7 +98,7 @@ static bool wait_for_work(Shared *shared) {
         struct pollfd fds[] = {{.fd = fd, .events = POLLIN}, {.fd = shared->wake[0].fd, .events = POLLIN}};
         struct timespec timeout = to_timespec(running ? wake_ns - now : 0);
         bool any = ppoll(fds, 2, &timeout, NULL) > 0;
-        /* If the pipe is ready and nobody signalled, it was closed by the host; the callback gets a new one. */
+        /* If the pipe is ready and nobody signalled, it was closed by the program; the callback gets a new one. */
         if (any && (fds[0].revents || LOAD(shared->state) == RUNNING)) return true;
     }
     return now_ns() >= due_ns;
@@ -115,7 +115,7 @@ static void *thread_main(void *argument) {
     do {
         STORE(shared->key, (unsigned long)pthread_self());
         if (wait_for_work(shared)) WHILE_BUSY(shared, run_callback(shared));
-        STORE(shared->key, 0); /* a thread of the host may get it next, and its forks would then not wait for us */
+        STORE(shared->key, 0); /* a thread of the program may get it next, and its forks would then not wait for us */
     } while (!SWAP_IF(shared->state, STOPPING, IDLE));
     futex_wake(&shared->state);
     release_shared(shared);
@@ -164,7 +164,7 @@ static void thread_ask_to_leave(PyObject *self) {
     LOCK_STATE();
     if (shared->pid == getpid() && SWAP_IF(shared->state, RUNNING, STOPPING)) {
         futex_wake(&shared->state);
-        /* Both ends, because a write with no reader would raise SIGPIPE in the host. */
+        /* Both ends, because a write with no reader would raise SIGPIPE in the program. */
         if (descriptor_is_ours(&shared->wake[0]) && descriptor_is_ours(&shared->wake[1]))
             (void)!write(shared->wake[1].fd, "", 1);
     }

@@ -1,4 +1,4 @@
-/* Descriptors that the host may close and reuse at any time, and the socket to the daemon.
+/* Descriptors that the program may close and reuse at any time, and the socket to the daemon.
  *
  * Each call checks that the number still names our file, and acts, without giving up the GIL in between.
  * Python cannot do that: a daemoniser's close and open would fit between its fstat and its send. */
@@ -10,7 +10,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-/* High, so that the host's files get the numbers that they would get without us. Under 64, because growing
+/* High, so that the program's files get the numbers that they would get without us. Under 64, because growing
  * the descriptor table of a process with two threads stalls it for milliseconds. */
 #define FIRST_NUMBER 58
 
@@ -19,7 +19,7 @@ int descriptor_adopt(Descriptor *descriptor, int fd) {
     if (moved != fd) close(fd);
     struct stat status;
     if (moved < 0 || fstat(moved, &status) < 0) {
-        if (errno == EINVAL) errno = EMFILE; /* so few are allowed that the host needs them all */
+        if (errno == EINVAL) errno = EMFILE; /* so few are allowed that the program needs them all */
         descriptor->fd = -1;
         return -1;
     }

@@ -1,4 +1,4 @@
-/* How a runtime thread enters the interpreter for a step, and when it may not. */
+/* How a runtime thread enters the interpreter to run its callback, and when it may not. */
 #include "runtime/runtime.h"
 
 #include <pthread.h>
@@ -9,16 +9,16 @@
 #endif
 
 /* Up to 3.13, making a thread state without the GIL crashes if tracemalloc stops meanwhile, and aborts if the
- * last other one has gone. So there a job has one for life, made with the GIL, which each of its threads
- * adopts. From 3.14 a state is tied to its thread's stack and heap, and each step makes its own. */
+ * last other one has gone. So there a BackgroundThread has one for life, made with the GIL, which each of its
+ * OS threads adopts. From 3.14 a state is tied to its thread's stack and heap, and each callback makes its own. */
 #define STATES_ARE_KEPT (PY_VERSION_HEX < 0x030E0000)
 
 #ifdef Py_GIL_DISABLED
-#define BAR_NAPS 400 /* no GIL tells a thread that has stalled in the interpreter from one that is wedged outside */
+#define BAR_WAITS 400 /* no GIL tells a thread that has stalled in the interpreter from one that is wedged outside */
 #else
-#define BAR_NAPS 20
+#define BAR_WAITS 20
 #endif
-#define BAR_NAP_NS (5 * MS_NS)
+#define BAR_WAIT_NS (5 * MS_NS)
 #define BAR_DEADLINE_NS (10000 * MS_NS)
 #define SLOTS 32
 
@@ -89,7 +89,7 @@ PyThreadState *door_enter(PyThreadState *kept) {
 
 void door_leave(PyThreadState *state) {
     if (STATES_ARE_KEPT) {
-        state->thread_id = state->native_thread_id = 0; /* a thread of the host may get the same ids */
+        state->thread_id = state->native_thread_id = 0; /* a thread of the program may get the same ids */
         PyEval_SaveThread();
     } else {
         PyThreadState_Clear(state);
@@ -100,17 +100,18 @@ void door_leave(PyThreadState *state) {
     count_out();
 }
 
-/* A thread without the GIL may be wedged, and gets a few naps. They are counted and not timed, so that a pause of
- * the whole process does not use them up. One with the GIL holds up the host anyway, and gets far longer. */
-static void await_empty(int naps) {
-    uint64_t deadline_ns = now_ns() + BAR_DEADLINE_NS, nap_end_ns = 0;
+/* Waits for our threads to leave the interpreter. If none holds the GIL, it gives up after `waits` waits of 5 ms. It
+ * counts them, so that SIGSTOP cannot use up the allowance. A thread that does hold the GIL is holding up the program
+ * anyway, and gets until the deadline. */
+static void await_empty(int waits) {
+    uint64_t deadline_ns = now_ns() + BAR_DEADLINE_NS, wait_end_ns = 0;
     for (uint32_t seen; (seen = LOAD(inside)) && now_ns() < deadline_ns;) {
         PyThreadState *holder = internals_gil_holder();
-        bool is_new_nap = now_ns() >= nap_end_ns; /* a thread that is turned away wakes us in the middle of one */
-        if (holder && door_owns_state(holder)) naps = BAR_NAPS;
-        else if (is_new_nap && naps-- <= 0) return;
-        if (is_new_nap) nap_end_ns = now_ns() + BAR_NAP_NS;
-        futex_wait(&inside, seen, nap_end_ns);
+        bool is_new_wait = now_ns() >= wait_end_ns; /* a thread that is turned away wakes us in the middle of one */
+        if (holder && door_owns_state(holder)) waits = BAR_WAITS;
+        else if (is_new_wait && waits-- <= 0) return;
+        if (is_new_wait) wait_end_ns = now_ns() + BAR_WAIT_NS;
+        futex_wait(&inside, seen, wait_end_ns);
     }
 }
 
@@ -124,7 +125,7 @@ void door_bar(bool wait) {
     bool attached = own && own == PyThreadState_GetUnchecked();
     if (attached && internals_gil_is_in_use()) return;
     if (attached) PyEval_SaveThread();
-    await_empty(LOAD(entries) == LOAD(entries_when_stuck) ? 0 : BAR_NAPS);
+    await_empty(LOAD(entries) == LOAD(entries_when_stuck) ? 0 : BAR_WAITS);
     if (LOAD(inside)) STORE(entries_when_stuck, LOAD(entries));
     if (attached) PyEval_RestoreThread(own);
 }
@@ -138,7 +139,7 @@ bool door_bar_if_empty(void) {
 
 void door_unbar(void) { ADD(bars, -1); }
 
-/* A lost waiter of the host's matters too, since the child's own runtime threads will ask for the GIL. */
+/* A lost waiter of the program's matters too, since the child's own runtime threads will ask for the GIL. */
 void door_reset_in_child(ForkFacts fork) {
     if (!fork.hooks_ran || inside > is_inside) internals_forget_gil_waiters();
     inside = is_inside;

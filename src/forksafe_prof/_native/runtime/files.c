@@ -1,4 +1,4 @@
-/* File access for runtime threads. The descriptor comes and goes under the GIL, so the host cannot close it
+/* File access for runtime threads. The descriptor comes and goes under the GIL, so the program cannot close it
  * and open a file of its own under that number in between. For small local files only. */
 #include "runtime/runtime.h"
 

@@ -1,4 +1,16 @@
-/* The native side of the fork hooks: it calls the protocol, which is Python, so that the host cannot tell. */
+/* The fork hooks. The protocol itself is Python, in _worker/fork/protocol.py; this file calls it where the program's
+ * signal handlers, finalizers and tracers cannot see it, and calls the parts in module.c's table.
+ *
+ *   os.fork() calls          before              1 to 4 of the protocol
+ *     fork() calls           prepare_fork        keeps our threads out of the interpreter; notes every stack
+ *     ... in the parent      door_unbar
+ *     ... in the child       reset_once_in_child every part forgets what it inherited
+ *   os.fork() calls          after_in_parent     5 of the protocol
+ *                        or  after_in_child      6 of the protocol
+ *   os.fork() has returned   the protocol's `resume`, which restarts our threads
+ *
+ * A fork from C runs only the three indented rows. Its child records nothing until it first uses our API or forks
+ * through Python, and `fork_catch_up` then does 6. */
 #include "runtime/runtime.h"
 
 #include <pthread.h>
@@ -6,21 +18,22 @@
 
 #define RETURN_DEADLINE_NS (1000 * MS_NS)
 
-static PyObject *protocol;
-static pid_t known_pid;
-static __thread unsigned hooks_in_progress;
+static PyObject *protocol; /* a tuple of its four functions, once the hooks are installed */
+static pid_t known_pid; /* differs from getpid() in a child that has not been reset yet */
+static __thread unsigned hooks_in_progress; /* 0 inside fork() means that it was called from C */
 static bool main_thread_is_lost; /* this process, or an ancestor, was forked by another thread */
 bool fork_skipped_hooks;
 
 enum { BEFORE, AFTER_IN_PARENT, AFTER_IN_CHILD, RESUME };
 
-static void call_protocol(int step) {
-    if (protocol && Py_IsInitialized()) call_quietly(PyTuple_GET_ITEM(protocol, step), NULL);
+static void call_protocol(int hook) {
+    if (protocol && Py_IsInitialized()) call_quietly(PyTuple_GET_ITEM(protocol, hook), NULL);
 }
 
-/* Python counts threads after the hooks on some versions, and a preexec_fn child never returns from its
- * fork at all. So threads restart from a pending call, which puts itself off until the forking frame runs
- * again. The frame is only compared, never followed. */
+/* Our threads must not restart in the after-fork hooks. Some versions of Python count threads after those, and would
+ * warn of a fork with threads; and a preexec_fn child never returns from its fork at all. So they restart from a
+ * pending call, which puts itself off until the frame that forked runs again. That frame is only compared, never
+ * followed. */
 static struct {
     void *frame;
     int instruction;
@@ -89,7 +102,8 @@ static bool program_has_other_threads(void) {
     return found;
 }
 
-/* Only flags: this runs inside fork(). uvloop calls Python's child hooks from there too, in either order. */
+/* This runs inside fork(), so it only changes plain memory. It is called again from Python's child hook, and the first
+ * call does the work: uvloop runs Python's hooks inside fork() too, before or after this one. */
 static void reset_once_in_child(void) {
     pid_t pid = getpid();
     if (pid == known_pid) return;
@@ -102,7 +116,7 @@ static void reset_once_in_child(void) {
 
 static __thread bool forker_is_first_thread;
 
-static void native_prepare(void) {
+static void prepare_fork(void) {
     forker_is_first_thread = thread_id() == (uint32_t)known_pid;
     door_bar(!hooks_in_progress);
     CALL_PARTS(prepare_fork, hooks_in_progress);
@@ -137,8 +151,8 @@ static PyObject *after_in_parent(PyObject *module, PyObject *unused) {
     if (hooks_in_progress) hooks_in_progress--;
     CALL_PARTS(after_fork);
     call_protocol(AFTER_IN_PARENT);
-    /* A host with threads gets the warning anyway. And were one of them to fork while we are in a pending
-     * call, its child would never run another. */
+    /* A program with threads of its own gets Python's warning anyway, so ours can restart now. A pending call would
+     * be unsafe there: if another thread forked while it ran, that child would never run a pending call again. */
     if (thread_id() != (uint32_t)known_pid || program_has_other_threads()) call_protocol(RESUME);
     else resume_later();
     keep_signals_from_other_hooks();
@@ -159,14 +173,14 @@ static PyObject *install_hooks(PyObject *module, PyObject *args) {
         {"after_in_parent", after_in_parent, METH_NOARGS, NULL},
         {"after_in_child", after_in_child, METH_NOARGS, NULL},
     };
-    if (PyTuple_GET_SIZE(args) != RESUME + 2) return PyErr_Format(PyExc_TypeError, "expected a registrar and four steps");
-    PyObject *steps = PyTuple_GetSlice(args, 1, RESUME + 2);
+    if (PyTuple_GET_SIZE(args) != RESUME + 2) return PyErr_Format(PyExc_TypeError, "expected a registrar and four functions");
+    PyObject *callbacks = PyTuple_GetSlice(args, 1, RESUME + 2);
     PyObject *keywords = Py_BuildValue("{sNsNsN}", hooks[0].ml_name, PyCFunction_New(&hooks[0], NULL),
                                        hooks[1].ml_name, PyCFunction_New(&hooks[1], NULL),
                                        hooks[2].ml_name, PyCFunction_New(&hooks[2], NULL));
-    bool first = steps && keywords && SWAP_IF(protocol, NULL, steps);
+    bool first = callbacks && keywords && SWAP_IF(protocol, NULL, callbacks);
     if (first) Py_XDECREF(PyObject_VectorcallDict(PyTuple_GET_ITEM(args, 0), NULL, 0, keywords));
-    else Py_XDECREF(steps);
+    else Py_XDECREF(callbacks);
     Py_XDECREF(keywords);
     return PyErr_Occurred() ? NULL : PyBool_FromLong(first);
 }
@@ -204,7 +218,7 @@ static PyMethodDef functions[] = {
 
 int fork_setup(PyObject *module) {
     if (!known_pid) {
-        errno = pthread_atfork(native_prepare, door_unbar, reset_once_in_child);
+        errno = pthread_atfork(prepare_fork, door_unbar, reset_once_in_child);
         if (errno) return PyErr_SetFromErrno(PyExc_OSError), -1;
         known_pid = getpid();
     }

@@ -1,4 +1,4 @@
-/* Waiting and thread identity. gevent and eventlet replace Python's, and a futex has no owner, so there is
+/* Waiting, and naming the calling thread. gevent and eventlet replace Python's own ways to do both, and a futex has no owner, so there is
  * nothing in it for a fork to leave locked. */
 #include "runtime/runtime.h"
 

@@ -3,7 +3,7 @@
 
 #define SPARE_FRAMES 50
 
-/* Dynamo's set_eval_frame, once torch is there. It would compile our callbacks, and recompile at each step. */
+/* Dynamo's set_eval_frame, once torch is there. It would compile our callbacks, and recompile them at each training step. */
 static PyObject *swap_compiler;
 static PyObject *queued_call;
 

@@ -9,7 +9,7 @@ typedef struct {
     unsigned long key;
     uint32_t thread;
     size_t depth; /* followed by that many code objects, innermost first */
-} Snapshot;
+} ThreadSnapshot;
 
 static void keep_code(PyCodeObject *code, void *context) {
     Payload *snapshots = context;
@@ -19,12 +19,12 @@ static void keep_code(PyCodeObject *code, void *context) {
 
 static void snapshot_thread(Payload *snapshots, PyThreadState *thread) {
     size_t offset = snapshots->size;
-    Snapshot snapshot = {.key = thread->thread_id, .thread = (uint32_t)thread->native_thread_id};
+    ThreadSnapshot snapshot = {.key = thread->thread_id, .thread = (uint32_t)thread->native_thread_id};
     payload_put(snapshots, &snapshot, sizeof snapshot);
     if (snapshots->failed) return;
     internals_walk_stack(thread, keep_code, snapshots);
     size_t depth = (snapshots->size - offset - sizeof snapshot) / sizeof(PyCodeObject *);
-    ((Snapshot *)(snapshots->data + offset))->depth = depth;
+    ((ThreadSnapshot *)(snapshots->data + offset))->depth = depth;
     if (!depth) snapshots->size = offset;
 }
 
@@ -111,7 +111,7 @@ static uint64_t cpu_time_ns(uint32_t thread) {
     return clock_gettime(clock, &used) ? 0 : (uint64_t)used.tv_sec * 1000000000ULL + (uint64_t)used.tv_nsec;
 }
 
-static void name_once(Recorder *self, const Snapshot *snapshot) {
+static void name_once(Recorder *self, const ThreadSnapshot *snapshot) {
     PyObject *thread = PyLong_FromUnsignedLong(snapshot->thread);
     if (thread && PySet_Contains(self->named_threads, thread) == 0 &&
         recorder_name_thread(self, snapshot->key, snapshot->thread))
@@ -119,7 +119,7 @@ static void name_once(Recorder *self, const Snapshot *snapshot) {
     Py_XDECREF(thread);
 }
 
-static bool write_sample(Recorder *self, const Snapshot *snapshot, PyCodeObject **codes, uint64_t taken_ns) {
+static bool write_sample(Recorder *self, const ThreadSnapshot *snapshot, PyCodeObject **codes, uint64_t taken_ns) {
     size_t cut = snapshot->depth > MAX_DEPTH ? snapshot->depth - MAX_DEPTH : 0;
     uint32_t stack = stack_id(self, codes + cut, snapshot->depth - cut);
     bool written = false;
@@ -150,7 +150,7 @@ static bool prepare_tables(Recorder *self) {
 }
 
 /* A ring's chunk is read without the one before, so a sample that does not fit starts again in the next. */
-static void keep_sample(Recorder *self, const Snapshot *snapshot, PyCodeObject **codes, uint64_t taken_ns) {
+static void keep_sample(Recorder *self, const ThreadSnapshot *snapshot, PyCodeObject **codes, uint64_t taken_ns) {
     for (bool is_retry = false; prepare_tables(self); is_retry = true) {
         if (write_sample(self, snapshot, codes, taken_ns) || self->epoch || !ring_make_room_for_sample(self, is_retry)) return;
     }
@@ -166,7 +166,7 @@ static PyObject *sample(PyObject *module, PyObject *recorder) {
     payload_init(&snapshots);
     uint64_t taken_ns = snapshot_all(&snapshots);
     for (size_t offset = 0; offset < snapshots.size; threads++) {
-        Snapshot *snapshot = (Snapshot *)(snapshots.data + offset);
+        ThreadSnapshot *snapshot = (ThreadSnapshot *)(snapshots.data + offset);
         PyCodeObject **codes = (PyCodeObject **)(snapshot + 1);
         if (!snapshots.failed) keep_sample(self, snapshot, codes, taken_ns);
         for (size_t i = 0; i < snapshot->depth; i++) Py_DECREF(codes[i]);

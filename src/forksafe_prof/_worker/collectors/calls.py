@@ -61,7 +61,7 @@ class Calls(Collector):
 
     def stop(self) -> None:
         if self._is_on:
-            core.tend_calls()
+            core.check_call_hooks()
             if core.call_hook_is_lost():
                 self._on_displaced()
         self.abandon()
@@ -75,7 +75,7 @@ class Calls(Collector):
             core.stop_calls()
 
     def _on_due(self) -> int:
-        core.tend_calls()
+        core.check_call_hooks()
         self._context.heartbeat()
         self._pause_ns = min(2 * self._pause_ns, _LONGEST_PAUSE_NS)
         return core.now_ns() + self._pause_ns
