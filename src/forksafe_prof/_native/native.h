@@ -22,9 +22,9 @@
 #define LOAD(place) __atomic_load_n(&(place), __ATOMIC_SEQ_CST)
 #define STORE(place, value) __atomic_store_n(&(place), (value), __ATOMIC_SEQ_CST)
 #define ADD(place, amount) __atomic_add_fetch(&(place), (amount), __ATOMIC_SEQ_CST)
-#define SWAP_IF(place, expected, value)                                                               \
-    ({                                                                                                \
-        __typeof__(place) seen_ = (expected);                                                         \
+#define SWAP_IF(place, expected, value) \
+    ({ \
+        __typeof__(place) seen_ = (expected); \
         __atomic_compare_exchange_n(&(place), &seen_, (value), false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST); \
     })
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))

@@ -11,7 +11,8 @@
 #define HIDDEN 0 /* the id of our own functions, and of any whose name could not be written */
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 
-/* names.c. A Python function is known by its name, file and line. Holding its code would delay the program's weak references. */
+/* names.c. A Python function is known by its name, file and line. Holding its code would delay the program's weak
+ * references. */
 typedef struct {
     const void *name, *file; /* strings that are held; or, with no line, a C function's definition and name */
     int line;
@@ -52,7 +53,7 @@ static inline uint32_t names_of_builtin(Names *names, PyMethodDef *definition, P
 
 /* lane.c */
 typedef struct {
-    void *frame;      /* its own; for a C call, its caller's. Both pointers are only compared. */
+    void *frame; /* its own; for a C call, its caller's. Both pointers are only compared. */
     const void *what; /* the code, or the C function's definition */
     OpenCall stored;
     bool is_builtin, is_generator;
@@ -104,7 +105,8 @@ static inline void lane_pop(CallLane *lane, uint64_t end_ns, uint32_t flags) {
     if (end_ns - call->start_ns >= lane->min_call_ns && call->function != HIDDEN) {
         CallRow row = {call->start_ns, end_ns, call->function, call->flags | flags};
         SegmentWriter *writer = &lane->writer;
-        if (LIKELY(lane->batch_size < MAX_BATCH_SIZE && (uintptr_t)lane->batch + lane->batch_size == (uintptr_t)writer->cursor &&
+        if (LIKELY(lane->batch_size < MAX_BATCH_SIZE &&
+                   (uintptr_t)lane->batch + lane->batch_size == (uintptr_t)writer->cursor &&
                    (size_t)(writer->limit - writer->cursor) >= sizeof row)) {
             *(CallRow *)writer->cursor = row;
             writer->cursor += sizeof row;
@@ -114,13 +116,14 @@ static inline void lane_pop(CallLane *lane, uint64_t end_ns, uint32_t flags) {
             lane_start_batch(lane, &row);
         }
     }
-    if (LIKELY(lane->depth < lane->table_capacity)) __atomic_store_n(&lane->table->depth, lane->depth, __ATOMIC_RELEASE);
+    if (LIKELY(lane->depth < lane->table_capacity))
+        __atomic_store_n(&lane->table->depth, lane->depth, __ATOMIC_RELEASE);
 }
 
 /* events.c. Changed only under LOCK_STATE; `recorder` and `epoch`, only with every other thread at rest too. */
 typedef struct {
     Recorder *recorder; /* NULL while off */
-    uint64_t epoch;     /* each thread looks its lane up again when this changes */
+    uint64_t epoch; /* each thread looks its lane up again when this changes */
     uint64_t *end_ns, min_call_ns;
     CallLane *lanes;
     uint32_t lane_count;
@@ -142,7 +145,8 @@ void on_builtin_exit(PyMethodDef *definition, PyObject *callable);
 
 /* NULL unless it is a function or method written in C. */
 static inline PyMethodDef *definition_of(PyObject *callable) {
-    if (PyCFunction_CheckExact(callable) || PyCMethod_CheckExact(callable)) return ((PyCFunctionObject *)callable)->m_ml;
+    if (PyCFunction_CheckExact(callable) || PyCMethod_CheckExact(callable))
+        return ((PyCFunctionObject *)callable)->m_ml;
     return Py_IS_TYPE(callable, &PyMethodDescr_Type) ? ((PyMethodDescrObject *)callable)->d_method : NULL;
 }
 

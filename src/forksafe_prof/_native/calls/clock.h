@@ -44,7 +44,8 @@ static inline uint64_t clock_read(CallClock *clock) {
     uint64_t now;
     if (clock->uses_counter) {
         uint64_t ticks = read_counter(), since = ticks - clock->base_ticks;
-        now = since < clock->window_ticks ? clock->base_ns + (since * clock->ns_per_tick >> 32) : clock_anchor(clock, ticks);
+        now = since < clock->window_ticks ? clock->base_ns + (since * clock->ns_per_tick >> 32)
+                                          : clock_anchor(clock, ticks);
     } else {
         now = now_ns();
     }

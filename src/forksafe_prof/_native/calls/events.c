@@ -14,7 +14,7 @@ static __thread
 #else
 static
 #endif
-struct {
+    struct {
     uint64_t epoch, state_id;
     CallLane *lane;
 } own;
@@ -63,7 +63,9 @@ static uint64_t catch_up(CallLane *lane, void *frame, bool may_be_in_c) {
     return clock_read(&lane->clock);
 }
 
-static inline bool is_innermost(CallLane *lane, void *frame) { return lane_top(lane)->frame == frame && !lane_top(lane)->is_builtin; }
+static inline bool is_innermost(CallLane *lane, void *frame) {
+    return lane_top(lane)->frame == frame && !lane_top(lane)->is_builtin;
+}
 
 void on_function_entry(const void *subject) {
     uint64_t now;
@@ -102,7 +104,8 @@ void on_builtin_entry(PyMethodDef *definition, PyObject *callable) {
     if (!lane) return;
     void *frame = internals_own_frame();
     if (!LIKELY(is_innermost(lane, frame))) now = catch_up(lane, frame, false);
-    uint32_t function = lane_top(lane)->stored.function == HIDDEN ? HIDDEN : names_of_builtin(&lane->names, definition, callable);
+    uint32_t function =
+        lane_top(lane)->stored.function == HIDDEN ? HIDDEN : names_of_builtin(&lane->names, definition, callable);
     lane_push(lane, (StackEntry){frame, definition, {now, function}, true});
 }
 

@@ -96,7 +96,8 @@ void lane_follow(CallLane *lane, void *frame, bool may_be_in_c) {
         PyCodeObject *code = internals_code(frames[left]);
         bool is_generator = code->co_flags & GENERATORS;
         uint32_t function = names_of_code(&lane->names, code), flags = is_generator && !is_first ? 0 : BEGAN_EARLIER;
-        lane_push(lane, (StackEntry){frames[left], code, {clock_read(&lane->clock), function, flags}, false, is_generator});
+        lane_push(lane,
+                  (StackEntry){frames[left], code, {clock_read(&lane->clock), function, flags}, false, is_generator});
     }
     payload_free(&real);
 }

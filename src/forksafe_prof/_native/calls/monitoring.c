@@ -57,8 +57,7 @@ CALLBACK(any_call) {
     if (!definition) Py_RETURN_NONE;
     if (!LIKELY((uintptr_t)definition - its_functions >= their_size) && is_claim(definition, args[3]))
         tracer->on_claim();
-    else
-        on_builtin_entry(definition, callee);
+    else on_builtin_entry(definition, callee);
     Py_RETURN_NONE;
 }
 
@@ -89,9 +88,12 @@ static long register_callbacks(int number, bool ours) {
     long bits = known ? 0 : -1;
     for (size_t i = 0; bits >= 0 && i < Py_ARRAY_LENGTH(events); i++) {
         PyObject *bit = PyObject_GetAttrString(known, events[i].name);
-        PyObject *callback = !bit ? NULL : ours ? (PyObject *)PyObject_New(Callback, &CallbackType) : Py_NewRef(Py_None);
+        PyObject *callback = !bit   ? NULL
+                             : ours ? (PyObject *)PyObject_New(Callback, &CallbackType)
+                                    : Py_NewRef(Py_None);
         if (callback && ours) ((Callback *)callback)->vectorcall = events[i].callback;
-        bool done = callback && succeeded(PyObject_CallMethod(monitoring, "register_callback", "iOO", number, bit, callback));
+        bool done =
+            callback && succeeded(PyObject_CallMethod(monitoring, "register_callback", "iOO", number, bit, callback));
         bits = done ? bits | PyLong_AsLong(bit) : -1;
         Py_XDECREF(callback);
         Py_XDECREF(bit);
@@ -117,7 +119,8 @@ int hook_interpreter(const HookCallbacks *callbacks) {
         }
         STORE(tool, spare_tools[i]);
         long bits = register_callbacks(spare_tools[i], true);
-        return bits >= 0 && succeeded(PyObject_CallMethod(monitoring, "set_events", "il", spare_tools[i], bits)) ? 1 : -1;
+        return bits >= 0 && succeeded(PyObject_CallMethod(monitoring, "set_events", "il", spare_tools[i], bits)) ? 1
+                                                                                                                 : -1;
     }
     return 0;
 }
@@ -141,8 +144,8 @@ void unhook_all(void) {
     int number = __atomic_exchange_n(&tool, -1, __ATOMIC_SEQ_CST);
     if (number < 0) return;
     /* Before 3.14, a number that the program has freed keeps its events, which only its holder can clear. */
-    if (!is_ours(number) &&
-        (PY_VERSION_HEX >= 0x030E0000 || !succeeded(PyObject_CallMethod(monitoring, "use_tool_id", "is", number, TOOL_NAME))))
+    if (!is_ours(number) && (PY_VERSION_HEX >= 0x030E0000 ||
+                             !succeeded(PyObject_CallMethod(monitoring, "use_tool_id", "is", number, TOOL_NAME))))
         return PyErr_Clear();
     if (!succeeded(PyObject_CallMethod(monitoring, "set_events", "ii", number, 0))) PyErr_Clear();
     if (register_callbacks(number, false) < 0) PyErr_Clear();

@@ -6,7 +6,8 @@
 #define OWN_PREFIX "forksafe_prof."
 
 bool names_init(Names *names, SegmentWriter *writer, RecordHeader **batch, PyObject *own_folder) {
-    *names = (Names){calloc(FIRST_SLOTS, sizeof(Name)), FIRST_SLOTS - 1, .writer = writer, .batch = batch, .own_folder = own_folder};
+    *names = (Names){calloc(FIRST_SLOTS, sizeof(Name)), FIRST_SLOTS - 1, .writer = writer, .batch = batch,
+                     .own_folder = own_folder};
     return names->slots != NULL;
 }
 
@@ -60,7 +61,8 @@ static void begin_definition(Names *names, Payload *payload, int line) {
 
 static uint32_t define(Names *names, Name name, Payload *payload) {
     if (payload->failed) writer_count_drop(names->writer, ENOMEM);
-    bool written = !payload->failed && writer_append(names->writer, RECORD_FUNCTION, 0, now_ns(), payload->data, payload->size);
+    bool written =
+        !payload->failed && writer_append(names->writer, RECORD_FUNCTION, 0, now_ns(), payload->data, payload->size);
     payload_free(payload);
     if (!written) return HIDDEN;
     *names->batch = NULL; /* a later segment may be mapped where it was */
@@ -70,7 +72,8 @@ static uint32_t define(Names *names, Name name, Payload *payload) {
 
 uint32_t names_define_code(Names *names, PyCodeObject *code) {
     Name name = {code->co_qualname, code->co_filename, code->co_firstlineno & INT_MAX, HIDDEN};
-    if (PyUnicode_Tailmatch(code->co_filename, names->own_folder, 0, PY_SSIZE_T_MAX, -1) == 1) return remember(names, name);
+    if (PyUnicode_Tailmatch(code->co_filename, names->own_folder, 0, PY_SSIZE_T_MAX, -1) == 1)
+        return remember(names, name);
     Payload payload;
     begin_definition(names, &payload, name.line);
     payload_put_text(&payload, code->co_qualname);
@@ -102,7 +105,8 @@ uint32_t names_define_builtin(Names *names, PyMethodDef *definition, PyObject *c
     const char *owner = owner_of(definition, callable);
     if (owner && strncmp(owner, OWN_PREFIX, strlen(OWN_PREFIX)) == 0) return remember(names, name);
     char text[512];
-    snprintf(text, sizeof text, "%s%s%s", owner ? owner : "", owner ? "." : "", definition->ml_name ? definition->ml_name : "");
+    snprintf(text, sizeof text, "%s%s%s", owner ? owner : "", owner ? "." : "",
+             definition->ml_name ? definition->ml_name : "");
     Payload payload;
     begin_definition(names, &payload, 0);
     payload_put_u32(&payload, (uint32_t)strlen(text));

@@ -50,7 +50,8 @@ bool hook_is_lost(void) {
     PyThreadState *head = PyInterpreterState_ThreadHead(PyInterpreterState_Main());
     for (PyThreadState *thread = head; thread; thread = thread->next) {
         if (*profile_hook_of(thread) == profile_hook) continue;
-        for (CallLane *lane = tracing.lanes; lane; lane = lane->next) is_lost |= lane->depth && lane->thread == thread->native_thread_id;
+        for (CallLane *lane = tracing.lanes; lane; lane = lane->next)
+            is_lost |= lane->depth && lane->thread == thread->native_thread_id;
     }
     internals_unlock_threads();
     return is_lost;

@@ -57,7 +57,8 @@ static void hook_threads(Tracing *starting) {
     bool displaced = tracing_is_on() && now_ns() < LOAD(*tracing.end_ns) && hook_each_thread(&hooked, starting);
     internals_unlock_threads();
     UNLOCK_STATE();
-    for (HookedThread *one = (HookedThread *)hooked.data; (char *)one < hooked.data + hooked.size; one++) recorder_name_thread(NULL, one->key, one->thread);
+    for (HookedThread *one = (HookedThread *)hooked.data; (char *)one < hooked.data + hooked.size; one++)
+        recorder_name_thread(NULL, one->key, one->thread);
     payload_free(&hooked);
     if (displaced) report_displacement();
 }
@@ -96,7 +97,8 @@ static PyObject *start_calls(PyObject *module, PyObject *args) {
     PyObject *recorder, *own_folder, *on_displaced;
     unsigned long long min_call_ns;
     int uses_counter;
-    if (!PyArg_ParseTuple(args, "OKpUO", &recorder, &min_call_ns, &uses_counter, &own_folder, &on_displaced)) return NULL;
+    if (!PyArg_ParseTuple(args, "OKpUO", &recorder, &min_call_ns, &uses_counter, &own_folder, &on_displaced))
+        return NULL;
     if (!internals_frames_are_known()) return PyErr_Format(PyExc_NotImplementedError, "unknown frame layout");
     stop(false);
     if ((Recorder *)recorder != LOAD(*active_recorder)) Py_RETURN_TRUE; /* the recording has ended already */

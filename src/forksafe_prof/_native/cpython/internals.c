@@ -187,8 +187,9 @@ static bool stands_in_for_main_thread(void) {
 
 int internals_add_pending_call(int (*call)(void *), void *argument) {
 #if PY_VERSION_HEX >= 0x030C0000
-    int status = stands_in_for_main_thread() ? _PyEval_AddPendingCall(interpreter, call, argument, 0) /* for any thread */
-                                             : Py_AddPendingCall(call, argument);
+    int status = stands_in_for_main_thread()
+                     ? _PyEval_AddPendingCall(interpreter, call, argument, 0) /* for any thread */
+                     : Py_AddPendingCall(call, argument);
 #else
     int status = stands_in_for_main_thread() ? -1 : Py_AddPendingCall(call, argument);
 #endif

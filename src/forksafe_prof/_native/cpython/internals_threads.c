@@ -74,7 +74,8 @@ void internals_walk_stack(PyThreadState *thread, void (*visit)(PyCodeObject *, v
     /* Frame objects are the last resort. Under tracemalloc, making one can let go of the GIL. Without a GIL it would
      * belong to this thread, which delays the release of the frame's locals. */
     if (frames_are_known) {
-        for (void *frame = internals_top_frame(thread); frame; frame = internals_caller(frame)) visit(internals_code(frame), context);
+        for (void *frame = internals_top_frame(thread); frame; frame = internals_caller(frame))
+            visit(internals_code(frame), context);
         return;
     }
     for (PyFrameObject *frame = PyThreadState_GetFrame(thread); frame;) {
@@ -154,7 +155,9 @@ PyCodeObject *internals_code(void *frame) {
 bool internals_frames_are_known(void) { return frames_are_known && thread_list_is_known; }
 
 /* Changes whenever a thread state is made. */
-uint64_t internals_newest_thread(void) { return __atomic_load_n(&interpreter->threads.next_unique_id, __ATOMIC_RELAXED); }
+uint64_t internals_newest_thread(void) {
+    return __atomic_load_n(&interpreter->threads.next_unique_id, __ATOMIC_RELAXED);
+}
 
 /* A fork from C leaves the other threads in Python's list. Their frames lead through C stacks that the child
  * reuses or unmaps, so whoever follows them crashes: we, or sys.monitoring on our behalf. */

@@ -23,7 +23,8 @@ bool pending_add(PendingCall call) {
 /* The main thread may be in a pending call, or may begin or end one meanwhile. */
 bool pending_add_without_gil(PendingCall call) {
     bool added = Py_AddPendingCall(run, (void *)call) == 0;
-    for (int seen = 0; seen != LOAD(pending_calls_in_progress); internals_settle_breaker()) seen = LOAD(pending_calls_in_progress);
+    for (int seen = 0; seen != LOAD(pending_calls_in_progress); internals_settle_breaker())
+        seen = LOAD(pending_calls_in_progress);
     return added;
 }
 

@@ -25,7 +25,8 @@ static PyObject *gpu_watch(PyObject *module, PyObject *args) {
     Py_XSETREF(kept, Py_NewRef(args));
     if (!on_start) on_start = Py_NewRef(callback);
     offer_hook(true);
-    session_watch(&((Recorder *)recorder)->writer, PyBytes_AS_STRING(hold_path), PyBytes_AS_STRING(folders), call_on_start);
+    session_watch(&((Recorder *)recorder)->writer, PyBytes_AS_STRING(hold_path), PyBytes_AS_STRING(folders),
+                  call_on_start);
     Py_RETURN_TRUE;
 }
 

@@ -107,7 +107,11 @@ typedef struct {
     uint32_t correlation, graph, reserved;
 } Work;
 
-#define WORK_OF(from) {.graph_node = (from)->graph_node, .place = (from)->place, .correlation = (from)->correlation, .graph = (from)->graph}
+#define WORK_OF(from) \
+    {.graph_node = (from)->graph_node, \
+     .place = (from)->place, \
+     .correlation = (from)->correlation, \
+     .graph = (from)->graph}
 
 static void save_kernel(const KernelActivity *from) {
     struct {
@@ -134,9 +138,10 @@ static void save_transfer(Transfer body, uint64_t start, uint64_t end) {
 /* Queries that frameworks make several times for each launch; and those that we make ourselves. */
 static bool is_noise(const char *name) {
     static const char *const starts[] = {
-        "cudaGetDevice_", "cudaSetDevice_", "cudaGetLastError", "cudaPeekAtLastError", "cuCtxGetCurrent", "cuCtxGetDevice",
-        "cuDeviceGet", "cuDeviceTotalMem", "cuDevicePrimaryCtxGetState", "cuDriverGetVersion", "cuGetProcAddress",
-        "cuKernelGetAttribute",
+        "cudaGetDevice_",      "cudaSetDevice_",   "cudaGetLastError",
+        "cudaPeekAtLastError", "cuCtxGetCurrent",  "cuCtxGetDevice",
+        "cuDeviceGet",         "cuDeviceTotalMem", "cuDevicePrimaryCtxGetState",
+        "cuDriverGetVersion",  "cuGetProcAddress", "cuKernelGetAttribute",
     };
     for (size_t i = 0; name && i < Py_ARRAY_LENGTH(starts); i++) {
         if (strncmp(name, starts[i], strlen(starts[i])) == 0) return true;
@@ -163,7 +168,8 @@ static void save(const void *record) {
     } else if (kind == KIND_DRIVER || kind == KIND_RUNTIME) {
         const CallActivity *from = record;
         const char *name = NULL;
-        if (cupti.GetCallbackName(kind == KIND_DRIVER ? DOMAIN_DRIVER : DOMAIN_RUNTIME, from->callback_id, &name)) name = NULL;
+        if (cupti.GetCallbackName(kind == KIND_DRIVER ? DOMAIN_DRIVER : DOMAIN_RUNTIME, from->callback_id, &name))
+            name = NULL;
         LOCKED(save_call(from, name));
     } else if (kind == KIND_COPY) {
         const CopyActivity *from = record;
@@ -171,12 +177,13 @@ static void save(const void *record) {
         LOCKED(save_transfer(body, from->start, from->end));
     } else if (kind == KIND_PEER_COPY) {
         const PeerCopyActivity *from = record;
-        Transfer body = {WORK_OF(from), from->bytes, KIND_PEER_COPY, from->direction, from->from_memory, from->to_memory,
-                         from->from_device, from->from_context, from->to_device, from->to_context};
+        Transfer body = {WORK_OF(from),   from->bytes,       KIND_PEER_COPY,     from->direction, from->from_memory,
+                         from->to_memory, from->from_device, from->from_context, from->to_device, from->to_context};
         LOCKED(save_transfer(body, from->start, from->end));
     } else if (kind == KIND_SET) {
         const SetActivity *from = record;
-        LOCKED(save_transfer((Transfer){WORK_OF(from), from->bytes, KIND_SET, .to_memory = from->memory}, from->start, from->end));
+        LOCKED(save_transfer((Transfer){WORK_OF(from), from->bytes, KIND_SET, .to_memory = from->memory}, from->start,
+                             from->end));
     }
 }
 

@@ -41,7 +41,8 @@ typedef struct {
 } Cupti;
 extern Cupti cupti;
 typedef enum { LIBRARY_READY, LIBRARY_MISSING, LIBRARY_UNUSABLE } LibraryOutcome;
-LibraryOutcome library_load(const char *folders, char *reason); /* the folders each end in a NUL, and so does the list */
+LibraryOutcome library_load(const char *folders,
+                            char *reason); /* the folders each end in a NUL, and so does the list */
 bool library_is_calling(void);
 
 /* hook.c; with the GIL. */

@@ -13,7 +13,8 @@ static bool is_on_library_path(void) {
     char path[PATH_MAX];
     for (const char *rest = getenv("LD_LIBRARY_PATH"); rest && *rest; rest += *rest == ':') {
         int length = (int)strcspn(rest, ":");
-        if (snprintf(path, sizeof path, "%.*s/" DRIVER, length, rest) < PATH_MAX && access(path, F_OK) == 0) return true;
+        if (snprintf(path, sizeof path, "%.*s/" DRIVER, length, rest) < PATH_MAX && access(path, F_OK) == 0)
+            return true;
         rest += length;
     }
     return false;
@@ -33,11 +34,13 @@ bool driver_is_installed(void) {
 
 static bool is_driver_thread(int tasks, const char *task) {
     char path[64], name[17] = "";
-    int fd = snprintf(path, sizeof path, "%s/comm", task) < (int)sizeof path ? openat(tasks, path, O_RDONLY | O_CLOEXEC) : -1;
+    int fd = snprintf(path, sizeof path, "%s/comm", task) < (int)sizeof path ? openat(tasks, path, O_RDONLY | O_CLOEXEC)
+                                                                             : -1;
     if (fd < 0) return false;
     (void)!read(fd, name, sizeof name - 1);
     close(fd);
-    return strncmp(name, "cuda", 4) == 0 && (strspn(name + 4, "0123456789abcdefABCDEF") == 11 || strcmp(name + 4, "-EvtHandlr\n") == 0);
+    return strncmp(name, "cuda", 4) == 0 &&
+           (strspn(name + 4, "0123456789abcdefABCDEF") == 11 || strcmp(name + 4, "-EvtHandlr\n") == 0);
 }
 
 /* cuInit leaves a thread with a name like cuda00001400006. This runs inside fork(), so it does not allocate. */

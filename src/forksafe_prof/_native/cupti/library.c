@@ -37,23 +37,38 @@ static void *find(const char *folders) {
     int newest = driver_version() / 1000;
     void *library = NULL;
     for (int i = 0; i < 2 && !library; i++) library = loaded(releases[i]->name);
-    for (int i = 0; i < 2 && !library; i++) library = releases[i]->cuda <= newest ? load_from_wheel(releases[i], folders) : NULL;
-    for (int i = 0; i < 2 && !library; i++) library = releases[i]->cuda <= newest ? dlopen(releases[i]->name, RTLD_LAZY) : NULL;
+    for (int i = 0; i < 2 && !library; i++)
+        library = releases[i]->cuda <= newest ? load_from_wheel(releases[i], folders) : NULL;
+    for (int i = 0; i < 2 && !library; i++)
+        library = releases[i]->cuda <= newest ? dlopen(releases[i]->name, RTLD_LAZY) : NULL;
     dlerror();
     return library;
 }
 
 static const char *bind_functions(void *library) {
-#define FUNCTION(name) {"cupti" #name, &cupti.name}
+#define FUNCTION(name) \
+    { \
+        "cupti" #name, &cupti.name \
+    }
     const struct {
         const char *name;
         void *place;
     } functions[] = {
-        FUNCTION(ActivityEnableRuntimeApi), FUNCTION(ActivityEnableDriverApi), /* optional */
-        FUNCTION(GetVersion), FUNCTION(GetResultString), FUNCTION(GetCallbackName), FUNCTION(Subscribe),
-        FUNCTION(Unsubscribe), FUNCTION(GetThreadIdType), FUNCTION(SetThreadIdType),
-        FUNCTION(ActivityRegisterTimestampCallback), FUNCTION(ActivityRegisterCallbacks), FUNCTION(ActivityEnable),
-        FUNCTION(ActivityDisable), FUNCTION(ActivityFlushAll), FUNCTION(ActivityGetNextRecord),
+        FUNCTION(ActivityEnableRuntimeApi),
+        FUNCTION(ActivityEnableDriverApi), /* optional */
+        FUNCTION(GetVersion),
+        FUNCTION(GetResultString),
+        FUNCTION(GetCallbackName),
+        FUNCTION(Subscribe),
+        FUNCTION(Unsubscribe),
+        FUNCTION(GetThreadIdType),
+        FUNCTION(SetThreadIdType),
+        FUNCTION(ActivityRegisterTimestampCallback),
+        FUNCTION(ActivityRegisterCallbacks),
+        FUNCTION(ActivityEnable),
+        FUNCTION(ActivityDisable),
+        FUNCTION(ActivityFlushAll),
+        FUNCTION(ActivityGetNextRecord),
         FUNCTION(ActivityGetNumDroppedRecords),
     };
     for (size_t i = 0; i < Py_ARRAY_LENGTH(functions); i++) {
@@ -72,7 +87,8 @@ LibraryOutcome library_load(const char *folders, char *reason) {
     if (cupti.version) return LIBRARY_READY;
     void *library = find(folders);
     if (!library) {
-        snprintf(reason, REASON_SIZE, "no libcupti of CUDA 12 or 13 was found for this driver: pip install nvidia-cuda-cupti%s",
+        snprintf(reason, REASON_SIZE,
+                 "no libcupti of CUDA 12 or 13 was found for this driver: pip install nvidia-cuda-cupti%s",
                  driver_version() >= 13000 ? "" : "-cu12");
         return LIBRARY_MISSING;
     }
@@ -81,7 +97,8 @@ LibraryOutcome library_load(const char *folders, char *reason) {
     int result = missing ? RESULT_OK : cupti.GetVersion(&version);
     if (missing) snprintf(reason, REASON_SIZE, "its libcupti has no %s", missing);
     else if (result) snprintf(reason, REASON_SIZE, "cuptiGetVersion failed with error %d", result);
-    else if (!is_known(version)) snprintf(reason, REASON_SIZE, "its CUPTI has version %u, and only those of CUDA 12 and 13 are known", version);
+    else if (!is_known(version))
+        snprintf(reason, REASON_SIZE, "its CUPTI has version %u, and only those of CUDA 12 and 13 are known", version);
     else cupti.version = version;
     return cupti.version ? LIBRARY_READY : LIBRARY_UNUSABLE;
 }

@@ -62,7 +62,8 @@ static void notice_fork(void) {
     pid_t pid = getpid();
     if (session.pid == pid) return;
     bool poisoned = session.uses_cuda, suspect = session.is_suspect || session.had_driver_thread;
-    session = (struct Session){.pid = pid, .phase = poisoned ? GPU_POISONED : GPU_IDLE, .uses_cuda = poisoned, .is_suspect = suspect};
+    session = (struct Session){
+        .pid = pid, .phase = poisoned ? GPU_POISONED : GPU_IDLE, .uses_cuda = poisoned, .is_suspect = suspect};
     cupti.is_off_limits = poisoned;
     state_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     state[0] = '\0';
@@ -235,7 +236,8 @@ void session_stop(uint64_t grace_ns, const char *reason) {
     if (!LOAD(session.is_stopping)) STORE(session.grace_ns, grace_ns);
     STORE(session.is_stopping, true);
     wake_thread();
-    if (SWAP_IF(session.phase, GPU_WATCHING, GPU_PREPARING) || SWAP_IF(session.phase, GPU_LACKING, GPU_PREPARING)) finish(reason);
+    if (SWAP_IF(session.phase, GPU_WATCHING, GPU_PREPARING) || SWAP_IF(session.phase, GPU_LACKING, GPU_PREPARING))
+        finish(reason);
 }
 
 /* Until a start or a stop that is under way has been done. */
@@ -253,7 +255,8 @@ void session_save(uint64_t deadline_ns) {
     if (!session_settle(deadline_ns) || session_phase() != GPU_RUNNING) return;
     uint32_t ticket = ADD(session.saves_asked, 1), done;
     wake_thread();
-    while ((int32_t)((done = LOAD(session.saves_done)) - ticket) < 0 && session_phase() == GPU_RUNNING && now_ns() < deadline_ns)
+    while ((int32_t)((done = LOAD(session.saves_done)) - ticket) < 0 && session_phase() == GPU_RUNNING &&
+           now_ns() < deadline_ns)
         futex_wait(&session.saves_done, done, Py_MIN(deadline_ns, now_ns() + FLUSH_PERIOD_NS));
 }
 

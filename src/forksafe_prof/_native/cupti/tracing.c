@@ -55,7 +55,8 @@ TracingOutcome tracing_start(char *reason) {
     int result = ask_if_free();
     if (result == RESULT_OTHER_SUBSCRIBER) return TRACING_TAKEN;
     bool is_on = succeeded(result, "Subscribe", reason) && CALL(GetThreadIdType, &earlier_thread_ids) &&
-                 CALL(SetThreadIdType, THREAD_IDS_OF_SYSTEM) && CALL(ActivityRegisterTimestampCallback, buffers_clock) &&
+                 CALL(SetThreadIdType, THREAD_IDS_OF_SYSTEM) &&
+                 CALL(ActivityRegisterTimestampCallback, buffers_clock) &&
                  CALL(ActivityRegisterCallbacks, buffers_request, buffers_return);
     for (kinds_enabled = 0; is_on && kinds_enabled < Py_ARRAY_LENGTH(KINDS); kinds_enabled += is_on)
         is_on = CALL(ActivityEnable, KINDS[kinds_enabled]);
@@ -88,7 +89,8 @@ bool tracing_flush(char *reason) {
 static bool has_been_taken(void) {
     if (!buffers_saw_probe()) return !LOAD(cupti.is_off_limits) && ask_if_free() == RESULT_OTHER_SUBSCRIBER;
     uint32_t callbacks = buffers_callbacks();
-    for (size_t left = 2 * GPU_BUFFER_SIZE / sizeof(CallActivity); left && buffers_callbacks() == callbacks; left--) probe();
+    for (size_t left = 2 * GPU_BUFFER_SIZE / sizeof(CallActivity); left && buffers_callbacks() == callbacks; left--)
+        probe();
     if (buffers_callbacks() == callbacks && !LOAD(cupti.is_off_limits)) cupti.ActivityFlushAll(FLUSH_FINISHED);
     return buffers_callbacks() == callbacks && !LOAD(cupti.is_off_limits);
 }

@@ -39,7 +39,8 @@ PyObject *encode_calls(PyObject *args, PutCall put_call) {
     Py_ssize_t size, offset;
     PyObject *functions, *track;
     long long zero_ns;
-    if (!PyArg_ParseTuple(args, "y#nO!SL", &rows, &size, &offset, &PyList_Type, &functions, &track, &zero_ns)) return NULL;
+    if (!PyArg_ParseTuple(args, "y#nO!SL", &rows, &size, &offset, &PyList_Type, &functions, &track, &zero_ns))
+        return NULL;
     if (offset < 0 || size % ROW_SIZE || offset % ROW_SIZE) return PyErr_Format(PyExc_ValueError, "not whole rows");
 
     Py_ssize_t room = 0, stop = offset;
@@ -55,7 +56,8 @@ PyObject *encode_calls(PyObject *args, PutCall put_call) {
     char *out = PyBytes_AS_STRING(block);
     for (; offset < stop; offset += ROW_SIZE) {
         CallRow row = row_at(rows, offset);
-        int64_t start_ns = (int64_t)(row.start_ns - (uint64_t)zero_ns), end_ns = (int64_t)(row.end_ns - (uint64_t)zero_ns);
+        int64_t start_ns = (int64_t)(row.start_ns - (uint64_t)zero_ns),
+                end_ns = (int64_t)(row.end_ns - (uint64_t)zero_ns);
         out = put_call(out, start_ns, end_ns, PyList_GET_ITEM(functions, row.function), track);
     }
     if (_PyBytes_Resize(&block, out - PyBytes_AS_STRING(block)) < 0) return NULL;

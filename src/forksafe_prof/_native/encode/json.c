@@ -75,7 +75,8 @@ static PyObject *slice_as_json(PyObject *module, PyObject *args) {
     long long pid, tid, start_ns, end_ns;
     PyObject *category, *name, *arguments;
     if (!PyArg_ParseTuple(args, "LLOOLLO", &pid, &tid, &category, &name, &start_ns, &end_ns, &arguments)) return NULL;
-    /* Small, since the program's thread may have little stack. The slack holds all between the name and the arguments. */
+    /* Small, since the program's thread may have little stack. The slack holds all between the name and the arguments.
+     */
     char event[2048], *limit = event + sizeof event - 256;
     char *out = put_value(PUT(event, ",\n{\"ph\":\"X\",\"cat\":"), limit, category, 0);
     if (!out || !(out = put_value(PUT(out, ",\"name\":"), limit, name, 0))) Py_RETURN_NONE;

@@ -103,7 +103,8 @@ static PyObject *event_packet(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "LbSS", &time_ns, &type, &track, &details)) return NULL;
     char *packet = PyMem_Malloc((size_t)(PyBytes_GET_SIZE(track) + PyBytes_GET_SIZE(details) + ROW_ROOM));
     if (!packet) return PyErr_NoMemory();
-    PyObject *result = PyBytes_FromStringAndSize(packet, put_event(packet, time_ns, (char)type, track, details) - packet);
+    PyObject *result =
+        PyBytes_FromStringAndSize(packet, put_event(packet, time_ns, (char)type, track, details) - packet);
     PyMem_Free(packet);
     return result;
 }

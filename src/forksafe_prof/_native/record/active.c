@@ -23,7 +23,8 @@ void active_reset_in_child(ForkFacts fork) {
 
 int active_setup(PyObject *module) {
     if (!active_recorder) {
-        void *page = mmap(NULL, 2 * sizeof *active_recorder, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        void *page =
+            mmap(NULL, 2 * sizeof *active_recorder, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (page == MAP_FAILED) return PyErr_SetFromErrno(PyExc_OSError), -1;
 #ifdef MADV_WIPEONFORK
         madvise(page, 2 * sizeof *active_recorder, MADV_WIPEONFORK);

@@ -30,7 +30,8 @@ static PyObject *bound_call(PyObject *callable, PyObject *const *args, size_t fl
     Py_ssize_t count = PyVectorcall_NARGS(flags);
     if (!keys && definition->ml_flags == METH_NOARGS && !count) return definition->ml_meth(self->owner, NULL);
     if (!keys && definition->ml_flags == METH_FASTCALL)
-        return ((PyObject * (*)(PyObject *, PyObject *const *, Py_ssize_t))(void (*)(void))definition->ml_meth)(self->owner, args, count);
+        return ((PyObject * (*)(PyObject *, PyObject *const *, Py_ssize_t))(void (*)(void))definition->ml_meth)(
+            self->owner, args, count);
     PyObject *usual = bind_as_usual(self->method, self->owner);
     if (usual) Py_SETREF(usual, PyObject_Vectorcall(usual, args, (size_t)count, keys));
     return usual;
@@ -84,7 +85,8 @@ static PyTypeObject BinderType = {
 int bind_cheaply(PyTypeObject *type, const char *name) {
     PyObject *method = PyDict_GetItemString(type->tp_dict, name);
     if (!method || !Py_IS_TYPE(method, &PyMethodDescr_Type)) return 0; /* done at an earlier import */
-    Binder *binder = PyType_Ready(&BoundType) < 0 || PyType_Ready(&BinderType) < 0 ? NULL : PyObject_New(Binder, &BinderType);
+    Binder *binder =
+        PyType_Ready(&BoundType) < 0 || PyType_Ready(&BinderType) < 0 ? NULL : PyObject_New(Binder, &BinderType);
     if (!binder) return -1;
     binder->method = Py_NewRef(method);
     int status = PyDict_SetItemString(type->tp_dict, name, (PyObject *)binder);

@@ -102,12 +102,9 @@ static PyObject *control_report(Control *self, PyObject *args) {
 }
 
 static PyMethodDef control_methods[] = {
-    {"end_ns", METHOD(control_end_ns), METH_NOARGS, NULL},
-    {"read", METHOD(control_read), METH_NOARGS, NULL},
-    {"stop", METHOD(control_stop), METH_VARARGS, NULL},
-    {"spend", METHOD(control_spend), METH_VARARGS, NULL},
-    {"report", METHOD(control_report), METH_VARARGS, NULL},
-    {NULL},
+    {"end_ns", METHOD(control_end_ns), METH_NOARGS, NULL},  {"read", METHOD(control_read), METH_NOARGS, NULL},
+    {"stop", METHOD(control_stop), METH_VARARGS, NULL},     {"spend", METHOD(control_spend), METH_VARARGS, NULL},
+    {"report", METHOD(control_report), METH_VARARGS, NULL}, {NULL},
 };
 
 PyTypeObject ControlType = {

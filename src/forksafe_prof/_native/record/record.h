@@ -28,7 +28,8 @@ typedef struct {
     uint64_t retry_ns;
 } SegmentWriter;
 int map_file_blocks(const char *path, int flags, size_t size, char **base); /* returns an errno value */
-bool writer_append(SegmentWriter *writer, uint8_t type, uint32_t thread, uint64_t time_ns, const void *data, size_t size);
+bool writer_append(SegmentWriter *writer, uint8_t type, uint32_t thread, uint64_t time_ns, const void *data,
+                   size_t size);
 void writer_count_drop(SegmentWriter *writer, int32_t cause);
 void writer_close(SegmentWriter *writer);
 
@@ -72,7 +73,7 @@ typedef struct Recorder {
     uint64_t epoch; /* differs for every recorder of a process and its ancestors */
     uint64_t gc_began_ns;
     uint64_t sampled_ns;
-    PyObject *sampled_ids;   /* stacks, as bytes, and code objects, by address, to their ids */
+    PyObject *sampled_ids; /* stacks, as bytes, and code objects, by address, to their ids */
     PyObject *sampled_codes; /* keeps those addresses from being reused */
     PyObject *named_threads;
     bool ids_are_stale; /* what was defined so far is of no use to a later record */

@@ -78,8 +78,13 @@ static PyObject *recorder_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     self->writer = (SegmentWriter){
         .control = (Control *)Py_NewRef(control),
         .path_prefix = PyBytes_AS_STRING(prefix),
-        .next = {.version = FORMAT_VERSION, .kind = SEGMENT_APPEND, .header_size = sizeof(SegmentHeader),
-                 .pid = (uint32_t)getpid(), .ppid = ppid, .birth_ns = birth_ns, .pid_namespace = pid_namespace,
+        .next = {.version = FORMAT_VERSION,
+                 .kind = SEGMENT_APPEND,
+                 .header_size = sizeof(SegmentHeader),
+                 .pid = (uint32_t)getpid(),
+                 .ppid = ppid,
+                 .birth_ns = birth_ns,
+                 .pid_namespace = pid_namespace,
                  .writer = writer},
     };
     if (writer) return (PyObject *)self;

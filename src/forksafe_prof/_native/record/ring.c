@@ -112,7 +112,8 @@ static void lay_out(Ring *self) {
         uint32_t count = number == LANE_MARKS ? MARK_CHUNKS : SAMPLE_CHUNKS, first = number * MARK_CHUNKS;
         self->lanes[number] = (RingLane){.chunks = header->chunks + first, .count = count};
         for (uint32_t i = 0; i < count; i++)
-            header->chunks[first + i] = (RingChunk){0, HEADER_BYTES + number * LANE_BYTES + i * (LANE_BYTES / count), number};
+            header->chunks[first + i] =
+                (RingChunk){0, HEADER_BYTES + number * LANE_BYTES + i * (LANE_BYTES / count), number};
         turn(self, number);
     }
     header->chunk_count = MARK_CHUNKS + SAMPLE_CHUNKS;
@@ -126,13 +127,19 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *keywords
     unsigned int slots, place, ppid;
     unsigned long long birth_ns, pid_namespace;
     PyObject *facts;
-    if (!PyArg_ParseTuple(args, "yIIIKKS", &folder, &slots, &place, &ppid, &birth_ns, &pid_namespace, &facts)) return NULL;
+    if (!PyArg_ParseTuple(args, "yIIIKKS", &folder, &slots, &place, &ppid, &birth_ns, &pid_namespace, &facts))
+        return NULL;
     Ring *self = (Ring *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->facts = Py_NewRef(facts);
-    self->recorder.writer.next = (SegmentHeader){
-        .version = FORMAT_VERSION, .kind = SEGMENT_RING, .header_size = HEADER_BYTES, .pid = (uint32_t)getpid(),
-        .ppid = ppid, .birth_ns = birth_ns, .pid_namespace = pid_namespace, .size = RING_BYTES};
+    self->recorder.writer.next = (SegmentHeader){.version = FORMAT_VERSION,
+                                                 .kind = SEGMENT_RING,
+                                                 .header_size = HEADER_BYTES,
+                                                 .pid = (uint32_t)getpid(),
+                                                 .ppid = ppid,
+                                                 .birth_ns = birth_ns,
+                                                 .pid_namespace = pid_namespace,
+                                                 .size = RING_BYTES};
     char *base = NULL;
     int code = lease_take(&self->lease, folder, slots, place, RING_BYTES, &base);
     if (code) {

@@ -31,7 +31,8 @@ static RingSlot *choose(RingPoolIndex *index, uint32_t slot_count, uint32_t plac
     for (RingSlot *slot = index->slots; slot < index->slots + slot_count; slot++) {
         uint64_t owner = LOAD(slot->owner), seen_ns = LOAD(slot->seen_ns);
         uint64_t keep_ns = seen_ns > now + SILENCE_NS ? 0 : LOAD(slot->keep_ns); /* of an earlier boot */
-        if (keep_ns < best_ns && is_gone(owner, seen_ns, place, now)) best = slot, best_ns = keep_ns, *chosen_owner = owner;
+        if (keep_ns < best_ns && is_gone(owner, seen_ns, place, now))
+            best = slot, best_ns = keep_ns, *chosen_owner = owner;
     }
     return best;
 }
@@ -59,13 +60,15 @@ static int open_index(Lease *lease, const char *folder, uint32_t slot_count) {
     /* Zeros are a valid index, so any number of workers may create it at once. */
     size_t size = sizeof(RingPoolIndex) + slot_count * sizeof(RingSlot);
     int code = map_file_blocks(path, O_NOFOLLOW, size, &base);
-    if (code == ENOENT && (mkdir(folder, 0700) == 0 || errno == EEXIST)) code = map_file_blocks(path, O_NOFOLLOW, size, &base);
+    if (code == ENOENT && (mkdir(folder, 0700) == 0 || errno == EEXIST))
+        code = map_file_blocks(path, O_NOFOLLOW, size, &base);
     if (!code) lease->index = (RingPoolIndex *)base, lease->index_size = size;
     return code;
 }
 
 static int replace_file(Lease *lease, const char *folder, size_t size, char **base) {
-    if (asprintf(&lease->path, "%s/%td.ring", folder, lease->slot - lease->index->slots) < 0) return lease->path = NULL, ENOMEM;
+    if (asprintf(&lease->path, "%s/%td.ring", folder, lease->slot - lease->index->slots) < 0)
+        return lease->path = NULL, ENOMEM;
     unlink(lease->path);
     int code = map_file_blocks(lease->path, O_EXCL, size, base);
     struct stat status;

@@ -15,7 +15,8 @@
 
 void writer_count_drop(SegmentWriter *writer, int32_t cause) {
     const SegmentHeader *owner = &writer->next;
-    if (!writer->loss) writer->loss = control_claim_slot(writer->control, owner->pid, owner->ppid, owner->birth_ns, cause);
+    if (!writer->loss)
+        writer->loss = control_claim_slot(writer->control, owner->pid, owner->ppid, owner->birth_ns, cause);
     ADD(writer->loss->dropped, 1);
 }
 
@@ -71,15 +72,18 @@ static bool make_room(SegmentWriter *writer, size_t record_size, uint64_t time_n
     int saved_errno = errno;
     int32_t cause = EAGAIN;
     if (record_size > MAX_RECORD_SIZE) cause = EMSGSIZE;
-    else if (time_ns >= writer->retry_ns && (cause = open_segment(writer, record_size))) writer->retry_ns = time_ns + RETRY_NS;
+    else if (time_ns >= writer->retry_ns && (cause = open_segment(writer, record_size)))
+        writer->retry_ns = time_ns + RETRY_NS;
     if (cause) writer_count_drop(writer, cause);
     errno = saved_errno;
     return cause == 0;
 }
 
-bool writer_append(SegmentWriter *writer, uint8_t type, uint32_t thread, uint64_t time_ns, const void *data, size_t size) {
+bool writer_append(SegmentWriter *writer, uint8_t type, uint32_t thread, uint64_t time_ns, const void *data,
+                   size_t size) {
     size_t record_size = (sizeof(RecordHeader) + size + 7) & ~(size_t)7;
-    if (record_size > (size_t)(writer->limit - writer->cursor) && !make_room(writer, record_size, time_ns)) return false;
+    if (record_size > (size_t)(writer->limit - writer->cursor) && !make_room(writer, record_size, time_ns))
+        return false;
     RecordHeader *record = (RecordHeader *)writer->cursor;
     record->thread = thread;
     record->time_ns = time_ns;

@@ -7,7 +7,7 @@ typedef struct Span Span;
 /* One entry into a span. The same span object may be open several times, in several threads. */
 typedef struct Opening {
     struct Opening *older, *newer; /* all that are open in this process; under LOCK_STATE */
-    struct Opening *outer;         /* this span's others */
+    struct Opening *outer; /* this span's others */
     Span *span;
     uint64_t id, task, epoch; /* the epoch of the recorder that has its beginning */
     uint32_t thread, generation;
@@ -40,7 +40,8 @@ void spans_reset_in_child(ForkFacts fork) {
     generation++;
 }
 
-static inline __attribute__((always_inline)) int build_beginning(Payload *payload, Span *span, uint64_t task, uint32_t flags) {
+static inline __attribute__((always_inline)) int build_beginning(Payload *payload, Span *span, uint64_t task,
+                                                                 uint32_t flags) {
     /* Replay runs on another thread, where the program's __repr__ methods must not. */
     bool may_run_python = !(flags & BEGAN_EARLIER);
     payload_put_u64(payload, 0);
@@ -94,8 +95,14 @@ static PyObject *span_enter(Span *self, PyObject *unused) {
     LOCK_STATE();
     Opening *opening = self->first.span ? malloc(sizeof *opening) : &self->first;
     if (opening) {
-        *opening = (Opening){.older = openings.older, .newer = &openings, .outer = self->innermost, .span = self,
-                             .id = ++last_id, .task = task, .thread = thread, .generation = generation};
+        *opening = (Opening){.older = openings.older,
+                             .newer = &openings,
+                             .outer = self->innermost,
+                             .span = self,
+                             .id = ++last_id,
+                             .task = task,
+                             .thread = thread,
+                             .generation = generation};
         /* Before it is listed, or a ring that turns here would replay it first. */
         if (payload.size) append_beginning(*active_ring, opening, &payload);
         else if (has_ring()) replay(*active_ring, opening);

@@ -25,7 +25,8 @@ typedef struct {
     pid_t pid;
     int watched_fd;
     uint64_t due_ns, callbacks_done;
-    uint64_t busy_count; /* odd during a callback or a look at the folder, the only places where the thread can get stuck */
+    uint64_t
+        busy_count; /* odd during a callback or a look at the folder, the only places where the thread can get stuck */
     unsigned long key;
     Descriptor wake[2]; /* a pipe, to end a poll */
     PyObject *callback; /* NULL once closed */
@@ -146,7 +147,8 @@ static int start_thread(Shared *shared) {
     } else if (shared->pid == getpid() && shared->callback && LOAD(shared->state) != RUNNING) {
         char bytes[64];
         if (descriptor_is_ours(&shared->wake[0])) (void)!read(shared->wake[0].fd, bytes, sizeof bytes);
-        if (!SWAP_IF(shared->state, STOPPING, RUNNING) && SWAP_IF(shared->state, IDLE, RUNNING)) code = create_thread(shared);
+        if (!SWAP_IF(shared->state, STOPPING, RUNNING) && SWAP_IF(shared->state, IDLE, RUNNING))
+            code = create_thread(shared);
     }
     UNLOCK_STATE();
     return code;
@@ -263,7 +265,9 @@ static PyObject *thread_busy_id(BackgroundThread *self, PyObject *unused) {
     return PyLong_FromUnsignedLongLong(busy_count % 2 ? busy_count : 0);
 }
 
-static PyObject *get_key(BackgroundThread *self, PyObject *unused) { return PyLong_FromUnsignedLong(LOAD(self->shared->key)); }
+static PyObject *get_key(BackgroundThread *self, PyObject *unused) {
+    return PyLong_FromUnsignedLong(LOAD(self->shared->key));
+}
 
 static PyObject *thread_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     const char *name;
@@ -276,8 +280,12 @@ static PyObject *thread_new(PyTypeObject *type, PyObject *args, PyObject *keywor
         free(shared);
         return PyErr_NoMemory();
     }
-    *shared = (Shared){.references = 1, .pid = getpid(), .watched_fd = -1, .due_ns = due_ns,
-                    .wake = {{.fd = -1}, {.fd = -1}}, .callback = Py_NewRef(callback)};
+    *shared = (Shared){.references = 1,
+                       .pid = getpid(),
+                       .watched_fd = -1,
+                       .due_ns = due_ns,
+                       .wake = {{.fd = -1}, {.fd = -1}},
+                       .callback = Py_NewRef(callback)};
     memcpy(shared->name, name, Py_MIN(strlen(name), sizeof shared->name - 1));
     self->shared = shared;
     if (door_keep_state(&shared->kept_state)) return (PyObject *)self;
@@ -285,7 +293,9 @@ static PyObject *thread_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     return PyErr_NoMemory();
 }
 
-static bool has_thread(Shared *shared) { return shared->pid == getpid() ? LOAD(shared->state) != IDLE : own_shared == shared; }
+static bool has_thread(Shared *shared) {
+    return shared->pid == getpid() ? LOAD(shared->state) != IDLE : own_shared == shared;
+}
 
 /* A thread that is still there keeps what it uses. */
 static PyObject *thread_close(BackgroundThread *self, PyObject *unused) {

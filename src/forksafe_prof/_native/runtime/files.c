@@ -29,7 +29,8 @@ static PyObject *list_directory(PyObject *module, PyObject *args) {
     PyObject *path;
     if (!PyArg_ParseTuple(args, "O&", PyUnicode_FSConverter, &path)) return NULL;
     DIR *directory = opendir(PyBytes_AS_STRING(path));
-    PyObject *names = directory ? PyList_New(0) : PyErr_SetFromErrnoWithFilename(PyExc_OSError, PyBytes_AS_STRING(path));
+    PyObject *names =
+        directory ? PyList_New(0) : PyErr_SetFromErrnoWithFilename(PyExc_OSError, PyBytes_AS_STRING(path));
     for (struct dirent *entry; names && (entry = readdir(directory));) {
         if (entry->d_name[0] == '.') continue;
         PyObject *name = PyUnicode_DecodeFSDefault(entry->d_name);

@@ -173,11 +173,12 @@ static PyObject *install_hooks(PyObject *module, PyObject *args) {
         {"after_in_parent", after_in_parent, METH_NOARGS, NULL},
         {"after_in_child", after_in_child, METH_NOARGS, NULL},
     };
-    if (PyTuple_GET_SIZE(args) != RESUME + 2) return PyErr_Format(PyExc_TypeError, "expected a registrar and four functions");
+    if (PyTuple_GET_SIZE(args) != RESUME + 2)
+        return PyErr_Format(PyExc_TypeError, "expected a registrar and four functions");
     PyObject *callbacks = PyTuple_GetSlice(args, 1, RESUME + 2);
-    PyObject *keywords = Py_BuildValue("{sNsNsN}", hooks[0].ml_name, PyCFunction_New(&hooks[0], NULL),
-                                       hooks[1].ml_name, PyCFunction_New(&hooks[1], NULL),
-                                       hooks[2].ml_name, PyCFunction_New(&hooks[2], NULL));
+    PyObject *keywords =
+        Py_BuildValue("{sNsNsN}", hooks[0].ml_name, PyCFunction_New(&hooks[0], NULL), hooks[1].ml_name,
+                      PyCFunction_New(&hooks[1], NULL), hooks[2].ml_name, PyCFunction_New(&hooks[2], NULL));
     bool first = callbacks && keywords && SWAP_IF(protocol, NULL, callbacks);
     if (first) Py_XDECREF(PyObject_VectorcallDict(PyTuple_GET_ITEM(args, 0), NULL, 0, keywords));
     else Py_XDECREF(callbacks);
@@ -185,7 +186,9 @@ static PyObject *install_hooks(PyObject *module, PyObject *args) {
     return PyErr_Occurred() ? NULL : PyBool_FromLong(first);
 }
 
-static PyObject *hooks_are_installed(PyObject *module, PyObject *unused) { return PyBool_FromLong(LOAD(protocol) != NULL); }
+static PyObject *hooks_are_installed(PyObject *module, PyObject *unused) {
+    return PyBool_FromLong(LOAD(protocol) != NULL);
+}
 
 static PyObject *catch_up(PyObject *module, PyObject *unused) {
     internals_empty_lost_threads(); /* the fork may have come before the hooks were installed */

@@ -1,5 +1,5 @@
-/* Waiting, and naming the calling thread. gevent and eventlet replace Python's own ways to do both, and a futex has no owner, so there is
- * nothing in it for a fork to leave locked. */
+/* Waiting, and naming the calling thread. gevent and eventlet replace Python's own ways to do both, and a futex has no
+ * owner, so there is nothing in it for a fork to leave locked. */
 #include "runtime/runtime.h"
 
 #include <linux/futex.h>

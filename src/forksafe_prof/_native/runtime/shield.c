@@ -3,7 +3,8 @@
 
 #define SPARE_FRAMES 50
 
-/* Dynamo's set_eval_frame, once torch is there. It would compile our callbacks, and recompile them at each training step. */
+/* Dynamo's set_eval_frame, once torch is there. It would compile our callbacks, and recompile them at each training
+ * step. */
 static PyObject *swap_compiler;
 static PyObject *queued_call;
 

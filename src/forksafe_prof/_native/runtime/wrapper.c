@@ -19,7 +19,8 @@ static PyObject *observe(PyObject *observer, PyObject *const *args, Py_ssize_t c
 static PyObject *wrapper_call(PyObject *object, PyObject *const *args, size_t flags, PyObject *keys) {
     Wrapper *self = (Wrapper *)object;
     PyObject *token = observe(self->before, args, PyVectorcall_NARGS(flags));
-    PyObject *result = self->function == Py_None ? Py_NewRef(Py_None) : PyObject_Vectorcall(self->function, args, flags, keys);
+    PyObject *result =
+        self->function == Py_None ? Py_NewRef(Py_None) : PyObject_Vectorcall(self->function, args, flags, keys);
     if (self->after != Py_None) {
         PyObject *type, *value, *traceback;
         PyErr_Fetch(&type, &value, &traceback);
@@ -49,7 +50,9 @@ static PyObject *wrapper_bind(Wrapper *self, PyObject *instance, PyObject *type)
 }
 
 /* Pickled and copied by name, like a function. */
-static PyObject *wrapper_reduce(PyObject *self, PyObject *unused) { return PyObject_GetAttrString(self, "__qualname__"); }
+static PyObject *wrapper_reduce(PyObject *self, PyObject *unused) {
+    return PyObject_GetAttrString(self, "__qualname__");
+}
 
 static PyObject *wrapper_repr(Wrapper *self) { return PyObject_Repr(self->function); }
 

@@ -152,7 +152,8 @@ static bool prepare_tables(Recorder *self) {
 /* A ring's chunk is read without the one before, so a sample that does not fit starts again in the next. */
 static void keep_sample(Recorder *self, const ThreadSnapshot *snapshot, PyCodeObject **codes, uint64_t taken_ns) {
     for (bool is_retry = false; prepare_tables(self); is_retry = true) {
-        if (write_sample(self, snapshot, codes, taken_ns) || self->epoch || !ring_make_room_for_sample(self, is_retry)) return;
+        if (write_sample(self, snapshot, codes, taken_ns) || self->epoch || !ring_make_room_for_sample(self, is_retry))
+            return;
     }
     PyErr_Clear();
 }

@@ -98,7 +98,8 @@ static void put_stack(Text *text, Seen *seen, PyThreadState *thread) {
     if (text->is_full) return;
     size_t size = text->size - start;
     for (unsigned i = 0; i < Py_MIN(seen->count, REMEMBERED); i++) {
-        if (seen->stacks[i].size != size || memcmp(text->data + seen->stacks[i].start, text->data + start, size)) continue;
+        if (seen->stacks[i].size != size || memcmp(text->data + seen->stacks[i].start, text->data + start, size))
+            continue;
         text->size = start;
         return put_number(text, ",\"like\":", seen->stacks[i].thread);
     }
@@ -139,7 +140,8 @@ static unsigned describe(Text *text, size_t capacity, PyObject *names, bool is_f
     text->limit = capacity - CLOSING_BYTES, text->is_full = false;
     put_word(text, "},\"threads\":[");
     if (is_forker) put_thread(text, &seen, own, thread_id());
-    for (PyThreadState *thread = PyInterpreterState_ThreadHead(own->interp); thread; thread = thread->next) oldest = thread;
+    for (PyThreadState *thread = PyInterpreterState_ThreadHead(own->interp); thread; thread = thread->next)
+        oldest = thread;
     for (PyThreadState *thread = oldest; thread; thread = thread->prev) {
         if (thread != own && internals_thread_is_ready(thread) && thread->thread_id && !door_owns_state(thread))
             put_thread(text, &seen, thread, thread->native_thread_id);
@@ -158,7 +160,8 @@ static PyObject *list_names(void) {
     PyObject *names = threads ? PyList_New(0) : NULL, *key, *thread;
     for (Py_ssize_t position = 0; names && PyDict_Next(threads, &position, &key, &thread);) {
         PyObject *name = PyLong_CheckExact(key) ? PyObject_GetAttrString(thread, "_name") : NULL;
-        if (name && PyUnicode_Check(name) && (PyList_Append(names, key) < 0 || PyList_Append(names, name) < 0)) Py_CLEAR(names);
+        if (name && PyUnicode_Check(name) && (PyList_Append(names, key) < 0 || PyList_Append(names, name) < 0))
+            Py_CLEAR(names);
         Py_XDECREF(name);
         PyErr_Clear();
     }

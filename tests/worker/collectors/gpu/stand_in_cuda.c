@@ -34,10 +34,13 @@ static void end_call(CUpti_ActivityAPI *call) {
     OBSERVE(*call);
 }
 
-#define ANY_CALL(activity, id)                                                                            \
-    if (!is_ready || stand_in_initialiser != getpid()) return CUDA_ERROR_NOT_INITIALIZED;                 \
-    __attribute__((cleanup(end_call))) CUpti_ActivityAPI call = {                                         \
-        .kind = activity, .cbid = id, .start = read_clock(CLOCK_MONOTONIC), .processId = getpid(),        \
+#define ANY_CALL(activity, id) \
+    if (!is_ready || stand_in_initialiser != getpid()) return CUDA_ERROR_NOT_INITIALIZED; \
+    __attribute__((cleanup(end_call))) CUpti_ActivityAPI call = { \
+        .kind = activity, \
+        .cbid = id, \
+        .start = read_clock(CLOCK_MONOTONIC), \
+        .processId = getpid(), \
         .correlationId = __atomic_add_fetch(&correlations, 1, __ATOMIC_SEQ_CST)}
 #define CALL(name) ANY_CALL(CUPTI_ACTIVITY_KIND_DRIVER, CUPTI_DRIVER_TRACE_CBID_##name)
 
@@ -50,10 +53,14 @@ static uint64_t enqueue(uint64_t duration_ns, uint64_t overlap_ns) {
     return start;
 }
 
-#define WORK(type, activity, duration_ns, overlap_ns, ...)                                                   \
-    uint64_t start = enqueue(duration_ns, overlap_ns);                                                       \
-    type work = {.kind = activity, .start = start, .end = start + (duration_ns), .contextId = 1,             \
-                 .correlationId = call.correlationId, __VA_ARGS__};                                          \
+#define WORK(type, activity, duration_ns, overlap_ns, ...) \
+    uint64_t start = enqueue(duration_ns, overlap_ns); \
+    type work = {.kind = activity, \
+                 .start = start, \
+                 .end = start + (duration_ns), \
+                 .contextId = 1, \
+                 .correlationId = call.correlationId, \
+                 __VA_ARGS__}; \
     OBSERVE(work)
 
 static void *idle(void *unused) {
@@ -89,23 +96,54 @@ CUresult cuDeviceGetCount(int *count) {
     return *count = 1, CUDA_SUCCESS;
 }
 
-CUresult cuDeviceGet(CUdevice *device, int index) { CALL(cuDeviceGet); return *device = index, CUDA_SUCCESS; }
-CUresult cuDeviceGetName(char *name, int size, CUdevice device) { CALL(cuDeviceGetName); return snprintf(name, size, "Stand-in GPU"), CUDA_SUCCESS; }
-CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) { CALL(cuDeviceTotalMem_v2); return *bytes = 80ULL << 30, CUDA_SUCCESS; }
+CUresult cuDeviceGet(CUdevice *device, int index) {
+    CALL(cuDeviceGet);
+    return *device = index, CUDA_SUCCESS;
+}
+CUresult cuDeviceGetName(char *name, int size, CUdevice device) {
+    CALL(cuDeviceGetName);
+    return snprintf(name, size, "Stand-in GPU"), CUDA_SUCCESS;
+}
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {
+    CALL(cuDeviceTotalMem_v2);
+    return *bytes = 80ULL << 30, CUDA_SUCCESS;
+}
 /* Each attribute has its own number for a value. */
-CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) { CALL(cuDeviceGetAttribute); return *value = which, CUDA_SUCCESS; }
-CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { CALL(cuDevicePrimaryCtxRetain); return *context = (CUcontext)1, CUDA_SUCCESS; }
-CUresult cuCtxSetCurrent(CUcontext context) { CALL(cuCtxSetCurrent); return CUDA_SUCCESS; }
-CUresult cuModuleLoadData(CUmodule *module, const void *image) { CALL(cuModuleLoadData); return *module = (CUmodule)1, CUDA_SUCCESS; }
-CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) { CALL(cuModuleGetFunction); return *function = (CUfunction)strdup(name), CUDA_SUCCESS; }
-CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) { CALL(cuMemAlloc_v2); return *address = 4096, CUDA_SUCCESS; }
-CUresult cuStreamCreate(CUstream *stream, unsigned flags) { CALL(cuStreamCreate); return *stream = (CUstream)(uintptr_t)(streams += 6), CUDA_SUCCESS; }
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) {
+    CALL(cuDeviceGetAttribute);
+    return *value = which, CUDA_SUCCESS;
+}
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    CALL(cuDevicePrimaryCtxRetain);
+    return *context = (CUcontext)1, CUDA_SUCCESS;
+}
+CUresult cuCtxSetCurrent(CUcontext context) {
+    CALL(cuCtxSetCurrent);
+    return CUDA_SUCCESS;
+}
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+    CALL(cuModuleLoadData);
+    return *module = (CUmodule)1, CUDA_SUCCESS;
+}
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+    CALL(cuModuleGetFunction);
+    return *function = (CUfunction)strdup(name), CUDA_SUCCESS;
+}
+CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
+    CALL(cuMemAlloc_v2);
+    return *address = 4096, CUDA_SUCCESS;
+}
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
+    CALL(cuStreamCreate);
+    return *stream = (CUstream)(uintptr_t)(streams += 6), CUDA_SUCCESS;
+}
 
 CUresult cuCtxSynchronize(void) {
     CALL(cuCtxSynchronize);
     if (capturing) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     uint64_t end = __atomic_load_n(&busy_until_ns, __ATOMIC_SEQ_CST);
-    while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &(struct timespec){end / 1000000000, end % 1000000000}, NULL));
+    while (
+        clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &(struct timespec){end / 1000000000, end % 1000000000}, NULL));
     return CUDA_SUCCESS;
 }
 
@@ -113,14 +151,15 @@ static uint32_t id_of(CUstream stream) { return stream ? (uint32_t)(uintptr_t)st
 
 /* A graph's kernels overlap, as real ones can. */
 static void run(CUpti_ActivityAPI call, struct Launch it, CUstream stream, int node) {
-    WORK(Kernel, CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, it.duration_ns, node > 1 ? it.duration_ns / 4 : 0, .streamId = id_of(stream),
-         .name = it.name, .gridX = it.grid[0], .gridY = it.grid[1], .gridZ = it.grid[2], .blockX = it.block[0], .blockY = it.block[1],
-         .blockZ = it.block[2], .registersPerThread = 24, .staticSharedMemory = 48, .dynamicSharedMemory = it.shared,
-         .graphId = node ? 5 : 0, .graphNodeId = node ? (5ULL << 32) + node : 0);
+    WORK(Kernel, CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, it.duration_ns, node > 1 ? it.duration_ns / 4 : 0,
+         .streamId = id_of(stream), .name = it.name, .gridX = it.grid[0], .gridY = it.grid[1], .gridZ = it.grid[2],
+         .blockX = it.block[0], .blockY = it.block[1], .blockZ = it.block[2], .registersPerThread = 24,
+         .staticSharedMemory = 48, .dynamicSharedMemory = it.shared, .graphId = node ? 5 : 0,
+         .graphNodeId = node ? (5ULL << 32) + node : 0);
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
-                        unsigned shared, CUstream stream, void **arguments, void **extra) {
+CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                        unsigned bz, unsigned shared, CUstream stream, void **arguments, void **extra) {
     CALL(cuLaunchKernel);
     struct Launch launch = {(const char *)function, {gx, gy, gz}, {bx, by, bz}, shared, *(uint64_t *)arguments[0]};
     if (capturing) capturing->nodes[capturing->size++] = launch;
@@ -135,9 +174,18 @@ CUresult standInRuntimeLaunch(const char *name) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) { CALL(cuStreamBeginCapture_v2); return capturing = calloc(1, sizeof *capturing), CUDA_SUCCESS; }
-CUresult cuStreamEndCapture(CUstream stream, CUgraph *made) { CALL(cuStreamEndCapture); return *made = (CUgraph)capturing, capturing = NULL, CUDA_SUCCESS; }
-CUresult cuGraphInstantiateWithFlags(CUgraphExec *made, CUgraph from, unsigned long long flags) { CALL(cuGraphInstantiateWithFlags); return *made = (CUgraphExec)from, CUDA_SUCCESS; }
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+    CALL(cuStreamBeginCapture_v2);
+    return capturing = calloc(1, sizeof *capturing), CUDA_SUCCESS;
+}
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *made) {
+    CALL(cuStreamEndCapture);
+    return *made = (CUgraph)capturing, capturing = NULL, CUDA_SUCCESS;
+}
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *made, CUgraph from, unsigned long long flags) {
+    CALL(cuGraphInstantiateWithFlags);
+    return *made = (CUgraphExec)from, CUDA_SUCCESS;
+}
 
 CUresult cuGraphLaunch(CUgraphExec made, CUstream stream) {
     CALL(cuGraphLaunch);
@@ -148,27 +196,31 @@ CUresult cuGraphLaunch(CUgraphExec made, CUstream stream) {
 
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes) {
     CALL(cuMemcpyHtoD_v2);
-    WORK(CUpti_ActivityMemcpy6, CUPTI_ACTIVITY_KIND_MEMCPY, 2000, 0, .streamId = 7, .bytes = bytes, .copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_HTOD,
-         .srcKind = CUPTI_ACTIVITY_MEMORY_KIND_PAGEABLE, .dstKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE);
+    WORK(CUpti_ActivityMemcpy6, CUPTI_ACTIVITY_KIND_MEMCPY, 2000, 0, .streamId = 7, .bytes = bytes,
+         .copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_HTOD, .srcKind = CUPTI_ACTIVITY_MEMORY_KIND_PAGEABLE,
+         .dstKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE);
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemcpyPeer(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context, size_t bytes) {
     CALL(cuMemcpyPeer);
-    WORK(CUpti_ActivityMemcpyPtoP4, CUPTI_ACTIVITY_KIND_MEMCPY2, 2000, 0, .streamId = 7, .bytes = bytes, .copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_PTOP,
-         .srcKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE, .dstKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE, .deviceId = 2, .srcDeviceId = 2,
-         .srcContextId = 3, .dstDeviceId = 4, .dstContextId = 5);
+    WORK(CUpti_ActivityMemcpyPtoP4, CUPTI_ACTIVITY_KIND_MEMCPY2, 2000, 0, .streamId = 7, .bytes = bytes,
+         .copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_PTOP, .srcKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE,
+         .dstKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE, .deviceId = 2, .srcDeviceId = 2, .srcContextId = 3,
+         .dstDeviceId = 4, .dstContextId = 5);
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, size_t bytes) {
     CALL(cuMemsetD8_v2);
-    WORK(CUpti_ActivityMemset4, CUPTI_ACTIVITY_KIND_MEMSET, 1000, 0, .streamId = 7, .bytes = bytes, .value = value, .memoryKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE);
+    WORK(CUpti_ActivityMemset4, CUPTI_ACTIVITY_KIND_MEMSET, 1000, 0, .streamId = 7, .bytes = bytes, .value = value,
+         .memoryKind = CUPTI_ACTIVITY_MEMORY_KIND_DEVICE);
     return CUDA_SUCCESS;
 }
 
 /* For cuda-bindings. */
-CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags, CUdriverProcAddressQueryResult *status) {
+CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags,
+                          CUdriverProcAddressQueryResult *status) {
     char newer[128];
     snprintf(newer, sizeof newer, "%s_v2", name);
     void *self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);

@@ -48,7 +48,8 @@ static void deliver(bool partial, bool forced) {
         *link = buffer->next;
         if (buffer == current) current = NULL;
         for (size_t i = 0; i < buffer->count; i++) {
-            if (buffer->records[i].end_ns > read_clock(CLOCK_MONOTONIC)) memset(buffer->data + buffer->records[i].offset, 0, 16);
+            if (buffer->records[i].end_ns > read_clock(CLOCK_MONOTONIC))
+                memset(buffer->data + buffer->records[i].offset, 0, 16);
         }
         complete(NULL, 0, buffer->data, buffer->size, buffer->used);
         free(buffer->records);
@@ -120,7 +121,8 @@ static bool enter(const char *function, long argument) {
     check(function);
     log_call(function, argument);
     forbid(has_failed && strcmp(function, "cuptiActivityDisable"), function, "after a failure");
-    if (getenv("STAND_IN_FAIL") && !strcmp(getenv("STAND_IN_FAIL"), function) && calls++ >= setting("STAND_IN_FAIL_AFTER", 0))
+    if (getenv("STAND_IN_FAIL") && !strcmp(getenv("STAND_IN_FAIL"), function) &&
+        calls++ >= setting("STAND_IN_FAIL_AFTER", 0))
         return !(has_failed = true);
     is_initialising_driver = true;
     if (!stand_in_initialiser) cuInit(0);
@@ -140,15 +142,19 @@ static bool enter(const char *function, long argument) {
 static CUptiResult leave(CUptiResult result) { return pthread_mutex_unlock(&lock), result; }
 
 #define LOCKED(argument, ...) return enter(__func__, argument) ? leave((__VA_ARGS__)) : CUPTI_ERROR_UNKNOWN
-#define REAL(function, ...)                                                                  \
-    static __typeof__(function) *real;                                                       \
-    check(__func__);                                                                         \
-    if (!real) real = dlsym(dlopen(REAL_CUPTI, RTLD_LAZY), #function);                       \
+#define REAL(function, ...) \
+    static __typeof__(function) *real; \
+    check(__func__); \
+    if (!real) real = dlsym(dlopen(REAL_CUPTI, RTLD_LAZY), #function); \
     return real(__VA_ARGS__)
 
 CUptiResult cuptiGetResultString(CUptiResult result, const char **text) { REAL(cuptiGetResultString, result, text); }
-CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const char **name) { REAL(cuptiGetCallbackName, domain, id, name); }
-CUptiResult cuptiActivityGetNextRecord(uint8_t *buffer, size_t used, CUpti_Activity **record) { REAL(cuptiActivityGetNextRecord, buffer, used, record); }
+CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const char **name) {
+    REAL(cuptiGetCallbackName, domain, id, name);
+}
+CUptiResult cuptiActivityGetNextRecord(uint8_t *buffer, size_t used, CUpti_Activity **record) {
+    REAL(cuptiActivityGetNextRecord, buffer, used, record);
+}
 
 CUptiResult cuptiGetVersion(uint32_t *version) {
     check(__func__), log_call(__func__, 0);
@@ -162,14 +168,21 @@ CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc ca
 CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle handle) { LOCKED(0, has_subscriber = false, CUPTI_SUCCESS); }
 CUptiResult cuptiGetThreadIdType(CUpti_ActivityThreadIdType *type) { LOCKED(0, *type = thread_ids, CUPTI_SUCCESS); }
 CUptiResult cuptiSetThreadIdType(CUpti_ActivityThreadIdType type) { LOCKED(type, thread_ids = type, CUPTI_SUCCESS); }
-CUptiResult cuptiActivityRegisterTimestampCallback(CUpti_TimestampCallbackFunc clock) { LOCKED(0, timestamp = clock, offset = clock_offset(), CUPTI_SUCCESS); }
+CUptiResult cuptiActivityRegisterTimestampCallback(CUpti_TimestampCallbackFunc clock) {
+    LOCKED(0, timestamp = clock, offset = clock_offset(), CUPTI_SUCCESS);
+}
 CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) { LOCKED(kind, enabled[kind] = true, CUPTI_SUCCESS); }
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) { LOCKED(kind, enabled[kind] = false, CUPTI_SUCCESS); }
-CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t stream, size_t *count) { LOCKED(0, *count = dropped, dropped = 0, CUPTI_SUCCESS); }
-CUptiResult cuptiActivityFlushAll(uint32_t flag) { LOCKED(flag, deliver(true, flag), complete ? CUPTI_SUCCESS : CUPTI_ERROR_INVALID_OPERATION); }
+CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t stream, size_t *count) {
+    LOCKED(0, *count = dropped, dropped = 0, CUPTI_SUCCESS);
+}
+CUptiResult cuptiActivityFlushAll(uint32_t flag) {
+    LOCKED(flag, deliver(true, flag), complete ? CUPTI_SUCCESS : CUPTI_ERROR_INVALID_OPERATION);
+}
 
 /* The latest caller gets every buffer, whoever lent it. */
-CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc on_request, CUpti_BuffersCallbackCompleteFunc on_complete) {
+CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc on_request,
+                                           CUpti_BuffersCallbackCompleteFunc on_complete) {
     LOCKED(0, request = on_request, complete = on_complete, CUPTI_SUCCESS);
 }
 
@@ -186,11 +199,14 @@ int standInEnabledKinds(void) {
 /* Another client, which behaves as Kineto does: it does not subscribe, and it sets a clock of ticks. */
 static int other_kernels;
 static uint64_t other_clock(void) { return read_clock(CLOCK_MONOTONIC) / 3; }
-static void other_request(uint8_t **buffer, size_t *size, size_t *most) { *buffer = malloc(*size = 1 << 20), *most = 0; }
+static void other_request(uint8_t **buffer, size_t *size, size_t *most) {
+    *buffer = malloc(*size = 1 << 20), *most = 0;
+}
 
 static void other_complete(CUcontext context, uint32_t stream, uint8_t *buffer, size_t size, size_t used) {
     for (CUpti_Activity *record = NULL; !is_after_main && !cuptiActivityGetNextRecord(buffer, used, &record);)
-        other_kernels += record->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL && !strcmp(((Kernel *)record)->name, "theirs");
+        other_kernels +=
+            record->kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL && !strcmp(((Kernel *)record)->name, "theirs");
     free(buffer);
 }
 
