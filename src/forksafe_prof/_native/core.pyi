@@ -25,7 +25,7 @@ class FutexEvent:
 
 @final
 class Socket:
-    """A non-blocking Unix connection to a server of this user. Raises EBADF once the program has closed it."""
+    """A non-blocking Unix connection to a server of this user. Raises EBADF if the program closed it."""
 
     def __new__(cls, path: str, /) -> Self: ...
     def send(self, data: bytes, /) -> int: ...
