@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from forksafe_prof._base.errors import FormatError
-from forksafe_prof._export.clipping import Clipped
+from forksafe_prof._export.clipping import ClippingSink
 from forksafe_prof._formats.copying import Copier
 from forksafe_prof._formats.reading import open_trace
 from forksafe_prof._formats.sink import CALL, Track
@@ -87,7 +87,7 @@ def test_damaged_rows_cost_only_themselves(written):
 
 def test_calls_are_cut_to_the_window_and_keep_their_depth(written):
     def fill(writer):
-        sink = Clipped(writer, ZERO_NS + 100, ZERO_NS + 200)
+        sink = ClippingSink(writer, ZERO_NS + 100, ZERO_NS + 200)
         functions = [(name, "", 0) for name in ("before", "enters", "inside", "leaves", "after", "in", "out")]
         for index, times in enumerate([(10, 20), (90, 110), (120, 130), (190, 210), (220, 230), (5, 300)]):
             sink.calls(TRACK, functions, rows((*times, index, 0)))

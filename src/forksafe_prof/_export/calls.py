@@ -16,7 +16,7 @@ _MOST_LOST_NAMES = 1_000_000
 
 @dataclass(slots=True)
 class _WriterPair:
-    """A pair of writers, which serves one thread at a time."""
+    """Two writers in the spool that serve one thread at a time: one has its open calls, one the finished."""
 
     functions: list[tuple[str, str, int]] = field(default_factory=lambda: [_UNKNOWN])
     thread: int = 0

@@ -6,14 +6,17 @@ from forksafe_prof._formats.conventions import BEGAN_EARLIER, UNFINISHED
 from forksafe_prof._formats.sink import Args, CallRows, Event, Functions, Sink, Track
 
 
-class Clipped:
-    """A sink. Some events lie outside the window: operators, and the lead-in of a capture by steps."""
+class ClippingSink:
+    """Drops or cuts what lies outside the window, and passes the rest on.
+
+    Operators can, and so can all that a capture by steps records before its first step.
+    """
 
     def __init__(self, sink: Sink, start_ns: int, end_ns: int) -> None:
         self._sink = sink
         self._start_ns = start_ns
         self._end_ns = end_ns
-        self._throughout: list[tuple[int, int, Track, str, str, Args | None]] = []
+        self._covering_window: list[tuple[int, int, Track, str, str, Args | None]] = []
         self.name_process = sink.name_process
         self.name_track = sink.name_track
 
@@ -27,14 +30,14 @@ class Clipped:
                 cuts = {BEGAN_EARLIER: start_ns < self._start_ns, UNFINISHED: end_ns > self._end_ns}
                 args = {**(args or {}), **{mark: True for mark, is_cut in cuts.items() if is_cut}}
             if start_ns <= self._start_ns and end_ns >= self._end_ns:
-                self._throughout.append((start_ns, -end_ns, track, category, name, args))
+                self._covering_window.append((start_ns, -end_ns, track, category, name, args))
                 return
             start_ns, end_ns = max(start_ns, self._start_ns), min(end_ns, self._end_ns)
         self._sink.slice(track, category, name, start_ns, end_ns, args)
 
     def close(self) -> None:
-        """Slices that cover the whole window are cut to equal times, so only their order tells the outer."""
-        for _, _, track, category, name, args in sorted(self._throughout, key=lambda held: held[:2]):
+        """Writes the slices that cover the whole window. Their times are now equal, so the outer go first."""
+        for _, _, track, category, name, args in sorted(self._covering_window, key=lambda held: held[:2]):
             self._sink.slice(track, category, name, self._start_ns, self._end_ns, args)
 
     def calls(self, track: Track, functions: Functions, rows: CallRows) -> None:

@@ -9,7 +9,7 @@ from itertools import count
 from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._base.output import split_ending
 from forksafe_prof._export import gpu_results, results
-from forksafe_prof._export.clipping import Clipped
+from forksafe_prof._export.clipping import ClippingSink
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.programs import describe_programs, write_programs
 from forksafe_prof._export.resources import write_resources
@@ -55,8 +55,7 @@ def finish(
     return result
 
 
-def _set_aside(processes: list[ProcessResult], folder: str) -> None:
-    """HolisticTraceAnalysis takes a file with no rank for rank 0, so only ranks stay beside each other."""
+def _move_files(processes: list[ProcessResult], folder: str) -> None:
     for process in processes:
         os.makedirs(folder, exist_ok=True)
         written, process.file = process.file or "", os.path.join(folder, os.path.basename(process.file or ""))
@@ -90,24 +89,25 @@ class _Exporter:
             for worker in self._segments:
                 self._write_worker(sink, worker, path)
             self._links.write(sink)
-            listed += [*self._recorded.values(), *self._absentees()]
+            listed += [*self._recorded.values(), *self._unrecorded()]
         return self._result(listed, [path])
 
     def write_each(self, path: str) -> Result:
         stem, ending = split_ending(path)
-        absentees = self._absentees()  # in every file, since they have none of their own
+        unrecorded = self._unrecorded()  # in every file, since they have none of their own
         for worker in self._segments:
             self._forks, self._links = {}, Links()  # an arrow cannot lead into another file
             pid = self._pid_for(worker)
             file = f"{stem}_{pid}{ending}"
             listed: list[ProcessResult] = []
             with self._trace_file(file, listed) as sink:
-                listed += [self._write_worker(sink, worker, file, pid), *absentees]
+                listed += [self._write_worker(sink, worker, file, pid), *unrecorded]
         recorded = list(self._recorded.values())
         if any(process.distributed for process in recorded):
-            _set_aside([process for process in recorded if not process.distributed], f"{stem}_others")
+            # HolisticTraceAnalysis reads a whole folder, and takes any file with no rank for rank 0.
+            _move_files([process for process in recorded if not process.distributed], f"{stem}_others")
         files = [process.file or "" for process in sorted(recorded, key=lambda p: not p.distributed)]
-        return self._result([*recorded, *absentees], files)
+        return self._result([*recorded, *unrecorded], files)
 
     def _result(self, processes: list[ProcessResult], files: list[str]) -> Result:
         programs = describe_programs(self._observed.programs, self._capture.start_ns)
@@ -116,7 +116,7 @@ class _Exporter:
         return Result(processes, files, self._duration_ns(), notes, programs)
 
     def _duration_ns(self) -> int:
-        if self._capture.stop_reason() == layout.STOP_ORPHANED:  # its end was noticed at some later time
+        if self._capture.stop_reason() == layout.STOP_ORPHANED:  # the stored end is when that was noticed
             return max((p.recorded_ns[1] for p in self._recorded.values() if p.recorded_ns), default=0)
         return self._scope.end_ns - self._scope.start_ns
 
@@ -130,7 +130,7 @@ class _Exporter:
             "baseTimeNanoseconds": self._capture.wall_ns,
         }
         with open_writer(path, header, self._capture.start_ns) as writer:
-            sink = Clipped(writer, self._scope.start_ns, self._scope.end_ns)
+            sink = ClippingSink(writer, self._scope.start_ns, self._scope.end_ns)
             yield sink
             programs = write_programs(sink, self._observed.programs, listed, self._made_up_ids)
             sink.close()
@@ -198,8 +198,8 @@ class _Exporter:
             else self._observed.resources
         )
 
-    def _absentees(self) -> list[ProcessResult]:
-        """Those that left no records: as the owner saw them, and as they reported themselves."""
+    def _unrecorded(self) -> list[ProcessResult]:
+        """The processes that left no segment. The owner saw them, or they left a loss in the control file."""
         known_pids = {layout.split_worker_id(worker)[0] for worker in (*self._segments, *self._losses)}
         found: dict[str, ProcessResult] = {}
         for seen in self._observed.processes:

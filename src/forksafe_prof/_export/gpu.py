@@ -68,7 +68,8 @@ class GpuExporter:
         self._arrows = _Arrows(sink)
         self._names: dict[int, str] = {}
         self.rows = GpuRows(tracks.made_up_id)
-        # Every process counts from one, and readers join a call to its work by this number alone.
+        # Readers match a call to its GPU work by the correlation id alone, but CUPTI counts from 1 in every
+        # process. So each process's ids are shifted past those of the processes written before it.
         self.correlation_base = self.highest_correlation = 0
         self.latest_call_ns = 0
 

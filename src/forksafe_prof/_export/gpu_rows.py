@@ -1,4 +1,7 @@
-"""The rows of a process's GPUs. Kineto's pid for them is the device's number, which processes would share."""
+"""The rows of a process's GPUs.
+
+Each GPU gets a made-up pid. Kineto uses the device's number, which would mix the work of different processes.
+"""
 
 from array import array
 from bisect import bisect_right
@@ -31,7 +34,7 @@ class GpuRows:
         self._rows: dict[tuple[int, int], list[_StreamRow]] = {}
 
     def place(self, device: int, stream: int, start_ns: int, end_ns: int) -> Track:
-        """Kernels of one stream can overlap, as in a graph. Viewers would drop one of the two."""
+        """A stream's kernels can overlap, as in a graph. Viewers would drop one, so it gets another row."""
         rows = self._rows.setdefault((device, stream), [])
         for row in rows:
             if row.take(start_ns, end_ns):

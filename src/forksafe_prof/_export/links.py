@@ -20,8 +20,8 @@ class Links:
             for taken_ns, target in sorted(takers):
                 if index := bisect_right(givers, taken_ns, key=lambda giver: giver[0]):
                     given_ns, source = givers.pop(index - 1)
-                    # Tiny slices to bind to. Perfetto would take a span's latest child for the span, and
-                    # turn an arrow round if its target began first, as a wait usually has.
+                    # The arrow joins two slices of 1 ns, not the spans. Perfetto would attach it to a span's
+                    # latest child, and reverse it if the target began first, as a wait usually has.
                     sink.slice(source, "handoff", "ready", given_ns, given_ns + 1)
                     sink.slice(target, "handoff", "received", taken_ns, taken_ns + 1)
                     sink.arrow(key.partition(" ")[0], source, given_ns, target, taken_ns)

@@ -91,7 +91,7 @@ def capture_notes(capture: Capture) -> list[str]:
 
 
 def why_no_operators(processes: list[ProcessResult]) -> list[str]:
-    """A process with none to record is no news, unless they all are such."""
+    """A note if no process had operators to record. It is normal for some to have none."""
     states = {process.collectors["ops"] for process in processes if "ops" in process.collectors}
     if states and states <= set(OPS_NOTHING_TO_RECORD):
         return [f"no process recorded operators: {min(states, key=OPS_NOTHING_TO_RECORD.index)}"]
@@ -142,7 +142,8 @@ def describe_recording(
     due_ns = max(capture.start_ns, observed.ready_ns, layout.split_worker_id(worker)[1])
     if timeline.first_ns - due_ns > _LATE_NS:
         process.reasons.append(f"it joined {format_duration(timeline.first_ns - due_ns)} late")
-    # Spans can come before a worker's first note, so one that died then never named its mode.
+    # A worker can record spans before the record that names its mode. If it died in between, the mode is
+    # the one that the capture asked for.
     mode = fields.get("python", capture.options.get("python"))
     if mode == "calls":
         if process.collectors.setdefault("python", "it ended while the call tracer was starting") != OK:

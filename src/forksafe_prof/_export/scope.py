@@ -14,10 +14,10 @@ class Scope:
         begun = [stretch for stretch in self._stretches.values() if stretch.start_ns]
         if begun:
             self.start_ns = min(stretch.start_ns for stretch in begun)
-        if begun and not self._behind():
+        if begun and not self._short_of_steps():
             self.end_ns = max(stretch.end_ns for stretch in begun)
 
-    def _behind(self) -> dict[str, int]:
+    def _short_of_steps(self) -> dict[str, int]:
         return {worker: s.count for worker, s in self._stretches.items() if s.count < self.capture.steps}
 
     def steps_of(self, worker: str) -> range | None:
@@ -27,7 +27,7 @@ class Scope:
         )
 
     def shortfall(self, worker: str) -> list[str]:
-        count, steps, plan = self._behind().get(worker), self.steps_of(worker), self.capture.step_plan
+        count, steps, plan = self._short_of_steps().get(worker), self.steps_of(worker), self.capture.step_plan
         reasons = [] if count is None else [f"it finished only {count} of {self.capture.steps} steps"]
         if steps and plan.first and steps.start != plan.first and plan.multiple == 1:
             reasons.append(f"it was past step {plan.first}, so it began at step {steps.start}")
@@ -41,5 +41,5 @@ class Scope:
                 "no step came, so the trace has all that was recorded until the timeout; "
                 "steps are optimizer steps, or calls of forksafe_prof.step() outside compiled code"
             ]
-        behind = len(self._behind())
-        return [f"{behind} processes did not finish {self.capture.steps} steps"] if behind else []
+        short = len(self._short_of_steps())
+        return [f"{short} processes did not finish {self.capture.steps} steps"] if short else []

@@ -74,7 +74,7 @@ class Timeline:
             self._calls.begin_segment(segment.writer)
             for kind, thread, time_ns, body in segment.records():
                 self.first_ns = self.first_ns or time_ns
-                if not segment.writer:  # the others save after the fact
+                if not segment.writer:  # other writers save their records later than the events happened
                     self.last_ns = time_ns
                 try:
                     self._handlers[kind](thread, time_ns, body)

@@ -12,7 +12,8 @@ class Tracks:
         self.thread_names = {os_pid: "MainThread"}
         self._made_up_ids = made_up_ids
         self._tracks: dict[tuple[int, str], Track] = {}
-        # Viewers order rows by id, with the main thread first. Its samples or calls should come next.
+        # Viewers put the main thread first, then order rows by id. Its samples or calls get the lowest
+        # made-up id, so that they come before every other made-up row.
         self._reserved_ids = dict.fromkeys([(os_pid, "samples"), (os_pid, "calls")], next(made_up_ids))
 
     def of_thread(self, thread: int, purpose: str = "") -> Track:

@@ -1,4 +1,8 @@
-"""The rows that `Sink.calls` takes. Plain ones are formatted in C, and the odd few become ordinary slices."""
+"""Writes the packed rows that `Sink.calls` takes.
+
+Nearly all are *plain*: whole calls inside the window, which C formats in bulk. The few that were cut short or
+that reach the window's edge need extra arguments, so they go through `Sink.slice` one by one.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -14,7 +18,8 @@ _SIFTED_AT_ONCE = CALL.size << 15
 _LISTS_REMEMBERED = 8
 _MARKS = {1: BEGAN_EARLIER, 2: UNFINISHED}
 
-Format = Callable[[bytes, int, list[bytes], bytes, int], tuple[bytes, int]]
+# (rows, offset, encoded functions, encoded track, zero_ns) -> (a block of events, the next offset)
+_BulkFormatter = Callable[[bytes, int, list[bytes], bytes, int], tuple[bytes, int]]
 
 
 def arguments(file: str, line: int) -> dict[str, object]:
@@ -33,10 +38,10 @@ def plain_rows(
     view, damaged = memoryview(rows).cast("B"), 0
     for offset in range(0, len(view), _SIFTED_AT_ONCE):
         part = view[offset : offset + _SIFTED_AT_ONCE]
-        plain, odd = core.sift_calls(part, len(functions), start_ns, end_ns)
+        plain, others = core.sift_calls(part, len(functions), start_ns, end_ns)
         if plain:
             yield plain
-        for first_ns, last_ns, index, flags in CALL.iter_unpack(odd):
+        for first_ns, last_ns, index, flags in CALL.iter_unpack(others):
             if index >= len(functions) or not first_ns <= last_ns <= _NEVER_NS:
                 damaged += 1
                 continue
@@ -51,12 +56,14 @@ class CallEncoder:
     """For one trace file. `encode` gives the part of an event that all calls of a function share."""
 
     def __init__(
-        self, encode: Callable[[str, dict[str, object]], bytes], format: Format, zero_ns: int
+        self, encode: Callable[[str, dict[str, object]], bytes], format: _BulkFormatter, zero_ns: int
     ) -> None:
         self._encode = encode
         self._format = format
         self._zero_ns = zero_ns
-        self._known: dict[int, tuple[Functions, list[bytes]]] = {}  # holds each list, so its id stays its own
+        # By the id() of a list of functions, least recently used first. The entry keeps the list alive, so
+        # that no other list can get that id.
+        self._known: dict[int, tuple[Functions, list[bytes]]] = {}
 
     def blocks(self, track: bytes, functions: Functions, rows: bytes) -> Iterator[bytes]:
         known = self._known[id(functions)] = self._known.pop(id(functions), (functions, []))

@@ -9,8 +9,10 @@ from itertools import count
 from forksafe_prof._base.errors import FormatError
 from forksafe_prof._formats.sink import Event, Sink, Track
 
-_FIRST_STAND_IN = 2_000_000_000  # far above the ids that an export makes up, and within Perfetto's 32 bits
-_IDS = 1 << 32  # in a range
+# Pids and tids that are texts, or too large, are replaced by numbers from here. That is far above the ids
+# that an export makes up, and within Perfetto's 32 bits.
+_FIRST_STAND_IN = 2_000_000_000
+_IDS = 1 << 32  # each file's arrows get a range of this many ids
 _LATEST_NS = 2**63 - 1
 _PLACE = ("pid", "tid", "ts")
 
@@ -35,7 +37,8 @@ class Copier:
 
     def _copy(self, events: Iterable[Event], shift_ns: int, pid_for: Callable[[int], int]) -> None:
         sink = self._sink
-        id_ranges: dict[int, int] = defaultdict(self._id_ranges.__next__)  # a merged file has many
+        # A file that is itself a merge has several ranges, and each needs a new one.
+        id_ranges: dict[int, int] = defaultdict(self._id_ranges.__next__)
         pids: dict[int | str, int] = {}
         tracks: dict[tuple[int | str, int | str], Track] = {}
         named: set[int | Track] = set()

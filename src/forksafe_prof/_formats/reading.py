@@ -46,7 +46,7 @@ class TraceFile:
 
     def _begin(self) -> Iterator[list[Event]]:
         batches = self._batches()
-        return chain([next(batches, [])], batches)  # a foreign file is refused at once
+        return chain([next(batches, [])], batches)  # reads a batch now, to refuse a non-trace at once
 
     def _batches(self) -> Iterator[list[Event]]:
         try:

@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, Generic, NamedTuple, TypeVar
 
-_Item = TypeVar("_Item", bytes, tuple[Any, ...])  # what `marshal` can store, and `<` can order
+_Sortable = TypeVar("_Sortable", bytes, tuple[Any, ...])  # what `marshal` can store, and `<` can order
 
 
 class SpilledChunk(NamedTuple):
@@ -62,22 +62,22 @@ class SortBuffer:
                 self._file.close()
 
 
-class SortedItems(Generic[_Item]):
+class SortedItems(Generic[_Sortable]):
     """Takes items in any order, and yields them sorted, any number of times."""
 
     __slots__ = ("_buffer", "_last_spilled", "_runs", "_sorted_count", "_spilled_count", "held")
 
-    def __init__(self, buffer: SortBuffer, items: Iterable[_Item] = ()) -> None:
-        self.held: list[_Item] = []  # in memory
+    def __init__(self, buffer: SortBuffer, items: Iterable[_Sortable] = ()) -> None:
+        self.held: list[_Sortable] = []  # in memory
         self._buffer = buffer
         self._runs: list[list[SpilledChunk]] = []
-        self._last_spilled: _Item | None = None
+        self._last_spilled: _Sortable | None = None
         self._spilled_count = 0
         self._sorted_count = 0  # the length at which `held` was last sorted
         for item in items:
             self.add(item)
 
-    def add(self, item: _Item, size: int = 1) -> None:
+    def add(self, item: _Sortable, size: int = 1) -> None:
         buffer = self._buffer
         if not self.held:
             buffer.holders.append(self)
@@ -86,7 +86,7 @@ class SortedItems(Generic[_Item]):
         if buffer.room <= 0:
             buffer.spill()
 
-    def index_key(self, item: _Item) -> Any:
+    def index_key(self, item: _Sortable) -> Any:
         """What stays in memory of each chunk's last item, so that a subclass can skip chunks unread."""
         return None
 
@@ -102,7 +102,7 @@ class SortedItems(Generic[_Item]):
         self._last_spilled = items[-1]
         self._spilled_count += len(items)
 
-    def _sorted_held(self) -> list[_Item]:
+    def _sorted_held(self) -> list[_Sortable]:
         self._buffer.on_work()
         if self._sorted_count != len(self):
             self.held.sort()
@@ -112,7 +112,7 @@ class SortedItems(Generic[_Item]):
     def __len__(self) -> int:
         return self._spilled_count + len(self.held)
 
-    def __iter__(self) -> Iterator[_Item]:
+    def __iter__(self) -> Iterator[_Sortable]:
         held = self._sorted_held()
         if not self._runs:
             return iter(held)

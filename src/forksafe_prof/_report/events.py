@@ -20,7 +20,7 @@ _GPU_WORK = frozenset(("kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy",
 _LAUNCHES = frozenset(("cuda_runtime", "cuda_driver"))
 _NOT_STACKS = frozenset(("fsprof", "handoff", "Trace", "overhead", "cuda_sync", "cuda_event"))
 _NOT_STACKS |= {"gpu_user_annotation", "process"}
-_BY_NAME = {"produce batch": model.BATCHES, "compile job": model.COMPILE_JOBS}
+_BY_NAME = {"produce batch": model.BATCHES, "compile job": model.COMPILE_TASKS}
 _BY_MARK = {
     frames.WAIT_FOR_BATCH: model.BATCH_WAITS,
     frames.COLLECTIVE: model.COLLECTIVES,
@@ -70,7 +70,7 @@ class EventReader:
             elif phase == "M":
                 self._on_metadata(event)
             elif phase in ("B", "E"):
-                self._on_edge(event, order)
+                self._on_begin_or_end(event, order)
 
     def _start_of(self, event: Event) -> int:
         return int(round(event["ts"] * 1000) + self._shift_ns)
@@ -100,7 +100,7 @@ class EventReader:
         elif event["name"] == "thread_name" and len(seen.thread_names) < MOST_TRACKS:
             seen.thread_names[event["tid"]] = name
 
-    def _on_edge(self, event: Event, order: int) -> None:
+    def _on_begin_or_end(self, event: Event, order: int) -> None:
         track = event["pid"], event["tid"]
         if event["ph"] == "B":
             if self._open_count >= _MOST_OPEN:
@@ -129,12 +129,12 @@ class EventReader:
         clocks = NO_CLOCK, NO_CLOCK
         if category == "python_sample" or category == "python_function":
             source = model.SAMPLES if category == "python_sample" else model.CALLS
-            function = self._stacks.number_of(name, args.get("file"), _whole(args.get("line")) or 0)
-            clock, used = _whole(args.get("cpu_start_us")), _whole(args.get("cpu_us"))
+            function = self._stacks.number_of(name, args.get("file"), _as_int(args.get("line")) or 0)
+            clock, used = _as_int(args.get("cpu_start_us")), _as_int(args.get("cpu_us"))
             if clock is not None and used is not None:
                 clocks = clock * 1000, (clock + used) * 1000
                 seen.process.has_cpu_clock = True
-        elif self._is_stack_frame(seen, event, category, args, start, end):
+        elif self._on_other_slice(seen, event, category, args, start, end):
             source, function = model.OPERATORS, self._stacks.number_of(name)
         else:
             return
@@ -144,10 +144,10 @@ class EventReader:
             rows = seen.slices[source, event["tid"]] = Rows(self._store)
         rows.add((start, -end, order, function, *clocks))
 
-    def _is_stack_frame(
+    def _on_other_slice(
         self, seen: PidContents, event: Event, category: str, args: Event, *times: int
     ) -> bool:
-        """Notes what a slice that is not Python's tells. True if it can stand in for Python's stacks."""
+        """Records a slice that is no Python frame. True if it can serve as one where there are none."""
         process, name = seen.process, event["name"]
         if category == "cpu_op":
             return True
@@ -164,8 +164,8 @@ class EventReader:
             _note_correlation(seen.launched, args)
             return True
         elif category == "gc":
-            counts = (_whole(args.get(key)) or 0 for key in ("generation", "collected"))
-            process.add(model.COLLECTIONS, (*times, *counts, str(_whole(args.get("thread")))))
+            counts = (_as_int(args.get(key)) or 0 for key in ("generation", "collected"))
+            process.add(model.COLLECTIONS, (*times, *counts, str(_as_int(args.get("thread")))))
         elif category == "fork":
             process.add(model.FORKS, times)
         elif category in _NOT_STACKS:
@@ -192,7 +192,7 @@ class EventReader:
             process.add(model.SPANS, (*times, number, str(event["tid"])))
 
 
-def _whole(value: Any) -> int | None:
+def _as_int(value: Any) -> int | None:
     """A tool that rewrote the file may have made 12 into 12.0 or "12"."""
     if value is None or type(value) is int:
         return value
@@ -203,5 +203,5 @@ def _whole(value: Any) -> int | None:
 
 
 def _note_correlation(ids: set[int], args: Event) -> None:
-    if len(ids) < _MOST_LAUNCHES and (number := _whole(args.get("correlation"))) is not None:
+    if len(ids) < _MOST_LAUNCHES and (number := _as_int(args.get("correlation"))) is not None:
         ids.add(number)

@@ -5,7 +5,8 @@ import re
 import sys
 from typing import NamedTuple
 
-# Marks. A stack has those of all its frames.
+# A *mark* is a bit that says what a thread is doing while inside a function. A stack has the marks of all
+# its frames.
 (
     IMPORT,
     SPAWN,  # a new interpreter gets ready to run a multiprocessing target
@@ -25,7 +26,8 @@ from typing import NamedTuple
     POOL_START,
 ) = (1 << bit for bit in range(16))
 
-# The end of a file's path; functions in it, or none for any; their mark. Kineto gives no class names.
+# The end of a file's path, the functions in it (empty for all), and their mark. The functions have no class
+# in their names, since Kineto gives none.
 _BY_FILE = (
     ("<frozen importlib._bootstrap>", "_find_and_load", IMPORT),
     ("multiprocessing/spawn.py", "spawn_main _main prepare", SPAWN),
@@ -132,11 +134,11 @@ class Function(NamedTuple):
         return self.file.partition("/")[0].removesuffix(".py") not in _WELL_KNOWN
 
     def is_inline(self) -> bool:
-        """Part of the function that it is written in, as it is from Python 3.12."""
+        """True for a comprehension or generator expression, whose time goes to the function that runs it."""
         return self.name.endswith(_INLINE)
 
     def begins_a_child(self) -> bool:
-        """The frames below this one are copies of the parent's at the fork."""
+        """True where a multiprocessing child begins. After a fork, the callers are only its parent's."""
         return self.short_name == "_bootstrap" and self._is_in("multiprocessing/process.py")
 
     def calls_a_target(self) -> bool:

@@ -1,4 +1,4 @@
-"""Sets of moments, as streams of (start, end) that are sorted and do not overlap."""
+"""Set operations on time, as streams of (start, end) that are sorted and do not overlap."""
 
 import heapq
 from collections.abc import Iterable, Iterator

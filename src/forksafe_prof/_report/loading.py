@@ -18,9 +18,8 @@ from forksafe_prof._report.rows import HELD_ROWS, Rows, Store
 from forksafe_prof._report.stacks import Stacks
 
 LoadProgress = Callable[[str, float], object]  # a stage, and how much of it is done; it may raise to give up
-_PURPOSE = re.compile(
-    r" (samples|calls|task \d+|overlap \d+|operators( \d+)?)$"
-)  # of a row beside a thread's
+# What the export adds to a thread's name, for each of the extra rows that it gives that thread.
+_ROW_SUFFIX = re.compile(r" (samples|calls|task \d+|overlap \d+|operators( \d+)?)$")
 
 
 @contextlib.contextmanager
@@ -73,7 +72,7 @@ class _Loader:
                 raise FormatError(text if path in text else f"cannot read {path}: {text}") from None
 
     def _read_events(self, trace: TraceFile) -> dict[Id, PidContents]:
-        """On the first file's clock.
+        """Reads a file, with its times moved to the first file's clock.
 
         Some versions of Kineto put the base time after the events. The files of a job nearly always share
         theirs, so a file is read again only if it turns out to have another.
@@ -188,16 +187,17 @@ class _Loader:
 
 
 def _find_shared(devices: list[Device], store: Store) -> None:
-    """Under CUDA_VISIBLE_DEVICES each process can have its own GPU 0, so the number is not enough.
+    """Sets `shared` on the devices that are one physical GPU.
 
-    Processes on one GPU take turns: their work overlaps far less than it would by chance. NCCL allows one
-    rank on a GPU, which keeps apart the stages of a pipeline, though they take turns too.
+    The number is not enough: under CUDA_VISIBLE_DEVICES each process can have its own GPU 0. But processes on
+    one GPU take turns, so their work overlaps far less than it would by chance. The stages of a pipeline take
+    turns too; they are told apart by their collective kernels, since NCCL allows only one rank on a GPU.
     """
-    namesakes: dict[tuple[str, str], list[Device]] = {}
+    by_name: dict[tuple[str, str], list[Device]] = {}
     for device in devices:
         if device.owner:
-            namesakes.setdefault((device.owner.host, device.name), []).append(device)
-    for group in namesakes.values():
+            by_name.setdefault((device.owner.host, device.name), []).append(device)
+    for group in by_name.values():
         if len(group) < 2 or any(row[3] for device in group for row in device.work):
             continue
         busy = Rows(store, intervals.union(*(device.work for device in group)))
@@ -217,7 +217,7 @@ def _thread_keys(seen: PidContents, first: Id | None) -> dict[str, str]:
     process = seen.process
     if not process.facts:  # another tool gives a thread one row, and need not give the main one the pid
         return {str(process.pid if first is None else first): model.MAIN_THREAD}
-    names = {str(tid): _PURPOSE.sub("", name) for tid, name in seen.thread_names.items()}
+    names = {str(tid): _ROW_SUFFIX.sub("", name) for tid, name in seen.thread_names.items()}
     main = [str(process.facts.get("os_pid", process.pid))]
     if first is not None and process.source != model.OPERATORS and _is_made_up(process, first):
         main.append(str(first))

@@ -12,20 +12,20 @@ from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.rows import Row, Rows, Store
 from forksafe_prof._report.stacks import Profile, Stacks
 
-# The kinds of rows that a process has.
+# The kinds of rows that a process has. A row is a start and an end, then any columns that are noted here.
 STEPS = "steps"  # whole ones only
-BATCH_WAITS = "batch waits"  # of any thread; then the row's id
+BATCH_WAITS = "batch waits"  # of any thread; then the tid
 BATCHES = "batches"
 COLLECTIVES = "collectives"
 COLLECTIONS = "collections"  # then the generation, how many objects were freed, and the thread's id
 FORKS = "forks"
 COMPILING = "compiling"
 COMPILE_SUBMITS = "compile submits"
-COMPILE_JOBS = "compile jobs"
+COMPILE_TASKS = "compile tasks"  # the spans called "compile job"
 COMPILERS = "compilers"  # then the number of the name
-SPANS = "spans"  # then the number of the name, and the row's id
+SPANS = "spans"  # then the number of the name, and the tid
 LAUNCHES = "launches"
-CPU = "CPU (%)"  # a time and a value
+CPU = "CPU (%)"  # these two have only a time and a value
 MEMORY = "memory (MB)"
 
 # Where stacks come from, best first.
@@ -42,7 +42,7 @@ _HELPERS = re.compile(r"(^|/ )(launcher|resource tracker|fork server|compile sid
 class Thread:
     name: str
     stacks: Stacks
-    segments: Rows
+    segments: Rows  # stretches with one stack: start, end, the stack's number, CPU time
     has_cpu_clock: bool
     key: str  # see Process.key_of
     marks: int = 0  # of all its stacks
@@ -60,7 +60,8 @@ class Thread:
         if windows is None:
             return iter(self.segments)
         if isinstance(windows, Rows) and (first := next(iter(self.segments), None)):
-            windows = windows.since(first[0])  # or thousands of short-lived workers would each pass them all
+            # Without this, each of thousands of short-lived workers would read all the earlier windows.
+            windows = windows.since(first[0])
         return (
             (start, end, row[2], row[3] * (end - start) // (row[1] - row[0]))
             for start, end, row in intervals.pieces(self.segments, windows)
@@ -93,11 +94,11 @@ class Process:
     source: str = ""
     has_cpu_clock: bool = False
     kinds: dict[str, Rows] = field(default_factory=dict)
-    thread_keys: dict[str, str] = field(default_factory=dict)  # by the id of a row
+    thread_keys: dict[str, str] = field(default_factory=dict)  # by tid
     step_key: str | None = None  # of the thread that steps, which Kineto's traces tell and ours do not
 
     def key_of(self, tid: str) -> str:
-        """What all the rows of one thread share. Most of ours have made-up ids, so it is its name."""
+        """Identifies a tid's thread. In our traces a thread has many tids, so the key is its name."""
         return self.thread_keys.get(tid, f"thread {tid}")
 
     def add(self, kind: str, row: Row) -> None:
@@ -110,6 +111,7 @@ class Process:
         return self.kinds.get(kind, ())
 
     def remember(self, kind: str, compute: Callable[[], Iterable[Row]]) -> Rows:
+        """Rows that are derived from others, computed on first use."""
         if kind not in self.kinds:
             self.kinds[kind] = Rows(self.store, compute())
         return self.kinds[kind]
@@ -133,12 +135,12 @@ class Process:
 
     @cached_property
     def family(self) -> str:
-        """Its role with no numbers, which its like share."""
+        """Its role with each number replaced by `*`, which processes of one kind have in common."""
         return _NUMBER.sub("*", self.role)
 
     @cached_property
     def target(self) -> Function | None:
-        """What multiprocessing started it to run. The longest, since a fork begins inside its parent's."""
+        """What multiprocessing started it to run. A fork can also show its parent's; the longest counts."""
         profile = self.threads[0].profile() if self.threads else Profile()
         return next(iter(profile.by(lambda stack: filter(None, [stack.target]))), None)
 
@@ -180,7 +182,7 @@ class Process:
 
     @cached_property
     def batch_waits(self) -> Rows:
-        """Those of the thread that runs the loop. One that prefetches for it is meant to wait."""
+        """The loop's own waits for a batch. Those of a thread that prefetches for it cost nothing."""
         key, main = self.step_key or MAIN_THREAD, self.main
         # With no stacks, a thread that prefetches can be the only one that has a row.
         if main and not self.step_key and (main is not self.threads[0] or main.runs_a_model):
@@ -216,6 +218,8 @@ class Device:
 
 @dataclass(eq=False)
 class Job:
+    """The user's job, as far as the files show it."""
+
     files: list[str]
     stacks: Stacks
     processes: list[Process]
@@ -250,7 +254,7 @@ def by_work(processes: Iterable[Process]) -> list[list[Process]]:
         groups: dict[Function | None, list[Process]] = {}
         for process in family:
             groups.setdefault(process.target, []).append(process)
-        # One that was never sampled in its target goes with the rest, if those agree.
+        # A process that was never sampled in its target stays with the family, if that has only one.
         found += list(groups.values()) if len(groups.keys() - {None}) > 1 else [family]
     return found
 

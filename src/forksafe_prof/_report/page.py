@@ -67,14 +67,14 @@ def _hash(text: str) -> str:
 
 
 def _flame(profile: Profile, functions: dict[Function, int]) -> list[tuple[int, int, int, int]]:
-    """Frames after their parents: the parent's place, the function, and all and running microseconds."""
+    """A row for each frame, after its parent's: the parent's index, the function, wall us and CPU us."""
     totals: defaultdict[Stack, Time] = defaultdict(Time)
     for innermost, time in profile.times.items():
         stack: Stack | None = innermost
         while stack:
             totals[stack].add(time)
             stack = stack.parent
-    # A parent is never lighter or newer than its child, so it is kept first.
+    # A parent has at least its child's time, and a lower number. So no frame is kept without its parent.
     kept = set(sorted(totals, key=lambda s: (-totals[s].wall_ns, s.number))[: _MOST_FRAMES // 2])
     running = sorted((s for s in totals if totals[s].cpu_ns), key=lambda s: (-totals[s].cpu_ns, s.number))
     ordered = sorted(kept.union(running[: _MOST_FRAMES // 2]), key=lambda stack: stack.number)
@@ -91,7 +91,7 @@ def _flame(profile: Profile, functions: dict[Function, int]) -> list[tuple[int, 
 
 
 def _chosen(job: Job) -> list[tuple[int, Process]]:
-    """In tree order, with depths. Of too many, those that lived longest."""
+    """The processes to show, in tree order with their depths. If there are too many, the longest-lived."""
     kept = set(sorted(job.processes, key=lambda process: -process.life_ns)[:MOST_PROCESSES])
     roots = sorted((p for p in job.processes if not p.parent), key=lambda process: process.host)
     pending, found = [(0, root) for root in reversed(roots)], []
@@ -125,7 +125,7 @@ def _row(job: Job, process: Process, depth: int, role: int | None) -> dict[str, 
 
 
 def _cpu(process: Process, points: int) -> list[float]:
-    """From outside if it was measured there, which counts threads that are not Python's."""
+    """Prefers the readings of the whole process, since samples miss threads that are not Python's."""
     if readings := process.rows(model.CPU):
         return _plot(process, _held(process, readings), points)
     if not process.has_cpu_clock:
@@ -146,7 +146,7 @@ def _held(process: Process, readings: Iterable[tuple[Any, ...]]) -> Iterable[tup
 
 
 def _plot(process: Process, levels: Iterable[tuple[int, int, float]], points: int) -> list[float]:
-    """The mean in each of so many equal parts of its life."""
+    """Splits the process's life into `points` equal parts, and returns the mean level in each."""
     if not process.life_ns:
         return []
     means, scale = [0.0] * points, points / process.life_ns

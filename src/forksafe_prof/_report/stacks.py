@@ -12,7 +12,7 @@ MOST_FUNCTIONS = 100_000
 MOST_STACKS = 200_000
 _DEEPEST = 1024
 _LONGEST_NAME = 400
-_ROUNDING_NS = 1000  # a Unix time in microseconds has no exact fraction
+_ROUNDING_NS = 1000  # slices may overlap by this much: a Unix time in float microseconds is not exact
 NO_CLOCK = -1
 
 
@@ -35,7 +35,7 @@ class Stack:
     function: Function
     marks: int
     own: Function | None  # the innermost frame of the user's own code
-    waits: bool  # going by its name, for traces with no CPU clock
+    waits: bool  # its function is one that is known to block; for traces with no CPU clock
     task: Function | None = None  # what a pool's worker loop has called
     target: Function | None = None  # what a multiprocessing child was started to run
 
@@ -49,7 +49,7 @@ class Stack:
 
 
 class Stacks:
-    """Past its limits, a new frame's time goes to its caller."""
+    """Numbers each function and each stack. Once it is full, a new frame's time goes to its caller."""
 
     def __init__(self) -> None:
         self.functions = [Function("(other)")]
@@ -73,7 +73,7 @@ class Stacks:
             return self.number_of(name, "..." + file[3 - _LONGEST_NAME :], line)
         if file is None:
             number = self.number_of(*frames.from_kineto(name))
-            if " at 0x" not in name and number:  # there is no end to addresses
+            if " at 0x" not in name and number:  # names with addresses could fill any cache
                 self._numbers[name, file, line] = number
             return number
         if len(self.functions) >= MOST_FUNCTIONS:
@@ -84,6 +84,7 @@ class Stacks:
         return len(self.functions) - 1
 
     def call(self, caller: int, number: int) -> int:
+        """The number of the stack that results when stack `caller` calls function `number`."""
         key = caller * MOST_FUNCTIONS + number
         found = self._children.get(key)
         if found is not None:
@@ -103,7 +104,7 @@ class Stacks:
             found = self.call(0, number)
         else:
             found = len(self.all)
-            # A wait for a batch is not the fault of the loop that asks for it.
+            # A wait for a batch is charged to the loader's frame, not to the user's loop that asked.
             own = function if is_own or marks & frames.WAIT_FOR_BATCH else parent.own
             task = parent.task or (function if parent.marks & frames.POOL_WORKER else None)
             target = parent.target or (function if _is_target(function, parent.function) else None)
@@ -161,7 +162,7 @@ class Profile:
 
     def __init__(self, is_measured: bool = True) -> None:
         self.times: defaultdict[Stack, Time] = defaultdict(Time)
-        self.is_measured = is_measured  # or else its CPU times go by the functions' names
+        self.is_measured = is_measured  # if False, CPU times are guessed from the functions' names
 
     def add(self, other: "Profile") -> "Profile":
         for stack, time in other.times.items():

@@ -16,7 +16,7 @@ from forksafe_prof._report.stacks import Profile, Time, combined
 MOST_ROLES = 40
 _RANKS_APART = 8
 _RANK_PREFIX = re.compile(r"rank \d+( / |$)")
-# The first that a stack has counts: a collective inside forward() is a collective.
+# A stack belongs to the first phase whose mark it has: a collective inside forward() is a collective.
 _PHASES = {
     frames.COMPILE: "compile",
     frames.COLLECTIVE: "collectives",
@@ -34,13 +34,13 @@ class Role:
 
     @property
     def steps(self) -> int:
-        """Zero unless all of it steps, which the lump of other roles may not."""
+        """Zero unless every process steps. Only the role that stands for all the rest can be a mix."""
         if not all(process.step_ns for process in self.processes):
             return 0
         return sum(len(process.rows(model.STEPS)) for process in self.processes)
 
     def threads(self) -> Iterator[tuple[Process, Thread]]:
-        """A library's thread that only waits would outrank all the work."""
+        """Leaves out library threads that only wait, whose time would outrank all the work."""
         for process in self.processes:
             for thread in process.threads:
                 if thread is process.main or thread is process.threads[0] or _does_something(thread):
@@ -74,7 +74,7 @@ def roles_of(job: Job) -> list[Role]:
 
 
 def _roles_named(name: str, members: list[Process]) -> list[Role]:
-    """Those that step are measured over their steps, which would leave nothing of the others."""
+    """Splits off the processes that do not step: a role that steps is measured only over its steps."""
     groups = [p for p in members if p.step_ns], [p for p in members if not p.step_ns]
     roles = [
         Role(group[0].role if len({p.role for p in group}) == 1 else name, group) for group in groups if group

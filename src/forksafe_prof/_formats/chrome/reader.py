@@ -16,7 +16,8 @@ from forksafe_prof._formats.sink import Event
 
 LARGEST_VALUE = 64_000_000  # characters of one event, or of one other top-level key
 _LATEST_US = 2**63 // 1000
-_LONGEST_TOKEN = 32  # what stops this near the end of the text may go on in the next block
+# A value or an error this near the end of the text may be a token that goes on in the next block.
+_LONGEST_TOKEN = 32
 
 _decode = json.JSONDecoder(strict=False).raw_decode  # Kineto leaves control characters in names
 _VISIBLE = re.compile(r"[^ \t\r\n]")
@@ -25,7 +26,7 @@ _INTEGER = re.compile(r"-?[0-9]{1,19}")
 
 
 class _Text:
-    """A window that moves along the file."""
+    """The part of the file that is in memory, and the position that parsing has reached in it."""
 
     def __init__(self, pieces: Iterator[str]) -> None:
         self._pieces = pieces
@@ -102,7 +103,11 @@ class _Text:
                     return value
 
     def values(self) -> list[Any]:
-        """One or more items of a list. A guess at where one ends is right if all before it parses."""
+        """One or more items of a list.
+
+        For speed, all the text up to the last `},{` is tried as one list. That fails if those characters
+        are inside a string or a nested value, and the items are then parsed one at a time.
+        """
         if self._may_hold_many:
             self._may_hold_many = False
             if gap := _LAST_GAP.match(self._text, self._at):
@@ -172,15 +177,15 @@ def _events(text: _Text) -> Iterator[list[Event]]:
                     continue
             except (KeyError, TypeError):
                 pass
-            if event != {}:  # some writers end the list with one, for the sake of the last comma
-                _mend(event, count)
+            if event != {}:  # some writers end the list with {}, so that every event can end in a comma
+                _normalise(event, count)
         yield list(filter(None, batch))
         if text.peek() != "]":
             text.take(",")
     text.take("]")
 
 
-def _mend(event: Any, number: int) -> None:
+def _normalise(event: Any, number: int) -> None:
     """Gives an event the keys and types that readers count on."""
     if not isinstance(event, dict) or not isinstance(event.get("ph"), str):
         verdict = "it is JSON but not a trace" if number == 1 else "it is damaged"

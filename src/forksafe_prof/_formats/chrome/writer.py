@@ -46,7 +46,7 @@ def _value(value: object, colon: str = ":") -> str:
 
 
 def as_json(value: object) -> str:
-    """As `_value`, by the standard encoder wherever that gives the same."""
+    """Uses the faster standard encoder, unless a float is not finite or a text ends in a backslash."""
     try:
         text = _encode(value)
     except ValueError:
@@ -75,7 +75,8 @@ class ChromeWriter:
 
     def close(self, footer: Args) -> None:
         self._flush()
-        # HolisticTraceAnalysis takes the first `"rank":` that a space follows, so only these get one.
+        # HolisticTraceAnalysis finds a file's rank by searching for `"rank": ` with its space. So only the
+        # footer has spaces after colons, and a span's argument called `rank` cannot be taken for it.
         self._put("\n],\n" + _value(dict(footer), ": ")[1:] + "\n")
 
     def slice(
@@ -140,7 +141,7 @@ class ChromeWriter:
             self._block.clear()
 
     def _write_events(self, events: bytes) -> None:
-        """Each comes after a comma, which the file's first must lose."""
+        """Each event comes with a comma before it, which is dropped for the first in the file."""
         self._write(events if self._has_events else events[1:])
         self._has_events = True
 

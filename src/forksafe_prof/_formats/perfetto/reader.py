@@ -31,7 +31,7 @@ _CUT_OFF = "it is cut off. Was it still being written or copied?"
 
 
 def recognises(first: bytes) -> bool:
-    """A packet starts with a line feed, as JSON may. JSON goes on with text, or with an object or list."""
+    """A packet starts with a line feed. So may JSON, but no other control bytes follow it there."""
     if schema.OPENING.startswith(first[: len(schema.OPENING)]):
         return len(first) > 1
     is_json = re.match(rb'\s*(\{\s*"|\[\s*\{\s*")', first)
@@ -59,7 +59,7 @@ def read(first: bytes, rest: Iterator[bytes], top: Event) -> Iterator[list[Event
 
 
 def _packets(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    """Each with its tag and size. The last is checked to be the closing one before it is given."""
+    """Yields each packet with its tag and size. Raises unless the file ends right after the closing one."""
     data, offset = bytearray(), 0
     for block in blocks:
         data += block
@@ -98,15 +98,17 @@ class _PacketDecoder:
         self._top = top
         self._texts: dict[tuple[int, int], str] = {}
         self._tracks: dict[int, Event] = {}
-        self._known: dict[
-            bytes, tuple[int, Event]
-        ] = {}  # most events differ from an earlier one only in time
+        # Decoded events by their bytes: most differ from an earlier one only in time, which is kept apart.
+        self._known: dict[bytes, tuple[int, Event]] = {}
         self._known_bytes = 0
         self._batch: list[Event] = []
         self._open: list[tuple[int, Event]] = []
 
     def decode(self, block: bytes) -> list[Event]:
-        """A slice's end follows its begin at once. Only slices of no length have other events between."""
+        """Returns the events that are complete: none while a slice still waits for its end.
+
+        That wait is short. The writer puts an end right after its begin, except in slices of no length.
+        """
         batch, open, known = self._batch, self._open, self._known
         for _, data in decode_fields(block):
             packet = dict(decode_fields(data))
@@ -114,7 +116,7 @@ class _PacketDecoder:
                 self._define(packet)
                 continue
             time_ns = packet[Packet.TIMESTAMP]
-            type, event = known.get(encoded) or self._learn(encoded)
+            type, event = known.get(encoded) or self._decode_event(encoded)
             if type == Type.END:
                 start_ns, event = open.pop()
                 event["dur"] = (time_ns - start_ns) / 1000
@@ -154,7 +156,7 @@ class _PacketDecoder:
                     self._batch.append({"ph": "M", "name": kind, **place, "ts": 0.0, "args": args})
         self._tracks[descriptor[Descriptor.UUID]] = place
 
-    def _learn(self, encoded: bytes) -> tuple[int, Event]:
+    def _decode_event(self, encoded: bytes) -> tuple[int, Event]:
         pairs = decode_fields(encoded)
         fields = dict(pairs)
         type = fields.get(TrackEvent.TYPE, Type.LEGACY)

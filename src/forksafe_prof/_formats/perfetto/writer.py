@@ -37,9 +37,10 @@ _ITEM_BYTES = 48  # likewise for a queued event
 _CLEARS_INTERNED = 1
 _BOOT_CLOCK, _WALL_CLOCK = 6, 1
 
-_KEY = Struct(">QQQ")  # the time, a rank among events at that time, and the order of arrival
+_KEY = Struct(">QQQ")  # the time, the order among events at that time, and that of arrival
 _HALF = 2**63
-# Slices rank by their ends, below these. An arrow finds even a slice of no length open.
+# At one time, slices come first, the longest first; then points, such as an arrow's end; and last the ends
+# of slices of no length. So an arrow finds even such a slice open.
 _POINT, _EMPTY_SLICE_END = 2**64 - 2, 2**64 - 1
 
 
@@ -132,7 +133,7 @@ class PftraceWriter:
         self._point(time_ns, Type.COUNTER, field(TrackEvent.TRACK, self._uuids[pid, name]), number)
 
     def arrow(self, name: str, source: Track, source_ns: int, target: Track, target_ns: int) -> None:
-        # The newer flow ids go on the slices themselves, and those are gone by now.
+        # As legacy events: Perfetto's own flow ids go on the slices, which are already encoded by now.
         common = {"id": next(self._arrow_ids), "cat": name, "name": name}
         self.event(source, source_ns, common | {"ph": "s"})
         self.event(target, target_ns, common | {"ph": "f", "bp": "e"})
@@ -208,12 +209,12 @@ class PftraceWriter:
         time_ns -= self._zero_ns
         self._queue(time_ns, _POINT, event_packet(time_ns, type, track, details))
 
-    def _queue(self, time_ns: int, rank: int, packets: bytes) -> None:
-        item = _KEY.pack(_HALF + time_ns, rank, next(self._arrivals)) + packets
+    def _queue(self, time_ns: int, order: int, packets: bytes) -> None:
+        item = _KEY.pack(_HALF + time_ns, order, next(self._arrivals)) + packets
         self._queued.add(item, len(item) + _ITEM_BYTES)
 
     def _put(self, packets: bytes) -> None:
-        """Ahead of all that is queued, so a text or a track is defined before it is used."""
+        """Writes at once, ahead of the queued events, so that a text or a track is defined before its use."""
         self._block += packets
         if len(self._block) >= _BLOCK_BYTES:
             self._flush()

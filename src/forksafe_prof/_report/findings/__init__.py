@@ -1,4 +1,4 @@
-"""One module for each kind of finding. Each speaks only past thresholds that docs/report.md lists."""
+"""One module for each kind of finding. docs/report.md lists the thresholds past which each is reported."""
 
 from forksafe_prof._report.findings import (
     compiling,

@@ -1,4 +1,4 @@
-"""Time lost to torch.compile: in the pool's queue, in its jobs, and in compilers."""
+"""Time lost to torch.compile: in the pool's queue, in its workers, and in compilers."""
 
 import heapq
 from collections import Counter
@@ -31,9 +31,9 @@ def waits(process: Process) -> Iterator[Interval]:
 
 def _explain(job: Job, process: Process, lost_ns: int) -> Finding:
     everyone = [process, *process.descendants()]
-    workers = [worker for worker in everyone if worker.rows(model.COMPILE_JOBS)]
-    jobs = sum(len(worker.rows(model.COMPILE_JOBS)) for worker in workers)
-    running_ns = sum(intervals.length(worker.rows(model.COMPILE_JOBS)) for worker in workers)
+    workers = [worker for worker in everyone if worker.rows(model.COMPILE_TASKS)]
+    tasks = sum(len(worker.rows(model.COMPILE_TASKS)) for worker in workers)
+    running_ns = sum(intervals.length(worker.rows(model.COMPILE_TASKS)) for worker in workers)
     queued_ns = _queued_ns(process, workers)
     runs: Counter[str] = Counter()
     spent: Counter[str] = Counter()
@@ -46,13 +46,13 @@ def _explain(job: Job, process: Process, lost_ns: int) -> Finding:
     evidence = [f"it compiled, or waited for compile jobs, for {duration(lost_ns)}"]
     advice = "Keep TORCHINDUCTOR_CACHE_DIR between runs, so that only the first one compiles."
     parts = []
-    if jobs:
+    if tasks:
         parts.append(
-            f"a job is queued for {duration(queued_ns / jobs)} and runs for {duration(running_ns / jobs)}"
+            f"a job is queued for {duration(queued_ns / tasks)} and runs for {duration(running_ns / tasks)}"
         )
-        longest_ns = max(row[1] - row[0] for worker in workers for row in worker.rows(model.COMPILE_JOBS))
+        longest_ns = max(row[1] - row[0] for worker in workers for row in worker.rows(model.COMPILE_TASKS))
         evidence.append(
-            f"{counted(len(workers), 'worker')} ran {counted(jobs, 'job')} for {duration(running_ns)} "
+            f"{counted(len(workers), 'worker')} ran {counted(tasks, 'job')} for {duration(running_ns)} "
             f"in all, the longest for {duration(longest_ns)}"
         )
         early_ns = _queued_ns(process, workers, min(worker.start_ns for worker in workers))
@@ -79,10 +79,10 @@ def _explain(job: Job, process: Process, lost_ns: int) -> Finding:
 
 
 def _queued_ns(process: Process, workers: list[Process], until_ns: int = 2**80) -> int:
-    """The pool takes jobs in order. One that starts before the first known submit was sent earlier."""
+    """Pairs submits with starts, in order. A start whose submit came before the capture is skipped."""
     submits = (row[0] for row in process.rows(model.COMPILE_SUBMITS))
     submit, total = next(submits, None), 0
-    for start, _ in heapq.merge(*(worker.rows(model.COMPILE_JOBS) for worker in workers)):
+    for start, _ in heapq.merge(*(worker.rows(model.COMPILE_TASKS) for worker in workers)):
         if submit is not None and submit <= start:
             total += max(min(start, until_ns) - submit, 0)
             submit = next(submits, None)

@@ -65,7 +65,7 @@ def detail_of(profile: Profile, function: Function) -> str:
 
 
 def mostly_waits(time: Time) -> bool:
-    """Code that only queues for a busy machine's cores gets more of them than this."""
+    """The threshold is low, so that code which only competes for a busy machine's cores stays above it."""
     return time.cpu_ns < 0.12 * time.wall_ns
 
 

@@ -38,7 +38,7 @@ def find(job: Job) -> Iterator[Finding]:
 
 
 def pauses(process: Process) -> Iterator[Interval]:
-    """Large imports and compiles always collect a lot, and nothing can be done about that."""
+    """Leaves out those in imports and compiles, which always collect a lot whatever the user does."""
     found = intervals.without(
         process.during(model.COLLECTIONS), process.marked(frames.IMPORT | frames.COMPILE)
     )
@@ -52,7 +52,8 @@ def _collecting(process: Process) -> Profile:
     for start, end, row in intervals.pieces(process.rows(model.COLLECTIONS), pauses(process)):
         known.get(process.key_of(row[4]), unknown).add((start, end))
     profile = combined(thread.profile(known[thread.key]) for thread in process.threads)
-    # A thread with no spans has no row with its id. It is then one of those that ran meanwhile.
+    # A collection names its thread by id, and the trace has no row with that id unless the thread has spans.
+    # Such a collection goes to the unidentified threads that used CPU during it.
     for thread in process.threads:
         if unknown and not known[thread.key] and (thread.key != model.MAIN_THREAD or len(known) == 1):
             meanwhile = thread.profile(unknown)

@@ -34,7 +34,7 @@ def find(job: Job) -> Iterator[Finding]:
 
 
 def window(device: Device) -> Iterator[Interval]:
-    """Before its first work and after its last, a GPU may not have been recorded."""
+    """From its first work to its last, since it may not have been recorded outside that; whole steps only."""
     active = filter(None, [intervals.extent(device.work)])
     if device.owner and device.owner.step_ns:
         return intervals.common(device.owner.during(model.STEPS), active)
@@ -46,7 +46,7 @@ def gaps(device: Device) -> Iterator[Interval]:
 
 
 def _unexplained(device: Device) -> Iterator[Interval]:
-    """Waits for data and for compiling have findings of their own, which name the cause."""
+    """The gaps, less waits for data and for compiling. Those have findings of their own."""
     if not device.owner:
         return gaps(device)
     known = intervals.union(starvation.waits(device.owner), compiling.waits(device.owner))

@@ -51,7 +51,8 @@ def _reason(process: Process) -> str:
     # GPU work that is under way as the window closes counts as dropped, and is no loss.
     if facts.get("dropped") and ("dropped" in reason or "had not finished" not in reason):
         return reason or f"{facts['dropped']} events were dropped"
-    # A collector that had nothing to record says why too. Only a real loss is repeated in the reason.
+    # A collector that had nothing to record is not "ok" either. Its state is a loss only if the process's
+    # reason repeats it.
     collectors = facts["collectors"] if isinstance(facts.get("collectors"), dict) else {}
     losses = {name: str(state) for name, state in collectors.items() if state and state != COLLECTOR_OK}
     return "; ".join(f"{name}: {state}" for name, state in losses.items() if state in reason)

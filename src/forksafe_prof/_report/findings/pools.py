@@ -30,7 +30,7 @@ _WAITS_FOR_WORKERS = frames.POOL_WAIT | frames.POOL_START | frames.POOL_FEEDER |
 def find(job: Job) -> Iterator[Finding]:
     for parent in job.processes:
         children = [p for child in parent.children for p in _workers_in(child)]
-        if parent.is_helper or parent.step_ns:  # helpers of a loop that steps are meant to be ahead of it
+        if parent.is_helper or parent.step_ns:  # a training loop's workers are meant to wait for it
             continue
         for family in model.by_work(children):
             if len(family) > 1:
@@ -65,7 +65,7 @@ class _Pool:
         return worker.remember("busy", lambda: intervals.union(working))
 
     def _edges(self, index: int, ready_ns: int) -> Iterator[tuple[int, int, int]]:
-        """A worker that is starting is not idle, even before its first sample."""
+        """When a worker becomes busy (+1) or idle (-1). Starting counts as busy, even before any sample."""
         worker = self._workers[index]
         for start, end in intervals.union([(worker.start_ns, ready_ns)], self._busy(worker)):
             if start < end:
@@ -90,7 +90,10 @@ class _Pool:
             yield finding
 
     def _tails(self, edges: Iterator[tuple[int, int, int]]) -> Iterator[Interval]:
-        """While at most half of them work, and the rest get no turn. That is not so if tasks trickle in."""
+        """The stretches in which at most half of the workers are busy, and the same ones throughout.
+
+        If more than half begin and finish a task in a stretch, tasks are only arriving slowly: no tail.
+        """
         count, since_ns, time = 0, self._start_ns, self._start_ns
         begun, done = set[int](), set[int]()
         for time, change, index in edges:
@@ -132,7 +135,7 @@ class _Pool:
         return cost_ns >= max(_LEAST_NS, _LEAST_SHARE * self._whole_ns, 0.1 * self._job.duration_ns)
 
     def _tiny_tasks(self) -> Finding | None:
-        """By CPU time, which a busy machine does not stretch."""
+        """Compares CPU times, since a busy machine inflates wall times."""
         feeding = combined(thread.profile() for thread in self._parent.threads[1:])
         feeding_ns = feeding.marked(frames.POOL_FEEDER | frames.SEND).total().cpu_ns
         passing_ns = self._profile.marked(_TRANSFER).total().cpu_ns
@@ -164,7 +167,7 @@ class _Pool:
             alive = intervals.union(sorted((worker.start_ns, worker.end_ns) for worker in self._workers))
             return intervals.without(alive, intervals.union(working))
 
-        # A lazy input runs on the thread that feeds the pool.
+        # If the pool's input is a generator, it runs on the thread that feeds the pool.
         lazy = combined(thread.profile(none_busy()) for thread in self._parent.threads[1:])
         profiles = (
             self._parent.profile(none_busy()).unmarked(_WAITS_FOR_WORKERS),

@@ -48,7 +48,7 @@ def find(job: Job) -> Iterator[Finding]:
 class _LoopCalls:
     """What a pool's loop called in one worker."""
 
-    first: Function | None = None  # unless it had received work by then
+    first: Function | None = None  # its first call, if that came before any receive
     first_run: Interval = (0, 0)
     tasks: set[Function] = field(default_factory=set)  # called after a receive, or after another function
     saw_start: bool = False  # the worker was recorded before its first call
@@ -80,7 +80,7 @@ def _is_housekeeping(function: Function) -> bool:
 
 
 def _initializer(calls: dict[Process, _LoopCalls]) -> Function | None:
-    """Nothing marks one. It is a function that workers call before they receive work, and never after."""
+    """A trace does not name it. It is a function that workers call before they receive work, never after."""
     firsts = [one.first for one in calls.values() if one.first and one.tasks]
     tasks = {task for one in calls.values() for task in one.tasks}
     usual = max(firsts, key=Counter(firsts).__getitem__, default=None)
@@ -91,8 +91,8 @@ def _initializer(calls: dict[Process, _LoopCalls]) -> Function | None:
     worker, one = next((worker, one) for worker, one in calls.items() if one.first == usual)
     if worker.source == model.CALLS and one.saw_start:
         return usual
-    # Samples miss most receives, so the first of two kinds of task looks the same. But what map() sends goes
-    # through a runner, and a function that holds it up without one was not sent by it.
+    # Samples miss most receives, so this could also be the first of two kinds of task. But map() runs every
+    # task through one of _TASK_RUNNERS. A function outside those that keeps a map() waiting is no task.
     is_mapped = all(task.name in _TASK_RUNNERS for task in tasks)
     return usual if is_mapped and _waits_in_map(worker.parent, one.first_run) else None
 
@@ -125,27 +125,27 @@ def starts(workers: list[Process]) -> dict[Process, Interval]:
     return found
 
 
-def _firm_ns(worker: Process, start: Interval) -> int:
-    """CPU time, and long sleeps in the user's code, which a busy machine does not stretch."""
+def _certain_ns(worker: Process, start: Interval) -> int:
+    """The part of a start that an idle machine would take too: CPU time, and the user's long sleeps."""
     if not worker.has_cpu_clock:
         waited = worker.profile([start]).where(lambda stack: stack.waits).total()
         readings = ((one[0], other[0], one[1]) for one, other in pairwise(worker.rows(model.CPU)))
         used = ((end - begin) * row[2] / 100 for begin, end, row in intervals.pieces(readings, [start]))
         return waited.wall_ns + int(sum(used))
-    thread, firm_ns = worker.threads[0], 0
+    thread, certain_ns = worker.threads[0], 0
     for begin, end, number, cpu_ns in thread.within([start]):
         stack = thread.stacks.all[number]
         is_wanted = stack.function == stack.own or (stack.own and not stack.marks & frames.IMPORT)
         is_sleep = is_wanted and end - begin >= _SLEEP_NS and cpu_ns < (end - begin) / 50
-        firm_ns += end - begin if is_sleep else cpu_ns
-    return firm_ns
+        certain_ns += end - begin if is_sleep else cpu_ns
+    return certain_ns
 
 
 def _judge(job: Job, parent: Process, workers: list[Process]) -> Finding | None:
     began = starts(workers)
     spent_ns, life_ns = intervals.length(began.values()), sum(worker.life_ns for worker in workers)
     forking_ns = intervals.length(parent.rows(model.FORKS)) * len(workers) // len(parent.children)
-    firm_ns = sum(_firm_ns(worker, start) for worker, start in began.items())
+    certain_ns = sum(_certain_ns(worker, start) for worker, start in began.items())
     cost_ns = intervals.length(intervals.union(sorted(began.values())))
     name, advice = model.name_of_family(workers), "Start workers once and keep them"
     come_and_go = len(workers) >= _MANY and life_ns / len(workers) < _LEAST_SHARE * job.duration_ns
@@ -159,9 +159,8 @@ def _judge(job: Job, parent: Process, workers: list[Process]) -> Finding | None:
         ]
         advice += ". A fork takes longer the more memory the parent has."
         return Finding("worker-start-up", title, forking_ns, evidence, advice, [parent])
-    is_slow = firm_ns >= _LEAST_EACH_NS * min(len(workers), _MANY / 4) or spent_ns >= _SLOW_ANYHOW_NS * len(
-        workers
-    )
+    least_ns = _LEAST_EACH_NS * min(len(workers), _MANY / 4)
+    is_slow = certain_ns >= least_ns or spent_ns >= _SLOW_ANYHOW_NS * len(workers)
     if not is_slow or spent_ns < _LEAST_SHARE * life_ns or cost_ns < 0.1 * job.duration_ns:
         return None
 

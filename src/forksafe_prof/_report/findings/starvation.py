@@ -53,7 +53,7 @@ def waits(process: Process) -> Rows:
 
 
 def _waits(process: Process) -> Iterator[Interval]:
-    """For a DataLoader; or with none, for a queue or pipe in the middle of a step."""
+    """When the loop waited for a DataLoader or, if it has none, for a queue or pipe during a step."""
     if process.batch_waits:
         return intervals.common(intervals.union(process.batch_waits), _window(process))
     marks = frames.RECEIVE if process.rows(model.BATCH_WAITS) else frames.RECEIVE | frames.WAIT_FOR_BATCH
@@ -63,7 +63,7 @@ def _waits(process: Process) -> Iterator[Interval]:
 
 
 def _is_held_up_by_a_prefetcher(process: Process) -> bool:
-    """By what that thread does itself, rather than by its wait for the loader."""
+    """True if the loop mostly waits for a prefetching thread's own work, not for the loader behind it."""
     if process.batch_waits or not process.rows(model.BATCH_WAITS):
         return False
     fetching = intervals.common(waits(process), process.during(model.BATCH_WAITS))
@@ -127,10 +127,10 @@ def _blame_loaders(finding: Finding, process: Process, loaders: list[Process]) -
         profile.add(loader.profile(waiting))
     making = profile.marked(frames.PRODUCE_BATCH)
     making_ns = max(making_ns, making.total().wall_ns)  # a batch that began before the capture has no span
-    places = len({loader.role for loader in loaders})
+    loader_count = len({loader.role for loader in loaders})
     finding.processes = loaders
     finding.evidence.append(
-        f"meanwhile its {counted(places, 'loader worker')} made batches "
+        f"meanwhile its {counted(loader_count, 'loader worker')} made batches "
         f"{percent(making_ns / max(alive_ns, 1))} of the time"
     )
     if collecting_ns > 0.2 * alive_ns:
@@ -138,7 +138,7 @@ def _blame_loaders(finding: Finding, process: Process, loaders: list[Process]) -
     first_batches = (intervals.extent(loader.rows(model.BATCHES)) for loader in loaders)
     serving = intervals.union(sorted(filter(None, first_batches)))
     between_ns = intervals.length(intervals.without(waiting, serving))
-    if len(loaders) > places and between_ns > finding.cost_ns / 2:
+    if len(loaders) > loader_count and between_ns > finding.cost_ns / 2:
         finding.title += "; loader workers are started anew for each epoch"
         finding.evidence.append(
             f"{duration(between_ns)} of the wait passed while {len(loaders)} workers started or ended"
@@ -147,7 +147,7 @@ def _blame_loaders(finding: Finding, process: Process, loaders: list[Process]) -
             finding.evidence.append(cause.detail)
             finding.function = cause.function
         finding.advice = "Give the DataLoader persistent_workers=True."
-    elif making_ns * 2 * places >= alive_ns:  # at least one of them works for half of the wait
+    elif making_ns * 2 * loader_count >= alive_ns:  # at least one of them works for half of the wait
         finding.advice = "Add workers if cores are free. With --python sample, this names the slow function."
         _blame(finding, making, making_ns, "loader workers spend")
     else:
@@ -160,7 +160,7 @@ def _blame_loaders(finding: Finding, process: Process, loaders: list[Process]) -
 
 
 def _is_peer(one: Process, other: Process) -> bool:
-    """A name is not enough: unnamed children are all `Process-N`."""
+    """True if both do the same work. Roles are not enough: unnamed children are all `Process-N`."""
     return (one.family, one.target, bool(one.step_ns)) == (other.family, other.target, bool(other.step_ns))
 
 

@@ -26,7 +26,9 @@ from forksafe_prof._report.stacks import Profile, Stack, Time
 
 _LEAST_SHARE = 0.08
 _LEAST_NS = 50 * MS_NS
-_GRAIN_NS = {model.SAMPLES: 10 * MS_NS}  # of the noise in a sum; otherwise, a turn of the scheduler
+# A function's total time is a sum of pieces of about this size, which sets its noise: the default sampling
+# period, or for exact times a slice of the OS scheduler.
+_GRAIN_NS = {model.SAMPLES: 10 * MS_NS}
 _LEAST_GRAIN_NS = 3 * MS_NS
 _UNRECORDED = Function("code outside spans and operators")
 _MOST_KEPT = 200  # functions for each rank
@@ -60,7 +62,8 @@ def find(job: Job) -> Iterator[Finding]:
 def _groups(job: Job) -> Iterator[list[Process]]:
     ranks = [p for p in job.processes if p.rank is not None and p.life_ns]
     ranks = [process for process in ranks if process.step_ns] or ranks
-    # Hosts started one by one make up a job id each, so the id counts only where ranks repeat.
+    # Hosts that were started separately each make up their own id for the same job. So ranks are split by
+    # job id only if a rank occurs twice.
     repeats = len({process.rank for process in ranks}) < len(ranks)
     jobs: dict[str, list[Process]] = {}
     for process in ranks:
@@ -77,7 +80,10 @@ def _window(process: Process, window: Interval | None) -> Iterator[Interval]:
 
 
 def _own_work(process: Process, window: Interval | None) -> tuple[Profile, int]:
-    """Also returns the rest. DDP waits for its all-reduce inside backward(), with no frame to say so."""
+    """A rank's own work, and how long it waited for its peers or its GPU.
+
+    DDP waits for its all-reduce inside backward(), with no frame to say so. Time off the CPU there is a wait.
+    """
     own, waited_ns = Profile(process.has_cpu_clock), 0
     for stack, time in process.profile(_window(process, window)).times.items():
         if stack.marks & (frames.COLLECTIVE | frames.GPU_SYNC):
@@ -118,10 +124,10 @@ def _measure(job: Job, process: Process, window: Interval | None) -> _Rank:
 def _compare(job: Job, ranks: list[_Rank], window: Interval | None) -> Finding | None:
     ranks.sort(key=lambda rank: rank.wait)
     late = ranks[0]
-    # A whole host can be slow, so the measure is the rank that waits most, or the median of many.
+    # A whole host's ranks can be late, so the usual wait is the median of the half that waits most.
     top = median_high(rank.wait for rank in ranks[len(ranks) // 2 :])
-    prompt = [rank for rank in ranks if rank.wait > (late.wait + top) / 2]
-    gap = median(rank.wait for rank in prompt) - late.wait if prompt else 0
+    on_time = [rank for rank in ranks if rank.wait > (late.wait + top) / 2]
+    gap = median(rank.wait for rank in on_time) - late.wait if on_time else 0
     cost_ns = round(gap * late.whole_ns)
     if gap < _LEAST_SHARE or cost_ns < _LEAST_NS:
         return None
@@ -133,20 +139,20 @@ def _compare(job: Job, ranks: list[_Rank], window: Interval | None) -> Finding |
 
     each = " a step" if steps else ""
 
-    waiters = listed([job.name_of(rank.process) for rank in prompt])
+    waiters = listed([job.name_of(rank.process) for rank in on_time])
     title = f"{name} is late, which costs {percent(gap)} of {'step' if steps else 'the'} time"
     evidence = [
-        f"{waiters} spent {percent(gap + late.wait)} of the time {prompt[0].how}, "
+        f"{waiters} spent {percent(gap + late.wait)} of the time {on_time[0].how}, "
         f"and {name} only {percent(late.wait)}" + (f", over {counted(steps, 'step')}" if steps else "")
     ]
     finding = Finding("straggler", title, cost_ns, evidence, "", [late.process])
-    usual_kernel_ns = median(rank.kernel_ns / rank.whole_ns for rank in prompt) * late.whole_ns
+    usual_kernel_ns = median(rank.kernel_ns / rank.whole_ns for rank in on_time) * late.whole_ns
     if late.kernel_ns - usual_kernel_ns >= cost_ns / 2:
         finding.title += (
             f"; its kernels take {amount(late.kernel_ns)}{each}, the others' {amount(usual_kernel_ns)}"
         )
         finding.advice = "Compare its input sizes with the others', then its GPU's clocks and other users."
-    elif found := _excess(late, prompt, cost_ns):
+    elif found := _excess(late, on_time, cost_ns):
         function, time, usual = found
         finding.title += f"; it spends {amount(time.wall_ns)}{each} in {function}"
         evidence.append(f"the others spend {amount(usual.wall_ns)}{each} in {function.name}")
@@ -156,7 +162,7 @@ def _compare(job: Job, ranks: list[_Rank], window: Interval | None) -> Finding |
         finding.advice = f"{_advice(function, time)} The ranks that wait are not the problem."
     else:
         return None
-    if also := [rank.process for rank in ranks[1:] if rank not in prompt]:
+    if also := [rank.process for rank in ranks[1:] if rank not in on_time]:
         finding.evidence.append(f"also late: {listed([job.name_of(process) for process in also])}")
         finding.processes += also
     return finding
@@ -170,8 +176,8 @@ def _advice(function: Function, time: Time) -> str:
     return f"Even out the work that {function.name} gets, or check that host's CPUs."
 
 
-def _excess(late: _Rank, prompt: list[_Rank], cost_ns: int) -> tuple[Function, Time, Time] | None:
-    """The function in which the late rank differs. Unequal luck with a busy machine's cores is no cause."""
+def _excess(late: _Rank, on_time: list[_Rank], cost_ns: int) -> tuple[Function, Time, Time] | None:
+    """The function in which the late rank differs most, by more than noise or a busy machine explains."""
     grain_ns = _GRAIN_NS.get(late.process.source, _LEAST_GRAIN_NS)
 
     def stands_out(ns: int, usual_ns: int, factor: float) -> bool:
@@ -179,7 +185,7 @@ def _excess(late: _Rank, prompt: list[_Rank], cost_ns: int) -> tuple[Function, T
 
     found = []
     for function, time in late.own.items():
-        scaled = [(rank.own.get(function, Time()), late.whole_ns / rank.whole_ns) for rank in prompt]
+        scaled = [(rank.own.get(function, Time()), late.whole_ns / rank.whole_ns) for rank in on_time]
         usual = Time(
             round(median(other.wall_ns * scale for other, scale in scaled)),
             round(median(other.cpu_ns * scale for other, scale in scaled)),
