@@ -11,27 +11,14 @@ from forksafe_prof._base.units import format_duration, format_size
 from forksafe_prof._cli import terminal, top_finding
 from forksafe_prof._export.export import finish
 from forksafe_prof._export.results import ProcessResult, Result
+from forksafe_prof._report.top_functions import ProcessTop, TopFunctions
 from forksafe_prof._spool import owner
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.observed import Observed
 
 _MOST_ROWS = 40
+_LEAST_PERCENT = 2  # of a core, for a function to be shown
 _TROUBLE = ("busy", "unresponsive", "failed")
-
-
-def export(capture: Capture, observed: Observed, path: str, per_process: bool) -> Result:
-    try:
-        with terminal.progress_bar() as show:
-            show("waiting for workers to save", 0)
-            with contextlib.suppress(FileNotFoundError):  # the export says that the spool has gone
-                owner.wait_for_saves(capture)
-            return finish(
-                capture, observed, path, per_process, lambda done, total: show("writing", done / total)
-            )
-    except KeyboardInterrupt:
-        raise FsprofError(
-            f"interrupted. The recording is kept; get it with: fsprof recover {shlex.quote(capture.path)}"
-        ) from None
 
 
 def exit_code(result: Result) -> int:
@@ -40,42 +27,94 @@ def exit_code(result: Result) -> int:
     return 3 if any(process.outcome in _TROUBLE for process in result.processes) else 0
 
 
-def as_data(result: Result) -> dict[str, object]:
-    return {
-        "files": result.files,
-        "duration_s": result.duration_ns / 1e9,
-        "notes": result.notes,
-        "programs": result.programs,
-        "processes": [
-            process.as_data() | {"file": process.file, "top": _top_as_data(process)}
-            for process in result.processes
-        ],
-    }
+class CaptureSummary:
+    """Of one capture. It learns the top functions during the export, and shows them with the result."""
+
+    def __init__(self) -> None:
+        self.top_functions = TopFunctions()
+
+    def export(self, capture: Capture, observed: Observed, path: str, per_process: bool) -> Result:
+        try:
+            with terminal.progress_bar() as show:
+                show("waiting for workers to save", 0)
+                with contextlib.suppress(FileNotFoundError):  # the export says that the spool has gone
+                    owner.wait_for_saves(capture)
+                return finish(
+                    capture,
+                    observed,
+                    path,
+                    per_process,
+                    lambda done, total: show("writing", done / total),
+                    listener=self.top_functions,
+                )
+        except KeyboardInterrupt:
+            raise FsprofError(
+                f"interrupted. The recording is kept; get it with: fsprof recover {shlex.quote(capture.path)}"
+            ) from None
+
+    def as_data(self, result: Result) -> dict[str, object]:
+        return {
+            "files": result.files,
+            "duration_s": result.duration_ns / 1e9,
+            "notes": result.notes,
+            "programs": result.programs,
+            "processes": [
+                process.as_data() | {"file": process.file, "top": self._top_as_data(process)}
+                for process in result.processes
+            ],
+        }
+
+    def show(self, result: Result, as_json: bool, file: IO[str]) -> None:
+        if as_json:
+            finding = top_finding.find(result.files).finding
+            terminal.print_json(self.as_data(result) | {"top_finding": finding}, file)
+        else:
+            self._show_processes(result.processes, file)
+            _show_notes_and_files(result, file)
+
+    def row(self, depth: int, process: ProcessResult) -> tuple[str, ...]:
+        role = terminal.shorten(process.role or process.command, 32)
+        details = "; ".join(filter(None, (self._top_as_text(process), *process.reasons)))
+        return str(process.os_pid), "  " * min(depth, 6) + role, process.outcome, details
+
+    def _show_processes(self, processes: list[ProcessResult], file: IO[str]) -> None:
+        def importance(process: ProcessResult) -> tuple[bool, int]:
+            return process.outcome in _TROUBLE, sum(time.cpu_ns for _, time in self._top_of(process).busiest)
+
+        ranked = sorted(processes, key=importance, reverse=True)
+        shown = set(map(id, ranked[:_MOST_ROWS]))
+        tree = terminal.as_tree(processes, lambda process: (process.pid, process.ppid))
+        if rows := [self.row(depth, process) for depth, process in tree if id(process) in shown]:
+            terminal.print_table(("PID", "ROLE", "OUTCOME", "TOP FUNCTIONS (% of a core)"), rows, file)
+        if hidden := Counter(process.outcome for process in ranked[_MOST_ROWS:]):
+            counts = ", ".join(f"{count} {outcome}" for outcome, count in hidden.items())
+            terminal.write_line(f"... and {counts}; the trace and --json list them all", file)
+
+    def _top_of(self, process: ProcessResult) -> ProcessTop:
+        """One that recorded nothing can have the pid of one that did, as after an exec."""
+        found = self.top_functions.by_pid.get(process.pid)
+        return found if found and process.recorded_ns else ProcessTop()
+
+    def _top_as_data(self, process: ProcessResult) -> list[dict[str, object]]:
+        return [
+            function._asdict() | {"sampled_s": time.wall_ns / 1e9, "running_s": time.cpu_ns / 1e9}
+            for function, time in self._top_of(process).busiest
+        ]
+
+    def _top_as_text(self, process: ProcessResult) -> str:
+        busiest, usual_place = self._top_of(process)
+        start_ns, end_ns = process.recorded_ns or (0, 0)
+        parts = [
+            f"{terminal.shorten(function.name, 40)} {percent:.0f}%"
+            for function, time in busiest
+            if (percent := 100 * time.cpu_ns / max(end_ns - start_ns, 1)) >= _LEAST_PERCENT
+        ]
+        if usual_place and not parts:
+            return f"waiting in {terminal.shorten(usual_place.name, 40)}"
+        return ", ".join(parts)
 
 
-def _top_as_data(process: ProcessResult) -> list[dict[str, object]]:
-    return [
-        share.function._asdict() | {"sampled_s": share.sampled_ns / 1e9, "running_s": share.running_ns / 1e9}
-        for share in process.top
-    ]
-
-
-def show(result: Result, as_json: bool, file: IO[str]) -> None:
-    if as_json:
-        finding = top_finding.find(result.files).finding
-        return terminal.print_json(as_data(result) | {"top_finding": finding}, file)
-    tree = terminal.as_tree(result.processes, lambda process: (process.pid, process.ppid))
-    # With too many to read, those in trouble are shown first, and then those that did most.
-    ranked = sorted(
-        result.processes, key=lambda p: (p.outcome not in _TROUBLE, -sum(s.running_ns for s in p.top))
-    )
-    shown = set(map(id, ranked[:_MOST_ROWS]))
-    rows = [row(depth, process) for depth, process in tree if id(process) in shown]
-    if rows:
-        terminal.print_table(("PID", "ROLE", "OUTCOME", "TOP FUNCTIONS (% of a core)"), rows, file)
-    if hidden := Counter(process.outcome for process in ranked[_MOST_ROWS:]):
-        counts = ", ".join(f"{count} {outcome}" for outcome, count in hidden.items())
-        terminal.write_line(f"... and {counts}; the trace and --json list them all", file)
+def _show_notes_and_files(result: Result, file: IO[str]) -> None:
     if programs := Counter(program["name"] for program in result.programs):
         counts = ", ".join(
             f"{terminal.shorten(name, 32)} ({count})" for name, count in programs.most_common(8)
@@ -90,21 +129,3 @@ def show(result: Result, as_json: bool, file: IO[str]) -> None:
             f"Wrote {result.files[0]}{others} ({format_duration(result.duration_ns)}, {size})", file
         )
         top_finding.show(result.files, file)
-    return None
-
-
-def row(depth: int, process: ProcessResult) -> tuple[str, ...]:
-    role = terminal.shorten(process.role or process.command, 32)
-    details = "; ".join(filter(None, (_top_functions(process), *process.reasons)))
-    return str(process.os_pid), "  " * min(depth, 6) + role, process.outcome, details
-
-
-def _top_functions(process: ProcessResult) -> str:
-    if not process.top or not process.recorded_ns:
-        return ""
-    elapsed_ns = max(process.recorded_ns[1] - process.recorded_ns[0], 1)
-    shares = [(terminal.shorten(s.function.name, 40), 100 * s.running_ns / elapsed_ns) for s in process.top]
-    parts = [f"{name} {percent:.0f}%" for name, percent in shares if percent >= 2]
-    if process.usual_place and not parts:
-        return f"waiting in {terminal.shorten(process.usual_place.name, 40)}"
-    return ", ".join(parts)

@@ -14,6 +14,7 @@ from forksafe_prof._export.links import Links
 from forksafe_prof._export.programs import describe_programs, write_programs
 from forksafe_prof._export.resources import write_resources
 from forksafe_prof._export.results import ProcessResult, Result
+from forksafe_prof._export.samples import SampleExporter, SampleListener
 from forksafe_prof._export.scope import Scope
 from forksafe_prof._export.timeline import Timeline
 from forksafe_prof._export.tracks import Tracks
@@ -35,11 +36,12 @@ def finish(
     per_process: bool = False,
     progress: ExportProgress | None = None,
     keeps_spool: bool = False,
+    listener: SampleListener | None = None,
 ) -> Result:
     """Exports a capture that has ended, and removes its spool once the trace is safely written."""
     observed.save(capture.path)
     try:
-        exporter = _Exporter(capture, observed, progress)
+        exporter = _Exporter(capture, observed, progress, listener)
     except FileNotFoundError:
         raise FsprofError(f"the spool {capture.path} was deleted during the capture") from None
     try:
@@ -63,10 +65,17 @@ def _move_files(processes: list[ProcessResult], folder: str) -> None:
 
 
 class _Exporter:
-    def __init__(self, capture: Capture, observed: Observed, progress: ExportProgress | None) -> None:
+    def __init__(
+        self,
+        capture: Capture,
+        observed: Observed,
+        progress: ExportProgress | None,
+        listener: SampleListener | None,
+    ) -> None:
         self._capture = capture
         self._observed = observed
         self._progress = progress
+        self._listener = listener
         self._host = capture.fields.get("host", "")
         found = segments_by_worker(capture.path)
         # By birth, so that a parent is written before its children.
@@ -155,11 +164,10 @@ class _Exporter:
     def _write_worker(self, sink: Sink, worker: str, path: str, pid: int | None = None) -> ProcessResult:
         capture, os_pid = self._capture, layout.split_worker_id(worker)[0]
         pid = pid or self._pid_for(worker)
-        tracks, start_ns = (
-            Tracks(pid, os_pid, self._made_up_ids),
-            max(self._scope.start_ns, self._observed.ready_ns),
-        )
-        timeline = Timeline(sink, tracks, self._links, start_ns, self._scope.steps_of(worker))
+        tracks = Tracks(pid, os_pid, self._made_up_ids)
+        window_ns = max(self._scope.start_ns, self._observed.ready_ns), self._scope.end_ns
+        samples = SampleExporter(sink, tracks, window_ns, self._listener)
+        timeline = Timeline(sink, tracks, self._links, samples, self._scope.steps_of(worker))
         timeline.gpu.correlation_base = self._correlations
         for segment in self._segments[worker]:
             timeline.read(segment)

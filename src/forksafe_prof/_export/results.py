@@ -8,7 +8,6 @@ from typing import Any
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import MS_NS, SECOND_NS, format_duration, format_size
 from forksafe_prof._export.gpu_results import GpuResult, describe_gpu
-from forksafe_prof._export.samples import Function, Share
 from forksafe_prof._export.scope import Scope
 from forksafe_prof._export.timeline import Timeline
 from forksafe_prof._spool import layout
@@ -32,8 +31,6 @@ class ProcessResult:
     dropped: int = 0
     collectors: Fields = field(default_factory=dict)
     recorded_ns: tuple[int, int] | None = None  # from the capture's start
-    top: list[Share] = field(default_factory=list)
-    usual_place: Function | None = None  # of its main thread
     file: str | None = None
     distributed: dict[str, object] = field(default_factory=dict)  # for a rank's own process
     gpu: GpuResult = field(default_factory=GpuResult)
@@ -121,8 +118,6 @@ def describe_recording(
     process.job, process.command = fields.get("job", ""), fields.get("command", "")
     process.collectors = {k.partition(".")[2]: v for k, v in fields.items() if k.startswith("collector.")}
     process.dropped = timeline.unreadable
-    process.top = timeline.samples.top(3)
-    process.usual_place = timeline.samples.usual_place(process.os_pid)
     process.reasons += timeline.damage + ([fields["remark"]] if "remark" in fields else [])
     if timeline.unreadable:
         process.reasons.append(f"{timeline.unreadable} records could not be read")

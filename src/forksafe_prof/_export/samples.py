@@ -1,59 +1,62 @@
-"""Turns stack samples into slices, one for each run of equal frames, and adds up where the time went."""
+"""Turns stack samples into slices, one for each run of equal frames."""
 
 import os
-from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.sink import Sink, Track
 
 _IMPORTLIB = "<frozen importlib."
-_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 
-class Function(NamedTuple):
+class SampledFrame(NamedTuple):
     name: str
     file: str
     line: int
 
 
-class Share(NamedTuple):
-    """Time with this function innermost, summed over threads."""
+class SampleListener(Protocol):
+    """Hears of each sample that goes into the trace, one process after another."""
 
-    function: Function
-    sampled_ns: int
-    running_ns: int
+    def add_sample(
+        self, frames: tuple[SampledFrame, ...], is_main_thread: bool, wall_ns: int, cpu_ns: int
+    ) -> None:
+        """`frames` are from the outermost."""
+
+    def end_process(self, pid: int) -> None:
+        """The samples since the last call were those of the process with this pid in the trace."""
 
 
 @dataclass(slots=True)
 class _SampledThread:
     track: Track
-    stack: tuple[Function, ...] = ()
+    stack: tuple[SampledFrame, ...] = ()
     starts: list[tuple[int, int]] = field(default_factory=list)  # of each frame: the time, and `ran_ns` then
     until_ns: int = 0
     cpu_ns: int = 0
     ran_ns: int = 0  # the CPU time that has been shared out among samples
-    sampled: Counter[Function] = field(default_factory=Counter)
 
 
 class SampleExporter:
-    def __init__(self, sink: Sink, tracks: Tracks, not_before_ns: int) -> None:
+    def __init__(
+        self, sink: Sink, tracks: Tracks, window_ns: tuple[int, int], listener: SampleListener | None
+    ) -> None:
         self._sink = sink
         self._tracks = tracks
-        self._not_before_ns = not_before_ns
-        self._frames: dict[int, Function] = {}
-        self._stacks: dict[int, tuple[Function, ...]] = {}
+        self._start_ns, self._end_ns = window_ns
+        self._listener = listener
+        self._frames: dict[int, SampledFrame] = {}
+        self._stacks: dict[int, tuple[SampledFrame, ...]] = {}
         self._threads: dict[int, _SampledThread] = {}
-        self._running: Counter[Function] = Counter()
         self.own_folder = ""  # time in our own frames goes to their caller
         self.latest_ns = 0
 
-    def define_frame(self, key: int, function: Function) -> None:
+    def define_frame(self, key: int, function: SampledFrame) -> None:
         self._frames[key] = function
 
     def define_stack(self, key: int, frame_keys: tuple[int, ...]) -> None:
-        stack: list[Function] = []
+        stack: list[SampledFrame] = []
         for function in map(self._frames.__getitem__, frame_keys):
             is_own = self.own_folder and function.file.startswith(self.own_folder + os.sep)
             # Each import goes through half a dozen frames of importlib. The first stands for them all.
@@ -74,7 +77,7 @@ class SampleExporter:
                 self._tracks.of_thread(tid, "samples"), cpu_ns=cpu_ns
             )
         used_ns, thread.cpu_ns = cpu_ns - thread.cpu_ns, cpu_ns
-        since_ns = max(since_ns, self._not_before_ns, thread.until_ns)
+        since_ns = max(since_ns, self._start_ns, thread.until_ns)
         if until_ns <= since_ns:
             return
         if since_ns != thread.until_ns:
@@ -84,12 +87,11 @@ class SampleExporter:
         thread.until_ns = until_ns
         used_ns = min(max(used_ns, 0), until_ns - since_ns)
         thread.ran_ns += used_ns
-        # In the totals, a comprehension is part of the function that it is written in.
-        if owner := next((f for f in reversed(stack) if not f.name.endswith(_COMPREHENSIONS)), None):
-            thread.sampled[owner] += until_ns - since_ns
-            self._running[owner] += used_ns
+        if self._listener and stack and since_ns < self._end_ns:
+            wall_ns = min(until_ns, self._end_ns) - since_ns  # as the trace is cut at the window's end
+            self._listener.add_sample(stack, tid == self._tracks.os_pid, wall_ns, min(used_ns, wall_ns))
 
-    def _switch(self, thread: _SampledThread, stack: tuple[Function, ...], time_ns: int) -> None:
+    def _switch(self, thread: _SampledThread, stack: tuple[SampledFrame, ...], time_ns: int) -> None:
         kept = 0
         for old, new in zip(thread.stack, stack, strict=False):
             if old != new:
@@ -106,16 +108,5 @@ class SampleExporter:
     def close(self) -> None:
         for thread in self._threads.values():
             self._switch(thread, (), thread.until_ns)
-
-    def usual_place(self, tid: int) -> Function | None:
-        """Where a thread spent most of its time, running or not."""
-        thread = self._threads.get(tid)
-        return thread.sampled.most_common(1)[0][0] if thread and thread.sampled else None
-
-    def top(self, count: int) -> list[Share]:
-        """Functions that ran come first; otherwise every idle thread would outrank the work."""
-        sampled: Counter[Function] = Counter()
-        for thread in self._threads.values():
-            sampled.update(thread.sampled)
-        shares = (Share(function, ns, self._running[function]) for function, ns in sampled.items())
-        return sorted(shares, key=lambda share: (-share.running_ns, -share.sampled_ns))[:count]
+        if self._listener:
+            self._listener.end_process(self._tracks.pid)

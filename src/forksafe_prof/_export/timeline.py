@@ -11,7 +11,7 @@ from forksafe_prof._export.calls import CallExporter
 from forksafe_prof._export.gpu import GpuExporter
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.operators import OperatorExporter
-from forksafe_prof._export.samples import Function, SampleExporter
+from forksafe_prof._export.samples import SampledFrame, SampleExporter
 from forksafe_prof._export.spans import CATEGORY, SpanExporter
 from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.conventions import BEGAN_EARLIER, UNFINISHED
@@ -23,15 +23,17 @@ _RecordHandler = Callable[[int, int, bytes], None]
 
 
 class Timeline:
-    def __init__(self, sink: Sink, tracks: Tracks, links: Links, start_ns: int, steps: range | None) -> None:
-        """Samples count from `start_ns`. With `steps`, only the steps with those numbers are written."""
+    def __init__(
+        self, sink: Sink, tracks: Tracks, links: Links, samples: SampleExporter, steps: range | None
+    ) -> None:
+        """With `steps`, only the steps with those numbers are written."""
         self._sink = sink
         self._tracks = tracks
         self._wanted_steps = steps
         self._spans = SpanExporter(sink, tracks, links)
         self._operators = OperatorExporter(sink, tracks)
         self._calls = CallExporter(sink, tracks)
-        self.samples = SampleExporter(sink, tracks, start_ns)
+        self.samples = samples
         self._step: tuple[int, int, bool] | None = None  # number, start, whether it began earlier
         self.fields: Fields = {}
         self.gpu = GpuExporter(sink, tracks, self.fields)
@@ -150,7 +152,7 @@ class Timeline:
     def _on_frame(self, thread: int, time_ns: int, body: bytes) -> None:
         key, line = bodies.FRAME.unpack_from(body)
         name, offset = bodies.text_at(body, bodies.FRAME.size)
-        self.samples.define_frame(key, Function(name, bodies.text_at(body, offset)[0], line))
+        self.samples.define_frame(key, SampledFrame(name, bodies.text_at(body, offset)[0], line))
 
     def _on_stack(self, thread: int, time_ns: int, body: bytes) -> None:
         key, depth = bodies.STACK.unpack_from(body)

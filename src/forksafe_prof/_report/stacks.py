@@ -112,6 +112,13 @@ class Stacks:
         self._children[key] = found
         return found
 
+    def stack_of(self, functions: Iterable[tuple[str, str, int]]) -> Stack:
+        """From the name, file and line of each frame, the outermost first."""
+        number = 0
+        for function in functions:
+            number = self.call(number, self.number_of(*function))
+        return self.all[number]
+
     def flatten(self, slices: Iterable[Row]) -> Iterator[Row]:
         """From nested slices of one thread to its segments: start, end, the one stack then, and CPU time.
 

@@ -13,7 +13,8 @@ import click
 from forksafe_prof._base import fsprof_dir
 from forksafe_prof._base.clocks import wall_less_monotonic_ns
 from forksafe_prof._base.errors import FsprofError, describe
-from forksafe_prof._cli import advice, filters, signals, summary, terminal
+from forksafe_prof._cli import advice, filters, signals, terminal
+from forksafe_prof._cli.summary import CaptureSummary
 from forksafe_prof._control.cluster import wire
 from forksafe_prof._control.cluster.agent_channel import AgentChannel, ChannelClosed
 from forksafe_prof._control.cluster.wire import Message
@@ -176,7 +177,16 @@ class _Agent:
             prefix=owner.outgoing_prefix(capture.path), dir=self._directory
         ) as folder:
             path, per_process = f"{folder}/trace.json.gz", message["per_process"]
-            result = finish(capture, observed, path, per_process, self._on_exporting, keeps_spool=True)
+            summary = CaptureSummary()
+            result = finish(
+                capture,
+                observed,
+                path,
+                per_process,
+                self._on_exporting,
+                keeps_spool=True,
+                listener=summary.top_functions,
+            )
             paths, sizes = result.files, list(map(os.path.getsize, result.files))
             result.files = [os.path.relpath(path, folder) for path in paths]
             for process in result.processes:

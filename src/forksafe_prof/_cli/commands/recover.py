@@ -8,7 +8,8 @@ import click
 from forksafe_prof._base import fsprof_dir, procfs
 from forksafe_prof._base.errors import FsprofError, UsageError, describe
 from forksafe_prof._base.output import check_output, default_output
-from forksafe_prof._cli import options, summary, terminal
+from forksafe_prof._cli import options, terminal
+from forksafe_prof._cli.summary import CaptureSummary
 from forksafe_prof._spool import owner
 from forksafe_prof._spool.capture import Capture, spool_path
 from forksafe_prof._spool.observed import Observed
@@ -32,6 +33,7 @@ def command(spool: str | None, output: str | None, per_process: bool, as_json: b
     if not capture.has_ended() and not capture.is_orphaned(procfs.pid_namespace()) and _is_visible(capture):
         raise FsprofError(f"capture {capture.id} is still running, in process {capture.owner}")
     owner.end_left_behind(capture)
+    summary = CaptureSummary()
     summary.show(summary.export(capture, Observed.load(capture.path), path, per_process), as_json, sys.stdout)
     if left_behind:
         terminal.say(f"{len(left_behind)} older spools remain; run `fsprof recover` again for the next")

@@ -15,7 +15,8 @@ from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._base.output import check_output, default_output
 from forksafe_prof._base.settings import Settings, is_switched_off
 from forksafe_prof._base.units import MS_NS, SECOND_NS
-from forksafe_prof._cli import options, summary
+from forksafe_prof._cli import options
+from forksafe_prof._cli.summary import CaptureSummary
 from forksafe_prof._cli.terminal import say
 from forksafe_prof._control.local.resources import ResourceMonitor
 from forksafe_prof._native import core
@@ -148,6 +149,7 @@ def _write_trace(
     with contextlib.suppress(FileNotFoundError):
         observed.processes = descendants.missing()
         observed.note_survivors(capture)
+    summary = CaptureSummary()
     result = summary.export(capture, observed, path, per_process)
     if not any(process.recorded_ns for process in result.processes):
         result.notes.append(

@@ -10,8 +10,9 @@ import click
 from forksafe_prof._base import fsprof_dir
 from forksafe_prof._base.output import check_output, default_output
 from forksafe_prof._base.units import MS_NS, SECOND_NS, format_duration, format_size
-from forksafe_prof._cli import cluster_trace, filters, hosts, options, summary, terminal
+from forksafe_prof._cli import cluster_trace, filters, hosts, options, terminal
 from forksafe_prof._cli.commands.stacks import describe_frames
+from forksafe_prof._cli.summary import CaptureSummary
 from forksafe_prof._control.cluster import capturing
 from forksafe_prof._control.cluster.fleet import Cluster, Fleet
 from forksafe_prof._control.local.snapshot import take_snapshot
@@ -54,6 +55,7 @@ def command(
         sys.exit(_take_on_hosts(cluster, request, path, per_process, as_json))
     path = check_output(path)
     snapshot = take_snapshot(fsprof_dir.locate(), filters.select(pids, job, role), path, last)
+    summary = CaptureSummary()
     result = summary.export(snapshot.capture, snapshot.observed, path, per_process)
     if as_json:
         return terminal.print_json(summary.as_data(result) | {"vanished": snapshot.vanished}, sys.stdout)

@@ -8,7 +8,8 @@ import click
 from forksafe_prof._base import fsprof_dir
 from forksafe_prof._base.output import check_output, default_output
 from forksafe_prof._base.units import SECOND_NS
-from forksafe_prof._cli import filters, hosts, kineto, options, signals, summary, terminal
+from forksafe_prof._cli import filters, hosts, kineto, options, signals, terminal
+from forksafe_prof._cli.summary import CaptureSummary, exit_code
 from forksafe_prof._control.cluster import capturing
 from forksafe_prof._control.cluster.fleet import Cluster
 from forksafe_prof._control.dynolog.capture.trace_command import CaptureWithKineto
@@ -89,7 +90,7 @@ def _take_here(request: Request, kineto_config: Config | None, per_process: bool
         label, fraction = signals.describe(request, progress)
         show(f"{label} (Ctrl-C to end)", fraction)
 
-    directory = fsprof_dir.locate()
+    directory, summary = fsprof_dir.locate(), CaptureSummary()
     joint = CaptureWithKineto(directory, request, kineto_config, terminal.say)
     try:
         with signals.interruptions() as count_signals, terminal.progress_bar() as show:
@@ -103,4 +104,4 @@ def _take_here(request: Request, kineto_config: Config | None, per_process: bool
     if count_signals():
         result.notes.append("the capture was ended early by a signal")
     summary.show(result, as_json, sys.stdout)
-    return summary.exit_code(result)
+    return exit_code(result)
