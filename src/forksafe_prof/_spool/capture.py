@@ -1,4 +1,4 @@
-"""A capture as its control file shows it, to workers and owners alike."""
+"""Reads a capture's control file. Workers use it, and so does the *owner*: the process that began it."""
 
 from __future__ import annotations
 
@@ -95,7 +95,10 @@ class Capture:
         return not self.is_this_boot or core.now_ns() >= self.control.end_ns()
 
     def is_orphaned(self, own_namespace: int) -> bool:
-        """From another pid namespace there is no telling; the deadline and the size budget still hold."""
+        """True if its owner has gone.
+
+        That cannot be checked from another pid namespace. There, the deadline or the size budget ends it.
+        """
         if not self.is_this_boot:
             return True
         return own_namespace == self.namespace and not procfs.is_alive(self.owner, self._owner_seen_ns)
@@ -114,7 +117,7 @@ class Capture:
         return int(layout.CONTROL.unpack_from(self.control.read())[7])
 
     def losses(self) -> tuple[list[Loss], int, int]:
-        """Those named in a slot; then how many found none, and what they dropped."""
+        """The losses that have a slot, how many workers found no free slot, and the events those dropped."""
         data = self.control.read()
         claimed: int = layout.CONTROL.unpack_from(data)[8]
         count = min(claimed, self._slot_count)

@@ -1,17 +1,17 @@
 """What a worker tells a capture's owner while the capture runs.
 
-A notice is a symbolic link whose target is its text. That takes no descriptor, and changes in one step.
+A notice is a symbolic link whose target is its text. Writing one needs no file descriptor, and is atomic.
 """
 
 from __future__ import annotations
 
 import os
 
-# Bound now, so that the config thread does not call what the host's tests put in their place.
+# Bound now, so that the config thread does not call what the program's tests patch in for them.
 from os import rename, symlink, unlink
 
 HOLD = "hold"  # it has events in memory, and will save them when it sees the window's end
-STEPS = "steps"  # it is a stepping process, and has come this far
+STEPS = "steps"  # it has training steps; the text is a `Stretch`
 
 
 class Stretch:
@@ -25,7 +25,7 @@ class Stretch:
 
 
 def post(prefix: str, kind: str, text: str | None) -> None:
-    """None withdraws it. A failure only makes the owner wait less, or until its timeout."""
+    """A `text` of None withdraws it. Errors are ignored: at worst the owner ends early, or at its timeout."""
     path = f"{prefix}.{kind}"
     try:
         if text is None:
@@ -38,7 +38,7 @@ def post(prefix: str, kind: str, text: str | None) -> None:
 
 
 def read(spool: str, kind: str) -> dict[str, str]:
-    """By worker."""
+    """The text of each worker's notice of this kind, by worker id."""
     found = {}
     for name in os.listdir(spool):
         if name.endswith(f".{kind}"):

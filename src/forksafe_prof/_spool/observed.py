@@ -25,7 +25,8 @@ class Observed:
         # Workers' children that are not Python. `under` is the pid of the nearest worker above.
         self.programs: list[Fields] = []
         self.alive: set[str] = set()  # workers that outlived the window
-        self.names_exits = False  # in a window cut from a running job, a worker's end is news
+        # Whether a worker that ends is reported as "exited". Under `fsprof run` they all end, so it is not.
+        self.names_exits = False
         self.ready_ns = 0  # when the owner had waited for its workers, if it did
         self.resources = "ok"
 
@@ -37,7 +38,7 @@ class Observed:
                 self.alive.add(worker)
 
     def save(self, spool: str) -> None:
-        """For `fsprof recover`, should the export fail. So a failure here must not stop the export."""
+        """Only `fsprof recover` reads this, if the export fails. So an error here is ignored."""
         fields = {
             "alive": " ".join(self.alive),
             "names_exits": str(int(self.names_exits)),

@@ -49,7 +49,7 @@ def begin(
     Workers join at once. If `start_ns` is still to come, what they record until then is left out.
     """
     fsprof_dir.prepare(directory)
-    _sweep(directory)
+    _finish_removals(directory)
     path = spool_path(directory, capture_id or new_capture_id())
     fields = selection.as_fields() | {
         "owner": str(os.getpid()),
@@ -86,7 +86,7 @@ def end(capture: Capture) -> None:
 
 
 def end_left_behind(capture: Capture) -> None:
-    """Unless its owner lived to see the end, nothing says that the window was recorded to its deadline."""
+    """Ends a capture for `fsprof recover`. If its owner died before the end, it is marked as cut short."""
     if not any(os.path.exists(f"{capture.path}/{name}") for name in ("observed", _ABANDONED)):
         # Another boot's times can be ahead of our clock, and ending by that would cut them all off.
         now_ns = core.now_ns() if capture.is_this_boot else NEVER_NS
@@ -95,28 +95,31 @@ def end_left_behind(capture: Capture) -> None:
 
 
 def wait_for_saves(capture: Capture) -> None:
-    """After the end. Operators stay in torch's memory until a worker's main thread reaches a safe point."""
+    """Once the window has ended, waits for the workers that still hold events in memory.
+
+    Operators, for one, stay in torch's memory until a worker's main thread reaches a safe point.
+    """
     if not capture.is_this_boot:
         return
     deadline_ns, pause = core.now_ns() + _SAVE_DEADLINE_NS, core.FutexEvent()
 
-    def is_coming(worker: str) -> bool:
+    def may_still_save(worker: str) -> bool:
         pid, birth_ns = layout.split_worker_id(worker)
         is_visible = namespace_of(f"{capture.path}/{worker}-0-0.seg") == capture.namespace
         is_caller = pid == os.getpid() and core.is_main_thread()  # it cannot save while it waits here
         return not is_visible or (not is_caller and procfs.is_alive(pid, birth_ns))
 
-    while core.now_ns() < deadline_ns and any(map(is_coming, notices.read(capture.path, notices.HOLD))):
+    while core.now_ns() < deadline_ns and any(map(may_still_save, notices.read(capture.path, notices.HOLD))):
         pause.wait(0, core.now_ns() + 10 * MS_NS)
 
 
 def outgoing_prefix(path: str) -> str:
-    """Of folders in FSPROF_DIR that hold a spool's trace on its way to another host."""
+    """How the names begin of the folders in FSPROF_DIR from which an agent sends this spool's trace."""
     return f"outgoing-{os.path.basename(path)}-"
 
 
 def _remove_outgoing(path: str) -> None:
-    """What an agent that was killed has left."""
+    """Removes any such folder that a killed agent left."""
     directory = os.path.dirname(os.path.dirname(path))
     try:
         for name in os.listdir(directory):
@@ -129,34 +132,35 @@ def _remove_outgoing(path: str) -> None:
 
 
 def remove(path: str) -> None:
-    """Only once its trace is safely written."""
+    """Deletes a spool. Call it only once its trace is safely written."""
     _withdraw(path)
     _remove_outgoing(path)
     # Renamed first, so that a late worker cannot add a segment and a half-removed spool is not recovered.
-    doomed = os.path.join(os.path.dirname(path), _REMOVED + os.path.basename(path))
+    renamed = os.path.join(os.path.dirname(path), _REMOVED + os.path.basename(path))
     try:
-        os.rename(path, doomed)
-        if not _delete(doomed):  # `fsprof recover` can be pointed at a folder with the user's files too
-            os.rename(doomed, path)
+        os.rename(path, renamed)
+        if not _delete(renamed):  # `fsprof recover` can be pointed at a folder with the user's files too
+            os.rename(renamed, path)
     except OSError:
         pass
 
 
 def _delete(spool: str) -> bool:
+    """Deletes only our files. False if others remain, and so the folder too."""
     for name in os.listdir(spool):
         if name.removesuffix(".tmp").endswith(_OWN_ENDINGS) or name.removesuffix(".tmp") in _OWN_NAMES:
             try:
                 os.unlink(f"{spool}/{name}")
             except FileNotFoundError:
-                pass  # another command is sweeping
+                pass  # another command is removing it too
     if os.listdir(spool):
         return False
     os.rmdir(spool)
     return True
 
 
-def _sweep(directory: str) -> None:
-    """Finishes removals whose owner was killed halfway."""
+def _finish_removals(directory: str) -> None:
+    """Deletes the spools whose owner was killed halfway through `remove`."""
     spools = spool_path(directory, "")
     try:
         for name in os.listdir(spools):
@@ -169,7 +173,7 @@ def _sweep(directory: str) -> None:
 def left_behind(directory: str) -> list[Capture]:
     """Captures whose owner has gone, or has given up on the export; the oldest first."""
     if fsprof_dir.inspect(directory):
-        _sweep(directory)
+        _finish_removals(directory)
     found = []
     spools = spool_path(directory, "")
     for name in (

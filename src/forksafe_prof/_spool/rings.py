@@ -10,25 +10,28 @@ from forksafe_prof._base.fields import Fields, unpack_fields
 from forksafe_prof._spool import layout
 from forksafe_prof._spool.segments import Record, Segment
 
-MARKS, SAMPLES = 0, 1
+MARKS, SAMPLES = 0, 1  # a ring's two lanes; each reuses only its own chunks
 
-_HEADER = Struct("<QQQI4x")  # after a segment's: began, dropped, when last crowded, chunks
+# After a segment's header: when it began, events dropped, when its open spans last did not fit, chunk count
+_HEADER = Struct("<QQQI4x")
 _CHUNK = Struct("<QII")  # turn << 20 | bytes used, offset, lane
-_INDEX = Struct("<QQi")  # the latest moment of a replaced ring; when a worker last got none, and why
+_INDEX = Struct("<QQi")  # a `Shortage`
 _HEADER_BYTES = 4096
 _USED_BITS = 20
 _TRIES = 50
 
 
 class Chunk(NamedTuple):
-    turn: int
+    turn: int  # its place in the order in which its lane's chunks were filled
     data: bytes
 
 
 class Shortage(NamedTuple):
-    evicted_ns: int
-    refused_ns: int
-    refusal: int
+    """What was lost because there were more workers than rings."""
+
+    evicted_ns: int  # the latest moment held by a ring that was given to another worker
+    refused_ns: int  # when a worker last got no ring
+    refusal: int  # the errno of that
 
 
 def read_shortage(ring_pool: str) -> Shortage:
@@ -47,7 +50,7 @@ def segment_header(pid: int, ppid: int, birth_ns: int, namespace: int, size: int
 
 
 class Unpublished(Exception):
-    """Its worker is making it, or was killed doing so. It holds nothing."""
+    """The ring has no header yet: its worker is creating it, or was killed doing so."""
 
 
 class RingCopy:
@@ -73,7 +76,7 @@ class RingCopy:
             raise FormatError(self.damage[0] if self.damage else "does not say whose it is")
 
     def _copy(self, fd: int) -> tuple[list[Chunk], list[Chunk]] | None:
-        """None if the writer went all the way round meanwhile."""
+        """Keeps the chunks that were not reused during the copy. None if a lane's newest one was."""
         before = self._table(fd)
         copies = [os.pread(fd, used, offset) for _, used, offset, _ in before]
         after = self._table(fd)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._native import core
 
-Lineage = tuple[tuple[int, int], ...]  # pids, each with a moment at which it was that process
+Lineage = tuple[tuple[int, int], ...]  # pids, each with a time at which it ran, since pids are reused
 
 
 def pack_lineage(lineage: Lineage) -> str:
@@ -31,9 +31,9 @@ class Selection:
         self.roots = roots  # with their start times; their descendants match too
         self.job = job
         self.role = role
-        self.run = run  # FSPROF_RUN stands in for descent where a process in between has gone
+        self.run = run  # FSPROF_RUN; it finds descendants even after a process in between has ended
         self.namespace = namespace  # the pid namespace of the roots
-        self.slurm_job = slurm_job  # apart from `job`, which FSPROF_JOB can replace
+        self.slurm_job = slurm_job  # separate from `job`, which FSPROF_JOB can override
         self.born_ns = 0  # the roots' descendants match only if they were born since
 
     def includes_family(self, lineage: Lineage, namespace: int, run: str = "") -> bool:
@@ -42,7 +42,7 @@ class Selection:
         starts = dict(self.roots)
         if lineage and lineage[0][1] < self.born_ns:
             lineage = lineage[:1]
-        # An ancestor seen before the root started only had the same pid.
+        # An ancestor that ran before a root started is another process, which had the same pid.
         return namespace == self.namespace and any(
             pid in starts and seen_ns >= starts[pid] for pid, seen_ns in lineage
         )
