@@ -1,78 +1,59 @@
-"""The settings, and their checks. The CLI, `trace()` and the config file all go through here."""
+"""The one table of options, which the CLI, the config file and `trace()` all read, and their values.
+
+To add an option, give it a row in `OPTIONS` and an attribute in `Settings`. tests/base/test_options.py then
+fails until docs/reference.md, and for a capture option the signature of `trace()`, have it too.
+"""
 
 from __future__ import annotations
 
 import os
 
 from forksafe_prof._base.errors import UsageError
-from forksafe_prof._base.units import MS_NS, SECOND_NS, parse_amount, parse_duration_ns, parse_size
+from forksafe_prof._base.units import SECOND_NS, parse_amount, parse_duration_ns, parse_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
-
-CAPTURE_OPTIONS = ("python", "rate", "min_call", "max_size", "ops", "record_shapes", "gpu")
 
 
 def is_switched_off() -> bool:
     return os.environ.get("FSPROF", "").strip().lower() in ("0", "false", "no", "off")
 
 
-class Settings:
-    """Never changed once made, so threads and children can share one."""
+class Option:
+    """A row of `OPTIONS`. Not a dataclass, which every worker would have to import."""
 
-    python = "sample"
-    rate_hz = 100.0
-    min_call_ns = 50_000
-    max_bytes = 10**9
-    fork_deadline_ns = 100 * MS_NS
-    ops = False
-    record_shapes = False
-    flight_ns = 0
-    flight_bytes = 300 * 10**6
-    gpu = True
-
-    @property
-    def wants_ops(self) -> bool:
-        return self.ops or self.record_shapes
-
-    def updated(self, values: Mapping[str, object]) -> Settings:
-        result = Settings()
-        vars(result).update(vars(self))
-        for name, value in values.items():
-            if name not in _CHECKS:
-                raise UsageError(f"unknown setting {name!r}; the settings are {', '.join(_CHECKS)}")
-            attribute, check = _CHECKS[name]
-            try:
-                checked = check(value)
-            except UsageError as error:
-                raise UsageError(f"{name}: {error}") from None
-            if attribute:
-                setattr(result, attribute, checked)
-        return result
-
-    def as_data(self) -> dict[str, object]:
-        return {
-            "python": self.python,
-            "rate": self.rate_hz,
-            "min_call": self.min_call_ns / SECOND_NS,
-            "max_size": self.max_bytes,
-            "ops": self.ops,
-            "record_shapes": self.record_shapes,
-            "gpu": self.gpu,
-            "fork_deadline": self.fork_deadline_ns / SECOND_NS,
-            "flight": self.flight_ns / SECOND_NS,
-            "flight_size": self.flight_bytes,
-        }
+    def __init__(
+        self,
+        name: str,
+        attribute: str,
+        parse: Callable[[object], object],
+        default: str,
+        *,
+        per_capture: bool,
+        flag: str = "",
+        metavar: str = "",
+        help: str = "",
+        variable: str = "",
+    ) -> None:
+        self.name = name  # in the config file, `trace()`, `status()` and a capture's control file
+        self.attribute = attribute  # of `Settings`
+        self.parse = parse  # from what a user wrote to the attribute's value; raises UsageError
+        self.default = default  # as a user would write it
+        self.per_capture = per_capture  # whether a capture may set it for all its workers
+        self.flag = flag  # as click spells it; empty if there is none
+        self.metavar = metavar  # empty for a flag that takes no value
+        self.help = help  # for --help; `{default}` is filled in
+        self.variable = variable  # an environment variable that beats the config file
 
 
-def _check_python(value: object) -> object:
+def _parse_python(value: object) -> object:
     if value not in ("sample", "calls", "off"):
         raise UsageError(f"{value!r} is not 'sample', 'calls' or 'off'")
     return value
 
 
-def _check_rate(value: object) -> float:
+def _parse_rate(value: object) -> float:
     expected = "a rate from 1 to 10000 Hz"
     rate_hz = parse_amount(value, {"": 1, "hz": 1, "khz": 1000}, expected)
     if not 1 <= rate_hz <= 10_000:
@@ -80,56 +61,120 @@ def _check_rate(value: object) -> float:
     return rate_hz
 
 
-def _check_min_call(value: object) -> int:
+def _parse_min_call(value: object) -> int:
     min_call_ns = parse_duration_ns(value)
     if min_call_ns > 3600 * SECOND_NS:
         raise UsageError(f"{value!r} is more than 1h (a bare number is seconds)")
     return min_call_ns
 
 
-def _check_max_size(value: object) -> int:
+def _parse_max_size(value: object) -> int:
     size = parse_size(value)
     if size < 32_000:
         raise UsageError(f"{value!r} is less than the smallest spool, 32KB")
     return size
 
 
-def _check_fork_deadline(value: object) -> int:
-    deadline_ns = parse_duration_ns(value)
-    if deadline_ns > 60 * SECOND_NS:
-        raise UsageError(f"{value!r} is more than the longest deadline, 60s (a bare number is seconds)")
-    return deadline_ns
+def _parse_switch(value: object) -> bool:
+    if str(value).lower() not in ("true", "false"):
+        raise UsageError(f"{value!r} is not true or false")
+    return str(value).lower() == "true"
 
 
-def _check_flight(value: object) -> int:
+def _parse_flight(value: object) -> int:
     window_ns = 0 if str(value).strip().lower() in ("off", "false", "no") else parse_duration_ns(value)
     if window_ns > 3600 * SECOND_NS:
         raise UsageError(f"{value!r} is more than the longest past that is kept, 1h")
     return window_ns
 
 
-def _check_flight_size(value: object) -> int:
+def _parse_flight_size(value: object) -> int:
     size = parse_size(value)
     if not 2 * 10**6 <= size <= 10**10:
         raise UsageError(f"{value!r} is not a size from 2MB to 10GB")
     return size
 
 
-def _check_switch(value: object) -> object:
-    if str(value).lower() not in ("true", "false"):
-        raise UsageError(f"{value!r} is not true or false")
-    return str(value).lower() == "true"
+def _parse_fork_deadline(value: object) -> int:
+    deadline_ns = parse_duration_ns(value)
+    if deadline_ns > 60 * SECOND_NS:
+        raise UsageError(f"{value!r} is more than the longest deadline, 60s (a bare number is seconds)")
+    return deadline_ns
 
 
-_CHECKS: dict[str, tuple[str | None, Callable[[object], object]]] = {
-    "python": ("python", _check_python),
-    "rate": ("rate_hz", _check_rate),
-    "min_call": ("min_call_ns", _check_min_call),
-    "max_size": ("max_bytes", _check_max_size),
-    "fork_deadline": ("fork_deadline_ns", _check_fork_deadline),
-    "flight": ("flight_ns", _check_flight),
-    "flight_size": ("flight_bytes", _check_flight_size),
-    "ops": ("ops", _check_switch),
-    "record_shapes": ("record_shapes", _check_switch),
-    "gpu": ("gpu", _check_switch),
-}
+# fmt: off
+OPTIONS = {option.name: option for option in (
+    Option("python", "python", _parse_python, "sample", per_capture=True,
+           flag="--python", metavar="sample|calls|off",
+           help="How to record Python code.  [default: {default}]"),
+    Option("rate", "rate_hz", _parse_rate, "100", per_capture=True,
+           flag="--rate", metavar="HZ",
+           help="Samples per second.  [default: {default}]"),
+    Option("min_call", "min_call_ns", _parse_min_call, "50us", per_capture=True,
+           flag="--min-call", metavar="DURATION",
+           help="With calls: drop shorter ones; 0 keeps all.  [default: {default}]"),
+    Option("max_size", "max_bytes", _parse_max_size, "1GB", per_capture=True,
+           flag="--max-size", metavar="SIZE",
+           help="Stop when the whole spool is this large.  [default: {default}]"),
+    Option("ops", "ops", _parse_switch, "false", per_capture=True,
+           flag="--ops/--no-ops",
+           help="Record PyTorch's operators."),
+    Option("record_shapes", "record_shapes", _parse_switch, "false", per_capture=True,
+           flag="--record-shapes",
+           help="With their input shapes; implies --ops."),
+    Option("gpu", "gpu", _parse_switch, "true", per_capture=True,
+           flag="--gpu/--no-gpu",
+           help="Record GPU activity.  [default: wherever a process uses CUDA]"),
+    Option("flight", "flight_ns", _parse_flight, "off", per_capture=False,
+           flag="--flight", metavar="DURATION", variable="FSPROF_FLIGHT",
+           help="Keep this much of the past, for `fsprof snapshot`. With no capture option, implies --idle."),
+    Option("flight_size", "flight_bytes", _parse_flight_size, "300MB", per_capture=False),
+    Option("fork_deadline", "fork_deadline_ns", _parse_fork_deadline, "100ms", per_capture=False),
+)}
+# fmt: on
+CAPTURE_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.per_capture)
+
+
+class Settings:
+    """A parsed value for each option. Never changed once made, so threads and children can share one."""
+
+    python: str
+    rate_hz: float
+    min_call_ns: int
+    max_bytes: int
+    ops: bool
+    record_shapes: bool
+    gpu: bool
+    flight_ns: int
+    flight_bytes: int
+    fork_deadline_ns: int
+
+    @property
+    def wants_ops(self) -> bool:
+        return self.ops or self.record_shapes
+
+    def updated(self, values: Mapping[str, object]) -> Settings:
+        """A copy with these values, which are given by option name and as a user wrote them."""
+        result = Settings()
+        vars(result).update(vars(self))
+        for name, value in values.items():
+            if name not in OPTIONS:
+                raise UsageError(f"unknown setting {name!r}; the settings are {', '.join(OPTIONS)}")
+            try:
+                setattr(result, OPTIONS[name].attribute, OPTIONS[name].parse(value))
+            except UsageError as error:
+                raise UsageError(f"{name}: {error}") from None
+        return result
+
+    def as_data(self) -> dict[str, object]:
+        """By option name, with durations in seconds."""
+        data = {}
+        for name, option in OPTIONS.items():
+            value = getattr(self, option.attribute)
+            data[name] = value / SECOND_NS if option.attribute.endswith("_ns") else value
+        return data
+
+
+# The defaults are class attributes, so an instance holds only what was set.
+for _option in OPTIONS.values():
+    setattr(Settings, _option.attribute, _option.parse(_option.default))

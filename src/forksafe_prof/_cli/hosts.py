@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -27,12 +28,12 @@ _OPTIONS = (
     click.option("--remote-fsprof", metavar="CMD", help="How to run fsprof there.  [default: fsprof]"),
     click.option(
         "--host-timeout",
+        "timeout_ns",
         metavar="DURATION",
         callback=options.duration_ns,
         help="Leave out a host that is silent for this long.  [default: 30s]",
     ),
 )
-_NAMES = ("hosts", "hostfile", "slurm_job", "via", "remote_fsprof", "host_timeout")
 
 
 def cluster_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -40,8 +41,8 @@ def cluster_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def with_cluster(**given: Any) -> None:
-        chosen = [given.pop(name) for name in _NAMES]
-        command(cluster=_cluster(*chosen), **given)
+        chosen = {name: given.pop(name) for name in inspect.signature(_cluster).parameters}
+        command(cluster=_cluster(**chosen), **given)
 
     decorated: Callable[..., None] = with_cluster
     for option in reversed(_OPTIONS):

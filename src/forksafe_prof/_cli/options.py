@@ -7,7 +7,7 @@ import click
 
 from forksafe_prof._base.config_file import ConfigFile
 from forksafe_prof._base.errors import UsageError
-from forksafe_prof._base.settings import Settings
+from forksafe_prof._base.settings import CAPTURE_OPTIONS, OPTIONS
 from forksafe_prof._base.units import SECOND_NS, parse_duration_ns
 from forksafe_prof._cli.terminal import say
 
@@ -27,33 +27,31 @@ def output_options(command: _Command) -> _Command:
     )(command)
 
 
-def _check_setting(ctx: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
-    if value is not None:
-        try:
-            Settings().updated({str(parameter.name): value})
-        except UsageError as error:
-            raise click.BadParameter(str(error).partition(": ")[2]) from None
-    return value
+def setting_option(name: str) -> Callable[[_Command], _Command]:
+    """The flag for a row of `OPTIONS`. The command gets the checked text, or None if it was not given."""
+    option = OPTIONS[name]
+
+    def check(ctx: click.Context, parameter: click.Parameter, value: object) -> object:
+        if value is not None:
+            try:
+                option.parse(value)
+            except UsageError as error:
+                raise click.BadParameter(str(error)) from None
+        return value
+
+    kind: dict[str, Any] = {"metavar": option.metavar} if option.metavar else {"is_flag": True}
+    text = option.help.format(default=option.default)
+    return click.option(option.flag, name, default=None, help=text, callback=check, **kind)
 
 
 def capture_options(command: _Command) -> _Command:
-    text = "With their input shapes; implies --ops."
-    command = click.option("--record-shapes", is_flag=True, default=None, help=text)(command)
-    text = "Record GPU activity.  [default: wherever a process uses CUDA]"
-    command = click.option("--gpu/--no-gpu", default=None, help=text)(command)
-    command = click.option("--ops/--no-ops", default=None, help="Record PyTorch's operators.")(command)
-    for flag, metavar, text in (
-        ("--max-size", "SIZE", "Stop when the whole spool is this large.  [default: 1GB]"),
-        ("--min-call", "DURATION", "With calls: drop shorter ones; 0 keeps all.  [default: 50us]"),
-        ("--rate", "HZ", "Samples per second.  [default: 100]"),
-        ("--python", "sample|calls|off", "How to record Python code.  [default: sample]"),
-    ):
-        command = click.option(flag, metavar=metavar, help=text, callback=_check_setting)(command)
+    for name in reversed(CAPTURE_OPTIONS):  # click lists the last decorator first
+        command = setting_option(name)(command)
     return command
 
 
 def with_defaults(given: dict[str, object]) -> dict[str, object]:
-    """Flags first, then this command's FSPROF_CONFIG. Each worker's own fills in the rest."""
+    """The flags that were given, over this command's FSPROF_CONFIG. Workers take the rest from their own."""
     config = ConfigFile()
     if config.error:
         say(f"ignoring FSPROF_CONFIG: {config.error}")

@@ -14,7 +14,7 @@ from forksafe_prof._base import PACKAGE_FOLDER, diagnostics, fsprof_dir, procfs
 from forksafe_prof._base.clocks import wall_less_monotonic_ns
 from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._base.fields import Fields, pack_fields
-from forksafe_prof._base.settings import Settings
+from forksafe_prof._base.settings import OPTIONS, Settings
 from forksafe_prof._base.units import MS_NS, NEVER_NS, SECOND_NS
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout
@@ -168,7 +168,7 @@ class Flight:
 
 
 def window_from_environment() -> int | None:
-    value = os.environ.get("FSPROF_FLIGHT")
+    value = os.environ.get(OPTIONS["flight"].variable)
     try:
         return Settings().updated({"flight": value}).flight_ns if value else None
     except FsprofError as error:

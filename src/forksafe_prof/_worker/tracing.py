@@ -20,7 +20,7 @@ from forksafe_prof._worker.fork.hooks import fork_guard
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Self
+    from typing import Any, Literal, Never, Self
 
     from forksafe_prof._spool.capture import Capture
     from forksafe_prof._worker.worker import Worker
@@ -31,15 +31,31 @@ _JOIN_DEADLINE_NS = SECOND_NS
 class trace:
     """Capture this process and its armed descendants, existing or new, for the length of a `with` block.
 
+    The options are those of `fsprof trace`. One that is left out, or None, comes from the config file or has
+    its default. Durations and sizes are numbers of seconds and bytes, or text such as "50us" and "1GB".
+
     A bad path or option raises at once. Any later failure costs the trace and never the program: it sets
     `error` and prints one line to stderr.
     """
 
-    def __init__(self, path: str | os.PathLike[str] | None = None, **options: object) -> None:
-        for name in options:
-            if name not in CAPTURE_OPTIONS:
-                raise UsageError(f"unknown option {name!r}; the options are {', '.join(CAPTURE_OPTIONS)}")
-        Settings().updated(options)
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        python: Literal["sample", "calls", "off"] | None = None,
+        rate: float | str | None = None,
+        min_call: float | str | None = None,
+        max_size: float | str | None = None,
+        ops: bool | None = None,
+        record_shapes: bool | None = None,
+        gpu: bool | None = None,
+        **unknown: Never,  # so that a misspelt name raises UsageError like any bad option, not TypeError
+    ) -> None:
+        arguments = locals()
+        if unknown:
+            raise UsageError(f"unknown option {min(unknown)!r}; the options are {', '.join(CAPTURE_OPTIONS)}")
+        options = {name: arguments[name] for name in CAPTURE_OPTIONS if arguments[name] is not None}
+        Settings().updated(options)  # raises if a value is bad
         self.path = check_output(default_output() if path is None else os.fsdecode(path))
         self.processes: list[dict[str, Any]] = []
         self.error: str | None = None
@@ -69,14 +85,14 @@ class trace:
 
     def _begin(self, worker: Worker) -> None:
         me = worker.identity
-        # Its start, not its arming: it may have descendants from an earlier time that it was armed.
+        # Select by when the process started, not when it was last armed: it may have older armed children.
         found = procfs.stat(me.pid)
         selection = Selection(roots=((me.pid, found.start_ns if found else 0),), namespace=me.namespace)
         capture = owner.begin(worker.home, selection, worker.config.values | self._options, self.path)
         descendants, observed = DescendantScan(worker.home, capture, python_only=False), Observed()
         observed.resources = "they are read from outside the job: use fsprof run or fsprof trace"
         self._running = (capture, descendants, observed)
-        # Workers that exist already find the capture at their next tick. A short block must not miss them.
+        # Existing workers look for captures only now and then. Wait for them, or a short block misses them.
         deadline_ns, pause = core.now_ns() + _JOIN_DEADLINE_NS, core.FutexEvent()
         while descendants.scan() and core.now_ns() < deadline_ns and not capture.has_ended():
             pause.wait(0, core.now_ns() + 10 * MS_NS)

@@ -13,7 +13,7 @@ import click
 from forksafe_prof._base import fsprof_dir, procfs
 from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._base.output import check_output, default_output
-from forksafe_prof._base.settings import Settings, is_switched_off
+from forksafe_prof._base.settings import OPTIONS, Settings, is_switched_off
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._cli import options
 from forksafe_prof._cli.summary import CaptureSummary
@@ -38,11 +38,7 @@ _SCAN_PERIOD_NS = 500 * MS_NS
 @options.output_options
 @options.capture_options
 @click.option("--idle", is_flag=True, help="Only arm the command, for a later `fsprof trace`.")
-@click.option(
-    "--flight",
-    metavar="DURATION",
-    help="Keep this much of the past, for `fsprof snapshot`. With no capture option, implies --idle.",
-)
+@options.setting_option("flight")
 @options.json_option
 @click.argument("argv", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(
@@ -71,7 +67,7 @@ def command(
         scripts = [word for word in argv if word.endswith(".py")]
         environment["FSPROF_JOB"] = made_up_job(os.path.basename((scripts or argv)[0]))
     if flight is not None:
-        environment["FSPROF_FLIGHT"] = flight
+        environment[OPTIONS["flight"].variable] = flight
     if idle or (keeps_past and not asks_for_capture):
         _become(argv, environment)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from forksafe_prof._base import procfs
 from forksafe_prof._base.clocks import wall_less_monotonic_ns
 from forksafe_prof._base.fields import Fields
+from forksafe_prof._base.settings import Settings
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._control.daemon.remote import Daemon, DaemonError
 from forksafe_prof._control.dynolog.capture import listing
@@ -155,10 +156,11 @@ def ordering(
 
 
 def _settings(request: Request) -> dict[str, str]:
+    asked = Settings().updated(request.options)
     settings: dict[str, object] = {
         "ACTIVITIES_WARMUP_PERIOD_SECS": _WARMUP_S,
-        "PROFILE_REPORT_INPUT_SHAPES": request.options.get("record_shapes", False),
-        "PROFILE_WITH_STACK": request.options.get("python") == "calls",
+        "PROFILE_REPORT_INPUT_SHAPES": asked.record_shapes,
+        "PROFILE_WITH_STACK": asked.python == "calls",
     }
     if plan := request.steps:
         settings["PROFILE_START_ITERATION"] = plan.first
