@@ -37,12 +37,19 @@ def read(tmp_path, monkeypatch, data):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
 def test_a_config_file_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, encoding, newline):
     config = read(tmp_path, monkeypatch, CLEAN.replace("\n", newline).encode(encoding))
     assert config.error is None
     expected = {"python": "off", "rate": 250, "max_size": 2e6, "fork_deadline": 0.05}
     assert config.settings.as_data() == Settings().as_data() | expected | {"ops": True, "min_call": 1e-5}
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_a_utf_16_config_file_is_refused_with_the_cure(tmp_path, monkeypatch, encoding):
+    config = read(tmp_path, monkeypatch, CLEAN.encode(encoding))
+    assert "c.toml" in config.error and "UTF-16" in config.error and "save it as UTF-8" in config.error
+    assert config.settings.rate_hz == 100
 
 
 @pytest.mark.parametrize(
@@ -51,12 +58,13 @@ def test_a_config_file_reads_the_same_however_it_was_saved(tmp_path, monkeypatch
         (b"rate = ", "Invalid value"),
         (b"rtae = 5", "'rtae'"),
         (b"rate = true", "True"),
+        (b'python = "\xe9"', r"'\udce9' is not"),
         (b"[fsprof]\nrate = 5", "'fsprof'"),
         (b"fork_deadline = 100", "a bare number is seconds"),
         (b"#" * 70_000, "64 KiB"),
         (b"a = " + b"[" * 5000, "c.toml"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_config_file_names_the_cause(tmp_path, monkeypatch, data, named):
     config = read(tmp_path, monkeypatch, data)

@@ -55,7 +55,19 @@ class ConfigFile:
     def _parse(self, data: bytes) -> dict[str, object]:
         if len(data) > _MAX_BYTES:
             raise UsageError(f"larger than the limit of {_MAX_BYTES // 1024} KiB")
-        # Every valid value is ASCII, so bytes of some other encoding can do no harm in a comment.
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace")
-        text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        text = decode_text(data).replace("\r\n", "\n").replace("\r", "\n")
         return {name.replace("-", "_"): value for name, value in self._parse_toml(text).items()}
+
+
+def decode_text(data: bytes) -> str:
+    """The text of a file that a user wrote: this one, a host file or a Kineto config.
+
+    Bytes that are not UTF-8 become lone surrogates. They do no harm in a comment, and no value allows them.
+    """
+    if b"\0" in data:
+        raise UsageError(
+            "it holds NUL bytes, as UTF-16 does, and only UTF-8 is read; "
+            "save it as UTF-8, or convert it with `iconv -f UTF-16 -t UTF-8`"
+        )
+    # Not "utf-8-sig": its first use imports a module, which a worker's config thread must not do.
+    return data.decode("utf-8", "surrogateescape").removeprefix("\ufeff")

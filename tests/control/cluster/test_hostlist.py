@@ -21,7 +21,7 @@ def test_lists_and_ranges(text, names):
     assert hostlist.parse([text]) == names.split()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_a_host_file_as_launchers_and_editors_write_it(tmp_path, encoding, ending):
     lines = [
@@ -37,6 +37,12 @@ def test_a_host_file_as_launchers_and_editors_write_it(tmp_path, encoding, endin
         ending.join([*lines, "e[1-2] f", "10.0.0.1", "fe80::1"]).encode(encoding)
     )
     assert hostlist.read_file(tmp_path / "hosts") == [*"abcd", "e1", "e2", "f", "10.0.0.1", "fe80::1"]
+
+
+def test_a_utf_16_host_file_is_refused_with_the_cure(tmp_path):
+    (tmp_path / "hosts").write_text("a\nb\n", "utf-16")
+    with pytest.raises(UsageError, match=r"hosts: .* UTF-16 .* save it as UTF-8"):
+        hostlist.read_file(tmp_path / "hosts")
 
 
 @pytest.mark.parametrize(

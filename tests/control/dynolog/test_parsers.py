@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 
@@ -39,7 +40,7 @@ def untidy(dice, pairs):
         return dice.choice(["", " ", "\t ", "\xa0"])
 
     def comment():
-        return dice.choice(["", "#", "# a=b=c " + any_text(dice).replace("\r", "").replace("\n", "")])
+        return dice.choice(["", "#", "# a=b=c " + re.sub("[\r\n\0]", "", any_text(dice))])
 
     lines = []
     for key, value, *_ in pairs:
@@ -53,8 +54,14 @@ def test_an_untidy_file_reads_as_a_clean_one(tmp_path):
     for _ in range(ROUNDS):
         chosen = dice.choices(LINES, k=dice.randrange(8))
         text = dice.choice(["\n", "\r\n", "\r"]).join(untidy(dice, chosen))
-        path.write_bytes(text.encode(dice.choice(["utf-8", "utf-8-sig", "utf-16"]), "replace"))
+        path.write_bytes(text.encode(dice.choice(["utf-8", "utf-8-sig"]), "replace"))
         assert config.read(str(path)) == config.Config({name: value for _, _, name, value in chosen})
+
+
+def test_a_utf_16_file_is_refused_with_the_cure(tmp_path):
+    (tmp_path / "k.conf").write_text("PROFILE_WITH_STACK=true\n", "utf-16")
+    with pytest.raises(UsageError, match=r"k\.conf: .* UTF-16 .* save it as UTF-8"):
+        config.read(str(tmp_path / "k.conf"))
 
 
 def test_a_bad_line_anywhere_refuses_all_and_is_named():

@@ -1,11 +1,11 @@
 """Host names as users give them: `a,b`, `node[01-16]`, or a file."""
 
-import codecs
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice, product
 from math import prod
 
+from forksafe_prof._base.config_file import decode_text
 from forksafe_prof._base.errors import UsageError, describe
 
 MOST_HOSTS = 10_000
@@ -29,12 +29,12 @@ def read_file(path: str) -> list[str]:
     try:
         with open(path, "rb") as file:
             data = file.read(_LARGEST_FILE + 1)
-    except OSError as error:
+        if len(data) > _LARGEST_FILE:
+            raise UsageError(f"it is over the limit of {_LARGEST_FILE // 10**6} MB")
+        text = decode_text(data)
+    except (OSError, UsageError) as error:
         raise UsageError(f"cannot read the host file {path}: {describe(error)}") from None
-    if len(data) > _LARGEST_FILE:
-        raise UsageError(f"the host file {path} is over the limit of {_LARGEST_FILE // 10**6} MB")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    names = _distinct(_names_in(path, data.decode("utf-16" if is_wide else "utf-8-sig", "replace")))
+    names = _distinct(_names_in(path, text))
     if not names:
         raise UsageError(f"the host file {path} names no host")
     return names

@@ -1,6 +1,5 @@
 """Kineto's config text: one KEY=VALUE a line. A bad line refuses the whole text."""
 
-import codecs
 import difflib
 import re
 import time
@@ -8,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from forksafe_prof._base.config_file import decode_text
 from forksafe_prof._base.errors import UsageError, describe
 
 MAX_BYTES = 64 * 1024
@@ -168,8 +168,6 @@ def read(path: str) -> Config:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise UsageError(f"the config is longer than {MAX_BYTES // 1024} KiB")
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        # Bytes of another encoding do no harm in a comment. Elsewhere they are refused as not printable.
-        return parse(data.decode("utf-16", "replace") if is_wide else data.decode("utf-8", "surrogateescape"))
+        return parse(decode_text(data))
     except (OSError, UsageError) as error:
         raise UsageError(f"cannot use {path}: {describe(error)}") from None
