@@ -9,10 +9,10 @@ from forksafe_prof._base.fields import pack_fields
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._native import core
 from forksafe_prof._spool import gpu_reasons, layout, notices
-from forksafe_prof._worker.collectors import leaving
 from forksafe_prof._worker.collectors.contract import Collector, Context
 from forksafe_prof._worker.collectors.gpu.packages import Packages
 from forksafe_prof._worker.fork.lock import Lock
+from forksafe_prof._worker.integrations import multiprocessing as leaving
 
 IDLE, PREPARING, WATCHING, LACKING, STARTING, RUNNING, POISONED = range(7)
 

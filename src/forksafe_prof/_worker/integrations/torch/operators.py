@@ -12,7 +12,7 @@ from forksafe_prof._native import core
 from forksafe_prof._spool import layout, notices
 from forksafe_prof._spool.collector_states import OK, OPS_IS_HELPER, OPS_NO_TORCH, OPS_NOT_STARTED
 from forksafe_prof._worker.collectors.contract import Collector, Context
-from forksafe_prof._worker.collectors.leaving import Finalizer
+from forksafe_prof._worker.integrations.multiprocessing import Finalizer
 from forksafe_prof._worker.integrations.torch.neighbours import UserProfilers, is_stack_plain
 from forksafe_prof._worker.integrations.torch.profiler import Profiler
 from forksafe_prof._worker.integrations.torch.roles import place
