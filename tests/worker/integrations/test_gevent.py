@@ -1,0 +1,67 @@
+"""The real gevent, which replaces threads and locks, and starts a subprocess with a plain fork."""
+
+import shutil
+
+import pytest
+
+from tests.support import ROOT
+from tests.worker.fork.test_frameworks import require
+
+
+@pytest.fixture(params=["patched before arming", "patched after arming"])
+def gevent_start(request, lab):
+    """The first line of a program that is armed and uses gevent."""
+    require("gevent")
+    shutil.copy(ROOT / "tests/worker/fork/probes.py", lab.folder)
+    # On a free-threaded build gevent turns the GIL on, and Python says so.
+    lab.env["PYTHONWARNINGS"] = "ignore:The global interpreter lock:RuntimeWarning"
+    lines = ["from gevent import monkey; monkey.patch_all()", "import forksafe_prof.auto"]
+    return "; ".join(lines if request.param == "patched before arming" else reversed(lines))
+
+
+def test_under_gevent_a_process_that_never_yields_is_sampled_and_so_is_its_child(lab, gevent_start):
+    """Were our threads greenlets, they would not run here, and the child would have two of each."""
+    lab.start_daemon()
+    out = lab.run(f"""
+        {gevent_start}
+        import gc, os, gevent, greenlet, forksafe_prof as fp, probes
+        from forksafe_prof._worker.collectors.samples import Samples
+        samples = []
+        probes.precede(Samples, "_on_due", lambda: samples.append(1))
+
+        def never_yields():
+            samples.clear()
+            while len(samples) < 5 or not probes.connected():
+                pass
+            assert probes.runtime_threads() == [probes.CONFIG, probes.SAMPLER]
+
+        def task(name):
+            with fp.span(name):
+                gevent.sleep(0)
+
+        def work():
+            never_yields()
+            gevent.joinall([gevent.spawn(task, name) for name in "ab"], raise_error=True)
+
+        with fp.trace("t.json"):
+            work()
+            tell(os.getpid(), probes.reap(probes.fork(work)))
+    """)
+    trace, pids = lab.trace("t.json"), list(map(int, out.split()))
+    assert sorted(trace.processes) == sorted(pids)
+    for pid in pids:
+        assert sorted(span["name"] for span in trace.spans(pid=pid)) == ["a", "b"]
+        assert any("never_yields" in sample["name"] for sample in trace.samples(pid=pid))
+
+
+def test_under_gevent_a_subprocess_leaves_no_phantom_worker(lab, gevent_start):
+    out = lab.run(f"""
+        {gevent_start}
+        import os, subprocess, forksafe_prof as fp, probes
+        with fp.trace("t.json"):
+            for _ in range(5):
+                assert subprocess.check_output(["echo", "hello"]) == b"hello\\n"
+            probes.await_callbacks(probes.SAMPLER)
+        tell(os.getpid())
+    """)
+    assert list(lab.trace("t.json").processes) == [int(out)]
