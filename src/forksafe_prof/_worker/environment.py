@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 
-from forksafe_prof._worker.integrations.torch.roles import CLAIM_VARIABLE, place
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from forksafe_prof._worker.worker import Worker
@@ -17,8 +15,7 @@ def export(worker: Worker) -> None:
     wanted = {"FSPROF": "1"}
     if not os.environ.get("FSPROF_JOB") and not os.environ.get("SLURM_JOB_ID"):
         wanted["FSPROF_JOB"] = worker.identity.job
-    if place.distributed:
-        wanted[CLAIM_VARIABLE] = place.rank
+    wanted |= worker.identity.variables
     # As absolute paths, since a child may start in another folder.
     if os.environ.get("FSPROF_DIR"):
         wanted["FSPROF_DIR"] = worker.home

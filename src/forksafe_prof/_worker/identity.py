@@ -13,9 +13,7 @@ from forksafe_prof._base.fields import Fields
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout
 from forksafe_prof._spool.selection import Lineage, Selection, pack_lineage
-from forksafe_prof._worker import roles
-from forksafe_prof._worker.integrations.torch.integration import integration
-from forksafe_prof._worker.integrations.torch.roles import place
+from forksafe_prof._worker.integrations.table import INTEGRATIONS
 
 _MAX_TEXT = 1024
 _MAX_LINEAGE = 256
@@ -29,6 +27,7 @@ class Identity:
         self.namespace = procfs.pid_namespace()
         self.fork_ns = fork_ns
         self.chosen_role: str | None = None
+        self.variables: Fields = {}  # what integrations want new interpreters to inherit; set only at arming
         self.slurm_job: str = parent.slurm_job if parent else os.environ.get("SLURM_JOB_ID", "")[:_MAX_TEXT]
         self.lineage: Lineage = ((self.pid, self.birth_ns),)
         if parent:
@@ -37,17 +36,16 @@ class Identity:
             self.job: str = parent.job
             self.run: str = parent.run
             self.command: str = parent.command
-            self._default_role = roles.FORKED
-            self._inherited_process: object = roles.multiprocessing_process()
+            self._default_role = "forked child"
             self.lineage += parent.lineage
             if len(self.lineage) > _MAX_LINEAGE:
                 self.lineage = self.lineage[: _MAX_LINEAGE // 2] + self.lineage[-_MAX_LINEAGE // 2 :]
         else:
             self.ppid = os.getppid()
             self.parent_id = ""
-            self._default_role = roles.program_name()
-            self._inherited_process = None
-            place.read_environment(self._default_role)
+            self._default_role = program_name()
+            for integration in INTEGRATIONS:
+                self.variables |= integration.identify(self._default_role)
             self.job = given_job() or made_up_job(self._default_role)
             self.run = os.environ.get("FSPROF_RUN", "")
             self.command = " ".join(sys.orig_argv)[:_MAX_TEXT]
@@ -55,14 +53,21 @@ class Identity:
 
     @property
     def role(self) -> str:
-        name = roles.multiprocessing_role(self._inherited_process)
-        default = (not self.parent_id and roles.ray_role()) or self._default_role
-        return (self.chosen_role or place.role(name) or name or default)[:_MAX_TEXT]
+        role = None
+        for integration in INTEGRATIONS:
+            role = integration.role(role)
+        return (self.chosen_role or role or self._default_role)[:_MAX_TEXT]
+
+    def role_version(self) -> list[object]:
+        """Cheaper than `role`. It changes when a library renames this process without telling us."""
+        return [integration.role_version() for integration in INTEGRATIONS]
 
     def current(self) -> Fields:
         """What can change while the process runs."""
-        torch = {"collector.torch": integration.state} if integration.state else {}
-        return {"role": self.role, **place.distributed, **torch}
+        fields = {"role": self.role}
+        for integration in INTEGRATIONS:
+            fields |= integration.facts()
+        return fields
 
     def is_selected_by(self, selection: Selection) -> bool:
         in_family = selection.includes_family(self.lineage, self.namespace, self.run)
@@ -82,6 +87,21 @@ class Identity:
 
     def _names(self) -> Fields:
         return {"role": self.role, "job": self.job, "command": self.command, "slurm_job": self.slurm_job}
+
+
+def program_name() -> str:
+    """The script or module that this interpreter runs. It works before `site` has finished, too."""
+    argv = getattr(sys, "argv", None) or [""]
+    first = str(argv[0])
+    if first in ("-c", "-m"):
+        # The interpreter's own options are gone from argv; the word before the rest is the code or module.
+        given = sys.orig_argv[-len(argv)] if len(argv) <= len(sys.orig_argv) else ""
+        if first == "-m":
+            return given.partition("m")[2] if given.startswith("-") else given
+        helpers = (helper for integration in INTEGRATIONS for helper in integration.helper_programs)
+        return next((name for code, name in helpers if code in given), "python -c")
+    folder, name = os.path.split(first.rstrip("/"))
+    return (os.path.basename(folder) if name == "__main__.py" else name).strip("-") or "python"
 
 
 def given_job() -> str:

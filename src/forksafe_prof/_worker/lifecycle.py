@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 
 from forksafe_prof._base import diagnostics, fsprof_dir, procfs
 from forksafe_prof._base.config_file import ConfigFile
@@ -18,15 +17,12 @@ from forksafe_prof._worker.fork.hooks import protocol
 from forksafe_prof._worker.fork.lock import Lock
 from forksafe_prof._worker.fork.protocol import ForkListener
 from forksafe_prof._worker.identity import Identity
-from forksafe_prof._worker.integrations.torch.integration import integration
-from forksafe_prof._worker.integrations.torch.operators import operators
-from forksafe_prof._worker.integrations.torch.roles import place
+from forksafe_prof._worker.integrations.table import INTEGRATIONS
 from forksafe_prof._worker.worker import Worker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from types import FrameType
     from typing import Any
 
 _CALL_DEADLINE_NS = 2 * SECOND_NS
@@ -88,7 +84,7 @@ def look_for_captures() -> None:
     """For the edges of a trace() block."""
     _call(lambda: _worker.look() if _worker else None)
     core.shielded(gpu.settle)()
-    core.shielded(operators.safe_point)()
+    core.shielded(_tell_safe_point)()
 
 
 def _reconsider() -> None:
@@ -143,7 +139,8 @@ def _start() -> None:
         _worker.flight = Flight(_worker.home, identity, _worker.config, window_from_environment())
     environment.export(_worker)
     _mark(_worker)
-    integration.install(_reconsider)
+    for integration in INTEGRATIONS:
+        integration.install(_reconsider)
     _worker.launch(in_child=False)
 
 
@@ -157,7 +154,7 @@ def _mark(worker: Worker) -> None:
 def _stop_and_join() -> None:
     _run_exclusively(_stop)
     gpu.settle()
-    operators.pause()
+    _pause_integrations()
     if not protocol.threads.join_removed(core.now_ns() + _CALL_DEADLINE_NS):
         diagnostics.report("stuck", "stop() left a runtime thread behind, because it is stuck")
 
@@ -168,7 +165,8 @@ def _stop() -> None:
     if worker:
         core.set_marker()
         environment.restore()
-        integration.uninstall()
+        for integration in INTEGRATIONS:
+            integration.uninstall()
         worker.close()
         protocol.threads.remove_all()
 
@@ -189,22 +187,19 @@ def _launch_child() -> None:
         _worker.launch(in_child=True)
 
 
-def _is_gevent_subprocess() -> bool:
-    """gevent starts a subprocess with a plain os.fork(), which returns, and runs Python until the exec."""
-    frame: FrameType | None = sys._getframe() if "gevent.subprocess" in sys.modules else None
-    while frame:
-        if (
-            frame.f_code.co_name == "_execute_child"
-            and frame.f_globals.get("__name__") == "gevent.subprocess"
-        ):
-            return True
-        frame = frame.f_back
-    return False
+def _tell_safe_point() -> None:
+    for integration in INTEGRATIONS:
+        integration.at_safe_point()
+
+
+def _pause_integrations() -> None:
+    for integration in INTEGRATIONS:
+        integration.pause()
 
 
 class _WorkerListener(ForkListener):
     def before_fork(self) -> None:
-        operators.pause()  # or the child would inherit torch's profiler, with our events and its locks
+        _pause_integrations()  # or the child would inherit a running profiler, with its events and locks
 
     def after_fork_in_parent(self, began_ns: int, overran: bool) -> None:
         worker = _worker
@@ -216,8 +211,8 @@ class _WorkerListener(ForkListener):
     def after_fork_in_child(self, began_ns: int) -> None:
         global _worker, _chosen_role
         _lock.reset_in_child()
-        place.reset_in_child()
-        operators.reset_in_child()
+        for integration in INTEGRATIONS:
+            integration.reset_in_child()
         gpu.reset_in_child()
         parent, _worker, _chosen_role = _worker, None, None
         if parent:
@@ -225,10 +220,10 @@ class _WorkerListener(ForkListener):
 
     def after_fork_returned(self) -> None:
         worker = _worker
-        if worker and not worker.is_launched and not _is_gevent_subprocess():
+        if worker and not worker.is_launched and not any(it.is_about_to_exec() for it in INTEGRATIONS):
             _run_exclusively(_launch_child)
         else:
-            operators.safe_point()
+            _tell_safe_point()
 
     def at_exit(self) -> None:
         gpu.close()
@@ -242,7 +237,7 @@ class _WorkerListener(ForkListener):
                     worker.flight.note_leaving("exit")
             finally:
                 _lock.release()
-        operators.pause()
+        _pause_integrations()
 
 
 protocol.listener = _WorkerListener()

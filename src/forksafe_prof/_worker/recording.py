@@ -9,14 +9,13 @@ from forksafe_prof._base.errors import describe
 from forksafe_prof._base.fields import Fields, pack_fields
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout
-from forksafe_prof._worker import roles
 from forksafe_prof._worker.collectors.calls import Calls
 from forksafe_prof._worker.collectors.contract import Collector, Context
 from forksafe_prof._worker.collectors.gc_pauses import GcPauses
 from forksafe_prof._worker.collectors.gpu.session import Gpu
 from forksafe_prof._worker.collectors.samples import Samples
 from forksafe_prof._worker.collectors.steps import Steps
-from forksafe_prof._worker.integrations.torch.operators import Ops
+from forksafe_prof._worker.integrations.table import INTEGRATIONS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,7 +24,8 @@ if TYPE_CHECKING:
     from forksafe_prof._worker.fork.threads import Threads
     from forksafe_prof._worker.identity import Identity
 
-_COLLECTORS = (Samples, Calls, GcPauses, Steps, Ops, Gpu)
+# They start, and stop, in this order.
+_COLLECTORS = (Samples, Calls, GcPauses, Steps, *(kind for it in INTEGRATIONS for kind in it.collectors), Gpu)
 
 
 class Recording:
@@ -37,14 +37,14 @@ class Recording:
         self.has_begun = False
         self._identity = identity
         self._noted: Fields | None = None
-        self._process: object = None  # multiprocessing's, at the last heartbeat
+        self._role_version: object = None
         prefix = f"{capture.path}/{identity.id}"
 
         def new_writer(number: int) -> core.Recorder:
             origin = (identity.ppid, identity.birth_ns, identity.namespace)
             return core.Recorder(capture.control, os.fsencode(prefix), *origin, number)
 
-        self._context = Context(capture, settings, threads, prefix, new_writer)
+        self._context = Context(capture, settings, threads, INTEGRATIONS, prefix, new_writer)
         self._recorder = self._context.recorder
         self._collectors: list[Collector] = []
 
@@ -60,7 +60,7 @@ class Recording:
         self.has_begun = True
         # Before the collectors, so that this process is in the trace however soon it ends.
         self.refresh()
-        self._context.heartbeat, self._context.finish = self._beat, self._finish
+        self._context.check_role, self._context.finish = self._check_role, self._finish
         self._collectors = [kind(self._context) for kind in _COLLECTORS]
         for collector in self._collectors:
             try:
@@ -81,11 +81,14 @@ class Recording:
         if self._note(fields):
             self._noted = current
 
-    def _beat(self) -> None:
-        """The host waits for each sample, so this checks only for the name that a short-lived worker gets."""
-        process = roles.multiprocessing_process()
-        if process != self._process:
-            self._process = process
+    def _check_role(self) -> None:
+        """Notes a new name at once, since a short-lived worker may end before the config thread's next tick.
+
+        It runs with each sample, while the program waits, so it does the cheap check first.
+        """
+        version = self._identity.role_version()
+        if version != self._role_version:
+            self._role_version = version
             self.refresh()
 
     def _own_fields(self) -> Fields:

@@ -11,7 +11,7 @@ from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import MS_NS, NEVER_NS, SECOND_NS
 from forksafe_prof._native import core
 from forksafe_prof._worker.captures import Captures
-from forksafe_prof._worker.integrations.torch.integration import integration
+from forksafe_prof._worker.integrations.table import INTEGRATIONS
 from forksafe_prof._worker.ipc.client import Client
 
 TYPE_CHECKING = False
@@ -174,7 +174,8 @@ class Worker:
             except fsprof_dir.DirectoryError:
                 self._daemon_may_listen = False
         self.config.refresh()
-        integration.catch_up()
+        for integration in INTEGRATIONS:
+            integration.poll()
         self._protocol.deadline_ns = self.config.settings.fork_deadline_ns
         self._protocol.threads.join_removed(0)
         if core.main_thread_is_lost():

@@ -6,6 +6,7 @@ PROGRAM = """
 
     no = Mock(return_value=False)
     context = Mock(is_finished=False, awaits_step=False, spool_prefix="w", capture=Mock(has_ended=no))
+    context.integrations = ()
     profiler = Mock(is_in_backward=no, is_wanted_elsewhere=no, is_taken=no, records=lambda *args: [])
     operators._profiler, operators._fault, operators._restart_after_ns = profiler, "", 0
     operators.request(ops := Ops(context))

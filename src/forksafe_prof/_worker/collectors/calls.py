@@ -76,7 +76,7 @@ class Calls(Collector):
 
     def _on_due(self) -> int:
         core.check_call_hooks()
-        self._context.heartbeat()
+        self._context.check_role()
         self._pause_ns = min(2 * self._pause_ns, _LONGEST_PAUSE_NS)
         return core.now_ns() + self._pause_ns
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from forksafe_prof._base.settings import Settings
     from forksafe_prof._spool.capture import Capture
     from forksafe_prof._worker.fork.threads import Threads
+    from forksafe_prof._worker.integrations.contract import Integration
 
 
 class Context:
@@ -23,21 +24,23 @@ class Context:
         capture: Capture,
         settings: Settings,
         threads: Threads,
+        integrations: tuple[Integration, ...],
         spool_prefix: str,
         new_writer: Callable[[int], core.Recorder],
     ) -> None:
         self.capture = capture
         self.settings = settings
         self.threads = threads
+        self.integrations = integrations
         self.spool_prefix = spool_prefix  # of this worker's files
         self.new_writer = new_writer
         self.recorder = new_writer(0)
         self.states: dict[str, str] = {}
         self.awaits_step = False  # a capture by steps has yet to reach its first boundary here
         self.is_finished = False  # it has all the steps that were asked for
-        # Set while the collectors run. The first is cheap, and lets a short-lived worker note its role.
-        self.heartbeat: Callable[[], None] = _nothing
-        self.finish: Callable[[], None] = _nothing
+        # The recording sets these two while the collectors run.
+        self.check_role: Callable[[], None] = _nothing  # cheap; call it often, so that a new name is noted
+        self.finish: Callable[[], None] = _nothing  # ends this process's part, when it has all its steps
 
     def tell(self, collector: str, state: str, writer: core.Recorder | None = None) -> None:
         self.states[collector] = state
@@ -45,7 +48,7 @@ class Context:
 
     def detach(self) -> None:
         """Breaks the cycle with the recording: an idle host may never collect it."""
-        self.heartbeat = self.finish = _nothing
+        self.check_role = self.finish = _nothing
 
 
 def _nothing() -> None:

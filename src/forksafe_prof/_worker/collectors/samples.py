@@ -36,7 +36,7 @@ class Samples(Collector):
 
     def _on_due(self) -> int:
         core.sample(self._context.recorder)
-        self._context.heartbeat()
+        self._context.check_role()
         # Jittered, so as not to beat with a periodic program. Missed samples are not made up for: the next
         # one weighs more.
         gap_ns = self._period_ns // 2 + self._random_below(self._period_ns)

@@ -1,4 +1,4 @@
-"""What happens at a step boundary: a safe point for torch's profiler, and the count for `--steps`."""
+"""What happens at a step boundary: the integrations hear of it, and `--steps` counts it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from forksafe_prof._base import diagnostics
 from forksafe_prof._native import core
 from forksafe_prof._spool import notices
 from forksafe_prof._worker.collectors.contract import Collector
-from forksafe_prof._worker.integrations.torch.operators import operators
 
 
 class Steps(Collector):
@@ -41,7 +40,8 @@ class Steps(Collector):
         wanted = context.capture.steps
         context.awaits_step = bool(wanted) and not stretch and not context.capture.step_plan.begins_at(number)
         if not wanted or not stretch or stretch.count + 1 < wanted:
-            operators.at_step()
+            for integration in context.integrations:
+                integration.at_step()
         if context.awaits_step:  # the owner's timeout is for a job that does not step at all
             notices.post(context.spool_prefix, notices.STEPS, notices.Stretch(end_ns=core.now_ns()).as_text())
         elif wanted and not stretch:
@@ -57,4 +57,5 @@ class Steps(Collector):
             context.finish()
         notices.post(context.spool_prefix, notices.STEPS, stretch.as_text())
         if is_done:
-            operators.pause()
+            for integration in context.integrations:
+                integration.pause()

@@ -1,1 +1,1 @@
-"""What the runtime knows of other libraries."""
+"""What we know of other libraries. `contract` has the hooks, and `table` lists the integrations."""

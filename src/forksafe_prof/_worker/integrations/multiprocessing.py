@@ -1,4 +1,4 @@
-"""How multiprocessing's children end, for collectors that hold events in memory."""
+"""multiprocessing: the names of its processes, and the ways in which its children end."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import sys
 
 from forksafe_prof._native import core
 from forksafe_prof._worker.imports import module_globals
+from forksafe_prof._worker.integrations.contract import Integration
 from forksafe_prof._worker.wrapping import patch, wrap
 
 TYPE_CHECKING = False
@@ -13,44 +14,83 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from forksafe_prof._base.fields import Fields
 
-class Finalizer:
-    """Those children skip atexit, and forget the finalizers that were made before they began."""
+_PROCESS_MODULE = "multiprocessing.process"
+_LAST_PRIORITY = -1000  # finalizers run from the highest priority to the lowest
 
-    def __init__(self, action: Callable[[], None], priority: int) -> None:
-        self._action = action
-        self._priority = priority
+
+class MultiprocessingIntegration(Integration):
+    helper_programs = (
+        ("from multiprocessing.resource_tracker ", "resource tracker"),
+        ("from multiprocessing.forkserver ", "fork server"),
+        ("from multiprocessing.spawn ", "spawned worker"),
+    )
+
+    def __init__(self) -> None:
+        self._inherited: object = None  # the process object and its name at the fork, which are the parent's
+        self._finalizers: dict[Callable[[], None], _Finalizer] = {}
+
+    def identify(self, program: str) -> Fields:
+        self._inherited = None
+        return {}
+
+    def reset_in_child(self) -> None:
+        self._inherited, self._finalizers = _current_process(), {}
+
+    def role(self, so_far: str | None) -> str | None:
+        # The name is compared too: a fork server's child renames the inherited object before it replaces it.
+        _, name = current = _current_process()
+        is_own_name = current != self._inherited and isinstance(name, str) and name != "MainProcess"
+        return name if is_own_name else so_far
+
+    def role_version(self) -> object:
+        return _current_process()
+
+    def call_at_exit(self, action: Callable[[], None], last: bool = False) -> None:
+        self._finalizers.setdefault(action, _Finalizer(action, last)).register()
+
+    def call_before_kill(self, action: Callable[[], None]) -> None:
+        """`with Pool()` terminates its workers as soon as it has the last result, so act before each one."""
+        process, _ = _current_process()
+        pool_worker = module_globals("multiprocessing.pool").get("worker")
+        if pool_worker and getattr(process, "_target", None) is pool_worker:
+            # On this one connection, so that no class of the program's changes.
+            results = vars(process)["_args"][1]._writer
+            if "send_bytes" not in vars(results):
+                results.send_bytes = wrap(results.send_bytes, lambda *args: action())
+
+
+def _current_process() -> tuple[Any, Any]:
+    """What `multiprocessing.current_process()` returns, and its name. Both are None if it is not loaded."""
+    process = module_globals(_PROCESS_MODULE).get("_current_process")
+    return process, getattr(process, "_name", None)
+
+
+class _Finalizer:
+    """multiprocessing's children skip atexit. They run its own finalizers instead."""
+
+    def __init__(self, action: Callable[[], None], last: bool) -> None:
+        self._action = (lambda: _call_after_threads(action)) if last else action
+        self._priority = _LAST_PRIORITY if last else 0
         self._registered: Any = None
 
-    def ensure(self) -> None:
-        tools = module_globals("multiprocessing.util")
-        if "Finalize" in tools and not (self._registered and self._registered.still_active()):
-            self._registered = tools["Finalize"](
+    def register(self) -> None:
+        util = module_globals("multiprocessing.util")
+        if "Finalize" in util and not (self._registered and self._registered.still_active()):
+            self._registered = util["Finalize"](
                 None, core.shielded(self._action), exitpriority=self._priority
             )
-            tools["register_after_fork"](self._registered, lambda _: self.ensure())
+            # A child drops every finalizer as it starts, even those made since the fork.
+            util["register_after_fork"](self._registered, lambda _: self.register())
 
 
-def when_child_ends(action: Callable[[], None]) -> None:
-    """For a finalizer. Some Pythons run those before they wait for the child's other threads.
-
-    The main process runs them too, but has more of the host's exit handlers to come, and then our own.
-    """
-    if module_globals("multiprocessing.process").get("_parent_process") is None:
-        return
+def _call_after_threads(action: Callable[[], None]) -> None:
+    """Some Pythons run a child's finalizers before they wait for its other threads."""
+    if module_globals(_PROCESS_MODULE).get("_parent_process") is None:
+        return  # the main process has more of the program's exit handlers to come, and then our own
     threading = sys.modules["threading"]
     if any(not it.daemon and it is not threading.current_thread() for it in threading.enumerate()):
         patch(threading, "_shutdown", None, lambda *args: action())
     else:
         action()
-
-
-def before_each_pool_result(action: Callable[[], None]) -> None:
-    """In a Pool's worker, which `with Pool()` terminates as soon as its last result has been sent."""
-    process = module_globals("multiprocessing.process").get("_current_process")
-    worker = module_globals("multiprocessing.pool").get("worker")
-    if worker and getattr(process, "_target", None) is worker:
-        # On this one connection, so that no class of the host's changes.
-        results = vars(process)["_args"][1]._writer
-        if "send_bytes" not in vars(results):
-            results.send_bytes = wrap(results.send_bytes, lambda *args: action())

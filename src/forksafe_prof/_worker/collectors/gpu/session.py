@@ -1,4 +1,4 @@
-"""Ties the native life cycle, in _native/cupti/session.c, to captures, forks, exit and torch.profiler."""
+"""Ties the native life cycle, in _native/cupti/session.c, to captures, forks, exit and other profilers."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from forksafe_prof._spool import gpu_reasons, layout, notices
 from forksafe_prof._worker.collectors.contract import Collector, Context
 from forksafe_prof._worker.collectors.gpu.packages import Packages
 from forksafe_prof._worker.fork.lock import Lock
-from forksafe_prof._worker.integrations import multiprocessing as leaving
 
 IDLE, PREPARING, WATCHING, LACKING, STARTING, RUNNING, POISONED = range(7)
 
@@ -21,7 +20,6 @@ _PATROL_NS = 50 * MS_NS
 _GRACE_NS = 250 * MS_NS  # for kernels that are still running
 _EXIT_GRACE_NS = SECOND_NS
 _DEADLINE_NS = 5 * SECOND_NS
-_LAST_FINALIZER = -1000
 
 
 class Gpu(Collector):
@@ -52,7 +50,7 @@ class Session:
     """Any thread may call any method. A child starts it afresh."""
 
     def __init__(self) -> None:
-        self.has_other_client = False  # torch.profiler, from its warm-up to its stop
+        self._gave_way = ""  # while another profiler in the program has CUPTI: the reason to record
         self._poison = gpu_reasons.POISONED
         self._reset()
 
@@ -61,7 +59,6 @@ class Session:
         self._wanted: Gpu | None = None
         self._served: Gpu | None = None  # whose writer the native side has
         self._packages = Packages()
-        self._finalizer = leaving.Finalizer(lambda: leaving.when_child_ends(self._finish), _LAST_FINALIZER)
 
     def why_not(self) -> str:
         if not core.gpu_has_driver():
@@ -70,7 +67,7 @@ class Session:
             return self._poison
         if core.gpu_hook_is_foreign():
             return gpu_reasons.INJECTED_TOOL
-        return gpu_reasons.TORCH_PROFILER if self.has_other_client else ""
+        return self._gave_way
 
     def request(self, gpu: Gpu) -> None:
         def patrol() -> int:
@@ -113,8 +110,8 @@ class Session:
             self._wanted, self._served = None, gpu
             # The native writer's word is read later, and wins.
             gpu.context.tell(gpu.name, self._poison if core.gpu_is_suspect() else gpu_reasons.NO_CUDA)
-            if self.has_other_client:  # it came just now
-                core.gpu_stop(0, gpu_reasons.TORCH_PROFILER)
+            if reason := self._gave_way:  # the other profiler began since `why_not` was asked
+                core.gpu_stop(0, reason)
 
     def _watch(self, context: Context) -> bool:
         hold = os.fsencode(f"{context.spool_prefix}.gpu.{notices.HOLD}")
@@ -123,11 +120,12 @@ class Session:
 
     def _follow_start(self) -> None:
         """Also called on the main thread, as soon as the host's cuInit has returned."""
-        phase = core.gpu_phase()
-        if not self._served or phase not in (LACKING, STARTING, RUNNING):
+        phase, served = core.gpu_phase(), self._served
+        if not served or phase not in (LACKING, STARTING, RUNNING):
             return
-        self._finalizer.ensure()
-        leaving.before_each_pool_result(self._save)
+        for integration in served.context.integrations:
+            integration.call_at_exit(self._finish, last=True)
+            integration.call_before_kill(self._save)
         if phase != STARTING:
             self._packages.load(phase == LACKING, self._on_packages)
 
@@ -158,24 +156,23 @@ class Session:
                 self._advance(deadline_ns)
         self._packages.wait(deadline_ns)
 
-    def give_way(self, *args: object) -> None:
-        """torch.profiler is about to take CUPTI. The rest of this capture is its own."""
-        self.yield_now()
+    def give_way(self, reason: str) -> None:
+        """Another profiler in the program is about to take CUPTI, so stop for the rest of this capture."""
+        self.give_way_without_waiting(reason)
         core.gpu_settle(core.now_ns() + _DEADLINE_NS)
 
-    def yield_now(self) -> None:
-        """Never waits."""
-        self.has_other_client = True
+    def give_way_without_waiting(self, reason: str) -> None:
+        self._gave_way = reason
         if gpu := self._wanted:
             self._wanted = None
-            gpu.context.tell(gpu.name, gpu_reasons.TORCH_PROFILER)
+            gpu.context.tell(gpu.name, reason)
         if served := self._served:
             is_over = not served.is_open or served.context.capture.has_ended()
-            core.gpu_stop(_GRACE_NS, *(() if is_over else (gpu_reasons.TORCH_PROFILER,)))
+            core.gpu_stop(_GRACE_NS, *(() if is_over else (reason,)))
 
-    def after_other_client(self, *args: object) -> None:
-        core.gpu_expect_idle_kineto()
-        self.has_other_client = False
+    def stop_giving_way(self) -> None:
+        """The other profiler has stopped, so the next capture may start CUPTI."""
+        self._gave_way = ""
 
     def _finish(self) -> None:
         self._wanted = None

@@ -8,11 +8,13 @@ from forksafe_prof._base import diagnostics
 from forksafe_prof._base.errors import describe
 from forksafe_prof._native import core
 from forksafe_prof._spool.collector_states import OK
+from forksafe_prof._spool.gpu_reasons import TORCH_PROFILER
 from forksafe_prof._worker.collectors.gpu.session import session as gpu
 from forksafe_prof._worker.imports import ImportWatcher
+from forksafe_prof._worker.integrations.contract import Integration
 from forksafe_prof._worker.integrations.torch import handoffs, optimizers
 from forksafe_prof._worker.integrations.torch.neighbours import is_profiler_under_way
-from forksafe_prof._worker.integrations.torch.operators import operators
+from forksafe_prof._worker.integrations.torch.operators import Ops, operators
 from forksafe_prof._worker.integrations.torch.roles import place
 from forksafe_prof._worker.wrapping import do_nothing, patch
 
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from importlib.machinery import PathFinder
     from typing import Any
+
+    from forksafe_prof._base.fields import Fields
 else:  # the same class, without importing importlib
     from _frozen_importlib_external import PathFinder
 
@@ -28,12 +32,19 @@ _GIVING_WAY = "giving way to torch.profiler"
 
 
 def _attach_low_level_profiler(module: Any) -> None:
+    def release_cupti(*args: object) -> None:
+        gpu.give_way(TORCH_PROFILER)
+
+    def allow_cupti(*args: object) -> None:
+        core.gpu_expect_idle_kineto()
+        gpu.stop_giving_way()
+
     patch(module, "_enable_profiler", operators.give_way)
-    patch(module, "_run_on_profiler_stop", gpu.after_other_client, operators.after_user_profiler)
+    patch(module, "_run_on_profiler_stop", allow_cupti, operators.after_user_profiler)
     # Kineto takes CUPTI here, at the start of its warm-up, whatever activities it was asked for.
-    patch(module, "_prepare_profiler", gpu.give_way)
+    patch(module, "_prepare_profiler", release_cupti)
     if core.gpu_has_driver() and is_profiler_under_way(module):
-        gpu.yield_now()
+        gpu.give_way_without_waiting(TORCH_PROFILER)
 
 
 def _attach_profiler(module: Any) -> None:
@@ -56,14 +67,16 @@ def _attach_rpc(module: Any) -> None:
         refuse()
 
 
-class Integration:
+class TorchIntegration(Integration):
     """What it has attached stays for the life of the process: removing it would make Dynamo recompile."""
+
+    collectors = (Ops,)
 
     def __init__(self) -> None:
         self._on_new_role: Callable[[], None] = do_nothing
         self._faults: dict[str, str] = {}
         self._is_late = False
-        self.state: str | None = None  # until torch is imported
+        self._state = ""  # for `collectors.torch`; empty until torch is imported
         features: dict[str, tuple[str, Callable[[Any], None]]] = {
             "torch.autograd.profiler": (_GIVING_WAY, _attach_low_level_profiler),
             "torch.profiler.profiler": (_GIVING_WAY, _attach_profiler),
@@ -88,6 +101,9 @@ class Integration:
         }
         self._watcher = ImportWatcher({name: self._guarded(*feature) for name, feature in features.items()})
 
+    def identify(self, program: str) -> Fields:
+        return place.read_environment(program)
+
     def install(self, on_new_role: Callable[[], None]) -> None:
         self._on_new_role = on_new_role
         self._is_late = "torch" in sys.modules
@@ -95,7 +111,7 @@ class Integration:
         if self._is_late or PathFinder.find_spec("torch"):
             self._watcher.install()
 
-    def catch_up(self) -> None:
+    def poll(self) -> None:
         """For a torch that came onto the path after arming."""
         if "torch" in sys.modules:
             self._is_late = self._is_late or not self._watcher.is_installed
@@ -104,6 +120,25 @@ class Integration:
     def uninstall(self) -> None:
         self._watcher.uninstall()
 
+    def role(self, so_far: str | None) -> str | None:
+        return place.role(so_far) or so_far
+
+    def facts(self) -> Fields:
+        return place.distributed | ({"collector.torch": self._state} if self._state else {})
+
+    def at_safe_point(self) -> None:
+        operators.safe_point()
+
+    def at_step(self) -> None:
+        operators.at_step()
+
+    def pause(self) -> None:
+        operators.pause()
+
+    def reset_in_child(self) -> None:
+        place.reset_in_child()
+        operators.reset_in_child()
+
     def _guarded(self, feature: str, attach: Callable[[Any], None]) -> Callable[[Any], None]:
         def guarded(module: Any) -> None:
             try:
@@ -111,7 +146,7 @@ class Integration:
             except Exception as error:
                 self._faults[feature] = f"this torch does not support {feature} ({describe(error)})"
                 diagnostics.report("torch", "; ".join(self._faults.values()))
-            self.state = "; ".join(self._faults.values()) or OK
+            self._state = "; ".join(self._faults.values()) or OK
 
         return guarded
 
@@ -128,6 +163,3 @@ class Integration:
 
         patch(module, "_update_default_pg", on_group)
         place.note_process_group(module._world.default_pg)
-
-
-integration = Integration()

@@ -12,7 +12,6 @@ from forksafe_prof._native import core
 from forksafe_prof._spool import layout, notices
 from forksafe_prof._spool.collector_states import OK, OPS_IS_HELPER, OPS_NO_TORCH, OPS_NOT_STARTED
 from forksafe_prof._worker.collectors.contract import Collector, Context
-from forksafe_prof._worker.integrations.multiprocessing import Finalizer
 from forksafe_prof._worker.integrations.torch.neighbours import UserProfilers, is_stack_plain
 from forksafe_prof._worker.integrations.torch.profiler import Profiler
 from forksafe_prof._worker.integrations.torch.roles import place
@@ -100,7 +99,6 @@ class Operators:
         self._started_ns = 0
         self._in_batches_only = False
         self._is_busy = False
-        self._finalizer = Finalizer(self.pause, 0)
 
     def attach(self, torch: Any, can_give_way: bool, is_late: bool) -> None:
         try:
@@ -246,7 +244,8 @@ class Operators:
         if self._has_foreign_ranges:
             profiler.end_open_ranges()
         self._has_own_ranges, self._has_foreign_ranges = True, False
-        self._finalizer.ensure()
+        for integration in ops.context.integrations:
+            integration.call_at_exit(self.pause)
         ops.tell(_IN_MEMORY)
         ops.hold(True)
         profiler.start(ops.context.settings.record_shapes)

@@ -14,8 +14,7 @@ if TYPE_CHECKING:
     from forksafe_prof._base.fields import Fields
 
 # Children inherit RANK, so the first armed process to see it says here that it is taken.
-CLAIM_VARIABLE = "FSPROF_RANK"
-LAUNCHER = "launcher"
+_CLAIM_VARIABLE = "FSPROF_RANK"
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 _SIDECAR = "compile_worker/__main__.py"
 _LOADER = "torch.utils.data._utils.worker"
@@ -35,14 +34,15 @@ class Place:
         self.distributed: Fields = {}  # set only in the rank's own process
         self._inherited_loader: object = None
 
-    def read_environment(self, program: str) -> None:
+    def read_environment(self, program: str) -> Fields:
+        """Returns the variables that tell new interpreters that this process is the rank."""
         self.is_launcher = program in _LAUNCHERS
         rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-        if self.is_launcher or self.rank or not (rank.isdecimal() and world_size.isdecimal()):
-            return
-        self.rank = rank
-        if os.environ.get(CLAIM_VARIABLE) != rank:
-            self.distributed = {"rank": rank, "world_size": world_size}
+        if not self.is_launcher and not self.rank and rank.isdecimal() and world_size.isdecimal():
+            self.rank = rank
+            if os.environ.get(_CLAIM_VARIABLE) != rank:
+                self.distributed = {"rank": rank, "world_size": world_size}
+        return {_CLAIM_VARIABLE: self.rank} if self.distributed else {}
 
     def note_process_group(self, group: Any) -> None:
         """torch knows best: mp.spawn and other launchers set no RANK."""
@@ -56,7 +56,7 @@ class Place:
 
     def role(self, multiprocessing_name: str | None) -> str | None:
         if self.is_launcher:
-            return LAUNCHER
+            return "launcher"
         if self.distributed:
             return f"rank {self.rank}"
         service = self.service(multiprocessing_name)
