@@ -16,6 +16,8 @@ import textwrap
 import time
 from pathlib import Path
 
+from tests import patience
+
 ROOT = Path(__file__).parent.parent
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 HANG_S = 30  # only ever reached by a hang
@@ -40,6 +42,12 @@ def wait_for(condition, timeout_s=HANG_S):
     return result
 
 
+def shipped(*waits):
+    """An environment in which these waits of patience.py keep the product's own deadlines."""
+    assert set(waits) <= {change[0] for change in patience.CHANGES}
+    return {"TEST_SHIPPED_DEADLINES": ",".join(waits)}
+
+
 def within(outer, inner):
     """In time, whatever their rows."""
     return (
@@ -49,7 +57,7 @@ def within(outer, inner):
 
 def complaints(process):
     """Its reasons, less those that a busy machine can give any process."""
-    delays = r"it joined .* late|no samples in its last .*|\d+ of its forks went ahead past the fork deadline"
+    delays = r"it joined .* late|no samples in its last .*"
     return [reason for reason in process["reason"].split("; ") if reason and not re.fullmatch(delays, reason)]
 
 
@@ -154,6 +162,9 @@ class Lab:
         self.folder = folder
         self._short = Path(tempfile.mkdtemp(prefix="fsprof-test-", dir="/tmp"))  # a socket's path is limited
         self.home = self._short / "home"
+        self.site = self._short / "site"  # last on every process's PYTHONPATH
+        self.site.mkdir()
+        shutil.copy(patience.__file__, self.site / "sitecustomize.py")
         self.python = sys.executable
         foreign = ("FSPROF", "SLURM_", "PYTHONWARNINGS")
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
@@ -161,11 +172,10 @@ class Lab:
         self.hang_s = HANG_S
         self._started = []
 
-    def patient(self):
-        """An environment in which no fork overruns, which would add a problem and Python's warning."""
-        config = self.folder / "patient.toml"
-        config.write_text('fork_deadline = "60s"\n')
-        return {"FSPROF_CONFIG": str(config)}
+    def at_start_up(self, code):
+        """Has every later Python process run this first."""
+        with open(self.site / "sitecustomize.py", "a") as file:
+            file.write(code)
 
     def script(self, code):
         """Saves a program, after PRELUDE, and returns its path."""
@@ -179,9 +189,13 @@ class Lab:
         command = ["cc", "-shared", "-fPIC", headers, "-xc", "-", "-o", self.folder / "library.so"]
         subprocess.run(command, input=code, text=True, check=True)
 
-    def spawn(self, *argv, env=None):
+    def environment(self, env=None):
         merged = {name: str(value) for name, value in (self.env | (env or {})).items() if value is not None}
-        self._started.append(Running(list(map(str, argv)), merged, self.folder, self.hang_s))
+        folders = filter(None, (merged.get("PYTHONPATH"), str(self.site)))
+        return merged | {"PYTHONPATH": os.pathsep.join(folders)}
+
+    def spawn(self, *argv, env=None):
+        self._started.append(Running(list(map(str, argv)), self.environment(env), self.folder, self.hang_s))
         return self._started[-1]
 
     def start(self, code, *args, env=None):

@@ -51,7 +51,7 @@ def test_a_terminal_shows_progress_and_ctrl_c_keeps_what_was_recorded(lab):
     screen, terminal = pty.openpty()
     argv = ["setsid", "-wc", lab.python, "-m", "forksafe_prof", "trace", "-d", "10m", "-o", "t.json"]
     streams = {"stdin": terminal, "stdout": terminal, "stderr": terminal}
-    with subprocess.Popen(argv, env=lab.env | {"TERM": "xterm"}, cwd=lab.folder, **streams) as command:
+    with subprocess.Popen(argv, env=lab.environment({"TERM": "xterm"}), cwd=lab.folder, **streams) as command:
         try:
             shown = b""
             while b"of 600.0 s" not in shown:
@@ -198,7 +198,7 @@ def make_bad_home(lab, kind):
 )
 def test_a_bad_fsprof_dir_gets_a_message_and_the_host_runs_on(lab, kind):
     env = {"FSPROF_DIR": make_bad_home(lab, kind)}
-    puppet = Puppet(lab, env | lab.patient())
+    puppet = Puppet(lab, env)
     assert kind in puppet.problems()["directory"]
     assert puppet("os.waitpid(child('mark(1)'), 0)[1]") == 0
     puppet.finish()

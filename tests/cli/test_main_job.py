@@ -158,7 +158,7 @@ def test_per_process_writes_a_file_for_each(lab):
         "import os, forksafe_prof; pid = os.fork(); forksafe_prof.instant('x'); pid and os.wait()"
     )
     flags = ("--json", "--per-process", "-o", "t.json")
-    done = lab.fsprof("run", *flags, "--", lab.python, program, env=lab.patient())
+    done = lab.fsprof("run", *flags, "--", lab.python, program)
     result = json.loads(done.stderr)
     assert len(result["files"]) == 2
     for process in result["processes"]:

@@ -183,13 +183,13 @@ def test_equal_stacks_are_grouped_and_a_silent_worker_has_its_kernel_state(lab):
     assert [w["role"] for w in stacks(lab, "--role", "idler 2")[0].values()] == ["idler 2"]
     suspend(stopped)
 
-    workers, groups = stacks(lab, "--timeout", "3s", code=3)
+    workers, groups = stacks(lab, "--timeout", "100ms", code=3)
     assert [{thread["pid"] for thread in group["threads"]} for group in groups] == [{parent.pid}, set(idlers)]
     assert (workers[stopped]["answered"], workers[stopped]["reason"]) == (False, "it is stopped")
     assert [(t["tid"], t["state"], t["frames"]) for t in workers[stopped]["threads"]] == [
         (stopped, "stopped", [])
     ]
-    text = lab.fsprof("stacks", "--timeout", "3s", code=3).stdout
+    text = lab.fsprof("stacks", "--timeout", "100ms", code=3).stdout
     assert "3 threads:" in text and text.count("idle (") == 1 and text.count("no other Python thread") == 1
     assert f"No stacks from pid {stopped}" in text
     assert (

@@ -29,7 +29,7 @@ def source(body):
 
 
 def run(lab, body):
-    return lab.run(source(body), env=lab.patient())
+    return lab.run(source(body))
 
 
 @pytest.mark.timeout(0)
@@ -94,7 +94,7 @@ def test_our_threads_run_in_a_child_forked_inside_tracemalloc_start(lab):
             os._exit(7)
         tell(os.waitstatus_to_exitcode(os.wait()[1]))
     """
-    assert lab.run(program, env=lab.patient()) == "7\n"
+    assert lab.run(program) == "7\n"
 
 
 def test_a_signal_handler_that_raises_during_a_repr_reaches_the_host(lab):

@@ -6,6 +6,7 @@ import pytest
 
 import forksafe_prof
 from tests.programs import Puppet
+from tests.support import shipped
 
 FOOTPRINT = """
     import os, sys
@@ -100,7 +101,7 @@ def test_trace_is_written_when_its_block_raises_and_not_by_a_child_that_leaves_t
         except KeyError:
             pass
     """
-    lab.run(program, env=lab.patient())
+    lab.run(program)
     assert [event["name"] for event in lab.trace("t.json").find(ph="i")] == ["child", "parent"]
 
 
@@ -151,9 +152,9 @@ GUARDED = """
 
 def test_a_fork_waits_for_a_guarded_block(lab):
     program = GUARDED + "    fork_and_tell(until=lambda: protocol.guard._writers)"
-    assert lab.run(program, env=lab.patient()) == "half whole\n\n"
+    assert lab.run(program) == "half whole\n\n"
 
 
 def test_a_fork_goes_ahead_past_the_deadline_and_says_so(lab):
     program = GUARDED + "    fork_and_tell(until=forked.is_set)"
-    assert lab.run(program) == "half\nfork-overrun\n"
+    assert lab.run(program, env=shipped("fork")) == "half\nfork-overrun\n"

@@ -11,7 +11,7 @@ import pytest
 
 from forksafe_prof._control.daemon.remote import listening_pid
 from tests.programs import Puppet, capture, end_capture
-from tests.support import FREE_THREADED, wait_for
+from tests.support import FREE_THREADED, shipped, wait_for
 
 
 def suspend(pid):
@@ -22,7 +22,8 @@ def suspend(pid):
 
 @pytest.mark.parametrize("fault", ["killed", "stopped", "restarted"])
 def test_a_capture_outlives_its_daemon(lab, fault):
-    daemon, puppet = lab.start_daemon(), Puppet(lab, lab.patient())
+    daemon, puppet = lab.start_daemon(), Puppet(lab)
+    lab.env |= shipped("round")
     command = capture(lab)
     puppet("recording(), mark('before')")
     if fault == "stopped":
@@ -39,7 +40,7 @@ def test_a_capture_outlives_its_daemon(lab, fault):
 
 def test_a_daemon_that_does_not_answer_is_named_with_the_cure(lab):
     suspend(lab.start_daemon().pid)
-    assert "fsprof daemon --stop" in lab.fsprof("ps", code=1).stderr
+    assert "fsprof daemon --stop" in lab.fsprof("ps", code=1, env=shipped("daemon")).stderr
     lab.fsprof("daemon", "--stop")
     assert listening_pid(str(lab.home)) is None
 
@@ -74,6 +75,7 @@ def test_a_stopped_worker_is_named_and_the_others_are_traced(lab, registered):
 
 @pytest.mark.skipif(FREE_THREADED, reason="there is no GIL to hold")
 def test_a_worker_stuck_in_c_with_the_gil_is_named(lab):
+    lab.env |= shipped("worker")
     lab.start_daemon()
     puppet = Puppet(lab)
     puppet("connected()")
@@ -115,7 +117,8 @@ def test_the_second_of_two_captures_is_told_busy_and_the_first_is_whole(lab):
 
 
 def test_a_deleted_spool_costs_the_trace_and_not_the_job_or_the_next_capture(lab):
-    daemon, puppet = lab.start_daemon(), Puppet(lab, lab.patient())
+    daemon, puppet = lab.start_daemon(), Puppet(lab)
+    lab.env |= shipped("round")  # the daemon leaves with its folder
     command = capture(lab)
     puppet("recording()")
     lab.home.rename(lab.home.with_name("doomed"))
@@ -199,7 +202,7 @@ def test_with_no_thread_to_be_had_spans_are_still_recorded(lab):
         assert [problem["name"] for problem in fp.status()["problems"]] == ["thread-start"]
         fp.instant("mark")
     """
-    trace = lab.record(program, env=lab.patient())
+    trace = lab.record(program)
     parent, child = trace.processes.values()
     assert {event["pid"] for event in trace.find(name="mark")} == {parent["pid"], child["pid"]}
     assert "cannot start a thread" in child["collectors"]["python"]

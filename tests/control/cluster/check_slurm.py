@@ -9,6 +9,7 @@ import re
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.control.cluster.network import HEAD, Network, require
@@ -101,7 +102,7 @@ def test_only_that_job_is_listed_and_traced_on_nodes_that_are_full(lab, slurm):
         HEAD, "fsprof", "trace", "--slurm-job", ours, "-d", "1h", "-o", "long.json", "--json"
     )
     wait_for(lambda: recordings() == [count + 1 for count in before], 120)
-    os.kill(int(Path(f"/proc/{command.pid}/task/{command.pid}/children").read_text()), signal.SIGINT)
+    psutil.Process(command.pid).children()[0].send_signal(signal.SIGINT)
     assert len(json.loads(command.finish().stdout)["processes"]) == 3
 
     waiting = run(slurm, "sbatch", "--parsable", "--wrap", "true")

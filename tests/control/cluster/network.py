@@ -7,6 +7,7 @@ import os
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 # Linux has no namespace for the time of day.
@@ -80,7 +81,8 @@ class Network:
                 lab.folder / f"{name}.so",
             ]
             subprocess.run(build, input=WALL_CLOCK.encode(), check=True)
-        return int(Path(f"/proc/{holder.pid}/task/{holder.pid}/children").read_text())
+        (init,) = psutil.Process(holder.pid).children()
+        return init.pid
 
     def _bring_up(self, host):
         return f"address add {self.addresses[host]}/24 dev eth0", "link set eth0 up"

@@ -39,7 +39,8 @@ def serve(lab, network):
     network.spawn(HEAD, "sh", "-c", own_accounts, "-", "true").finish()
     servers = []
     for host in network.hosts:
-        variables = {"PATH": f"{Path(lab.python).parent}:/usr/bin:/bin"} | network.clock_variables(host)
+        variables = {"PATH": f"{Path(lab.python).parent}:/usr/bin:/bin", "PYTHONPATH": lab.site}
+        variables |= network.clock_variables(host)
         words = " ".join(f"{name}={value}" for name, value in variables.items())
         settings = SERVER.format(folder=folder, address=network.addresses[host], host=host, variables=words)
         (folder / host).write_text(settings)

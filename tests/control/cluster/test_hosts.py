@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 
-from tests.support import wait_for
+from tests.support import shipped, wait_for
 
 pytestmark = pytest.mark.any_python
 
@@ -118,7 +118,7 @@ def test_a_host_cannot_send_more_than_it_announced(lab, hosts, word, statement):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_leaves_no_launcher_that_is_still_connecting(lab, hosts, number):
     hosts.before_agent("stuck", "echo $$ >pid.tmp; mv pid.tmp pid; exec sleep 60")
-    command = lab.start_fsprof("ps", *hosts.flags("stuck"))
+    command = lab.start_fsprof("ps", *hosts.flags("stuck"), env=shipped("launcher"))
     wait_for((lab.folder / "pid").exists)
     command.process.send_signal(number)
     command.finish(None)
@@ -152,11 +152,10 @@ def test_a_host_that_is_given_up_on_keeps_a_spool_that_can_be_merged_later(lab, 
 
 def test_recovering_from_an_agent_that_was_killed_while_sending_leaves_no_copy(lab, hosts):
     hosts.start("a")
-    (lab.folder / "sitecustomize.py").write_text(
+    lab.at_start_up(
         "import os; from forksafe_prof._control.cluster import agent_channel\n"
         "agent_channel.AgentChannel.send_file = lambda *args: os.kill(os.getpid(), 9)"
     )
-    hosts.before_agent("a", f"export PYTHONPATH={shlex.quote(str(lab.folder))}")
     lab.fsprof("trace", *hosts.flags("a"), *ONE_STEP, "-o", "t.json", code=1)
     home = hosts.spools("a")[0].parent.parent
     assert list(home.glob("outgoing-*/*"))
@@ -217,7 +216,7 @@ def test_ps_lists_each_hosts_workers_and_shows_progress_on_a_terminal(lab, hosts
     ours, theirs = pty.openpty()
     argv = [lab.python, "-m", "forksafe_prof", "ps", *hosts.flags("a,idle")]
     with subprocess.Popen(
-        argv, env=lab.env | {"TERM": "xterm"}, stdout=subprocess.PIPE, stderr=theirs
+        argv, env=lab.environment({"TERM": "xterm"}), stdout=subprocess.PIPE, stderr=theirs
     ) as command:
         os.close(theirs)
         shown = b""
@@ -284,7 +283,7 @@ def test_a_host_whose_workers_are_all_busy_has_failed(lab, hosts):
 
 
 def test_a_signal_just_after_a_launcher_has_started_does_not_leave_it(lab, hosts):
-    (lab.folder / "sitecustomize.py").write_text(
+    lab.at_start_up(
         "import os, subprocess\n"
         "class Popen(subprocess.Popen):\n"
         "    def __init__(self, *args, **options):\n"
@@ -294,7 +293,7 @@ def test_a_signal_just_after_a_launcher_has_started_does_not_leave_it(lab, hosts
         "subprocess.Popen = Popen\n"
     )
     hosts.before_agent("stuck", "exec sleep 60")
-    lab.fsprof("ps", *hosts.flags("stuck"), env={"PYTHONPATH": lab.folder}, code=1)
+    lab.fsprof("ps", *hosts.flags("stuck"), env=shipped("launcher"), code=1)
     with pytest.raises(ProcessLookupError):
         os.kill(int((lab.folder / "pid").read_text()), signal.SIGKILL)
 

@@ -31,12 +31,12 @@ def test_a_worker_finds_a_late_daemon_a_restarted_one_and_so_does_its_child(lab)
     puppet("connected()")
     child = max(puppet("child('connected(), tell(0), signal.pause()')"), int(puppet.running.hear()))
     assert set(lab.ps()) == {puppet.pid, child}
-    assert set(puppet.problems()) <= {"fork-overrun"}  # which any fork can meet on a busy machine
+    assert puppet.problems() == {}
 
 
 def test_a_death_is_noticed_although_a_child_lives_on(lab):
     puppet = Puppet(lab)
-    child = puppet("child('signal.pause()')")
+    child = max(puppet("child('tell(0), signal.pause()')"), int(puppet.running.hear()))
     assert set(lab.ps()) == {puppet.pid, child}
     os.kill(puppet.pid, signal.SIGKILL)
     os.waitid(os.P_PID, puppet.pid, os.WEXITED | os.WNOWAIT)  # a zombie now

@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from tests.support import HANG_S, wait_for
+from tests.support import HANG_S, shipped, wait_for
 
 SWITCHES = ("PROFILE_REPORT_INPUT_SHAPES", "PROFILE_WITH_STACK", "PROFILE_WITH_FLOPS", "PROFILE_WITH_MODULES")
 WINDOW_MS = 1500  # outlasts a stall: a worker that gets no core during the window is not traced
@@ -92,7 +92,10 @@ def unshared(*flags):
 
 
 def start_daemon(lab, *flags, hurried=False):
-    daemon = lab.start(HURRIED, "fsprof", "daemon", *flags) if hurried else lab.start_fsprof("daemon", *flags)
+    if hurried:
+        daemon = lab.start(HURRIED, "fsprof", "daemon", *flags, env=shipped("dynolog"))
+    else:
+        daemon = lab.start_fsprof("daemon", *flags)
     wait_for(lambda: "is listening" in daemon.stderr or daemon.process.poll() is not None)
     assert daemon.process.poll() is None, daemon.stderr
     return daemon

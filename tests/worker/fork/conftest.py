@@ -9,9 +9,3 @@ def lab(lab):
     """Its programs can import `probes`."""
     shutil.copy(Path(__file__).with_name("probes.py"), lab.folder)
     return lab
-
-
-@pytest.fixture
-def patient(lab):
-    """Forks never give up waiting, so a busy machine causes no overrun and a wrong wait is a hang."""
-    lab.env |= lab.patient()

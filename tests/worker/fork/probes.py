@@ -73,7 +73,7 @@ def enter(state):
 
 
 def be_patient():
-    """Like the `patient` fixture, but from now on, and with no config file."""
+    """Gives forks a long deadline from now on, in a program that began with the shipped one."""
     Settings.fork_deadline_ns = protocol.deadline_ns = 60 * 10**9
 
 

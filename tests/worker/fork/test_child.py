@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.worker.fork import THREADED
+from tests.worker.fork import OVERRUNNING, THREADED
 
 
 @pytest.mark.parametrize("holder", ["fork_guard", "a call of ours", "another fork"])
@@ -53,7 +53,7 @@ def test_a_child_does_not_wait_for_a_thread_that_did_not_come_along(lab, holder)
             thread.join()
             tell(probes.reap(pid))
         """,
-        env=THREADED,
+        env=OVERRUNNING,
     )
     trace = lab.trace("t.json")
     (span,) = trace.spans(name="grandchild")
@@ -89,15 +89,15 @@ def test_a_child_imports_nothing_to_register_and_record(lab):
     ],
     ids=["span", "start", "trace"],
 )
-def test_a_child_does_not_hang_on_a_module_that_we_were_importing(lab, patient, call, module):
+def test_a_child_does_not_hang_on_a_module_that_we_were_importing(lab, call, module):
     """1. A thread's call of ours imports a module. 2. It is held there until a fork is waiting or done.
     3. The child imports that module, which without us nobody would have been importing.
     """
+    (lab.folder / "empty.toml").touch()  # so that start() needs tomllib
     lab.run(
         f"""
         import signal, sys, threading, forksafe_prof as fp, probes
         assert {module!r} not in sys.modules
-        probes.protocol.deadline_ns = 60 * 10**9
         importing, forked = probes.Latch(), []
 
         def hold(event, args):
@@ -120,7 +120,7 @@ def test_a_child_does_not_hang_on_a_module_that_we_were_importing(lab, patient, 
         forked.append(probes.fork(child))
         probes.reap(forked[0])
         """,
-        env=THREADED,
+        env=THREADED | {"FSPROF_CONFIG": "empty.toml"},
     )
 
 
@@ -144,7 +144,7 @@ def test_a_burst_of_children_does_not_wait_for_runtime_threads(lab):
     assert sorted(span["pid"] for span in spans) == sorted(map(int, out.split()))
 
 
-def test_events_appear_once_and_under_their_own_ids(lab, patient):
+def test_events_appear_once_and_under_their_own_ids(lab):
     """The child leaves a span that its parent opened, and forks again at once."""
     out = lab.run("""
         import os, forksafe_prof as fp, probes
@@ -170,7 +170,7 @@ def test_events_appear_once_and_under_their_own_ids(lab, patient):
 
 
 @pytest.mark.parametrize("next_comes", ["a step", "a fork", "stop"])
-def test_descriptors_that_a_daemoniser_reused_are_left_alone(lab, patient, next_comes):
+def test_descriptors_that_a_daemoniser_reused_are_left_alone(lab, next_comes):
     """1. The config thread is held. 2. The host closes every descriptor, and puts its own socket on each
     of our numbers. 3. Nothing may be written to that socket or read from it, and no number closed.
     """
@@ -214,7 +214,7 @@ def test_descriptors_that_a_daemoniser_reused_are_left_alone(lab, patient, next_
     """)
 
 
-def test_a_child_does_not_keep_its_parents_connection(lab, patient):
+def test_a_child_does_not_keep_its_parents_connection(lab):
     """Its exit must not end that connection, nor its life hide the parent's death."""
     lab.start_daemon()
     program = lab.start("""

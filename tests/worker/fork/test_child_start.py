@@ -8,7 +8,6 @@ from tests.support import wait_for
 
 FORKING = """
     import gc, multiprocessing, os, forksafe_prof as fp, probes
-    probes.be_patient()
 
     def in_child(action):
         if pid := os.fork():

@@ -260,6 +260,5 @@ def test_a_child_of_another_thread_keeps_our_threads_when_it_forks_and_is_not_wa
         threading.Thread(target=fork).start()
         reaped.wait() if {main_thread_is!r} == "in its own code" else core.shielded(reaped.wait)()
         """,
-        env=lab.patient(),
     )
     assert out == "child\n"

@@ -42,7 +42,7 @@ def request(folder):
 
 
 @pytest.mark.parametrize("worker_class", ["sync", "gevent"])
-def test_gunicorn_workers_forked_from_a_preloaded_master_are_traced(lab, patient, worker_class):
+def test_gunicorn_workers_forked_from_a_preloaded_master_are_traced(lab, worker_class):
     """The worker is replaced during the capture, so one joins it and one is born into it."""
     require("gunicorn")
     if worker_class == "gevent":
@@ -57,7 +57,7 @@ def test_gunicorn_workers_forked_from_a_preloaded_master_are_traced(lab, patient
     wait_for(lambda: "Booting worker" in master.stderr)
     first, state = request(lab.folder)
     assert state == "armed"
-    capture = lab.start_fsprof("trace", "--pid", master.pid, "-d", "60s", "-o", "t.json")
+    capture = lab.start_fsprof("trace", "--pid", master.pid, "-d", "10m", "-o", "t.json")
     wait_for(lambda: request(lab.folder) == (first, "recording"))
     wait_for(lambda: list(lab.home.glob(f"spools/*/{master.pid}-*.seg")))
     os.kill(first, signal.SIGKILL)

@@ -19,7 +19,7 @@ void aim(PyObject *object) { target = object; }
 
 
 @pytest.mark.skipif(not FREE_THREADED, reason="only free-threaded objects have locks")
-def test_a_child_does_not_hang_on_a_dict_of_ours_that_a_stopped_thread_was_handed(lab, patient):
+def test_a_child_does_not_hang_on_a_dict_of_ours_that_a_stopped_thread_was_handed(lab):
     """A waiter is handed the lock while the fork has it stopped. The first hook sets that state by hand."""
     output = lab.run("""
         import ctypes, os
@@ -53,7 +53,7 @@ def test_a_child_does_not_hang_on_a_dict_of_ours_that_a_stopped_thread_was_hande
         "list_of(after_in_parent)",
     ],
 )
-def test_a_child_does_not_hang_on_anything_else_that_our_hooks_make_forkers_lock(lab, patient, target):
+def test_a_child_does_not_hang_on_anything_else_that_our_hooks_make_forkers_lock(lab, target):
     """Python's own hook in the child uses the first two, so the state is set by hand inside fork()."""
     lab.compile_library(STRANDER)
     output = lab.run(
@@ -85,7 +85,7 @@ def test_a_child_does_not_hang_on_anything_else_that_our_hooks_make_forkers_lock
 
 
 @pytest.mark.skipif(not FREE_THREADED, reason="only free-threaded objects have locks")
-def test_children_do_not_hang_when_forkers_read_the_names_of_threads_at_once(lab, patient):
+def test_children_do_not_hang_when_forkers_read_the_names_of_threads_at_once(lab):
     """The padding makes each reading last long enough for the others to queue up behind it."""
     output = lab.run(
         """

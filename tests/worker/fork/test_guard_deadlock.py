@@ -8,6 +8,8 @@
 
 import pytest
 
+from tests.worker.fork import OVERRUNNING
+
 PROGRAM = """
 import os, sys, threading
 import forksafe_prof as fp
@@ -57,13 +59,11 @@ tell("forked")
 wait_for(lambda: fp.status()["connected"])  # the config thread is back at work
 """
 
-QUIET = {"PYTHONWARNINGS": "ignore::DeprecationWarning"}  # the held thread makes it a multi-threaded fork
-
 
 @pytest.mark.parametrize("let_go_when", ["guard-is-held", "fork-has-returned"])
 def test_a_fork_does_not_wait_for_a_config_thread_that_wants_the_guard(lab, let_go_when):
     lab.start_daemon()
-    assert lab.run(PROGRAM, let_go_when, "shipped", env=QUIET) == "forked\n"
+    assert lab.run(PROGRAM, let_go_when, "shipped", env=OVERRUNNING) == "forked\n"
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_fork_does_not_wait_for_a_config_thread_that_wants_the_guard(lab, let_
     ids=["a wait for the guard that no signal ends", "a join under the guard"],
 )
 def test_the_same_interleaving_hangs_a_hook_that_joins_under_the_guard(lab, let_go_when, hook):
-    program = lab.start(PROGRAM, let_go_when, hook, env=QUIET)
+    program = lab.start(PROGRAM, let_go_when, hook, env=OVERRUNNING)
     assert program.hear() == "joining"
     with pytest.raises(TimeoutError):
         program.hear(timeout_s=1.5)

@@ -115,7 +115,6 @@ def test_the_hosts_global_state_is_as_it_was(lab, state):
 
         before, random_state = snapshot(), random.getstate()
         import forksafe_prof as fp, probes
-        probes.be_patient()
         probes.enter({state!r})
         check_in_mid_step()
         probes.reap(probes.fork(check_in_mid_step))

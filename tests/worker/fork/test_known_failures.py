@@ -6,7 +6,7 @@ import pytest
 
 from tests.programs import capture, end_capture
 from tests.support import wait_for
-from tests.worker.fork import THREADED
+from tests.worker.fork import OVERRUNNING
 
 
 def test_threads_that_start_at_once_build_one_client(lab):
@@ -31,7 +31,6 @@ def test_threads_that_start_at_once_build_one_client(lab):
             halted.add(threading.get_ident())
             wait_for(lambda: len(halted) == 16)
 
-        lifecycle._CALL_DEADLINE_NS *= 30
         lifecycle._lock._changed = WatchedEvent(lifecycle._lock._changed)
         probes.precede(lifecycle._lock._changed, "wait", lambda: halted.add(threading.get_ident()))
         probes.precede(lifecycle.Worker, "__init__", build)
@@ -194,7 +193,7 @@ def test_a_child_forked_in_mid_step_registers_and_gets_through_sys_exit(lab):
         trap.release()
         probes.reap(pid, 7)
     """,
-        env=THREADED,
+        env=OVERRUNNING,
     )
     child = int(program.hear())
     worker = lab.ps()[child]

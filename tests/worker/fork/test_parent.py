@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.worker.fork import THREADED
+from tests.worker.fork import OVERRUNNING, THREADED
 
 
 @pytest.mark.parametrize("order", ["ours first", "theirs first"])
-def test_a_fork_does_not_hang_on_locks_that_other_hooks_hold(lab, patient, order):
+def test_a_fork_does_not_hang_on_locks_that_other_hooks_hold(lab, order):
     """The config thread has a step to finish, and a problem to report, while the `before` hooks run."""
     lab.run(f"""
         import os, forksafe_prof as fp, probes
@@ -77,10 +77,10 @@ def test_hooks_and_runtime_threads_never_import_log_warn_or_print(lab):
         tell("forked")
         wait_for(lambda: probes.runtime_threads() == [probes.CONFIG])
         """,
-        env=THREADED | {"FSPROF_CONFIG": config},
+        env=OVERRUNNING | {"FSPROF_CONFIG": config},
     )
     assert program.hear() == "ready"
-    capture = lab.start_fsprof("trace", "-d", "60s", "-o", "t.json")
+    capture = lab.start_fsprof("trace", "-d", "10m", "-o", "t.json")
     assert program.hear() == "forked"
     capture.process.terminate()
     capture.finish(None)
@@ -91,7 +91,7 @@ def children_by_span(trace, name):
     return sorted(span["pid"] for span in trace.spans(name=name))
 
 
-def test_two_threads_inside_the_hooks_at_once_both_fork(lab, patient):
+def test_two_threads_inside_the_hooks_at_once_both_fork(lab):
     """Neither leaves the `before` hook until both have claimed the guard."""
     out = lab.run(
         """
@@ -165,7 +165,7 @@ PLACES = {
 
 
 @pytest.mark.parametrize("place", PLACES)
-def test_a_fork_from_an_awkward_place_neither_hangs_nor_loses_its_child(lab, patient, place):
+def test_a_fork_from_an_awkward_place_neither_hangs_nor_loses_its_child(lab, place):
     out = lab.run(
         f"""
         import gc, os, signal, forksafe_prof as fp, probes
@@ -194,7 +194,7 @@ def test_a_fork_from_an_awkward_place_neither_hangs_nor_loses_its_child(lab, pat
     assert children_by_span(lab.trace("t.json"), "child") == [int(out)]
 
 
-def test_a_child_forked_inside_fork_guard_can_leave_the_block_and_fork_again(lab, patient):
+def test_a_child_forked_inside_fork_guard_can_leave_the_block_and_fork_again(lab):
     lab.run(
         """
         import os, threading, forksafe_prof.auto, forksafe_prof as fp, probes
@@ -217,7 +217,7 @@ def test_a_child_forked_inside_fork_guard_can_leave_the_block_and_fork_again(lab
 
 
 @pytest.mark.parametrize("raiser", ["an earlier hook", "a later hook", "our hook"])
-def test_the_guard_stays_usable_after_an_exception_in_a_before_hook(lab, patient, raiser):
+def test_the_guard_stays_usable_after_an_exception_in_a_before_hook(lab, raiser):
     lab.run(
         f"""
         import os, sys, threading, forksafe_prof as fp, probes
@@ -261,7 +261,7 @@ def test_the_guard_stays_usable_after_an_exception_in_a_before_hook(lab, patient
 
 
 @pytest.mark.parametrize("step", ["halt", "reopen", "resume"])
-def test_ctrl_c_in_one_of_our_hooks_reaches_the_host(lab, patient, step):
+def test_ctrl_c_in_one_of_our_hooks_reaches_the_host(lab, step):
     out = lab.run(f"""
         import os, signal, probes
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -282,7 +282,7 @@ def test_ctrl_c_in_one_of_our_hooks_reaches_the_host(lab, patient, step):
     assert out == "interrupted parent\n"
 
 
-def test_a_handler_that_exits_during_the_child_hook_ends_the_child(lab, patient):
+def test_a_handler_that_exits_during_the_child_hook_ends_the_child(lab):
     """As when a pool terminates a worker that it has only just forked."""
     lab.run("""
         import os, signal, sys, forksafe_prof.auto, probes
@@ -297,7 +297,7 @@ def test_a_handler_that_exits_during_the_child_hook_ends_the_child(lab, patient)
 
 
 @pytest.mark.parametrize("logging", ["not imported", "imported before", "imported after"])
-def test_ctrl_c_while_a_fork_waits_for_the_guard_reaches_the_host(lab, patient, logging):
+def test_ctrl_c_while_a_fork_waits_for_the_guard_reaches_the_host(lab, logging):
     """Without us the signal would come outside the fork. Python discards what logging's hooks raise."""
     out = lab.run(
         f"""

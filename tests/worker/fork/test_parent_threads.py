@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from forksafe_prof._base.units import MS_NS
-from tests.worker.fork import THREADED
+from tests.worker.fork import OVERRUNNING, THREADED
 
 
 @pytest.mark.parametrize("forkers", [1, 4])
@@ -40,10 +40,10 @@ def test_constant_forking_starves_neither_the_config_thread_nor_the_sampler(lab,
         fp.set_role("forker")
         storm()
         """,
-        env=THREADED,
+        env=OVERRUNNING,
     )
     assert program.hear() == "connected"
-    capture = lab.start_fsprof("trace", "--role", "forker", "-d", "60s", "-o", "t.json")
+    capture = lab.start_fsprof("trace", "--role", "forker", "-d", "10m", "-o", "t.json")
     assert program.hear() == "sampled"
     capture.process.terminate()
     capture.finish(None)
@@ -54,7 +54,7 @@ def test_constant_forking_starves_neither_the_config_thread_nor_the_sampler(lab,
     assert any("storm" in sample["name"] for sample in trace.samples(pid=program.pid))
 
 
-def test_forks_that_always_overlap_do_not_starve_the_sampler(lab, patient):
+def test_forks_that_always_overlap_do_not_starve_the_sampler(lab):
     """Each fork ends only when the next has begun, or when the next is standing back for the threads."""
     lab.run(
         """
@@ -122,7 +122,7 @@ def test_hooks_do_not_pile_up_over_starts_and_stops(lab):
 
 
 @pytest.mark.parametrize("state", ["armed", "recording"])
-def test_a_single_threaded_program_gets_no_fork_warning(lab, patient, state):
+def test_a_single_threaded_program_gets_no_fork_warning(lab, state):
     """The counts are taken by hooks on either side of ours, so they also hold where Python never warns."""
     lab.start_daemon()
     lab.run(f"""
@@ -246,7 +246,7 @@ def test_only_the_first_fork_waits_for_a_wedged_thread(lab, thread):
         assert probes.runtime_threads().count({thread!r}) == 1
         sys.exit(7)
         """,
-        env=THREADED,
+        env=OVERRUNNING,
     )
     first_fork_ns, exit_ns = map(int, program.hear().split())
     assert first_fork_ns <= 100 * MS_NS
@@ -266,5 +266,5 @@ def test_a_thread_that_a_fork_gave_up_on_goes_back_to_work(lab):
         probes.await_callbacks(probes.SAMPLER, 3)
         assert probes.runtime_threads().count(probes.SAMPLER) == 1
         """,
-        env=THREADED,
+        env=OVERRUNNING,
     )

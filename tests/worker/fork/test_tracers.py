@@ -23,7 +23,7 @@ def test_a_fork_with_python_hooks_does_not_wait_for_our_deadline(lab, install):
         wait_for(lambda: threads() == 2)
         tell(*seen, *heard[-2:])
     """
-    assert lab.run(program, env=lab.patient()) == "1 hook threads\n" * 2
+    assert lab.run(program) == "1 hook threads\n" * 2
 
 
 @HOOKS
@@ -43,4 +43,4 @@ def test_a_signal_handler_that_forks_inside_our_pending_call_does_not_hang(lab, 
         core.call_on_main_thread(lambda: os.kill(os.getpid(), signal.SIGUSR1))
         tell(*wait_for(lambda: statuses))
     """
-    assert lab.run(program, env=lab.patient()) == "0\n"
+    assert lab.run(program) == "0\n"

@@ -109,5 +109,5 @@ def test_a_loader_has_its_role_and_its_own_children_do_not(lab):
     in_child()
     list(torch.utils.data.DataLoader(Data(), num_workers=1))
     """
-    said = lab.run(program, env=lab.patient())
+    said = lab.run(program)
     assert said.splitlines() == ["forked child", "loader 0", "forked child"]
