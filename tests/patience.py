@@ -65,10 +65,10 @@ CHANGES = [
     ("daemon", "_control.daemon.remote", "_REPLY_DEADLINE_NS", _long),
     ("daemon's start", "_control.daemon.remote", "_START_DEADLINE_NS", _long),
     ("daemon's end", "_cli.commands.daemon", "_STOP_DEADLINE_NS", _long),
-    ("launcher", "_control.cluster.fleet", "_PARTING_NS", _long),
+    ("launcher", "_control.cluster.fleet", "_EXIT_WAIT_NS", _long),
     ("dyno", "_control.dynolog.protocol.tcp", "_DEADLINE_NS", _long),
     ("dynolog", "_control.dynolog.server.upstream", "_PROBE_NS", _long),
-    ("dynolog's last reply", "_control.dynolog.server.upstream", "_FAREWELL_NS", _long),
+    ("dynolog's last reply", "_control.dynolog.server.upstream", "_LAST_REPLY_NS", _long),
 ]
 
 
