@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import socket
 import struct
 from dataclasses import asdict
@@ -283,6 +284,23 @@ def test_trace_takes_a_kineto_config_file_and_flags_beat_it(lab):
     (lab.folder / "k.conf").write_text("\nPROFILE_WITH_STACK=on\n")
     said = lab.fsprof("trace", "--kineto-config", "k.conf", code=2).stderr
     assert "k.conf: line 2: PROFILE_WITH_STACK: 'on' is not true or false" in said
+
+
+def test_an_ordinary_trace_and_its_daemon_load_none_of_this(lab):
+    def modules_in(log):
+        return set(re.findall(r"^import 'forksafe_prof\._control\.(\w+)", log, re.MULTILINE))
+
+    def trace(*flags):
+        done = lab.fsprof("trace", "-d", f"{WINDOW_MS}ms", *flags, env={"PYTHONVERBOSE": 1})
+        return modules_in(done.stderr)
+
+    puppet = Puppet(lab)
+    for _ in ("it starts the daemon", "it finds the daemon running"):
+        assert trace() == {"daemon", "local", "cluster"}
+    assert modules_in((lab.home / "daemon.log").read_text()) == {"daemon"}
+    (lab.folder / "k.conf").write_text(f"ACTIVITIES_DURATION_MSECS={WINDOW_MS}")
+    assert "dynolog" in trace("--kineto-config", "k.conf")
+    puppet.finish()
 
 
 def test_doctor_warns_of_the_variable_here_and_in_workers(lab):

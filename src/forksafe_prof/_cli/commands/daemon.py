@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 
 import click
 
@@ -15,8 +16,6 @@ from forksafe_prof._cli import options
 from forksafe_prof._cli.terminal import say
 from forksafe_prof._control.daemon.remote import EXIT_ALREADY_RUNNING, listening_pid
 from forksafe_prof._control.daemon.server import AlreadyRunning, serve
-from forksafe_prof._control.dynolog.server.bridge import BridgeSettings
-from forksafe_prof._control.dynolog.server.tasks import CaptureTask
 from forksafe_prof._native import core
 
 _STOP_DEADLINE_NS = 5 * SECOND_NS
@@ -44,7 +43,7 @@ _DYNOLOG_PORT = 1778
     help="Listen for `dyno` there. Whoever can connect can start captures.  [default: loopback]",
 )
 @click.option("--dynolog-upstream", is_flag=True, help="Poll a real Dynolog on behalf of each worker.")
-@click.option("--dynolog-task", "task", is_flag=True, hidden=True)
+@click.option("--dynolog-task", "task", is_flag=True, hidden=True)  # how the daemon starts a capture
 def command(
     stop: bool,
     idle_exit: int | None,
@@ -59,23 +58,31 @@ def command(
     if stop:
         return _stop(directory)
     if task:
-        return _run_task(directory)
+        from forksafe_prof._control.dynolog.capture.task_runner import run_from_stdin
+
+        return run_from_stdin(directory, _log)
     if dynolog and dynolog_upstream:
         raise click.UsageError(
             "give --dynolog to replace Dynolog, or --dynolog-upstream to follow it; not both"
         )
     if not dynolog and (dynolog_port, dynolog_address) != (None, None):
         raise click.UsageError("--dynolog-port and --dynolog-address go with --dynolog")
-    setup = None
+    open_bridge = None
     if dynolog or dynolog_upstream:
+        from forksafe_prof._control.dynolog.server.bridge import Bridge, BridgeSettings
+
         if idle_exit:
             raise click.UsageError("--idle-exit would end a daemon that `dyno` cannot start again")
-        setup = BridgeSettings(
-            dynolog_upstream, dynolog_address, _DYNOLOG_PORT if dynolog_port is None else dynolog_port, _log
+        port = _DYNOLOG_PORT if dynolog_port is None else dynolog_port
+        open_bridge = partial(
+            Bridge, directory, BridgeSettings(dynolog_upstream, dynolog_address, port, _log)
         )
     try:
         why = serve(
-            directory, idle_exit, lambda: say(f"daemon {os.getpid()} is listening in {directory}"), setup
+            directory,
+            idle_exit,
+            lambda: say(f"daemon {os.getpid()} is listening in {directory}"),
+            open_bridge,
         )
     except AlreadyRunning as error:
         say(f"{error}; `fsprof daemon --stop` ends it")
@@ -87,24 +94,6 @@ def _log(message: str) -> None:
     """A log that has gone away must cost neither the daemon nor a trace."""
     with contextlib.suppress(OSError):
         say(message)
-
-
-def _run_task(directory: str) -> None:
-    """The daemon's child: see `TaskProcesses`."""
-    from forksafe_prof._control.dynolog.capture.task_runner import (
-        TaskRunner,  # the daemon itself does without the exporter
-    )
-
-    signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, frame: signals.append(number))
-    task = CaptureTask.from_json(sys.stdin.read())
-
-    def release(pid: int) -> None:
-        with contextlib.suppress(OSError):  # the daemon has gone
-            os.write(1, b"%d\n" % pid)
-
-    TaskRunner(directory, task, lambda: bool(signals) or os.getppid() != task.daemon, release, _log).run()
 
 
 def _stop(directory: str) -> None:

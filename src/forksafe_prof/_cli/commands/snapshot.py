@@ -11,7 +11,7 @@ from forksafe_prof._base import fsprof_dir
 from forksafe_prof._base.output import check_output, default_output
 from forksafe_prof._base.units import MS_NS, SECOND_NS, format_duration, format_size
 from forksafe_prof._cli import cluster_trace, filters, hosts, options, terminal
-from forksafe_prof._cli.commands.stacks import describe_frames
+from forksafe_prof._cli.frames import describe_frames
 from forksafe_prof._cli.summary import CaptureSummary
 from forksafe_prof._control.cluster import capturing
 from forksafe_prof._control.cluster.fleet import Cluster, Fleet

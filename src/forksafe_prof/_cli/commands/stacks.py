@@ -1,7 +1,6 @@
 """fsprof stacks"""
 
 import functools
-import itertools
 import os
 import stat
 import sys
@@ -13,6 +12,7 @@ import click
 from forksafe_prof._base import fsprof_dir
 from forksafe_prof._base.units import SECOND_NS, format_duration
 from forksafe_prof._cli import filters, hosts, options, terminal
+from forksafe_prof._cli.frames import describe_frames
 from forksafe_prof._control.cluster.fleet import Cluster
 from forksafe_prof._control.local.capturing import NoMatchError
 from forksafe_prof._control.local.stacks import TIMEOUT_NS, StackData, group_stacks, take_stacks
@@ -127,17 +127,6 @@ def _describe_forks(workers: list[StackData]) -> Iterator[str]:
             yield from _stack(threads[0], is_local)
         if fork["threads_left_out"]:
             yield f"  ... and {fork['threads_left_out']} more, too many to note"
-
-
-def describe_frames(frames: list[StackData], depth: int) -> Iterator[str]:
-    """They are the innermost of `depth`."""
-    if not frames:
-        yield "(no Python frames)"
-    if depth > len(frames):
-        yield f"... {depth - len(frames)} outer frames"
-    for frame, run in itertools.groupby(frames):
-        count = len(list(run))
-        yield f"{frame['name']} ({frame['file']}:{frame['line']})" + (f" x{count}" if count > 1 else "")
 
 
 def _stack(owner: StackData, is_local: bool) -> Iterator[str]:

@@ -2,21 +2,31 @@
 
 import importlib
 import sys
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from forksafe_prof._base import fsprof_dir
 from forksafe_prof._base.output import check_output, default_output
 from forksafe_prof._base.units import SECOND_NS
-from forksafe_prof._cli import filters, hosts, kineto, options, signals, terminal
+from forksafe_prof._cli import filters, hosts, options, signals, terminal
 from forksafe_prof._cli.summary import CaptureSummary, exit_code
 from forksafe_prof._control.cluster import capturing
 from forksafe_prof._control.cluster.fleet import Cluster
-from forksafe_prof._control.dynolog.capture.trace_command import CaptureWithKineto
-from forksafe_prof._control.dynolog.protocol.config import Config
-from forksafe_prof._control.local.capturing import STEP_TIMEOUT_NS, CaptureProgress, NoMatchError, Request
+from forksafe_prof._control.daemon.remote import extra_kinds
+from forksafe_prof._control.local.capturing import (
+    STEP_TIMEOUT_NS,
+    CaptureProgress,
+    NoMatchError,
+    Request,
+    take_capture,
+)
 from forksafe_prof._export.results import Result
 from forksafe_prof._spool.capture import StepPlan
+
+if TYPE_CHECKING:
+    from forksafe_prof._control.dynolog.protocol.config import Config
 
 _DEFAULT_DURATION_NS = 2 * SECOND_NS
 
@@ -40,9 +50,28 @@ _DEFAULT_DURATION_NS = 2 * SECOND_NS
 @options.output_options
 @options.capture_options
 @hosts.cluster_options
-@kineto.config_option
+@click.option(
+    "--kineto-config",
+    metavar="FILE",
+    help="Take the capture that this Kineto config describes. Flags beat it.",
+)
 @options.json_option
-def command(
+def command(kineto_config: str | None, **flags: Any) -> None:
+    """Capture running workers: by default, all of them.
+
+    Ctrl-C ends the capture early and keeps what was recorded. Exits 0 if every match was traced, 3 if only
+    some were, 1 if none was, and 2 on bad usage.
+    """
+    parsed = None
+    if kineto_config is not None:
+        from forksafe_prof._control.dynolog.capture.flags import fill_in
+
+        parsed = fill_in(flags, kineto_config, terminal.say)
+    sys.exit(_trace(parsed, **flags))
+
+
+def _trace(
+    kineto_config: "Config | None",
     cluster: Cluster | None,
     duration: int | None,
     steps: int | None,
@@ -53,14 +82,8 @@ def command(
     output: str | None,
     per_process: bool,
     as_json: bool,
-    kineto_config: Config | None,
     **given: object,
-) -> None:
-    """Capture running workers: by default, all of them.
-
-    Ctrl-C ends the capture early and keeps what was recorded. Exits 0 if every match was traced, 3 if only
-    some were, 1 if none was, and 2 on bad usage.
-    """
+) -> int:
     if steps and duration:
         raise click.UsageError("give -d or --steps, not both; --timeout limits the wait for a step")
     if timeout and not steps:
@@ -69,7 +92,7 @@ def command(
     duration = None if steps else duration or _DEFAULT_DURATION_NS
     timeout, chosen = timeout or STEP_TIMEOUT_NS, options.with_defaults(given)
     if cluster:
-        from forksafe_prof._cli import cluster_trace  # only now: a capture here should begin quickly
+        from forksafe_prof._cli import cluster_trace  # slow to import, and a local capture does not need it
 
         wanted = hosts.filters(cluster, pids, job, role) | {"options": chosen}
         wanted |= {"duration_ns": duration, "steps": steps, "step_timeout_ns": timeout}
@@ -77,30 +100,37 @@ def command(
             cluster, lambda fleet: capturing.record(fleet, wanted), path, per_process
         )
         cluster_trace.show(gathered, as_json)
-        sys.exit(cluster_trace.exit_code(gathered))
+        return cluster_trace.exit_code(gathered)
     plan = StepPlan(steps) if steps else None
     request = Request(filters.select(pids, job, role), chosen, check_output(path), duration, plan, timeout)
-    sys.exit(_take_here(request, kineto_config, per_process, as_json))
+    return _take_here(request, kineto_config, per_process, as_json)
 
 
-def _take_here(request: Request, kineto_config: Config | None, per_process: bool, as_json: bool) -> int:
+def _take_here(request: Request, kineto_config: "Config | None", per_process: bool, as_json: bool) -> int:
     def on_progress(progress: CaptureProgress) -> None:
-        for module in ("rich.console", "rich.table"):  # now, rather than between the window and the result
+        # The final table needs these. Import them while we only wait, so that the result shows sooner.
+        for module in ("rich.console", "rich.table"):
             importlib.import_module(module)
         label, fraction = signals.describe(request, progress)
         show(f"{label} (Ctrl-C to end)", fraction)
 
-    directory, summary = fsprof_dir.locate(), CaptureSummary()
-    joint = CaptureWithKineto(directory, request, kineto_config, terminal.say)
+    directory, summary, with_kineto = fsprof_dir.locate(), CaptureSummary(), None
+    if kineto_config or "kineto-list" in extra_kinds(directory):  # only such a daemon knows Kineto clients
+        from forksafe_prof._control.dynolog.capture.trace_command import CaptureWithKineto
+
+        with_kineto = CaptureWithKineto(directory, request, kineto_config, terminal.say)
+    take = with_kineto.take if with_kineto else partial(take_capture, directory, request)
     try:
         with signals.interruptions() as count_signals, terminal.progress_bar() as show:
-            taken = joint.take(lambda: count_signals() > 0, on_progress)
+            taken = take(lambda: count_signals() > 0, on_progress)
     except NoMatchError as found:
         terminal.say(message := filters.why_no_match(directory, request.selection, found))
         if as_json:
             summary.show(Result([], [], 0, [message]), as_json, sys.stdout)
         return 1
-    result = joint.complete(taken and summary.export(*taken, request.output, per_process), per_process)
+    result = summary.export(*taken, request.output, per_process) if taken else Result([], [], 0, [])
+    if with_kineto:
+        with_kineto.complete(result, per_process, has_workers=bool(taken))
     if count_signals():
         result.notes.append("the capture was ended early by a signal")
     summary.show(result, as_json, sys.stdout)

@@ -48,6 +48,14 @@ def listening_pid(directory: str) -> int | None:
     return int(pid)
 
 
+def extra_kinds(directory: str) -> list[str]:
+    """The kinds of message that the running daemon's extension adds. It starts no daemon."""
+    if listening_pid(directory) is None:
+        return []
+    with Daemon(directory) as daemon:
+        return daemon.status().get("extra_kinds", "").split()
+
+
 def ensure_running(directory: str) -> None:
     """If two commands start a daemon at once, one of the two daemons gets the lock and the other leaves."""
     fsprof_dir.socket_path(directory)
@@ -112,7 +120,7 @@ class Daemon:
         return self._receive(self._send("status", {}), _REPLY_DEADLINE_NS)
 
     def call(self, kind: str, fields: Fields | None = None) -> Fields:
-        """For one of the service's extensions."""
+        """Sends one of the kinds of message that an extension adds, and returns the reply."""
         return self._receive(self._send(kind, fields or {}), _REPLY_DEADLINE_NS)
 
     def begin_poll(self, capture_id: str, timeout_ns: int) -> str:

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 import zmq
 
@@ -13,25 +14,37 @@ from forksafe_prof._base import fsprof_dir
 from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._base.units import MS_NS
 from forksafe_prof._control.daemon.service import Peer, Service
-from forksafe_prof._control.dynolog.server.bridge import Bridge, BridgeSettings
 from forksafe_prof._native import core
 from forksafe_prof._spool import messages
 
 _LONGEST_POLL_MS = 250
-_BURST = 100  # then Kineto's polls get their turn
+_BURST = 100  # messages read in one go, so that a flood cannot starve the extension's sockets
 
 
 class AlreadyRunning(FsprofError):
     pass
 
 
+class Extension(Protocol):
+    """More sockets for the daemon's loop to serve, such as Dynolog's."""
+
+    def fileno(self) -> int:
+        """Readable when `advance` has something to do."""
+
+    def advance(self, now_ns: int) -> int:
+        """Does what is due, and returns when to call again."""
+
+
 def serve(
     directory: str,
     idle_limit_ns: int | None,
     on_ready: Callable[[], None],
-    dynolog: BridgeSettings | None = None,
+    open_extension: Callable[[Service, int, contextlib.ExitStack], Extension] | None = None,
 ) -> str:
-    """Returns why it stopped."""
+    """Runs the daemon, and returns why it stopped.
+
+    `open_extension` gets the service, the user's own umask, and a stack that unwinds when the daemon stops.
+    """
     path = fsprof_dir.socket_path(directory)
     fsprof_dir.prepare(directory)
     umask = os.umask(0o077)
@@ -60,8 +73,9 @@ def serve(
         poller = zmq.Poller()
         poller.register(router, zmq.POLLIN)
         try:
-            if bridge := dynolog and Bridge(directory, dynolog, service, umask, stack):
-                poller.register(bridge.fileno(), zmq.POLLIN)
+            extension = open_extension(service, umask, stack) if open_extension else None
+            if extension:
+                poller.register(extension.fileno(), zmq.POLLIN)
             on_ready()
             while not signals:
                 if _inode(path) != inode:
@@ -69,8 +83,8 @@ def serve(
                 if idle_limit_ns is not None and core.now_ns() - service.last_used_ns > idle_limit_ns:
                     return "it was unused"
                 due_ns = service.advance(core.now_ns())
-                if bridge:
-                    due_ns = min(due_ns, bridge.advance(core.now_ns()))
+                if extension:
+                    due_ns = min(due_ns, extension.advance(core.now_ns()))
                 wait_ms = (due_ns - core.now_ns()) // MS_NS + 1
                 if router in dict(poller.poll(min(max(wait_ms, 0), _LONGEST_POLL_MS))):
                     _receive(router, service)

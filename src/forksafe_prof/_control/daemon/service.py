@@ -41,7 +41,8 @@ class Service:
         self._round_ids = count(1)
         self._started_ns = self._swept_ns = now_ns
         self.last_used_ns = now_ns
-        self.extensions: dict[str, Callable[[int, Fields], Fields]] = {}  # by kind; given the command's pid
+        # Kinds of message that an extension adds. A handler gets the sender's pid, and returns the reply.
+        self.extra_handlers: dict[str, Callable[[int, Fields], Fields]] = {}
 
     def members(self) -> list[Member]:
         return list(self._registry)
@@ -94,13 +95,14 @@ class Service:
         reply = {"request": fields.get("request", "")}
         if kind == "poll":
             return self._begin_round(peer, fields, now_ns)
-        if extension := self.extensions.get(kind):
-            self._send(peer.route, messages.encode("reply", reply | extension(peer.pid, fields)))
+        if handler := self.extra_handlers.get(kind):
+            self._send(peer.route, messages.encode("reply", reply | handler(peer.pid, fields)))
             return None
         if kind != "status":
             return self._refuse(peer, f"unknown kind of message: {kind[:40]!r}")
         reply |= {"pid": str(os.getpid()), "age_ns": str(now_ns - self._started_ns)}
         reply["registered"] = " ".join(str(member.pid) for member in self._registry)
+        reply["extra_kinds"] = " ".join(self.extra_handlers)
         self._send(peer.route, messages.encode("reply", reply))
         return None
 

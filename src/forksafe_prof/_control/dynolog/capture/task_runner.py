@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import signal
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,7 +21,21 @@ from forksafe_prof._spool import owner
 from forksafe_prof._spool.selection import Selection
 
 
-class _ProcessResult(NamedTuple):
+def run_from_stdin(directory: str, log: Callable[[str], None]) -> None:
+    """The whole life of a child that `TaskProcesses` starts. It prints each pid that it is done with."""
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, frame: signals.append(number))
+    task = CaptureTask.from_json(sys.stdin.read())
+
+    def release(pid: int) -> None:
+        with contextlib.suppress(OSError):  # the daemon has gone
+            os.write(1, b"%d\n" % pid)
+
+    TaskRunner(directory, task, lambda: bool(signals) or os.getppid() != task.daemon, release, log).run()
+
+
+class _ProcessFile(NamedTuple):
     pid: int
     ppid: int
     outcome: str
@@ -61,7 +77,7 @@ class TaskRunner:
                     self._report(self._record(order.request if order else request))
                 client_results = order.wait(self._is_cancelled) if order else []
             self._report(
-                [_ProcessResult(int(d.report["pid"]), 0, d.outcome, d.reason, d.file) for d in client_results]
+                [_ProcessFile(int(d.report["pid"]), 0, d.outcome, d.reason, d.file) for d in client_results]
             )
         for pid in sorted(self._unaccounted):
             self._log(f"process {pid} has no trace: it, or the capture, ended before it could record")
@@ -76,7 +92,7 @@ class TaskRunner:
             selection, translation.options(asked), output, *window, start_ns=translation.start_ns(asked)
         )
 
-    def _record(self, request: Request) -> list[_ProcessResult]:
+    def _record(self, request: Request) -> list[_ProcessFile]:
         try:
             capture, observed = take_capture(self._directory, request, self._is_cancelled)
             with contextlib.suppress(FileNotFoundError):  # the export says that the spool has gone
@@ -90,14 +106,14 @@ class TaskRunner:
             self._log(note)
         here = {pid_there: pid for pid, pid_there, _ in self._task.workers}
         return [
-            _ProcessResult(
+            _ProcessFile(
                 here.get(p.pid, p.pid), here.get(p.ppid, p.ppid), p.outcome, "; ".join(p.reasons), p.file
             )
             for p in result.processes
             if p.outcome != "skipped"  # an unarmed descendant, which the request did not ask of the workers
         ]
 
-    def _report(self, taken: list[_ProcessResult]) -> None:
+    def _report(self, taken: list[_ProcessFile]) -> None:
         for pid in self._unaccounted.intersection(process.pid for process in taken):
             self._release(pid)
             self._unaccounted.remove(pid)
@@ -108,7 +124,7 @@ class TaskRunner:
             else:
                 self._log(f"process {process.pid} has no trace: {process.outcome}{reason}")
 
-    def _publish(self, process: _ProcessResult, file: str) -> str:
+    def _publish(self, process: _ProcessFile, file: str) -> str:
         if process.pid not in self._folders:
             if not self._room:
                 os.unlink(file)

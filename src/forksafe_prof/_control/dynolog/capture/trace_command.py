@@ -1,4 +1,4 @@
-"""One capture of the workers and the Kineto clients that a request selects."""
+"""`fsprof trace` with a Kineto config or a --dynolog daemon: one capture of workers and Kineto clients."""
 
 import contextlib
 from collections.abc import Callable
@@ -47,18 +47,16 @@ class CaptureWithKineto:
             self._staging = undo.pop_all()
         return taken
 
-    def complete(self, workers: Result | None, per_process: bool) -> Result:
-        result = workers or Result([], [], 0, [])
+    def complete(self, result: Result, per_process: bool, has_workers: bool) -> None:
+        """Adds the clients' traces, and notes on the config, to the workers' result and its files."""
         if self._config:
-            result.notes += translation.notes(self._config, for_workers=bool(workers))
+            result.notes += translation.notes(self._config, for_workers=has_workers)
         with self._staging:
             if self._client_results:
-                from forksafe_prof._control.dynolog.capture.merging import (
-                    merge,  # only now: a capture should begin quickly
-                )
+                # Slow to import, so it is put off until the capture is over.
+                from forksafe_prof._control.dynolog.capture.merging import merge
 
                 merge(result, self._client_results, self._request.output, per_process, self._wall_ns)
-        return result
 
     def _selected_clients(self) -> list[listing.KinetoClient]:
         if listening_pid(self._directory) is None:
@@ -69,7 +67,7 @@ class CaptureWithKineto:
 
 
 def _with_start(request: Request, config: Config) -> Request:
-    """No flag says when to begin, so that is always the config's to say."""
+    """Takes the start time or first step from the config. No flag can set those."""
     if request.steps and (plan := translation.steps(config)):
         plan.count = request.steps.count
         return replace(request, steps=plan)

@@ -1,4 +1,4 @@
-"""Joins Dynolog's protocols to the daemon's loop, and turns their requests into tasks."""
+"""The daemon's extension for Dynolog: serves its sockets, and turns their requests into capture tasks."""
 
 import contextlib
 import os
@@ -76,7 +76,7 @@ class Bridge:
         )
         stack.callback(connections.close)
         self._sweeps += [connections.sweep, self._clients.sweep]
-        self._service.extensions |= {
+        self._service.extra_handlers |= {
             "kineto-list": self._list_clients,
             "kineto-order": lambda pid, fields: self._clients.place_order(pid, fields, core.now_ns()),
             "kineto-withdraw": lambda pid, fields: self._clients.withdraw_orders(pid),
