@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-# Bound now, so that a runtime thread does not call what the host's tests put in its place.
+# Bound at import, so that our threads do not call a mock that the program's tests install later.
 from time import CLOCK_BOOTTIME, CLOCK_REALTIME, clock_gettime_ns
 
 from forksafe_prof._native import core
@@ -15,10 +15,14 @@ def wall_less_monotonic_ns() -> int:
 
 
 def suspended_ns() -> int:
-    """Since the boot. Never less than the truth."""
+    """How long the machine has been suspended since it booted. Never less than the truth."""
     return _lead_ns(CLOCK_BOOTTIME)
 
 
 def _lead_ns(clock: int) -> int:
-    """A process can lose its core between two readings. Ours is read first, so that can only add."""
+    """How far `clock` is ahead of our monotonic clock.
+
+    The process may be preempted between the two readings. Ours is read first, so a delay can only make the
+    difference larger, and the smallest of a few tries is the most accurate.
+    """
     return min(-core.now_ns() + clock_gettime_ns(clock) for _ in range(_TRIES))

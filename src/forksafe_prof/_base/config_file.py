@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-# Bound now, so that the config thread does not call what the host's tests put in their place.
+# Bound at import, so that our threads do not call a mock that the program's tests install later.
 from os import stat
 from stat import S_ISREG
 
@@ -28,7 +28,8 @@ class ConfigFile:
         if self.path:
             import tomllib
 
-            # Runtime threads must not import, and newer versions put part of tomllib off until it is used.
+            # Our threads must not import, and newer versions of tomllib import parts of themselves on first
+            # use. Parse a float and a date now, so that those imports happen here.
             tomllib.loads("a = 1.5\nb = 2000-01-01")
             self._parse_toml = tomllib.loads
             self.refresh()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from forksafe_prof._base.errors import describe
 
-# One entry for each name in docs/reference.md, which bounds it. Single dict operations need no lock.
+# At most one entry for each problem name in docs/reference.md, so it cannot grow. It is used only through
+# single dict operations, which need no lock.
 _problems: dict[str, tuple[str, int]] = {}
 
 
@@ -23,7 +24,8 @@ def resolve(name: str) -> None:
 
 def clear() -> None:
     global _problems
-    _problems = {}  # a child may have inherited the old one locked
+    # A new dict: on a free-threaded build, a forked child may have inherited the old one's lock held.
+    _problems = {}
 
 
 def recent() -> list[tuple[str, str, int]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-# Bound now, so that the config thread does not call what the host's tests put in their place.
+# Bound at import, so that our threads do not call a mock that the program's tests install later.
 from os import getegid, geteuid, lstat
 from os import stat as follow
 
@@ -25,7 +25,10 @@ def locate() -> str:
 
 
 def inspect(directory: str) -> os.stat_result | None:
-    """The folder's status, or None if it does not exist yet. Whoever can write there can steer workers."""
+    """The folder's status, or None if it does not exist yet.
+
+    Raises if another user could write there, since whoever can do that can start captures in our workers.
+    """
     try:
         status = lstat(directory)
         if stat.S_ISLNK(status.st_mode) and status.st_uid in (0, geteuid()):
@@ -54,7 +57,7 @@ def check_writable(directory: str) -> None:
 
 
 def prepare(directory: str) -> None:
-    """For owners of captures and the daemon. A worker that is only armed creates nothing."""
+    """Creates the folder, for the daemon or a capture's owner. Merely arming a worker creates nothing."""
     try:
         if inspect(directory) is None:
             os.makedirs(directory, 0o700, exist_ok=True)

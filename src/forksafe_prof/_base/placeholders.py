@@ -8,7 +8,7 @@ import sys
 from forksafe_prof._base.errors import UsageError
 
 HOST, RANK = "{host}", "{rank}"
-# The innermost launcher first: torchrun under srun has both.
+# In order of precedence. Under srun, torchrun sets RANK as well as SLURM_PROCID, and RANK is the right one.
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-# Bound now, so that the config thread does not call what the host's tests put in their place.
+# Bound at import, so that our threads do not call a mock that the program's tests install later.
 from os import fsencode, kill
 
 from forksafe_prof._base.clocks import suspended_ns
@@ -24,7 +24,7 @@ class Stat:
         self.ppid = int(parts[1])
         self.threads = int(parts[17])
         self.start_ticks = int(parts[19])
-        # On our clock, and never later than the truth.
+        # On our monotonic clock. Rounded down by a tick, so that it is never later than the true start.
         self.start_ns = (self.start_ticks - 1) * _TICK_NS - suspended_ns()
 
     @property
@@ -33,7 +33,7 @@ class Stat:
 
 
 def stat(pid: int) -> Stat | None:
-    """None if there is no such process. Other failures say nothing about it, and raise."""
+    """None if there is no such process. Any other failure raises, since it does not show that it has gone."""
     try:
         line = core.read_file(f"/proc/{pid}/stat", 2048)
     except (FileNotFoundError, ProcessLookupError, PermissionError):
@@ -53,7 +53,7 @@ def is_alive(pid: int, seen_ns: int) -> bool:
 
 
 def _exists(pid: int) -> bool:
-    """After a chroot there may be no /proc, and after a change of uid it may hide other users' processes."""
+    """Asks without /proc, which a chroot may lack, and which may hide a process after a change of uid."""
     if not 0 < pid < 2**31:
         return False
     try:
@@ -122,7 +122,8 @@ class ProcessInfo:
     def __init__(self, pid: int) -> None:
         self.directory: str | None = None
         self.argv: list[str] = []
-        # Before the command, or an exec in between would pair a Python command with another program.
+        # Read the executable before the command line. Otherwise an exec between the two reads would make a
+        # Python command line look as if it belonged to a program that is not Python.
         self.is_python = _executable(pid).startswith("python")
         try:
             with open(f"/proc/{pid}/cmdline", "rb") as file:

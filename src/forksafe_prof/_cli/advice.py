@@ -14,20 +14,26 @@ _HOW_TO_ARM = (
 
 
 def no_workers(directory: str, python_processes: list[PythonProcess], asked: Collection[int] = ()) -> str:
-    python_processes = sorted(python_processes, key=lambda seen: (seen.pid not in asked, -seen.start_ns))
+    python_processes = sorted(
+        python_processes, key=lambda process: (process.pid not in asked, -process.start_ns)
+    )
     lines = [f"no armed process found in FSPROF_DIR {directory}."]
-    if elsewhere := [s for s in python_processes if s.directory and not s.is_ours]:
+    if elsewhere := [process for process in python_processes if process.directory and not process.is_ours]:
         lines.append("These are armed with another FSPROF_DIR; set the same one here:")
-        lines += _listed([f"{s.pid}  FSPROF_DIR={s.directory}  {s.command}" for s in elsewhere])
-    if unarmed := [s for s in python_processes if not s.directory]:
+        lines += _listed(
+            [f"{process.pid}  FSPROF_DIR={process.directory}  {process.command}" for process in elsewhere]
+        )
+    if unarmed := [process for process in python_processes if not process.directory]:
         lines.append("These Python processes are not armed:")
-        lines += _listed([f"{s.pid}  {s.command}" for s in unarmed])
+        lines += _listed([f"{process.pid}  {process.command}" for process in unarmed])
     return "\n".join([*lines, _HOW_TO_ARM])
 
 
 def all_excluded(filters: str, workers: list[Fields], unarmed: list[PythonProcess]) -> str:
     lines = [f"no armed process matches {filters}."]
-    lines += [f"{s.pid} is a Python process, but is not armed here.\n{_HOW_TO_ARM}" for s in unarmed]
+    lines += [
+        f"{process.pid} is a Python process, but is not armed here.\n{_HOW_TO_ARM}" for process in unarmed
+    ]
     lines.append("The armed processes are these (`fsprof ps` shows all):")
     workers = sorted(workers, key=lambda worker: int(worker["pid"]))
     lines += _listed([f"{w['pid']}  job {w.get('job', '?')}  role {w.get('role', '?')}" for w in workers])

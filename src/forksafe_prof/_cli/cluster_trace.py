@@ -19,7 +19,7 @@ _TROUBLE = ("busy", "unresponsive", "failed")
 
 
 def take(cluster: Cluster, record: Callable[[Fleet], list[str]], path: str, per_process: bool) -> Gathered:
-    """`record` has every host record, and returns notes on the whole."""
+    """Records, fetches and merges. `record` makes every host record, and returns notes on the capture."""
     destination = Destination.checked(path, per_process, cluster.hosts)
     hosts.unwind_on_signals()
     with Fleet(cluster) as fleet, destination.scratch_folder() as folder:

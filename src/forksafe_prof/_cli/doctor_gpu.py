@@ -1,4 +1,4 @@
-"""doctor's look at GPU capture. It tries one, in a process of its own, since that has to initialise CUDA."""
+"""`fsprof doctor`'s GPU check: a trial capture, in a child process because it has to initialise CUDA."""
 
 import json
 import os

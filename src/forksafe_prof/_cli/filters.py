@@ -1,4 +1,4 @@
-"""Whom `trace`, `stacks` and `snapshot` are about."""
+"""The options by which `trace`, `stacks` and `snapshot` select processes."""
 
 import shlex
 from collections.abc import Callable, Iterable
@@ -11,10 +11,10 @@ from forksafe_prof._cli import advice, terminal
 from forksafe_prof._control.local.capturing import NoMatchError
 from forksafe_prof._spool.selection import Selection
 
-_Command = TypeVar("_Command", bound=Callable[..., Any])
+_FilteredCommand = TypeVar("_FilteredCommand", bound=Callable[..., Any])
 
 
-def filter_options(command: _Command) -> _Command:
+def filter_options(command: _FilteredCommand) -> _FilteredCommand:
     command = click.option("--role", metavar="GLOB", default="", help="Only roles that match.")(command)
     command = click.option("--job", metavar="JOB", default="", help="Only this job.")(command)
     return click.option(
@@ -23,7 +23,7 @@ def filter_options(command: _Command) -> _Command:
 
 
 def select(pids: Iterable[int], job: str, role: str, slurm_job: str = "") -> Selection:
-    # A root that has ended can still have descendants, which remember it.
+    # A pid that has ended is kept: its descendants still list it among their ancestors.
     roots = tuple((pid, found.start_ns if (found := procfs.stat(pid)) else 0) for pid in pids)
     return Selection(roots, job, role, namespace=procfs.pid_namespace(), slurm_job=slurm_job)
 
@@ -39,7 +39,9 @@ def why_no_match(directory: str, selection: Selection, found: NoMatchError) -> s
     ]
     if found.workers and words:
         filters = terminal.printable(shlex.join(words))
-        message = advice.all_excluded(filters, found.workers, [s for s in python_processes if s.pid in pids])
+        message = advice.all_excluded(
+            filters, found.workers, [process for process in python_processes if process.pid in pids]
+        )
     else:
         message = advice.no_workers(directory, python_processes, pids)
     return message + "".join(f"\nThere is no process {pid}." for pid in pids if not procfs.stat(pid))

@@ -1,4 +1,4 @@
-"""What the commands that reach other hosts share: their options, their progress, and naming the missing."""
+"""What the commands that reach other hosts share: options, progress bars, and reports of failed hosts."""
 
 import contextlib
 import functools
@@ -37,7 +37,7 @@ _OPTIONS = (
 
 
 def cluster_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The command gets them all as `cluster`, which is None for this host alone."""
+    """Adds the options for other hosts. The command gets them as one `cluster`, or None if none was given."""
 
     @functools.wraps(command)
     def with_cluster(**given: Any) -> None:
@@ -70,8 +70,8 @@ def _cluster(
     job = ""
     if slurm_job is not None:
         job, nodes = launchers.find_slurm_job(slurm_job, timeout_ns)
-        if strangers := [name for name in names if name not in nodes]:
-            raise UsageError(f"Slurm job {slurm_job} does not run on {some_of(strangers)}")
+        if outside := [name for name in names if name not in nodes]:
+            raise UsageError(f"Slurm job {slurm_job} does not run on {some_of(outside)}")
         names = names or nodes
     if via is None:
         launchers.require(*(("srun", "--slurm-job") if job else ("ssh", "--hosts")))
@@ -87,7 +87,7 @@ def _cluster(
 
 
 def filters(cluster: Cluster, pids: tuple[int, ...] = (), job: str = "", role: str = "") -> Message:
-    """As the agents take them."""
+    """The filters, as a part of a request to the agents."""
     if pids and len(cluster.hosts) > 1:
         raise UsageError("a pid names a process on one host; across several, select by --job or --role")
     return {"filters": {"pids": pids, "job": job, "role": role, "slurm_job": cluster.slurm_job}}
@@ -100,7 +100,7 @@ def some_of(names: list[str]) -> str:
 
 @contextlib.contextmanager
 def progress_by_host() -> Iterator[Callable[[Fleet], None]]:
-    """A bar for each host, on a terminal. Of too many, it shows those that are being waited for."""
+    """Shows a bar for each host, on a terminal. If there are too many, those still busy come first."""
     if not sys.stderr.isatty():
         yield lambda fleet: None
         return
@@ -145,7 +145,10 @@ def say_what_is_missing(entries: list[Message]) -> None:
 
 
 def unwind_on_signals() -> None:
-    """Nobody else would remove our unfinished files, or end the launchers, which have their own sessions."""
+    """Makes SIGTERM and SIGHUP raise KeyboardInterrupt, so that our clean-up runs.
+
+    Otherwise unfinished files would stay, and so would the launchers, which are in sessions of their own.
+    """
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # not under nohup
             signal.signal(number, signal.default_int_handler)
@@ -155,7 +158,8 @@ def ask_all(cluster: Cluster, kind: str, request: Message) -> tuple[dict[str, Me
     """One question to every host. Returns the answers by host, and the exit code."""
 
     def leave_if_asked(fleet: Fleet) -> None:
-        # Not from a handler, which could raise before a launcher that has just started is known.
+        # Raised here and not in the signal handler. That could raise just after a launcher has started and
+        # before we have stored it, and then nothing would end it.
         if count_signals():
             raise KeyboardInterrupt
 

@@ -55,5 +55,7 @@ def _fsprof() -> None:
 
 
 def main() -> None:
-    stop()  # the .pth entry knows us by name, and a link or wrapper can hide that
+    # Disarm, in case FSPROF=1 armed this command. The .pth entry skips `fsprof` by its name, which a link or
+    # a wrapper script can hide.
+    stop()
     _fsprof(prog_name="fsprof")

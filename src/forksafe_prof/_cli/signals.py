@@ -1,4 +1,4 @@
-"""A capture of running workers as a user follows it, on this host or through an agent."""
+"""Ctrl-C and the progress label of a capture, for `fsprof trace` and `fsprof agent`."""
 
 import contextlib
 import signal

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import IO, TypeVar
 
 _Item = TypeVar("_Item")
-_PIPED_WIDTH = 10_000  # what is piped is for grep, and is not wrapped
+_PIPED_WIDTH = 10_000  # so that piped output is never wrapped, and grep sees whole rows
 
 
 def printable(text: str) -> str:
@@ -62,7 +62,7 @@ def as_tree(items: Sequence[_Item], ids: Callable[[_Item], tuple[int, int]]) -> 
         pid, ppid = ids(item)
         children.setdefault(ppid if ppid in pids and ppid != pid else None, []).append(index)
     ordered: dict[int, int] = {}
-    # All indexes follow the roots, since reused pids can make a loop that no root leads to.
+    # Start from the roots, and then from every item: reused pids can form a loop that no root leads to.
     pending = [(index, 0) for index in reversed([*children.get(None, []), *range(len(items))])]
     while pending:
         index, depth = pending.pop()

@@ -11,7 +11,7 @@ from forksafe_prof._cli import terminal
 _BUDGET_S = 1.5  # of CPU time, so that a busy machine gives the same answer
 _MOST_BYTES = 20_000_000  # of JSON: more would not be done in that time
 _MOST_NAMED = 4
-_PACKING = 6  # the other formats are at least this much smaller
+_PACKING = 6  # a compressed or binary trace is at least this many times smaller than its JSON
 
 
 class TopFinding(NamedTuple):
@@ -40,7 +40,7 @@ def find(files: list[str]) -> TopFinding:
         from forksafe_prof._report.loading import open_job
 
         with open_job(files, check) as job:
-            # The table above has already said what is missing.
+            # Skip findings with no cost: they tell of missing data, which the table has already shown.
             return TopFinding(next((finding.as_data() for finding in find_all(job) if finding.cost_ns), None))
     except _OverBudgetError:
         return TopFinding(why_none="it is too large to analyse at once")

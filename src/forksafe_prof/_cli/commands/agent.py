@@ -33,7 +33,7 @@ from forksafe_prof._spool.observed import Observed
 
 
 class _NoMatchOnHost(FsprofError):
-    """No process on this host is wanted, which is no failure."""
+    """No process on this host matches. The host is reported as skipped, not as failed."""
 
 
 @click.command("agent", hidden=True)
@@ -59,7 +59,7 @@ class _Agent:
     """Each request gets one answer, after any number of reports of progress."""
 
     _request: Request
-    _recording: tuple[Capture, Observed, int]  # and the moment of its time 0
+    _recording: tuple[Capture, Observed, int]  # the int is the trace's time 0, on this host's clock
 
     def __init__(self, channel: AgentChannel) -> None:
         self._channel = channel
@@ -74,7 +74,8 @@ class _Agent:
             "prepare": self._prepare,
             "pace": self._watch_pace,
             "record": self._record,
-            "stop": lambda message: None,  # it ended the capture by arriving
+            # `_record` has already stopped, on seeing it arrive.
+            "stop": lambda message: None,
             "snapshot": self._take_snapshot,
             "export": self._deliver,
             "release": self._release,
@@ -116,7 +117,9 @@ class _Agent:
         with Daemon(self._directory) as daemon:
             wait_for_workers(daemon, self._directory)
             began_ns = core.now_ns()
-            wait_for_workers(daemon, self._directory)  # timed, now that they have found the daemon
+            # Time a second search, now that the workers have found the daemon. The capture will make one like
+            # it, and the command must allow for that when it picks the start.
+            wait_for_workers(daemon, self._directory)
             self._channel.send("prepared", survey_ns=core.now_ns() - began_ns)
 
     def _watch_pace(self, message: Message) -> None:
@@ -155,13 +158,14 @@ class _Agent:
         except NoRingError as error:
             raise _NoMatchOnHost(str(error)) from None
         capture = taken.capture
-        # With no worker alive, the rings may be from before a reboot, which only the time of day spans.
+        # With no worker alive, the rings may be from before a reboot. Their monotonic times then mean
+        # nothing, so the trace's time 0 is worked out from the wall clock.
         zero_ns = capture.start_ns if taken.observed.alive else capture.wall_ns - wall_less_monotonic_ns()
         self._keep(capture, taken.observed, zero_ns)
         self._channel.send("snapshot", vanished=taken.vanished)
 
     def _keep(self, capture: Capture, observed: Observed, zero_ns: int) -> None:
-        """From here on it can be recovered whole, whatever becomes of the channel or of this process."""
+        """Saves what we observed, so that `fsprof recover` gives a whole trace if we are cut off."""
         observed.save(capture.path)
         self._recording, self._channel.spool = (capture, observed, zero_ns), capture.path
         self._channel.progress("recorded", 1, at_once=True)
@@ -171,7 +175,7 @@ class _Agent:
 
     def _deliver(self, message: Message) -> None:
         capture, observed, zero_ns = self._recording
-        with contextlib.suppress(FileNotFoundError):  # the export says that the spool has gone
+        with contextlib.suppress(FileNotFoundError):  # if the spool was deleted, the export reports that
             owner.wait_for_saves(capture)
         with tempfile.TemporaryDirectory(
             prefix=owner.outgoing_prefix(capture.path), dir=self._directory

@@ -91,7 +91,7 @@ def command(
 
 
 def _log(message: str) -> None:
-    """A log that has gone away must cost neither the daemon nor a trace."""
+    """Ignores a closed stderr, which must not end the daemon or a capture."""
     with contextlib.suppress(OSError):
         say(message)
 

@@ -136,12 +136,15 @@ def _daemon(directory: str) -> Iterator[CheckResult]:
 
 
 def _workers(directory: str) -> Iterator[CheckResult]:
-    python_processes = [seen for seen in find_python_processes(directory, set()) if seen.directory]
+    python_processes = [process for process in find_python_processes(directory, set()) if process.directory]
     yield CheckResult(
-        "ok", f"{sum(seen.is_ours for seen in python_processes)} processes are armed with this FSPROF_DIR"
+        "ok",
+        f"{sum(process.is_ours for process in python_processes)} processes are armed with this FSPROF_DIR",
     )
-    for other in sorted({seen.directory for seen in python_processes if seen.directory and not seen.is_ours}):
-        pids = ", ".join(str(seen.pid) for seen in python_processes if seen.directory == other)
+    for other in sorted(
+        {process.directory for process in python_processes if process.directory and not process.is_ours}
+    ):
+        pids = ", ".join(str(process.pid) for process in python_processes if process.directory == other)
         yield CheckResult("warning", f"process {terminal.shorten(pids, 60)} uses another FSPROF_DIR, {other}")
 
 

@@ -40,7 +40,7 @@ def command(spool: str | None, output: str | None, per_process: bool, as_json: b
 
 
 def _is_visible(capture: Capture) -> bool:
-    """The owner of a capture from another container cannot be checked, so the user's word is taken."""
+    """Whether we can tell if its owner still runs. In another container we cannot, and trust the user."""
     return capture.namespace == procfs.pid_namespace()
 
 

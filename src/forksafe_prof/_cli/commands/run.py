@@ -124,7 +124,11 @@ def _watch(
 
 
 def _command_has_it(info: signal.struct_siginfo, pid: int) -> bool:
-    """The terminal signals the whole process group, and so does a command that signals its own."""
+    """Whether the command got this signal too, so that passing it on would deliver it twice.
+
+    The terminal signals the whole foreground process group, except for a hang-up, which goes to the session
+    leader. A signal from the command itself was most likely sent to its whole group.
+    """
     if info.si_code == _SI_KERNEL:
         is_hangup_to_leader = info.si_signo == signal.SIGHUP and os.getsid(0) == os.getpid()
         return not is_hangup_to_leader and os.getpgid(pid) == os.getpgrp()
@@ -140,7 +144,7 @@ def _write_trace(
     as_json: bool,
 ) -> None:
     while signal.sigtimedwait({signal.SIGINT}, 0):
-        pass  # that one was for the command; the next one interrupts the export
+        pass  # discard a Ctrl-C that was meant for the command; a new one interrupts the export
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     with contextlib.suppress(FileNotFoundError):
         observed.processes = descendants.missing()
@@ -172,7 +176,7 @@ def _cannot_run(argv: tuple[str, ...], error: Exception) -> NoReturn:
 
 def _end_as(code: int) -> NoReturn:
     if code < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core would replace the command's
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core dump of ours would overwrite the command's
         if -code != signal.SIGKILL:
             signal.signal(-code, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {-code})

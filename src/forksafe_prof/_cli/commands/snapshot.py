@@ -80,7 +80,11 @@ def _take_on_hosts(
 
 
 def show_vanished(workers: list[dict[str, Any]], names_hosts: bool = False) -> None:
-    """A kill looks like os._exit(), which ends every pool worker. One in mid-span is the likelier victim."""
+    """Describes workers that ended without running their exit handlers, the likeliest to be killed first.
+
+    A kill cannot be told from os._exit(), by which every pool worker ends. A worker that ended inside a span,
+    or with much memory, is more likely to have been killed.
+    """
     ranked = sorted(
         workers,
         key=lambda worker: (any(t["open_spans"] for t in worker["threads"]), worker["resident_bytes"] or 0),

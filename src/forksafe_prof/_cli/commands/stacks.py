@@ -17,7 +17,7 @@ from forksafe_prof._control.cluster.fleet import Cluster
 from forksafe_prof._control.local.capturing import NoMatchError
 from forksafe_prof._control.local.stacks import TIMEOUT_NS, StackData, group_stacks, take_stacks
 
-_LONGEST_TIMEOUT_NS = 10 * SECOND_NS  # the daemon's longest round
+_LONGEST_TIMEOUT_NS = 10 * SECOND_NS  # the longest that the daemon waits for workers' answers
 _MOST_NAMED = 8
 _LARGEST_SOURCE = 4 << 20
 
@@ -140,7 +140,11 @@ def _stack(owner: StackData, is_local: bool) -> Iterator[str]:
 
 @functools.cache
 def _source(path: str) -> list[str]:
-    """A code object can name anything as its file, and a relative name is not relative to us."""
+    """The file's lines, or none if it cannot safely be read.
+
+    A code object can name anything as its file, such as a FIFO. A relative name starts from the worker's
+    folder and not from ours.
+    """
     try:
         status = os.stat(path)
         if not os.path.isabs(path) or not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_SOURCE:

@@ -14,7 +14,9 @@ from forksafe_prof._native import core
 
 _PIECE = 48_000
 _PROGRESS_NS = 200 * MS_NS
-_SILENCE_LIMIT_S = 3600  # a connection can die with no sign; the longest wait in earnest is for a large merge
+# A connection can die with no sign, so give up after this long. It must outlast the longest real wait, which
+# is for the command to merge a large trace.
+_SILENCE_LIMIT_S = 3600
 
 
 class ChannelClosed(Exception):
@@ -23,7 +25,7 @@ class ChannelClosed(Exception):
 
 class AgentChannel:
     def __init__(self) -> None:
-        self.spool = ""  # that the command should name if this host drops out
+        self.spool = ""  # the command tells the user of this path if this host drops out
         self._decoder = wire.Decoder(wire.TO_AGENT)
         self._inbox: deque[Message] = deque()
         self._is_closed = False
@@ -36,17 +38,22 @@ class AgentChannel:
                 if not select.select([], [1], [], _SILENCE_LIMIT_S)[1]:
                     raise ChannelClosed
                 try:
-                    data = data[os.write(1, data[: select.PIPE_BUF]) :]  # so much never blocks
+                    # After select(), this much cannot block.
+                    data = data[os.write(1, data[: select.PIPE_BUF]) :]
                 except BlockingIOError:
                     continue
         except OSError:
             raise ChannelClosed from None
 
     def progress(self, label: str, fraction: float, at_once: bool = False) -> None:
-        """Also the sign of life, so only the thread that does the work may send it."""
+        """Reports progress, at most five times a second unless `at_once`.
+
+        The command takes these as proof that we are not stuck, so only the thread that does the work may send
+        them.
+        """
         if at_once or core.now_ns() >= self._progress_ns:
             self._progress_ns = core.now_ns() + _PROGRESS_NS
-            with contextlib.suppress(ChannelClosed):  # the work is brought to an orderly end first
+            with contextlib.suppress(ChannelClosed):  # let the work end cleanly; the next `send` raises
                 self.send("progress", label=label, fraction=fraction, spool=self.spool)
 
     def send_file(self, path: str) -> None:
@@ -64,7 +71,7 @@ class AgentChannel:
         return self._inbox.popleft()
 
     def has_message_or_closed(self) -> bool:
-        """During a capture, the only news is that it should stop."""
+        """Never waits. During a capture, either one means that the capture should stop."""
         if not self._is_closed:
             self._read(0)
         return self._is_closed or bool(self._inbox)

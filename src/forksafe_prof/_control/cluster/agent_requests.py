@@ -14,7 +14,7 @@ from forksafe_prof._control.cluster.fleet import Conversation, Fleet, Host, Host
 from forksafe_prof._control.cluster.wire import Message
 from forksafe_prof._native import core
 
-_TIMED_AT_ONCE = 8  # more would wait for each other here, which widens the uncertainty
+_TIMED_AT_ONCE = 8  # hosts; with more, answers would queue here, which widens the uncertainty
 _FEWEST_TRIPS, _MOST_TRIPS = 4, 32
 _TIMING_NS = 100 * MS_NS
 _DAMAGED = "its trace was damaged on the way"
@@ -76,7 +76,7 @@ def fetch(fleet: Fleet, folder: str, per_process: bool) -> dict[Host, HostRecord
             with open(files[-1], "xb") as file:
                 while (piece := (yield))["kind"] == "piece":
                     data = base64.b64decode(piece["data"])
-                    if not 0 < len(data) <= size - file.tell():  # or it could go on until the disk is full
+                    if not 0 < len(data) <= size - file.tell():  # or a bad agent could fill our disk
                         raise HostError(_DAMAGED)
                     checksum, done = zlib.crc32(data, checksum), done + file.write(data)
                     host.activity = (f"sending, {format_size(done)} of {format_size(total)}", done / total)

@@ -10,7 +10,10 @@ _LATE_NS = 20 * MS_NS
 
 
 def record(fleet: Fleet, request: Message) -> list[str]:
-    """`request` is what `fsprof agent` takes, less the start. Returns notes on the capture as a whole."""
+    """Has every host record the same window. Returns notes on the capture as a whole.
+
+    `request` is the agents' "prepare" message. The start is chosen here.
+    """
     fleet.connect()
     prepared = agent_requests.ask(fleet, "prepare", lambda host: request)
     agent_requests.compare_clocks(fleet)
@@ -50,8 +53,7 @@ def snapshot(fleet: Fleet, request: Message) -> list[Message]:
     """Returns the last moments of the workers that vanished."""
     fleet.connect()
     fleet.has_begun = True
-    answers = agent_requests.ask(
-        fleet, "snapshot", lambda host: request
-    )  # first: the rings are being overwritten
+    # Before comparing clocks, since workers go on overwriting their rings while we wait.
+    answers = agent_requests.ask(fleet, "snapshot", lambda host: request)
     agent_requests.compare_clocks(fleet)
     return [worker | {"host": host.name} for host, answer in answers.items() for worker in answer["vanished"]]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Offset(NamedTuple):
-    """Its clock less ours lies between these, however unevenly the delay fell on the two ways."""
+    """Bounds on a host's clock minus ours. They hold however a round trip's delay was split."""
 
     low_ns: int
     high_ns: int
@@ -15,7 +15,7 @@ class Offset(NamedTuple):
 
     @classmethod
     def narrowest(cls, trips: list["Offset"]) -> "Offset":
-        """The quickest way out and the quickest way back, which need not be of the same trip."""
+        """The tightest bounds, from the quickest request and the quickest reply of any of the trips."""
         return cls(*sorted((max(trip.low_ns for trip in trips), min(trip.high_ns for trip in trips))))
 
 
@@ -25,6 +25,6 @@ class Estimate(NamedTuple):
 
 
 def estimate(measured: list[Offset]) -> Estimate:
-    """From before and after a capture. The uncertainty spans both, and so covers the drift in between."""
+    """Combines the offsets from before and after a capture. The uncertainty covers the drift between them."""
     offset_ns = sum(Offset.narrowest(measured)) // 2
     return Estimate(offset_ns, max(abs(bound_ns - offset_ns) for offset in measured for bound_ns in offset))

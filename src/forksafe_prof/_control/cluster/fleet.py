@@ -55,7 +55,8 @@ class Host:
         self.clock: list[Offset] = []
         self.wall_less_monotonic_ns = 0
         self.heard_ns = 0
-        self._exit_due_ns = 0  # set from the end of its output until the reason for that is known
+        # Once its output has ended: until when we wait for the launcher's exit status. Otherwise 0.
+        self._exit_due_ns = 0
         self.process: subprocess.Popen[bytes] | None = None
         self.output_fd = -1
         self._decoder = wire.Decoder(wire.FROM_AGENT)
@@ -113,7 +114,11 @@ class Host:
         return " / ".join([line.strip() for line in lines if line.strip()][-2:])[-400:]
 
     def _settle_reason(self) -> None:
-        """A launcher can exit well after its output ends. To wait at once would hold up other hosts."""
+        """Fills in why the launcher ended, from its exit status.
+
+        It can exit well after its output ends. To wait for that when the output ends would hold up other
+        hosts.
+        """
         if self._exit_due_ns:
             self.reason, self._exit_due_ns = self._why_it_ended(), 0
 
@@ -203,7 +208,9 @@ class Fleet:
             now_ns = core.now_ns()
             for key, _ in self._selector.select(max(tick_ns - now_ns, 0) / SECOND_NS):
                 self._advance(key.data, is_readable=True)
-            if now_ns >= tick_ns:  # after the reads, so that a pause of ours is not taken for a host's
+            # Check for silent hosts only after reading. If we were paused ourselves, their answers are
+            # waiting, and they must not be blamed.
+            if now_ns >= tick_ns:
                 self._drop_the_silent(now_ns - self.cluster.timeout_ns)
                 for watcher in self.watchers:
                     watcher(self)

@@ -20,7 +20,7 @@ _KEPT = "Each host keeps its recording; `fsprof recover` there writes it, and `f
 class Destination:
     path: str  # may hold {host}
     per_process: bool
-    folder: str  # of one of the files
+    folder: str  # where one of the output files goes
 
     @classmethod
     def checked(cls, path: str, per_process: bool, hosts: list[str]) -> "Destination":
@@ -103,14 +103,19 @@ class _ClusterOutput:
             written = merge(parts, path, self._absent, show, min(self._bases_ns.values()))
             gathered.files.append(path)
             gathered.duration_ns = max(gathered.duration_ns, round(written["duration_us"] * 1000))
-        if len(plan) == 1:  # the only case in which pids can change
+        # Merging may renumber pids that clash between hosts. That can happen only if all go into one file.
+        if len(plan) == 1:
             listed = (process for summary in gathered.summaries.values() for process in summary["processes"])
             _take_pids(list(listed), written["processes"])
         gathered.files.sort(key=lambda path: path.count(os.sep))
         return gathered
 
     def _name_for(self, host: Host, there: str) -> str:
-        """Of a name from another host, only a pid is used, and whether the file was set aside."""
+        """The local path for a file that the host calls `there`.
+
+        The host's name for it is not trusted as a path. Only its pid is used, and whether it was in a
+        subfolder.
+        """
         path = placeholders.with_host(self._destination.path, host.name)
         if not self._destination.per_process:
             return path

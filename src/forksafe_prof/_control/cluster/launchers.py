@@ -12,7 +12,8 @@ from forksafe_prof._base.units import SECOND_NS, format_duration
 from forksafe_prof._control.cluster import hostlist
 
 HOST = "{host}"
-# The rest describe the allocation that this command runs in, and srun would apply them to the one asked for.
+# The only SLURM_ and SRUN_ variables that srun inherits. The others describe the allocation that this command
+# runs in, and srun would wrongly apply them to the job that was asked for.
 _SLURM_KEEPS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
@@ -24,7 +25,7 @@ class Launcher(Protocol):
 
 class Ssh:
     def command(self, host: str, agent: list[str]) -> list[str]:
-        # A login passes on no variables, and the job was most likely started with this one.
+        # ssh passes on no variables, and the job was most likely started with the same FSPROF_DIR.
         directory = os.environ.get("FSPROF_DIR")
         words = [f"FSPROF_DIR={os.path.abspath(directory)}"] if directory else []
         line = " ".join(map(_quote, ["env", *words, *agent] if words else agent))
@@ -59,7 +60,7 @@ class Via:
 
 
 def _quote(word: str) -> str:
-    """For the login shell on the host, which alone knows what `~` is there."""
+    """Quotes a word for the host's login shell, but leaves a leading `~/` for that shell to expand."""
     return "~/" + shlex.quote(word[2:]) if word.startswith("~/") else shlex.quote(word)
 
 
@@ -79,7 +80,10 @@ def require(program: str, purpose: str) -> None:
 
 
 def find_slurm_job(given: str, timeout_ns: int) -> tuple[str, list[str]]:
-    """The id that the job's processes have in SLURM_JOB_ID, which for an array's task differs; its nodes."""
+    """The job's id as its processes see it in SLURM_JOB_ID, and its nodes.
+
+    For a task of a job array, that id is not the one that users give, such as 1234_5.
+    """
     if not given[:1].isdecimal() or not given.replace("_", "", 1).replace("+", "", 1).isdecimal():
         raise UsageError(f"--slurm-job {given!r} is not a job id such as 1234 or 1234_5")
     require("squeue", "--slurm-job")

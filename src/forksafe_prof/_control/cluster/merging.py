@@ -19,7 +19,7 @@ from forksafe_prof._spool.owner import new_capture_id
 
 SummaryData = dict[str, Any]
 
-_FIRST_SPARE_PID = 100_000_000  # clear of the ids that each export makes up for its rows
+_FIRST_SPARE_PID = 100_000_000  # for pids that clash; clear of the ids that an export makes up for its rows
 _BASE = "baseTimeNanoseconds"
 _CPU_CATEGORIES = ("cpu_op", "user_annotation", "python_function", "cuda_runtime")
 
@@ -27,8 +27,8 @@ _CPU_CATEGORIES = ("cpu_op", "user_annotation", "python_function", "cuda_runtime
 @dataclass
 class Part:
     path: str
-    host: str | None = None  # in place of the name that the file has
-    base_ns: int | None = None  # the Unix time of its `ts` 0, in place of the file's word for it
+    host: str | None = None  # overrides the host name in the file
+    base_ns: int | None = None  # the Unix time of its `ts` 0; overrides the one in the file
     about_host: SummaryData = field(default_factory=dict)  # for its entry in `hosts`
 
 
@@ -90,7 +90,11 @@ def _read_head(part: Part) -> _Head:
 
 
 class _Pids:
-    """A pid stays as it is unless another capture has used it. The files of one capture share theirs."""
+    """Gives each process a pid that is unique in the merged trace.
+
+    It keeps its own unless a process of another capture or host already has that. The files of one capture
+    share one numbering.
+    """
 
     def __init__(self) -> None:
         self._given: dict[tuple[str, str, int], int] = {}
@@ -106,7 +110,7 @@ class _Pids:
         return self._given[key]
 
     def of_parent(self, head: _Head, pid: int) -> int:
-        """A parent outside the trace must not be taken for a process of another host."""
+        """Maps a parent's pid. One that is not in the trace must not match a process of another host."""
         is_plain = (head.host, head.capture, pid) not in self._given and self._hosts.get(pid) == head.host
         return pid if is_plain or not pid else self.of(head, pid)
 
@@ -129,7 +133,8 @@ class _Union:
             events = self._adapted(trace.events(), head, times_us)
             self._copier.copy(events, shift_ns, lambda pid: self._pids.of(head, pid))
             top = trace.top
-        # A file that was itself merged has used more than one block of 32 bits.
+        # Correlation ids have 32 bits, and each file gets the next unused block of them. A file that was
+        # itself merged uses several blocks.
         self._correlation_base = ((self._highest_correlation >> 32) + 1) << 32
         self._ranks += [top["distributedInfo"]] if "distributedInfo" in top else []
         self._devices = self._devices or top.get("deviceProperties", [])
@@ -155,7 +160,8 @@ class _Union:
                 if end_us > known[1]:
                     known[1] = end_us
             if "correlation" in args and category != "user_annotation" and type(args["correlation"]) is int:
-                args["correlation"] += self._correlation_base  # it tells whose work a GPU's row holds
+                # These ids link GPU work to the process that launched it, so they must not clash.
+                args["correlation"] += self._correlation_base
                 self._highest_correlation = max(self._highest_correlation, args["correlation"])
             elif category == "process" and type(args.get("ppid")) is int:
                 args["ppid"] = self._pids.of(head, args["ppid"])
@@ -171,7 +177,7 @@ class _Union:
             known = self._hosts.setdefault(entry["host"], entry)
             if known["outcome"] == entry["outcome"]:
                 known["reason"] = _joined(known["reason"], reasons)
-            elif entry["outcome"] == "traced":  # it was missing, and this is what was recovered there
+            elif entry["outcome"] == "traced":  # an earlier file listed this host as missing
                 known |= entry
         for kind, listed in self._listed.items():
             for entry in summary.get(kind, ()):
@@ -182,7 +188,7 @@ class _Union:
                 for key in ("start_us", "end_us"):
                     if entry.get(key) is not None:
                         entry[key] = round(entry[key] + shift_us, 3)
-                # Each per-process file lists all who have none.
+                # The first entry wins: every per-process file repeats the processes that have no file.
                 listed.setdefault(entry["pid"], (head, entry))
 
     def close(self, absent_hosts: Sequence[SummaryData]) -> SummaryData:
@@ -205,7 +211,10 @@ def _joined(*reasons: str) -> str:
 
 
 def _summary_of_foreign(top: SummaryData, host: str, times_us: dict[int, list[float]]) -> SummaryData:
-    """Kineto tells a file's rank and host at the top. In a merged trace they must go with each process."""
+    """Makes an `fsprof` object for a trace that has none, such as Kineto's.
+
+    Kineto gives the rank and the host once for the file. A merged trace needs them for each process.
+    """
     about = top.get("distributedInfo")
     role = f"rank {about['rank']}" if isinstance(about, dict) and "rank" in about else "python"
     processes = [

@@ -36,7 +36,7 @@ class Decoder:
     def __init__(self, mark: bytes) -> None:
         self._mark = mark
         self._unread = bytearray()
-        self.last_other = ""  # the latest line that was no message: some launchers print errors on stdout
+        self.last_other = ""  # the latest line with no mark; some launchers print errors on stdout
 
     def feed(self, data: bytes) -> list[Message]:
         self._unread += data

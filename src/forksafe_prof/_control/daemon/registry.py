@@ -15,7 +15,7 @@ class Member:
     pid: int  # from the kernel, not from the worker; 0 if it is outside our pid namespace
     process: psutil.Process | None  # remembers the start time, so a reused pid is not mistaken for it
     fields: Fields
-    fault: str = ""  # why it cannot be asked anything
+    fault: str = ""  # why we cannot talk to it, such as another protocol version; empty if we can
 
     def is_alive(self) -> bool:
         if self.process is None:
@@ -63,7 +63,7 @@ class Registry:
             del self._routes[member.pid]
 
     def sweep(self) -> None:
-        """A child can keep its parent's socket open, so a death does not always close the connection."""
+        """Removes dead workers. Their connections may not close, since a child can keep its parent's open."""
         for member in self:
             if not member.is_alive():
                 self.remove(member)

@@ -34,7 +34,7 @@ class RefusedError(DaemonError):
 
 
 def listening_pid(directory: str) -> int | None:
-    """From the kernel, so it works for a daemon that is stopped or of another version."""
+    """The daemon's pid, or None. The kernel says, so it works if it is suspended or of another version."""
     path = fsprof_dir.socket_path(directory)
     with socket.socket(socket.AF_UNIX) as probe:
         probe.settimeout(1)
@@ -66,11 +66,12 @@ def ensure_running(directory: str) -> None:
         status = child.poll() if child else EXIT_ALREADY_RUNNING
         if status not in (None, EXIT_ALREADY_RUNNING) or core.now_ns() > deadline_ns:
             raise DaemonError(f"the daemon did not start; see {directory}/daemon.log, or run `fsprof daemon`")
-        if status is not None:  # also when the lock's holder turns out to have been on its way out
+        # Start one at first, and again if ours found the lock held by a daemon that then exited.
+        if status is not None:
             child = _launch(directory)
         time.sleep(0.01)
     if child:
-        child.returncode = 0  # it is meant to outlive us
+        child.returncode = 0  # it is meant to outlive us; this stops Popen from warning that it still runs
 
 
 def own_command(directory: str, *words: str) -> tuple[list[str], dict[str, str]]:

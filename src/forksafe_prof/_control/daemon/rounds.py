@@ -14,7 +14,8 @@ class Round:
     request: str  # echoed in the reply
     deadline_ns: int
     selection: Selection | None  # of the capture that it is about, if any
-    # When to look for the dead among the silent. Answers put it off, since looking slows the rest.
+    # When next to check whether the workers that have not answered are dead. Each answer puts this off,
+    # because the check would delay the handling of other answers.
     check_ns: int = 0
     waiting: dict[bytes, Member] = field(default_factory=dict)
     results: list[Fields] = field(default_factory=list)
@@ -24,7 +25,7 @@ class Round:
             self.results.append(member.fields | answer | {"pid": str(member.pid)})
 
     def give_up(self, member: Member, outcome: str, reason: str = "") -> None:
-        """Answers for a worker that cannot, from what it last said."""
+        """Stops waiting for a worker, and makes up its report from the last one that it sent."""
         self.waiting.pop(member.route, None)
         state = "exited" if outcome == "exited" else "unresponsive"
         reason = reason or why_silent(member.pid)

@@ -62,7 +62,7 @@ def serve(
         router.setsockopt(zmq.ROUTER_MANDATORY, 1)
         router.setsockopt(zmq.MAXMSGSIZE, messages.MAX_BYTES)
         router.setsockopt(zmq.BACKLOG, 4096)
-        router.setsockopt(zmq.HANDSHAKE_IVL, 0)  # a stopped worker may take any time
+        router.setsockopt(zmq.HANDSHAKE_IVL, 0)  # no limit: a suspended worker may take any time
         router.setsockopt(zmq.LINGER, 100)
         try:
             router.bind(f"ipc://{path}")
@@ -99,12 +99,16 @@ def _inode(path: str) -> tuple[int, int] | None:
         status = os.stat(path)
     except OSError:
         return None
-    return status.st_ino, status.st_mtime_ns  # a new socket can get the number of one that was removed
+    # The time too, since a new socket can reuse the inode of one that was removed.
+    return status.st_ino, status.st_mtime_ns
 
 
 @contextlib.contextmanager
 def _only_daemon(directory: str) -> Iterator[None]:
-    """The kernel frees the lock however the daemon ends. Only its holder touches the socket's name."""
+    """Holds the lock that allows one daemon in a folder. The kernel frees it however the daemon ends.
+
+    Only its holder may create or remove the socket.
+    """
     try:
         fd = os.open(f"{directory}/daemon.lock", os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
@@ -123,7 +127,7 @@ def _send(router: "zmq.Socket[bytes]", route: bytes, data: bytes) -> bool:
     try:
         router.send_multipart([route, data], zmq.NOBLOCK)
     except zmq.Again:
-        pass  # its queue is full: it is there, and not reading
+        pass  # its queue is full, so it is connected but not reading
     except zmq.ZMQError:
         return False
     return True

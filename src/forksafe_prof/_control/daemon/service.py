@@ -66,9 +66,9 @@ class Service:
         self._send(peer.route, messages.encode("refused", {"reason": reason}))
 
     def _on_worker(self, peer: Peer, kind: str, fields: Fields, now_ns: int) -> None:
-        # Parsed once here, so that a bad value cannot fail somebody else's round later.
+        # Parse these now, so that a bad value gets this message refused, and cannot break a later round.
         unpack_lineage(fields["lineage"]), int(fields["namespace"]), int(fields["ppid"]), fields["worker"]
-        # An answer is large, and true for a moment only, so the registry does not keep it.
+        # Answers, such as stacks, are large and soon out of date, so the registry does not keep them.
         answer = {name: fields.pop(name) for name in list(fields) if name.startswith("answer.")}
         self._registry.register(peer.route, peer.pid, fields)
         member = self._registry.get(peer.route)
@@ -79,7 +79,7 @@ class Service:
             current.check_ns = now_ns + _ROUND_CHECK_NS
 
     def _on_other_version(self, peer: Peer, fault: str, now_ns: int) -> None:
-        """A worker of another version is listed, as far as it can be seen from outside."""
+        """Registers a worker of another protocol version from what /proc shows, so that it is listed."""
         if procfs.ProcessInfo(peer.pid).directory is None:
             return  # a command of another version
         ancestors = procfs.ancestors(peer.pid)
@@ -115,7 +115,7 @@ class Service:
         )
         current.check_ns = now_ns + _ROUND_CHECK_NS
         self._rounds[round_id] = current
-        # To everyone: only the worker knows its role at this moment.
+        # Send it to every worker, selected or not: a role can change, and only the worker knows its own now.
         push = messages.encode(
             "look", {"round": round_id, "capture": capture_id, "ask": fields.get("ask", "")}
         )

@@ -7,16 +7,16 @@ import psutil
 
 from forksafe_prof._control.local.discovery import PythonProcess
 
-_NAME = "KINETO_USE_DAEMON"  # torch asks only whether it exists, so 0 does not turn it off
+_NAME = "KINETO_USE_DAEMON"  # torch checks only that it is set, so 0 does not turn it off
 _MOST_PIDS = 8
 
 
 def warnings(python_processes: list[PythonProcess]) -> list[str]:
     pids = []
-    for seen in python_processes:
+    for process in python_processes:
         with contextlib.suppress(psutil.Error, OSError):
-            if seen.is_ours and _NAME in psutil.Process(seen.pid).environ():
-                pids.append(str(seen.pid))
+            if process.is_ours and _NAME in psutil.Process(process.pid).environ():
+                pids.append(str(process.pid))
     places = ["here"] if _NAME in os.environ else []
     if pids:
         places.append(f"in worker {', '.join(pids[:_MOST_PIDS])}{', ...' if pids[_MOST_PIDS:] else ''}")

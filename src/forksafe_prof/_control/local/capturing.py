@@ -19,7 +19,7 @@ from forksafe_prof._spool.observed import Observed
 from forksafe_prof._spool.selection import Selection
 
 STEP_TIMEOUT_NS = 30 * SECOND_NS
-_DISCOVERY_NS = 1500 * MS_NS  # before a set start: enough to start a daemon and let workers find it
+_DISCOVERY_NS = 1500 * MS_NS  # begin this long before a set start, to start a daemon and let workers find it
 _LEAD_IN_NS = 100 * MS_NS  # workers join this early, so that all are recording when the window opens
 
 

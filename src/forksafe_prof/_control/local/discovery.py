@@ -1,4 +1,4 @@
-"""This user's Python processes, armed or not, with no help from them."""
+"""Finds this user's Python processes, armed or not, through /proc."""
 
 import os
 import time
@@ -53,18 +53,19 @@ def wait_for_workers(daemon: Daemon, directory: str) -> list[PythonProcess]:
     status = daemon.status()
     began_ns = core.now_ns() - int(status["age_ns"])
     python_processes = find_python_processes(directory, _registered(status))
-    # Workers in a container cannot be seen from here, so a new daemon gets one tick of theirs in any case.
+    # Workers in a container cannot be seen from here. So with a new daemon, always wait as long as a worker
+    # takes to look for one.
     at_least_ns = began_ns + _START_UP_NS
     deadline_ns = max(began_ns + _RECONNECT_NS, core.now_ns() + _START_UP_NS)
     while core.now_ns() < at_least_ns or (
-        core.now_ns() < deadline_ns and any(s.is_ours for s in python_processes)
+        core.now_ns() < deadline_ns and any(process.is_ours for process in python_processes)
     ):
         time.sleep(0.01)
         registered = _registered(daemon.status())
         python_processes = [
-            s
-            for s in python_processes
-            if s.pid not in registered and procfs.is_alive(s.pid, s.start_ns + MS_NS)
+            process
+            for process in python_processes
+            if process.pid not in registered and procfs.is_alive(process.pid, process.start_ns + MS_NS)
         ]
     return python_processes
 

@@ -24,17 +24,22 @@ def list_workers(
     registered = {int(report["pid"]) for report in reports}
     if slurm_job:
         reports = [report for report in reports if report.get("slurm_job") == slurm_job]
-        python_processes = [seen for seen in python_processes if slurm_job_of(seen.pid) == slurm_job]
+        python_processes = [process for process in python_processes if slurm_job_of(process.pid) == slurm_job]
     reports += [
-        {"pid": str(s.pid), "ppid": str(s.ppid), "command": s.command, "reason": why_silent(s.pid)}
-        for s in python_processes
-        if s.is_ours and s.pid not in registered
+        {
+            "pid": str(process.pid),
+            "ppid": str(process.ppid),
+            "command": process.command,
+            "reason": why_silent(process.pid),
+        }
+        for process in python_processes
+        if process.is_ours and process.pid not in registered
     ]
     return sorted(map(_as_data, reports), key=lambda worker: worker["pid"]), python_processes
 
 
 def slurm_job_of(pid: int) -> str:
-    """For a process that cannot be asked."""
+    """From the environment that it was started with, for a process that cannot be asked."""
     try:
         return psutil.Process(pid).environ().get("SLURM_JOB_ID", "")
     except (psutil.Error, OSError):

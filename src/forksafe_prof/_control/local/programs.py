@@ -17,7 +17,8 @@ class Programs:
         return list(self._seen.values())
 
     def look(self, workers: set[int]) -> None:
-        now_ns = core.now_ns()  # first: what the scan finds may have ended by the time that it is over
+        # Read the time before the scan: a process that the scan finds was alive then, and may not be after.
+        now_ns = core.now_ns()
         children = procfs.children_by_parent()
         for worker in workers:
             family = list(children.get(worker, ()))

@@ -11,7 +11,8 @@ from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.segments import namespace_of, segments_by_worker
 
 _PERIOD_NS = 100 * MS_NS
-_REST_FACTOR = 10  # with very many workers it slows down, to stay under a tenth of a core
+# Measure at most once in this many times a measurement's length, to stay under a tenth of a core.
+_REST_FACTOR = 10
 
 
 class ResourceMonitor:
@@ -20,7 +21,8 @@ class ResourceMonitor:
         self._processes: dict[str, psutil.Process | None] = {}
         self._due_ns = 0
         self.programs = Programs()
-        self.visible_pids: dict[str, int] = {}  # the daemon knows them for workers in other pid namespaces
+        # For workers in other pid namespaces: their pids as we see them, which the daemon tells us.
+        self.visible_pids: dict[str, int] = {}
 
     @property
     def worker_count(self) -> int:

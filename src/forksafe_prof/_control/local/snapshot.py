@@ -86,10 +86,10 @@ def _read_rings(ring_pool: str) -> tuple[list[RingCopy], list[str]]:
     for name in names:
         try:
             ring = RingCopy(f"{ring_pool}/{name}")
-            # Parsed once here, so that a bad value costs this ring only.
+            # Parse these now, so that a bad value loses only this ring, and not the whole snapshot.
             Selection().includes_report(ring.facts), int(ring.facts["flight_ns"]), _wall_ns(ring)
         except (Unpublished, FileNotFoundError):
-            continue  # it is changing hands
+            continue  # a new worker is taking it over
         except OSError as error:
             notes.append(f"{ring_pool}/{name} cannot be read: {describe(error)}")
         except FormatError as error:
@@ -128,7 +128,10 @@ def _is_alive(ring: RingCopy) -> bool:
 
 
 def _note_earlier(earlier: list[RingCopy], shown: list[RingCopy], end_ns: int) -> list[str]:
-    """A pool waits for ever for a worker that was killed, and nobody looks until much later."""
+    """Tells of workers of the same job that vanished before the window.
+
+    A pool waits for ever for a worker that was killed, so the cause of a hang may be long past.
+    """
     jobs = {ring.facts.get("job") for ring in shown}
     gone = [ring for ring in earlier if "left" not in ring.facts and ring.facts.get("job") in jobs]
     if not gone:
@@ -142,7 +145,7 @@ def _note_earlier(earlier: list[RingCopy], shown: list[RingCopy], end_ns: int) -
 
 
 def _note_other_boots(selected: list[RingCopy], shown: list[RingCopy]) -> list[str]:
-    """A job is often restarted by itself after its host has crashed."""
+    """Tells of workers that vanished in another boot, as when a job restarts after its host has crashed."""
     boot = shown[0].facts.get("boot")
     gone = [ring for ring in selected if ring.facts.get("boot") != boot and "left" not in ring.facts]
     if not gone:
@@ -170,12 +173,14 @@ def _note_shortage(ring_pool: str, start_ns: int, end_ns: int) -> list[str]:
 def _write_spool(
     directory: str, rings: list[RingCopy], fields: Fields, times: tuple[int, int, int]
 ) -> Capture:
-    """It is never announced, so no worker joins it."""
+    """Writes the rings out as a spool. It is never announced, so no worker joins it."""
     path = spool_path(directory, owner.new_capture_id())
     origin = {"owner": str(os.getpid()), "namespace": str(procfs.pid_namespace()), "boot": procfs.boot_id()}
-    origin["owner_seen_ns"] = str(core.now_ns())  # the window's start is older than this process
+    # By default the owner is checked as of the window's start, which is before this process began.
+    origin["owner_seen_ns"] = str(core.now_ns())
     text = pack_fields(fields | origin)
-    # Marked as stopped, or `recover` would end it by a clock that the rings may not share.
+    # Mark it as stopped. Otherwise `recover` would set its end by this boot's clock, and the rings may be
+    # from another boot.
     start = (layout.CONTROL_MAGIC, layout.VERSION, layout.STOP_OWNER)
     header = layout.CONTROL.pack(*start, *times, 0, 0, 0, 0, len(text))
     try:

@@ -29,7 +29,9 @@ def take_stacks(directory: str, selection: Selection, timeout_ns: int = TIMEOUT_
         reports = [report for report in daemon.ask("stacks", timeout_ns) if report["state"] != "exited"]
     registered = {int(report["pid"]) for report in reports}
     reports += [
-        _from_outside(seen) for seen in python_processes if seen.is_ours and seen.pid not in registered
+        _from_outside(process)
+        for process in python_processes
+        if process.is_ours and process.pid not in registered
     ]
     workers = [_worker(report) for report in reports if selection.includes_report(report)]
     if not workers:
@@ -53,18 +55,21 @@ def group_stacks(workers: list[StackData]) -> list[StackData]:
     return sorted(groups.values(), key=lambda group: len(group["threads"]))
 
 
-def _from_outside(seen: PythonProcess) -> Fields:
-    """It has never reached this daemon. Its job is as it was started, which a forked child inherits."""
-    lineage = tuple((pid, core.now_ns()) for pid in (seen.pid, *procfs.ancestors(seen.pid)))
-    pairs = (entry.partition("=") for entry in _read(f"/proc/{seen.pid}/environ").split("\0"))
+def _from_outside(process: PythonProcess) -> Fields:
+    """A report, from /proc, for an armed process that has not reached this daemon.
+
+    Its job id comes from the environment that it was started with, which a forked child inherits.
+    """
+    lineage = tuple((pid, core.now_ns()) for pid in (process.pid, *procfs.ancestors(process.pid)))
+    pairs = (entry.partition("=") for entry in _read(f"/proc/{process.pid}/environ").split("\0"))
     environment = {name: value for name, _, value in pairs}
     return {
-        "pid": str(seen.pid),
-        "ppid": str(seen.ppid),
-        "command": seen.command,
+        "pid": str(process.pid),
+        "ppid": str(process.ppid),
+        "command": process.command,
         "job": environment.get("FSPROF_JOB") or environment.get("SLURM_JOB_ID", ""),
         "slurm_job": environment.get("SLURM_JOB_ID", ""),
-        "reason": why_silent(seen.pid),
+        "reason": why_silent(process.pid),
         "lineage": pack_lineage(lineage),
         "namespace": str(procfs.pid_namespace()),
     }
@@ -99,7 +104,7 @@ def _threads(answer: StackData, pid: int) -> list[StackData]:
             {"name": name, "file": file, "line": line} for name, file, line in reversed(stack["frames"])
         ]
         name = answer["names"].get(str(entry["key"]), "MainThread" if entry["tid"] == pid else "")
-        # A thread that is about to start has its starter's ids, and no frames.
+        # Skip a thread that is about to start: it has no frames yet, and the id of the thread that starts it.
         if frames or all(entry["tid"] != thread["tid"] for thread in threads):
             threads.append({"tid": entry["tid"], "name": name, "frames": frames, "depth": stack["depth"]})
     return threads

@@ -57,7 +57,8 @@ def watch_pace(daemon: Daemon, selection: Selection) -> tuple[int, int, float] |
     after, gains = readings[-1].numbers, _gains(readings[0], readings[-1])
     # One that stepped long ago, such as an evaluator, should not count beside those that are stepping now.
     numbers = [after[worker] for worker, gain in gains.items() if gain] or list(after.values())
-    # A stall hides the pace of the whole, but not of each part. A part's first step may have begun before it.
+    # A stall lowers the pace over the whole watch, so also take the pace between each two readings. There the
+    # first step is not counted, since it may have begun before the earlier reading.
     paces = [_pace(readings[0], readings[-1], 0), *(_pace(*part, 1) for part in pairwise(readings))]
     return (min(numbers), max(numbers), max(paces)) if numbers else None
 

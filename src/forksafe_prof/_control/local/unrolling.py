@@ -18,7 +18,7 @@ from forksafe_prof._spool.segments import Record
 def unroll(ring: RingCopy, spool: str, start_ns: int, end_ns: int) -> None:
     """`start_ns` and `end_ns` are the snapshot's window. The export cuts off what lies outside."""
     records = list(_records(ring))
-    # The slowest rate that it can have had, for telling whether samples are missing.
+    # Give the lowest rate that it can have had, so that the export does not wrongly find samples missing.
     facts = {"rate": "1", "collector.python": "ok", "collector.flight": "ok"}
     if shortfalls := "; ".join(_shortfalls(ring, start_ns, end_ns)):
         facts |= {"collector.flight": shortfalls, "remark": shortfalls}
@@ -46,7 +46,10 @@ def _records(ring: RingCopy) -> Iterator[Record]:
 
 
 def _marks(ring: RingCopy) -> Iterator[Record]:
-    """Each chunk repeats the open spans and the step, in case it comes to be the oldest."""
+    """The spans and steps, without repeats.
+
+    Each chunk begins by repeating the open spans and the current step, in case older chunks are overwritten.
+    """
     open_spans: set[bytes] = set()
     has_step = False
     for chunk in ring.lanes[MARKS]:
@@ -98,7 +101,7 @@ class LastMoments:
             try:
                 self._read(kind, thread, body)
             except (KeyError, struct.error, FormatError):
-                continue  # the export counts it
+                continue  # a damaged record; the export reports those
 
     def _read(self, kind: int, thread: int, body: bytes) -> None:
         if kind == layout.SPAN_BEGIN:

@@ -1,4 +1,7 @@
-"""A timed capture of running workers. The daemon makes it prompt and names the silent; it is not needed."""
+"""The stretch of time in which running workers record, as the command that owns the capture follows it.
+
+The daemon makes workers join sooner, and tells us of those that do not answer. A capture works without it.
+"""
 
 import time
 from collections.abc import Callable
@@ -45,7 +48,7 @@ class Window:
         try:
             self._collect(self._opening, SECOND_NS)
         except DaemonError:
-            return True  # there is no telling, and workers find the capture without it
+            return True  # we cannot tell, and workers find the capture without the daemon
         if self._matched_pids() or any(
             entry["outcome"] == "unresponsive" for entry in self._unregistered_entries()
         ):
@@ -77,9 +80,10 @@ class Window:
                 )
                 observed.alive |= self._answered_last
         except (DaemonError, FileNotFoundError):
-            pass  # the spool has all but the names of those that never joined
+            pass  # all that is lost is the list of workers that never joined
         finally:
-            owner.end(self._capture)  # after the round: workers forget a capture that is withdrawn
+            # Only after the last poll: workers cannot report on a capture that has been withdrawn.
+            owner.end(self._capture)
         matched = [report for report in self._reports.values() if report["outcome"]]
         observed.processes = [
             _if_it_left_nothing(report) for report in matched
@@ -90,7 +94,7 @@ class Window:
         reports = {r.get("worker") or r["pid"]: r for r in self._daemon.end_poll(request, timeout_ns)}
         self._answered_last = {key for key, r in reports.items() if r["state"] in ("armed", "recording")}
         for key, report in reports.items():
-            # A worker that wakes after the window has no verdict. The earlier one stands.
+            # A worker that answers only after the window has no outcome for it. Keep the earlier report.
             if report["outcome"] or key not in self._reports:
                 self._reports[key] = report
             self.monitor.visible_pids[key] = int(report["pid"])
@@ -100,24 +104,26 @@ class Window:
         selection, now_ns = self._capture.selection, core.now_ns()
         registered = {int(report["pid"]) for report in self._reports.values()}
         entries = []
-        for seen in self._unregistered:
-            lineage = tuple((pid, now_ns) for pid in (seen.pid, *procfs.ancestors(seen.pid)))
-            if seen.pid in registered or not selection.includes_family(lineage, selection.namespace):
+        for process in self._unregistered:
+            lineage = tuple((pid, now_ns) for pid in (process.pid, *procfs.ancestors(process.pid)))
+            if process.pid in registered or not selection.includes_family(lineage, selection.namespace):
                 continue
-            if selection.slurm_job and slurm_job_of(seen.pid) != selection.slurm_job:
+            if selection.slurm_job and slurm_job_of(process.pid) != selection.slurm_job:
                 continue
-            entry = {"pid": str(seen.pid), "ppid": str(seen.ppid), "command": seen.command}
-            if seen.is_ours and (selection.job or selection.role):
-                reason = f"the filter could not be checked, because {why_silent(seen.pid)}"
+            entry = {"pid": str(process.pid), "ppid": str(process.ppid), "command": process.command}
+            if process.is_ours and (selection.job or selection.role):
+                reason = f"the filter could not be checked, because {why_silent(process.pid)}"
                 entries.append(entry | {"outcome": "skipped", "reason": reason})
-            elif seen.is_ours:
+            elif process.is_ours:
                 entries.append(
-                    _if_it_left_nothing(entry | {"outcome": "unresponsive", "reason": why_silent(seen.pid)})
+                    _if_it_left_nothing(
+                        entry | {"outcome": "unresponsive", "reason": why_silent(process.pid)}
+                    )
                 )
             elif selection.roots or self._matched_pids().intersection(pid for pid, _ in lineage):
                 reason = (
-                    f"it is armed with another FSPROF_DIR, {seen.directory}"
-                    if seen.directory
+                    f"it is armed with another FSPROF_DIR, {process.directory}"
+                    if process.directory
                     else "it is not armed"
                 )
                 entries.append(entry | {"outcome": "skipped", "reason": reason})
@@ -128,7 +134,7 @@ class Window:
 
 
 def _if_it_left_nothing(report: Fields) -> Fields:
-    """What to say of a matched worker, should the spool turn out to hold no records of it."""
+    """The entry for a matched worker that the export uses if the spool has no records of it."""
     entry = {name: report[name] for name in _SHOWN if name in report}
     if entry["outcome"] in ("traced", "unresponsive") and not procfs.is_alive(
         int(entry["pid"]), core.now_ns()

@@ -19,11 +19,11 @@ class KinetoClient:
     since_ns: int
     is_silent: bool
     is_tracing: bool  # at its last poll
-    is_held: bool  # by an order that it has taken, and not begun
-    fetched_ns: int  # when it took the order that stands, if it has
+    is_held: bool  # it has fetched an order, and is waiting for that order's start
+    fetched_ns: int  # when it fetched its current order; 0 if it has not
 
     def as_report(self) -> Fields:
-        """Like a worker's."""
+        """The same fields as a worker reports to the daemon."""
         found = procfs.stat(self.pid)
         state = "recording" if self.is_tracing or self.fetched_ns else "armed"
         return {

@@ -15,7 +15,7 @@ from forksafe_prof._formats.reading import open_trace
 from forksafe_prof._formats.sink import Event
 from forksafe_prof._formats.writing import open_writer
 
-_FIRST_MADE_UP_ID = 1_000_000_000  # between those that an export makes up, and the copier's
+_FIRST_MADE_UP_ID = 1_000_000_000  # above the ids that an export makes up, and below the copier's
 
 
 @dataclass
@@ -31,10 +31,10 @@ class _ClientTrace:
 def merge(
     result: Result, client_results: list[ClientResult], path: str, per_process: bool, wall_ns: int
 ) -> None:
-    """`result` is that of the workers, and is changed. `wall_ns` is time 0 if they have no trace."""
+    """Adds the clients to the workers' `result` and trace. `wall_ns` is time 0 if the workers have none."""
     processes = list(map(_as_process, client_results))
     pids = {process.os_pid for process in processes}
-    # The window took a client for a process that merely is not armed.
+    # The workers' capture listed each client as an unarmed process. Replace those entries.
     result.processes = [p for p in result.processes if p.recorded_ns or p.os_pid not in pids] + processes
     client_traces = [
         client_trace
@@ -94,15 +94,14 @@ def _inspect(process: ProcessResult, client_result: ClientResult) -> _ClientTrac
 
 
 def _write(result: Result, client_traces: list[_ClientTrace], path: str, wall_ns: int) -> None:
-    """Replaces the workers' trace, if there is one, with one that has the client_traces too."""
+    """Replaces the workers' trace, if there is one, with one that has the clients' events too."""
     top: Event = {"schemaVersion": 1, "host_name": os.uname().nodename, "displayTimeUnit": "ms"}
     if result.files:
         with open_trace(path) as ours:
             top = dict(ours.top)
     ours_ns = top.get("baseTimeNanoseconds", wall_ns)
-    zero_ns = min(
-        [ours_ns, *(client_trace.start_ns for client_trace in client_traces)]
-    )  # viewers drop what is before 0
+    # Time 0 is the earliest start, because viewers drop events with negative times.
+    zero_ns = min([ours_ns, *(client_trace.start_ns for client_trace in client_traces)])
     _move_zero(result, ours_ns - zero_ns)
     header = {
         key: top[key] for key in ("schemaVersion", "trace_id", "host_name", "displayTimeUnit") if key in top

@@ -1,4 +1,4 @@
-"""Has Kineto clients trace themselves, and waits for their files, which are all that Kineto reports."""
+"""Tells Kineto clients to trace themselves, and waits for their files. Kineto gives no other answer."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ _WARMUP_S = "1"  # Kineto's own five seconds would hold up every process of the 
 _BUSY_NS = 20 * SECOND_NS
 _FETCH_NS = 120 * SECOND_NS  # KINETO_CONFIG can make its polls rare
 _GRACE_NS = 30 * SECOND_NS
-_SAVE_NS = 600 * SECOND_NS  # for as long as it says that it is tracing
+_SAVE_NS = 600 * SECOND_NS  # how long we wait past the window, if it says that it is still tracing
 _MOST_STEP_TIMEOUTS = 1000
 
 
@@ -45,7 +45,7 @@ class ClientOrder:
         settings: dict[str, str],
         folder: str,
     ) -> None:
-        """`self.request` is the same window for the workers, put off until Kineto can keep it too."""
+        """Places the order. `self.request` is then the workers' request, delayed to start with Kineto."""
         self._daemon = daemon
         self._folder = folder
         self._clients = {client.pid: client for client in clients}
@@ -79,7 +79,9 @@ class ClientOrder:
         while self._pending():
             was_cancelled = is_cancelled()
             with contextlib.suppress(DaemonError):  # a client that has its order needs no daemon
-                if not was_cancelled:  # perhaps by the daemon's end, and then its answer would be waited for
+                # We may have been cancelled because the daemon is stopping. Asking it would then only wait
+                # for a timeout.
+                if not was_cancelled:
                     self._refresh()
             for pid in self._pending():
                 self._look_at(self._clients[pid], was_cancelled)
@@ -89,7 +91,7 @@ class ClientOrder:
         return list(self.client_results.values())
 
     def withdraw(self) -> None:
-        """Frees the clients for other commands, and the folder too unless one may yet write there."""
+        """Frees the clients for other commands. Lets the folder go too, unless one may yet write there."""
         with contextlib.suppress(DaemonError):
             self._awaited.difference_update(map(int, self._daemon.call("kineto-withdraw")["unheard"].split()))
         if not self._awaited:
@@ -99,14 +101,18 @@ class ClientOrder:
     def _refresh(self) -> None:
         for client in listing.clients(self._daemon):
             if known := self._clients.get(client.pid):
-                if client.since_ns != known.since_ns:  # a new daemon cannot say who fetched from the old one
+                # The daemon has restarted, and cannot say who fetched the order from the old one. Assume that
+                # this client did.
+                if client.since_ns != known.since_ns:
                     client.since_ns, client.fetched_ns = known.since_ns, known.fetched_ns or self._placed_ns
                 self._clients[client.pid] = client
 
     def _look_at(self, client: KinetoClient, is_cancelled: bool) -> None:
         pid, now_ns = client.pid, core.now_ns()
-        is_alive = procfs.is_alive(pid, client.since_ns)  # first, so that a last-moment file is found
-        # Kineto adds its pid as it knows it, which in a container is not ours. It renames the file when done.
+        # Check this before listing the folder, so that a file written just before its end is still found.
+        is_alive = procfs.is_alive(pid, client.since_ns)
+        # Kineto adds its own pid to the name, and in a container that is not the pid that we see. It writes
+        # to a temporary name, so a .json file is complete.
         names = [n for n in os.listdir(self._folder) if n.startswith(f"{pid}_") and n.endswith(".json")]
         if client.fetched_ns and client.is_tracing:
             self._seen_tracing_ns[pid] = now_ns
@@ -131,7 +137,8 @@ class ClientOrder:
         request = self.request
         if not client.is_tracing and client.pid in self._seen_tracing_ns:
             return self._seen_tracing_ns[client.pid] + _GRACE_NS
-        if plan := request.steps:  # its steps cannot be seen from here, so each may take the whole timeout
+        # We cannot see its steps, so allow the whole timeout for each.
+        if plan := request.steps:
             steps = min(plan.count + plan.first + plan.multiple, _MOST_STEP_TIMEOUTS)
             return client.fetched_ns + steps * request.step_timeout_ns + _GRACE_NS
         end_ns = max(request.start_ns, client.fetched_ns + self._warmup_ns) + (request.duration_ns or 0)
@@ -148,7 +155,8 @@ class ClientOrder:
 def ordering(
     daemon: Daemon, clients: list[KinetoClient], request: Request, settings: dict[str, str], folder: str
 ) -> Iterator[ClientOrder]:
-    order = ClientOrder(daemon, clients, request, settings, folder)  # if this fails, its orders end with us
+    # If this raises, the daemon drops any orders that were placed once this process ends.
+    order = ClientOrder(daemon, clients, request, settings, folder)
     try:
         yield order
     finally:

@@ -9,12 +9,17 @@ from forksafe_prof._base import fsprof_dir
 from forksafe_prof._base.errors import FsprofError
 from forksafe_prof._control.dynolog.protocol.paths import trace_folder
 
-AWAITED = "awaited"  # an empty file: Kineto may still write here, and would complain in the job's stderr
+# An empty file that marks a folder into which Kineto may still write. The folder is then kept, or Kineto
+# would print an error to the job's stderr.
+AWAITED = "awaited"
 
 
 @contextlib.contextmanager
 def staging(directory: str) -> Iterator[str]:
-    """Newer Kineto writes only under `trace_folder`. Traces that are still there at the end are kept."""
+    """Yields a new folder under `trace_folder`, which is the only place where newer Kineto writes.
+
+    It is removed at the end, unless it still holds a trace or Kineto may yet write one.
+    """
     root = trace_folder()
     parent = (
         directory
@@ -25,7 +30,8 @@ def staging(directory: str) -> Iterator[str]:
         raise FsprofError(
             f"Kineto cannot write to {parent!r}; set KINETO_ONDEMAND_TRACE_DIR to another folder"
         )
-    fsprof_dir.prepare(parent)  # ours alone, so nobody can put a link where a late client will write
+    # Only we can write there, so nobody can put a link where a late client will write.
+    fsprof_dir.prepare(parent)
     folder = tempfile.mkdtemp(prefix="staging-", dir=parent)
     try:
         yield folder
@@ -45,5 +51,8 @@ def _tidy(folder: str) -> None:
 
 
 def _is_plain(path: str) -> bool:
-    """Config text has no quoting, and Kineto puts its pid before the first '.json' anywhere in the path."""
+    """Whether Kineto can be given this path.
+
+    Its config text has no quoting, and it puts its pid before the first '.json' anywhere in a path.
+    """
     return path.isprintable() and not any(part in path for part in ("=", "#", ".json", ".."))

@@ -73,11 +73,12 @@ class TaskRunner:
                     clients = [one for one in listing.clients(daemon) if one.pid in self._task.clients]
                     settings = translation.for_kineto(self._config)
                     order = ordered.enter_context(ordering(daemon, clients, request, settings, folder))
-                if self._task.workers and not self._is_cancelled():  # or it would start a new daemon
+                # If we were cancelled because the daemon stopped, a capture would start a new daemon.
+                if self._task.workers and not self._is_cancelled():
                     self._report(self._record(order.request if order else request))
                 client_results = order.wait(self._is_cancelled) if order else []
             self._report(
-                [_ProcessFile(int(d.report["pid"]), 0, d.outcome, d.reason, d.file) for d in client_results]
+                [_ProcessFile(int(c.report["pid"]), 0, c.outcome, c.reason, c.file) for c in client_results]
             )
         for pid in sorted(self._unaccounted):
             self._log(f"process {pid} has no trace: it, or the capture, ended before it could record")
@@ -95,9 +96,10 @@ class TaskRunner:
     def _record(self, request: Request) -> list[_ProcessFile]:
         try:
             capture, observed = take_capture(self._directory, request, self._is_cancelled)
-            with contextlib.suppress(FileNotFoundError):  # the export says that the spool has gone
+            with contextlib.suppress(FileNotFoundError):  # if the spool was deleted, the export reports that
                 owner.wait_for_saves(capture)
-            capture.id = self._config.values.get("REQUEST_TRACE_ID") or capture.id  # now only a label
+            # The capture is over, so its id is used only as the trace's `trace_id`.
+            capture.id = self._config.values.get("REQUEST_TRACE_ID") or capture.id
             result = finish(capture, observed, request.output, per_process=True)
         except FsprofError as error:
             self._log(describe(error))
@@ -110,7 +112,7 @@ class TaskRunner:
                 here.get(p.pid, p.pid), here.get(p.ppid, p.ppid), p.outcome, "; ".join(p.reasons), p.file
             )
             for p in result.processes
-            if p.outcome != "skipped"  # an unarmed descendant, which the request did not ask of the workers
+            if p.outcome != "skipped"  # an unarmed descendant; the request did not select it
         ]
 
     def _report(self, taken: list[_ProcessFile]) -> None:

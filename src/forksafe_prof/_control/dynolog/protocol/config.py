@@ -116,7 +116,7 @@ _MOST_UNKNOWN = 20
 
 
 def parse(text: str, was_accepted: bool = False) -> Config:
-    """A text that `was_accepted` is not refused because its start time has aged since."""
+    """Raises UsageError for a bad line. With `was_accepted`, a start time may since have become too old."""
     checks = _CHECKS | {"PROFILE_START_TIME": _moment} if was_accepted else _CHECKS
     if len(text.encode("utf-8", "replace")) > MAX_BYTES:
         raise UsageError(f"the config is longer than {MAX_BYTES // 1024} KiB")

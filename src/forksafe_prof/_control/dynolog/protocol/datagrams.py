@@ -20,7 +20,7 @@ _POLL = struct.Struct("=iiq")  # mask, count of pids, job; the pids follow
 _CONTEXT = struct.Struct("=iiq")  # GPU, pid, job
 _CREDENTIALS = struct.Struct("=iII")
 _MAX_BYTES = 128 * 1024
-_BURST = 64  # then the daemon's other sockets get their turn
+_BURST = 64  # datagrams read in one go, so that a flood cannot starve the daemon's other sockets
 
 
 class Poll(NamedTuple):
@@ -76,7 +76,7 @@ def unpack_request(data: bytes) -> Poll | GpuContext:
 
 
 def address(name: str) -> bytes:
-    """The folder keeps its spelling: Kineto aborts on a reply from an address that does not start with it."""
+    """A socket's address. The folder is not normalised: Kineto aborts if a reply's is spelt differently."""
     folder = os.environ.get("KINETO_IPC_SOCKET_DIR")
     return os.fsencode(f"{folder}/{name}" if folder else f"\0{name}\0")
 
@@ -118,7 +118,10 @@ def _is_stale(path: bytes) -> bool:
 
 
 def receive(endpoint: socket.socket) -> Iterator[Received]:
-    """Those that are waiting. There is room for credentials only, so the kernel drops passed descriptors."""
+    """The datagrams that are waiting.
+
+    The buffer has room for credentials only, so the kernel drops any descriptors that a sender passes.
+    """
     for _ in range(_BURST):
         try:
             data, extras, _, sender = endpoint.recvmsg(_MAX_BYTES, socket.CMSG_SPACE(_CREDENTIALS.size))

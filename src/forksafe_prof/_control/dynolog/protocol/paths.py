@@ -1,4 +1,4 @@
-"""Where a request that nobody vouches for may write, and writing there."""
+"""Where an unauthenticated request from `dyno` or Dynolog may write, and how to write there safely."""
 
 import contextlib
 import gzip
@@ -65,7 +65,7 @@ def _copy(original: BinaryIO, file: BinaryIO, compress: bool) -> None:
 
 @contextlib.contextmanager
 def _place(path: str) -> Iterator[tuple[int, str]]:
-    """The open folder and the name. Only a root, which the daemon's user chose, may be a link."""
+    """Yields the open folder and the file's name. Only the root, which the user chose, may be a symlink."""
     try:
         with contextlib.ExitStack() as opened:
             root, (*parts, name) = _split(path)

@@ -67,7 +67,10 @@ def options(config: Config) -> dict[str, object]:
 
 
 def for_kineto(config: Config) -> dict[str, str]:
-    """Settings that Kineto gets as they are. They are written anew: it never sees text that we skipped."""
+    """The keys that are passed on to Kineto clients.
+
+    They are formatted from the parsed values, so Kineto never sees text that we have not checked.
+    """
     keys = (*_FOR_KINETO_ONLY, "ACTIVITY_TYPES", "REQUEST_TRACE_ID")
     values = {key: config.values[key] for key in keys if config.values.get(key, "") != ""}
     return {

@@ -101,7 +101,7 @@ class Bridge:
         return min(due_ns, self._upstream.advance(core.now_ns())) if self._upstream else due_ns
 
     def _warn(self, message: str) -> None:
-        """Once, since a client polls for as long as it lives."""
+        """Logs each message once, since a client would cause it again with every poll."""
         if message not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
             self._warnings.add(message)
             self._log(message)
@@ -116,7 +116,8 @@ class Bridge:
     def _trace(self, call: dyno_calls.TraceCall) -> dyno_calls.TraceReply:
         self._clients.sweep(core.now_ns())
         everyone = {target.pid: target for target in self._clients.targets()}
-        everyone |= {member.pid: targets.of_worker(member) for member in self.workers()}  # once, and by us
+        # An armed process that also polls is traced once, as a worker.
+        everyone |= {member.pid: targets.of_worker(member) for member in self.workers()}
         found = targets.matching(everyone.values(), call.job, call.pids)
         matched = [target for target in found if not target.member or target.member.is_alive()]
         reply, chosen = dyno_calls.TraceReply([target.pid for target in matched]), list[Target]()

@@ -33,7 +33,7 @@ class _PendingOrder:
     fetched_ns: int = 0
 
     def as_config(self, now_ns: int) -> bytes:
-        """A client that comes too late for the start is traced late, rather than not at all."""
+        """The text for Kineto. If the start is too near, it is left out, and the client is traced late."""
         is_in_time = self.start_ns - now_ns >= self.warmup_ns + _NOTICE_NS
         start_ms = (self.start_ns + wall_less_monotonic_ns()) // MS_NS if is_in_time else 0
         return os.fsencode(f"{self.text}\nPROFILE_START_TIME={start_ms}\n")
@@ -47,7 +47,8 @@ class _PollingClient:
     period_ns: int = _USUAL_PERIOD_NS
     is_tracing: bool = False
     # Kineto drops an order unseen while an earlier one waits for its start, and its polls do not show that.
-    # So an order is kept until its owner is done, and one whose owner gave up still holds off the next.
+    # So an order is kept until its command is done. If that gives up, the next order is still held back until
+    # the abandoned one's start has passed.
     order: _PendingOrder | None = None
     held_until_ns: int = 0
 
@@ -102,7 +103,7 @@ class ClientRegistry:
             )
 
     def _note_poll(self, pid: int, poll: datagrams.Poll, now_ns: int) -> _PendingOrder | None:
-        """Returns the order to hand over. The pids that the poll claims are not believed."""
+        """Returns the order to send, if any. `pid` is from the kernel; those in the poll are not trusted."""
         client = self._clients.get(pid)
         if client and procfs.is_alive(pid, client.since_ns):
             client.period_ns, client.polled_ns = max(now_ns - client.polled_ns, SECOND_NS), now_ns
@@ -120,7 +121,8 @@ class ClientRegistry:
             try:
                 self._endpoint.sendto(data, where)
             except BlockingIOError:
-                # Replies that other clients leave unread use up this socket's buffer. A new one has its own.
+                # Replies that other clients have not read fill this socket's send buffer. A new socket has an
+                # empty one.
                 with datagrams.bound(datagrams.own_address()) as spare:
                     spare.sendto(data, where)
         except (OSError, FsprofError):

@@ -41,7 +41,7 @@ def of_worker(member: Member) -> Target:
 
 
 def matching(targets: Iterable[Target], job: int, pids: Collection[int]) -> list[Target]:
-    """Parents first, which is Dynolog's order until pids wrap around. A limit leaves out the last."""
+    """The matches, parents first, as Dynolog orders them until pids wrap around. A limit drops the last."""
     wanted = set(pids)
     found = [t for t in targets if t.job == job and (wanted <= {0} or not wanted.isdisjoint(t.pids))]
     return sorted(found, key=lambda target: target.pids[::-1])

@@ -1,4 +1,4 @@
-"""An task is one request's capture. A child process runs it, so that the daemon stays prompt and small."""
+"""A task is one request's capture. A child process runs it, so that the daemon stays prompt and small."""
 
 import contextlib
 import json
@@ -24,8 +24,9 @@ class CaptureTask:
     daemon: int
     asked_ns: int
     namespace: int  # the workers' pid namespace: a capture selects in only one
-    room: int = 0  # for how many children that are born during the capture
-    workers: list[tuple[int, int, int]] = field(default_factory=list)  # pid here, pid there, birth
+    room: int = 0  # how many children that are born during the capture may also get a file
+    # For each: its pid as the daemon sees it, its pid in its own namespace, and when it was born.
+    workers: list[tuple[int, int, int]] = field(default_factory=list)
     clients: list[int] = field(default_factory=list)
     folders: dict[str, str] = field(default_factory=dict)  # by pid: what a relative path starts from
 
@@ -37,11 +38,15 @@ class CaptureTask:
 class TaskProcesses:
     def __init__(self, directory: str, umask: int) -> None:
         self._directory = directory
-        self._umask = umask  # the user's, where the daemon's own would hide the traces from everyone else
+        self._umask = umask  # the user's: the daemon's own would make the traces unreadable to others
         self._running: dict[subprocess.Popen[bytes], set[int]] = {}
 
     def busy(self) -> set[int]:
-        """A child names each pid before its file appears, so whoever has seen a file can ask again."""
+        """The pids that a running task is still recording.
+
+        A child prints each pid before that process's file appears, so whoever has seen the file can ask
+        again.
+        """
         for child, pids in list(self._running.items()):
             assert child.stdout
             words = (child.stdout.read() or b"").split()  # a start-up script of the user's may print too
@@ -80,12 +85,13 @@ class TaskProcesses:
         self._running[child] = set(map(int, task.folders))
 
     def close(self) -> None:
-        """Each ends its window, and goes on to write what it has."""
+        """Tells each child to end its capture early. It still writes what was recorded."""
         for child in self._running:
             assert child.stdout
             child.terminate()
             child.stdout.close()
-            child.returncode = 0  # it is meant to outlive us
+            # It is meant to outlive us; this stops Popen from warning that it still runs.
+            child.returncode = 0
 
 
 def _by_namespace(config: str, log_file: str, targets: list[Target]) -> Iterator[CaptureTask]:

@@ -92,7 +92,11 @@ class Upstream:
         return _PROBE_NS
 
     def _turn(self, route: bytes) -> int:
-        """A newcomer goes ahead of those on time, but a stream of newcomers cannot starve the rest."""
+        """The sort key for whom to poll next: when it was last polled.
+
+        A new worker counts as polled five periods ago. So it goes ahead of those that are on time, but a
+        stream of new ones cannot starve the rest.
+        """
         return self._polled_ns[route] or self._sent_ns - 5 * _PERIOD_NS
 
     def receive(self, now_ns: int) -> None:
@@ -111,7 +115,8 @@ class Upstream:
                 continue
             self._note("answers")
             if config.strip():
-                self._collect(config.removeprefix("\n"), target)  # Dynolog's, which would shift line numbers
+                # Dynolog adds the newline, which would shift the line numbers in our messages.
+                self._collect(config.removeprefix("\n"), target)
 
     def _collect(self, config: str, target: Target) -> None:
         assert target.member
@@ -132,7 +137,7 @@ class Upstream:
             self._log(f"Dynolog at {datagrams.show(self._address)} {state}")
 
     def close(self) -> None:
-        """Stays for the reply that is owed."""
+        """Waits for the reply to the last poll, since a reply to a closed socket stalls Dynolog."""
         deadline_ns = core.now_ns() + _LAST_REPLY_NS
         waiting = select.poll()
         waiting.register(self._endpoint, select.POLLIN)
