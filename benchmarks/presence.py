@@ -50,15 +50,15 @@ with multiprocessing.get_context("fork").Pool({_WORKERS}) as pool:
 
 def start_up(rounds: int, folder: str) -> None:
     read_pth = f"site.addpackage({sysconfig.get_path('purelib')!r}, 'forksafe_prof.pth', set())"
-    steps = {
+    programs = {
         "the .pth file, unarmed": read_pth,
         "arming": "import forksafe_prof.auto",
         "import zmq": "import zmq",
     }
-    times: dict[str, list[float]] = {name: [] for name in steps}
+    times: dict[str, list[float]] = {name: [] for name in programs}
     for _ in range(rounds):
-        for name, step in steps.items():
-            times[name].append(fresh(_TIMED.format(step)))
+        for name, code in programs.items():
+            times[name].append(fresh(_TIMED.format(code)))
     rows = [(name, spread(ms), spread(ratios(ms, times["import zmq"]))) for name, ms in times.items()]
     harness.table("Start-up, in a fresh interpreter", ("", "ms", "x import zmq"), rows)
 

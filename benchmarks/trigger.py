@@ -13,7 +13,7 @@ from pathlib import Path
 
 FSPROF = [sys.executable, "-m", "forksafe_prof"]
 POOL = Path(__file__).parent.parent / "examples/pool.py"
-TARGETS_MS = {"all recording": 50, "file ready": 500, "command beyond the window": 1000}
+INTERVALS = ("all recording", "file ready", "command beyond the window")
 
 
 def measure(folder: str, env: dict[str, str], window_s: float, processes: int) -> tuple[float, ...]:
@@ -59,10 +59,9 @@ def main() -> None:
     print(
         f"{args.workers} CPU-bound workers, {os.cpu_count()} cores, {args.rounds} captures of {args.window} s"
     )
-    print(f"{'ms':26} {'median':>7} {'worst':>7} {'target':>7} {'worst/target':>13}")
-    for (name, target), values in zip(TARGETS_MS.items(), zip(*rounds, strict=True), strict=True):
-        worst = max(values)
-        print(f"{name:26} {statistics.median(values):7.1f} {worst:7.1f} {target:7} {worst / target:13.2f}")
+    print(f"{'ms':26} {'median':>7} {'worst':>7}")
+    for name, values in zip(INTERVALS, zip(*rounds, strict=True), strict=True):
+        print(f"{name:26} {statistics.median(values):7.1f} {max(values):7.1f}")
 
 
 if __name__ == "__main__":
