@@ -11,18 +11,19 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 
-from stress import arena, probes, report, storms
+from stress import report, storms, timings
 from stress.gpu import command as gpu
 from stress.pytorch.storms import STORMS as TORCH_STORMS
+from stress.supervisor import RunOptions, opened
 from stress.tally import Tally
 
-_PROBES = {"wedged-config": ("armed", "whole"), "wedged-sampler": ("whole",), "cadence": ("windows",)}
+_TIMINGS = {"stuck-config": ("armed", "whole"), "stuck-sampler": ("whole",), "cadence": ("windows",)}
 _PLANTS = "hang crash lost duplicated phantom descriptor thread file memory process stderr stalls".split()  # noqa: SIM905
 _TORCH_PLANTS = ["result"]  # compile-pool has none
 _QUICK_SCALE = 0.015
 _FULL_TRIGGERS = 10
 _FULL_FORKS = 100_000
-_LANES = 2
+_RUNS_AT_ONCE = 2
 _LIMIT_S = 600  # for one run, at full size or below
 
 
@@ -31,16 +32,21 @@ def _parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--seed", type=int, default=random.randrange(10**6), help="fixes every choice, but not the timing")
     add("--torch", action="store_true", help="run the PyTorch storms in place of the others")
-    add("--calls", action="store_true", help="capture with --python calls; the timed probes are left out")
+    add("--calls", action="store_true", help="capture with --python calls; the timings are left out")
     add("--gpu", action="store_true", help="run the checks that need a GPU; see --gpu --help")
     size = parser.add_mutually_exclusive_group()
     size.add_argument("--quick", dest="scale", action="store_const", const=_QUICK_SCALE, help="for CI")
     size.add_argument("--scale", type=float, help="a multiple of the full run, which has over 100,000 forks")
     parser.set_defaults(scale=1.0)
-    names = [*storms.STORMS, *_PROBES, *TORCH_STORMS]
+    names = [*storms.STORMS, *_TIMINGS, *TORCH_STORMS]
     add("--only", action="append", choices=names, metavar="NAME", help=f"repeatable: {', '.join(names)}")
     add("--mode", action="append", choices=storms.MODES, help="repeatable; 'off' is a control, with FSPROF=0")
-    add("--hang-after", type=float, default=20, metavar="SECONDS", help="of no progress (default: 20)")
+    add(
+        "--timed",
+        action=argparse.BooleanOptionalAction,
+        help="being late fails a run too, so it needs a quiet machine (default: at full size)",
+    )
+    add("--hang-after", type=float, default=45, metavar="SECONDS", help="of no progress (default: 45)")
     add(
         "--plant",
         choices=[*_PLANTS, *_TORCH_PLANTS],
@@ -50,6 +56,8 @@ def _parse() -> argparse.Namespace:
     options = parser.parse_args()
     if not 0 < options.scale < math.inf:
         parser.error("--scale must be above 0")
+    if options.timed is None:
+        options.timed = options.scale >= 1
     if not any(runs for runs, _ in _batches(options)):
         parser.error(
             f"nothing runs with that --only in that --mode, {'with' if options.torch else 'without'} --torch"
@@ -71,11 +79,11 @@ def _storm_runs(options: argparse.Namespace) -> list[tuple[str, str]]:
     return sorted((run for run in runs if _is_chosen(options, *run)), key=lambda run: run[1] != "faults")
 
 
-def _probe_runs(options: argparse.Namespace) -> list[tuple[str, str]]:
+def _timing_runs(options: argparse.Namespace) -> list[tuple[str, str]]:
     return [
         (name, mode)
-        for name in _PROBES
-        for mode in _PROBES[name]
+        for name in _TIMINGS
+        for mode in _TIMINGS[name]
         if _is_chosen(options, name, mode) and not options.calls
     ]
 
@@ -93,31 +101,34 @@ def _torch_runs(options: argparse.Namespace) -> list[tuple[str, str, int]]:
 def _batches(options: argparse.Namespace) -> list[tuple[Sequence[tuple[object, ...]], int]]:
     """Lists of runs, each with how many may go at once."""
     if options.torch:
-        return [(_torch_runs(options), _LANES)]
-    return [(_storm_runs(options), _LANES), (_probe_runs(options), 1)]
+        return [(_torch_runs(options), _RUNS_AT_ONCE)]
+    return [
+        (_storm_runs(options), _RUNS_AT_ONCE),
+        (_timing_runs(options), 1 if options.timed else _RUNS_AT_ONCE),
+    ]
 
 
 def _run(options: argparse.Namespace, name: str, mode: str, part: int = 0) -> Tally:
     tally = Tally(name, mode)
-    with arena.opened(tally, options.hang_after, _LIMIT_S * max(options.scale, 1)) as place:
-        place.traces_calls = options.calls
+    limit_s = _LIMIT_S * max(options.scale, 1)
+    with opened(tally, RunOptions(options.hang_after, limit_s, options.calls, options.timed)) as supervisor:
         if storm := storms.STORMS.get(name):
             count = math.ceil(storm.children.get(mode, max(storm.children.values())) * options.scale)
-            storms.run(place, storm, f"{options.seed}/{name}", count, options.plant)
+            storms.run(supervisor, storm, f"{options.seed}/{name}", count, options.plant)
         elif torch_storm := TORCH_STORMS.get(name):
             count = torch_storm.shares(options.scale)[part]
-            torch_storm.run(place, f"{options.seed}/{name}/{part}", count, options.plant)
+            torch_storm.run(supervisor, f"{options.seed}/{name}/{part}", count, options.plant)
         elif name == "cadence":
-            probes.cadence(place, math.ceil(_FULL_TRIGGERS * options.scale), holds_times=options.scale >= 1)
+            timings.cadence(supervisor, math.ceil(_FULL_TRIGGERS * options.scale))
         else:
-            probes.wedged(place, name.removeprefix("wedged-"), holds_times=options.scale >= 1)
+            timings.stuck(supervisor, name.removeprefix("stuck-"))
     return tally
 
 
 def _run_all(options: argparse.Namespace) -> Iterator[Tally]:
-    """In worker processes, because an arena owns all the descendants of its process."""
-    for runs, lanes in _batches(options):
-        pool = ProcessPoolExecutor(lanes, multiprocessing.get_context("fork"))
+    """In worker processes, because a supervisor owns all the descendants of its process."""
+    for runs, at_once in _batches(options):
+        pool = ProcessPoolExecutor(at_once, multiprocessing.get_context("fork"))
         try:
             for future in [pool.submit(_run, options, *run) for run in runs]:
                 yield future.result()
@@ -141,7 +152,7 @@ def main() -> int:
         tallies[-1].miss("missed_targets", f"a full run has {_FULL_FORKS:,} forks, and this had {forks:,}")
         print(report.describe_run(tallies[-1]), file=progress)
     summary = report.summarise(tallies, options.seed, time.monotonic() - began)
-    print(json.dumps(summary, indent=2) if options.json else report.describe_summary(summary))
+    print(json.dumps(summary, indent=2) if options.json else report.describe_summary(summary, tallies))
     return 0 if summary["passed"] else 1
 
 

@@ -1,8 +1,8 @@
-"""Holds each trace against the ledger.
+"""Compares each trace with the ledger.
 
 A span is *committed* once its block has ended (or, for one that its process dies in, begun) and its
-ledger record is whole. A whole-run trace owes every committed span. A window owes those that ended
-before it did, and that either
+ledger record is whole. A trace *owes* a span if lacking it is a failure. A whole-run trace owes every
+committed span. A window owes those that ended before it did, and that either
 
 - belong to a process whose start was asked for after the window opened: all of them, from its first; or
 - began after the moment at which the trace says that their process joined.
@@ -24,7 +24,7 @@ _NEVER_NS = 2**63
 
 
 @dataclass
-class Window:
+class AskedWindow:
     """The defaults describe a capture of the whole run."""
 
     path: Path
@@ -35,7 +35,7 @@ class Window:
     must_hold: int | None = None  # a pid
 
 
-class Span(NamedTuple):
+class LedgerSpan(NamedTuple):
     began_ns: int
     ended_ns: int
     key: str
@@ -44,7 +44,7 @@ class Span(NamedTuple):
     is_open: bool
 
 
-class Child(NamedTuple):
+class LedgerChild(NamedTuple):
     way: str
     end: str
     asked_ns: int
@@ -53,8 +53,8 @@ class Child(NamedTuple):
 class Ledger:
     def __init__(self, path: Path) -> None:
         self.forks = 0
-        self.children: dict[str, Child] = {}
-        self.spans: dict[tuple[str, int], Span] = {}
+        self.children: dict[str, LedgerChild] = {}
+        self.spans: dict[tuple[str, int], LedgerSpan] = {}
         self.foreign: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
         self.wrong_ends: list[tuple[str, str, str]] = []
         self.objects: list[int] = []
@@ -62,13 +62,13 @@ class Ledger:
         for line in path.read_text().splitlines():
             match line.split():
                 case ["span", key, n, pid, began, ended, is_open, "."]:
-                    self.spans[key, int(n)] = Span(
+                    self.spans[key, int(n)] = LedgerSpan(
                         int(began), int(ended), key, int(n), int(pid), is_open == "1"
                     )
                 case ["fork", "."]:
                     self.forks += 1
                 case ["child", key, way, end, asked, "."]:
-                    self.children[key] = Child(way, end, int(asked))
+                    self.children[key] = LedgerChild(way, end, int(asked))
                 case ["status", key, expected, status, "."] if status != expected:
                     self.wrong_ends.append((key, expected, status))
                 case ["foreign", pid, began, ended, "."]:
@@ -98,7 +98,7 @@ def _ns(microseconds: float) -> int:
 
 
 class Audit:
-    def __init__(self, ledger: Ledger, window: Window, tally: Tally) -> None:
+    def __init__(self, ledger: Ledger, window: AskedWindow, tally: Tally) -> None:
         self._ledger, self._window, self._tally = ledger, window, tally
         trace = json.loads(window.path.read_bytes())
         self._processes = {process["pid"]: process for process in trace["fsprof"]["processes"]}
@@ -132,7 +132,7 @@ class Audit:
         self._count_duplicated()
         self._count_phantoms()
 
-    def _owed(self) -> list[Span]:
+    def _owed(self) -> list[LedgerSpan]:
         window, spans = self._window, self._ledger.in_order
         joined_ns: dict[int, int] = {}  # with a pid used twice, the second process was born in the window
         for process in self._recorded:

@@ -9,7 +9,7 @@ from typing import Any
 from stress.tally import MISSES, Tally
 
 _TOTALS = ("forks", "children", "captures", "committed_events")
-_TORCH_TOTALS = ("rounds", "jobs_in_windows", "steps", "operators", "user_profiles")
+_TORCH_TOTALS = ("rounds", "tasks_in_windows", "steps", "operators", "user_profiles")
 _GROWTH = ("memory_growth_kib", "helper_growth_kib", "object_growth")
 
 
@@ -58,7 +58,8 @@ def describe_run(tally: Tally) -> str:
     return "\n    ".join([head, *(line for text in tally.details + kept for line in text.splitlines())])
 
 
-def describe_summary(summary: dict[str, Any]) -> str:
+def describe_summary(summary: dict[str, Any], tallies: list[Tally]) -> str:
+    """It ends with the runs that failed, and why."""
     lines = ["", "Children with every committed span in the trace"] if summary["children_kept"] else []
     for way, row in summary["children_kept"].items():
         share = row["kept"] * 1000 // row["of"] / 10  # rounded down: 100% means all
@@ -68,4 +69,7 @@ def describe_summary(summary: dict[str, Any]) -> str:
         lines += ["", title, *rows] if rows else []
     verdict = "Passed" if summary["passed"] else "FAILED"
     setting = f"Python {summary['python']}, {summary['cores']} cores, --seed {summary['seed']}"
-    return "\n".join([*lines, "", f"{verdict} in {summary['seconds']:.0f} s ({setting})"])
+    lines += ["", f"{verdict} in {summary['seconds']:.0f} s ({setting})"]
+    for tally in tallies:
+        lines += [f"FAILED {tally.name} {tally.mode}: {text.splitlines()[0][:300]}" for text in tally.details]
+    return "\n".join(lines)

@@ -4,15 +4,16 @@ import json
 from dataclasses import dataclass
 
 from stress import captures, leaks
-from stress.arena import Arena
-from stress.audit import Audit, Ledger, Window
+from stress.audit import AskedWindow, Audit, Ledger
 from stress.flight import Snapshots
+from stress.supervisor import Supervisor
 
 # armed: beside a daemon, recording nothing. whole: under `fsprof run`. windows: `fsprof trace` at random.
 # faults: windows, each with a fault. off: FSPROF=0, to tell a fault of Python's from one of ours.
 # flight: windows, beside the flight recorder and its snapshots.
 MODES = ("armed", "whole", "windows", "faults", "flight", "off")
 _USUAL = MODES[:3]
+_CAPTURE_KINDS = {"windows": captures.ENDINGS, "flight": captures.ENDINGS, "faults": captures.FAULTS}
 
 
 @dataclass(frozen=True)
@@ -50,65 +51,72 @@ STORMS = {
 }
 
 
-def run(arena: Arena, storm: Storm, seed: str, count: int, plant: str | None) -> None:
-    mode = arena.tally.mode
+def run(supervisor: Supervisor, storm: Storm, seed: str, count: int, plant: str | None) -> None:
+    mode = supervisor.tally.mode
     has_daemon = mode in ("armed", "windows", "faults", "flight")
     if has_daemon:
-        arena.start_daemon()
+        supervisor.start_daemon()
     orders = {"seed": seed, "ways": storm.ways, "count": count, "plant": plant}
     orders |= {"single_threaded": storm.single_threaded, "has_daemon": has_daemon}
-    snapshots = Snapshots(arena) if mode == "flight" else None
-    arena.start_job("driver", json.dumps(orders), mode=mode, **(snapshots.environment if snapshots else {}))
+    snapshots = Snapshots(supervisor) if mode == "flight" else None
+    supervisor.make_forks_wait()
+    supervisor.start_job("driver", json.dumps(orders), mode=mode)
     try:
-        parent = arena.await_marker("warm")
-        before = leaks.baseline(arena)
-        arena.mark("go")
-        windows = _weather(arena, seed, parent, snapshots)
-        arena.mark("calm")
-        arena.await_marker("resting")
-        leaks.compare(arena, before, parent)
-        arena.mark("leave")
-        arena.finish_job(patience_s=count / 200)  # `fsprof run` now exports every child
+        parent = supervisor.await_marker("warm")
+        before = leaks.baseline(supervisor)
+        supervisor.mark("go")
+        windows = _capture_until_done(supervisor, seed, parent, snapshots)
+        supervisor.mark("captured")
+        supervisor.await_marker("resting")
+        leaks.compare(supervisor, before, parent)
+        supervisor.mark("leave")
+        supervisor.finish_job(patience_s=count / 200)  # `fsprof run` now exports every child
     finally:
-        ledger = Ledger(arena.folder / "ledger")
-        ledger.count(arena.tally)
+        ledger = Ledger(supervisor.folder / "ledger")
+        ledger.count(supervisor.tally)
     if overruns := ledger.done["overruns"]:
-        arena.tally.counts["overruns"] += overruns
+        supervisor.tally.counts["overruns"] += overruns
         too_many = overruns > 1 + ledger.forks // 10_000
-        arena.tally.miss("fork_warnings", f"{overruns} forks waited out their deadline", overruns * too_many)
-    leaks.compare_objects(arena, *ledger.objects)
+        why = f"{overruns} forks waited out their deadline"
+        supervisor.tally.miss("fork_warnings", why, overruns * too_many)
+    leaks.compare_objects(supervisor, *ledger.objects)
     if snapshots:
         snapshots.audit(ledger)
-    arena.check_output()
-    arena.check_leftovers()
+    supervisor.check_output()
+    supervisor.check_leftovers()
     for window in windows:
         if window.path.exists():
-            Audit(ledger, window, arena.tally).run(arena.traces_calls)
+            Audit(ledger, window, supervisor.tally).run(supervisor.options.traces_calls)
         else:
-            arena.tally.miss("failed_captures", f"{window.path.name} was not written")
+            supervisor.tally.miss("failed_captures", f"{window.path.name} was not written")
 
 
-def _weather(arena: Arena, seed: str, parent: int, snapshots: Snapshots | None) -> list[Window]:
+def _capture_until_done(
+    supervisor: Supervisor, seed: str, parent: int, snapshots: Snapshots | None
+) -> list[AskedWindow]:
     """Returns once the parent has started all its children and no capture is under way."""
-    kinds = {"windows": captures.ENDINGS, "flight": captures.ENDINGS, "faults": captures.FAULTS}.get(
-        arena.tally.mode
-    )
-    if not kinds:
-        arena.mark("plant")
-        arena.mark("enough")
-        arena.await_marker("done")
-        return [Window(arena.folder / "whole.json", must_hold=parent)] if arena.tally.mode == "whole" else []
-    series = captures.Captures(arena, seed, parent, kinds)
-    look_back = snapshots.take_one if snapshots else lambda: None
+    mode = supervisor.tally.mode
+
+    def plant() -> None:
+        supervisor.mark("plant")
+        supervisor.await_marker("planted")
+
+    if not (kinds := _CAPTURE_KINDS.get(mode)):
+        plant()
+        supervisor.mark("enough")
+        supervisor.await_marker("done")
+        return [AskedWindow(supervisor.folder / "whole.json", must_hold=parent)] if mode == "whole" else []
+    series = captures.CaptureSeries(supervisor, seed, parent, kinds)
+    take_snapshot = snapshots.take_one if snapshots else lambda: None
     for _ in kinds:
+        series.take_one(while_open=plant)
+        take_snapshot()
+    supervisor.mark("enough")
+    supervisor.wait(lambda: supervisor.has("done"), timeout_s=0.2)
+    while not supervisor.has("done"):
         series.take_one()
-        look_back()
-    arena.mark("enough")
-    arena.wait(lambda: arena.has("done"), timeout_s=0.2)
-    while not arena.has("done"):
-        series.take_one()
-        look_back()
-    look_back()
-    if not arena.daemons():  # the count of descriptors began with a connection
-        arena.start_daemon()
+        take_snapshot()
+    take_snapshot()
+    if not supervisor.daemons():  # the count of descriptors began with a connection
+        supervisor.start_daemon()
     return series.windows

@@ -1,4 +1,4 @@
-"""One run's folder, FSPROF_DIR and processes. Every wait in the harness goes through its watchdog."""
+"""One run's folder, FSPROF_DIR and processes. Every wait in the harness goes through it, to catch hangs."""
 
 import contextlib
 import os
@@ -9,15 +9,18 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from stress import libc, watchdog
+from stress.clock import PollingClock
 from stress.tally import Tally
 
 _ROOT = Path(__file__).parent.parent
 _MOST_PROCESSES = 100
+_START_S = 60  # for an interpreter to start and import what it needs, PyTorch included
 _DAEMON_FILES = ("daemon.sock", "daemon.lock", "daemon.log")
 
 
@@ -25,18 +28,26 @@ class Abandoned(Exception):
     """The run cannot go on. The reason has been counted."""
 
 
-class Arena:
-    """It takes every descendant of this process for its own, so a process holds one at a time."""
+@dataclass(frozen=True)
+class RunOptions:
+    hang_s: float  # with no progress
+    limit_s: float  # in all
+    traces_calls: bool
+    is_timed: bool  # being late is a failure too, so the run needs a quiet machine
 
-    def __init__(self, folder: Path, tally: Tally, hang_s: float, limit_s: float) -> None:
+
+class Supervisor:
+    """It treats every descendant of this process as part of its run, so a process has one at a time."""
+
+    def __init__(self, folder: Path, tally: Tally, options: RunOptions) -> None:
         self.folder = folder
         self.home = folder / "home"
         self.tally = tally
-        self.hang_s = hang_s
-        self.traces_calls = False
+        self.options = options
+        self.clock = PollingClock()
         self.job: subprocess.Popen[bytes] | None = None
-        self._limit_s = limit_s
-        self._began = self._progressed = self._looked = time.monotonic()
+        self._job_env: dict[str, str] = {}
+        self._progressed = self._looked = 0.0
         self._ledger_size = 0
         self._started: list[subprocess.Popen[bytes]] = []
         self._daemons: list[subprocess.Popen[bytes]] = []
@@ -62,18 +73,31 @@ class Arena:
         self._started.append(process)
         return process
 
-    def fsprof(self, *arguments: object) -> subprocess.Popen[bytes]:
+    def fsprof(self, *arguments: object, **env: str) -> subprocess.Popen[bytes]:
         command, *rest = arguments
-        flags = ("--python", "calls") if self.traces_calls and command in ("run", "trace") else ()
-        return self._spawn("-m", "forksafe_prof", command, *flags, *rest)
+        flags = ("--python", "calls") if self.options.traces_calls and command in ("run", "trace") else ()
+        return self._spawn("-m", "forksafe_prof", command, *flags, *rest, **env)
+
+    def configure(self, lines: str) -> None:
+        """Adds to the config file of the job that starts next."""
+        self._job_env["FSPROF_CONFIG"] = path = str(self.folder / "config.toml")
+        with open(path, "a") as file:
+            print(lines, file=file)
+
+    def make_forks_wait(self) -> None:
+        """Unless timed: a stall then causes no overrun, and a fork that waits in vain is caught as a hang."""
+        if not self.options.is_timed:
+            self.configure('fork_deadline = "60s"')
 
     def start_job(self, module: str, *arguments: str, mode: str, **env: str) -> None:
-        assert not (env and mode == "whole")
+        env |= self._job_env
         program = ("-m", f"stress.job.{module}", *arguments)
         if mode == "whole":
-            self.job = self.fsprof("run", "-o", self.folder / "whole.json", "--", sys.executable, *program)
+            output = self.folder / "whole.json"
+            self.job = self.fsprof("run", "-o", output, "--", sys.executable, *program, **env)
         else:
             self.job = self._spawn(*program, FSPROF="0" if mode == "off" else "1", **env)
+        self.note_progress(_START_S)
 
     def finish_job(self, patience_s: float = 0) -> None:
         job, self.job = self.job, None
@@ -90,6 +114,7 @@ class Arena:
         log = self.folder / "tools.log"
         daemon = self.fsprof("daemon")
         self._daemons.append(daemon)
+        self.note_progress(_START_S)
         greeting = f"daemon {daemon.pid} is listening".encode()
         self.wait(lambda: daemon.poll() is not None or greeting in log.read_bytes())
 
@@ -103,12 +128,12 @@ class Arena:
         return found
 
     def kill_daemons(self) -> None:
-        doomed = self.daemons()
-        self._daemons = [own for own in self._daemons if all(own.pid != other.pid for other in doomed)]
-        for daemon in doomed:
+        running = self.daemons()
+        self._daemons = [own for own in self._daemons if all(own.pid != other.pid for other in running)]
+        for daemon in running:
             with contextlib.suppress(psutil.Error):
                 daemon.kill()
-        self.wait(lambda: not any(map(watchdog.is_running, doomed)))
+        self.wait(lambda: not any(map(watchdog.is_running, running)))
 
     def processes(self) -> list[psutil.Process]:
         return [child for child in psutil.Process().children(recursive=True) if watchdog.is_running(child)]
@@ -122,23 +147,34 @@ class Arena:
     def await_marker(self, name: str) -> int:
         """Returns the pid of the process that left it."""
         self.wait(lambda: self.has(name))
+        self.note_progress()
         return int(os.readlink(self.folder / name))
 
+    def is_capturing(self) -> bool:
+        """Workers find a capture by this file."""
+        return any(self.home.glob("*.capture"))
+
+    def has_joined(self, pid: int) -> bool:
+        """It has a file in the spool of the capture that is under way."""
+        with contextlib.suppress(FileNotFoundError):  # the command has just removed the spool
+            return any(self.home.glob(f"spools/*/{pid}-*.seg"))
+        return False
+
     def note_progress(self, patience_s: float = 0) -> None:
-        """For steps that write nothing to the ledger."""
-        self._progressed = time.monotonic() + patience_s
+        """For work that writes nothing to the ledger. What comes next may take `patience_s` longer."""
+        self._progressed = self.clock.now_s + patience_s
 
     def wait(self, condition: Callable[[], object], timeout_s: float = float("inf")) -> bool:
-        deadline = time.monotonic() + timeout_s
+        deadline = self.clock.now_s + timeout_s
         while not condition():
-            if time.monotonic() >= deadline:
+            if self.clock.now_s >= deadline:
                 return False
             self._watch()
-            time.sleep(0.005)
+            self.clock.pause()
         return True
 
     def _watch(self) -> None:
-        now = time.monotonic()
+        now = self.clock.now_s
         if self.job and self.job.poll() is not None:
             self.give_up("crashes", f"the job's parent ended early, with {self.job.returncode}")
         if now - self._looked < 0.5:
@@ -147,10 +183,10 @@ class Arena:
         size = (self.folder / "ledger").stat().st_size
         if size != self._ledger_size:
             self._ledger_size, self._progressed = size, max(now, self._progressed)
-        if now - self._progressed > self.hang_s:
-            self._hang(f"nothing has happened for {self.hang_s:g} s")
-        if now - self._began > self._limit_s:
-            self._hang(f"the run is past its limit of {self._limit_s:g} s")
+        if now - self._progressed > self.options.hang_s:
+            self._hang(f"nothing has happened for {self.options.hang_s:g} s")
+        if now > self.options.limit_s:
+            self._hang(f"the run is past its limit of {self.options.limit_s:g} s")
         if (live := len(psutil.Process().children(recursive=True))) > _MOST_PROCESSES:
             self.give_up("leaked_processes", f"{live} processes at once")
 
@@ -166,7 +202,7 @@ class Arena:
         raise Abandoned
 
     def check_output(self) -> None:
-        """The job must print nothing, and our own tools must not fall over."""
+        """The job must print nothing, and our own tools must not crash."""
         lines = (self.folder / "stderr").read_text(errors="replace").splitlines()
         warned = [line for line in lines if "is multi-threaded, use of" in line]
         self.tally.miss("fork_warnings", "".join(warned[:1]), len(warned))
@@ -204,18 +240,18 @@ class Arena:
 
 
 @contextlib.contextmanager
-def opened(tally: Tally, hang_s: float, limit_s: float) -> Iterator[Arena]:
+def opened(tally: Tally, options: RunOptions) -> Iterator[Supervisor]:
     """The folder of a run that failed is kept, with its ledger, logs and traces."""
     libc.adopt_orphans()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     began = time.monotonic()
     folder = Path(tempfile.mkdtemp(prefix="fsprof-stress-", dir="/tmp"))  # a socket's path is limited
-    arena = Arena(folder, tally, hang_s, limit_s)
+    supervisor = Supervisor(folder, tally, options)
     try:
         with contextlib.suppress(Abandoned):
-            yield arena
+            yield supervisor
     finally:
-        arena.close()
+        supervisor.close()
         tally.seconds = time.monotonic() - began
         if tally.passed:
             shutil.rmtree(folder)

@@ -2,12 +2,13 @@
 
 import contextlib
 import signal
-import time
 from pathlib import Path
 
 import psutil
 
-_DUMP_DEADLINE_S = 2
+from stress.clock import PollingClock
+
+_DUMP_DEADLINE_S = 10
 
 
 def is_running(process: psutil.Process) -> bool:
@@ -46,9 +47,9 @@ def _abort(process: psutil.Process, logs: list[Path]) -> str:
     with contextlib.suppress(psutil.Error):
         process.send_signal(signal.SIGABRT)
         process.resume()
-    deadline = time.monotonic() + _DUMP_DEADLINE_S
-    while is_running(process) and time.monotonic() < deadline:
-        time.sleep(0.005)
+    clock = PollingClock()
+    while is_running(process) and clock.now_s < _DUMP_DEADLINE_S:
+        clock.pause()
     return b"".join(log.read_bytes()[size:] for log, size in zip(logs, sizes, strict=True)).decode(
         errors="replace"
     )

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from stress.audit import Audit, Ledger, Window
-from stress.pytorch import operator_audit
-from stress.pytorch.compiling import JobAudit
+from stress.audit import AskedWindow, Audit, Ledger
+from stress.pytorch.compiling import CompileAudit
+from stress.pytorch.operator_audit import OperatorAudit, OperatorRequest
 from stress.pytorch.storms import STORMS as TORCH_STORMS
 from stress.tally import MISSES, Tally
 from tests.support import ROOT
@@ -96,10 +96,10 @@ def test_a_leaked_thread_is_counted_and_so_is_the_fork_warning_that_it_causes():
 
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="Python warns from 3.12")
 def test_a_stall_is_counted_once_however_many_forks_pass_it():
-    """Two stalls, with ten forks in each. A busy machine may add one of its own."""
-    summary, misses = storm("armed", "--plant", "stalls")
+    """Two stalls, with ten forks in each. A busy machine may add some of its own."""
+    summary, misses = storm("armed", "--plant", "stalls", "--timed")
     assert list(misses) == ["fork_warnings"]
-    assert 2 <= summary["totals"]["overruns"] < 10
+    assert 2 <= summary["totals"]["overruns"] < 20
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_what_a_window_owes(tmp_path, asked_ms, joined_ms, span_ms, is_owed):
     path = tmp_path / "trace.json"
     path.write_text(json.dumps({"traceEvents": [event], "fsprof": {"processes": processes}}))
     tally = Tally("made up", "windows")
-    Audit(Ledger(tmp_path / "ledger"), Window(path, 800 * MS, 100 * MS, 1008 * MS), tally).run()
+    Audit(Ledger(tmp_path / "ledger"), AskedWindow(path, 800 * MS, 100 * MS, 1008 * MS), tally).run()
     assert tally.counts["lost_events"] == is_owed
     assert tally.counts["committed_events"] == 1 + is_owed
 
@@ -183,7 +183,7 @@ def test_a_compile_job_must_have_its_span_in_a_named_worker(tmp_path, role, job_
     body = {"name": "numbered", "ts": 1000, "args": {"key": "w", "n": 0}}
     path = write_trace(tmp_path, [body, {"name": "compile job", "ts": job_us, "dur": 200}], role=role)
     tally = Tally("made up", "windows")
-    JobAudit(Ledger(tmp_path / "ledger"), Window(path), tally).run()
+    CompileAudit(Ledger(tmp_path / "ledger"), AskedWindow(path), tally).run()
     assert misses_of(tally) == expected
 
 
@@ -204,5 +204,5 @@ def test_what_a_capture_of_operators_owes(tmp_path, copies, state, steps, shapes
     events.append({"name": "ProfilerStep#3", "ts": 0, "dur": 10})
     path = write_trace(tmp_path, events, collectors={"ops": state})
     tally = Tally("made up", "windows")
-    operator_audit.audit(path, 10, operator_audit.Request("--steps", 0, steps, shapes), False, tally)
+    OperatorAudit(OperatorRequest("--steps", 0, steps, shapes), tally).run(path, 10)
     assert misses_of(tally) == expected

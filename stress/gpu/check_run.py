@@ -14,11 +14,11 @@ from typing import Any
 _ROOT = Path(__file__).parents[2]
 
 
-class Failed(Exception):
+class CheckFailed(Exception):
     """The check cannot go on."""
 
 
-class Trace:
+class GpuTrace:
     def __init__(self, path: Path) -> None:
         self.name = path.name
         self.data = json.loads(path.read_bytes())
@@ -35,7 +35,7 @@ class Trace:
         return [process["collectors"].get("gpu", "") for process in self.processes.values()]
 
 
-class Bench:
+class CheckRun:
     def __init__(self, folder: Path, home: Path, limit_s: float, is_quick: bool) -> None:
         self.folder = folder
         self.is_quick = is_quick
@@ -43,7 +43,7 @@ class Bench:
         self.figures: dict[str, object] = {}
         self._deadline = time.monotonic() + limit_s
         self._started: list[subprocess.Popen[str]] = []
-        self._traces: list[Trace] = []
+        self._traces: list[GpuTrace] = []
         path = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(_ROOT))))
         self._env = {name: value for name, value in os.environ.items() if not name.startswith("FSPROF")}
         self._env |= {"FSPROF_DIR": str(home), "PYTHONPATH": path, "PYTHONFAULTHANDLER": "1"}
@@ -67,7 +67,7 @@ class Bench:
     def wait_for_output(self, process: "subprocess.Popen[str]") -> None:
         while not self.output(process):
             if process.poll() is not None or time.monotonic() > self._deadline:
-                raise Failed(f"it never got ready: {self.output(process, 'err')[-2000:]}")
+                raise CheckFailed(f"it never got ready: {self.output(process, 'err')[-2000:]}")
             time.sleep(0.02)
 
     def finish(self, process: "subprocess.Popen[str]", codes: tuple[int, ...] = (0,)) -> str:
@@ -79,7 +79,7 @@ class Bench:
             time.sleep(1)
             ending = "hung"
         if process.returncode not in codes:
-            raise Failed(f"{' '.join(process.args[2:])} {ending}: {self.output(process, 'err')[-3000:]}")
+            raise CheckFailed(f"{' '.join(process.args[2:])} {ending}: {self.output(process, 'err')[-3000:]}")
         return self.output(process)
 
     def job(self, *args: object, module: str = "jobs") -> Any:
@@ -88,11 +88,11 @@ class Bench:
     def fsprof(self, *args: object, codes: tuple[int, ...] = (0,)) -> str:
         return self.finish(self.start("forksafe_prof", *args), codes)
 
-    def trace(self, name: str = "t.json") -> Trace:
-        self._traces.append(Trace(self.folder / name))
+    def trace(self, name: str = "t.json") -> GpuTrace:
+        self._traces.append(GpuTrace(self.folder / name))
         return self._traces[-1]
 
-    def own_words(self) -> list[str]:
+    def gpu_states(self) -> list[str]:
         """What the traces say of their GPU capture, to explain a miss."""
         processes = (process for trace in self._traces for process in trace.processes.values())
         return sorted({f"{p['collectors'].get('gpu')} ({p['reason']})" for p in processes})[:6]

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stress.gpu.bench import Bench, Failed
+from stress.gpu.check_run import CheckFailed, CheckRun
 from stress.gpu.checks import CHECKS
 
 _LIMIT_S = 510
@@ -33,47 +33,47 @@ def _parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-class _Run:
+class _Checks:
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
         self._options = options
         self._scratch = scratch
         self._deadline = time.monotonic() + _LIMIT_S
 
-    def _bench(self, name: str, limit_s: float) -> Bench:
+    def _start_check(self, name: str, limit_s: float) -> CheckRun:
         (self._scratch / name).mkdir()
         limit_s = min(limit_s, self._deadline - time.monotonic())
-        return Bench(self._scratch / name, self._scratch / name / "home", limit_s, self._options.quick)
+        return CheckRun(self._scratch / name, self._scratch / name / "home", limit_s, self._options.quick)
 
     def identify(self, module: str) -> tuple[str | None, str]:
         """What it found, or why not. In another process, since this one must be able to go on."""
-        bench = self._bench(module, 90)
+        run = self._start_check(module, 90)
         try:
-            return bench.job("identify", module=module), "it has no CUDA"
-        except Failed as error:
+            return run.job("identify", module=module), "it has no CUDA"
+        except CheckFailed as error:
             return None, str(error).strip().rpartition("\n")[2]
         finally:
-            bench.close()
+            run.close()
 
-    def check(self, name: str, check: Callable[[Bench], None], limit_s: float) -> dict[str, Any]:
-        began, bench = time.monotonic(), self._bench(name, limit_s)
+    def check(self, name: str, check: Callable[[CheckRun], None], limit_s: float) -> dict[str, Any]:
+        began, run = time.monotonic(), self._start_check(name, limit_s)
         try:
             if began >= self._deadline:
-                raise Failed("no time was left for it")
-            check(bench)
-        except Failed as error:
-            bench.misses.append(str(error))
+                raise CheckFailed("no time was left for it")
+            check(run)
+        except CheckFailed as error:
+            run.misses.append(str(error))
         except Exception:  # as when the trace lacks what the check reads. The other checks still run.
-            bench.misses.append(traceback.format_exc(-2))
+            run.misses.append(traceback.format_exc(-2))
         finally:
-            bench.close()
-        if bench.misses and self._options.keep:
-            shutil.make_archive(str(self._options.keep / name), "gztar", bench.folder)
-        result = {"name": name, "outcome": "FAILED" if bench.misses else "passed"}
-        notes = bench.misses[:10] + [f"the trace says: {words}" for words in bench.own_words()]
+            run.close()
+        if run.misses and self._options.keep:
+            shutil.make_archive(str(self._options.keep / name), "gztar", run.folder)
+        result = {"name": name, "outcome": "FAILED" if run.misses else "passed"}
+        notes = run.misses[:10] + [f"the trace says: {words}" for words in run.gpu_states()]
         return result | {
             "seconds": time.monotonic() - began,
-            "figures": bench.figures,
-            "notes": notes if bench.misses else [],
+            "figures": run.figures,
+            "notes": notes if run.misses else [],
         }
 
 
@@ -83,12 +83,12 @@ def _describe(result: dict[str, Any]) -> str:
     return "\n    ".join([head, *figures, *result["notes"]])
 
 
-def _run_all(run: _Run, names: list[str], say: Callable[[str], None]) -> dict[str, Any]:
-    device, why_not = run.identify("jobs")
+def _run_all(checks: _Checks, names: list[str], say: Callable[[str], None]) -> dict[str, Any]:
+    device, why_not = checks.identify("jobs")
     if not device:
         say(f"SKIPPED: there is no usable GPU here, so NOTHING was checked ({why_not})")
         return {"outcome": "skipped", "reason": why_not, "checks": []}
-    torch, why_not = run.identify("torch_jobs") if any("torch" in name for name in names) else (None, "")
+    torch, why_not = checks.identify("torch_jobs") if any("torch" in name for name in names) else (None, "")
     say(f"{device}; Python {sys.version.split()[0]}; torch {torch or 'is not used'}")
     results = []
     for name in names:
@@ -96,7 +96,7 @@ def _run_all(run: _Run, names: list[str], say: Callable[[str], None]) -> dict[st
             notes = [f"it needs PyTorch with CUDA: {why_not}"]
             results.append({"name": name, "outcome": "SKIPPED", "seconds": 0, "figures": {}, "notes": notes})
         else:
-            results.append(run.check(name, *CHECKS[name]))
+            results.append(checks.check(name, *CHECKS[name]))
         say(_describe(results[-1]))
     outcomes = [result["outcome"] for result in results]
     say(", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in dict.fromkeys(outcomes)))
@@ -111,7 +111,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="fsprof-gpu-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
         names = list(dict.fromkeys(options.only or CHECKS))
         summary = _run_all(
-            _Run(options, Path(scratch)), names, lambda line: print(line, file=progress, flush=True)
+            _Checks(options, Path(scratch)), names, lambda line: print(line, file=progress, flush=True)
         )
     if options.json:
         print(json.dumps(summary, indent=2))

@@ -33,7 +33,7 @@ class CudaError(Exception):
         self.code = code
 
 
-class Device:
+class CudaDevice:
     """Making one initialises CUDA. With `ctypes.PyDLL`, its calls keep the GIL."""
 
     def __init__(self, loader: type[ctypes.CDLL] = ctypes.CDLL) -> None:

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 
 import forksafe_prof as fp
-from stress.gpu.device import CudaError, Device
+from stress.gpu.device import CudaDevice, CudaError
 
 CHILD_COUNTS = (1, 10, 1000, 5000)
 ROUND_THREADS, ROUND_LAUNCHES = 3, 500
@@ -23,12 +23,12 @@ CLOCK_KERNEL_NS = 2_000_000
 
 
 def identify() -> object:
-    return Device().name()
+    return CudaDevice().name()
 
 
 def records() -> None:
     with fp.trace("t.json"):
-        device = Device()
+        device = CudaDevice()
         device.launch(1, shape=(2, 3, 4, 32, 2, 3), shared_bytes=1024)
         device.fill_and_copy(1 << 20)
         device.synchronise()
@@ -36,7 +36,7 @@ def records() -> None:
 
 
 def _launch_and_return(count: int) -> None:
-    Device().launch(count, f"child{count}", 20_000)
+    CudaDevice().launch(count, f"child{count}", 20_000)
 
 
 def children(method: str) -> object:
@@ -58,7 +58,7 @@ def children(method: str) -> object:
 
 
 def _task(count: int) -> None:
-    Device().run(count, "task")
+    CudaDevice().run(count, "task")
 
 
 def pool() -> None:
@@ -76,7 +76,7 @@ def _in_child(work: Callable[[], int]) -> int:
 def _try_cuda() -> int:
     with fp.span("in the child"):
         try:
-            Device()
+            CudaDevice()
         except CudaError as error:
             return error.code
     return 0
@@ -89,7 +89,7 @@ def _trace_a_try() -> int:
 
 def poisoned() -> object:
     fp.start()
-    device = Device()
+    device = CudaDevice()
     codes = [_in_child(_trace_a_try)]
     with fp.trace("during.json"):
         for _ in range(10):
@@ -100,7 +100,7 @@ def poisoned() -> object:
 
 
 def clock(seconds: str) -> None:
-    device = Device()
+    device = CudaDevice()
     device.run()
     with fp.trace("t.json"):
         end = time.monotonic() + float(seconds)
@@ -111,7 +111,7 @@ def clock(seconds: str) -> None:
 
 
 def graphs() -> None:
-    device = Device()
+    device = CudaDevice()
     earlier = device.make_graph(5, "earlier")
     device.call("cuGraphLaunch", *earlier)
     device.synchronise()
@@ -124,7 +124,7 @@ def graphs() -> None:
 
 
 def rounds(count: str) -> object:
-    device = Device()
+    device = CudaDevice()
     device.run(name="inside")
 
     def work() -> None:
@@ -148,7 +148,7 @@ def rounds(count: str) -> object:
 
 
 def _work_until_killed() -> None:
-    device = Device()
+    device = CudaDevice()
     device.run()
     end = time.monotonic() + 1.5
     while time.monotonic() < end:
@@ -166,7 +166,7 @@ def killed() -> None:
 
 def busy() -> None:
     """Until its input ends."""
-    device = Device()
+    device = CudaDevice()
     device.run()
     reader = threading.Thread(target=sys.stdin.read)
     reader.start()
@@ -176,21 +176,21 @@ def busy() -> None:
         device.run(10, duration_ns=1_000_000)
 
 
-def time_steps(step: Callable[[], object], seconds: float) -> float:
+def time_calls(work: Callable[[], object], seconds: float) -> float:
     """The median, in microseconds."""
     times_ns, end = [], time.monotonic() + seconds
     while time.monotonic() < end:
         began_ns = time.perf_counter_ns()
-        step()
+        work()
         times_ns.append(time.perf_counter_ns() - began_ns)
     return sorted(times_ns)[len(times_ns) // 2] / 1000
 
 
 def launch_cost(seconds: str) -> object:
-    device = Device()
+    device = CudaDevice()
 
     def measure() -> float:
-        return time_steps(lambda: device.run(200, duration_ns=0), float(seconds)) / 200
+        return time_calls(lambda: device.run(200, duration_ns=0), float(seconds)) / 200
 
     _, before = measure(), measure()
     with fp.trace("t.json", python="off"):

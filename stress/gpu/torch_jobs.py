@@ -10,7 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import forksafe_prof as fp
-from stress.gpu.jobs import time_steps
+from stress.gpu.jobs import time_calls
 
 _ACTIVITIES = [ProfilerActivity.CPU, ProfilerActivity.CUDA]
 
@@ -75,7 +75,7 @@ def cost(profiler: str, seconds: str) -> object:
     tensor = _warm_tensor()
 
     def measure() -> float:
-        return time_steps(lambda: _add(tensor, 200), float(seconds)) / 200
+        return time_calls(lambda: _add(tensor, 200), float(seconds)) / 200
 
     _, before = measure(), measure()
     with fp.trace("t.json", python="off") if profiler == "ours" else profile(activities=_ACTIVITIES[1:]):

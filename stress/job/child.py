@@ -11,8 +11,8 @@ from collections import namedtuple
 from stress import libc
 from stress.job import ledger
 
-# `dice` is a seeded number for the small choices that the child makes itself.
-Order = namedtuple("Order", "key end dice")
+# `draw` is a seeded number for the small choices that the child makes itself.
+ChildOrder = namedtuple("ChildOrder", "key end draw")
 
 EXIT_STATUS = {
     "return": 0,
@@ -33,7 +33,7 @@ class Returned(BaseException):
     """Carries a forked child up its parent's stack, to return from the main function."""
 
 
-def live(order: Order) -> None:
+def live(order: ChildOrder) -> None:
     """Returns only if the order's end is "return"."""
     spans = ledger.Numbered(order.key)
     spans.write(2)
@@ -43,11 +43,11 @@ def live(order: Order) -> None:
     if order.end == "sys.exit":
         sys.exit(EXIT_STATUS[order.end])
     if order.end == "exception":
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # this traceback is no news
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # this traceback is expected
         raise RuntimeError("the planned end")
     _still_open = spans.leave_open()
     if order.end == "SIGKILL":
-        libc.sigkill_after(20 + order.dice % 200)
+        libc.sigkill_after(20 + order.draw % 200)
         while True:
             spans.write(4)
     if order.end == "segfault":
@@ -60,10 +60,10 @@ def live(order: Order) -> None:
     os._exit(EXIT_STATUS[order.end])
 
 
-def _linger(order: Order, one_in: int) -> None:
+def _linger(order: ChildOrder, one_in: int) -> None:
     """A few stay long enough to connect and be sampled, so that ends hit those states too."""
-    if order.dice % one_in == 0:
-        time.sleep(order.dice // one_in % 40 / 1000)
+    if order.draw % one_in == 0:
+        time.sleep(order.draw // one_in % 40 / 1000)
         ledger.Numbered(f"{order.key}/late{one_in}").write(1)
 
 
@@ -85,7 +85,7 @@ def restore_stderr() -> None:
         os.close(fd)
 
 
-def _daemonise(order: Order) -> None:
+def _daemonise(order: ChildOrder) -> None:
     if middle := fork():
         os._exit(reap(middle))
     os.setsid()
@@ -111,8 +111,8 @@ def _daemonise(order: Order) -> None:
     os._exit(DAEMON_STATUS if intact else _DESCRIPTORS_TOUCHED)
 
 
-def _arm_by_hand(dice: int) -> None:
-    if dice % 4:
+def _arm_by_hand(draw: int) -> None:
+    if draw % 4:
         import forksafe_prof.auto
     else:
         import threading
@@ -127,11 +127,11 @@ def _arm_by_hand(dice: int) -> None:
             thread.start()
         for thread in threads:
             thread.join()
-    time.sleep(dice // 4 % 8 / 2000)  # so that exits fall before, in and after the daemon's handshake
+    time.sleep(draw // 4 % 8 / 2000)  # so that exits fall before, in and after the daemon's handshake
 
 
 if __name__ == "__main__":
-    given = Order(sys.argv[1], sys.argv[2], int(sys.argv[3]))
+    given = ChildOrder(sys.argv[1], sys.argv[2], int(sys.argv[3]))
     if "FSPROF" not in os.environ:
-        _arm_by_hand(given.dice)
+        _arm_by_hand(given.draw)
     live(given)

@@ -1,4 +1,4 @@
-"""Each round starts a real sidecar, runs jobs, dismisses the workers and forks new ones, and shuts down."""
+"""Each round starts a real sidecar, runs tasks, dismisses the workers and forks new ones, and shuts down."""
 
 import json
 import random
@@ -8,16 +8,16 @@ import time
 import psutil
 from torch._inductor.compile_worker.subproc_pool import SubprocPool
 
-from stress.job import child, compile_job, ledger
+from stress.job import child, compile_task, ledger
 
 _WORKERS = 2
 
 
-def _run_jobs(pool: SubprocPool, dice: random.Random) -> None:
-    lengths_s = [dice.uniform(0, 0.03) for _ in range(dice.randint(2, 6))]
-    for future in [pool.submit(compile_job.run, length_s) for length_s in lengths_s]:
+def _run_tasks(pool: SubprocPool, rng: random.Random, asked_ns: int) -> None:
+    lengths_s = [rng.uniform(0, 0.03) for _ in range(rng.randint(2, 6))]
+    for future in [pool.submit(compile_task.run, length_s, asked_ns) for length_s in lengths_s]:
         future.result()
-        ledger.write(("done", "jobs"))
+        ledger.write(("done", "tasks"))
 
 
 def _dismiss_workers(pool: SubprocPool) -> None:
@@ -30,28 +30,28 @@ def _dismiss_workers(pool: SubprocPool) -> None:
         time.sleep(0.005)
 
 
-def _round(number: int, dice: random.Random, spans: ledger.Numbered) -> None:
-    pool = SubprocPool(_WORKERS)
-    if dice.random() < 0.5:
+def _round(number: int, rng: random.Random, spans: ledger.Numbered) -> None:
+    asked_ns, pool = time.monotonic_ns(), SubprocPool(_WORKERS)
+    if rng.random() < 0.5:
         pool.wakeup()
-    _run_jobs(pool, dice)
-    for _ in range(dice.randint(1, 3)):
+    _run_tasks(pool, rng, asked_ns)
+    for _ in range(rng.randint(1, 3)):
         spans.write(1)
         _dismiss_workers(pool)
         ledger.write(("done", "dismissals"))
-        _run_jobs(pool, dice)
-    if dice.random() < 0.3:
-        pool.submit(time.sleep, 60)  # the shutdown's SIGTERM must end a busy worker too
+        _run_tasks(pool, rng, time.monotonic_ns())
+    if rng.random() < 0.3:
+        pool.submit(time.sleep, 3600)  # the shutdown's SIGTERM must end a busy worker too
     pool.shutdown()
     ledger.write(("status", f"sidecar-{number}", 0, pool.process.returncode), ("done", "rounds"))
 
 
 def main(seed: str, count: int) -> None:
     child.restore_stderr()
-    dice, spans = random.Random(seed), ledger.Numbered("parent")
+    rng, spans = random.Random(seed), ledger.Numbered("parent")
     ledger.announce("warm")
     for number in range(count):
-        _round(number, dice, spans)
+        _round(number, rng, spans)
     ledger.announce("done")
     while not ledger.has("leave"):
         time.sleep(0.005)

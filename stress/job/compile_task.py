@@ -3,33 +3,23 @@
 import functools
 import os
 import time
-from pathlib import Path
 
 import torch
 
 from stress.job import ledger
 
-_FORK_NS = 200_000_000  # from the call to the birth, which includes the wait for runtime threads
-
-
-def _born_after_ns() -> int:
-    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
-    now_ns = time.monotonic_ns()
-    age_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - ticks * 10**9 // os.sysconf("SC_CLK_TCK")
-    return now_ns - age_ns
-
 
 @functools.cache
-def _spans() -> ledger.Numbered:
+def _spans(asked_ns: int) -> ledger.Numbered:
     """Only workers call this, so none inherits another's."""
-    born_ns = _born_after_ns()
-    key = f"{os.getpid()}-{born_ns}"
-    ledger.write(("child", key, "SubprocPool", "by-the-pool", born_ns - _FORK_NS))
+    key = f"{os.getpid()}-{asked_ns}"
+    ledger.write(("child", key, "SubprocPool", "by-the-pool", asked_ns))
     return ledger.Numbered(key)
 
 
-def run(length_s: float) -> None:
-    spans = _spans()
+def run(length_s: float, asked_ns: int) -> None:
+    """`asked_ns` is a moment before the pool was asked for this set of workers."""
+    spans = _spans(asked_ns)
     n, numbered = spans.take()
     began_ns = time.monotonic_ns()
     with numbered:

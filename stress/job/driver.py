@@ -41,27 +41,27 @@ def _await(marker: str) -> None:
         time.sleep(0.005)
 
 
-def _set_overruns_apart() -> None:
+def _count_overrun_warnings() -> None:
     """A fork that gives up on a starved thread gets Python's warning by design. Any other is a fault.
 
-    Later forks do not wait for a thread that is still in that step, so they belong to the same overrun.
+    Later forks do not wait for a thread that is still in that callback, so they belong to the same overrun.
     """
     show, explained, last_stuck = warnings.showwarning, {}, {}
 
-    def sort(message: Warning | str, *details: object) -> None:
+    def count_or_show(message: Warning | str, *details: object) -> None:
         nonlocal last_stuck
         problems = forksafe_prof.status()["problems"]
         overruns = sum(problem["count"] for problem in problems if problem["name"] == "fork-overrun")
         if "multi-threaded" in str(message) and overruns > explained.get(os.getpid(), 0):
             explained[os.getpid()] = overruns
-            stuck = protocol.threads._stuck_at.copy()  # each job's step, or 0 if it is in none
+            stuck = protocol.threads._stuck_at.copy()  # each thread's callback number, or 0 if it is in none
             if not (stuck and stuck == last_stuck and all(stuck.values())):
                 ledger.write(("done", "overruns"))
             last_stuck = stuck
         else:
             show(message, *details)
 
-    warnings.showwarning = sort
+    warnings.showwarning = count_or_show
 
 
 def main(
@@ -70,10 +70,10 @@ def main(
     child.restore_stderr()
     libc.adopt_orphans()
     warnings.filterwarnings("always" if single_threaded else "ignore", ".*multi-threaded")
-    _set_overruns_apart()
+    _count_overrun_warnings()
     plan, spans = Plan(seed), ledger.Numbered("parent")
     rounds = [_load(name) for name in ways]
-    planted = _load(f"plants.{plant}") if plant else None
+    planted = _load(f"planted.{plant}") if plant else None
     for start in rounds * 2:  # imports, helper processes and caches are not leaks
         start(plan)
     _rest("warm", "go", has_daemon)
@@ -81,12 +81,13 @@ def main(
         _await("plant")
         planted(plan)
         rounds[0](plan)  # however small the storm, something is forked after the fault
-    deck = [start for start, weight in zip(rounds, ways.values(), strict=True) for _ in range(weight)]
+    ledger.announce("planted")
+    weighted = [start for start, weight in zip(rounds, ways.values(), strict=True) for _ in range(weight)]
     while plan.count < count or (plan.count < count + _MOST_EXTRA_CHILDREN and not ledger.has("enough")):
-        plan.random.choice(deck)(plan)
+        plan.random.choice(weighted)(plan)
         spans.write(1)
     ledger.announce("done")
-    _await("calm")
+    _await("captured")
     _rest("resting", "leave", has_daemon)
 
 

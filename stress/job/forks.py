@@ -10,18 +10,18 @@ from typing import NoReturn
 from forksafe_prof import fork_guard
 from stress import libc
 from stress.job import child, ledger
-from stress.job.child import Order
+from stress.job.child import ChildOrder
 from stress.job.plan import Plan, settle
 
 _CHAIN_DEPTH = 10
 
 
-def _become(order: Order) -> NoReturn:
+def _become(order: ChildOrder) -> NoReturn:
     child.live(order)
     raise child.Returned
 
 
-def _burst(plan: Plan, way: str, fork: Callable[[Order], int]) -> None:
+def _burst(plan: Plan, way: str, fork: Callable[[ChildOrder], int]) -> None:
     started = []
     for _ in range(plan.random.randint(1, 4)):
         order = plan.order(way)
@@ -46,14 +46,14 @@ def on_terminal(plan: Plan) -> None:
 
 
 def in_span(plan: Plan) -> None:
-    def fork(order: Order) -> int:
+    def fork(order: ChildOrder) -> int:
         # Both processes leave this span. It must show once, as the parent's.
         spans = ledger.Numbered(f"parent-of-{order.key}")
         n, numbered = spans.take()
         began_ns = time.monotonic_ns()
         with numbered:
             pid = child.fork()
-            if not pid and order.dice % 2:
+            if not pid and order.draw % 2:
                 _become(order)
         if pid:
             ledger.write(spans.record(n, began_ns, time.monotonic_ns()))
@@ -63,10 +63,10 @@ def in_span(plan: Plan) -> None:
 
 
 def in_guard(plan: Plan) -> None:
-    def fork(order: Order) -> int:
+    def fork(order: ChildOrder) -> int:
         with fork_guard():
             pid = child.fork()
-            if not pid and order.dice % 2:
+            if not pid and order.draw % 2:
                 _become(order)
         return pid
 
@@ -74,8 +74,8 @@ def in_guard(plan: Plan) -> None:
 
 
 def from_c(plan: Plan) -> None:
-    def fork(order: Order) -> int:
-        pid = libc.fork_with_gil() if order.dice % 2 else libc.fork_without_gil()
+    def fork(order: ChildOrder) -> int:
+        pid = libc.fork_with_gil() if order.draw % 2 else libc.fork_without_gil()
         if pid < 0:
             raise OSError("fork failed")
         if pid:
@@ -99,7 +99,7 @@ def from_signal_handler(plan: Plan) -> None:
 
 
 def chain(plan: Plan) -> None:
-    """Each link forks the next at once, before it has recorded anything."""
+    """Each child forks the next at once, before it has recorded anything."""
     orders = [plan.order("chain") for _ in range(_CHAIN_DEPTH)]
     own = None
     for order in orders:
@@ -116,7 +116,7 @@ def chain(plan: Plan) -> None:
 def four_threads(plan: Plan) -> None:
     barrier = threading.Barrier(4)
 
-    def run(orders: list[Order]) -> None:
+    def run(orders: list[ChildOrder]) -> None:
         barrier.wait()
         for order in orders:
             pid = child.fork()

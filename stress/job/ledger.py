@@ -15,7 +15,7 @@ def has(marker: str) -> bool:
 
 
 def announce(marker: str) -> None:
-    """A link is made in one step, so the harness never sees the marker without the pid."""
+    """A link is made atomically, so the harness never sees the marker without the pid."""
     os.symlink(str(os.getpid()), path(marker))
 
 

@@ -2,7 +2,6 @@
 
 import json
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,9 +23,20 @@ def _around_steps(path: str, shapes: bool, steps: int) -> Iterator[None]:
             yield
 
 
-def _for_a_time(path: str, shapes: bool, seconds: float) -> None:
-    with _traced(path, shapes):
-        time.sleep(seconds)
+def _on_a_thread(path: str, shapes: bool, steps: int) -> Iterator[None]:
+    """The block opens and closes wherever the loop happens to be, with at least `steps` steps between."""
+    is_open, may_close = threading.Event(), threading.Event()
+
+    def block() -> None:
+        with _traced(path, shapes):
+            is_open.set()
+            may_close.wait()
+
+    threading.Thread(target=block).start()
+    while not is_open.is_set():
+        yield
+    yield from [None] * steps
+    may_close.set()
 
 
 class OwnTraces:
@@ -39,8 +49,5 @@ class OwnTraces:
             request = Path(ledger.path("request"))
             orders = json.loads(request.read_text())
             request.unlink()
-            if "steps" in orders:
-                self._block = _around_steps(**orders)
-            else:
-                threading.Thread(target=_for_a_time, kwargs=orders).start()
+            self._block = (_on_a_thread if orders.pop("on_a_thread") else _around_steps)(**orders)
         next(self._block, None)

@@ -82,18 +82,18 @@ def stderr(plan: Plan) -> None:
 def _stall() -> None:
     has_begun, may_end = threading.Event(), threading.Event()
 
-    def step() -> int:
+    def callback() -> int:
         has_begun.set()
         may_end.wait()
         return 2**62
 
-    job = protocol.threads.add("stall", step, 0)
+    stalled = protocol.threads.add("stall", callback, 0)
     protocol.threads.resume()
     has_begun.wait()
     for _ in range(10):
         child.reap(child.fork() or os._exit(0))
     may_end.set()
-    protocol.threads.remove(job)
+    protocol.threads.remove(stalled)
     protocol.threads.join_removed(2**62)
 
 

@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 from stress.job import child, ledger
-from stress.job.child import Order
+from stress.job.child import ChildOrder
 from stress.job.plan import Plan, settle
 
 _FORK = multiprocessing.get_context("fork")
@@ -55,7 +55,7 @@ def executor(plan: Plan) -> None:
         list(workers.map(child.live, orders))
 
 
-def _work_until_terminated(order: Order, started: int) -> None:
+def _work_until_terminated(order: ChildOrder, started: int) -> None:
     spans = ledger.Numbered(order.key)
     _still_open = spans.leave_open()
     os.write(started, b".")

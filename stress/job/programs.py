@@ -6,11 +6,11 @@ import sys
 import time
 
 from stress.job import ledger
-from stress.job.child import Order
+from stress.job.child import ChildOrder
 from stress.job.plan import Plan, settle
 
 
-def _argv(order: Order) -> list[str]:
+def _argv(order: ChildOrder) -> list[str]:
     return [sys.executable, "-m", "stress.job.child", *map(str, order)]
 
 

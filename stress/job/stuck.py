@@ -1,4 +1,4 @@
-"""Times forks and exit with a runtime thread wedged for good. The argument names the thread."""
+"""Times forks and exit with a runtime thread stuck for good. The argument names the thread."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from forksafe_prof._base.config_file import ConfigFile
 from forksafe_prof._worker.collectors.samples import Samples
 from stress.job import child, ledger
 
-_STEPS = {"config": (ConfigFile, "refresh"), "sampler": (Samples, "_on_due")}
+_CALLBACKS = {"config": (ConfigFile, "refresh"), "sampler": (Samples, "_on_due")}
 _LATER_FORKS = 20
 
 
@@ -25,19 +25,19 @@ def _timed_fork() -> tuple[float, int]:
 
 
 def _subject(thread: str) -> None:
-    owner, name = _STEPS[thread]
-    step, wedged, pid = getattr(owner, name), threading.Event(), os.getpid()
+    owner, name = _CALLBACKS[thread]
+    callback, stuck, pid = getattr(owner, name), threading.Event(), os.getpid()
 
-    def wedge(self: object) -> object:
+    def never_return(self: object) -> object:
         if os.getpid() == pid != threading.get_native_id():
-            wedged.set()
+            stuck.set()
             threading.Event().wait()
-        return step(self)
+        return callback(self)
 
-    forksafe_prof.stop()  # a running job has bound its step already
-    setattr(owner, name, wedge)
+    forksafe_prof.stop()  # a running thread already has the old callback
+    setattr(owner, name, never_return)
     forksafe_prof.start()
-    wedged.wait()
+    stuck.wait()
     times_ms, statuses = zip(*(_timed_fork() for _ in range(1 + _LATER_FORKS)), strict=True)
     figures = {
         "deadline_ms": forksafe_prof.status()["settings"]["fork_deadline"] * 1000,

@@ -38,13 +38,13 @@ def main(seed: str, steps: int | None = None, has_profiler: bool = False, plant:
     child.restore_stderr()
     warnings.filterwarnings("ignore", ".*multi-threaded")  # DataLoader's queues have threads
     warnings.filterwarnings("ignore", "This DataLoader will create")  # on one core
-    dice = random.Random(seed)
-    torch.manual_seed(dice.getrandbits(32))
+    rng = random.Random(seed)
+    torch.manual_seed(rng.getrandbits(32))
     torch.set_num_threads(1)
     model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 10))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-    ranges, traces, checksum = Ranges(dice), OwnTraces(), hashlib.sha256()
-    profiler = UserProfiler(dice, ranges, is_blind=plant == "result")
+    ranges, traces, checksum = Ranges(rng), OwnTraces(), hashlib.sha256()
+    profiler = UserProfiler(rng, ranges, finds_nothing=plant == "result")
     for step, (inputs, labels) in enumerate(_batches(), 1):
         ranges.tick()
         traces.tick()

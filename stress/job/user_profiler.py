@@ -16,7 +16,7 @@ _MOST_RANGES = 3
 _ADDMM_PER_STEP = 2
 
 
-class _Open(NamedTuple):
+class _OpenRange(NamedTuple):
     range: record_function
     last_step: int
     began_in_profile: bool
@@ -29,10 +29,10 @@ class Ranges:
     So a profile has one of these at a time, and no other range opens in the step that began it.
     """
 
-    def __init__(self, dice: random.Random) -> None:
-        self._dice = dice
+    def __init__(self, rng: random.Random) -> None:
+        self._random = rng
         self._step = 0
-        self._open: list[_Open] = []
+        self._open: list[_OpenRange] = []
         self.is_in_profile = False
         self.allows_another = True
 
@@ -42,10 +42,10 @@ class Ranges:
         self._close([found for found in self._open if found.last_step < self._step])
         if self.is_in_profile and any(found.began_in_profile for found in self._open):
             return
-        if len(self._open) < _MOST_RANGES and self._dice.random() < 0.03:
-            length = self._dice.randint(1, self._dice.choice((10, 60, 300)))
+        if len(self._open) < _MOST_RANGES and self._random.random() < 0.03:
+            length = self._random.randint(1, self._random.choice((10, 60, 300)))
             opened = record_function(f"phase from step {self._step}").__enter__()
-            self._open.append(_Open(opened, self._step + length, self.is_in_profile))
+            self._open.append(_OpenRange(opened, self._step + length, self.is_in_profile))
             self.allows_another = not self.is_in_profile
 
     def close_those_of_a_profile(self) -> None:
@@ -55,8 +55,8 @@ class Ranges:
     def close(self) -> None:
         self._close(self._open[::-1])
 
-    def _close(self, doomed: list[_Open]) -> None:
-        for found in doomed:
+    def _close(self, ending: list[_OpenRange]) -> None:
+        for found in ending:
             self._open.remove(found)
             found.range.__exit__(None, None, None)
 
@@ -64,39 +64,39 @@ class Ranges:
 class UserProfiler:
     """Each profile is exported, and must hold the operators of exactly the steps that it was active for."""
 
-    def __init__(self, dice: random.Random, ranges: Ranges, is_blind: bool) -> None:
+    def __init__(self, rng: random.Random, ranges: Ranges, finds_nothing: bool) -> None:
         warnings.filterwarnings("ignore", ".*Profiler clears events")
-        self._dice = dice
+        self._random = rng
         self._ranges = ranges
-        self._operator = "aten::absent" if is_blind else "aten::addmm"
-        self._course = self._profiles()
+        self._operator = "aten::absent" if finds_nothing else "aten::addmm"
+        self._ticks = self._profiles()
         self.is_idle = True
         self.exported = 0
         self.faults: list[str] = []
 
     def tick(self) -> None:
         """Call it once a step. It never both stops a profile and starts one."""
-        is_in_range = self._dice.random() < 0.5 and self._ranges.allows_another
+        is_in_range = self._random.random() < 0.5 and self._ranges.allows_another
         with record_function("housekeeping") if is_in_range else nullcontext():
-            next(self._course)
+            next(self._ticks)
 
     def _profiles(self) -> Iterator[None]:
-        dice = self._dice
+        rng = self._random
         while True:
             # Some gaps are long enough for a whole capture.
-            yield from [None] * dice.randint(1, dice.choice((3, 20, 100)))
+            yield from [None] * rng.randint(1, rng.choice((3, 20, 100)))
             self._ranges.close_those_of_a_profile()
             self.is_idle, self._ranges.is_in_profile = False, True
-            yield from dice.choice((self._plain, self._scheduled))(dice.randint(1, 8))
+            yield from rng.choice((self._plain, self._scheduled))(rng.randint(1, 8))
             self.is_idle, self._ranges.is_in_profile = True, False
 
     def _plain(self, active: int) -> Iterator[None]:
-        with profile(activities=[ProfilerActivity.CPU], record_shapes=self._dice.random() < 0.3) as running:
+        with profile(activities=[ProfilerActivity.CPU], record_shapes=self._random.random() < 0.3) as running:
             yield from [None] * active
         self._export(running, active, "plain")
 
     def _scheduled(self, active: int) -> Iterator[None]:
-        wait, warmup, repeat = (self._dice.randint(1, most) for most in (4, 4, 2))
+        wait, warmup, repeat = (self._random.randint(1, most) for most in (4, 4, 2))
         kind, before = f"wait={wait} warmup={warmup} repeat={repeat}", self.exported
         with profile(
             activities=[ProfilerActivity.CPU],

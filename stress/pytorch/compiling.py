@@ -5,58 +5,58 @@ import re
 from typing import Any
 
 from stress import captures
-from stress.arena import Arena
 from stress.audit import Audit, Ledger
+from stress.supervisor import Supervisor
 
-_IMPORT_S = 30
-_LONGEST_WINDOW_S = 2.5  # a sidecar takes seconds to start, and most jobs should fall inside a window
+_LONGEST_WINDOW_S = 2.5  # a sidecar takes seconds to start, and most tasks should fall inside a window
 _OPTIONS = ((), (), ("--ops",), ("--record-shapes",))
 
 
-def run(arena: Arena, seed: str, count: int, plant: str | None) -> None:
-    mode, windows = arena.tally.mode, []
+def run(supervisor: Supervisor, seed: str, count: int, plant: str | None) -> None:
+    mode, windows = supervisor.tally.mode, []
     if mode != "off":
-        arena.start_daemon()
+        supervisor.start_daemon()
     orders = json.dumps({"seed": seed, "count": count})
     # Otherwise a crash in the sidecar or a worker is reported to the null device.
-    arena.start_job("compile_pool", orders, mode=mode, TORCHINDUCTOR_WORKER_SUPPRESS_LOGGING="0")
-    arena.note_progress(_IMPORT_S)
+    supervisor.start_job("compile_pool", orders, mode=mode, TORCHINDUCTOR_WORKER_SUPPRESS_LOGGING="0")
     try:
-        parent = arena.await_marker("warm")
+        parent = supervisor.await_marker("warm")
         if mode != "off":
-            series = captures.Captures(arena, seed, parent, captures.ENDINGS, _OPTIONS, _LONGEST_WINDOW_S)
+            series = captures.CaptureSeries(
+                supervisor, seed, parent, captures.ENDINGS, _OPTIONS, _LONGEST_WINDOW_S
+            )
             windows = series.windows
-            while not arena.has("done"):
+            while not supervisor.has("done"):
                 series.take_one()
-        arena.await_marker("done")
-        arena.mark("leave")
-        arena.finish_job()
+        supervisor.await_marker("done")
+        supervisor.mark("leave")
+        supervisor.finish_job()
     finally:
-        ledger = Ledger(arena.folder / "ledger")
-        ledger.count(arena.tally)
-        arena.tally.counts.update(ledger.done)
-    arena.check_output()
-    arena.check_leftovers()
+        ledger = Ledger(supervisor.folder / "ledger")
+        ledger.count(supervisor.tally)
+        supervisor.tally.counts.update(ledger.done)
+    supervisor.check_output()
+    supervisor.check_leftovers()
     for window in windows:
-        JobAudit(ledger, window, arena.tally).run()
+        CompileAudit(ledger, window, supervisor.tally).run()
 
 
-class JobAudit(Audit):
-    """Each job's body is a numbered span. One that is owed must lie in a job span of a named worker."""
+class CompileAudit(Audit):
+    """Each task is a numbered span. One that is owed must lie in a "compile job" span of a named worker."""
 
     def run(self) -> None:
         super().run()
-        jobs = [event for event in self._all_events if event["name"] == "compile job"]
+        outers = [event for event in self._all_events if event["name"] == "compile job"]
         for span in self._owed():
             if span.key == "parent":
                 continue
-            self._tally.counts["jobs_in_windows"] += 1
+            self._tally.counts["tasks_in_windows"] += 1
             where = f"{self._window.path.name}: {span}"
             for body in self._events.get((span.key, span.n), ()):
                 role = self._processes[body["pid"]]["role"]
                 if not re.fullmatch(r"compile worker \d+", role):
                     self._tally.miss("failed_captures", f"{where}: its worker is named {role!r}")
-                if not any(_holds(job, body) for job in jobs):
+                if not any(_holds(outer, body) for outer in outers):
                     self._tally.miss("lost_events", f"{where}: it is in no 'compile job' span")
 
 

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stress.arena import Arena
 from stress.pytorch import compiling, training
+from stress.supervisor import Supervisor
 
 
 @dataclass(frozen=True)
-class Storm:
-    run: Callable[[Arena, str, int, str | None], None]
+class TorchStorm:
+    run: Callable[[Supervisor, str, int, str | None], None]
     count: int  # of rounds or captures, in a full run
     least: int
     modes: tuple[str, ...] = ("windows", "off")
@@ -24,7 +24,7 @@ class Storm:
 
 
 STORMS = {
-    "operators": Storm(training.operators, 200, least=2 * len(training.KINDS), modes=("windows",)),
-    "user-profiler": Storm(training.user_profiler, 100, least=2 * len(training.KINDS)),
-    "compile-pool": Storm(compiling.run, 200, least=2, most_per_run=25),
+    "operators": TorchStorm(training.operators, 200, least=2 * len(training.KINDS), modes=("windows",)),
+    "user-profiler": TorchStorm(training.user_profiler, 100, least=2 * len(training.KINDS)),
+    "compile-pool": TorchStorm(compiling.run, 200, least=2, most_per_run=25),
 }

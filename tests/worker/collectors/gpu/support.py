@@ -6,7 +6,7 @@ from tests.support import Lab
 SETUP = """\
 import ctypes, multiprocessing, os, signal, sys, threading
 import forksafe_prof as fp
-from stress.gpu.device import CudaError, Device
+from stress.gpu.device import CudaDevice as Device, CudaError
 def cupti(): return ctypes.CDLL(os.environ["STAND_IN_CUPTI"])
 def is_tracing(): return fp.status()["collectors"].get("gpu") == "ok"
 def in_child(work):
