@@ -58,6 +58,11 @@ def describe_run(tally: Tally) -> str:
     return "\n    ".join([head, *(line for text in tally.details + kept for line in text.splitlines())])
 
 
+def _in_one_line(detail: str) -> str:
+    first, *rest = detail.strip().splitlines()
+    return (f"{first} ... {rest[-1].strip()}" if rest else first)[:400]
+
+
 def describe_summary(summary: dict[str, Any], tallies: list[Tally]) -> str:
     """It ends with the runs that failed, and why."""
     lines = ["", "Children with every committed span in the trace"] if summary["children_kept"] else []
@@ -71,5 +76,5 @@ def describe_summary(summary: dict[str, Any], tallies: list[Tally]) -> str:
     setting = f"Python {summary['python']}, {summary['cores']} cores, --seed {summary['seed']}"
     lines += ["", f"{verdict} in {summary['seconds']:.0f} s ({setting})"]
     for tally in tallies:
-        lines += [f"FAILED {tally.name} {tally.mode}: {text.splitlines()[0][:300]}" for text in tally.details]
+        lines += [f"FAILED {tally.name} {tally.mode}: {_in_one_line(text)}" for text in tally.details]
     return "\n".join(lines)

@@ -30,14 +30,24 @@ def perfetto():
     return engine
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item, call):
+def _fail_if_skipped(report):
     """CI installs all that the tests need, so a skip there is a test that has silently stopped running."""
-    report = yield
-    if report.skipped and os.environ.get("FSPROF_TESTS_MUST_RUN") and not item.get_closest_marker("skipif"):
+    if report.skipped and os.environ.get("FSPROF_TESTS_MUST_RUN"):
         report.outcome = "failed"
         report.longrepr = f"skipped where every test must run: {report.longrepr}"
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    does_not_apply = any(mark.args[0] for mark in item.iter_markers("skipif"))
+    return report if does_not_apply else _fail_if_skipped(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped((yield))
 
 
 @pytest.hookimpl(tryfirst=True)

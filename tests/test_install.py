@@ -1,6 +1,6 @@
 """The .pth entry under each way of installing, away from the checkout."""
 
-import shutil
+import os
 import subprocess
 import sys
 import sysconfig
@@ -16,20 +16,15 @@ IS_ARMED = "m = _sys.modules.get('forksafe_prof'); tell(m.status()['state'] if m
 
 
 def call(*argv, cwd=None):
-    done = subprocess.run(list(map(str, argv)), cwd=cwd, capture_output=True, text=True)
+    env = os.environ | {"CFLAGS": "-O0 -g0"}  # most of the time goes on optimising, which is not under test
+    done = subprocess.run(list(map(str, argv)), cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize(
-    "way", ["wheel", *(pytest.param(way, marks=pytest.mark.any_python) for way in ("git", "editable"))]
-)
+@pytest.mark.parametrize("way", ["wheel", "git", "editable"])
 def test_the_pth_entry_arms_new_interpreters_until_uninstall(lab, way):
     source, environment = lab.folder / "source", lab.folder / "venv"
-    shutil.copytree(
-        ROOT / "src", source / "src", ignore=shutil.ignore_patterns("*.so", "*.egg-info", "__pycache__")
-    )
-    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
-        shutil.copy(ROOT / name, source)
+    call(ROOT / "scripts/copy-source", source)
     call(sys.executable, "-m", "venv", "--without-pip", environment)
     lab.python = environment / "bin/python"
     (site_packages,) = environment.glob("lib/python*/site-packages")

@@ -15,8 +15,6 @@ from stress.pytorch.storms import STORMS as TORCH_STORMS
 from stress.tally import MISSES, Tally
 from tests.support import ROOT
 
-pytestmark = pytest.mark.any_python
-
 MS = 1_000_000
 
 

@@ -1,0 +1,52 @@
+# What .ci/run and scripts/test-matrix share. Source it from the repository's root.
+
+export FSPROF_WERROR=1 FSPROF_TESTS_MUST_RUN=1
+unset PYTHONDONTWRITEBYTECODE # or each of thousands of interpreters compiles the package again
+
+versions=(3.13 3.11 3.12 3.14 3.14t 3.15)
+main_version=3.13  # runs the tests that no version changes, so it has the browser
+torch_version=3.11 # has PyTorch and the linters
+# Each is built on its x.y.0, and then tested on its newest patch release.
+patched_versions=(3.13)
+work=$PWD/.cache/ci
+
+log_of() { echo "$work/logs/${1//[^[:alnum:].]/-}.log"; }
+
+# Runs the stage with these words into its log, and prints one line about it.
+run_stage() {
+    local log TIMEFORMAT='%0R s, CPU %0U + %0S s' took
+    log=$(log_of "$1")
+    # shellcheck disable=SC2086 # a stage is several words
+    if took=$({ time .ci/stage $1 </dev/null >"$log" 2>&1; } 2>&1); then
+        printf 'ok: %s (%s)\n%s\n' "$1" "$took" "$(tail -n 1 "$log" | cut -c 1-200)" | grep .
+    else
+        echo "FAILED: $1 ($took)"
+        echo "$1" >>"$work/logs/failed"
+    fi
+}
+
+# run_stages AT_ONCE STAGE...: runs them all. If any failed, it exits with the end of their logs.
+run_stages() {
+    local at_once=$1 stage
+    shift
+    mkdir -p "$work/logs"
+    : >"$work/logs/failed"
+    export work
+    export -f log_of run_stage
+    printf '%s\n' "$@" | xargs -d '\n' -n 1 -P "$at_once" bash -c 'run_stage "$1"' -
+    [ -s "$work/logs/failed" ] || return 0
+    while read -r stage; do
+        printf '\n== The log of %s\n' "$stage"
+        tail -n 300 "$(log_of "$stage")"
+    done <"$work/logs/failed"
+    while read -r stage; do
+        printf '\n== FAILED: .ci/stage %s (log: %s)\n' "$stage" "$(log_of "$stage")"
+        tail -n 12 "$(log_of "$stage")"
+    done <"$work/logs/failed"
+    exit 1
+}
+
+set_up() {
+    run_stages 1 compilers
+    run_stages "$(($(nproc) + 2))" "${versions[@]/#/environment }" tools "${patched_versions[@]/#/patched-environment }"
+}
