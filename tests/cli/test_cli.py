@@ -9,6 +9,8 @@ import subprocess
 import pytest
 
 from tests.programs import Puppet, capture, end_capture
+from tests.support import wait_for
+from tests.windows import SAMPLE, await_records, run_out
 
 
 @pytest.mark.parametrize(
@@ -37,13 +39,15 @@ def test_bad_usage_is_refused_before_anything_happens(lab, args, named):
 def test_a_timed_capture_ends_by_itself_with_a_table_and_the_default_name(lab):
     puppet = Puppet(lab)
     puppet(r"fp.set_role('[bold]\x1b[2J')")
-    heading, row, wrote, _ = lab.fsprof("trace", "-d", "1500ms").stdout.splitlines()
+    command = lab.start_fsprof("trace", "-d", "10m")
+    length_us = run_out(await_records(lab.home, [puppet.pid], SAMPLE))
+    heading, row, wrote, _ = command.finish().stdout.splitlines()
     (path,) = lab.folder.glob("fsprof-????????-??????.json")
     assert heading.split()[:3] == ["PID", "ROLE", "OUTCOME"]
     cells = row.partition(";")[0].split()  # it may go on to say that the worker joined late
     assert cells == [str(puppet.pid), r"[bold]\x1b[2J", "traced", "waiting", "in", "hear"]
     assert str(path) in wrote
-    assert lab.trace(path).data["fsprof"]["duration_us"] == 1_500_000
+    assert lab.trace(path).data["fsprof"]["duration_us"] == length_us
 
 
 def test_a_terminal_shows_progress_and_ctrl_c_keeps_what_was_recorded(lab):
@@ -73,8 +77,9 @@ def test_filters_select_by_family_job_and_role(lab):
     loader = max(loader, int(trainer.running.hear()))
 
     def traced(*flags):
-        result = json.loads(lab.fsprof("trace", "-d", "1s", "--json", *flags).stdout)
-        return {process["pid"] for process in result["processes"]}
+        command = capture(lab, *flags)
+        wait_for(lab.spools)  # it hears from every worker before it looks for a signal
+        return set(end_capture(lab, command).processes)
 
     assert traced("--pid", trainer.pid) == {trainer.pid, loader}
     assert traced("--job", "b") == {other.pid}

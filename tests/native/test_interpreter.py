@@ -35,11 +35,13 @@ def run(lab, body):
 @pytest.mark.timeout(0)
 def test_tracemalloc_can_be_stopped_while_we_sample(lab):
     body = """
-        import tracemalloc
+        import time, tracemalloc
         for _ in range(300):
             tracemalloc.start()
-            spin_until_sampled()
-            sum(range(20_000))  # keeps the GIL while the sampler comes to ask for it
+            enough = samples_taken() + 2
+            while samples_taken() < enough:
+                time.sleep(0.0001)
+            sum(range(2_000))  # keeps the GIL while the sampler comes to ask for it
             tracemalloc.stop()
             tell()
     """

@@ -1,7 +1,6 @@
 """Real programs, each with a cause planted and then removed.
 
-A stall is lost time like any other. So each run is long enough that a stall of a second stays under the
-findings' thresholds, and each planted cause stays over them.
+Stalls are cut out of each trace. A long planted wait is many short ones, so a stall shortens only one.
 """
 
 import json
@@ -9,16 +8,26 @@ from pathlib import Path
 
 import pytest
 
+from tests.report.made_up import report_of
+from tests.report.unstalled import Stalls, findings
+
 PLANTED = Path(__file__).parent / "planted"
 
 
-def findings_of(lab, program, *arguments, flags=(), output="t.json"):
-    ended = lab.fsprof("run", "-o", output, *flags, "--", lab.python, PLANTED / program, *arguments).stderr
-    findings = json.loads(lab.fsprof("report", output, "--json").stdout)["findings"]
+def record(lab, *command):
+    """Checks that the command ends with its trace's first finding. Returns that trace, less the stalls."""
+    with Stalls() as stalls:
+        done = lab.fsprof(command[0], "-o", "a b.json", *command[1:])
+    ended = done.stdout + done.stderr
     assert [line for line in ended.splitlines() if "finding" in line] == [
-        f"Top finding: {finding['title']}" for finding in findings[:1]
+        f"Top finding: {finding['title']}" for finding in report_of(lab.folder / "a b.json")["findings"][:1]
     ]
-    return findings
+    assert "Next: fsprof report 'a b.json'" in ended
+    return stalls.cut_from(lab.folder / "a b.json")
+
+
+def findings_of(lab, program, *arguments):
+    return report_of(record(lab, "run", "--", lab.python, PLANTED / program, *arguments))["findings"]
 
 
 def cause(finding):
@@ -45,7 +54,9 @@ def test_a_planted_cause_is_named_first_and_nothing_once_it_is_removed(lab, prog
 
 @pytest.mark.any_python
 def test_exact_calls_in_a_pftrace_give_the_same_cause(lab):
-    found = findings_of(lab, "barrier.py", "--planted", flags=["--python", "calls"], output="t.pftrace")
+    path = record(lab, "run", "--python", "calls", "--", lab.python, PLANTED / "barrier.py", "--planted")
+    lab.fsprof("merge", path, "-o", "t.pftrace")
+    found = findings(lab, "t.pftrace")
     assert cause(found[0]) == ("straggler", "read_tile")
     assert [process["role"] for process in found[0]["processes"]] == ["solver 2"]
 
@@ -53,10 +64,11 @@ def test_exact_calls_in_a_pftrace_give_the_same_cause(lab):
 @pytest.mark.any_python
 def test_files_for_each_process_are_read_as_one_job(lab):
     argv = (lab.python, PLANTED / "producer.py", "--planted")
-    result = json.loads(lab.fsprof("run", "--per-process", "--json", "-o", "t.json.gz", *argv).stderr)
-    report = json.loads(lab.fsprof("report", "--json", *result["files"]).stdout)
-    assert len(result["files"]) == 2 and result["top_finding"] == report["findings"][0]
-    assert cause(result["top_finding"]) == ("input-starvation", "decode_frame")
+    with Stalls() as stalls:
+        result = json.loads(lab.fsprof("run", "--per-process", "--json", "-o", "t.json.gz", *argv).stderr)
+    assert len(result["files"]) == 2 and result["top_finding"] == findings(lab, *result["files"])[0]
+    first = findings(lab, *(stalls.cut_from(Path(name)) for name in result["files"]))[0]
+    assert cause(first) == ("input-starvation", "decode_frame")
 
 
 @pytest.mark.any_python
@@ -74,9 +86,9 @@ def test_a_trace_of_a_running_job_ends_with_its_top_finding(lab):
             items.get()
             forksafe_prof.step()
     """).hear()
-    ended = lab.fsprof("trace", "--steps", "15", "-o", "a b.json").stdout
-    assert "of step time waits for data; meanwhile its other threads spend" in ended
-    assert "% in download (program0.py:" in ended and "Next: fsprof report 'a b.json'" in ended
+    title = report_of(record(lab, "trace", "--steps", "15"))["findings"][0]["title"]
+    assert "of step time waits for data; meanwhile its other threads spend" in title
+    assert "% in download (program0.py:" in title
 
 
 def test_running_and_waiting_are_told_apart(lab):

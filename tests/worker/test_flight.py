@@ -228,7 +228,13 @@ def test_the_disk_is_bounded_and_a_worker_that_lived_a_while_outlasts_a_crowd(la
             os._exit(0)
         return pid
 
-    fork(lambda: (set_role("victim"), tell(os.getpid()), signal.pause()))
+    def live_a_while():
+        from forksafe_prof._worker import lifecycle
+        set_role("victim")
+        lifecycle.current_worker().identity.birth_ns -= 60 * 10**9
+        tell(os.getpid()), signal.pause()
+
+    fork(live_a_while)
     os.wait()
     for number in range(30):
         os.waitpid(fork(lambda: instant(f"child {number}")), 0)
@@ -243,7 +249,7 @@ def test_the_disk_is_bounded_and_a_worker_that_lived_a_while_outlasts_a_crowd(la
 
     def has_a_claim():
         seen_ns, keep_ns = memoryview((lab.home / "flight/index").read_bytes()).cast("Q")[13:15]
-        return keep_ns - seen_ns > 15 * 10**9
+        return keep_ns - seen_ns > 500 * 10**9
 
     wait_for(has_a_claim)
     os.kill(victim, signal.SIGKILL)

@@ -32,8 +32,11 @@ class SimulatedHosts:
         (self._root / "launch").write_text(LAUNCHER)
         self._via = shlex.join(["sh", f"{self._root}/launch", str(self._root), "{host}"])
 
+    def home(self, host):
+        return self._root / host
+
     def env(self, host):
-        return {"FSPROF_DIR": self._root / host}
+        return {"FSPROF_DIR": self.home(host)}
 
     def start(self, host, role=None, code=JOB, env=None):
         job = self._lab.start(code, role or f"on {host}", env=self.env(host) | (env or {}))

@@ -16,7 +16,7 @@ def test_two_containers_whose_workers_are_both_pid_1_stay_apart(lab):
         container = ("unshare", "--pid", "--net", "--mount-proc", "--fork", "--kill-child")
         lab.spawn(*container, lab.python, program, name, env={"FSPROF_JOB": "pair"}).hear()
     assert sorted(worker["role"] for worker in lab.ps().values()) == ["one", "two"]
-    lab.fsprof("trace", "--job", "pair", "-d", "1s", "-o", "t.json")
+    lab.fsprof("trace", "--job", "pair", "--steps", "2", "-o", "t.json")
     trace = lab.trace("t.json")
     assert [(p["os_pid"], p["outcome"]) for p in trace.processes.values()] == [(1, "traced")] * 2
     for pid, process in trace.processes.items():

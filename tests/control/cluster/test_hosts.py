@@ -10,14 +10,14 @@ import subprocess
 
 import pytest
 
+from tests.programs import capture
 from tests.support import shipped, wait_for
+from tests.windows import await_records, run_out
 
 pytestmark = pytest.mark.any_python
 
-# A worker that gets no core during a timed window is not traced. A capture by steps waits for a host's only
-# worker; where that will not do, the window outlasts a stall.
+# A stall can use up a timed window, but a capture by steps waits for its workers.
 ONE_STEP = ("--steps", "1")
-WINDOW = ("-d", "1500ms")
 # It stands at a step number until its last collector has started, and then steps on.
 AT_STEP = """
     import sys, time, forksafe_prof.auto, forksafe_prof as fp
@@ -57,7 +57,9 @@ def test_hosts_start_together_and_keep_nothing_afterwards(lab, hosts):
     hosts.start("n3", "another")
     hosts.before_agent("n1", r"printf 'Last login: never\r\n\377\0 {\"kind\": 1} no newline'")
     meddle(lab, hosts, "n2", "", r"line = line.replace(b'\n', b'\r\n')")
-    done = lab.fsprof("trace", *hosts.flags("n[1-3]"), "--role", role, *WINDOW, "-o", "t.json.gz")
+    command = capture(lab, *hosts.flags("n[1-3]"), "--role", role, output="t.json.gz")
+    run_out(*(await_records(hosts.home(host), [job.pid]) for host, job in jobs.items()))
+    done = command.finish()
     trace = lab.trace("t.json.gz")
     assert outcomes(trace.data["fsprof"]) == {"n1": "traced", "n2": "traced", "n3": "skipped"}
     assert {process["host"]: pid for pid, process in trace.processes.items()} == {
@@ -196,14 +198,14 @@ def test_steps_begin_at_one_number_unless_the_hosts_count_differently(lab, hosts
 def test_a_file_for_each_process_or_each_host(lab, hosts):
     ranks = [hosts.start(h, f"rank {r}", env={"RANK": r, "WORLD_SIZE": 2}) for r, h in enumerate("ab")]
     helper = hosts.start("a", "helper")
-    data = hosts.json("trace", "a,b", *WINDOW, "--per-process", "-o", "t.json")
+    data = hosts.json("trace", "a,b", *ONE_STEP, "--per-process", "-o", "t.json")
     names = [f"t_a_{ranks[0].pid}.json", f"t_b_{ranks[1].pid}.json", f"t_others/t_a_{helper.pid}.json"]
     assert data["files"] == [str(lab.folder / name) for name in names]
     assert sorted(process["file"] for process in data["processes"]) == data["files"]
     traces = [lab.trace(name).data for name in names]
     assert [trace.get("distributedInfo", {}).get("rank") for trace in traces] == [0, 1, None]
     assert len({trace["baseTimeNanoseconds"] for trace in traces}) == 1
-    hosts.json("trace", "a,b", *WINDOW, "-o", "{host}.json")
+    hosts.json("trace", "a,b", *ONE_STEP, "-o", "{host}.json")
     assert [lab.trace(f"{host}.json").roles() for host in "ab"] == [["helper", "rank 0"], ["rank 1"]]
 
 
@@ -259,7 +261,7 @@ def test_a_snapshot_names_the_host_on_which_a_worker_was_killed(lab, hosts):
         with fp.span("last words"):
             tell() or hear()
     """
-    flying = {"FSPROF_FLIGHT": "30s"}
+    flying = {"FSPROF_FLIGHT": "10m"}
     hosts.start("a", code=program, env=flying)
     hosts.start("b", "victim", program, flying).close()
     done = lab.fsprof("snapshot", *hosts.flags("a,b,idle"), "-o", "t.pftrace")
@@ -271,11 +273,14 @@ def test_a_snapshot_names_the_host_on_which_a_worker_was_killed(lab, hosts):
 
 
 def test_a_host_whose_workers_are_all_busy_has_failed(lab, hosts):
-    hosts.start("free")
-    busy = hosts.start("busy")
+    free, busy = hosts.start("free"), hosts.start("busy")
     lab.start_fsprof("trace", "-d", "1h", env=hosts.env("busy"))
     assert busy.hear() == "recording"
-    data = hosts.json("trace", "free,busy", *WINDOW, "-o", "t.json", code=3)
+    command = lab.start_fsprof("trace", *hosts.flags("free,busy"), "-d", "1h", "-o", "t.json", "--json")
+    assert free.hear() == "recording"
+    wait_for(lambda: len(hosts.spools("busy")) == 2)
+    command.process.send_signal(signal.SIGINT)
+    data = json.loads(command.finish(3).stdout)
     assert (
         outcomes(data) == outcomes(lab.trace("t.json").data["fsprof"]) == {"free": "traced", "busy": "failed"}
     )

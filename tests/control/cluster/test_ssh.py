@@ -15,6 +15,7 @@ TICKING = """
         with fp.span("before"):
             with fp.span("tick", true_us=time.monotonic_ns() / 1000 - int(sys.argv[1]) * 1e6):
                 time.sleep(0.01)
+        fp.step()
 """
 WITH_PID_5000 = ("sh", "-c", 'echo 4999 > /proc/sys/kernel/ns_last_pid; "$@"; :', "-")
 
@@ -29,7 +30,7 @@ def test_hosts_with_equal_pids_and_unequal_clocks_make_one_trace(lab, nodes, per
     jobs = [nodes.spawn(h, *WITH_PID_5000, lab.python, program, nodes.skews_s[h]) for h in nodes.hosts]
     assert [job.hear() for job in jobs] == ["5000"] * 3
     (lab.folder / "hostfile").write_bytes(b"# ours\r\nnode1 slots=4\r\n\r\nnode2\r\nnode3\r\nnode1\r\n")
-    nodes.fsprof("trace", "--hostfile", "hostfile", "-d", "1s", "-o", "t.json")
+    nodes.fsprof("trace", "--hostfile", "hostfile", "--steps", "20", "-o", "t.json")
     trace = lab.trace("t.json")
     pids = {process["host"]: pid for pid, process in trace.processes.items()}
     assert list(pids) == nodes.hosts and {process["os_pid"] for process in trace.processes.values()} == {5000}

@@ -10,9 +10,10 @@ import subprocess
 import pytest
 
 from tests.support import HANG_S, shipped, wait_for
+from tests.windows import LONG_S
 
 SWITCHES = ("PROFILE_REPORT_INPUT_SHAPES", "PROFILE_WITH_STACK", "PROFILE_WITH_FLOPS", "PROFILE_WITH_MODULES")
-WINDOW_MS = 1500  # outlasts a stall: a worker that gets no core during the window is not traced
+WINDOW_MS = 1000 * LONG_S  # tests end it with `run_out`
 
 # A parent and the forked workers of its Pool. It tells their pids once all have registered.
 POOL = """
@@ -24,6 +25,7 @@ POOL = """
         while True:
             with fp.span("work", pid=os.getpid()):
                 time.sleep(0.01)
+            fp.step()
     context, size = multiprocessing.get_context("fork"), int(sys.argv[1])
     barrier = context.Barrier(size + 1)
     pool = context.Pool(size, connected, (barrier,))
@@ -45,11 +47,11 @@ CLIENT = """
     poll(), poll(), tell(os.getpid())
     while True:
         if config := poll():
-            tell(*map("=".join, config.items()))
+            start_ns = int(config["PROFILE_START_TIME"]) * 10**6 or time.time_ns() // 1000 * 1000
+            tell(*map("=".join, config.items()), f"began_ns={start_ns}")
             if not sys.argv[1]:
                 sys.exit()
             path = config["ACTIVITIES_LOG_FILE"].replace(".json", f"_{os.getpid()}.json")
-            start_ns = int(config["PROFILE_START_TIME"]) * 10**6 or time.time_ns()
             with open(f"{path}.tmp", "w") as file:
                 text = sys.argv[1].replace("PID", str(os.getpid()))
                 file.write(text.replace("BASE", str(start_ns - 10**9)))
@@ -62,7 +64,7 @@ CLIENT_TRACE = """{"schemaVersion": 1, "baseTimeNanoseconds": BASE, "traceEvents
 {"ph": "X", "cat": "kernel", "name": "gemm", "pid": 0, "tid": 7, "ts": 1020010, "dur": 5},
 {"ph": "X", "cat": "Trace", "name": "all", "pid": "Spans", "tid": "PyTorch", "ts": 1010000, "dur": 50000}]}"""
 
-# `fsprof`, without the pauses that only real peers need. The deadlines stay as they are.
+# `fsprof`, without the pauses that only real peers need.
 HURRIED = """
     from forksafe_prof._cli.main import main
     from forksafe_prof._control.dynolog.server import clients

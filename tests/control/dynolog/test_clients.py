@@ -28,8 +28,9 @@ from tests.control.dynolog.peers import (
     start_pool,
     unshared,
 )
-from tests.programs import Puppet
+from tests.programs import Puppet, capture
 from tests.support import HANG_S, wait_for
+from tests.windows import SAMPLE, await_records, run_out
 
 pytestmark = pytest.mark.any_python
 
@@ -135,6 +136,10 @@ def test_an_order_waits_while_one_that_was_given_up_has_yet_to_start(lab, bind):
         clients.place_order(0, order, now_ns)
         assert fetch(9) == ""
         assert fetch(11).endswith("PROFILE_START_TIME=0\n")  # late, and not refused
+        clients.withdraw_orders(0)
+        assert fetch(20) == fetch(21) == ""
+        clients.place_order(0, order | {"start_ns": "0"}, now_ns + 21 * 10**9)
+        assert "PROFILE_START_TIME=1" in fetch(22)  # a start of the daemon's choosing leaves it time to poll
 
 
 def test_the_defaults_are_dynologs_port_and_abstract_socket(lab):
@@ -164,7 +169,9 @@ def test_trace_merges_clients_with_workers_and_names_those_that_give_nothing(lab
     roles = {pid: worker["role"] for pid, worker in lab.ps().items()}
     assert {pid for pid in roles if roles[pid] == "kineto client"} == {c.pid for c in (*good, damaged, dying)}
     flags = ("-d", f"{WINDOW_MS}ms", "--record-shapes", "--pid", os.getpid(), "-o", "t.json", "--json")
-    result = json.loads(lab.fsprof("trace", *flags, code=3).stdout)
+    command = lab.start_fsprof("trace", *flags)
+    run_out(await_records(lab.home, workers))
+    result = json.loads(command.finish(3).stdout)
     trace = lab.trace("t.json")
     outcomes = dict.fromkeys([*workers, armed.pid, *(client.pid for client in good)], "traced")
     outcomes |= {damaged.pid: "failed", dying.pid: "exited", os.getpid(): "skipped"}
@@ -176,7 +183,7 @@ def test_trace_merges_clients_with_workers_and_names_those_that_give_nothing(lab
         assert config["PROFILE_REPORT_INPUT_SHAPES"] == "True"
         (op,) = trace.find(name="aten::mm", pid=client.pid)
         op_ns = trace.data["baseTimeNanoseconds"] + round(1000 * op["ts"])
-        assert op_ns == (int(config["PROFILE_START_TIME"]) + 20) * 10**6
+        assert op_ns == int(config["began_ns"]) + 20 * 10**6
         assert trace.data["baseTimeNanoseconds"] // 10**6 >= int(config["PROFILE_START_TIME"]) - 1
     assert len(trace.find(name="aten::mm")) == len({kernel["pid"] for kernel in trace.find(name="gemm")}) == 2
     assert trace.spans(name="work", pid=workers[1]) and perfetto.errors(trace.path) == []
@@ -202,6 +209,7 @@ def test_dyno_reaches_a_client_with_checked_keys_only_and_an_armed_one_is_traced
     (path,) = dyno.wait_for_files("t.json", [plain.pid])
     assert "aten::mm" in (lab.folder / path).read_text()
     assert dyno.gputrace("t.json", pids=[armed.pid])["processesMatched"] == [armed.pid]
+    run_out(await_records(lab.home, [armed.pid], SAMPLE))
     (path,) = dyno.wait_for_files("t.json", [armed.pid])
     assert lab.trace(path).samples()
     armed.process.terminate()
@@ -269,17 +277,18 @@ def test_a_client_that_traces_across_a_restart_of_the_daemon_is_waited_for(tmp_p
 def test_trace_takes_a_kineto_config_file_and_flags_beat_it(lab):
     lab.start_daemon()
     pids = start_pool(lab, 1)
-    text = "# Windows\r\nACTIVITIES_LOG_FILE = k.json\r\nACTIVITIES_DURATION_MSECS=1600\r\nPROFILE_MEMORY=y"
+    text = "# Windows\r\nACTIVITIES_LOG_FILE = k.json\r\nACTIVITIES_DURATION_MSECS=700000\r\nPROFILE_MEMORY=y"
     (lab.folder / "k.conf").write_bytes(text.encode("utf-8-sig"))
-    assert "Note: PROFILE_MEMORY is not used" in lab.fsprof("trace", "--kineto-config", "k.conf").stdout
+    command = lab.start_fsprof("trace", "--kineto-config", "k.conf")
+    run_out(await_records(lab.home, pids), asked_s=700)
+    assert "Note: PROFILE_MEMORY is not used" in command.finish().stdout
     for pid in pids:
-        trace = lab.trace(f"k_{pid}.json")
-        assert (
-            trace.data["fsprof"]["duration_us"] == 1_600_000 and "ops" in trace.processes[pid]["collectors"]
-        )
-    lab.fsprof("trace", "--kineto-config", "k.conf", "-d", f"{WINDOW_MS}ms", "--no-ops", "-o", "one.json")
+        assert "ops" in lab.trace(f"k_{pid}.json").processes[pid]["collectors"]
+    command = capture(lab, "--kineto-config", "k.conf", "--no-ops", output="one.json")
+    run_out(await_records(lab.home, pids))
+    command.finish()
     trace = lab.trace("one.json")
-    assert trace.data["fsprof"]["duration_us"] == 1000 * WINDOW_MS and set(trace.processes) == set(pids)
+    assert set(trace.processes) == set(pids)
     assert "ops" not in trace.processes[pids[0]]["collectors"]
     (lab.folder / "k.conf").write_text("\nPROFILE_WITH_STACK=on\n")
     said = lab.fsprof("trace", "--kineto-config", "k.conf", code=2).stderr
@@ -291,8 +300,9 @@ def test_an_ordinary_trace_and_its_daemon_load_none_of_this(lab):
         return set(re.findall(r"^import 'forksafe_prof\._control\.(\w+)", log, re.MULTILINE))
 
     def trace(*flags):
-        done = lab.fsprof("trace", "-d", f"{WINDOW_MS}ms", *flags, env={"PYTHONVERBOSE": 1})
-        return modules_in(done.stderr)
+        command = lab.start_fsprof("trace", "-d", f"{WINDOW_MS}ms", *flags, env={"PYTHONVERBOSE": 1})
+        run_out(await_records(lab.home, [puppet.pid], SAMPLE))
+        return modules_in(command.finish().stderr)
 
     puppet = Puppet(lab)
     for _ in ("it starts the daemon", "it finds the daemon running"):

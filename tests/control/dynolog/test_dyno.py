@@ -27,6 +27,7 @@ from tests.control.dynolog.peers import (
 )
 from tests.programs import Puppet, capture, end_capture
 from tests.support import wait_for
+from tests.windows import SAMPLE, await_records, run_out
 from tests.worker.collectors.test_steps import LOOP
 
 pytestmark = pytest.mark.any_python
@@ -44,12 +45,13 @@ def test_a_request_gives_a_trace_for_a_parent_and_each_forked_worker(lab, dyno):
     lists = f'"activityProfilersTriggered":{pids},"eventProfilersBusy":0,"eventProfilersTriggered":[]'
     expected = f'{{"activityProfilersBusy":0,{lists},"processesMatched":{pids}}}'.replace(" ", "")
     assert dyno.send(gputrace("trace.json")) == framed(expected)
+    length_us = run_out(await_records(lab.home, pids))
     dyno.wait_for_files("trace.json", pids)
     assert traces_in(lab) == sorted(f"trace_{pid}.json" for pid in pids)
     for pid in pids:
         trace = lab.trace(f"trace_{pid}.json")
         assert {span["args"]["pid"] for span in trace.spans(name="work")} == {pid}
-        assert trace.data["fsprof"]["duration_us"] == 1000 * WINDOW_MS
+        assert trace.data["fsprof"]["duration_us"] == length_us
         assert "ops" in trace.processes[pid]["collectors"]
     wait_for(lambda: not psutil.Process(dyno.daemon.pid).children())
     assert lab.spools() == [] and not list(lab.folder.glob("*/staging-*"))
@@ -106,8 +108,10 @@ def test_the_limit_leaves_the_rest_free_and_a_stop_keeps_what_was_recorded(lab, 
     assert lab.ps()[child]["state"] == "armed"
     reply = dyno.gputrace("second.json", limit=1)
     assert (reply["activityProfilersBusy"], reply["activityProfilersTriggered"]) == (1, [child])
+    run_out(await_records(lab.home, [child], SAMPLE))
     dyno.wait_for_files("second.json", [child])
     assert dyno.gputrace("third.json", limit=1)["activityProfilersTriggered"] == [child]
+    run_out(await_records(lab.home, [child], SAMPLE))
     dyno.wait_for_files("third.json", [child])
     lab.fsprof("daemon", "--stop")
     dyno.wait_for_files("first.json", [parent.pid])
@@ -133,6 +137,7 @@ def test_workers_in_a_container_go_by_their_pids_outside(lab, dyno):
     inside = list(map(int, container.hear().split()))
     outside = [process.pid for process in psutil.Process(container.pid).children(recursive=True)]
     assert dyno.gputrace("t.json", pids=[container.pid])["activityProfilersTriggered"] == outside
+    run_out(await_records(lab.home, inside))
     for path, pid in zip(dyno.wait_for_files("t.json", outside), inside, strict=True):
         assert lab.trace(path).spans(name="work", pid=pid)
 
@@ -165,6 +170,7 @@ def test_iterations_are_rounded_up_and_a_start_time_is_kept(lab, dyno):
     reply = dyno.gputrace("timed.json", *window, limit=1, on=["PROFILE_WITH_FLOPS"])
     assert "PROFILE_WITH_FLOPS has no effect on armed processes" in reply["notes"]
     assert "ACTIVITY_TYPES: armed processes do not record hpu_op" in reply["notes"]
+    run_out(await_records(lab.home, [job.pid]))
     trace = lab.trace(*dyno.wait_for_files("timed.json", [job.pid]))
     assert trace.data["baseTimeNanoseconds"] // 10**6 >= start_ms - 1
     assert not trace.samples() and "ops" not in trace.processes[job.pid]["collectors"]

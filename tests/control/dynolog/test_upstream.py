@@ -19,6 +19,7 @@ from tests.control.dynolog.peers import (
     use_private_sockets,
 )
 from tests.support import wait_for
+from tests.windows import await_records, run_out
 
 pytestmark = pytest.mark.any_python
 
@@ -132,6 +133,7 @@ def test_fifty_short_lived_workers_cause_no_stall_and_a_request_still_arrives(la
     chosen = [parent, *workers[:2]]
     config = f"ACTIVITIES_LOG_FILE={lab.folder}/t.json\nACTIVITIES_DURATION_MSECS={WINDOW_MS}"
     dynolog.request(f"{config}\nPROFILE_WITH_FLOPS=true", chosen)
+    run_out(await_records(lab.home, chosen))
     wait_for(lambda: daemon.stderr.count(": wrote ") == 3)
     assert {path.name for path in lab.folder.glob("*.json")} == {f"t_{pid}.json" for pid in chosen}
     traces = {pid: lab.trace(f"t_{pid}.json") for pid in chosen}

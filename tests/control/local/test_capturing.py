@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import complaints
+from tests.windows import await_records, run_out
 from tests.worker.collectors.test_steps import LOOP
 
 pytestmark = pytest.mark.any_python
@@ -14,9 +15,20 @@ TAKE = """
     from forksafe_prof._native import core
     from forksafe_prof._control.local import capturing
     from forksafe_prof._control.local.capturing import Request, take_capture
+    from forksafe_prof._spool import owner
     from forksafe_prof._spool.capture import StepPlan
     from forksafe_prof._spool.selection import Selection
-    capturing._LEAD_IN_NS *= 15  # a stall that is longer than the lead-in makes the start late
+
+    class Clock:  # It moves only while the capture sleeps, so a stall cannot make the start late.
+        def __init__(self): self.time_ns = core.now_ns()
+        def __getattr__(self, name): return getattr(core, name)
+        def now_ns(self): return self.time_ns
+        def sleep(self, seconds):
+            _time.sleep(seconds)
+            self.time_ns += round(seconds * 1e9)
+
+    clock = capturing.core = capturing.time = owner.core = Clock()
+    capturing._LEAD_IN_NS *= 10  # so that workers have something to leave out
     request = eval(f"Request(Selection(), {{'ops': True}}, 't.json', {sys.argv[1]})")
     capture, observed = take_capture(fsprof_dir.locate(), request, on_progress=lambda progress: tell("open"))
     finish(capture, observed, "t.json")
@@ -54,8 +66,11 @@ def test_steps_begin_at_the_number_asked_for_or_the_next_multiple(lab, plan, fir
 
 def test_a_window_opens_at_the_moment_asked_for_and_holds_nothing_earlier(lab):
     lab.start_daemon()
-    lab.start(LOOP, 0.001).hear()
-    said = lab.run(TAKE, "duration_ns=1_500_000_000, start_ns=core.now_ns() + 3_000_000_000")
-    assert said.endswith("late by 0\n")
+    job = lab.start(LOOP, 0.001)
+    job.hear()
+    command = lab.start(TAKE, "duration_ns=600 * 10**9, start_ns=clock.now_ns() + 1_600_000_000")
+    length_us = run_out(await_records(lab.home, [job.pid]))
+    done = command.finish()
+    assert done.stdout.endswith("late by 0\n") and done.stderr == ""
     bodies = lab.trace("t.json").spans(name="body")
-    assert bodies and all(0 <= body["ts"] <= 1_500_000 for body in bodies)
+    assert bodies and all(0 <= body["ts"] <= length_us for body in bodies)

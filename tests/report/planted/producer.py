@@ -6,7 +6,7 @@ import time
 
 import forksafe_prof
 
-STEPS = 25 if "--planted" in sys.argv else 220
+STEPS = 25 if "--planted" in sys.argv else 110
 
 
 def decode_frame():

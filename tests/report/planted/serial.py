@@ -11,9 +11,8 @@ def score(item):
 
 
 def merge_scores():
-    end = time.monotonic() + (0.4 if "--planted" in sys.argv else 0)
-    while time.monotonic() < end:
-        pass
+    for _ in range(10 if "--planted" in sys.argv else 0):
+        time.sleep(0.04)
 
 
 if __name__ == "__main__":

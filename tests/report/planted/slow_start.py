@@ -6,7 +6,8 @@ import time
 
 
 def load_model(is_slow):
-    time.sleep(1 if is_slow else 0)
+    for _ in range(20 if is_slow else 0):
+        time.sleep(0.05)
 
 
 def predict(item):

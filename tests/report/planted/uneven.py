@@ -10,7 +10,8 @@ def fetch_thumbnail():
 
 
 def fetch_video():
-    time.sleep(3)
+    for _ in range(30):
+        time.sleep(0.1)
 
 
 def download(number):

@@ -7,28 +7,36 @@ import pytest
 
 @pytest.mark.timeout(0)
 def test_sampled_shares_match_measured_ones_beside_a_call_that_releases_the_gil(lab):
-    """Both phases are shorter than the switch interval: a sampler that waits for the GIL sees no Python."""
+    """Both phases are shorter than the switch interval: a sampler that waits for the GIL sees no Python.
+
+    The shares are of CPU time, which a stall does not add to. The run lasts for a number of samples.
+    """
     program = """
         import hashlib, itertools, json, time, forksafe_prof as fp
-        data = bytes(400_000)
+        from forksafe_prof._worker.fork.hooks import protocol
+        data = bytes(200_000)
         def in_python():
-            for _ in itertools.repeat(None, 100_000): pass  # allocates nothing, which a sanitizer would slow
+            for _ in itertools.repeat(None, 30_000): pass  # allocates nothing, which a sanitizer would slow
         def in_hashlib():
             hashlib.sha256(data).digest()
         spent = {"in_python": 0, "in_hashlib": 0}
-        with fp.trace("t.json", rate=1000):
-            for turn in range(6000):  # a count, not a time: a busy machine gives fewer samples a second
-                if turn % 200 == 0: tell()
-                for phase in (in_python, in_hashlib):
-                    began = time.perf_counter()
-                    phase()
-                    spent[phase.__name__] += time.perf_counter() - began
+        with fp.trace("t.json", rate=2000):
+            samples_taken = list(protocol.threads._wanted)[-1].callbacks_done
+            for sampled_turns in range(3000):
+                if sampled_turns % 100 == 0: tell()
+                before = samples_taken()
+                while samples_taken() == before:
+                    for phase in (in_python, in_hashlib):
+                        began = time.thread_time()
+                        phase()
+                        spent[phase.__name__] += time.thread_time() - began
         tell(json.dumps(spent))
     """
     output = lab.run_long(program, beats=30)
     measured, trace = json.loads(output), lab.trace("t.json")
-    sampled = {name: sum(event["dur"] for event in trace.samples(name=name)) for name in measured}
+    sampled = {name: sum(event["args"]["cpu_us"] for event in trace.samples(name=name)) for name in measured}
     shares = [times["in_python"] / sum(times.values()) for times in (sampled, measured)]
+    print(shares)
     assert abs(shares[0] - shares[1]) < 0.05, shares
 
 

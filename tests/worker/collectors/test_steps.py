@@ -5,6 +5,7 @@ import json
 from tests.cli.test_main_job import await_everyone
 from tests.programs import Puppet
 from tests.support import complaints, wait_for, within
+from tests.worker.collectors.test_samples import SAMPLED_TWICE
 
 LOOP = """
     import os, signal, sys, time, forksafe_prof.auto, forksafe_prof as fp
@@ -13,22 +14,35 @@ LOOP = """
         signal.pause()
     fp.step()
     tell()
-    must_hold = "hold" in sys.argv
     for number in range(1, 10**9):
         with fp.span("body", number=number):
             time.sleep(float(sys.argv[1]))
-        if must_hold and fp.status()["capture"]:
-            must_hold = False
-            hear()
+        fp.step()
+"""
+# Each of its steps lasts until its helper, which has no steps, has been sampled.
+HELPED_LOOP = """
+    import os, sys, time, forksafe_prof.auto, forksafe_prof as fp
+    asked, answered = os.pipe(), os.pipe()
+    if (helper := os.fork()) == 0:
+        while os.read(asked[0], 1):
+            sampled_twice()
+            os.write(answered[1], b".")
+    fp.step()
+    tell(helper)
+    hear()
+    for number in range(1, 10**9):
+        with fp.span("body", number=number):
+            os.write(asked[1], b"."), os.read(answered[0], 1)
+            time.sleep(float(sys.argv[1]))
         fp.step()
 """
 
 
 def test_each_stepping_process_gives_exactly_that_many_whole_steps(lab):
-    fast, slow = lab.start(LOOP, 0.001, "hold"), lab.start(LOOP, 0.05, "hold")
-    fast.hear(), slow.hear()
+    fast, slow = (lab.start(SAMPLED_TWICE + HELPED_LOOP, pause_s) for pause_s in (0, 0.1))
+    helpers = [int(job.hear()) for job in (fast, slow)]
     command = lab.start_fsprof("trace", "--steps", "5", "-o", "t.json")
-    await_everyone(lab)  # or the first to join could have its steps, and end the capture, alone
+    await_everyone(lab)
     fast.tell(), slow.tell()
     command.finish()
     trace = lab.trace("t.json")
@@ -44,16 +58,17 @@ def test_each_stepping_process_gives_exactly_that_many_whole_steps(lab):
     assert [(p["outcome"], complaints(p)) for p in trace.processes.values()] == [("traced", [])] * 4
     stretch = {"ts": trace.steps()[0]["ts"] - 1000, "dur": trace.data["fsprof"]["duration_us"] + 1000}
     assert all(within(stretch, event) for event in trace.find(ph="X"))
-    assert len(trace.samples(name="<module>")) >= 3  # the helpers too
+    assert {sample["pid"] for sample in trace.samples(name="<module>")} == {fast.pid, slow.pid, *helpers}
 
 
 def test_with_no_step_it_ends_at_the_timeout_with_what_it_has_and_says_so(lab):
     puppet = Puppet(lab)
+    puppet("(waiting := fp.span('waiting')).__enter__() and 0")
     result = json.loads(
-        lab.fsprof("trace", "--steps", "3", "--timeout", "1s", "--json", "-o", "t.json").stdout
+        lab.fsprof("trace", "--steps", "3", "--timeout", "100ms", "--json", "-o", "t.json").stdout
     )
     assert "no step came" in result["notes"][0]
-    assert lab.trace("t.json").samples(pid=puppet.pid)
+    assert lab.trace("t.json").spans(pid=puppet.pid, name="waiting")
 
 
 def test_a_process_that_ends_before_its_last_step_is_named(lab):
@@ -70,15 +85,24 @@ def test_a_duration_and_steps_are_not_both_taken(lab):
 
 
 def test_a_child_that_is_not_python_shows_with_its_lifetime(lab):
-    trace = lab.record(
-        "import subprocess, forksafe_prof as fp\nwith fp.span('s'): subprocess.run(['sleep', '2'])"
-    )
+    """The command looks for such children after each reading that it takes of their parent."""
+    trace = lab.record("""
+        import glob, os, subprocess, forksafe_prof as fp
+        def readings():
+            return sum(map(os.path.getsize, glob.glob(os.environ["FSPROF_DIR"] + "/spools/*/*.res")))
+        pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        with fp.span("s"), subprocess.Popen(["cat", "-"], **pipes) as cat:
+            cat.stdin.write(b"."), cat.stdout.read(1)  # Popen returns before the exec is over
+            for _ in range(2):
+                before = readings()
+                wait_for(lambda: readings() > before)
+    """)
     (program,), (event,), (span,) = trace.data["fsprof"]["programs"], trace.find(cat="process"), trace.spans()
-    assert (program["command"], program["ppid"]) == ("sleep 2", span["pid"])
-    assert (event["name"], event["pid"]) == ("sleep", program["pid"])
-    assert within(
-        span | {"ts": span["ts"] - 20_000, "dur": span["dur"] + 20_000}, event
-    )  # the kernel's ticks
+    assert (program["command"], program["ppid"]) == ("cat -", span["pid"])
+    assert (event["name"], event["pid"]) == ("cat", program["pid"])
+    tick_us = 20_000  # the kernel rounds a process's start down
+    assert event["dur"] > 0
+    assert within(span | {"ts": span["ts"] - tick_us, "dur": span["dur"] + tick_us}, event)
 
 
 def test_a_torch_that_lacks_what_we_use_loses_features_and_never_the_job(lab):

@@ -1,21 +1,25 @@
 """`--python calls` beside other tools, and what it leaves behind."""
 
 import sys
+import textwrap
 
 import pytest
 
-from tests.worker.collectors.calls.support import EVERY_CALL, calls, tree_of
+from tests.worker.collectors.calls.support import calls, tree_of
 
 HAS_MONITORING = sys.version_info >= (3, 12)
 
 
-def compare(lab, program, *args):
-    """Runs it without us and with us. Returns its output, which must be the same, and the trace."""
-    command = (lab.python, *args, lab.script(program))
-    bare = lab.spawn(*command).finish()
-    traced = lab.fsprof("run", "-o", "run.json", *EVERY_CALL, "--", *command)
+def compare(lab, program, setup=""):
+    """Runs it without us and with us. Returns its output, which must be the same, and the trace.
+
+    `setup` comes before the capture, since a large import is far more calls than the rest.
+    """
+    begin = "import forksafe_prof as fp; ours = fp.trace('t.json', python='calls', min_call=0).__enter__()"
+    script = lab.script("\n".join([setup, begin, textwrap.dedent(program), "ours.__exit__()"]))
+    bare, traced = (lab.spawn(lab.python, script, env={"FSPROF": on}).finish() for on in ("0", None))
     assert traced.stdout == bare.stdout and bare.stdout
-    return bare.stdout, lab.trace("run.json")
+    return bare.stdout, lab.trace("t.json")
 
 
 def state(trace):
@@ -28,9 +32,6 @@ def test_the_hosts_profilers_see_what_they_would_without_us(lab):
     _, trace = compare(
         lab,
         """
-        import cProfile, pstats, sys, warnings
-        warnings.simplefilter("ignore")
-        import profile
         def leaf(): pass
         def work(): leaf(); len("")
         def before(): leaf()
@@ -48,6 +49,7 @@ def test_the_hosts_profilers_see_what_they_would_without_us(lab):
             rows = pstats.Stats(profiler).stats
             tell(sorted((key[2].split(" at ")[0], row[0]) for key, row in rows.items()))
         """,
+        "import cProfile, pstats, sys, warnings; warnings.simplefilter('ignore'); import profile",
     )
     assert tree_of(trace, "before") == "leaf"
     if HAS_MONITORING:
@@ -82,7 +84,6 @@ def test_a_debugger_stops_where_it_would(lab):
     output, trace = compare(
         lab,
         """
-        import io, pdb
         def leaf(value):
             return value + 1
         def work():
@@ -94,6 +95,7 @@ def test_a_debugger_stops_where_it_would(lab):
         debugger.runcall(work)
         tell(said.getvalue())
         """,
+        "import io, pdb",
     )
     assert "--Return--" in output and tree_of(trace, "work") == "leaf leaf" and state(trace) == "ok"
 
@@ -106,8 +108,6 @@ def test_coverage_counts_the_same_lines(lab, core):
     output, trace = compare(
         lab,
         """
-        import coverage, forksafe_prof as fp
-        measure = coverage.Coverage(data_file=None, include="*/measured.py")
         measure.start()
         import measured
         def work(): measured.leaf(True); measured.leaf(True)
@@ -115,6 +115,7 @@ def test_coverage_counts_the_same_lines(lab, core):
         measure.stop()
         tell(measure.analysis2(measured.__file__)[3])
         """,
+        "import coverage; measure = coverage.Coverage(data_file=None, include='*/measured.py')",
     )
     assert output == "[4]\n" and tree_of(trace, "work") == "leaf leaf" and state(trace) == "ok"
 

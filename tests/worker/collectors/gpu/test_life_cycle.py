@@ -228,13 +228,13 @@ def test_a_running_job_is_captured_from_outside_and_stops_when_the_owner_dies(gp
     """
     job = gpu.start(program, env={"FSPROF": 1})
     job.hear()
-    owner = gpu.start_fsprof("trace", "-d", "1m", "-o", "t.json")
+    owner = gpu.start_fsprof("trace", "-d", "10m", "-o", "t.json")
     job.hear()
     owner.process.send_signal(2)
     owner.finish()
     assert sum(kernels(gpu.trace("t.json")).values()) == 3
     job.hear()  # it has seen the gap between the captures
-    owner = gpu.start_fsprof("trace", "-d", "1m", "-o", "t.json")
+    owner = gpu.start_fsprof("trace", "-d", "10m", "-o", "t.json")
     job.hear()
     owner.process.kill()
     owner.finish(-9)

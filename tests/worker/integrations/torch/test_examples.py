@@ -1,8 +1,8 @@
 """The three example jobs, traced as a user would."""
 
-import json
 import re
 
+from tests.programs import capture, end_capture
 from tests.support import ROOT, wait_for, within
 
 EXAMPLES = ROOT / "examples"
@@ -42,8 +42,9 @@ def test_ten_steps_of_a_running_job_with_operators_and_named_loader_workers(lab,
     assert arrows(perfetto, trace)["produce batch to wait for batch"] >= 6
     assert job.stderr == ""
 
-    result = json.loads(lab.fsprof("trace", "--role", "loader 1", "-d", "2s", "--json").stdout)
-    assert {process["role"] for process in result["processes"]} == {"loader 1"}
+    command = capture(lab, "--role", "loader 1")
+    wait_for(lambda: list(lab.home.glob("spools/*/*.res")), lab.hang_s)  # it has measured one
+    assert end_capture(lab, command).roles() == ["loader 1"]
 
 
 def test_the_loader_example_computes_the_same_with_us(lab):

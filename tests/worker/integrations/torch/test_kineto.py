@@ -31,16 +31,18 @@ def test_plain_torch_is_listed_and_traced_by_duration_and_by_iterations(lab, per
     listed = wait_for(lambda: lab.ps().get(job.pid))
     assert (listed["role"], listed["job"], listed["state"]) == ("kineto client", "4242", "armed")
 
-    lab.fsprof("trace", "-d", "1s", "--record-shapes", "-o", "timed.json")
-    trace = lab.trace("timed.json")
+    # A stall can take all of a timed window, so operators are looked for only in those by steps.
+    lab.fsprof("trace", "-d", "1s", "--job", 4242, "-o", "timed.json")
+    assert lab.trace("timed.json").processes[job.pid]["outcome"] == "traced"
+
+    lab.fsprof("trace", "--steps", 3, "--record-shapes", "-o", "steps.json")
+    trace = lab.trace("steps.json")
     assert {pid: p["outcome"] for pid, p in trace.processes.items()} == dict.fromkeys(
         [job.pid, *workers], "traced"
     )
-    assert trace.find(name="aten::linear", pid=job.pid)[0]["args"]["Input Dims"] == [[3, 4], [2, 4], [2]]
+    shapes = [op["args"]["Input Dims"] for op in trace.find(name="aten::linear", pid=job.pid)]
+    assert shapes == [[[3, 4], [2, 4], [2]]] * 3
     assert trace.spans(name="work", pid=workers[1]) and perfetto.errors(trace.path) == []
-
-    lab.fsprof("trace", "--steps", 3, "--job", 4242, "-o", "steps.json")
-    assert len(lab.trace("steps.json").find(name="aten::linear", pid=job.pid)) == 3
 
     lines = ("PROFILE_START_ITERATION=0", "PROFILE_START_ITERATION_ROUNDUP=10", "ACTIVITIES_ITERATIONS=2")
     assert dyno.gputrace("dyno.json", *lines, job=4242)["activityProfilersTriggered"] == [job.pid]

@@ -1,19 +1,15 @@
 """Findings for real PyTorch jobs, from our traces and from torch.profiler's."""
 
-import json
-
+from tests.report.unstalled import Stalls, findings
 from tests.support import ROOT
 
 EXAMPLES = ROOT / "examples"
 
 
-def findings(lab, name):
-    return json.loads(lab.fsprof("report", name, "--json").stdout)["findings"]
-
-
 def test_the_slow_transform_is_named(lab):
-    lab.fsprof("run", "-o", "t.json", lab.python, EXAMPLES / "slow_loader.py", "--seconds", "1")
-    first = findings(lab, "t.json")[0]
+    with Stalls() as stalls:
+        lab.fsprof("run", "-o", "t.json", lab.python, EXAMPLES / "slow_loader.py", "--seconds", "1")
+    first = findings(lab, stalls.cut_from(lab.folder / "t.json"))[0]
     assert first["kind"] == "input-starvation" and "in slow_denoise (slow_loader.py:" in first["title"]
 
 
@@ -44,13 +40,15 @@ def test_a_loader_that_keeps_up_is_no_finding_and_torch_profilers_own_trace_is_r
             train(DataLoader(Images()), 0, profile.step)
         profile.export_chrome_trace("kineto.json")
     """)
-    lab.spawn(lab.python, program).finish()
-    assert findings(lab, "healthy.json") == []
-    (first,) = findings(lab, "kineto.json")
+    with Stalls() as stalls:
+        lab.spawn(lab.python, program).finish()
+    assert findings(lab, stalls.cut_from(lab.folder / "healthy.json")) == []
+    (first,) = findings(lab, stalls.cut_from(lab.folder / "kineto.json"))
     assert first["function"]["name"] == "decode" and "num_workers" in first["advice"]
 
 
 def test_the_late_rank_and_its_function_are_named(lab, two_ranks):
-    two_ranks(EXAMPLES / "ddp_straggler.py", "--seconds", "3", fsprof=["run", "-o", "t.json"])
-    first = findings(lab, "t.json")[0]
+    with Stalls() as stalls:
+        two_ranks(EXAMPLES / "ddp_straggler.py", "--seconds", "3", fsprof=["run", "-o", "t.json"])
+    first = findings(lab, stalls.cut_from(lab.folder / "t.json"))[0]
     assert first["title"].startswith("rank 1 is late") and first["function"]["name"] == "read_shard"

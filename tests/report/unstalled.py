@@ -1,0 +1,59 @@
+"""Takes the machine's stalls out of a real trace. To a report they are lost time like any other."""
+
+import gzip
+import json
+import threading
+import time
+
+_TICK_S = 0.01
+_LEAST_NS = 100_000_000
+
+
+class Stalls:
+    """Notes when a thread of this process could not run, for the length of a `with` block."""
+
+    def __enter__(self):
+        self._found, self._done = [], threading.Event()
+        self._thread = threading.Thread(target=self._watch, args=[time.time_ns()])
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exc_info):
+        self._done.set()
+        self._thread.join()
+
+    def _watch(self, before_ns):
+        while True:
+            is_done = self._done.wait(_TICK_S)
+            if (now_ns := time.time_ns()) - before_ns > _LEAST_NS:
+                self._found.append((before_ns, now_ns))
+            if is_done:
+                return
+            before_ns = now_ns
+
+    def cut_from(self, path):
+        """Writes the trace without them beside the original, and returns the copy's path."""
+        saved = path.read_bytes()
+        data = json.loads(gzip.decompress(saved) if path.suffix == ".gz" else saved)
+        base_ns = data["baseTimeNanoseconds"]
+        stalls = [(max(start - base_ns, 0), end - base_ns) for start, end in self._found]
+
+        def moved_ns(time_us):
+            time_ns = round(1000 * time_us)
+            return time_ns - sum(max(min(end, time_ns) - start, 0) for start, end in stalls)
+
+        for event in data["traceEvents"]:
+            if "dur" in event:
+                event["dur"] = (moved_ns(event["ts"] + event["dur"]) - moved_ns(event["ts"])) / 1000
+        summaries = [data["fsprof"], *data["fsprof"]["processes"]] if "fsprof" in data else []
+        for item in data["traceEvents"] + summaries:
+            for key in ("ts", "start_us", "end_us", "duration_us"):
+                if item.get(key):
+                    item[key] = moved_ns(item[key]) / 1000
+        copy = path.with_name(f"unstalled-{path.name.removesuffix('.gz')}")
+        copy.write_text(json.dumps(data))
+        return copy
+
+
+def findings(lab, *paths):
+    return json.loads(lab.fsprof("report", "--json", *paths).stdout)["findings"]
