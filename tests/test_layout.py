@@ -1,6 +1,7 @@
 """The public names, the order of imports, and what a worker loads. docs/design.md has the same rows."""
 
 import ast
+import graphlib
 import sys
 
 import pytest
@@ -50,6 +51,14 @@ def test_a_part_imports_only_from_rows_above_it():
         if ROWS.index(part_of(imported)) > ROWS.index(part_of(module))
     }
     assert downward == {("_worker.tracing", "_export.export")}  # to export a trace() that has ended
+
+
+@pytest.mark.any_python
+def test_the_workers_imports_have_no_cycle():
+    """Imports inside functions and under TYPE_CHECKING count too. A CycleError names the modules."""
+    graph = {module: set(own_imports(module)) for module in MODULES if part_of(module) == "_worker"}
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+    assert order.index("_worker.worker") < order.index("_worker.lifecycle")
 
 
 @pytest.mark.any_python

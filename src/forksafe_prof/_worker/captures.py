@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Captures:
-    """Used under the runtime's lock. A child makes a new one with `for_child`."""
+    """Used under the worker's lock. A child makes a new one with `for_child`."""
 
     def __init__(self, home: str, identity: Identity, config: ConfigFile, threads: Threads) -> None:
         self._home = home
@@ -26,12 +26,12 @@ class Captures:
         self._config = config
         self._threads = threads
         self._known: dict[str, Capture | None] = {}  # None for one that has ended or cannot be read
-        self._verdicts: dict[str, tuple[str, str]] = {}  # outcome and reason, where it is selected
+        self._verdicts: dict[str, tuple[str, str]] = {}  # outcome and reason, for each that selects us
         self.recording: Recording | None = None
-        self.must_look_again = False
+        self.must_look_again = False  # the last look failed in a way that may pass
 
     def for_child(self, identity: Identity) -> Captures:
-        """The child inherits the mapped control files, so it follows a capture with no round trip."""
+        """The child inherits the mapped control files, so it joins a capture without asking the daemon."""
         child = Captures(self._home, identity, self._config, self._threads)
         child._known = self._known.copy()
         if recording := self.recording:

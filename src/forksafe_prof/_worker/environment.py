@@ -8,7 +8,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from forksafe_prof._worker.worker import Worker
 
-_changed: dict[str, tuple[str | None, str]] = {}  # the host's value, and ours
+_changed: dict[str, tuple[str | None, str]] = {}  # by name: the program's value, and ours
 
 
 def export(worker: Worker) -> None:
@@ -28,7 +28,7 @@ def export(worker: Worker) -> None:
 
 
 def restore() -> None:
-    """Undoes `export`, except where the host has set a value of its own since."""
+    """Undoes `export`, except where the program has set a value of its own since."""
     while _changed:
         name, (original, ours) = _changed.popitem()
         if os.environ.get(name) != ours:

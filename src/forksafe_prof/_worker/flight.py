@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 
-# Bound now, so that the config thread does not call what the host's tests put in their place.
+# Imported by name, so that our threads never call a mock that the program's tests put in their place.
 from os import stat
 from struct import Struct
 from time import CLOCK_PROCESS_CPUTIME_ID, clock_gettime_ns
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _USAGE = Struct("<QQQQ")  # as a row of a .res file, less the time
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _PERIOD_NS = 100 * MS_NS
-_SAMPLES_KEPT = 6000  # what a ring's lane is sure to hold, with room for definitions
+_SAMPLES_KEPT = 6000  # a ring holds at least this many, beside the stacks that they refer to
 _INDEX_BYTES = 8192
 _BOOT = procfs.boot_id()
 _CONSTANT_FACTS = {"boot": _BOOT, "host": os.uname().nodename, "package": PACKAGE_FOLDER}
@@ -41,17 +41,18 @@ def _root() -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
-_FIRST_ROOT = _root()  # under another, FSPROF_DIR is out of sight rather than deleted
+# After a chroot, FSPROF_DIR only seems to have been deleted. We must not make it again in the new root.
+_FIRST_ROOT = _root()
 
 
 class Flight:
-    """Used under the runtime's lock, except `note_fork`."""
+    """Used under the worker's lock, except `note_fork`."""
 
     def __init__(self, home: str, identity: Identity, config: ConfigFile, given_ns: int | None) -> None:
         self._home = home
         self._identity = identity
         self._config = config
-        self._given_ns = given_ns  # by FSPROF_FLIGHT, which beats the config file
+        self._given_ns = given_ns  # the window from FSPROF_FLIGHT, which overrides the config file
         self._ring: core.Ring | None = None
         self._noted: Fields = {}
         self._window_ns = self._due_ns = self._checked_ns = 0
@@ -67,14 +68,14 @@ class Flight:
     def _wanted_ns(self) -> int:
         return self._config.settings.flight_ns if self._given_ns is None else self._given_ns
 
-    def step(self) -> int:
-        """Returns when to call again."""
+    def run_if_due(self) -> int:
+        """Takes a sample, and follows the settings. Returns when to call again."""
         now_ns = core.now_ns()
         if now_ns < self._due_ns:
             return self._due_ns
         period_ns = _PERIOD_NS
         if self._ring:
-            # With many threads or a long past, less often, so that the ring reaches as far back.
+            # With many threads or a long window, sample less often, so that the ring still covers the window.
             records = core.sample(self._ring) + 1
             period_ns = min(max(period_ns, self._window_ns * records // _SAMPLES_KEPT), SECOND_NS)
             self._note_usage(self._ring)
@@ -83,7 +84,7 @@ class Flight:
             self.reconsider()
         if not self._ring:
             return NEVER_NS  # the config thread's tick is often enough
-        # Jittered by the clock's low digits, so as not to beat with a periodic program.
+        # Vary the gap by the clock's low digits, or we could keep sampling one phase of a periodic program.
         self._due_ns = now_ns + period_ns // 2 + period_ns * (now_ns % 9973) // 9973
         return self._due_ns
 
@@ -92,10 +93,11 @@ class Flight:
         self._checked_ns = now_ns = core.now_ns()
         wanted_ns = self._wanted_ns()
         self._window_ns = wanted_ns or self._window_ns
-        # Brief children come in crowds, and must not push out a worker that ran for a while and was killed.
-        worth_ns = min(10 * (now_ns - self._identity.birth_ns), self._window_ns)
+        # A dead process's ring is reused in order of this time. It grows with our age, so that a crowd of
+        # short-lived children cannot push out a worker that ran for a while and was killed.
+        keep_for_ns = min(10 * (now_ns - self._identity.birth_ns), self._window_ns)
         if self._ring and not (
-            wanted_ns and (self._ring.keep_until(now_ns + worth_ns) or _root() != _FIRST_ROOT)
+            wanted_ns and (self._ring.keep_until(now_ns + keep_for_ns) or _root() != _FIRST_ROOT)
         ):
             self.close("off")
         if wanted_ns and not self._ring:

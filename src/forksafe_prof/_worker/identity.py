@@ -1,11 +1,11 @@
-"""Who this process is."""
+"""Who this process is: its ids, its ancestors, its job and its role."""
 
 from __future__ import annotations
 
 import os
 import sys
 
-# Bound now, so that a runtime thread does not call what the host's tests put in its place.
+# Imported by name, so that our threads never call a mock that the program's tests put in its place.
 from os import getpid
 
 from forksafe_prof._base import procfs
@@ -20,6 +20,8 @@ _MAX_LINEAGE = 256
 
 
 class Identity:
+    """Made at arming, from the environment; and in a forked child, from its `parent`'s."""
+
     def __init__(self, parent: Identity | None = None, fork_ns: int = 0) -> None:
         self.pid = getpid()
         self.birth_ns = core.now_ns()

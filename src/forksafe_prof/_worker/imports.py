@@ -1,4 +1,4 @@
-"""Calls back when the host has imported a module, whether before or after arming."""
+"""Calls back when the program has imported a module, whether before or after arming."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def module_globals(name: str) -> dict[str, Any]:
-    """Empty unless the host has loaded it. Plain attribute access would load a LazyLoader's module."""
+    """Empty unless the program has loaded it. Plain attribute access would load a LazyLoader's module."""
     module = sys.modules.get(name)
     if not issubclass(type(module), type(sys)) or type(module).__name__ == "_LazyModule":
         return {}
@@ -24,7 +24,7 @@ def module_globals(name: str) -> dict[str, Any]:
 
 
 class ImportWatcher:
-    """A finder that finds nothing itself. Each callback runs once, on the thread that imported."""
+    """A finder on sys.meta_path that only observes. Each callback runs once, on the thread that imported."""
 
     def __init__(self, callbacks: dict[str, Callable[[ModuleType], None]]) -> None:
         self._pending = callbacks
@@ -36,14 +36,14 @@ class ImportWatcher:
     def install(self) -> None:
         if not self.is_installed:
             sys.meta_path.insert(0, self)
-        self._catch_up()
+        self._notify_loaded()
 
     def uninstall(self) -> None:
-        # A new list, since another thread may be halfway through this one.
+        # Make a new list: another thread may be halfway through this one, and would skip a finder.
         if self.is_installed:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
-    def _catch_up(self) -> None:
+    def _notify_loaded(self) -> None:
         """For modules that are there already, or that a finder ahead of this one has loaded."""
         for name in self._pending.copy():
             spec = module_globals(name).get("__spec__")

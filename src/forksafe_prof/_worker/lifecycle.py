@@ -1,4 +1,7 @@
-"""Arming and disarming: the one start-up path, and what forks and exit do to the worker."""
+"""The life of this process's worker: the public calls, then arming and disarming, then forks and exit.
+
+Each public call begins with `core.catch_up()`, which notices a fork that C made without Python's hooks.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,8 @@ if TYPE_CHECKING:
 
 _CALL_DEADLINE_NS = 2 * SECOND_NS
 
-# Protects the two below and everything in the worker. Hooks never wait for it; a child frees it.
+# Protects the two variables below and everything in the worker. Fork hooks never wait for it, so a child
+# may inherit it held, and frees it.
 _lock = Lock()
 _worker: Worker | None = None
 _chosen_role: str | None = None
@@ -81,14 +85,14 @@ def current_worker() -> Worker | None:
 
 
 def look_for_captures() -> None:
-    """For the edges of a trace() block."""
-    _call(lambda: _worker.look() if _worker else None)
+    """Joins or leaves a capture now, and waits until its collectors have followed. trace() calls it."""
+    _call(lambda: _worker.look_for_captures() if _worker else None)
     core.shielded(gpu.settle)()
     core.shielded(_tell_safe_point)()
 
 
 def _reconsider() -> None:
-    """A new role may be one that a capture selects."""
+    """For when the role has changed: a capture may select the new one."""
     _call(lambda: _worker.captures.reconsider() if _worker else None)
 
 
@@ -102,6 +106,7 @@ def _home_problems(home: str) -> list[tuple[str, str, int]]:
 
 
 def _call(action: Callable[[], None]) -> None:
+    """Changes the worker from one of the program's threads, where Ctrl-C cannot cut the change short."""
     core.catch_up()
     core.shielded(_run_exclusively)(action)
 
@@ -138,13 +143,14 @@ def _start() -> None:
 
         _worker.flight = Flight(_worker.home, identity, _worker.config, window_from_environment())
     environment.export(_worker)
-    _mark(_worker)
+    _show_as_armed(_worker)
     for integration in INTEGRATIONS:
         integration.install(_reconsider)
     _worker.launch(in_child=False)
 
 
-def _mark(worker: Worker) -> None:
+def _show_as_armed(worker: Worker) -> None:
+    """Puts a marker in /proc/PID/maps, by which commands tell an armed process from one that is not."""
     try:
         core.set_marker(procfs.marker_name(worker.home))
     except OSError as error:
@@ -152,6 +158,7 @@ def _mark(worker: Worker) -> None:
 
 
 def _stop_and_join() -> None:
+    """Signals everything under the lock and the guard, and then waits holding neither."""
     _run_exclusively(_stop)
     gpu.settle()
     _pause_integrations()
@@ -181,12 +188,6 @@ def _set_role(role: str) -> None:
             _worker.flight.refresh()
 
 
-def _launch_child() -> None:
-    if _worker and not _worker.is_launched:
-        _mark(_worker)
-        _worker.launch(in_child=True)
-
-
 def _tell_safe_point() -> None:
     for integration in INTEGRATIONS:
         integration.at_safe_point()
@@ -197,7 +198,18 @@ def _pause_integrations() -> None:
         integration.pause()
 
 
+# Each part with state of its own lists its reset here. A child runs them in this order, after the fork
+# protocol has reset the guard and the threads, and before it builds its own worker.
+_RESETS_IN_CHILD: tuple[Callable[[], None], ...] = (
+    _lock.reset_in_child,  # a thread that does not exist in the child may have held it
+    *(integration.reset_in_child for integration in INTEGRATIONS),  # they decide the child's role
+    gpu.reset_in_child,
+)
+
+
 class _WorkerListener(ForkListener):
+    """The worker's part in a fork. A child calls `after_fork_in_child`, and then `after_fork_returned`."""
+
     def before_fork(self) -> None:
         _pause_integrations()  # or the child would inherit a running profiler, with its events and locks
 
@@ -209,23 +221,32 @@ class _WorkerListener(ForkListener):
             worker.flight.note_fork(began_ns, overran)
 
     def after_fork_in_child(self, began_ns: int) -> None:
+        """Abandons the parent's state and builds a new worker, but starts nothing: an exec may come next."""
         global _worker, _chosen_role
-        _lock.reset_in_child()
-        for integration in INTEGRATIONS:
-            integration.reset_in_child()
-        gpu.reset_in_child()
+        for reset in _RESETS_IN_CHILD:
+            try:
+                reset()
+            except Exception as error:  # carry on, or the child would keep its parent's worker and socket
+                diagnostics.report_bug("a reset after a fork", error)
         parent, _worker, _chosen_role = _worker, None, None
         if parent:
             _worker = parent.for_child(Identity(parent.identity, began_ns))
 
     def after_fork_returned(self) -> None:
+        """A child launches its new worker. In the parent, what `before_fork` paused can start again."""
         worker = _worker
         if worker and not worker.is_launched and not any(it.is_about_to_exec() for it in INTEGRATIONS):
-            _run_exclusively(_launch_child)
+            _run_exclusively(self._launch_child)
         else:
             _tell_safe_point()
 
+    def _launch_child(self) -> None:
+        if _worker and not _worker.is_launched:  # another thread may have got the lock first
+            _show_as_armed(_worker)
+            _worker.launch(in_child=True)
+
     def at_exit(self) -> None:
+        """Saves what is still in memory, and notes the exit. It skips the note if the lock is taken."""
         gpu.close()
         worker = _worker
         if worker and _lock.acquire(0):

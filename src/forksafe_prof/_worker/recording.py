@@ -29,7 +29,10 @@ _COLLECTORS = (Samples, Calls, GcPauses, Steps, *(kind for it in INTEGRATIONS fo
 
 
 class Recording:
-    """Spans are recorded from its creation. It leaves no other mark on the spool until `begin`."""
+    """Records spans from its creation, and writes nothing else until `begin`.
+
+    So a forked child that only goes on to exec leaves no file in the spool.
+    """
 
     def __init__(self, capture: Capture, identity: Identity, settings: Settings, threads: Threads) -> None:
         self.capture = capture
@@ -69,10 +72,13 @@ class Recording:
                 state = f"it failed to start: {describe(error)}"
                 diagnostics.report_bug(collector.name, error)
             if state:
-                self._context.tell(collector.name, state)
+                self._context.set_state(collector.name, state)
 
     def refresh(self) -> None:
-        """Notes what has changed about this process. Any thread may call it: the next call mends a race."""
+        """Notes what has changed about this process.
+
+        Any thread may call it, with no lock. If two race and the older facts win, the next call mends it.
+        """
         fields = current = self._identity.current()
         if current == self._noted:
             return
@@ -109,7 +115,7 @@ class Recording:
         self._stop_collectors()
 
     def _finish(self) -> None:
-        """With no lock, so it only mutes. The config thread does the rest."""
+        """The last wanted step has ended. We hold no lock, so leave the collectors to the config thread."""
         self._note_leaving("steps")
         self._recorder.close()
         self._context.is_finished = True
@@ -121,6 +127,7 @@ class Recording:
         self._stop_collectors()
 
     def abandon(self) -> None:
+        """In a forked child, for its copy of the parent's recording. It writes nothing."""
         self._context.detach()
         for collector in self._collectors:
             collector.abandon()

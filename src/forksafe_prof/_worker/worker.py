@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-# Bound now, so that a runtime thread does not call what the host's tests put in their place.
+# Imported by name, so that our threads never call a mock that the program's tests put in their place.
 from os import fsencode
 from time import CLOCK_REALTIME, clock_gettime_ns
 
@@ -22,12 +22,14 @@ if TYPE_CHECKING:
     from forksafe_prof._worker.fork.protocol import ForkProtocol
     from forksafe_prof._worker.identity import Identity
 
-_TICK_NS = 250 * MS_NS
-_QUIET_TICK_NS = SECOND_NS  # while only a change in FSPROF_DIR is urgent, which the thread can see by itself
+_TICK_NS = 250 * MS_NS  # how often the config thread checks FSPROF_DIR, the config file and the connection
+# A quiet worker runs Python only this often. In between, its thread checks FSPROF_DIR from C, with no GIL.
+_QUIET_TICK_NS = SECOND_NS
 _SOON_NS = 5 * MS_NS
-# Many children exit, exec or close every descriptor at once. They are spared the connection.
+# A child connects to the daemon only after this long, since many exit, exec or close every descriptor first.
 _CHILD_DELAY_NS = 20 * MS_NS
-# File times are coarse, so a second change may not show. Keep looking for this long after one.
+# File times are coarse, so a second change to FSPROF_DIR may leave its time as it was. After a change, read
+# the folder at every tick for this long.
 _UNSETTLED_NS = 2 * SECOND_NS
 
 
@@ -56,7 +58,7 @@ class Worker:
         self._thread: core.BackgroundThread | None = None
         self._is_closed = False
         self._tick_ns = 0
-        self._home_version = (0, 0)
+        self._home_version = (0, 0)  # the inode and change time of FSPROF_DIR; zeros if it is not there
         self._unsettled_until_ns = 0
         self._daemon_may_listen = True
         self._announced_role = ""
@@ -66,18 +68,18 @@ class Worker:
         return self._thread is not None
 
     def launch(self, in_child: bool) -> None:
-        """Joins a capture that is under way, before the host's next line, and starts the config thread."""
+        """Joins any capture that is under way, before the program goes on, and starts the config thread."""
         self._protocol.deadline_ns = self.config.settings.fork_deadline_ns
         self._tick_ns = self.identity.birth_ns + (_CHILD_DELAY_NS if in_child else 0)
         self._thread = self._protocol.threads.add("fsprof-config", self._on_due, self._tick_ns)
         try:
-            self.look()
+            self.look_for_captures()
             if self.flight:
                 self.flight.reconsider()
         finally:
             self._protocol.threads.resume()
 
-    def look(self) -> None:
+    def look_for_captures(self) -> None:
         try:
             exists = fsprof_dir.inspect(self.home) is not None
         except fsprof_dir.DirectoryError:
@@ -88,6 +90,7 @@ class Worker:
             self.captures.reconsider()
 
     def for_child(self, identity: Identity) -> Worker:
+        """In a forked child: abandons this copy of the parent's worker, and returns the child's own."""
         self._is_closed = True
         self.client.close()
         captures = self.captures.for_child(identity)
@@ -108,7 +111,8 @@ class Worker:
 
     def _on_due(self) -> int:
         assert self._thread
-        # No waiting under the guard. The holder is a host thread, in a call that is soon over.
+        # We hold the fork guard, so we must not wait for the lock. One of the program's threads has it for
+        # a short call, so try again soon.
         if self._is_closed or not self._lock.acquire(0):
             self._thread.watch_fd(-1)
             return NEVER_NS if self._is_closed else core.now_ns() + _SOON_NS
@@ -118,14 +122,15 @@ class Worker:
             self._lock.release()
 
     def _work(self, thread: core.BackgroundThread) -> int:
-        # Requests first, with nothing before them that gives up the GIL: a busy host is slow to return it.
+        """Does all that is due, and returns when to run again."""
+        # Answer the daemon before anything that releases the GIL: a busy program is slow to give it back.
         for kind, fields in self.client.receive():
             if kind == "connected":
                 self._say_hello()
             elif kind == "look":
                 self.captures.look()
                 self.client.send("report", self._report(fields))
-        flight_ns = self.flight.step() if self.flight else NEVER_NS
+        flight_ns = self.flight.run_if_due() if self.flight else NEVER_NS
         if core.now_ns() >= self._tick_ns:
             self._tick_ns = core.now_ns() + _TICK_NS
             self._tick()
@@ -141,6 +146,7 @@ class Worker:
         return min(due_ns, tick_ns, flight_ns)
 
     def _is_quiet(self) -> bool:
+        """Nothing can need attention soon, unless FSPROF_DIR changes or the daemon sends a message."""
         has_no_daemon = not self.client.is_open and (
             not self._daemon_may_listen or not any(self._home_version)
         )

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
     Observer = Callable[..., object]
 
-# Between an observer and the frame that called the wrapped function.
+# In an observer, sys._getframe(CALLER_DEPTH) is the frame that called the wrapped function.
 CALLER_DEPTH = 2
 
 
@@ -32,7 +32,7 @@ def wrap(function: Any, before: Observer | None = None, after: Observer | None =
     for name in ("__module__", "__name__", "__qualname__", "__doc__"):
         attributes[name] = getattr(function or do_nothing, name, None)
     attributes["__wrapped__"] = function or do_nothing
-    # Only Python can be traced.
+    # Dynamo can trace only a Python function, so it sees any other as a call that does nothing.
     attributes |= stand_in_attributes(function if hasattr(function, "__code__") else do_nothing)
     return wrapper
 
@@ -46,6 +46,8 @@ def patch(owner: object, name: str, before: Observer | None = None, after: Obser
 
 
 def _reporting(observer: Observer | None) -> Observer | None:
+    """An error in an observer goes to `status()`, and never to the program."""
+
     def observe(*args: object) -> object:
         try:
             return observer(*args) if observer else None

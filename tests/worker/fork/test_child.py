@@ -306,3 +306,17 @@ def test_unshare_finds_one_thread_after_stop(lab, state):
             assert libc.unshare(CLONE_THREAD) == 0 or ctypes.get_errno() != errno.EINVAL
         assert probes.descriptors() == before
     """)
+
+
+def test_a_reset_that_fails_does_not_leave_the_child_with_its_parents_worker(lab):
+    program = """
+        import os, forksafe_prof as fp
+        from forksafe_prof._worker import lifecycle
+        lifecycle._RESETS_IN_CHILD = (lambda: 1 / 0, *lifecycle._RESETS_IN_CHILD)
+        fp.start()
+        if not os.fork():
+            tell(fp.status()["role"], *(problem["name"] for problem in fp.status()["problems"]))
+            os._exit(0)
+        os.wait()
+    """
+    assert lab.run(program) == "forked child internal\n"

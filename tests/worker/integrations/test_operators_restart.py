@@ -10,19 +10,19 @@ PROGRAM = """
     profiler = Mock(is_in_backward=no, is_wanted_elsewhere=no, is_taken=no, records=lambda *args: [])
     operators._profiler, operators._fault, operators._restart_after_ns = profiler, "", 0
     operators.request(ops := Ops(context))
-    patrol = context.threads.add.call_args.args[1]
+    poll = context.threads.add.call_args.args[1]
     operators.safe_point()
 
-    profiler.stop.side_effect = lambda: [ops.stop(), patrol()]
+    profiler.stop.side_effect = lambda: [ops.stop(), poll()]
     operators.safe_point()
     tell(profiler.start.call_count, context.threads.remove.called)
 
     profiler.stop.side_effect = lambda: []
     operators.safe_point()
-    patrol()
+    poll()
     tell(profiler.stop.call_count, context.threads.remove.called)
 """
 
 
-def test_the_patrol_stays_until_a_profiler_that_was_restarted_has_stopped(lab):
+def test_the_polling_thread_stays_until_a_profiler_that_was_restarted_has_stopped(lab):
     assert lab.run(PROGRAM) == "2 False\n2 True\n"

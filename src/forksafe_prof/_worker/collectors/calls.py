@@ -30,6 +30,7 @@ _DISPLACED = (
 
 
 def _kernel_trusts_counter() -> bool:
+    """Whether the kernel keeps time by the CPU's timestamp counter, which is faster to read than a clock."""
     try:
         with open(_CLOCK_SOURCE, "rb", buffering=0) as file:
             return file.read(16) == b"tsc\n"
@@ -81,9 +82,10 @@ class Calls(Collector):
         return core.now_ns() + self._pause_ns
 
     def _on_displaced(self) -> None:
-        # A child of a fork from C still has its parent's collector.
+        """The program has taken our hook."""
+        # Check the pid, since a child that was forked from C still has its parent's collector.
         if not self._was_displaced and os.getpid() == self._pid:
             self._was_displaced = True
-            writer = self._context.new_writer(_NOTE_WRITER)  # the recorder is closed before our last look
-            self._context.tell(self.name, _DISPLACED, writer)
+            writer = self._context.new_writer(_NOTE_WRITER)  # `stop` runs after the recorder is closed
+            self._context.set_state(self.name, _DISPLACED, writer)
             writer.close()

@@ -42,12 +42,13 @@ class Context:
         self.check_role: Callable[[], None] = _nothing  # cheap; call it often, so that a new name is noted
         self.finish: Callable[[], None] = _nothing  # ends this process's part, when it has all its steps
 
-    def tell(self, collector: str, state: str, writer: core.Recorder | None = None) -> None:
+    def set_state(self, collector: str, state: str, writer: core.Recorder | None = None) -> None:
+        """For `collectors.NAME`, in `status()` and in the trace."""
         self.states[collector] = state
         (writer or self.recorder).note(layout.PROCESS, pack_fields({f"collector.{collector}": state}))
 
     def detach(self) -> None:
-        """Breaks the cycle with the recording: an idle host may never collect it."""
+        """Breaks the reference cycle with the recording: an idle program may never collect garbage."""
         self.check_role = self.finish = _nothing
 
 
@@ -64,7 +65,7 @@ class Collector:
         self._context = context
 
     def start(self) -> str | None:
-        """Returns OK, or why it gives nothing or less; None if it has nothing to say."""
+        """Returns its state: OK, or why it records less than was asked. None leaves the state as it is."""
         raise NotImplementedError
 
     def stop(self) -> None:

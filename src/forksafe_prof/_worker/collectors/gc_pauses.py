@@ -19,6 +19,6 @@ class GcPauses(Collector):
         try:
             gc.callbacks.remove(self._context.recorder.on_gc)
         except ValueError:
-            pass  # the host cleared the list
+            pass  # the program cleared the list
 
     abandon = stop

@@ -1,4 +1,4 @@
-"""What the host records itself. The calls are native; this adds decorators, and stand-ins for Dynamo."""
+"""What the program records itself. The calls are native; this adds decorators, and stand-ins for Dynamo."""
 
 from __future__ import annotations
 

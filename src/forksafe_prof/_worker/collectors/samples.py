@@ -1,4 +1,4 @@
-"""Samples the stack of every Python thread. The native job asks for the GIL, so samples are unbiased."""
+"""Samples the stack of every Python thread. Our thread asks for the GIL rather than wait for its release."""
 
 from __future__ import annotations
 
@@ -37,13 +37,13 @@ class Samples(Collector):
     def _on_due(self) -> int:
         core.sample(self._context.recorder)
         self._context.check_role()
-        # Jittered, so as not to beat with a periodic program. Missed samples are not made up for: the next
-        # one weighs more.
+        # Vary the gap, or samples could keep hitting one phase of a periodic program. A missed sample is not
+        # made up for: the next one stands for more time.
         gap_ns = self._period_ns // 2 + self._random_below(self._period_ns)
         self._due_ns = max(self._due_ns + gap_ns, core.now_ns() + self._period_ns // 2)
         return self._due_ns
 
     def _random_below(self, limit: int) -> int:
-        # A linear congruential generator of our own: the state of `random` belongs to the host.
+        # A linear congruential generator of our own: the state of `random` belongs to the program.
         self._noise = (self._noise * 6364136223846793005 + 1442695040888963407) % 2**64
         return self._noise * limit >> 64

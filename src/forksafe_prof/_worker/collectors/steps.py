@@ -26,7 +26,7 @@ class Steps(Collector):
     abandon = stop
 
     def _on_boundary(self, has_passed: bool) -> None:
-        """Called on each side of the boundary, so that the counted steps hold no start or save of ours."""
+        """Called before and after each boundary, so that our starts and saves fall outside counted steps."""
         try:
             if has_passed:
                 self._count()
@@ -39,10 +39,11 @@ class Steps(Collector):
         context, stretch, number = self._context, self._stretch, core.steps_done() + 1
         wanted = context.capture.steps
         context.awaits_step = bool(wanted) and not stretch and not context.capture.step_plan.begins_at(number)
+        # At the end of the last wanted step, a save would count as part of it. `_count` pauses afterwards.
         if not wanted or not stretch or stretch.count + 1 < wanted:
             for integration in context.integrations:
                 integration.at_step()
-        if context.awaits_step:  # the owner's timeout is for a job that does not step at all
+        if context.awaits_step:  # show the owner that we do step, so that it does not time out
             notices.post(context.spool_prefix, notices.STEPS, notices.Stretch(end_ns=core.now_ns()).as_text())
         elif wanted and not stretch:
             self._stretch = notices.Stretch(first=number, start_ns=core.now_ns())

@@ -56,7 +56,7 @@ class Client:
                 received.append(("connected", {}))
             received += map(messages.decode, bodies)
         except OSError:
-            self.close()  # the daemon left, or the host closed our descriptor
+            self.close()  # the daemon left, or the program closed our descriptor
         except messages.VersionError as error:
             # Stay connected, so that the daemon can name this worker to its users.
             diagnostics.report("daemon", f"the daemon is of no use: {error}; run `fsprof daemon --stop`")

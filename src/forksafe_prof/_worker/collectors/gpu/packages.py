@@ -1,6 +1,7 @@
 """The one place where a worker imports: cuda-python, once, and only in a process that uses CUDA.
 
-That outlasts any fork deadline. So forks do not wait for its thread, and a child tidies up after it.
+The import takes longer than any fork deadline. So forks do not wait for its thread, and a child that is
+forked halfway through removes the half-imported modules.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 else:  # the same class, without importing importlib
     from _frozen_importlib_external import PathFinder
 
-# Kineto's names, and the driver's.
+# Device properties: Kineto's name for each, which traces use, and the driver's.
 _ATTRIBUTES = {
     "computeMajor": "COMPUTE_CAPABILITY_MAJOR",
     "computeMinor": "COMPUTE_CAPABILITY_MINOR",
@@ -39,7 +40,7 @@ _ATTRIBUTES = {
 
 
 def _import(name: str) -> Any:
-    # To import a module or package of the host's that is called cuda would run it.
+    # The program may have a module or package of its own called cuda. Importing that would run its code.
     found = None if "cuda" in sys.modules else PathFinder.find_spec("cuda")
     if found and found.origin:  # a namespace package has none, and runs nothing
         part = name.split(".")[1]
@@ -76,7 +77,8 @@ class Packages:
         self.devices: Fields = {}
         self.failure = ""
         self.is_in_progress = False
-        self._jobs: dict[str, core.BackgroundThread] = {}  # one at most; `setdefault` picks it, with no lock
+        # One at most. If two threads race to make it, `setdefault` picks the winner, with no lock.
+        self._threads: dict[None, core.BackgroundThread] = {}
 
     def load(self, needs_cupti: bool, on_progress: Callable[[bool], None]) -> None:
         """Never waits. `on_progress` is called on the loading thread, with True if it has found CUPTI."""
@@ -85,23 +87,23 @@ class Packages:
             _import("cuda.pathfinder").load_nvidia_dynamic_lib("cupti")
             on_progress(True)
 
-        def step() -> int:
+        def run() -> int:
             self.is_in_progress = True
             with core.span("fsprof: load cuda-python"):
                 if needs_cupti:
                     self._attempt(find_cupti)
                 self._attempt(lambda: self.devices.update(_describe_devices()))
             self.is_in_progress = False
-            job.signal()
+            thread.signal()
             on_progress(False)
             return NEVER_NS
 
-        if not self._jobs and core.gpu_is_initialised():  # the host may still be inside cuInit
-            job = core.BackgroundThread("fsprof-import", step, 0)
-            if self._jobs.setdefault("job", job) is job:
-                self._attempt(job.start)
+        if not self._threads and core.gpu_is_initialised():  # the program may still be inside cuInit
+            thread = core.BackgroundThread("fsprof-import", run, 0)
+            if self._threads.setdefault(None, thread) is thread:
+                self._attempt(thread.start)
             else:
-                job.close()
+                thread.close()
 
     def _attempt(self, action: Callable[[], object]) -> None:
         try:
@@ -110,17 +112,17 @@ class Packages:
             self.failure = describe(error).partition("\n")[0]
 
     def wait(self, deadline_ns: int) -> None:
-        for job in self._jobs.copy().values():
-            if job.wait_gone(deadline_ns):
-                job.close()
+        for thread in self._threads.copy().values():
+            if thread.wait_gone(deadline_ns):
+                thread.close()
 
     def reset_in_child(self) -> None:
         """Forgets the half-imported modules. An import of one would wait for ever for the lost thread."""
-        for job in self._jobs.values():
+        for thread in self._threads.values():
             locks = sys.modules["_frozen_importlib"]._module_locks if self.is_in_progress else {}
             for name, weak in locks.copy().items():
-                if getattr(weak(), "owner", None) == job.key():
+                if getattr(weak(), "owner", None) == thread.key():
                     del locks[name]
                     if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
                         del sys.modules[name]
-            job.close()
+            thread.close()

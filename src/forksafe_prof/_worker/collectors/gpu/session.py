@@ -13,17 +13,18 @@ from forksafe_prof._worker.collectors.contract import Collector, Context
 from forksafe_prof._worker.collectors.gpu.packages import Packages
 from forksafe_prof._worker.fork.lock import Lock
 
+# The values of `core.gpu_phase()`. docs/gpu.md has a table of these states.
 IDLE, PREPARING, WATCHING, LACKING, STARTING, RUNNING, POISONED = range(7)
 
 _WRITER = 2
-_PATROL_NS = 50 * MS_NS
+_POLL_NS = 50 * MS_NS
 _GRACE_NS = 250 * MS_NS  # for kernels that are still running
 _EXIT_GRACE_NS = SECOND_NS
 _DEADLINE_NS = 5 * SECOND_NS
 
 
 class Gpu(Collector):
-    """One capture's request."""
+    """One capture's request for GPU activity. The session serves it, and outlives it."""
 
     name = "gpu"
 
@@ -31,7 +32,7 @@ class Gpu(Collector):
         super().__init__(context)
         self.context = context
         self.is_open = True
-        self.has_told_devices = False
+        self.has_noted_devices = False
 
     def start(self) -> str | None:
         if not self.context.settings.gpu:
@@ -47,40 +48,42 @@ class Gpu(Collector):
 
 
 class Session:
-    """Any thread may call any method. A child starts it afresh."""
+    """This process's use of CUPTI, for one capture at a time. Any thread may call any method."""
 
     def __init__(self) -> None:
         self._gave_way = ""  # while another profiler in the program has CUPTI: the reason to record
-        self._poison = gpu_reasons.POISONED
+        self._why_poisoned = gpu_reasons.POISONED
         self._reset()
 
     def _reset(self) -> None:
         self._lock = Lock()  # protects `_served`; never waited for under the fork guard
-        self._wanted: Gpu | None = None
-        self._served: Gpu | None = None  # whose writer the native side has
+        self._wanted: Gpu | None = None  # waits its turn, while the last capture's stop is under way
+        self._served: Gpu | None = None  # the native side writes to this capture
         self._packages = Packages()
 
     def why_not(self) -> str:
         if not core.gpu_has_driver():
             return gpu_reasons.NO_DRIVER
         if core.gpu_phase() == POISONED:
-            return self._poison
+            return self._why_poisoned
         if core.gpu_hook_is_foreign():
             return gpu_reasons.INJECTED_TOOL
         return self._gave_way
 
     def request(self, gpu: Gpu) -> None:
-        def patrol() -> int:
+        """Adds a thread that follows the native side until it has let go of this capture."""
+
+        def poll() -> int:
             self._advance()
             if not gpu.is_open and self._served is not gpu:
-                gpu.context.threads.remove(job)
-            return core.now_ns() + _PATROL_NS
+                gpu.context.threads.remove(thread)
+            return core.now_ns() + _POLL_NS
 
         self._wanted = gpu
         self._advance()
         if self._wanted is gpu:
-            gpu.context.tell(gpu.name, gpu_reasons.STILL_STOPPING)
-        job = gpu.context.threads.add("fsprof-gpu", patrol, core.now_ns() + _PATROL_NS)
+            gpu.context.set_state(gpu.name, gpu_reasons.STILL_STOPPING)
+        thread = gpu.context.threads.add("fsprof-gpu", poll, core.now_ns() + _POLL_NS)
         gpu.context.threads.resume()
 
     def withdraw(self, gpu: Gpu) -> None:
@@ -99,6 +102,7 @@ class Session:
                 self._lock.release()
 
     def _hand_over(self) -> None:
+        """Takes the native side from a capture that has ended, and gives it to the one that waits."""
         if served := self._served:
             self._report(served)
             if not served.is_open:
@@ -108,8 +112,10 @@ class Session:
                 self._served = None
         if (gpu := self._wanted) and not self._served and self._watch(gpu.context):
             self._wanted, self._served = None, gpu
-            # The native writer's word is read later, and wins.
-            gpu.context.tell(gpu.name, self._poison if core.gpu_is_suspect() else gpu_reasons.NO_CUDA)
+            # Only a default: the export reads the native writer's state after this one, and keeps the last.
+            gpu.context.set_state(
+                gpu.name, self._why_poisoned if core.gpu_is_suspect() else gpu_reasons.NO_CUDA
+            )
             if reason := self._gave_way:  # the other profiler began since `why_not` was asked
                 core.gpu_stop(0, reason)
 
@@ -119,7 +125,10 @@ class Session:
         return core.gpu_watch(context.new_writer(_WRITER), hold, folders, self._follow_start)
 
     def _follow_start(self) -> None:
-        """Also called on the main thread, as soon as the host's cuInit has returned."""
+        """Once the program uses CUDA: arranges to save before it ends, and loads cuda-python.
+
+        Also called on the main thread, as soon as the program's cuInit has returned.
+        """
         phase, served = core.gpu_phase(), self._served
         if not served or phase not in (LACKING, STARTING, RUNNING):
             return
@@ -136,12 +145,13 @@ class Session:
             self._report(served)
 
     def _report(self, gpu: Gpu) -> None:
+        """Copies the native state for `status()`, and notes the devices once they are known."""
         if state := core.gpu_state():
             gpu.context.states[gpu.name] = state  # the spool has it already
         failure = {"gpu.no_devices": self._packages.failure} if self._packages.failure else {}
         fields = self._packages.devices or failure
-        if fields and not gpu.has_told_devices and not self._packages.is_in_progress:
-            gpu.has_told_devices = gpu.context.recorder.note(layout.PROCESS, pack_fields(fields))
+        if fields and not gpu.has_noted_devices and not self._packages.is_in_progress:
+            gpu.has_noted_devices = gpu.context.recorder.note(layout.PROCESS, pack_fields(fields))
 
     def _save(self) -> None:
         if core.gpu_phase() in (STARTING, RUNNING):
@@ -165,7 +175,7 @@ class Session:
         self._gave_way = reason
         if gpu := self._wanted:
             self._wanted = None
-            gpu.context.tell(gpu.name, reason)
+            gpu.context.set_state(gpu.name, reason)
         if served := self._served:
             is_over = not served.is_open or served.context.capture.has_ended()
             core.gpu_stop(_GRACE_NS, *(() if is_over else (reason,)))
@@ -181,13 +191,13 @@ class Session:
         core.gpu_settle(core.now_ns() + _DEADLINE_NS)
 
     def close(self) -> None:
-        """While Python is still alive. Nothing calls CUPTI after this."""
+        """At exit, while Python is still alive. Nothing calls CUPTI after this."""
         self._finish()
         core.gpu_close()
 
     def reset_in_child(self) -> None:
         if self._packages.is_in_progress:
-            self._poison = gpu_reasons.POISONED_WHILE_LOADING
+            self._why_poisoned = gpu_reasons.POISONED_WHILE_LOADING
         self._packages.reset_in_child()
         if self._served:
             core.gpu_release()

@@ -1,1 +1,1 @@
-"""PyTorch: roles, steps, hand-offs and operators. It uses the host's torch, and never imports it."""
+"""PyTorch: roles, steps, hand-offs and operators. It uses the program's torch, and never imports it."""

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 _LARGE_PRIME = 2**61 - 1
-_sent_jobs: dict[int, tuple[int, str]] = {}  # by thread, between a pool's `_send` and the end of its `submit`
+# By thread: a compile job's number and key, from the pool's `_send` until its `submit` returns.
+_being_submitted: dict[int, tuple[int, str]] = {}
 
 
 def _open(name: str, **args: object) -> core.span:
@@ -73,35 +74,36 @@ def _after_fetch(token: tuple[core.span, str], batch: object) -> None:
 
 
 def attach_compile_pool(module: Any, on_new_role: Callable[[], None]) -> None:
-    def before_job(pickler: object, data: bytes) -> tuple[core.span, bytes]:
-        on_new_role()  # a worker can be terminated after its job, before a thread of ours has seen its name
+    def before_compile(pickler: object, data: bytes) -> tuple[core.span, bytes]:
+        # The pool can terminate a worker after one compile job, before a thread of ours has seen its name.
+        on_new_role()
         return _open("compile job"), data
 
-    patch(module.SubprocMain, "do_job", before_job, _after_job)
+    patch(module.SubprocMain, "do_job", before_compile, _after_compile)
     patch(module.SubprocPool, "_send", _on_send)
     patch(module.SubprocPool, "submit", None, _on_submitted)
 
 
-def _job_key(data: bytes) -> str:
-    """A worker is not told its job's id. Both sides have the pickled job, and hash() differs between them."""
+def _compile_key(data: bytes) -> str:
+    """A worker is not told a compile job's id, so use the pickled bytes. hash() differs by process."""
     return f"job {int.from_bytes(data, 'little') % _LARGE_PRIME}"
 
 
-def _after_job(token: tuple[core.span, bytes], result: object) -> None:
+def _after_compile(token: tuple[core.span, bytes], result: object) -> None:
     opened, data = token
     if core.is_recording():
-        core.link(layout.GIVES, _job_key(data))
+        core.link(layout.GIVES, _compile_key(data))
     _close(opened)
 
 
 def _on_send(pool: object, header: object, number: int = -1, data: bytes = b"") -> None:
     if data:
-        _sent_jobs[core.thread_key()] = (number, _job_key(data))
+        _being_submitted[core.thread_key()] = (number, _compile_key(data))
         core.instant(f"submit compile job {number}")
 
 
 def _on_submitted(token: None, future: Any) -> None:
-    sent = _sent_jobs.pop(core.thread_key(), None)
+    sent = _being_submitted.pop(core.thread_key(), None)
     if future is None or sent is None:
         return
     number, key = sent

@@ -1,4 +1,4 @@
-"""Attaches each feature when the host imports its part of torch. One that fails is named, and left out."""
+"""Attaches each feature when the program imports its part of torch. One that fails is named and left out."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from forksafe_prof._worker.integrations.contract import Integration
 from forksafe_prof._worker.integrations.torch import handoffs, optimizers
 from forksafe_prof._worker.integrations.torch.neighbours import is_profiler_under_way
 from forksafe_prof._worker.integrations.torch.operators import Ops, operators
-from forksafe_prof._worker.integrations.torch.roles import place
+from forksafe_prof._worker.integrations.torch.roles import roles
 from forksafe_prof._worker.wrapping import do_nothing, patch
 
 TYPE_CHECKING = False
@@ -75,8 +75,9 @@ class TorchIntegration(Integration):
     def __init__(self) -> None:
         self._on_new_role: Callable[[], None] = do_nothing
         self._faults: dict[str, str] = {}
-        self._is_late = False
+        self._is_late = False  # torch was imported before we began to watch for it
         self._state = ""  # for `collectors.torch`; empty until torch is imported
+        # By module: the feature's name for messages, and what to do once the module has been imported.
         features: dict[str, tuple[str, Callable[[Any], None]]] = {
             "torch.autograd.profiler": (_GIVING_WAY, _attach_low_level_profiler),
             "torch.profiler.profiler": (_GIVING_WAY, _attach_profiler),
@@ -99,15 +100,17 @@ class TorchIntegration(Integration):
             "torch._inductor.cpp_builder": ("compiler runs", handoffs.attach_compiler),
             "torch": ("staying out of Dynamo", self._attach_torch),
         }
-        self._watcher = ImportWatcher({name: self._guarded(*feature) for name, feature in features.items()})
+        self._watcher = ImportWatcher(
+            {name: self._reporting_faults(*feature) for name, feature in features.items()}
+        )
 
     def identify(self, program: str) -> Fields:
-        return place.read_environment(program)
+        return roles.read_environment(program)
 
     def install(self, on_new_role: Callable[[], None]) -> None:
         self._on_new_role = on_new_role
         self._is_late = "torch" in sys.modules
-        # A finder is one more thing for the host to notice, so there is none where there is no torch.
+        # The program can see our finder in sys.meta_path, so add it only where torch is installed.
         if self._is_late or PathFinder.find_spec("torch"):
             self._watcher.install()
 
@@ -121,10 +124,10 @@ class TorchIntegration(Integration):
         self._watcher.uninstall()
 
     def role(self, so_far: str | None) -> str | None:
-        return place.role(so_far) or so_far
+        return roles.role(so_far) or so_far
 
     def facts(self) -> Fields:
-        return place.distributed | ({"collector.torch": self._state} if self._state else {})
+        return roles.distributed | ({"collector.torch": self._state} if self._state else {})
 
     def at_safe_point(self) -> None:
         operators.safe_point()
@@ -136,10 +139,10 @@ class TorchIntegration(Integration):
         operators.pause()
 
     def reset_in_child(self) -> None:
-        place.reset_in_child()
+        roles.reset_in_child()
         operators.reset_in_child()
 
-    def _guarded(self, feature: str, attach: Callable[[Any], None]) -> Callable[[Any], None]:
+    def _reporting_faults(self, feature: str, attach: Callable[[Any], None]) -> Callable[[Any], None]:
         def guarded(module: Any) -> None:
             try:
                 attach(module)
@@ -158,8 +161,8 @@ class TorchIntegration(Integration):
 
     def _attach_ranks(self, module: Any) -> None:
         def on_group(group: object) -> None:
-            place.note_process_group(group)
+            roles.note_process_group(group)
             self._on_new_role()
 
         patch(module, "_update_default_pg", on_group)
-        place.note_process_group(module._world.default_pg)
+        roles.note_process_group(module._world.default_pg)

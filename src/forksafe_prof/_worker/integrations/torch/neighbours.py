@@ -1,4 +1,4 @@
-"""What else in the host torch's profiler must keep clear of."""
+"""What our use of torch's profiler must keep clear of: compiled code, and the program's own profilers."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-# Frames of these have no range of torch's C++ open below them, and no tracing compiler.
+# Other parts of torch may call Python while their C++ has a profiler range open, or while a compiler traces.
+# It is not safe to start or stop a profiler then. These parts do neither.
 _PLAIN_MODULES = (
     "torch.amp.",
     "torch.distributed.elastic.",
@@ -26,6 +27,7 @@ _PLAIN_MODULES = (
 
 
 def is_stack_plain() -> bool:
+    """Whether every frame of torch's on this thread's stack is from one of `_PLAIN_MODULES`."""
     frame: FrameType | None = sys._getframe()
     while frame:
         module = f"{frame.f_globals.get('__name__')}."
@@ -36,7 +38,7 @@ def is_stack_plain() -> bool:
 
 
 def is_profiler_under_way(module: Any) -> bool:
-    """For one that began before arming. In its warm-up, only the object shows it."""
+    """Finds a profiler that the program began before arming. During warm-up, only its object shows it."""
     found = (vars(it) for it in gc.get_referrers(module.profile) if type(it) is module.profile)
     return module._is_profiler_enabled or any(
         it.get("entered") and not it.get("kineto_results") for it in found
@@ -44,7 +46,7 @@ def is_profiler_under_way(module: Any) -> bool:
 
 
 class UserProfilers:
-    """Each counts from its creation until its stop: a schedule can switch it on in any place."""
+    """The program's own profilers, from creation until stop: a schedule can switch one on at any time."""
 
     def __init__(self) -> None:
         self._live: dict[int, ref[object]] = {}

@@ -14,15 +14,16 @@ from forksafe_prof._spool.collector_states import OK, OPS_IS_HELPER, OPS_NO_TORC
 from forksafe_prof._worker.collectors.contract import Collector, Context
 from forksafe_prof._worker.integrations.torch.neighbours import UserProfilers, is_stack_plain
 from forksafe_prof._worker.integrations.torch.profiler import Profiler
-from forksafe_prof._worker.integrations.torch.roles import place
+from forksafe_prof._worker.integrations.torch.roles import roles
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 _WRITER = 1
-_PATROL_NS = 20 * MS_NS
+_POLL_NS = 20 * MS_NS
 # Events wait in torch's memory until a stop. Restarting bounds that memory, and what a kill loses.
+# The time between restarts aims at this many events, within the shortest and longest time below.
 _EVENTS_PER_RESTART = 100_000
 _RESTART_NS = (100 * MS_NS, 2 * SECOND_NS)
 
@@ -34,7 +35,7 @@ _GAVE_WAY = "it gave way to the program's own torch.profiler for part or all of 
 
 
 class Ops(Collector):
-    """One capture's request. It has a writer of its own, because the last save comes after the window."""
+    """One capture's request for operators. It has its own writer, as the last save comes after the window."""
 
     name = "ops"
 
@@ -42,7 +43,7 @@ class Ops(Collector):
         super().__init__(context)
         self.context = context
         self.is_open = True
-        self.result = OK
+        self.result = OK  # the state to record once the profiler has stopped and saved
         self._writer: core.Recorder | None = None
         self._state = ""
 
@@ -50,23 +51,23 @@ class Ops(Collector):
         if not self.context.settings.wants_ops:
             return None
         self._writer = self.context.new_writer(_WRITER)
-        self.tell(operators.why_not() or OPS_NOT_STARTED)
+        self.set_state(operators.why_not() or OPS_NOT_STARTED)
         operators.request(self)
-        return None  # it tells its own state, which changes
+        return None  # the state changes later, so `set_state` records it
 
     def stop(self) -> None:
         self.is_open = False
 
-    def tell(self, state: str) -> None:
+    def set_state(self, state: str) -> None:
         if state != self._state and self._writer:
             self._state = state
-            self.context.tell(self.name, state, self._writer)
+            self.context.set_state(self.name, state, self._writer)
 
-    def qualify(self, reason: str) -> None:
+    def note_missing(self, reason: str) -> None:
         """Some operators are missing, whatever happens later."""
         self.result = reason
         if self._state != _IN_MEMORY:
-            self.tell(reason)
+            self.set_state(reason)
 
     def save(self, body: bytes) -> None:
         if self._writer and not self._writer.note(layout.OPERATORS, body):
@@ -78,16 +79,22 @@ class Ops(Collector):
 
 
 class Operators:
-    """Only the main thread changes `_running`. Other threads set `_wanted`, and read."""
+    """Runs the profiler for one capture at a time.
+
+    `_wanted` is the capture that asks for it, and any thread may set that. `_running` is the one that it
+    records for now, and only the main thread changes that.
+    """
 
     def __init__(self) -> None:
         self._profiler: Profiler | None = None
         self._fault = OPS_NO_TORCH
         self._refusal = ""
+        # Whether a record_function range may be open that began under the program's profiler, or under ours.
+        # It must be ended before the other kind starts: see `Profiler.end_open_ranges`.
         self._has_foreign_ranges = False
         self._has_own_ranges = False
         self._needs_plain_stack = False  # the next start must be outside any compiled or traced code
-        self._is_stray = False
+        self._stopped_in_backward = False  # so the autograd engine will switch it on again
         self.user_profilers = UserProfilers()
         self._restart_after_ns = _RESTART_NS[1] // 4
         self._reset()
@@ -98,7 +105,7 @@ class Operators:
         self._thread = 0
         self._started_ns = 0
         self._in_batches_only = False
-        self._is_busy = False
+        self._is_switching = False
 
     def attach(self, torch: Any, can_give_way: bool, is_late: bool) -> None:
         try:
@@ -108,25 +115,31 @@ class Operators:
             self._fault = f"this torch lacks the profiler that we use: {describe(error)}"
         self._has_foreign_ranges = is_late
         if ops := self._wanted:
-            ops.tell(self.why_not() or OPS_NOT_STARTED)
+            ops.set_state(self.why_not() or OPS_NOT_STARTED)
 
     def why_not(self) -> str:
-        is_helper = place.is_launcher or (place.service() or "").startswith("compile")
+        is_helper = roles.is_launcher or (roles.service() or "").startswith("compile")
         return self._fault or self._refusal or (OPS_IS_HELPER if is_helper else "")
 
     def request(self, ops: Ops) -> None:
-        def patrol() -> int:
-            # In the middle of a restart nothing runs, but the profiler is about to.
-            if not self._is_busy and self._running is not ops and not (ops.is_open and self._wanted is ops):
-                ops.context.threads.remove(job)
+        """Adds a thread that interrupts the main one when a start or stop is overdue, until the last stop."""
+
+        def poll() -> int:
+            # In the middle of a restart `_running` is None, but this thread is needed for the stop to come.
+            if (
+                not self._is_switching
+                and self._running is not ops
+                and not (ops.is_open and self._wanted is ops)
+            ):
+                ops.context.threads.remove(thread)
                 if self._wanted is ops:
                     self._wanted = None
             elif self._is_overdue():
                 core.call_on_main_thread(self._interrupt)
-            return core.now_ns() + _PATROL_NS
+            return core.now_ns() + _POLL_NS
 
         self._wanted = ops
-        job = ops.context.threads.add("fsprof-ops", patrol, core.now_ns() + _PATROL_NS)
+        thread = ops.context.threads.add("fsprof-ops", poll, core.now_ns() + _POLL_NS)
         ops.context.threads.resume()
 
     def confine_to_batches(self) -> None:
@@ -154,23 +167,23 @@ class Operators:
             self.safe_point()
 
     def safe_point(self, for_batch: bool = False) -> None:
-        if self._wanted or self._running or self._is_stray:
-            self._act(self._may_start(for_batch))
+        if self._wanted or self._running or self._stopped_in_backward:
+            self._start_or_stop(self._may_start(for_batch))
 
     def at_step(self) -> None:
         if (ops := self._wanted) and not core.is_main_thread():
-            ops.qualify(_OTHER_THREAD)
+            ops.note_missing(_OTHER_THREAD)
         self.safe_point()
 
     def pause(self) -> None:
         """Stops and saves. The next safe point starts it again."""
-        if self._running or self._is_stray:
-            self._act(False)
+        if self._running or self._stopped_in_backward:
+            self._start_or_stop(False)
 
     def refuse(self, reason: str) -> None:
         self._refusal = reason
         if ops := self._wanted:
-            ops.qualify(reason)
+            ops.note_missing(reason)
         self.pause()
 
     def before_fake_tensors(self, *args: object) -> None:
@@ -190,35 +203,35 @@ class Operators:
     def give_way(self, *args: object) -> None:
         """The program's own profiler is about to start."""
         if (ops := self._wanted) and not self._is_over(ops):
-            ops.qualify(_GAVE_WAY)
+            ops.note_missing(_GAVE_WAY)
         self._has_foreign_ranges = self._needs_plain_stack = True
         if self._profiler and core.is_main_thread():
-            self._clear_stray(self._profiler)
+            self._repeat_undone_stop(self._profiler)
             if self._running:
-                self._is_stray = self._profiler.is_in_backward()
+                self._stopped_in_backward = self._profiler.is_in_backward()
                 self._stop(self._profiler, self._running, again=False)
             if self._has_own_ranges:
                 self._profiler.end_open_ranges()
             self._has_own_ranges = False
 
     def after_user_profiler(self, *args: object) -> None:
-        """Ours could not stop while one was on in another thread."""
+        """Ours may be overdue: it cannot stop while the program's profiler is on in another thread."""
         if self._running:
             core.call_on_main_thread(self._interrupt)
 
-    def _clear_stray(self, profiler: Profiler) -> None:
+    def _repeat_undone_stop(self, profiler: Profiler) -> None:
         """A stop inside the backward pass is undone when that returns."""
-        if self._is_stray and not profiler.is_in_backward():
-            self._is_stray = False
-            profiler.remove_revenant()
+        if self._stopped_in_backward and not profiler.is_in_backward():
+            self._stopped_in_backward = False
+            profiler.repeat_undone_stop()
 
-    def _act(self, may_run: bool) -> None:
+    def _start_or_stop(self, may_run: bool) -> None:
         profiler = self._profiler
-        if not profiler or self._is_busy or not core.is_main_thread() or profiler.is_in_backward():
+        if not profiler or self._is_switching or not core.is_main_thread() or profiler.is_in_backward():
             return
-        self._is_busy = True
+        self._is_switching = True
         try:
-            self._clear_stray(profiler)
+            self._repeat_undone_stop(profiler)
             # While another thread profiles all threads, a stop would take its profiler in place of ours.
             if (ops := self._running) and not profiler.is_wanted_elsewhere():
                 again = may_run and ops is self._wanted
@@ -229,15 +242,15 @@ class Operators:
         except Exception as error:
             self._fault = f"torch's profiler failed: {describe(error)}"
             for ops in filter(None, (self._running, self._wanted)):
-                ops.tell(self._fault)
+                ops.set_state(self._fault)
                 ops.hold(False)
             self._running = None
         finally:
-            self._is_busy = False
+            self._is_switching = False
 
     def _start(self, profiler: Profiler, ops: Ops) -> None:
         if self.user_profilers or profiler.is_taken():
-            return ops.qualify(_GAVE_WAY)
+            return ops.note_missing(_GAVE_WAY)
         if self._needs_plain_stack and not is_stack_plain():
             return None
         self._needs_plain_stack = False
@@ -246,7 +259,7 @@ class Operators:
         self._has_own_ranges, self._has_foreign_ranges = True, False
         for integration in ops.context.integrations:
             integration.call_at_exit(self.pause)
-        ops.tell(_IN_MEMORY)
+        ops.set_state(_IN_MEMORY)
         ops.hold(True)
         profiler.start(ops.context.settings.record_shapes)
         self._running, self._thread, self._started_ns = ops, core.thread_key(), core.now_ns()
@@ -264,7 +277,7 @@ class Operators:
             self._restart_after_ns = min(max(wanted_ns, _RESTART_NS[0]), _RESTART_NS[1])
             self._start(profiler, ops)
         if not self._running:
-            ops.tell(ops.result)
+            ops.set_state(ops.result)
             ops.hold(False)
 
     def reset_in_child(self) -> None:

@@ -24,7 +24,8 @@ class StepFinder:
 
     def is_boundary(self, optimizer: object) -> bool:
         known = self._stepped.get(id(optimizer))
-        # A program that makes a new optimizer for each iteration has no second time.
+        # If the program makes a new optimizer for each iteration, none steps twice. So it is a boundary too
+        # when all those that stepped have been freed.
         boundary = (known and known() is optimizer) or all(weak() is None for weak in self._stepped.values())
         if boundary:
             self._stepped = {}

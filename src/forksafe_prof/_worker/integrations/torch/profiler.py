@@ -24,7 +24,8 @@ _MARKS = 4
 _USER_SCOPE = 7
 _ROWS_PER_RECORD = 1000
 _MOST_CHARACTERS = 4096
-# torch's own plumbing; and a waiting torch.profiler's steps, which would pass for ours.
+# Left out of traces: our clock marks, torch's own plumbing, and the steps of a torch.profiler that has not
+# begun to record, which would look like ours.
 _HIDDEN = (_CLOCK_MARK, "profiler::_record_function", "ProfilerStep#", "aten::is_leaf", "aten::output_nr")
 
 
@@ -59,16 +60,19 @@ class Profiler:
     def is_taken(self) -> bool:
         return self.is_wanted_elsewhere() or self._is_enabled()
 
-    def remove_revenant(self) -> None:
-        """After a stop that the autograd engine undid. torch has lost the handle of our callback by then,
-        and it would write into the next profiler's state."""
+    def repeat_undone_stop(self) -> None:
+        """Stops our profiler again, after the autograd engine has undone a stop made in the backward pass.
+
+        torch has lost the handle of our callback by then, so clear all callbacks. Ours would otherwise write
+        into the next profiler's state.
+        """
         autograd = self._torch._C._autograd
         if autograd._profiler_type().name == "LEGACY":
             self.discard()
             autograd._clear_callbacks()
 
     def mute_backward(self) -> None:
-        """Until the autograd engine puts thread-local state back."""
+        """Records nothing for the rest of this backward pass: the autograd engine undoes it on return."""
         self._torch._C._autograd._enable_record_function(False)
 
     def start(self, shapes: bool) -> None:
@@ -109,7 +113,8 @@ class Profiler:
     def _anchor(self, events: list[Any]) -> tuple[Any, int]:
         """An event and its time on our clock, since events give only the time between them.
 
-        Our reading follows each mark, by long if the code was cold or lost its core. The closest one counts.
+        We read our clock just after each mark. A reading is late if the code was cold or the thread was
+        preempted, so use the one that is least late.
         """
         marks = (event for event in events if event.name() == _CLOCK_MARK)
         pairs = list(zip(self._marks_ns, marks, strict=False))

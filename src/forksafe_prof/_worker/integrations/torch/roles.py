@@ -1,4 +1,4 @@
-"""What a process is in a PyTorch job. These run on runtime threads, so they only read attributes."""
+"""What a process is in a PyTorch job. Our threads ask for the role, so finding it only reads attributes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
     from forksafe_prof._base.fields import Fields
 
-# Children inherit RANK, so the first armed process to see it says here that it is taken.
+# A rank's children inherit RANK too. The first armed process to see it copies it here, which tells the
+# others that they only serve that rank.
 _CLAIM_VARIABLE = "FSPROF_RANK"
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 _SIDECAR = "compile_worker/__main__.py"
@@ -24,8 +25,8 @@ def _loader() -> Any:
     return module_globals(_LOADER).get("_worker_info")
 
 
-class Place:
-    """This process's place in the job."""
+class TorchRoles:
+    """Tells launchers, ranks, DataLoader workers and compile workers apart."""
 
     def __init__(self) -> None:
         self.rank = ""  # its own, or that of the trainer that it serves
@@ -45,7 +46,7 @@ class Place:
         return {_CLAIM_VARIABLE: self.rank} if self.distributed else {}
 
     def note_process_group(self, group: Any) -> None:
-        """torch knows best: mp.spawn and other launchers set no RANK."""
+        """The group overrides the environment: mp.spawn and some other launchers set no RANK."""
         if hasattr(group, "rank"):
             self.rank = str(group.rank())
             self.distributed = {"rank": self.rank, "world_size": str(group.size()), "backend": group.name()}
@@ -63,6 +64,7 @@ class Place:
         return f"rank {self.rank} / {service}" if service and self.rank else service
 
     def service(self, multiprocessing_name: str | None = None) -> str | None:
+        """The role of a process that loads or compiles for a trainer, without the rank."""
         loader = _loader()
         if loader is not None and loader is not self._inherited_loader:
             return f"loader {loader.id}"
@@ -73,10 +75,11 @@ class Place:
         number = (multiprocessing_name or "").rpartition("-")[2]
         if not number.isdecimal():
             return "compile worker" if self._is_forked else "compile sidecar"
-        # Workers are dismissed and forked again, and their numbers run on.
+        # The pool ends idle workers and forks new ones, which multiprocessing numbers on from the last. Wrap
+        # around at the pool's size, so that the new ones have the same names.
         sizes = [word.partition("=")[2] for word in argv if str(word).startswith("--workers=")]
         size = int(sizes[0]) if sizes and sizes[0].isdecimal() else 0
         return f"compile worker {(int(number) - 1) % size if size else int(number) - 1}"
 
 
-place = Place()
+roles = TorchRoles()
