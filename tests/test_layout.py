@@ -4,8 +4,6 @@ import ast
 import graphlib
 import sys
 
-import pytest
-
 import forksafe_prof
 from tests.support import ROOT
 
@@ -41,7 +39,6 @@ def part_of(module):
     return module.partition(".")[0]
 
 
-@pytest.mark.any_python
 def test_a_part_imports_only_from_rows_above_it():
     assert {part_of(module) for module in MODULES} == set(ROWS)
     downward = {
@@ -53,15 +50,13 @@ def test_a_part_imports_only_from_rows_above_it():
     assert downward == {("_worker.tracing", "_export.export")}  # to export a trace() that has ended
 
 
-@pytest.mark.any_python
-def test_the_workers_imports_have_no_cycle():
+def test_imports_have_no_cycle():
     """Imports inside functions and under TYPE_CHECKING count too. A CycleError names the modules."""
-    graph = {module: set(own_imports(module)) for module in MODULES if part_of(module) == "_worker"}
+    graph = {module: set(own_imports(module)) for module in MODULES}
     order = list(graphlib.TopologicalSorter(graph).static_order())
     assert order.index("_worker.worker") < order.index("_worker.lifecycle")
 
 
-@pytest.mark.any_python
 def test_code_in_the_job_imports_only_the_standard_library():
     foreign = {
         (module, name.partition(".")[0])

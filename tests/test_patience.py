@@ -7,8 +7,6 @@ import pytest
 from tests import patience
 from tests.support import shipped
 
-pytestmark = pytest.mark.any_python
-
 
 @pytest.mark.parametrize(("module", "attribute"), [change[1:3] for change in patience.CHANGES])
 def test_what_is_lengthened_exists(module, attribute):

@@ -14,8 +14,6 @@ from forksafe_prof._control.dynolog.protocol import translation
 from forksafe_prof._spool.capture import Capture
 from tests.support import ROOT
 
-pytestmark = pytest.mark.any_python
-
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 # A value for each option that is not its default; and what `status()` makes of it.
 CHANGED = {

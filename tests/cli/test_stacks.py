@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 from tests.support import wait_for
 from tests.worker.test_faults import suspend
 
@@ -165,7 +163,6 @@ def test_a_threads_child_answers_though_it_blocks_in_its_first_line(lab):
     assert names(workers[child]["threads"][0])[-1] == "spawn"
 
 
-@pytest.mark.any_python
 def test_equal_stacks_are_grouped_and_a_silent_worker_has_its_kernel_state(lab):
     program = """
     def idle():

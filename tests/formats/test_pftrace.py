@@ -71,7 +71,6 @@ def write_both(folder, fill):
             writer.close({"fsprof": {"version": 1, "note": "ż\\"}})
 
 
-@pytest.mark.any_python
 @pytest.mark.parametrize("sample", ["spool-v1", "spool-v1-torch"])
 def test_a_spool_gives_the_same_in_both_formats(lab, perfetto, sample):
     for name in ("t.json", "t.pftrace"):
@@ -94,7 +93,6 @@ def tree(chance, start, end, depth=0):
     return found
 
 
-@pytest.mark.any_python
 def test_slices_with_equal_times_nest_alike_in_whatever_order_they_come(tmp_path, perfetto, monkeypatch):
     monkeypatch.setattr(writing, "_SORT_BYTES", 20_000)
     monkeypatch.setattr(writing, "_SORT_CHUNK_BYTES", 1000)
@@ -117,7 +115,6 @@ def test_slices_with_equal_times_nest_alike_in_whatever_order_they_come(tmp_path
     assert sorted(os.listdir(tmp_path)) == ["t.json", "t.pftrace"]
 
 
-@pytest.mark.any_python
 def test_every_kind_of_event_and_value(tmp_path, perfetto):
     one, two, calls = Track(1, 1), Track(2, 3), Track(2, 4)
     args = {
@@ -160,7 +157,6 @@ def test_every_kind_of_event_and_value(tmp_path, perfetto):
     assert (len(seen["slices"]), len(seen["counters"])) == (10, 5)
 
 
-@pytest.mark.any_python
 def test_real_calls_nest_in_perfetto_in_each_process_s_own_file(lab, perfetto):
     program = lab.script("""
         import os
@@ -179,7 +175,6 @@ def test_real_calls_nest_in_perfetto_in_each_process_s_own_file(lab, perfetto):
         assert perfetto.query(path, shape, QUERIES["errors"]) == [[{"calls": 1973, "deeper": 14}], []]
 
 
-@pytest.mark.any_python
 def test_a_spill_that_finds_no_room_keeps_the_recording_and_leaves_no_file(lab):
     error = (
         lab.start("""

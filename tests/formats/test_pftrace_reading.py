@@ -99,7 +99,6 @@ def test_a_field_decodes_to_its_value_and_a_cut_one_is_refused(value):
             core.decode_fields(data[:size])
 
 
-@pytest.mark.any_python
 def test_memory_does_not_grow_with_the_events_even_if_every_text_is_new(tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "_SORT_BYTES", 500_000)
     monkeypatch.setattr(writing, "_SORT_CHUNK_BYTES", 5000)

@@ -13,8 +13,6 @@ from forksafe_prof._formats.chrome import reader as chrome_reader
 from forksafe_prof._formats.reading import open_trace
 from tests.support import ROOT
 
-pytestmark = pytest.mark.any_python
-
 TEXT = (ROOT / "tests/samples/trace-v1.json").read_text(encoding="utf-8")
 TOP = json.loads(TEXT)
 EVENTS = TOP.pop("traceEvents")

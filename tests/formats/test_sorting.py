@@ -8,8 +8,6 @@ import pytest
 
 from forksafe_prof._formats.sorting import SortBuffer, SortedItems
 
-pytestmark = pytest.mark.any_python
-
 
 @pytest.mark.parametrize(("capacity", "chunk_size"), [(1, 1), (50, 1), (500, 60), (10**9, 60)])
 def test_lists_that_share_a_buffer_each_come_out_sorted_and_within_its_capacity(capacity, chunk_size):

@@ -5,8 +5,6 @@ import json
 
 import pytest
 
-pytestmark = pytest.mark.any_python
-
 
 def write_trace(path, *slices):
     events = [{"ph": "X", "pid": 1, "tid": 1, "name": name, "ts": ts, "dur": dur} for name, ts, dur in slices]

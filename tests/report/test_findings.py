@@ -7,8 +7,6 @@ import pytest
 from tests.report.made_up import BACKWARD, CHILD, MadeUp, report_of, starved
 from tests.support import ROOT
 
-pytestmark = pytest.mark.any_python
-
 
 def titles(trace, folder):
     return [finding["title"] for finding in trace.report(folder)["findings"]]

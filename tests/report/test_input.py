@@ -20,8 +20,6 @@ from forksafe_prof._report.page import make_page
 from forksafe_prof._report.rows import Rows, Store
 from tests.report.made_up import MadeUp, report_of, starved
 
-pytestmark = pytest.mark.any_python
-
 
 def findings(lab, name):
     return json.loads(lab.fsprof("report", name, "--json").stdout)["findings"]

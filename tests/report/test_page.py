@@ -15,8 +15,6 @@ import pytest
 from tests.perfetto import screenshot
 from tests.report.made_up import MadeUp, starved
 
-pytestmark = pytest.mark.any_python
-
 
 @pytest.fixture(scope="module")
 def launch():

@@ -41,10 +41,10 @@ def cause(finding):
         ("uneven.py", "pool-uneven", "fetch_video"),
         ("serial.py", "pool-idle", "merge_scores"),
         ("slow_start.py", "worker-start-up", "load_model"),
-        pytest.param("tiny_tasks.py", "pool-overhead", None, marks=pytest.mark.any_python),
-        pytest.param("garbage.py", "garbage-collection", "parse_records", marks=pytest.mark.any_python),
-        pytest.param("producer.py", "input-starvation", "decode_frame", marks=pytest.mark.any_python),
-        pytest.param("barrier.py", "straggler", "read_tile", marks=pytest.mark.any_python),
+        ("tiny_tasks.py", "pool-overhead", None),
+        ("garbage.py", "garbage-collection", "parse_records"),
+        ("producer.py", "input-starvation", "decode_frame"),
+        ("barrier.py", "straggler", "read_tile"),
     ],
 )
 def test_a_planted_cause_is_named_first_and_nothing_once_it_is_removed(lab, program, kind, function):
@@ -52,7 +52,6 @@ def test_a_planted_cause_is_named_first_and_nothing_once_it_is_removed(lab, prog
     assert findings_of(lab, program) == []
 
 
-@pytest.mark.any_python
 def test_exact_calls_in_a_pftrace_give_the_same_cause(lab):
     path = record(lab, "run", "--python", "calls", "--", lab.python, PLANTED / "barrier.py", "--planted")
     lab.fsprof("merge", path, "-o", "t.pftrace")
@@ -61,7 +60,6 @@ def test_exact_calls_in_a_pftrace_give_the_same_cause(lab):
     assert [process["role"] for process in found[0]["processes"]] == ["solver 2"]
 
 
-@pytest.mark.any_python
 def test_files_for_each_process_are_read_as_one_job(lab):
     argv = (lab.python, PLANTED / "producer.py", "--planted")
     with Stalls() as stalls:
@@ -71,7 +69,6 @@ def test_files_for_each_process_are_read_as_one_job(lab):
     assert cause(first) == ("input-starvation", "decode_frame")
 
 
-@pytest.mark.any_python
 def test_a_trace_of_a_running_job_ends_with_its_top_finding(lab):
     lab.start("""
         import queue, threading

@@ -11,8 +11,6 @@ from forksafe_prof._report.stacks import combined
 from forksafe_prof._report.top_functions import ProcessTop, TopFunctions
 from tests.support import ROOT
 
-pytestmark = pytest.mark.any_python
-
 
 def frames(*names):
     return tuple((name, "/job/train.py", 1) for name in names)

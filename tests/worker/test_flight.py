@@ -6,8 +6,6 @@ import shutil
 import signal
 import time
 
-import pytest
-
 from forksafe_prof._spool import layout, rings
 from tests.control.dynolog.peers import unshared
 from tests.support import ROOT, Trace, wait_for
@@ -141,7 +139,6 @@ def test_a_snapshot_of_a_ring_that_keeps_turning_has_whole_records_in_order(lab)
             assert numbers == list(range(numbers[0], numbers[-1] + 1) if numbers else ())
 
 
-@pytest.mark.any_python
 def test_a_chunk_that_is_written_over_while_it_is_copied_is_discarded(lab, monkeypatch):
     program = """
     while count := int(hear()):
@@ -265,7 +262,6 @@ def test_the_disk_is_bounded_and_a_worker_that_lived_a_while_outlasts_a_crowd(la
     assert sum(path.stat().st_blocks * 512 for path in lab.home.glob("flight/*")) <= 4_500_000
 
 
-@pytest.mark.any_python
 def test_the_config_file_turns_it_on_and_off_and_a_deleted_ring_comes_back(lab):
     program = """
     with span("always"):
@@ -297,7 +293,6 @@ def test_the_config_file_turns_it_on_and_off_and_a_deleted_ring_comes_back(lab):
     assert "no flight recorder matches" in lab.fsprof("snapshot", "--job", "other", code=1).stderr
 
 
-@pytest.mark.any_python
 def test_after_a_chroot_a_worker_keeps_its_ring_and_nothing_is_made_in_the_new_root(lab):
     program = """
     from forksafe_prof._worker import lifecycle
@@ -342,7 +337,6 @@ def test_each_way_to_ask_for_it_and_bad_values(lab):
     assert limited.stdout == "armed 0 the flight recorder is not running: File too large\n"
 
 
-@pytest.mark.any_python
 def test_workers_that_vanished_before_a_reboot_are_named_once_the_job_runs_again(lab):
     lab.home.mkdir(0o700)
     shutil.unpack_archive(ROOT / "tests/samples/flight-v1.zip", lab.home)
@@ -356,7 +350,6 @@ def test_workers_that_vanished_before_a_reboot_are_named_once_the_job_runs_again
     assert {process["job"] for process in snapshot(lab, "--job", old_job)[1]["processes"]} == {old_job}
 
 
-@pytest.mark.any_python
 def test_a_window_that_reaches_back_before_the_boot_reports_no_shortage(lab):
     program = lab.start("tell(0); hear()", env=FLIGHT)
     program.hear()
@@ -364,7 +357,6 @@ def test_a_window_that_reaches_back_before_the_boot_reports_no_shortage(lab):
     assert list(trace.processes) == [program.pid] and result["notes"] == []
 
 
-@pytest.mark.any_python
 def test_a_snapshot_under_way_is_not_offered_to_recover(lab):
     """Its window began before its owner did."""
     older = "import time; time.sleep(0.1); tell(0); hear()"  # by more than /proc rounds a process's start
@@ -379,7 +371,6 @@ def test_a_snapshot_under_way_is_not_offered_to_recover(lab):
     assert out == "0\n" and len(lab.spools()) == 1
 
 
-@pytest.mark.any_python
 def test_a_stored_ring_gives_all_that_its_stored_trace_held_and_damage_is_named(lab):
     samples = ROOT / "tests/samples"
     lab.home.mkdir(0o700)

@@ -1,11 +1,7 @@
 """Workers in pid namespaces of their own that share the host's FSPROF_DIR."""
 
-import pytest
-
 from tests.control.cluster.network import require
 from tests.control.cluster.simulated import JOB
-
-pytestmark = pytest.mark.any_python
 
 
 def test_two_containers_whose_workers_are_both_pid_1_stay_apart(lab):

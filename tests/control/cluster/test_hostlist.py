@@ -5,8 +5,6 @@ import pytest
 from forksafe_prof._base.errors import UsageError
 from forksafe_prof._control.cluster import clock, hostlist, starting
 
-pytestmark = pytest.mark.any_python
-
 
 @pytest.mark.parametrize(
     ("text", "names"),

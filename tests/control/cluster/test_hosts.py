@@ -14,8 +14,6 @@ from tests.programs import capture
 from tests.support import shipped, wait_for
 from tests.windows import await_records, run_out
 
-pytestmark = pytest.mark.any_python
-
 # A stall can use up a timed window, but a capture by steps waits for its workers.
 ONE_STEP = ("--steps", "1")
 # It stands at a step number until its last collector has started, and then steps on.

@@ -5,8 +5,6 @@ import os
 
 import pytest
 
-pytestmark = pytest.mark.any_python
-
 FORKS = """
     import os, time, forksafe_prof as fp
     with fp.span("parent", wall_ns=time.time_ns()):

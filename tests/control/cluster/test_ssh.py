@@ -3,8 +3,6 @@
 import json
 from itertools import combinations
 
-import pytest
-
 from tests.support import ROOT
 
 # The true time of each tick lies between the starts of its two spans.
@@ -24,7 +22,6 @@ def bounds_us(trace):
     return {host["host"]: host["clock_uncertainty_us"] for host in trace.data["fsprof"]["hosts"]}
 
 
-@pytest.mark.any_python
 def test_hosts_with_equal_pids_and_unequal_clocks_make_one_trace(lab, nodes, perfetto):
     program = lab.script(TICKING)
     jobs = [nodes.spawn(h, *WITH_PID_5000, lab.python, program, nodes.skews_s[h]) for h in nodes.hosts]

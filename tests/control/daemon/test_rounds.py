@@ -3,13 +3,9 @@
 import json
 import os
 
-import pytest
-
 from forksafe_prof._base.units import MS_NS
 from forksafe_prof._control.daemon.service import Peer, Service
 from forksafe_prof._spool import messages
-
-pytestmark = pytest.mark.any_python
 
 WORKER = {"worker": "1-1", "ppid": "1", "lineage": "1:1", "namespace": "0"}
 DEADLINE_NS = 500 * MS_NS

@@ -32,8 +32,6 @@ from tests.programs import Puppet, capture
 from tests.support import HANG_S, wait_for
 from tests.windows import SAMPLE, await_records, run_out
 
-pytestmark = pytest.mark.any_python
-
 NOTHING = datagram(b"req", b"")
 CONTEXT = datagram(b"ctxt", struct.pack("=iiq", 0, 1234, 7))
 

@@ -30,8 +30,6 @@ from tests.support import wait_for
 from tests.windows import SAMPLE, await_records, run_out
 from tests.worker.collectors.test_steps import LOOP
 
-pytestmark = pytest.mark.any_python
-
 STATUS = framed('{"fn":"getStatus"}')
 LONG = "ACTIVITIES_DURATION_SECS=600"
 

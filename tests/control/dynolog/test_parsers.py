@@ -11,8 +11,6 @@ from forksafe_prof._control.dynolog.protocol import config, datagrams, dyno_call
 from tests.control.dynolog.peers import gputrace, poll
 from tests.spool.test_parsers import ROUNDS, any_text, mangle
 
-pytestmark = pytest.mark.any_python
-
 # What may be written, and what it means.
 LINES = [
     ("ACTIVITIES_LOG_FILE", "/tmp/ü b.json", "ACTIVITIES_LOG_FILE", "/tmp/ü b.json"),

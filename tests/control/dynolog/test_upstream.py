@@ -21,8 +21,6 @@ from tests.control.dynolog.peers import (
 from tests.support import wait_for
 from tests.windows import await_records, run_out
 
-pytestmark = pytest.mark.any_python
-
 # Each child lives until the test has seen Dynolog hear of it.
 SHORT_LIVED = """
     import os, signal, forksafe_prof.auto

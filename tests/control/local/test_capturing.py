@@ -6,8 +6,6 @@ from tests.support import complaints
 from tests.windows import await_records, run_out
 from tests.worker.collectors.test_steps import LOOP
 
-pytestmark = pytest.mark.any_python
-
 TAKE = """
     import sys
     from forksafe_prof._base import fsprof_dir

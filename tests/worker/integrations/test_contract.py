@@ -3,13 +3,9 @@
 import ast
 import re
 
-import pytest
-
 from forksafe_prof._worker.integrations.contract import Integration
 from forksafe_prof._worker.integrations.table import INTEGRATIONS
 from tests.support import ROOT
-
-pytestmark = pytest.mark.any_python
 
 WORKER = ROOT / "src/forksafe_prof/_worker"
 FOLDER = WORKER / "integrations"

@@ -2,8 +2,6 @@
 
 import pytest
 
-pytestmark = pytest.mark.any_python
-
 PROGRAM = """
     import multiprocessing, os, sys, types, forksafe_prof as fp
 

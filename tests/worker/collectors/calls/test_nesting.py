@@ -217,7 +217,6 @@ def test_calls_share_the_clock_of_spans_in_every_process(lab):
         assert len(probes) == 2000 and all(map(within, probes, instants))
 
 
-@pytest.mark.any_python
 def test_a_program_that_keeps_making_functions_keeps_their_names_and_frees_their_code(lab):
     lab.run("""
         import gc, weakref, forksafe_prof as fp
@@ -235,7 +234,6 @@ def test_a_program_that_keeps_making_functions_keeps_their_names_and_frees_their
     assert names == [f'f"{number}é' for number in range(70_000)]
 
 
-@pytest.mark.any_python
 def test_a_full_spool_stops_the_capture_and_says_so(lab):
     trace = lab.record(
         """
@@ -250,7 +248,6 @@ def test_a_full_spool_stops_the_capture_and_says_so(lab):
     assert 1000 < len(tree_of(trace, "spin").split()) < 90_000
 
 
-@pytest.mark.any_python
 def test_a_process_that_dies_while_the_tracer_starts_says_so(lab):
     trace = lab.record(
         """
@@ -275,7 +272,6 @@ _DIES_WITH_A_SPAN_AND_NO_NOTE = """
     """
 
 
-@pytest.mark.any_python
 def test_a_process_that_dies_with_a_span_before_its_first_note_says_why_it_has_no_calls(lab):
     trace = lab.record(_DIES_WITH_A_SPAN_AND_NO_NOTE, *EVERY_CALL)
     parent, child = trace.processes.values()
@@ -283,7 +279,6 @@ def test_a_process_that_dies_with_a_span_before_its_first_note_says_why_it_has_n
     assert not complaints(parent) and "while the call tracer was starting" in child["reason"]
 
 
-@pytest.mark.any_python
 def test_a_process_with_no_first_note_is_explained_where_only_its_own_config_asked_for_calls(lab):
     config = lab.folder / "calls.toml"
     config.write_text('python = "calls"')

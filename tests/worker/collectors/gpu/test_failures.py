@@ -14,7 +14,6 @@ from tests.worker.collectors.gpu.fetch import DRIVER
 from tests.worker.collectors.gpu.stand_ins import real_cupti
 from tests.worker.collectors.gpu.support import kernels, only_process
 
-pytestmark = pytest.mark.any_python
 TWICE = """
     for name in ("first.json", "second.json"):
         with fp.trace(name), fp.span("work"):

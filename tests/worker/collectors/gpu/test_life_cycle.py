@@ -5,10 +5,7 @@ import pytest
 from tests.support import wait_for
 from tests.worker.collectors.gpu.support import kernels, launcher, only_process
 
-logic = pytest.mark.any_python
 
-
-@logic
 def test_an_armed_process_makes_no_call_and_imports_nothing(gpu):
     program = """
     ctypes.CDLL("libcuda.so.1"), cupti()
@@ -107,7 +104,6 @@ device.run(2, "after")
     assert done.stderr.count("spawn or forkserver") == 1
 
 
-@logic
 def test_a_child_that_was_poisoned_before_any_capture_knows_it(gpu):
     program = """
 def traced():
@@ -121,7 +117,6 @@ in_child(traced)
     check_poisoned(gpu, gpu.trace("t.json"))
 
 
-@logic
 def test_a_parent_that_only_looks_as_if_it_used_cuda_costs_its_child_nothing(gpu):
     program = """
     ctypes.CDLL(None).prctl(15, b"cuda00001400006")  # names this thread
@@ -132,7 +127,6 @@ def test_a_parent_that_only_looks_as_if_it_used_cuda_costs_its_child_nothing(gpu
     assert launcher(trace, trace.find(cat="kernel")[0])["collectors"]["gpu"] == "ok"
 
 
-@logic
 def test_a_fork_from_c_poisons_and_an_exec_cures(gpu):
     program = """
     if sys.argv[1:]:
@@ -214,7 +208,6 @@ def test_captures_repeat_and_each_leaves_cupti_off(gpu):
     assert [value for _, _, value in gpu.calls("cuptiSetThreadIdType")] == [1, 0] * 3
 
 
-@logic
 def test_a_running_job_is_captured_from_outside_and_stops_when_the_owner_dies(gpu):
     program = """
     device, is_on = Device(), cupti().standInEnabledKinds
@@ -241,7 +234,6 @@ def test_a_running_job_is_captured_from_outside_and_stops_when_the_owner_dies(gp
     assert job.finish().stderr == ""
 
 
-@logic
 def test_a_first_use_that_the_driver_does_not_announce_is_noticed(gpu):
     program = """
     device = Device()
@@ -251,7 +243,6 @@ def test_a_first_use_that_the_driver_does_not_announce_is_noticed(gpu):
     assert sum(kernels(gpu.record(program, env={"STAND_IN_NO_INJECTION": 1})).values()) == 2
 
 
-@logic
 def test_a_killed_worker_keeps_what_was_flushed_and_names_the_rest(gpu):
     program = """
     device = Device()
@@ -286,7 +277,6 @@ def test_nothing_is_called_after_main(gpu, ending):
         assert kernels(trace)["early"] == 3 and gpu.calls("cuptiActivityFlushAll")[-1][2] == 1
 
 
-@logic
 def test_no_gpu_leaves_cupti_alone(gpu):
     process = only_process(gpu.record("Device().run()", "--no-gpu"))
     assert process["collectors"]["gpu"] == "switched off by the gpu option"
@@ -308,7 +298,6 @@ def test_a_thread_that_outlives_a_childs_target_keeps_its_kernels(gpu):
     assert kernels(gpu.record(program)) == {"target": 1, "thread": 2}
 
 
-@logic
 def test_an_exit_handler_from_before_multiprocessing_keeps_its_kernels(gpu):
     program = """
     import atexit
@@ -320,7 +309,6 @@ def test_an_exit_handler_from_before_multiprocessing_keeps_its_kernels(gpu):
     assert kernels(gpu.record(program)) == {"at exit": 2}
 
 
-@logic
 def test_cuptis_thread_takes_no_signal_of_the_hosts(gpu):
     program = """
     Device().run()
@@ -343,7 +331,6 @@ def test_cuda_can_start_inside_a_pending_call_under_a_profiler(gpu):
     assert kernels(gpu.record(program)) == {"handler": 2}
 
 
-@logic
 def test_a_buffer_that_comes_back_too_late_to_read_is_named_as_lost(gpu):
     program = """
     from forksafe_prof._native import core

@@ -10,7 +10,6 @@ from tests.worker.collectors.gpu.fetch import HTA
 from tests.worker.collectors.gpu.stand_ins import HERE, compile_against
 from tests.worker.collectors.gpu.support import kernels, launcher, only_process
 
-pytestmark = pytest.mark.any_python
 NATIVE = ROOT / "src/forksafe_prof/_native/cupti"
 
 

@@ -6,7 +6,6 @@ import pytest
 
 from tests.worker.collectors.gpu.support import kernels, only_process
 
-logic = pytest.mark.any_python
 SUBSCRIBE = "cupti().cuptiSubscribe(ctypes.byref(ctypes.c_void_p()), None, None)"
 
 
@@ -14,7 +13,6 @@ def state(trace):
     return only_process(trace)["collectors"]["gpu"]
 
 
-@logic
 def test_an_earlier_subscriber_is_left_alone_until_it_leaves(gpu):
     gpu.run(f"""
         device = Device()
@@ -30,12 +28,10 @@ def test_an_earlier_subscriber_is_left_alone_until_it_leaves(gpu):
     assert kernels(gpu.trace("second.json")) == {"ours": 2}
 
 
-@logic
 def test_a_client_whose_first_call_initialises_the_driver_is_not_reentered(gpu):
     assert "started CUPTI first" in state(gpu.record(f"assert {SUBSCRIBE} == 0"))
 
 
-@logic
 @pytest.mark.parametrize("subscribes", [True, False])
 def test_a_later_client_starts_and_keeps_tracing_after_our_end(gpu, subscribes):
     program = f"""
@@ -62,7 +58,6 @@ def test_a_later_client_starts_and_keeps_tracing_after_our_end(gpu, subscribes):
     assert kernels(again) == {"ours": 1} and state(again) == "ok"  # though they left their clock behind
 
 
-@logic
 def test_a_tool_in_the_drivers_one_hook_keeps_it(gpu):
     program = """
     Device().run()

@@ -8,8 +8,6 @@ from forksafe_prof._native import core
 from stress.gpu.checks import CHECKS
 from tests.support import ROOT
 
-pytestmark = pytest.mark.any_python
-
 
 def stress(lab, names, *flags, code=0, env=None):
     only = [f"--only={name}" for name in names]

@@ -15,7 +15,7 @@ from forksafe_prof._worker.fork import guard, lock, protocol, threads
 from tests.worker.fork.interleavings.scheduler import Core, Scheduler, Violation
 
 # Thousands of threads start and are traced, which is slow on a free-threaded build.
-pytestmark = [pytest.mark.any_python, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.timeout(900)
 
 MODULES = (guard, lock, protocol, threads)
 RANDOM_SCHEDULES = int(os.environ.get("FSPROF_TEST_SCHEDULES", "100"))
