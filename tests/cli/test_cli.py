@@ -201,7 +201,7 @@ def make_bad_home(lab, kind):
     "kind",
     ["belongs to uid", "is read-only", "too long for a socket", "written by other users", "is not a folder"],
 )
-def test_a_bad_fsprof_dir_gets_a_message_and_the_host_runs_on(lab, kind):
+def test_a_bad_fsprof_dir_gets_a_message_and_the_program_runs_on(lab, kind):
     env = {"FSPROF_DIR": make_bad_home(lab, kind)}
     puppet = Puppet(lab, env)
     assert kind in puppet.problems()["directory"]

@@ -1,4 +1,4 @@
-"""The runtime reaches into the interpreter. None of that may show in what the host's own code does."""
+"""The runtime reaches into the interpreter. None of that may show in what the program's own code does."""
 
 import sys
 import textwrap
@@ -49,13 +49,13 @@ def test_tracemalloc_can_be_stopped_while_we_sample(lab):
 
 
 @pytest.mark.skipif(not FREE_THREADED, reason="with a GIL, a stall of 100 ms rightly ends the wait")
-def test_tracemalloc_swaps_the_allocators_only_between_our_steps(lab):
+def test_tracemalloc_swaps_the_allocators_only_between_our_callbacks(lab):
     program = """
         from tracemalloc import is_tracing, start, stop
         import time, forksafe_prof as fp
         from forksafe_prof._worker.fork.hooks import protocol
         fp.start()
-        def step():
+        def callback():
             seen.append(is_tracing())
             end = time.monotonic() + 0.3  # the chance for a swap to come too early
             while is_tracing() == seen[0] and time.monotonic() < end: pass
@@ -65,7 +65,7 @@ def test_tracemalloc_swaps_the_allocators_only_between_our_steps(lab):
             protocol.threads.add("eager", lambda: time.monotonic_ns() + 10**6, 1)
         for swap in (start, stop):
             seen = []
-            protocol.threads.add("probe", step, 1), protocol.threads.resume()
+            protocol.threads.add("probe", callback, 1), protocol.threads.resume()
             while not seen: pass
             swap()
             while len(seen) < 2: pass
@@ -99,7 +99,7 @@ def test_our_threads_run_in_a_child_forked_inside_tracemalloc_start(lab):
     assert lab.run(program) == "7\n"
 
 
-def test_a_signal_handler_that_raises_during_a_repr_reaches_the_host(lab):
+def test_a_signal_handler_that_raises_during_a_repr_reaches_the_program(lab):
     body = """
         import os, signal, sys
         signal.signal(signal.SIGUSR1, lambda *_: sys.exit("from the handler"))
@@ -134,7 +134,7 @@ def test_a_sampled_function_releases_its_locals_when_it_returns(lab):
     assert run(lab, body) == ""
 
 
-def test_the_hosts_profiler_and_mocks_see_nothing_of_our_threads_or_hooks(lab):
+def test_the_programs_profiler_and_mocks_see_nothing_of_our_threads_or_hooks(lab):
     body = """
         import cProfile, os
         from unittest import mock
@@ -149,7 +149,7 @@ def test_the_hosts_profiler_and_mocks_see_nothing_of_our_threads_or_hooks(lab):
     assert run(lab, body) == "[]\n"
 
 
-def test_the_hosts_allocations_count_towards_a_collection_while_our_code_waits(lab):
+def test_the_programs_allocations_count_towards_a_collection_while_our_code_waits(lab):
     lab.run("""
         import gc, threading
         from forksafe_prof._native import core

@@ -120,7 +120,7 @@ def test_garbage_costs_one_connection_and_never_the_daemon(lab, garbage):
 
 
 @pytest.mark.parametrize("garbage", [b"HTTP/1.1 400\r\n", zmtp.OPENING + b"\x02" + b"\xff" * 8])
-def test_garbage_from_a_server_costs_the_connection_and_never_the_host(lab, garbage):
+def test_garbage_from_a_server_costs_the_connection_and_never_the_program(lab, garbage):
     lab.home.mkdir(0o700)
     with socket.socket(socket.AF_UNIX) as server:
         server.bind(str(lab.home / "daemon.sock"))

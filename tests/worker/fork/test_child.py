@@ -125,17 +125,17 @@ def test_a_child_does_not_hang_on_a_module_that_we_were_importing(lab, call, mod
 
 
 def test_a_burst_of_children_does_not_wait_for_runtime_threads(lab):
-    """Their threads never get through a step. All twenty still run, and are recorded."""
+    """Their threads never get through a callback. All twenty still run, and are recorded."""
     out = lab.run("""
         import os, forksafe_prof as fp, probes
 
-        def wedge_threads():
+        def hold_threads():
             probes.Trap(probes.CONFIG), probes.Trap(probes.SAMPLER)
 
         def check_no_thread_began():
             assert probes.thread_count() == 1
 
-        os.register_at_fork(after_in_child=wedge_threads)
+        os.register_at_fork(after_in_child=hold_threads)
         with fp.trace("t.json"):
             os.register_at_fork(after_in_child=check_no_thread_began)
             tell(*map(probes.reap, [probes.fork(probes.mark, "first line") for _ in range(20)]))
@@ -169,9 +169,9 @@ def test_events_appear_once_and_under_their_own_ids(lab):
     assert trace.processes[pids["grandchild"]]["ppid"] == pids["child"]
 
 
-@pytest.mark.parametrize("next_comes", ["a step", "a fork", "stop"])
+@pytest.mark.parametrize("next_comes", ["a callback", "a fork", "stop"])
 def test_descriptors_that_a_daemoniser_reused_are_left_alone(lab, next_comes):
-    """1. The config thread is held. 2. The host closes every descriptor, and puts its own socket on each
+    """1. The config thread is held. 2. The program closes every descriptor, and puts its own socket on each
     of our numbers. 3. Nothing may be written to that socket or read from it, and no number closed.
     """
     lab.start_daemon()
@@ -187,19 +187,19 @@ def test_descriptors_that_a_daemoniser_reused_are_left_alone(lab, next_comes):
         near, far = socket.socketpair()
         for fd in numbers:
             os.dup2(near.fileno(), fd)
-        far.send(b"for the host")
-        hosts = probes.sockets()
+        far.send(b"for the program")
+        programs = probes.sockets()
 
         def check():
-            assert hosts.items() <= probes.sockets().items()
+            assert programs.items() <= probes.sockets().items()
             assert not select.select([far], [], [], 0)[0]
-            assert near.recv(100, socket.MSG_PEEK | socket.MSG_DONTWAIT) == b"for the host"
+            assert near.recv(100, socket.MSG_PEEK | socket.MSG_DONTWAIT) == b"for the program"
 
         def check_once_reconnected():
-            wait_for(lambda: probes.connected() and len(probes.sockets()) > len(hosts))
+            wait_for(lambda: probes.connected() and len(probes.sockets()) > len(programs))
             check()
 
-        if {next_comes!r} == "a step":
+        if {next_comes!r} == "a callback":
             trap.release()
             check_once_reconnected()
         elif {next_comes!r} == "a fork":

@@ -142,10 +142,10 @@ def test_a_child_does_not_hand_the_gil_to_a_waiter_that_was_left_behind(lab):
 
         def child():
             sys.setswitchinterval(0.005)
-            steps = []
-            probes.precede(*probes.CALLBACKS[probes.SAMPLER], lambda: steps.append(1))
+            calls = []
+            probes.precede(*probes.CALLBACKS[probes.SAMPLER], lambda: calls.append(1))
             with fp.trace("t.json", rate=1000):
-                while len(steps) < 20:
+                while len(calls) < 20:
                     pass
 
         fp.start(), fp.stop()  # no thread of ours is at the door, and the hooks stay
@@ -197,7 +197,7 @@ def test_a_child_can_collect_garbage_once_our_threads_have_reused_the_lost_stack
     assert out == "done\n"
 
 
-# From 3.14, one of our threads takes this lock without the GIL, at the start of each step.
+# From 3.14, one of our threads takes this lock without the GIL, at the start of each callback.
 THREAD_LIST_LIBRARY = """
 #define Py_BUILD_CORE_MODULE 1
 #include <Python.h>

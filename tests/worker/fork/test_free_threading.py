@@ -99,9 +99,9 @@ def test_children_do_not_hang_when_forkers_read_the_names_of_threads_at_once(lab
                 reaped.append(probes.reap(probes.fork()))
 
         forkers = [threading.Thread(target=run) for _ in range(4)]
-        for step in (threading.Thread.start, threading.Thread.join):
+        for action in (threading.Thread.start, threading.Thread.join):
             for forker in forkers:
-                step(forker)
+                action(forker)
         tell(len(reaped))
         """,
         env=THREADED,

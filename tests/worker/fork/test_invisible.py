@@ -1,4 +1,4 @@
-"""The host cannot tell that we are there."""
+"""The program cannot tell that we are there."""
 
 import importlib.util
 import signal
@@ -10,8 +10,8 @@ import pytest
 from tests.support import wait_for
 
 
-def test_a_signal_that_the_host_blocks_is_not_taken_by_a_runtime_thread(lab):
-    """It blocks the signal after our threads began. Were it open in one of them, it would kill the host."""
+def test_a_signal_that_the_program_blocks_is_not_taken_by_a_runtime_thread(lab):
+    """It blocks the signal after our threads began. If one let it in, it would kill the program."""
     lab.run("""
         import os, signal, probes
 
@@ -68,7 +68,7 @@ def test_ctrl_c_interrupts_a_blocked_call_while_recording(lab):
 
 
 @pytest.mark.parametrize("state", ["armed", "recording"])
-def test_the_hosts_global_state_is_as_it_was(lab, state):
+def test_the_programs_global_state_is_as_it_was(lab, state):
     """In the parent, in a child, after stop(), and while a runtime thread is inside the interpreter."""
     lab.start_daemon()
     lab.run(f"""
@@ -102,7 +102,7 @@ def test_the_hosts_global_state_is_as_it_was(lab, state):
             changed = [name for name, value in snapshot().items() if value != before[name]]
             assert not changed, changed
 
-        def check_in_mid_step():
+        def check_in_a_callback():
             wait_for(probes.connected)
             # All are held: with no GIL, one that ran could have the next descriptor open for a moment.
             threads = probes.CALLBACKS if {state!r} == "recording" else [probes.CONFIG]
@@ -116,8 +116,8 @@ def test_the_hosts_global_state_is_as_it_was(lab, state):
         before, random_state = snapshot(), random.getstate()
         import forksafe_prof as fp, probes
         probes.enter({state!r})
-        check_in_mid_step()
-        probes.reap(probes.fork(check_in_mid_step))
+        check_in_a_callback()
+        probes.reap(probes.fork(check_in_a_callback))
         fp.stop()
         check()
         assert random.getstate() == random_state
@@ -146,8 +146,8 @@ FINALIZED = """
 
 
 @pytest.mark.parametrize("thread", ["fsprof-config", "fsprof-sampler"])
-def test_our_allocations_do_not_run_the_hosts_finalizers_on_a_runtime_thread(lab, thread):
-    """1. The thread is held in a step. 2. The host makes garbage, and waits. 3. The step allocates."""
+def test_our_allocations_do_not_run_the_programs_finalizers_on_a_runtime_thread(lab, thread):
+    """1. The thread is held in a callback. 2. The program makes garbage. 3. The callback allocates."""
     lab.run(f"""{FINALIZED}
         done = probes.Latch()
         trap = probes.Trap({thread!r}, then=lambda: (allocate(), done.open()))
@@ -160,7 +160,7 @@ def test_our_allocations_do_not_run_the_hosts_finalizers_on_a_runtime_thread(lab
     """)
 
 
-def test_our_allocations_do_not_run_the_hosts_finalizers_in_a_fork_hook(lab):
+def test_our_allocations_do_not_run_the_programs_finalizers_in_a_fork_hook(lab):
     lab.run(f"""{FINALIZED}
         def allocate_in_hook():
             global in_hook
@@ -176,21 +176,21 @@ def test_our_allocations_do_not_run_the_hosts_finalizers_in_a_fork_hook(lab):
     """)
 
 
-def test_a_collection_that_the_host_made_due_does_not_run_on_a_runtime_thread(lab):
+def test_a_collection_that_the_program_made_due_does_not_run_on_a_runtime_thread(lab):
     """From 3.12 an allocation only asks for a collection. Here C code allocates and then gives up the GIL."""
     lab.run(f"""{FINALIZED}
         from functools import partial
         from itertools import repeat
-        steps = [partial(list, map(list, repeat((), 20_000))) for _ in range(10)]
+        actions = [partial(list, map(list, repeat((), 20_000))) for _ in range(10)]
         gc.set_threshold(100, 0)  # the middle generation is due too
         threads = probes.protocol.threads
-        for step in steps:
-            threads.halt(2**62)  # a collection would end the hold of a thread that is in mid-step
+        for action in actions:
+            threads.halt(2**62)  # a collection would end the hold of a thread that is in a callback
             gc.collect(0)
             threads.reopen()
             threads.resume()
             make_garbage()
-            list(map(operator.call, [step, partial(time.sleep, 0.005)]))
+            list(map(operator.call, [action, partial(time.sleep, 0.005)]))
         gc.collect()
         assert places == ["host"] * 10, places
     """)

@@ -137,7 +137,7 @@ def test_exit_is_clean_while_connected(lab, state):
 
 @pytest.mark.parametrize("thread", ["fsprof-config", "fsprof-sampler"])
 @pytest.mark.parametrize("wakes", ["never", "in our exit handler", "in a later handler", "in teardown"])
-def test_exit_is_clean_with_a_runtime_thread_in_mid_step(lab, thread, wakes):
+def test_exit_is_clean_with_a_runtime_thread_in_a_callback(lab, thread, wakes):
     program = lab.start(f"""
         import atexit, os, sys, time
         import probes
@@ -170,7 +170,7 @@ def test_exit_is_clean_with_a_runtime_thread_in_mid_step(lab, thread, wakes):
     ends_quietly(program)
 
 
-def test_a_child_forked_in_mid_step_registers_and_gets_through_sys_exit(lab):
+def test_a_child_forked_in_a_callback_registers_and_gets_through_sys_exit(lab):
     """1. The config thread is held with the runtime's lock and the guard. 2. The fork gives up on it.
     3. The child inherits both as held, by a thread that it does not have.
     """

@@ -7,7 +7,7 @@ from tests.worker.fork import OVERRUNNING, THREADED
 
 @pytest.mark.parametrize("order", ["ours first", "theirs first"])
 def test_a_fork_does_not_hang_on_locks_that_other_hooks_hold(lab, order):
-    """The config thread has a step to finish, and a problem to report, while the `before` hooks run."""
+    """The config thread has a callback to finish, and a problem to report, while the `before` hooks run."""
     lab.run(f"""
         import os, forksafe_prof as fp, probes
         if {order!r} == "ours first":
@@ -260,14 +260,14 @@ def test_the_guard_stays_usable_after_an_exception_in_a_before_hook(lab, raiser)
     )
 
 
-@pytest.mark.parametrize("step", ["halt", "reopen", "resume"])
-def test_ctrl_c_in_one_of_our_hooks_reaches_the_host(lab, step):
+@pytest.mark.parametrize("method", ["halt", "reopen", "resume"])
+def test_ctrl_c_in_one_of_our_hooks_reaches_the_program(lab, method):
     out = lab.run(f"""
         import os, signal, probes
         signal.signal(signal.SIGINT, signal.default_int_handler)
         probes.enter("recording")
         parent, left = os.getpid(), [signal.SIGINT]
-        probes.precede(probes.protocol.threads, {step!r},
+        probes.precede(probes.protocol.threads, {method!r},
                        lambda: left and os.getpid() == parent and os.kill(parent, left.pop()))
         try:
             if os.fork() == 0:
@@ -297,7 +297,7 @@ def test_a_handler_that_exits_during_the_child_hook_ends_the_child(lab):
 
 
 @pytest.mark.parametrize("logging", ["not imported", "imported before", "imported after"])
-def test_ctrl_c_while_a_fork_waits_for_the_guard_reaches_the_host(lab, logging):
+def test_ctrl_c_while_a_fork_waits_for_the_guard_reaches_the_program(lab, logging):
     """Without us the signal would come outside the fork. Python discards what logging's hooks raise."""
     out = lab.run(
         f"""

@@ -197,7 +197,7 @@ def test_a_thread_that_ends_in_a_fork_hook_is_finalized_once(lab):
 
 
 @pytest.mark.parametrize("thread", ["fsprof-config", "fsprof-sampler"])
-def test_only_the_first_fork_waits_for_a_wedged_thread(lab, thread):
+def test_only_the_first_fork_waits_for_a_stuck_thread(lab, thread):
     """Deadlines are recorded, not timed: a stall of the machine can only make what is left of one shorter."""
     program = lab.start(
         f"""
@@ -238,7 +238,7 @@ def test_only_the_first_fork_waits_for_a_wedged_thread(lab, thread):
         assert len(waits) == 1 and probes.problems() == {{"fork-overrun": 1}}
         assert guard_deadlines == [waits[0][0]]  # one deadline for the whole fork
 
-        # The wedged thread holds the guard too. With no end to it, a wait for that would be a hang.
+        # The stuck thread holds the guard too. With no end to it, a wait for that would be a hang.
         guard.acquire_exclusive = lambda deadline_ns, *args: acquire(2**62, *args)
         for _ in range(10):
             probes.reap(probes.fork())

@@ -26,7 +26,7 @@ def test_a_child_forked_from_c_does_not_wait_for_a_thread_that_stalled_in_the_in
     assert out == "done\n"
 
 
-def test_a_fork_from_c_goes_ahead_of_a_thread_that_is_wedged_without_the_gil(lab):
+def test_a_fork_from_c_goes_ahead_of_a_thread_that_is_stuck_without_the_gil(lab):
     out = lab.run("""
         import ctypes, os, probes
         probes.enter("recording")

@@ -1,4 +1,4 @@
-"""Forks and signals in a host that runs under a tracer or profiler, where 3.11 is easily made to spin."""
+"""Forks and signals in a program that runs under a tracer or profiler, where 3.11 is easily made to spin."""
 
 import pytest
 

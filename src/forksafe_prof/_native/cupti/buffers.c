@@ -5,7 +5,7 @@
 
 #define NAME_SLOTS 4096
 #define LONGEST_NAME 16384
-#define CLOCK_STEP_NS 100000
+#define CLOCK_JUMP_NS 100000
 #define CLOCK_SLACK_NS (10000 * MS_NS)
 
 /* Apart from its buffer, which another client may be handed, and may free. */
@@ -42,7 +42,7 @@ static void align_clocks(void) {
         uint64_t before = now_ns(), wall = buffers_clock(), width = now_ns() - before;
         if (width < narrowest) narrowest = width, offset_ns = wall - before - width / 2;
     }
-    if (llabs((long long)(offset_ns - shared.offset_ns)) > CLOCK_STEP_NS) shared.offset_ns = offset_ns;
+    if (llabs((long long)(offset_ns - shared.offset_ns)) > CLOCK_JUMP_NS) shared.offset_ns = offset_ns;
 }
 
 static bool append(uint8_t type, uint32_t thread, const void *body, size_t size) {

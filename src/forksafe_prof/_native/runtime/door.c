@@ -14,7 +14,7 @@
 #define STATES_ARE_KEPT (PY_VERSION_HEX < 0x030E0000)
 
 #ifdef Py_GIL_DISABLED
-#define BAR_WAITS 400 /* no GIL tells a thread that has stalled in the interpreter from one that is wedged outside */
+#define BAR_WAITS 400 /* no GIL tells a thread that has stalled in the interpreter from one that is stuck outside */
 #else
 #define BAR_WAITS 20
 #endif

@@ -1,4 +1,4 @@
-"""`--python calls` in hosts that use the interpreter in rarer ways."""
+"""`--python calls` in programs that use the interpreter in rarer ways."""
 
 import sys
 
@@ -99,7 +99,7 @@ def test_a_hook_lost_just_before_the_end_is_reported(lab):
 
 @pytest.mark.skipif(not HAS_MONITORING, reason="sys.monitoring came with 3.12")
 @pytest.mark.parametrize("free", ["monitoring.free_tool_id", "functools.partial(monitoring.free_tool_id)"])
-def test_a_host_that_frees_every_tool_number_keeps_the_one_that_it_takes(lab, free):
+def test_a_program_that_frees_every_tool_number_keeps_the_one_that_it_takes(lab, free):
     lab.run(f"""
         import functools, forksafe_prof as fp
         from sys import monitoring
@@ -138,7 +138,7 @@ def test_a_child_of_a_fork_from_c_has_one_row_for_its_thread(lab):
 
 
 @pytest.mark.parametrize("mode", ["calls", "sample"])
-def test_a_finalizer_may_wait_while_the_host_lists_its_threads_frames(lab, mode):
+def test_a_finalizer_may_wait_while_the_program_lists_its_threads_frames(lab, mode):
     """On 3.11.7 it runs with the list of threads locked. Making each frame object may start it."""
     lab.run(f"""
         import gc, sys, threading, forksafe_prof as fp
@@ -162,7 +162,7 @@ def test_a_finalizer_may_wait_while_the_host_lists_its_threads_frames(lab, mode)
 
 
 @pytest.mark.skipif(not HAS_MONITORING, reason="sys.monitoring came with 3.12")
-def test_a_tool_number_that_was_taken_from_us_unseen_stays_the_hosts(lab):
+def test_a_tool_number_that_was_taken_from_us_unseen_stays_the_programs(lab):
     lab.run("""
         import functools, operator, forksafe_prof as fp
         from sys import monitoring

@@ -28,7 +28,7 @@ def state(trace):
     return process["collectors"]["python"]
 
 
-def test_the_hosts_profilers_see_what_they_would_without_us(lab):
+def test_the_programs_profilers_see_what_they_would_without_us(lab):
     _, trace = compare(
         lab,
         """
@@ -59,7 +59,7 @@ def test_the_hosts_profilers_see_what_they_would_without_us(lab):
 
 
 @pytest.mark.skipif(HAS_MONITORING, reason="only 3.11 has one hook for all profilers")
-def test_a_thread_is_traced_again_once_the_hosts_profiler_has_left(lab):
+def test_a_thread_is_traced_again_once_the_programs_profiler_has_left(lab):
     lab.run("""
         import cProfile, forksafe_prof as fp
         from forksafe_prof._worker.fork.hooks import protocol
@@ -121,7 +121,7 @@ def test_coverage_counts_the_same_lines(lab, core):
 
 
 @pytest.mark.skipif(not HAS_MONITORING, reason="sys.monitoring came with 3.12")
-def test_the_host_gets_any_tool_number_that_it_asks_for(lab):
+def test_the_program_gets_any_tool_number_that_it_asks_for(lab):
     _, trace = compare(
         lab,
         """

@@ -123,7 +123,7 @@ def test_pathfinder_finds_a_library_that_is_not_in_a_wheel(gpu):
 
 
 @pytest.mark.parametrize("name", ["cuda.py", "cuda/__init__.py"])
-def test_a_module_of_the_hosts_named_cuda_is_not_run(gpu, name):
+def test_a_module_of_the_programs_named_cuda_is_not_run(gpu, name):
     (gpu.folder / name).parent.mkdir(exist_ok=True)
     (gpu.folder / name).write_text("print('run')")
     assert (

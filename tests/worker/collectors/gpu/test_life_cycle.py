@@ -309,7 +309,7 @@ def test_an_exit_handler_from_before_multiprocessing_keeps_its_kernels(gpu):
     assert kernels(gpu.record(program)) == {"at exit": 2}
 
 
-def test_cuptis_thread_takes_no_signal_of_the_hosts(gpu):
+def test_cuptis_thread_takes_no_signal_of_the_programs(gpu):
     program = """
     Device().run()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])

@@ -32,34 +32,34 @@ class World:
         self._protocol, self._lock = protocol_class(self._core.FutexEvent()), lock.Lock()
         self._in_guard, self._in_lock = set(), set()
         self._callbacks_left = 2
-        self._is_wedged = False
+        self._is_stuck = False
         self._thread = self._protocol.threads.add("config", self._callback, 0)
         self._wanted = {self._thread}
         self._thread.start()
 
     def _play(self, cast):
-        self._is_wedged = "wedge" in cast
+        self._is_stuck = "stuck" in cast
         for number, part in enumerate(cast):
-            if part != "wedge":
+            if part != "stuck":
                 self._scheduler.spawn(f"{part} {number}", getattr(self, part))
         self._scheduler.run()
-        allowed = 0 if not self._is_wedged else 1 + ("exit" in cast)
-        if len(self._scheduler.timeouts) > allowed + (self._is_wedged and cast.count("fork") > 1):
+        allowed = 0 if not self._is_stuck else 1 + ("exit" in cast)
+        if len(self._scheduler.timeouts) > allowed + (self._is_stuck and cast.count("fork") > 1):
             raise Violation(f"only a deadline ended the wait of {self._scheduler.timeouts}")
-        for thread in self._core.threads if not self._is_wedged else ():
+        for thread in self._core.threads if not self._is_stuck else ():
             expected = "running" if thread in self._wanted and "exit" not in cast else "idle"
             if thread.state != expected:
                 raise Violation(f"a thread ended up {thread.state}, not {expected}")
 
     def _callback(self):
-        self._section(self._in_guard, wedged=self._is_wedged)
+        self._section(self._in_guard, stuck=self._is_stuck)
         self._callbacks_left -= 1
         return 0 if self._callbacks_left > 0 else NEVER_NS
 
-    def _section(self, occupants, wedged=False):
+    def _section(self, occupants, stuck=False):
         me = self._scheduler.current
         occupants.add(me)
-        self._scheduler.wait(lambda: not wedged)
+        self._scheduler.wait(lambda: not stuck)
         occupants.remove(me)
 
     def fork(self):
@@ -117,7 +117,7 @@ class World:
 
     def exit(self):
         self._protocol.at_exit()
-        self._scheduler.check(self._is_wedged or self._thread.state == "idle", "exit left a thread")
+        self._scheduler.check(self._is_stuck or self._thread.state == "idle", "exit left a thread")
 
 
 def explore(cast, monkeypatch, protocol_class=protocol.ForkProtocol):
@@ -152,7 +152,7 @@ def explore(cast, monkeypatch, protocol_class=protocol.ForkProtocol):
         "fork_inside_guard read start",
         "slow_fork fork fork",
         "fork fork read stop exit",
-        "wedge fork_twice read exit",
+        "stuck fork_twice read exit",
     ],
 )
 def test_no_interleaving_deadlocks_cuts_a_callback_or_loses_a_thread(cast, monkeypatch):
