@@ -42,11 +42,11 @@ PROGRAM = """
     ],
 )
 def test_a_forked_child_does_not_take_its_parents_name(lab, code, expected):
-    assert lab.run(f"{PROGRAM}    {code}", env=lab.patient()) == f"{expected}\n"
+    assert lab.run(f"{PROGRAM}    {code}") == f"{expected}\n"
 
 
 def test_a_rank_is_named_as_one_even_in_an_actor_and_claims_the_rank_until_it_stops(lab):
     claim = 'tell(os.environ.get("FSPROF_RANK"))'
     code = f"role(); in_process(role); {claim}; fp.stop(); {claim}"
-    output = lab.run(f"{PROGRAM}    {code}", env=lab.patient() | {"RANK": 1, "WORLD_SIZE": 2})
+    output = lab.run(f"{PROGRAM}    {code}", env={"RANK": 1, "WORLD_SIZE": 2})
     assert output.splitlines() == ["rank 1", "feeder", "1", "None"]

@@ -15,12 +15,13 @@ NATIVE = ROOT / "src/forksafe_prof/_native/cupti"
 
 @pytest.mark.parametrize("cuda", [12, 13])
 def test_our_offsets_are_those_of_the_real_headers(stand_ins, cuda, tmp_path):
-    done = compile_against(cuda, "-fsyntax-only", f"-I{NATIVE}", HERE / "offsets.c")
+    done = compile_against(cuda, "-fsyntax-only", f"-iquote{NATIVE}", HERE / "offsets.c")
     assert done.returncode == 0, done.stderr
     shifted = (NATIVE / "abi.h").read_text().replace("unused_84[2]", "unused_84[1]")
     (tmp_path / "abi.h").write_text(shifted)
     assert (
-        '"correlation"' in compile_against(cuda, "-fsyntax-only", f"-I{tmp_path}", HERE / "offsets.c").stderr
+        '"correlation"'
+        in compile_against(cuda, "-fsyntax-only", f"-iquote{tmp_path}", HERE / "offsets.c").stderr
     )
 
 
