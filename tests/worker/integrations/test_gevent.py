@@ -1,18 +1,14 @@
 """The real gevent, which replaces threads and locks, and starts a subprocess with a plain fork."""
 
-import shutil
-
 import pytest
 
-from tests.support import ROOT
-from tests.worker.fork.test_frameworks import require
+from tests.worker.integrations.test_frameworks import require
 
 
 @pytest.fixture(params=["patched before arming", "patched after arming"])
 def gevent_start(request, lab):
     """The first line of a program that is armed and uses gevent."""
     require("gevent")
-    shutil.copy(ROOT / "tests/worker/fork/probes.py", lab.folder)
     # On a free-threaded build gevent turns the GIL on, and Python says so.
     lab.env["PYTHONWARNINGS"] = "ignore:The global interpreter lock:RuntimeWarning"
     lines = ["from gevent import monkey; monkey.patch_all()", "import forksafe_prof.auto"]

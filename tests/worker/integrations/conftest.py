@@ -1,0 +1,1 @@
+from tests.worker.fork.conftest import lab  # noqa: F401 - its programs can import `probes`
