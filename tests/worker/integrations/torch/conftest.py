@@ -13,6 +13,8 @@ def torch(lab):
     # Freed memory is unmapped at once, which turns silent corruption into a crash.
     lab.env |= {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TOP_PAD_": "0", "OMP_NUM_THREADS": "1"}
     lab.env["TORCHINDUCTOR_CACHE_DIR"] = str(lab.folder / "inductor")
+    # Each test's cache is new, so probing the CPU and precompiling headers would cost more than they save.
+    lab.env |= {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
     lab.hang_s = 500  # the compile example is minutes of work for a shared core
 
 
