@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import subprocess
+import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Self
@@ -74,7 +75,8 @@ class TaskProcesses:
 
     def _spawn(self, task: CaptureTask) -> None:
         argv, environment = own_command(self._directory, "daemon", "--dynolog-task")
-        with open(os.memfd_create("task"), "w+b", 0) as file:  # a pipe could fill and block the daemon
+        # A pipe could fill and block the daemon, and conda's builds of Python have no os.memfd_create.
+        with tempfile.TemporaryFile(buffering=0, dir=self._directory) as file:
             file.write(json.dumps(asdict(task)).encode())
             file.seek(0)
             child = subprocess.Popen(
