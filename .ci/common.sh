@@ -3,11 +3,11 @@
 export FSPROF_WERROR=1 FSPROF_TESTS_MUST_RUN=1
 unset PYTHONDONTWRITEBYTECODE # or each of thousands of interpreters compiles the package again
 
-# Each name is an environment. "X.Y-patched" has a wheel that was built on X.Y.0, in the newest X.Y.
-versions=(3.13-patched 3.11 3.12 3.13 3.14 3.14t 3.15)
-# The long stages use the newest releases, from conda-forge, whose builds are about a fifth faster than pyenv's.
+# Each name is an environment. X.Y-patched has a wheel that was built on X.Y.0, in the newest X.Y.
+versions=(3.11 3.13-patched 3.12 3.14 3.14t 3.15)
 main_version=3.13-patched # runs the tests that no version changes
-torch_version=3.11-newest # has PyTorch and the linters
+torch_version=3.11        # has PyTorch and the linters
+sanitized_version=3.13.0  # so that the first release is run too
 work=$PWD/.cache/ci
 
 log_of() { echo "$work/logs/${1//[^[:alnum:].]/-}.log"; }
@@ -48,5 +48,5 @@ run_stages() {
 
 set_up() {
     run_stages 1 compilers
-    run_stages "$(($(nproc) + 2))" "environment $torch_version" tools "${versions[@]/#/environment }"
+    run_stages "$(($(nproc) + 2))" tools "${versions[@]/#/environment }"
 }

@@ -50,7 +50,8 @@ def query(trace_path: str | os.PathLike[str], *sql: str) -> list[list[dict[str, 
     # Compressed traces go in as they are, so that Perfetto's own gzip reader is tested too.
     requests = [_request(_APPEND, _field(_APPEND_DATA, trace)), _request(_FINALIZE)]
     requests += [_request(_QUERY, _field(_QUERY_ARGS, _field(1, text.encode()))) for text in sql]
-    command = ["node", str(Path(__file__).with_name("worker.cjs")), str(_bundle())]
+    # Optimising the engine takes five times as long as a small trace needs with the baseline compiler.
+    command = ["node", "--liftoff-only", str(Path(__file__).with_name("worker.cjs")), str(_bundle())]
     stream = b"".join(requests)
     node = subprocess.run(command, input=stream, capture_output=True, timeout=TIMEOUT_S, check=False)
     if node.returncode:
