@@ -213,3 +213,30 @@ def test_the_free_threaded_build_keeps_its_gil_off(lab):
         """,
         env={"FSPROF": "1", "PYTHON_GIL": None},
     )
+
+
+@pytest.mark.parametrize("process", ["the armed parent", "a child that was forked from C beside a thread"])
+def test_faulthandler_still_prints_the_programs_stack(lab, process):
+    out = lab.run(f"""
+        import ctypes, faulthandler, threading, forksafe_prof as fp, probes
+
+        def dump():
+            probes.mark("rebuilds a child")
+            faulthandler.dump_traceback(1)
+
+        fp.start()
+        if {process!r} == "the armed parent":
+            probes.protocol.threads.halt(2**62)  # so that their states are idle
+            dump()
+        else:
+            done = probes.Latch()
+            (thread := threading.Thread(target=done.wait)).start()
+            def is_asleep():
+                with open(f"/proc/self/task/{{thread.native_id}}/stat", "rb") as file:
+                    code = _sys._current_frames()[thread.ident].f_code
+                    return code is done.wait.__code__ and b") S" in file.read()
+            wait_for(is_asleep)
+            probes.reap(ctypes.PyDLL(None).fork() or probes.finish_child(dump))
+            done.open()
+    """)
+    assert " in dump\n" in out

@@ -38,6 +38,8 @@ bool internals_check_threads(void);
 void internals_lock_threads(void);
 void internals_unlock_threads(void);
 bool internals_thread_is_ready(PyThreadState *thread);
+void internals_clear_ids(PyThreadState *thread); /* for a state that no OS thread is running */
+bool internals_has_ids(PyThreadState *thread);
 void internals_walk_stack(PyThreadState *thread, void (*visit)(PyCodeObject *, void *), void *context);
 void internals_walk_lines(PyThreadState *thread, void (*visit)(PyCodeObject *, int, void *), void *context);
 void internals_while_fork_holds_threads(void (*read)(void));

@@ -69,6 +69,18 @@ bool internals_thread_is_ready(PyThreadState *thread) {
 #endif
 }
 
+/* No thread has this id. It is not 0, which later patch releases of faulthandler take for a freed state: they would
+ * stop there, and a crash would print none of the program's stacks. */
+#define NO_THREAD_ID 1
+
+void internals_clear_ids(PyThreadState *thread) {
+    thread->thread_id = NO_THREAD_ID;
+    thread->native_thread_id = 0;
+}
+
+/* A new thread's id is 0 until it runs. */
+bool internals_has_ids(PyThreadState *thread) { return thread->thread_id > NO_THREAD_ID; }
+
 /* Innermost first. Between internals_lock_threads and its unlock. */
 void internals_walk_stack(PyThreadState *thread, void (*visit)(PyCodeObject *, void *), void *context) {
     /* Frame objects are the last resort. Under tracemalloc, making one can let go of the GIL. Without a GIL it would
@@ -175,7 +187,7 @@ void internals_note_lost_threads(ForkFacts fork) {
 }
 
 static void empty_thread(PyThreadState *thread) {
-    thread->thread_id = thread->native_thread_id = 0;
+    internals_clear_ids(thread);
 #ifdef Py_GIL_DISABLED
     thread->state = _Py_THREAD_DETACHED; /* or a sample would wait for it to stop */
 #if PY_VERSION_HEX >= 0x030E0000

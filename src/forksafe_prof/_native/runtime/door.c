@@ -53,7 +53,7 @@ static PyThreadState *new_state(void) {
 bool door_keep_state(PyThreadState **kept) {
     *kept = STATES_ARE_KEPT ? new_state() : NULL;
     /* It was made with our ids, and would get what is meant for this thread. */
-    if (*kept) (*kept)->thread_id = (*kept)->native_thread_id = 0;
+    if (*kept) internals_clear_ids(*kept);
     return *kept || !STATES_ARE_KEPT;
 }
 
@@ -89,7 +89,7 @@ PyThreadState *door_enter(PyThreadState *kept) {
 
 void door_leave(PyThreadState *state) {
     if (STATES_ARE_KEPT) {
-        state->thread_id = state->native_thread_id = 0; /* a thread of the program may get the same ids */
+        internals_clear_ids(state); /* a thread of the program may get the same ids */
         PyEval_SaveThread();
     } else {
         PyThreadState_Clear(state);

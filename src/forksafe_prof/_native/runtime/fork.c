@@ -96,7 +96,7 @@ static bool program_has_other_threads(void) {
 #else
     internals_lock_threads();
     for (PyThreadState *thread = PyInterpreterState_ThreadHead(own->interp); thread && !found; thread = thread->next)
-        found = thread != own && thread->thread_id && !door_owns_state(thread);
+        found = thread != own && internals_has_ids(thread) && !door_owns_state(thread);
     internals_unlock_threads();
 #endif
     return found;

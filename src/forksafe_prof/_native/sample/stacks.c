@@ -143,7 +143,7 @@ static unsigned describe(Text *text, size_t capacity, PyObject *names, bool is_f
     for (PyThreadState *thread = PyInterpreterState_ThreadHead(own->interp); thread; thread = thread->next)
         oldest = thread;
     for (PyThreadState *thread = oldest; thread; thread = thread->prev) {
-        if (thread != own && internals_thread_is_ready(thread) && thread->thread_id && !door_owns_state(thread))
+        if (thread != own && internals_thread_is_ready(thread) && internals_has_ids(thread) && !door_owns_state(thread))
             put_thread(text, &seen, thread, thread->native_thread_id);
     }
     text->limit = capacity, text->is_full = false;
