@@ -70,8 +70,10 @@ bool internals_thread_is_ready(PyThreadState *thread) {
 }
 
 /* No thread has this id. It is not 0, which later patch releases of faulthandler take for a freed state: they would
- * stop there, and a crash would print none of the program's stacks. */
-#define NO_THREAD_ID 1
+ * stop there, and a crash would print none of the program's stacks. From 3.14 it also asks the C library for the
+ * thread's name, which follows the id as a pointer. So this points to zeros, where the library finds no thread. */
+static uint64_t no_thread[1024];
+#define NO_THREAD_ID ((unsigned long)no_thread)
 
 void internals_clear_ids(PyThreadState *thread) {
     thread->thread_id = NO_THREAD_ID;
@@ -79,7 +81,7 @@ void internals_clear_ids(PyThreadState *thread) {
 }
 
 /* A new thread's id is 0 until it runs. */
-bool internals_has_ids(PyThreadState *thread) { return thread->thread_id > NO_THREAD_ID; }
+bool internals_has_ids(PyThreadState *thread) { return thread->thread_id && thread->thread_id != NO_THREAD_ID; }
 
 /* Innermost first. Between internals_lock_threads and its unlock. */
 void internals_walk_stack(PyThreadState *thread, void (*visit)(PyCodeObject *, void *), void *context) {
