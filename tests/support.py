@@ -33,13 +33,21 @@ def wait_for(condition):
 """
 
 
+def _tries(timeout_s):
+    """Yields until the time is up. One try counts for a second at most, so a stall cannot use it all."""
+    while timeout_s > 0:
+        began = time.monotonic()
+        yield
+        timeout_s -= min(time.monotonic() - began, 1)
+
+
 def wait_for(condition, timeout_s=HANG_S):
     """For a state that announces itself no other way. Returns the condition's value."""
-    deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
+    for _ in _tries(timeout_s):
+        if result := condition():
+            return result
         time.sleep(0.005)
-    return result
+    raise AssertionError("the condition never came true")
 
 
 def shipped(*waits):
@@ -121,7 +129,8 @@ class Running:
     def hear(self, timeout_s=None):
         """Its next line of output."""
         while b"\n" not in self._unread:
-            if not select.select([self.process.stdout], [], [], timeout_s or self._hang_s)[0]:
+            tries = _tries(timeout_s or self._hang_s)
+            if not any(select.select([self.process.stdout], [], [], 1)[0] for _ in tries):
                 raise TimeoutError(f"process {self.pid} hangs; its stderr:\n{self.stderr}")
             data = os.read(self.process.stdout.fileno(), 65536)
             assert data, f"it ended with {self.process.wait(HANG_S)}; its stderr:\n{self.stderr}"
@@ -135,10 +144,12 @@ class Running:
 
     def finish(self, code=0, timeout_s=None):
         """Waits for its end, and checks its exit code unless `code` is None."""
-        try:
-            out, _ = self.process.communicate(timeout=timeout_s or self._hang_s)
-        except subprocess.TimeoutExpired:
-            raise TimeoutError(f"process {self.pid} hangs; its stderr:\n{self.stderr}") from None
+        for _ in _tries(timeout_s or self._hang_s):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                out, _ = self.process.communicate(timeout=1)
+                break
+        else:
+            raise TimeoutError(f"process {self.pid} hangs; its stderr:\n{self.stderr}")
         stdout = (self._unread + out).decode(errors="replace")
         done = subprocess.CompletedProcess(self.process.args, self.process.returncode, stdout, self.stderr)
         assert code in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
