@@ -26,3 +26,13 @@ PROGRAM = """
 
 def test_the_polling_thread_stays_until_a_profiler_that_was_restarted_has_stopped(lab):
     assert lab.run(PROGRAM) == "2 False\n2 True\n"
+
+
+def test_the_profiler_is_not_started_again_once_a_child_has_saved_at_its_exit(lab):
+    program = PROGRAM.partition("    profiler.stop.side_effect")[0].replace("= ()", "= [library := Mock()]")
+    program += """
+    library.call_at_exit.call_args.args[0]()
+    operators.safe_point()
+    tell(profiler.start.call_count, profiler.stop.call_count)
+    """
+    assert lab.run(program) == "1 1\n"

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from forksafe_prof._base.fields import Fields
 
 _PROCESS_MODULE = "multiprocessing.process"
+_UTIL_MODULE = "multiprocessing.util"
 _LAST_PRIORITY = -1000  # finalizers run from the highest priority to the lowest
 
 
@@ -30,6 +31,7 @@ class MultiprocessingIntegration(Integration):
     def __init__(self) -> None:
         self._inherited: object = None  # the process object and its name at the fork, which are the parent's
         self._finalizers: dict[Callable[[], None], _Finalizer] = {}
+        self._is_watching_starts = False  # a child inherits this, as it does the wrapper
 
     def identify(self, program: str) -> Fields:
         self._inherited = None
@@ -48,7 +50,17 @@ class MultiprocessingIntegration(Integration):
         return _current_process()
 
     def call_at_exit(self, action: Callable[[], None], last: bool = False) -> None:
-        self._finalizers.setdefault(action, _Finalizer(action, last)).register()
+        finalizer = self._finalizers.setdefault(action, _Finalizer(action, last))
+        # A child drops every finalizer as it starts, even those made since the fork, so we renew ours then.
+        # Not by register_after_fork: we may have interrupted the child's loop over what that adds to.
+        if not self._is_watching_starts and "_run_after_forkers" in module_globals(_UTIL_MODULE):
+            self._is_watching_starts = True
+            patch(sys.modules[_UTIL_MODULE], "_run_after_forkers", None, self._renew_finalizers)
+        finalizer.register()
+
+    def _renew_finalizers(self, *args: object) -> None:
+        for finalizer in list(self._finalizers.values()):
+            finalizer.register()
 
     def call_before_kill(self, action: Callable[[], None]) -> None:
         """`with Pool()` terminates its workers as soon as it has the last result, so act before each one."""
@@ -76,13 +88,11 @@ class _Finalizer:
         self._registered: Any = None
 
     def register(self) -> None:
-        util = module_globals("multiprocessing.util")
+        util = module_globals(_UTIL_MODULE)
         if "Finalize" in util and not (self._registered and self._registered.still_active()):
             self._registered = util["Finalize"](
                 None, core.shielded(self._action), exitpriority=self._priority
             )
-            # A child drops every finalizer as it starts, even those made since the fork.
-            util["register_after_fork"](self._registered, lambda _: self.register())
 
 
 def _call_after_threads(action: Callable[[], None]) -> None:

@@ -180,6 +180,12 @@ class Operators:
         if self._running or self._stopped_in_backward:
             self._start_or_stop(False)
 
+    def _stop_at_exit(self) -> None:
+        """For good, or the polling thread could have it started again just before the process ends."""
+        if ops := self._wanted:
+            ops.stop()
+        self.pause()
+
     def refuse(self, reason: str) -> None:
         self._refusal = reason
         if ops := self._wanted:
@@ -258,7 +264,7 @@ class Operators:
             profiler.end_open_ranges()
         self._has_own_ranges, self._has_foreign_ranges = True, False
         for integration in ops.context.integrations:
-            integration.call_at_exit(self.pause)
+            integration.call_at_exit(self._stop_at_exit)
         ops.set_state(_IN_MEMORY)
         ops.hold(True)
         profiler.start(ops.context.settings.record_shapes)
