@@ -1,15 +1,26 @@
 """The stack sampler."""
 
 import json
+import statistics
 
 import pytest
+
+
+def overlap_us(one, other):
+    return max(min(one["ts"] + one["dur"], other["ts"] + other["dur"]) - max(one["ts"], other["ts"]), 0)
+
+
+def share_in_python(times):
+    return times["in_python"] / sum(times.values())
 
 
 @pytest.mark.timeout(0)
 def test_sampled_shares_match_measured_ones_beside_a_call_that_releases_the_gil(lab):
     """Both phases are shorter than the switch interval: a sampler that waits for the GIL sees no Python.
 
-    The shares are of CPU time, which a stall does not add to. The run lasts for a number of samples.
+    The program's clock must not be a CPU clock. Reading one lets the kernel switch threads, so on a busy
+    machine most samples would fall between the phases. A stall spoils one round, which the median ignores.
+    By chance alone, a round of 100 samples is off by about 5 points, and the median of 60 by under 1.
     """
     program = """
         import hashlib, itertools, json, time, forksafe_prof as fp
@@ -19,25 +30,30 @@ def test_sampled_shares_match_measured_ones_beside_a_call_that_releases_the_gil(
             for _ in itertools.repeat(None, 30_000): pass  # allocates nothing, which a sanitizer would slow
         def in_hashlib():
             hashlib.sha256(data).digest()
-        spent = {"in_python": 0, "in_hashlib": 0}
-        with fp.trace("t.json", rate=2000):
+        def run_until_sampled(spent):
+            before = samples_taken()
+            while samples_taken() == before:
+                for phase in (in_python, in_hashlib):
+                    began = time.perf_counter()
+                    phase()
+                    spent[phase.__name__] += time.perf_counter() - began
+        rounds = [{"in_python": 0, "in_hashlib": 0} for _ in range(60)]
+        with fp.trace("t.json", rate=1000):
             samples_taken = list(protocol.threads._wanted)[-1].callbacks_done
-            for sampled_turns in range(3000):
-                if sampled_turns % 100 == 0: tell()
-                before = samples_taken()
-                while samples_taken() == before:
-                    for phase in (in_python, in_hashlib):
-                        began = time.thread_time()
-                        phase()
-                        spent[phase.__name__] += time.thread_time() - began
-        tell(json.dumps(spent))
+            for spent in rounds:
+                tell()
+                with fp.span("round"):
+                    for _ in range(100): run_until_sampled(spent)
+        tell(json.dumps(rounds))
     """
-    output = lab.run_long(program, beats=30)
-    measured, trace = json.loads(output), lab.trace("t.json")
-    sampled = {name: sum(event["args"]["cpu_us"] for event in trace.samples(name=name)) for name in measured}
-    shares = [times["in_python"] / sum(times.values()) for times in (sampled, measured)]
-    print(shares)
-    assert abs(shares[0] - shares[1]) < 0.05, shares
+    rounds, trace = json.loads(lab.run_long(program, beats=60)), lab.trace("t.json")
+    samples = {name: trace.samples(name=name) for name in rounds[0]}
+    errors = []
+    for span, measured in zip(trace.spans(name="round"), rounds, strict=True):
+        sampled = {name: sum(overlap_us(span, event) for event in samples[name]) for name in measured}
+        errors.append(share_in_python(sampled) - share_in_python(measured))
+    print(f"median error: {statistics.median(errors):+.3f}")
+    assert abs(statistics.median(errors)) < 0.05, errors
 
 
 SAMPLED_TWICE = """
