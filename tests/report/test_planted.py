@@ -34,7 +34,7 @@ def cause(finding):
     return finding["kind"], finding["function"] and finding["function"]["name"]
 
 
-# The findings know the standard library's pools by their functions' names, so these run on every version.
+# The findings know the standard library's pools by their functions' names, which a new Python may change.
 @pytest.mark.parametrize(
     ("program", "kind", "function"),
     [
