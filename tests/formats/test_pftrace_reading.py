@@ -102,6 +102,7 @@ def test_a_field_decodes_to_its_value_and_a_cut_one_is_refused(value):
 def test_memory_does_not_grow_with_the_events_even_if_every_text_is_new(tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "_SORT_BYTES", 500_000)
     monkeypatch.setattr(writing, "_SORT_CHUNK_BYTES", 5000)
+    monkeypatch.setattr(pftrace, "_BLOCK_BYTES", 20_000)
     monkeypatch.setattr(pftrace, "_TABLE_BYTES", 100_000)
     monkeypatch.setattr(pftrace_reader, "_REMEMBERED_BYTES", 100_000)
     path, count = str(tmp_path / "t.pftrace"), 10_000
