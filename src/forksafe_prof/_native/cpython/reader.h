@@ -1,0 +1,61 @@
+/* The one reader of CPython's threads and stacks. It only copies memory, in a way that cannot fault, so it needs no
+ * GIL, stops no thread, and can be pointed at another process. One thread at a time uses a Reader. */
+#ifndef FSPROF_READER_H
+#define FSPROF_READER_H
+
+#include "native.h"
+
+#define READER_MAX_FRAMES 256
+
+typedef struct Reader Reader;
+
+/* UTF-8, not terminated. It lasts until the reader's next call. */
+typedef struct {
+    const char *data;
+    uint32_t size;
+} ReadText;
+
+typedef struct {
+    uintptr_t state; /* the address of its PyThreadState. A thread has one in each interpreter that it has entered. */
+    uint64_t id; /* with `interpreter`, never used for another thread */
+    int64_t interpreter; /* 0 is the main one */
+    uint32_t thread; /* the kernel's id */
+    bool holds_gil;
+    uintptr_t gil, gil_end; /* a thread that waits for its interpreter's GIL waits on a futex in this range */
+} ReadThread;
+
+typedef struct {
+    uint64_t key; /* the same for the same function, and never used for another by this reader */
+    uint32_t first_line;
+    ReadText name, file;
+} ReadFunction;
+
+typedef struct {
+    const ReadFunction *function;
+    uint32_t line;
+} ReadFrame;
+
+typedef struct {
+    uint32_t count;
+    uint32_t cut_at, cut; /* `cut` frames are left out before frames[cut_at] */
+    bool is_torn; /* it changed while it was read, and its outer frames could not be found */
+    ReadFrame frames[READER_MAX_FRAMES]; /* outermost first */
+} ReadStack;
+
+/* Its memory is one mapping of fixed size, which a child does not inherit. NULL if there is no memory. */
+Reader *reader_new(pid_t pid);
+void reader_free(Reader *reader);
+/* NULL if it can read; else the reason, for users. */
+const char *reader_fault(const Reader *reader);
+/* Call it on each OS thread before that uses the reader. With `keeps_descriptors`, the thread has a descriptor table of
+ * its own, which ends with it, so the reader may leave descriptors open between calls. */
+void reader_enter_thread(Reader *reader, bool keeps_descriptors);
+
+/* The threads of every interpreter, oldest first. The array lasts until the next call of this function. */
+const ReadThread *reader_threads(Reader *reader, size_t *count);
+/* False if the thread has gone. A thread with no Python frames has a count of 0. */
+bool reader_stack(Reader *reader, const ReadThread *thread, ReadStack *stack);
+/* Its name in `threading`; empty if it has none. */
+ReadText reader_thread_name(Reader *reader, const ReadThread *thread);
+
+#endif
