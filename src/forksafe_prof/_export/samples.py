@@ -2,25 +2,22 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.sink import Sink, Track
+from forksafe_prof._spool.sample import Sample, SampledFrame
 
 _IMPORTLIB = "<frozen importlib."
 
-
-class SampledFrame(NamedTuple):
-    name: str
-    file: str
-    line: int
+_Function = tuple[str, str, int]  # name, file and first line
 
 
 class SampleListener(Protocol):
     """Hears of each sample that goes into the trace, one process after another."""
 
     def add_sample(
-        self, frames: tuple[SampledFrame, ...], is_main_thread: bool, wall_ns: int, cpu_ns: int
+        self, frames: tuple[_Function, ...], is_main_thread: bool, wall_ns: int, cpu_ns: int
     ) -> None:
         """`frames` are from the outermost."""
 
@@ -31,10 +28,9 @@ class SampleListener(Protocol):
 @dataclass(slots=True)
 class _SampledThread:
     track: Track
-    stack: tuple[SampledFrame, ...] = ()
+    stack: tuple[_Function, ...] = ()
     starts: list[tuple[int, int]] = field(default_factory=list)  # of each frame: the time, and `ran_ns` then
     until_ns: int = 0
-    cpu_ns: int = 0
     ran_ns: int = 0  # the CPU time that has been shared out among samples
 
 
@@ -46,38 +42,31 @@ class SampleExporter:
         self._tracks = tracks
         self._start_ns, self._end_ns = window_ns
         self._listener = listener
-        self._frames: dict[int, SampledFrame] = {}
-        self._stacks: dict[int, tuple[SampledFrame, ...]] = {}
+        self._stacks: dict[tuple[SampledFrame, ...], tuple[_Function, ...]] = {}
         self._threads: dict[int, _SampledThread] = {}
         self.own_folder = ""  # time in our own frames goes to their caller
         self.latest_ns = 0
 
-    def define_frame(self, key: int, function: SampledFrame) -> None:
-        self._frames[key] = function
-
-    def define_stack(self, key: int, frame_keys: tuple[int, ...]) -> None:
-        stack: list[SampledFrame] = []
-        for function in map(self._frames.__getitem__, frame_keys):
-            is_own = self.own_folder and function.file.startswith(self.own_folder + os.sep)
+    def _shown(self, frames: tuple[SampledFrame, ...]) -> tuple[_Function, ...]:
+        stack: list[_Function] = []
+        for frame in frames:
+            is_own = self.own_folder and frame.file.startswith(self.own_folder + os.sep)
             # Each import goes through half a dozen frames of importlib. The first stands for them all.
-            is_machinery = (
-                stack and function.file.startswith(_IMPORTLIB) and stack[-1].file.startswith(_IMPORTLIB)
-            )
+            is_machinery = stack and frame.file.startswith(_IMPORTLIB) and stack[-1][1].startswith(_IMPORTLIB)
             if not is_own and not is_machinery:
-                stack.append(function)
-        self._stacks[key] = tuple(stack)
+                stack.append(frame[:3])
+        return tuple(stack)
 
-    def add(self, tid: int, since_ns: int, until_ns: int, cpu_ns: int, stack_key: int) -> None:
-        """A sample stands for the time since the one before: a long C call can keep the sampler waiting."""
-        self.latest_ns = until_ns
-        stack = self._stacks[stack_key]
+    def add(self, sample: Sample) -> None:
+        tid, until_ns = sample.tid, sample.until_ns
+        self.latest_ns = max(self.latest_ns, until_ns)
+        stack = self._stacks.get(sample.frames)
+        if stack is None:
+            stack = self._stacks[sample.frames] = self._shown(sample.frames)
         thread = self._threads.get(tid)
         if thread is None:
-            thread = self._threads[tid] = _SampledThread(
-                self._tracks.of_thread(tid, "samples"), cpu_ns=cpu_ns
-            )
-        used_ns, thread.cpu_ns = cpu_ns - thread.cpu_ns, cpu_ns
-        since_ns = max(since_ns, self._start_ns, thread.until_ns)
+            thread = self._threads[tid] = _SampledThread(self._tracks.of_thread(tid, "samples"))
+        since_ns = max(sample.since_ns, self._start_ns, thread.until_ns)
         if until_ns <= since_ns:
             return
         if since_ns != thread.until_ns:
@@ -85,13 +74,13 @@ class SampleExporter:
         if stack != thread.stack:
             self._switch(thread, stack, since_ns)
         thread.until_ns = until_ns
-        used_ns = min(max(used_ns, 0), until_ns - since_ns)
+        used_ns = min(max(sample.running_ns, 0), until_ns - since_ns)
         thread.ran_ns += used_ns
         if self._listener and stack and since_ns < self._end_ns:
             wall_ns = min(until_ns, self._end_ns) - since_ns  # as the trace is cut at the window's end
             self._listener.add_sample(stack, tid == self._tracks.os_pid, wall_ns, min(used_ns, wall_ns))
 
-    def _switch(self, thread: _SampledThread, stack: tuple[SampledFrame, ...], time_ns: int) -> None:
+    def _switch(self, thread: _SampledThread, stack: tuple[_Function, ...], time_ns: int) -> None:
         kept = 0
         for old, new in zip(thread.stack, stack, strict=False):
             if old != new:
@@ -100,8 +89,8 @@ class SampleExporter:
         for function, (start_ns, ran_ns) in zip(thread.stack[kept:], thread.starts[kept:], strict=True):
             # With the clock at each edge, a reader can tell running from waiting in any stretch between two.
             clock = {"cpu_start_us": ran_ns // 1000, "cpu_us": thread.ran_ns // 1000 - ran_ns // 1000}
-            args = {"file": function.file, "line": function.line, **clock}
-            self._sink.slice(thread.track, "python_sample", function.name, start_ns, time_ns, args)
+            args = {"file": function[1], "line": function[2], **clock}
+            self._sink.slice(thread.track, "python_sample", function[0], start_ns, time_ns, args)
         thread.starts[kept:] = [(time_ns, thread.ran_ns)] * (len(stack) - kept)
         thread.stack = stack
 

@@ -11,12 +11,13 @@ from forksafe_prof._export.calls import CallExporter
 from forksafe_prof._export.gpu import GpuExporter
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.operators import OperatorExporter
-from forksafe_prof._export.samples import SampledFrame, SampleExporter
+from forksafe_prof._export.samples import SampleExporter
 from forksafe_prof._export.spans import CATEGORY, SpanExporter
 from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.conventions import BEGAN_EARLIER, UNFINISHED
 from forksafe_prof._formats.sink import Sink, Track
 from forksafe_prof._spool import bodies, layout
+from forksafe_prof._spool.sample import Sample, SampledFrame
 from forksafe_prof._spool.segments import Segment
 
 _RecordHandler = Callable[[int, int, bytes], None]
@@ -34,6 +35,9 @@ class Timeline:
         self._operators = OperatorExporter(sink, tracks)
         self._calls = CallExporter(sink, tracks)
         self.samples = samples
+        self._frames: dict[int, SampledFrame] = {}
+        self._stacks: dict[int, tuple[SampledFrame, ...]] = {}
+        self._cpu_ns: dict[int, int] = {}  # each thread's CPU clock at its latest sample
         self._step: tuple[int, int, bool] | None = None  # number, start, whether it began earlier
         self.fields: Fields = {}
         self.gpu = GpuExporter(sink, tracks, self.fields)
@@ -152,15 +156,17 @@ class Timeline:
     def _on_frame(self, thread: int, time_ns: int, body: bytes) -> None:
         key, line = bodies.FRAME.unpack_from(body)
         name, offset = bodies.text_at(body, bodies.FRAME.size)
-        self.samples.define_frame(key, SampledFrame(name, bodies.text_at(body, offset)[0], line))
+        self._frames[key] = SampledFrame(name, bodies.text_at(body, offset)[0], line)
 
     def _on_stack(self, thread: int, time_ns: int, body: bytes) -> None:
         key, depth = bodies.STACK.unpack_from(body)
-        self.samples.define_stack(key, struct.unpack_from(f"<{depth}I", body, bodies.STACK.size))
+        frame_keys = struct.unpack_from(f"<{depth}I", body, bodies.STACK.size)
+        self._stacks[key] = tuple(map(self._frames.__getitem__, frame_keys))
 
     def _on_sample(self, thread: int, time_ns: int, body: bytes) -> None:
         since_ns, until_ns, cpu_ns, stack_key, _ = bodies.SAMPLE.unpack_from(body)
-        self.samples.add(thread, since_ns, until_ns, cpu_ns, stack_key)
+        running_ns, self._cpu_ns[thread] = cpu_ns - self._cpu_ns.get(thread, cpu_ns), cpu_ns
+        self.samples.add(Sample(thread, since_ns, until_ns, self._stacks[stack_key], running_ns))
 
     def _on_gc(self, thread: int, time_ns: int, body: bytes) -> None:
         began_ns, generation, collected = bodies.GC.unpack_from(body)
