@@ -144,7 +144,7 @@ def test_the_trace_has_the_documented_summary(lab):
     """
     )
     summary = trace.data["fsprof"]
-    assert summary["version"] == 1
+    assert summary["version"] == 2
     assert summary["hosts"] == [{"host": trace.data["host_name"], "outcome": "traced", "reason": ""}]
     parent, child = summary["processes"]
     assert child["ppid"] == parent["pid"] == parent["os_pid"]

@@ -12,6 +12,7 @@ from forksafe_prof._formats.perfetto import writer as pftrace
 from forksafe_prof._formats.reading import open_trace
 from forksafe_prof._formats.sink import CALL, Track
 from forksafe_prof._formats.writing import open_writer
+from tests.report.sampled import busy_job
 from tests.support import ROOT
 
 SAMPLES = ROOT / "tests/samples"
@@ -80,6 +81,16 @@ def test_a_spool_gives_the_same_in_both_formats(lab, perfetto, sample):
     assert seen["slices"] and seen["args"] and seen["flows"]
     if len(seen["slices"]) > 100:  # in a smaller trace, most texts come only once
         assert (lab.folder / "t.pftrace").stat().st_size < (lab.folder / "t.json").stat().st_size / 4
+
+
+def test_states_lie_under_their_functions_in_both_formats(tmp_path, perfetto):
+    for name in ("t.json", "t.pftrace"):
+        busy_job().save(tmp_path / name)
+    slices = assert_alike(perfetto, tmp_path)["slices"]
+    depths = {(row["thread"], row["name"]): row["depth"] for row in slices}
+    assert depths["MainThread samples", "collect"] == 2
+    assert depths["MainThread samples", "line 70: waiting for a lock"] == 3
+    assert depths["gloo native", "waiting for a socket"] == 0
 
 
 def tree(chance, start, end, depth=0):

@@ -23,9 +23,9 @@ def test_starvation_names_the_function_that_the_comprehension_is_in(tmp_path):
         "backward": 0.12,
         "forward": 0.08,
     }
-    assert trainer["by_total"][0]["total"] == {"running_s": 0.08, "waiting_s": 1.8}
+    assert trainer["by_total"][0]["total"].items() >= {"running_s": 0.08, "waiting_s": 1.8}.items()
     assert (loaders["role"], loaders["pids"]) == ("loader *", [2, 3])
-    assert loaders["by_self"][0]["self"] == {"running_s": 3.8, "waiting_s": 0}
+    assert loaders["by_self"][0]["self"].items() >= {"running_s": 3.8, "waiting_s": 0}.items()
 
 
 def test_a_wait_for_new_workers_is_not_blamed_on_the_dataset(tmp_path):

@@ -61,7 +61,7 @@ def test_a_bare_list_with_named_pids_and_begin_and_end_events(tmp_path):
         (b'{"name": "package"}', "not a trace"),
         (b"\x89PNG\r\n", "not a trace"),
         (b"[]", "no timed events"),
-        (b'{"traceEvents": [], "fsprof": {"version": 2}}', "newer forksafe-prof"),
+        (b'{"traceEvents": [], "fsprof": {"version": 3}}', "newer forksafe-prof"),
     ],
 )
 def test_a_bad_file_gets_its_cause_and_nothing_is_written(lab, data, cause):

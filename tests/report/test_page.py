@@ -14,6 +14,7 @@ import pytest
 
 from tests.perfetto import screenshot
 from tests.report.made_up import MadeUp, starved
+from tests.report.sampled import busy_job
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +111,19 @@ def test_names_stay_text(lab, page):
     assert page.locator("img").count() == 0 and page.locator("script").count() == 3
 
 
+def test_lines_come_with_their_source_as_text_and_native_cpu_counts_as_running(lab, page):
+    source = "query('</script><img src=x onerror=alert(1)>')"
+    (lab.folder / "job.py").write_text("\n" * 9 + source)
+    show(lab, page, busy_job(lab.folder / "job.py"))
+    cells = page.locator("#lines tr:has-text('job.py:10') td").all_inner_texts()
+    assert cells == ["query (job.py:10)", source, "0%", "40%", "0 s", "700 ms", "400 ms", "lock"]
+    assert page.locator("img").count() == 0 and "polars-*" in page.inner_text("#tables")
+    page.select_option("#measure", "running")
+    assert width(page, "query") == pytest.approx(700 / 1050 * width(page, "all"))
+    frame(page, "query").hover()
+    assert "native threads ran for 700 ms meanwhile" in page.inner_text("#tip")
+
+
 def test_a_page_of_256_processes_stays_small(lab, page):
     trace = MadeUp()
     trace.stacks(trace.process(1, "pool.py"), 0, ("main;ApplyResult.wait", 2000, 0))
@@ -190,3 +204,14 @@ def test_view_names_a_port_that_is_taken_and_a_bad_file(lab):
     assert "No such file" in lab.fsprof("view", "gone.json", code=1).stderr
     view = lab.start_fsprof("view", "t.json", "--json")
     assert set(json.loads("".join(view.hear() for _ in range(5)))) == {"url", "port", "forward"}
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-source"]])
+def test_the_served_page_has_source_unless_it_is_asked_not_to(lab, flags):
+    (lab.folder / "job.py").write_text("\n" * 9 + "token = 1")
+    busy_job(lab.folder / "job.py").save(lab.folder / "t.json")
+    url = urlsplit(lab.start_fsprof("view", "t.json", *flags).hear().removeprefix("Open "))
+    with contextlib.closing(HTTPConnection(url.netloc)) as connection:
+        connection.request("GET", url.path)
+        served = connection.getresponse().read()
+    assert b"job.py" in served and (b"token = 1" in served) != bool(flags)

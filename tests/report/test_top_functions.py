@@ -6,32 +6,45 @@ import struct
 
 import pytest
 
+from forksafe_prof._cli.summary import CaptureSummary
+from forksafe_prof._export.results import ProcessResult
 from forksafe_prof._report.loading import open_job
 from forksafe_prof._report.stacks import combined
-from forksafe_prof._report.top_functions import ProcessTop, TopFunctions
+from forksafe_prof._report.top_functions import ProcessTop
+from tests.report.sampled import MS, PID, Sampled, busy_job
 from tests.support import ROOT
 
 
-def frames(*names):
-    return tuple((name, "/job/train.py", 1) for name in names)
+def top_of(job, folder):
+    job.save(folder / "t.json")
+    return job.top.by_pid[PID]
 
 
-def test_cpu_time_ranks_them_and_a_comprehension_is_part_of_its_function():
-    top = TopFunctions()
-    top.add_sample(frames("main", "wait"), True, 900, 0)
-    top.add_sample(frames("main"), True, 100, 10)
-    top.add_sample(frames(*["outer"] * 50, "decode", "decode.<locals>.<genexpr>"), False, 300, 200)
-    top.add_sample(frames("decode"), False, 100, 100)
-    top.add_sample(frames("listen"), False, 1000, 0)
-    top.end_process(7)
-    top.end_process(8)
-    busiest, usual_place = top.by_pid[7]
-    assert [(function.name, time.wall_ns, time.cpu_ns) for function, time in busiest] == [
-        ("decode", 400, 300),
-        ("main", 100, 10),
-        ("listen", 1000, 0),
+def test_cpu_time_ranks_them_and_a_comprehension_is_part_of_its_function(tmp_path):
+    job = Sampled().add("main:2;wait:4", 900).add("main:3", 100, 10)
+    job.add("outer:5;" * 50 + "decode:7;decode.<locals>.<genexpr>:8", 300, 200, tid=8)
+    job.add("decode:9", 100, 100, tid=8).add("listen:11", 1000, tid=8)
+    busiest, usual_place = top_of(job, tmp_path)
+    assert [
+        (top.function.name, top.time.wall_ns / MS, top.time.cpu_ns / MS, top.hot_place.line)
+        for top in busiest
+    ] == [
+        ("decode", 400, 300, 8),
+        ("main", 100, 10, 3),
+        ("listen", 1000, 0, 11),
     ]
-    assert usual_place.name == "wait" and top.by_pid[8] == ProcessTop([], None)
+    job.top.end_process(8)
+    assert usual_place.name == "wait" and job.top.by_pid[8] == ProcessTop([], None)
+
+
+def test_the_table_counts_native_threads_and_names_the_users_line(tmp_path):
+    summary = CaptureSummary()
+    summary.top_functions.by_pid[PID] = top_of(busy_job(), tmp_path)
+    process = ProcessResult(PID, PID, 0, "h", recorded_ns=(0, 1000 * MS))
+    assert (
+        summary.row(0, process)[-1]
+        == "collect 70% (under query, line 10), parse 34% (line 6), (native threads) 10%"
+    )
 
 
 @pytest.mark.parametrize("kept", [1, 0.5])

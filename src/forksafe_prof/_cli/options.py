@@ -15,6 +15,7 @@ _Command = TypeVar("_Command", bound=Callable[..., Any])
 _LONGEST_NS = 30 * 24 * 3600 * SECOND_NS
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+no_source_option = click.option("--no-source", is_flag=True, help="Leave the program's source out.")
 
 
 def output_options(command: _Command) -> _Command:

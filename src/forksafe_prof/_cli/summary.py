@@ -11,6 +11,7 @@ from forksafe_prof._base.units import format_duration, format_size
 from forksafe_prof._cli import terminal, top_finding
 from forksafe_prof._export.export import finish
 from forksafe_prof._export.results import ProcessResult, Result
+from forksafe_prof._report.frames import Function
 from forksafe_prof._report.top_functions import ProcessTop, TopFunctions
 from forksafe_prof._spool import owner
 from forksafe_prof._spool.capture import Capture
@@ -79,7 +80,9 @@ class CaptureSummary:
 
     def _show_processes(self, processes: list[ProcessResult], file: IO[str]) -> None:
         def importance(process: ProcessResult) -> tuple[bool, int]:
-            return process.outcome in _TROUBLE, sum(time.cpu_ns for _, time in self._top_of(process).busiest)
+            return process.outcome in _TROUBLE, sum(
+                top.time.all_cpu_ns for top in self._top_of(process).busiest
+            )
 
         ranked = sorted(processes, key=importance, reverse=True)
         shown = set(map(id, ranked[:_MOST_ROWS]))
@@ -97,21 +100,35 @@ class CaptureSummary:
 
     def _top_as_data(self, process: ProcessResult) -> list[dict[str, object]]:
         return [
-            function._asdict() | {"sampled_s": time.wall_ns / 1e9, "running_s": time.cpu_ns / 1e9}
-            for function, time in self._top_of(process).busiest
+            function._asdict()
+            | {
+                "sampled_s": time.wall_ns / 1e9,
+                "running_s": time.cpu_ns / 1e9,
+                "native_running_s": time.native_ns / 1e9,
+                "hot_place": hot_place._asdict() if hot_place else None,
+            }
+            for function, time, hot_place in self._top_of(process).busiest
         ]
 
     def _top_as_text(self, process: ProcessResult) -> str:
         busiest, usual_place = self._top_of(process)
         start_ns, end_ns = process.recorded_ns or (0, 0)
         parts = [
-            f"{terminal.shorten(function.name, 40)} {percent:.0f}%"
-            for function, time in busiest
-            if (percent := 100 * time.cpu_ns / max(end_ns - start_ns, 1)) >= _LEAST_PERCENT
+            f"{terminal.shorten(function.name, 40)} {percent:.0f}%{_where(function, hot_place)}"
+            for function, time, hot_place in busiest
+            if (percent := 100 * time.all_cpu_ns / max(end_ns - start_ns, 1)) >= _LEAST_PERCENT
         ]
         if usual_place and not parts:
             return f"waiting in {terminal.shorten(usual_place.name, 40)}"
         return ", ".join(parts)
+
+
+def _where(function: Function, hot_place: Function | None) -> str:
+    if not hot_place:
+        return ""
+    if hot_place[:2] == function[:2]:
+        return f" (line {hot_place.line})"
+    return f" (under {terminal.shorten(hot_place.name, 40)}, line {hot_place.line})"
 
 
 def _show_notes_and_files(result: Result, file: IO[str]) -> None:

@@ -1,12 +1,14 @@
 """Exports a spool as one trace, or one for each process. It holds one segment in memory at a time."""
 
 import contextlib
+import math
 import os
 import shlex
 from collections.abc import Callable, Iterator
 from itertools import count
 
 from forksafe_prof._base.errors import FsprofError, describe
+from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.output import split_ending
 from forksafe_prof._export import gpu_results, results
 from forksafe_prof._export.clipping import ClippingSink
@@ -14,8 +16,10 @@ from forksafe_prof._export.links import Links
 from forksafe_prof._export.programs import describe_programs, write_programs
 from forksafe_prof._export.resources import write_resources
 from forksafe_prof._export.results import ProcessResult, Result
+from forksafe_prof._export.sample_counts import stack_notes
 from forksafe_prof._export.samples import SampleExporter, SampleListener
 from forksafe_prof._export.scope import Scope
+from forksafe_prof._export.sources import SourceExporter
 from forksafe_prof._export.timeline import Timeline
 from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.conventions import FIRST_MADE_UP_ID, TRACE_VERSION
@@ -27,6 +31,8 @@ from forksafe_prof._spool.observed import Observed
 from forksafe_prof._spool.segments import segments_by_worker
 
 ExportProgress = Callable[[int, int], None]  # segments done, and in all
+
+_LEAST_TORN_SHARE = 0.02  # of the samples, for a note at the end of a capture; the report notes any
 
 
 def finish(
@@ -64,6 +70,14 @@ def _move_files(processes: list[ProcessResult], folder: str) -> None:
         os.replace(written, process.file)
 
 
+def _cores(fields: Fields) -> float | None:
+    try:
+        cores = float(fields.get("cores", ""))
+    except ValueError:
+        return None
+    return cores if 0 < cores < math.inf else None
+
+
 class _Exporter:
     def __init__(
         self,
@@ -88,6 +102,7 @@ class _Exporter:
         self._latest_with_pid: dict[int, ProcessResult] = {}
         self._forks: dict[tuple[str, str], Track] = {}
         self._links = Links()
+        self._sources = SourceExporter()
         self._correlations = 0
         self._scope = Scope(capture, observed)
         self._notes = results.capture_notes(capture) + self._scope.notes()
@@ -122,6 +137,7 @@ class _Exporter:
         programs = describe_programs(self._observed.programs, self._capture.start_ns)
         notes = self._notes + results.why_no_operators(processes)
         notes += gpu_results.gpu_notes((process.gpu for process in processes), self._capture.options)
+        notes += stack_notes((process.samples for process in processes), _LEAST_TORN_SHARE)
         return Result(processes, files, self._duration_ns(), notes, programs)
 
     def _duration_ns(self) -> int:
@@ -190,6 +206,8 @@ class _Exporter:
             process.reasons.append(f"cut short: {results.explain_cause(layout.CAUSE_SIZE)}")
 
         track = timeline.close(end_ns)
+        process.cores, process.samples = _cores(timeline.fields), samples.counts
+        self._sources.write(sink, track, capture.start_ns, samples.files, self._started_ns(timeline.fields))
         sink.name_process(pid, process.role)
         timeline.gpu.rows.write_names(sink, process.role)
         fork_ns = timeline.fields.get("fork_ns", "")
@@ -198,6 +216,11 @@ class _Exporter:
         self._forks |= {(worker, str(began_ns)): source for began_ns, source in timeline.forks.items()}
         self._recorded[worker] = self._latest_with_pid[os_pid] = process
         return process
+
+    def _started_ns(self, fields: Fields) -> int:
+        """0 if it is not known, or if the spool is another host's, whose files are not these."""
+        started_ns = fields.get("started_ns", "")
+        return int(started_ns) if started_ns.isdecimal() and self._host == os.uname().nodename else 0
 
     def _why_no_resources(self) -> str:
         return (

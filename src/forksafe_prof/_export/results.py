@@ -2,12 +2,13 @@
 
 import errno
 import os
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import MS_NS, SECOND_NS, format_duration, format_size
 from forksafe_prof._export.gpu_results import GpuResult, describe_gpu
+from forksafe_prof._export.sample_counts import SampleCounts
 from forksafe_prof._export.scope import Scope
 from forksafe_prof._export.timeline import Timeline
 from forksafe_prof._spool import layout
@@ -34,6 +35,8 @@ class ProcessResult:
     file: str | None = None
     distributed: dict[str, object] = field(default_factory=dict)  # for a rank's own process
     gpu: GpuResult = field(default_factory=GpuResult)
+    cores: float | None = None  # that it may use
+    samples: SampleCounts = field(default_factory=SampleCounts)
 
     def as_data(self) -> dict[str, Any]:
         start_us, end_us = (ns / 1000 for ns in self.recorded_ns) if self.recorded_ns else (None, None)
@@ -51,6 +54,8 @@ class ProcessResult:
             "collectors": self.collectors,
             "start_us": start_us,
             "end_us": end_us,
+            "cores": self.cores,
+            "samples": asdict(self.samples),
         }
 
 

@@ -1,14 +1,28 @@
-"""Turns stack samples into slices, one for each run of equal frames."""
+"""Turns samples into slices: one for each run of a function, and under those, one for each line and state."""
 
 import os
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from forksafe_prof._export.sample_counts import SampleCounts
 from forksafe_prof._export.tracks import Tracks
+from forksafe_prof._formats.conventions import NATIVE_STATE, PYTHON_SAMPLE, PYTHON_STATE
 from forksafe_prof._formats.sink import Sink, Track
-from forksafe_prof._spool.sample import Sample, SampledFrame
+from forksafe_prof._spool.sample import RUNNING, Sample, SampledFrame
 
 _IMPORTLIB = "<frozen importlib."
+_TORN = SampledFrame("(callers unknown: torn stack)", "", 0)
+_WAIT_NAMES = {
+    "core": "waiting for a core",
+    "gil": "waiting for the GIL",
+    "lock": "waiting for a lock",
+    "pipe": "waiting for a pipe",
+    "socket": "waiting for a socket",
+    "disk": "waiting for the disk",
+    "child": "waiting for a child",
+    "sleep": "sleeping",
+}
+_MOST_CACHED_FRAMES = 200_000
 
 _Function = tuple[str, str, int]  # name, file and first line
 
@@ -16,25 +30,45 @@ _Function = tuple[str, str, int]  # name, file and first line
 class SampleListener(Protocol):
     """Hears of each sample that goes into the trace, one process after another."""
 
-    def add_sample(
-        self, frames: tuple[_Function, ...], is_main_thread: bool, wall_ns: int, cpu_ns: int
-    ) -> None:
-        """`frames` are from the outermost."""
+    def add_sample(self, sample: Sample, is_main_thread: bool) -> None:
+        """Its frames and times are as the trace has them."""
 
     def end_process(self, pid: int) -> None:
         """The samples since the last call were those of the process with this pid in the trace."""
 
 
+class _ShownStack(NamedTuple):
+    frames: tuple[SampledFrame, ...] = ()
+    functions: tuple[_Function, ...] = ()
+    lines: str = ""  # of the frames, as the trace has them; empty if none is known
+
+
+class _State(NamedTuple):
+    """Samples in a row that agree in all of this become one slice."""
+
+    stack: _ShownStack
+    is_running: bool  # for most of the sample
+    wait: str
+    subject: str
+    holds_gil: bool
+
+
 @dataclass(slots=True)
 class _SampledThread:
     track: Track
-    stack: tuple[_Function, ...] = ()
+    category: str  # of its states
+    functions: tuple[_Function, ...] = ()
     starts: list[tuple[int, int]] = field(default_factory=list)  # of each frame: the time, and `ran_ns` then
+    state: _State | None = None
+    state_start: tuple[int, int, int] = (0, 0, 0)  # the time, and `ran_ns` and `native_ns` then
     until_ns: int = 0
-    ran_ns: int = 0  # the CPU time that has been shared out among samples
+    ran_ns: int = 0  # these two are sums over its samples so far
+    native_ns: int = 0
 
 
 class SampleExporter:
+    """Of one process."""
+
     def __init__(
         self, sink: Sink, tracks: Tracks, window_ns: tuple[int, int], listener: SampleListener | None
     ) -> None:
@@ -42,60 +76,127 @@ class SampleExporter:
         self._tracks = tracks
         self._start_ns, self._end_ns = window_ns
         self._listener = listener
-        self._stacks: dict[tuple[SampledFrame, ...], tuple[_Function, ...]] = {}
-        self._threads: dict[int, _SampledThread] = {}
+        self._stacks: dict[object, _ShownStack] = {}
+        self._cached_frames = 0
+        self._threads: dict[tuple[int, bool], _SampledThread] = {}
         self.own_folder = ""  # time in our own frames goes to their caller
         self.latest_ns = 0
-
-    def _shown(self, frames: tuple[SampledFrame, ...]) -> tuple[_Function, ...]:
-        stack: list[_Function] = []
-        for frame in frames:
-            is_own = self.own_folder and frame.file.startswith(self.own_folder + os.sep)
-            # Each import goes through half a dozen frames of importlib. The first stands for them all.
-            is_machinery = stack and frame.file.startswith(_IMPORTLIB) and stack[-1][1].startswith(_IMPORTLIB)
-            if not is_own and not is_machinery:
-                stack.append(frame[:3])
-        return tuple(stack)
+        self.counts = SampleCounts()
+        self.files: set[str] = set()  # those with a line in the trace
 
     def add(self, sample: Sample) -> None:
-        tid, until_ns = sample.tid, sample.until_ns
-        self.latest_ns = max(self.latest_ns, until_ns)
-        stack = self._stacks.get(sample.frames)
-        if stack is None:
-            stack = self._stacks[sample.frames] = self._shown(sample.frames)
-        thread = self._threads.get(tid)
-        if thread is None:
-            thread = self._threads[tid] = _SampledThread(self._tracks.of_thread(tid, "samples"))
-        since_ns = max(sample.since_ns, self._start_ns, thread.until_ns)
+        self.latest_ns = max(self.latest_ns, sample.until_ns)
+        thread = self._threads.get((sample.tid, sample.is_native))
+        # Cut here, and not by the sink: CPU time is cut in proportion, and equal slices keep their order.
+        since_ns = max(sample.since_ns, self._start_ns, thread.until_ns if thread else 0)
+        until_ns = min(sample.until_ns, self._end_ns)
         if until_ns <= since_ns:
             return
-        if since_ns != thread.until_ns:
-            self._switch(thread, (), thread.until_ns)  # the thread had no Python frames in between
-        if stack != thread.stack:
-            self._switch(thread, stack, since_ns)
-        thread.until_ns = until_ns
-        used_ns = min(max(sample.running_ns, 0), until_ns - since_ns)
-        thread.ran_ns += used_ns
-        if self._listener and stack and since_ns < self._end_ns:
-            wall_ns = min(until_ns, self._end_ns) - since_ns  # as the trace is cut at the window's end
-            self._listener.add_sample(stack, tid == self._tracks.os_pid, wall_ns, min(used_ns, wall_ns))
+        stack = _ShownStack() if sample.is_native else self._stack_of(sample)
+        if not stack.frames and not sample.is_native:
+            return
+        thread = thread or self._add_thread(sample)
+        wall_ns, whole_ns = until_ns - since_ns, sample.until_ns - sample.since_ns
+        running_ns = min(max(sample.running_ns, 0), whole_ns) * wall_ns // whole_ns
+        native_ns = max(sample.native_ns, 0) * wall_ns // whole_ns
 
-    def _switch(self, thread: _SampledThread, stack: tuple[_Function, ...], time_ns: int) -> None:
-        kept = 0
-        for old, new in zip(thread.stack, stack, strict=False):
-            if old != new:
-                break
-            kept += 1
-        for function, (start_ns, ran_ns) in zip(thread.stack[kept:], thread.starts[kept:], strict=True):
-            # With the clock at each edge, a reader can tell running from waiting in any stretch between two.
-            clock = {"cpu_start_us": ran_ns // 1000, "cpu_us": thread.ran_ns // 1000 - ran_ns // 1000}
-            args = {"file": function[1], "line": function[2], **clock}
-            self._sink.slice(thread.track, "python_sample", function[0], start_ns, time_ns, args)
-        thread.starts[kept:] = [(time_ns, thread.ran_ns)] * (len(stack) - kept)
-        thread.stack = stack
+        if since_ns != thread.until_ns:
+            self._switch(thread, None, thread.until_ns)
+        state = _State(stack, 2 * running_ns >= wall_ns, sample.wait, sample.subject, sample.holds_gil)
+        if state != thread.state:
+            self._switch(thread, state, since_ns)
+        thread.until_ns = until_ns
+        thread.ran_ns += running_ns
+        thread.native_ns += native_ns
+        self.counts.add(sample)
+        if self._listener:
+            shown = sample._replace(
+                since_ns=since_ns,
+                until_ns=until_ns,
+                frames=stack.frames,
+                running_ns=running_ns,
+                native_ns=native_ns,
+            )
+            self._listener.add_sample(shown, sample.tid == self._tracks.os_pid)
 
     def close(self) -> None:
         for thread in self._threads.values():
-            self._switch(thread, (), thread.until_ns)
+            self._switch(thread, None, thread.until_ns)
         if self._listener:
             self._listener.end_process(self._tracks.pid)
+
+    def _add_thread(self, sample: Sample) -> _SampledThread:
+        """A C library's thread gets both rows if it calls back into Python."""
+        purpose, category = ("native", NATIVE_STATE) if sample.is_native else ("samples", PYTHON_STATE)
+        thread = _SampledThread(self._tracks.of_thread(sample.tid, purpose), category)
+        self._threads[sample.tid, sample.is_native] = thread
+        return thread
+
+    def _stack_of(self, sample: Sample) -> _ShownStack:
+        key = sample.frames, sample.cut_at, sample.cut, sample.is_torn
+        if (stack := self._stacks.get(key)) is None:
+            if self._cached_frames > _MOST_CACHED_FRAMES:
+                self._stacks, self._cached_frames = {}, 0
+            self._cached_frames += len(sample.frames) + 1
+            frames = self._shown_frames(sample)
+            self.files.update(frame.file for frame in frames if frame.line)
+            lines = " ".join(str(frame.line) for frame in frames) if any(f.line for f in frames) else ""
+            stack = self._stacks[key] = _ShownStack(frames, tuple(frame[:3] for frame in frames), lines)
+        return stack
+
+    def _shown_frames(self, sample: Sample) -> tuple[SampledFrame, ...]:
+        frames = list(sample.frames)
+        if sample.cut:
+            frames.insert(sample.cut_at, SampledFrame(f"({sample.cut:,} frames cut)", "", 0))
+        shown = [_TORN] if sample.is_torn else []
+        own_prefix = self.own_folder + os.sep
+        for frame in frames:
+            is_own = self.own_folder and frame.file.startswith(own_prefix)
+            # Each import goes through half a dozen frames of importlib. The first stands for them all.
+            is_machinery = (
+                shown and frame.file.startswith(_IMPORTLIB) and shown[-1].file.startswith(_IMPORTLIB)
+            )
+            if not is_own and not is_machinery:
+                shown.append(frame)
+        return tuple(shown)
+
+    def _switch(self, thread: _SampledThread, state: _State | None, time_ns: int) -> None:
+        functions = state.stack.functions if state else ()
+        if functions != thread.functions:
+            self._switch_functions(thread, functions, time_ns)
+        if thread.state:  # after the functions: of slices with equal times, the first written is the outer
+            self._write_state(thread, thread.state, time_ns)
+        thread.state, thread.state_start = state, (time_ns, thread.ran_ns, thread.native_ns)
+
+    def _switch_functions(
+        self, thread: _SampledThread, functions: tuple[_Function, ...], time_ns: int
+    ) -> None:
+        kept = 0
+        for old, new in zip(thread.functions, functions, strict=False):
+            if old != new:
+                break
+            kept += 1
+        ended = zip(thread.functions[kept:], thread.starts[kept:], strict=True)
+        for (name, file, line), (start_ns, ran_ns) in ended:
+            # With the clock at each edge, a reader can tell running from waiting in any stretch between two.
+            clock = {"cpu_start_us": ran_ns // 1000, "cpu_us": thread.ran_ns // 1000 - ran_ns // 1000}
+            args = {"file": file, "line": line, **clock}
+            self._sink.slice(thread.track, PYTHON_SAMPLE, name, start_ns, time_ns, args)
+        thread.starts[kept:] = [(time_ns, thread.ran_ns)] * (len(functions) - kept)
+        thread.functions = functions
+
+    def _write_state(self, thread: _SampledThread, state: _State, time_ns: int) -> None:
+        start_ns, ran_ns, native_ns = thread.state_start
+        args: dict[str, object] = {"cpu_us": thread.ran_ns // 1000 - ran_ns // 1000, "wait": state.wait}
+        if state.stack.lines:
+            args["lines"] = state.stack.lines
+        if state.subject:
+            args["subject"] = state.subject
+        if state.holds_gil:
+            args["holds_gil"] = True
+        if native_us := thread.native_ns // 1000 - native_ns // 1000:
+            args["native_us"] = native_us
+        name = RUNNING if state.is_running else _WAIT_NAMES.get(state.wait, "waiting")
+        if state.stack.frames and (line := state.stack.frames[-1].line):
+            name = f"line {line}: {name}"
+        self._sink.slice(thread.track, thread.category, name, start_ns, time_ns, args)

@@ -2,7 +2,7 @@
 
 from forksafe_prof._spool import collector_states
 
-TRACE_VERSION = 1  # of the top-level `fsprof` object
+TRACE_VERSION = 2  # of the top-level `fsprof` object
 
 # Pids and tids from here are made up. The kernel's largest pid is 2**22, so none of them is a real one.
 FIRST_MADE_UP_ID = 10_000_000
@@ -10,5 +10,12 @@ FIRST_MADE_UP_ID = 10_000_000
 # Arguments of a slice that the start or the end of the recording cut short.
 BEGAN_EARLIER = "fsprof.began_earlier"
 UNFINISHED = "fsprof.unfinished"
+
+# Categories. A state is the innermost slice of a row of samples, and the only kind in a native thread's row.
+PYTHON_SAMPLE = "python_sample"
+PYTHON_STATE = "python_state"
+NATIVE_STATE = "native_state"
+
+SOURCE_FILE = "source_file"  # the name of a metadata event
 
 COLLECTOR_OK = collector_states.OK  # in a process's `collectors`; any other text says what is missing

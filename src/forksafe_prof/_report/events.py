@@ -5,17 +5,30 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forksafe_prof._base.errors import FormatError
-from forksafe_prof._formats.conventions import BEGAN_EARLIER, UNFINISHED
+from forksafe_prof._formats.conventions import (
+    BEGAN_EARLIER,
+    NATIVE_STATE,
+    PYTHON_SAMPLE,
+    PYTHON_STATE,
+    SOURCE_FILE,
+    UNFINISHED,
+)
 from forksafe_prof._formats.sink import Event
 from forksafe_prof._report import frames, model
 from forksafe_prof._report.model import Process
 from forksafe_prof._report.rows import Rows, Store
 from forksafe_prof._report.stacks import NO_CLOCK, Stacks
+from forksafe_prof._spool.sample import WAITS
 
 Id = int | str
 MOST_TRACKS = 100_000
 _MOST_OPEN = 100_000
 _MOST_LAUNCHES = 10_000
+_LONGEST_TEXT = 20_000  # of a path, or of a stack's lines
+_LONGEST_US = 10**15
+_LONGEST_SUBJECT = 200
+_ROW_CHARACTERS = 200  # this much text takes the memory of a row
+_WAITS = {wait: wait for wait in WAITS}  # so that rows share these strings
 _GPU_WORK = frozenset(("kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset"))
 _LAUNCHES = frozenset(("cuda_runtime", "cuda_driver"))
 _NOT_STACKS = frozenset(("fsprof", "handoff", "Trace", "overhead", "cuda_sync", "cuda_event"))
@@ -40,6 +53,8 @@ class PidContents:
     step_tid: Id | None = None
     thread_names: dict[Id, str] = field(default_factory=dict)
     slices: dict[tuple[str, Id], Rows] = field(default_factory=dict)  # by source and thread
+    states: dict[Id, Rows] = field(default_factory=dict)  # by thread, as `StatePlacer.place` takes them
+    native_states: dict[Id, Rows] = field(default_factory=dict)  # by thread, as `Thread.states`
     gpu_work: dict[str, Rows] = field(default_factory=dict)  # by device
     # Kineto's device rows do not say whose work they hold. A few correlation ids are enough to tell.
     launched: set[int] = field(default_factory=set)
@@ -99,6 +114,9 @@ class EventReader:
             seen.label = str(args.get("labels", ""))[:64]
         elif event["name"] == "thread_name" and len(seen.thread_names) < MOST_TRACKS:
             seen.thread_names[event["tid"]] = name
+        elif event["name"] == SOURCE_FILE:
+            file, sha256 = str(args.get("file"))[:_LONGEST_TEXT], str(args.get("sha256"))[:64]
+            seen.process.add(model.SOURCES, (file, sha256), 1 + len(file) // _ROW_CHARACTERS)
 
     def _on_begin_or_end(self, event: Event, order: int) -> None:
         track = event["pid"], event["tid"]
@@ -127,13 +145,16 @@ class EventReader:
             seen.end_ns = end
 
         clocks = NO_CLOCK, NO_CLOCK
-        if category == "python_sample" or category == "python_function":
-            source = model.SAMPLES if category == "python_sample" else model.CALLS
+        if category == PYTHON_SAMPLE or category == "python_function":
+            source = model.SAMPLES if category == PYTHON_SAMPLE else model.CALLS
             function = self._stacks.number_of(name, args.get("file"), _as_int(args.get("line")) or 0)
             clock, used = _as_int(args.get("cpu_start_us")), _as_int(args.get("cpu_us"))
             if clock is not None and used is not None:
                 clocks = clock * 1000, (clock + used) * 1000
                 seen.process.has_cpu_clock = True
+        elif category in (PYTHON_STATE, NATIVE_STATE):
+            self._on_state(seen, event["tid"], category == NATIVE_STATE, args, start, end)
+            return
         elif self._on_other_slice(seen, event, category, args, start, end):
             source, function = model.OPERATORS, self._stacks.number_of(name)
         else:
@@ -143,6 +164,26 @@ class EventReader:
             self._count_track()
             rows = seen.slices[source, event["tid"]] = Rows(self._store)
         rows.add((start, -end, order, function, *clocks))
+
+    def _on_state(
+        self, seen: PidContents, tid: Id, is_native: bool, args: Event, start: int, end: int
+    ) -> None:
+        if end == start:
+            return
+        by_thread = seen.native_states if is_native else seen.states
+        if (rows := by_thread.get(tid)) is None:
+            if is_native or (model.SAMPLES, tid) not in seen.slices:
+                self._count_track()
+                if not is_native:
+                    seen.slices[model.SAMPLES, tid] = Rows(self._store)
+            rows = by_thread[tid] = Rows(self._store)
+        cpu_ns = min(_as_ns(args.get("cpu_us")), end - start)
+        lines = str(args.get("lines", ""))[:_LONGEST_TEXT]
+        wait = _WAITS.get(str(args.get("wait")), "other")
+        subject = str(args.get("subject", ""))[:_LONGEST_SUBJECT]
+        rest = _as_ns(args.get("native_us")), wait, subject, args.get("holds_gil") is True
+        row = (start, end, 0, cpu_ns, 0, *rest) if is_native else (start, end, cpu_ns, lines, *rest)
+        rows.add(row, 1 + len(lines) // _ROW_CHARACTERS)
 
     def _on_other_slice(
         self, seen: PidContents, event: Event, category: str, args: Event, *times: int
@@ -200,6 +241,10 @@ def _as_int(value: Any) -> int | None:
         return int(float(value))
     except (TypeError, ValueError, OverflowError):
         return None
+
+
+def _as_ns(microseconds: Any) -> int:
+    return 1000 * min(max(_as_int(microseconds) or 0, 0), _LONGEST_US)
 
 
 def _note_correlation(ids: set[int], args: Event) -> None:

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Iterable
 from typing import NamedTuple
 
 # A *mark* is a bit that says what a thread is doing while inside a function. A stack has the marks of all
@@ -146,6 +147,32 @@ class Function(NamedTuple):
 
     def is_known_to_wait(self) -> bool:
         return bool(_BLOCKING.search(self.name)) and not self.is_own_code()
+
+
+# Stands for the CPU time of native threads that no Python thread was waiting for.
+NATIVE_THREADS = Function("(native threads)")
+
+
+def at_lines(frames: Iterable[tuple[Function, int]]) -> list[Function]:
+    """From each function and its current line, outermost first, to functions whose `line` is that one.
+
+    A comprehension that runs in the function that holds it gives that function its line, as one does that
+    Python has inlined.
+    """
+    found: list[Function] = []
+    for function, line in frames:
+        if not found or not function.is_inline():
+            found.append(Function(function.name, function.file, line))
+        elif found[-1].file == function.file and _holder(function.name) == found[-1].name:
+            found[-1] = found[-1]._replace(line=line)
+    return found
+
+
+def _holder(name: str) -> str:
+    """The function in whose text a comprehension stands."""
+    while name.endswith((*_INLINE, "<locals>")):
+        name = name.rpartition(".")[0]
+    return name or "<module>"
 
 
 def from_kineto(name: str) -> Function:

@@ -16,10 +16,11 @@ from forksafe_prof._report.events import EventReader, Id, PidContents
 from forksafe_prof._report.model import Device, Job, Process, Thread
 from forksafe_prof._report.rows import HELD_ROWS, Rows, Store
 from forksafe_prof._report.stacks import Stacks
+from forksafe_prof._report.states import StatePlacer, segments_of
 
 LoadProgress = Callable[[str, float], object]  # a stage, and how much of it is done; it may raise to give up
 # What the export adds to a thread's name, for each of the extra rows that it gives that thread.
-_ROW_SUFFIX = re.compile(r" (samples|calls|task \d+|overlap \d+|operators( \d+)?)$")
+_ROW_SUFFIX = re.compile(r" (samples|native|calls|task \d+|overlap \d+|operators( \d+)?)$")
 
 
 @contextlib.contextmanager
@@ -54,7 +55,7 @@ class _Loader:
     def __init__(self, store: Store, progress: LoadProgress) -> None:
         self._store = store
         self._progress = progress
-        self._stacks = Stacks()
+        self._stacks, self._line_stacks = Stacks(), Stacks()
         self._base_ns: int | None = None
         self._seen: list[PidContents] = []
         self._absent: dict[tuple[str, Id], Process] = {}
@@ -143,7 +144,8 @@ class _Loader:
 
     def finish(self, files: list[str]) -> Job:
         total, done = sum(len(rows) for seen in self._seen for rows in seen.slices.values()), 0.0
-        self._store.on_work = lambda: self._progress("sorting", done / max(total, 1))
+        self._store.on_work = lambda: self._progress("sorting", min(done / max(total, 1), 1))
+        placer = StatePlacer(self._stacks, self._line_stacks)
         for seen in self._seen:
             process = seen.process
             process.start_ns, process.end_ns = seen.start_ns or 0, seen.end_ns
@@ -160,10 +162,18 @@ class _Loader:
                 key = process.key_of(str(tid))
                 thread = Thread(name, self._stacks, Rows(self._store), process.has_cpu_clock, key)
                 process.threads.append(thread)
-                for segment in self._stacks.flatten(slices):
+                if process.source == model.SAMPLES and tid in seen.states:
+                    thread.states = Rows(self._store, placer.place(slices, seen.states[tid]))
+                for segment in segments_of(thread.states) if thread.states else self._stacks.flatten(slices):
                     thread.segments.add(segment)
                     thread.marks |= self._stacks.all[segment[2]].marks
                     done += 0.5  # a slice makes up to two segments
+            for tid, states in seen.native_states.items():
+                name = seen.thread_names.get(tid, f"thread {tid}").removesuffix(" native")
+                key = process.key_of(str(tid))
+                process.native_threads.append(
+                    Thread(name, self._stacks, Rows(self._store), True, key, 0, states)
+                )
         timed = sorted((seen.process for seen in self._seen), key=lambda process: process.start_ns)
         processes = timed + list(self._absent.values())
         self._link(processes)
@@ -171,7 +181,9 @@ class _Loader:
         edges = [(process.start_ns, process.end_ns) for process in timed]
         edges += filter(None, (intervals.extent(device.work) for device in self._devices))
         start_ns, end_ns = min((e[0] for e in edges), default=0), max((e[1] for e in edges), default=0)
-        return Job(files, self._stacks, processes, self._devices, self._hosts, start_ns, end_ns)
+        return Job(
+            files, self._stacks, self._line_stacks, processes, self._devices, self._hosts, start_ns, end_ns
+        )
 
     def _link(self, processes: list[Process]) -> None:
         anywhere = {(process.host, process.pid): process for process in processes}

@@ -25,6 +25,7 @@ COMPILE_TASKS = "compile tasks"  # the spans called "compile job"
 COMPILERS = "compilers"  # then the number of the name
 SPANS = "spans"  # then the number of the name, and the tid
 LAUNCHES = "launches"
+SOURCES = "sources"  # only a file and its SHA-256, which is empty if it is not known
 CPU = "CPU (%)"  # these two have only a time and a value
 MEMORY = "memory (MB)"
 
@@ -33,9 +34,20 @@ CALLS, SAMPLES, OPERATORS = "calls", "samples", "operators"
 
 MAIN_THREAD = "MainThread"
 
+_STACK, _LINE_STACK, _NATIVE, _WAIT = 2, 4, 5, 6  # columns of Thread.states
+
 _RANK = re.compile(r"rank (\d{1,9})")
 _NUMBER = re.compile(r"(?<![A-Za-z\d.])\d+(:\d+)*(?![\w.])")
 _HELPERS = re.compile(r"(^|/ )(launcher|resource tracker|fork server|compile sidecar|compile worker( \d+)?)$")
+
+
+def _pieces(rows: Iterable[Row], windows: Iterable[Interval] | None) -> Iterator[tuple[int, int, Row]]:
+    if windows is None:
+        return ((row[0], row[1], row) for row in rows)
+    if isinstance(windows, Rows) and (first := next(iter(rows), None)):
+        # Without this, each of thousands of short-lived workers would read all the earlier windows.
+        windows = windows.since(first[0])
+    return intervals.pieces(rows, windows)
 
 
 @dataclass(eq=False)
@@ -46,8 +58,13 @@ class Thread:
     has_cpu_clock: bool
     key: str  # see Process.key_of
     marks: int = 0  # of all its stacks
+    # The segments in finer stretches, if the trace has states. After those four columns: the stack's number
+    # in `Job.line_stacks` (0 if it has no lines), native CPU time, the wait, its subject, and holds_gil.
+    states: Rows | tuple[()] = ()
 
     def profile(self, windows: Iterable[Interval] | None = None) -> Profile:
+        if self.states:
+            return self._profile_of_states(windows, self.stacks, _STACK)
         found, stacks = Profile(self.has_cpu_clock), self.stacks.all
         for start, end, stack, cpu_ns in self.within(windows):
             time = found.times[stacks[stack]]
@@ -56,15 +73,29 @@ class Thread:
             time.visits += 1
         return found
 
+    def line_profile(self, line_stacks: Stacks, windows: Iterable[Interval] | None = None) -> Profile:
+        """Its functions' `line` is the one that was running."""
+        return self._profile_of_states(windows, line_stacks, _LINE_STACK).where(lambda stack: stack.parent)
+
+    def _profile_of_states(self, windows: Iterable[Interval] | None, stacks: Stacks, column: int) -> Profile:
+        found, before = Profile(), None
+        for start, end, row in _pieces(self.states, windows):
+            time, wall_ns, whole_ns = found.times[stacks.all[row[column]]], end - start, row[1] - row[0]
+            cpu_ns = row[3] * wall_ns // whole_ns
+            time.wall_ns += wall_ns
+            time.cpu_ns += cpu_ns
+            time.native_ns += row[_NATIVE] * wall_ns // whole_ns
+            time.add_wait(row[_WAIT], wall_ns - cpu_ns)
+            time.visits += before != (start, row[column])
+            before = end, row[column]
+        return found
+
     def within(self, windows: Iterable[Interval] | None) -> Iterator[Row]:
         if windows is None:
             return iter(self.segments)
-        if isinstance(windows, Rows) and (first := next(iter(self.segments), None)):
-            # Without this, each of thousands of short-lived workers would read all the earlier windows.
-            windows = windows.since(first[0])
         return (
             (start, end, row[2], row[3] * (end - start) // (row[1] - row[0]))
-            for start, end, row in intervals.pieces(self.segments, windows)
+            for start, end, row in _pieces(self.segments, windows)
         )
 
     def marked(self, marks: int) -> Iterator[Interval]:
@@ -91,6 +122,7 @@ class Process:
     parent: "Process | None" = None
     children: "list[Process]" = field(default_factory=list)
     threads: list[Thread] = field(default_factory=list)  # the main one first
+    native_threads: list[Thread] = field(default_factory=list)  # they have only states, with stack 0
     source: str = ""
     has_cpu_clock: bool = False
     kinds: dict[str, Rows] = field(default_factory=dict)
@@ -101,11 +133,11 @@ class Process:
         """Identifies a tid's thread. In our traces a thread has many tids, so the key is its name."""
         return self.thread_keys.get(tid, f"thread {tid}")
 
-    def add(self, kind: str, row: Row) -> None:
+    def add(self, kind: str, row: Row, size: int = 1) -> None:
         rows = self.kinds.get(kind)
         if rows is None:
             rows = self.kinds[kind] = Rows(self.store)
-        rows.add(row)
+        rows.add(row, size)
 
     def rows(self, kind: str) -> Rows | tuple[()]:
         return self.kinds.get(kind, ())
@@ -222,6 +254,7 @@ class Job:
 
     files: list[str]
     stacks: Stacks
+    line_stacks: Stacks  # in which a function's `line` is the one that was running
     processes: list[Process]
     devices: list[Device]
     hosts: list[dict[str, Any]]

@@ -22,7 +22,7 @@ _MOST_POINTS = 300  # of a plot as wide as the trace
 _MOST_FRAMES = 3000  # of a flame graph
 
 
-def make_page(job: Job, served: dict[str, Any] | None = None) -> bytes:
+def make_page(job: Job, served: dict[str, Any] | None = None, with_source: bool = True) -> bytes:
     """`served` tells the page where the full traces and Perfetto are."""
     functions: dict[Function, int] = {}
     roles = tables.roles_of(job)
@@ -36,7 +36,7 @@ def make_page(job: Job, served: dict[str, Any] | None = None) -> bytes:
     role_of = {process: index for index, role in enumerate(roles) for process in role.processes}
     shown = _chosen(job)
     data = {
-        "report": make_report(job),
+        "report": make_report(job, with_source=with_source),
         "flames": flames,
         "functions": [(*function, function.is_own_code()) for function in functions],
         "processes": [_row(job, process, depth, role_of.get(process)) for depth, process in shown],
@@ -66,8 +66,8 @@ def _hash(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-def _flame(profile: Profile, functions: dict[Function, int]) -> list[tuple[int, int, int, int]]:
-    """A row for each frame, after its parent's: the parent's index, the function, wall us and CPU us."""
+def _flame(profile: Profile, functions: dict[Function, int]) -> list[tuple[int, ...]]:
+    """A row for each frame, after its parent's: the parent's index, the function, wall, CPU and native us."""
     totals: defaultdict[Stack, Time] = defaultdict(Time)
     for innermost, time in profile.times.items():
         stack: Stack | None = innermost
@@ -76,7 +76,9 @@ def _flame(profile: Profile, functions: dict[Function, int]) -> list[tuple[int, 
             stack = stack.parent
     # A parent has at least its child's time, and a lower number. So no frame is kept without its parent.
     kept = set(sorted(totals, key=lambda s: (-totals[s].wall_ns, s.number))[: _MOST_FRAMES // 2])
-    running = sorted((s for s in totals if totals[s].cpu_ns), key=lambda s: (-totals[s].cpu_ns, s.number))
+    running = sorted(
+        (s for s in totals if totals[s].all_cpu_ns), key=lambda s: (-totals[s].all_cpu_ns, s.number)
+    )
     ordered = sorted(kept.union(running[: _MOST_FRAMES // 2]), key=lambda stack: stack.number)
     places = {stack: place for place, stack in enumerate(ordered)}
     return [
@@ -85,6 +87,7 @@ def _flame(profile: Profile, functions: dict[Function, int]) -> list[tuple[int, 
             functions.setdefault(stack.function, len(functions)),
             totals[stack].wall_ns // 1000,
             totals[stack].cpu_ns // 1000,
+            totals[stack].native_ns // 1000,
         )
         for stack in ordered
     ]
@@ -125,12 +128,14 @@ def _row(job: Job, process: Process, depth: int, role: int | None) -> dict[str, 
 
 
 def _cpu(process: Process, points: int) -> list[float]:
-    """Prefers the readings of the whole process, since samples miss threads that are not Python's."""
+    """Prefers the readings of the whole process, since older samples miss threads that are not Python's."""
     if readings := process.rows(model.CPU):
         return _plot(process, _held(process, readings), points)
     if not process.has_cpu_clock:
         return []
-    segments = (row for thread in process.threads for row in thread.segments)
+    segments = (
+        row for thread in process.threads + process.native_threads for row in thread.states or thread.segments
+    )
     return _plot(process, ((row[0], row[1], 100 * row[3] / (row[1] - row[0])) for row in segments), points)
 
 

@@ -2,22 +2,23 @@
 
 from typing import Any
 
+from forksafe_prof._export.sample_counts import SampleCounts, stack_notes
 from forksafe_prof._report import model, tables
 from forksafe_prof._report.findings import find_all, missing
-from forksafe_prof._report.model import Job
+from forksafe_prof._report.model import Job, Process
 
 Report = dict[str, Any]
 _MOST_REMARKS = 8
 
 
-def make_report(job: Job, rows: int = 10) -> Report:
+def make_report(job: Job, rows: int = 10, with_source: bool = True) -> Report:
     return {
         "files": job.files,
         "duration_s": job.duration_ns / 1e9,
         "processes": sum(process.is_python for process in job.processes),
         "hosts": sorted({process.host for process in job.processes} - {""}),
         "findings": [finding.as_data() for finding in find_all(job)],
-        "roles": [tables.describe_role(job, role, rows) for role in tables.roles_of(job)],
+        "roles": [tables.describe_role(job, role, rows, with_source) for role in tables.roles_of(job)],
         "gpus": [tables.describe_device(job, device, rows) for device in job.devices],
         "notes": _notes(job),
     }
@@ -25,9 +26,9 @@ def make_report(job: Job, rows: int = 10) -> Report:
 
 def _notes(job: Job) -> list[str]:
     remarks = (host["reason"] for host in job.hosts if host.get("reason") and not missing.is_in_trouble(host))
-    notes = [f"{remark[0].upper()}{remark[1:]}." for remark in dict.fromkeys(map(str, remarks))][
-        :_MOST_REMARKS
-    ]
+    phrases = list(dict.fromkeys(map(str, remarks)))[:_MOST_REMARKS]
+    phrases += stack_notes(map(_sample_counts, job.processes))
+    notes = [f"{phrase[0].upper()}{phrase[1:]}." for phrase in phrases]
     sources = {process.source for process in job.processes if process.is_python and process.life_ns}
     if sources and not sources & {model.SAMPLES, model.CALLS}:
         notes.append(
@@ -41,4 +42,12 @@ def _notes(job: Job) -> list[str]:
         )
     if job.stacks.is_full:
         notes.append("It has too many different stacks to keep. The time of some is given to their callers.")
+    elif job.line_stacks.is_full:
+        notes.append("It has too many different lines to keep. The time of some is given to their callers.")
     return notes
+
+
+def _sample_counts(process: Process) -> SampleCounts:
+    found = process.facts.get("samples")
+    counts = [found.get(key) for key in ("count", "cut", "torn")] if isinstance(found, dict) else []
+    return SampleCounts(*(count if type(count) is int and 0 < count < 2**63 else 0 for count in counts))

@@ -1,12 +1,13 @@
 """Chooses and names the stacks that --speedscope and --collapsed write."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import groupby
 
 from forksafe_prof._formats import collapsed, speedscope
 from forksafe_prof._report import intervals, tables
 from forksafe_prof._report.model import Job, Process, Thread
-from forksafe_prof._report.stacks import combined
+from forksafe_prof._report.stacks import Stack, combined
 
 Write = Callable[[bytes], object]
 
@@ -28,9 +29,19 @@ def write_speedscope(job: Job, write: Write) -> None:
 
 
 def _profile_of(job: Job, process: Process, thread: Thread) -> speedscope.SpeedscopeProfile:
+    """Where the trace has lines, a frame's `line` is the one that was running."""
+
+    def stretches() -> Iterator[tuple[Stack, int]]:
+        if not thread.states:
+            return ((job.stacks.all[number], end - start) for start, end, number, _ in thread.segments)
+        by_stack = groupby(
+            thread.states, lambda row: job.line_stacks.all[row[4]] if row[4] else job.stacks.all[row[2]]
+        )
+        return ((stack, intervals.length(rows)) for stack, rows in by_stack)
+
     return speedscope.SpeedscopeProfile(
         name=f"{job.name_of(process)} (pid {process.pid}) {thread.name}",
-        stacks=(thread.stacks.all[number].functions() for _, _, number, _ in thread.segments),
-        weights_ns=(end - start for start, end, _, _ in thread.segments),
+        stacks=(stack.functions() for stack, _ in stretches()),
+        weights_ns=(ns for _, ns in stretches()),
         total_ns=intervals.length(thread.segments),
     )

@@ -21,11 +21,38 @@ class Time:
     wall_ns: int = 0
     cpu_ns: int = 0
     visits: int = 0
+    native_ns: int = 0  # the CPU time of the native threads that worked for it meanwhile
+    waits_ns: dict[str, int] | None = None  # its time off a core, by state, as far as the trace tells that
 
     def add(self, other: "Time") -> None:
         self.wall_ns += other.wall_ns
         self.cpu_ns += other.cpu_ns
         self.visits += other.visits
+        if other.waits_ns:
+            for wait, ns in other.waits_ns.items():
+                self.add_wait(wait, ns)
+        self.native_ns += other.native_ns
+
+    def add_wait(self, wait: str, ns: int) -> None:
+        if self.waits_ns is None:
+            self.waits_ns = {}
+        self.waits_ns[wait] = self.waits_ns.get(wait, 0) + ns
+
+    def waited_ns(self, wait: str) -> int:
+        return self.waits_ns.get(wait, 0) if self.waits_ns else 0
+
+    @property
+    def all_cpu_ns(self) -> int:
+        return self.cpu_ns + self.native_ns
+
+
+def native_left_over(native_ns: int, self_times: Iterable[Time]) -> Time | None:
+    """The native threads' CPU time that is beside no function, unless it is too small to matter."""
+    whole = Time()
+    for time in self_times:
+        whole.add(time)
+    left_ns = native_ns - whole.native_ns
+    return Time(native_ns=left_ns) if left_ns > (whole.cpu_ns + native_ns) / 100 else None
 
 
 @dataclass(slots=True, eq=False)

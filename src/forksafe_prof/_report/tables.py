@@ -9,13 +9,16 @@ from typing import Any
 
 from forksafe_prof._report import frames, intervals, model
 from forksafe_prof._report.findings import gpu, starvation
-from forksafe_prof._report.frames import Function
+from forksafe_prof._report.frames import NATIVE_THREADS, Function
 from forksafe_prof._report.model import Device, Job, Process, Thread
-from forksafe_prof._report.stacks import Profile, Time, combined
+from forksafe_prof._report.sources import source_of
+from forksafe_prof._report.stacks import Profile, Time, combined, native_left_over
+from forksafe_prof._spool.sample import WAITS
 
 MOST_ROLES = 40
 _RANKS_APART = 8
 _RANK_PREFIX = re.compile(r"rank \d+( / |$)")
+_THREAD_NUMBER = re.compile(r"\d+$")
 # A stack belongs to the first phase whose mark it has: a collective inside forward() is a collective.
 _PHASES = {
     frames.COMPILE: "compile",
@@ -49,11 +52,17 @@ class Role:
     def profile(self, steps_only: bool = False) -> Profile:
         return combined(t.profile(p.during(model.STEPS) if steps_only else None) for p, t in self.threads())
 
+    def line_profile(self, job: Job, steps_only: bool) -> Profile:
+        return combined(
+            thread.line_profile(job.line_stacks, process.during(model.STEPS) if steps_only else None)
+            for process, thread in self.threads()
+        )
+
 
 def _does_something(thread: Thread) -> bool:
     profile = thread.profile()
     total = profile.total()
-    return total.cpu_ns > total.wall_ns / 50 or any(stack.own for stack in profile.times)
+    return total.all_cpu_ns > total.wall_ns / 50 or any(stack.own for stack in profile.times)
 
 
 def roles_of(job: Job) -> list[Role]:
@@ -84,7 +93,7 @@ def _roles_named(name: str, members: list[Process]) -> list[Role]:
     return roles
 
 
-def describe_role(job: Job, role: Role, count: int) -> dict[str, Any]:
+def describe_role(job: Job, role: Role, count: int, with_source: bool) -> dict[str, Any]:
     """A role that steps is measured over its whole steps, which leaves out its start."""
     steps = role.steps
     profile = role.profile(steps_only=bool(steps))
@@ -93,11 +102,11 @@ def describe_role(job: Job, role: Role, count: int) -> dict[str, Any]:
     # Frames such as Thread.run are in every stack, and say nothing.
     outer = [function for function in total if function.is_own_code()] or list(total)
     sources = sorted({process.source for process in role.processes} - {""})
-
-    def row(function: Function) -> dict[str, Any]:
-        times = {"self": own.get(function, Time()), "total": total[function]}
-        return function._asdict() | {name: _seconds(time) for name, time in times.items()}
-
+    native = _native_threads(role, bool(steps))
+    native_ns = sum(time.cpu_ns for time in native.values())
+    if left_over := native_left_over(native_ns, own.values()):
+        own[NATIVE_THREADS] = total[NATIVE_THREADS] = left_over
+    inner = sorted(own, key=lambda function: -_weight_ns(own[function]))
     return {
         "role": role.name,
         "pids": [process.pid for process in role.processes],
@@ -105,14 +114,74 @@ def describe_role(job: Job, role: Role, count: int) -> dict[str, Any]:
         "sources": sources,
         "running_is_measured": all(process.has_cpu_clock for process in role.processes if process.threads),
         "steps": _describe_steps(job, role, whole_ns) if steps else None,
-        "by_self": [row(function) for function in islice(own, count)],
-        "by_total": [row(function) for function in outer[:count]],
+        "by_self": [_row(function, own, total) for function in inner[:count]],
+        "by_total": [_row(function, own, total) for function in outer[:count]],
+        "by_line": _describe_lines(role, role.line_profile(job, bool(steps)), count, with_source),
+        "native_running_s": native_ns / 1e9,
+        "native_threads": [
+            {"name": name, "count": time.visits, "running_s": time.cpu_ns / 1e9}
+            for name, time in islice(native.items(), count)
+        ],
         "spans": _describe_spans(job, role, count),
     }
 
 
-def _seconds(time: Time) -> dict[str, float]:
-    return {"running_s": time.cpu_ns / 1e9, "waiting_s": (time.wall_ns - time.cpu_ns) / 1e9}
+def _weight_ns(time: Time) -> int:
+    return max(time.wall_ns, time.all_cpu_ns)
+
+
+def _row(function: Function, own: dict[Function, Time], total: dict[Function, Time]) -> dict[str, Any]:
+    return function._asdict() | {
+        "self": _seconds(own.get(function, Time())),
+        "total": _seconds(total[function]),
+    }
+
+
+def _seconds(time: Time) -> dict[str, Any]:
+    waiting_ns = time.wall_ns - time.cpu_ns
+    waits_ns = {wait: time.waited_ns(wait) for wait in WAITS}
+    waits_ns["other"] += waiting_ns - sum(waits_ns.values())  # a trace with no states does not say why
+    return {
+        "running_s": time.cpu_ns / 1e9,
+        "waiting_s": waiting_ns / 1e9,
+        "waits_s": {wait: ns / 1e9 for wait, ns in waits_ns.items()},
+        "native_running_s": time.native_ns / 1e9,
+    }
+
+
+def _describe_lines(role: Role, profile: Profile, count: int, with_source: bool) -> list[dict[str, Any]]:
+    """First the lines where time was spent, then the user's lines that only led to those.
+
+    For this order, the time in a library is also spent at the user's line that called it.
+    """
+    own, total, owned = profile.by_self(), profile.by_total(), profile.by_owner()
+    least_ns = profile.total().wall_ns / 100
+
+    def rank(line: Function) -> tuple[int, int, bool]:
+        is_users = line.is_own_code()
+        spent_ns = _weight_ns(owned.get(line, Time()) if is_users else own[line])
+        return spent_ns * (spent_ns >= least_ns), _weight_ns(total[line]) if is_users else spent_ns, is_users
+
+    known = (line for line in total if line.line and (line in own or line.is_own_code()))
+    lines = sorted(known, key=rank, reverse=True)[:count]
+    texts = source_of(lines, role.processes) if with_source else {}
+    return [_row(line, own, total) | {"source": texts.get(line)} for line in lines]
+
+
+def _native_threads(role: Role, steps_only: bool) -> dict[str, Time]:
+    """By name, the busiest first. `visits` counts the threads."""
+    found: defaultdict[str, list[tuple[str, int]]] = defaultdict(list)
+    for process in role.processes:
+        for thread in process.native_threads:
+            cpu_ns = thread.profile(process.during(model.STEPS) if steps_only else None).total().cpu_ns
+            found[_THREAD_NUMBER.sub("*", thread.name)].append((thread.name, cpu_ns))
+    times = {
+        family if len(dict(threads)) > 1 else threads[0][0]: Time(
+            0, sum(ns for _, ns in threads), len(threads)
+        )
+        for family, threads in found.items()
+    }
+    return dict(sorted(times.items(), key=lambda item: -item[1].cpu_ns))
 
 
 def _describe_steps(job: Job, role: Role, whole_ns: int) -> dict[str, Any]:

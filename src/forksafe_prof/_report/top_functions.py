@@ -4,22 +4,28 @@ They are the report's self times (`Profile.by_self`), ranked by CPU time. The sa
 it writes them, because reading a large trace back would take several times as long as writing it.
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
-from forksafe_prof._report.frames import Function
-from forksafe_prof._report.stacks import Profile, Stack, Stacks, Time, combined
+from forksafe_prof._report.frames import NATIVE_THREADS, Function, at_lines
+from forksafe_prof._report.stacks import Time, native_left_over
+from forksafe_prof._spool.sample import Sample, SampledFrame
 
 _MOST_FUNCTIONS = 3
-# Self time needs only the innermost function and the comprehensions that run inside it. Whole stacks would
-# take far more memory.
-_INNERMOST_FRAMES = 8
+_INLINE_FRAMES = 8  # the most comprehensions that are looked for inside one another
 
-_Frames = tuple[tuple[str, str, int], ...]  # name, file and line, from the outermost
+
+class TopFunction(NamedTuple):
+    function: Function
+    time: Time
+    # Where most of its CPU time was: a line of its own or, for a library's, the user's line that called it.
+    hot_place: Function | None = None
 
 
 class ProcessTop(NamedTuple):
-    busiest: Sequence[tuple[Function, Time]] = ()  # over all threads; most CPU time first
+    busiest: Sequence[TopFunction] = ()  # over all threads; most CPU time first
     usual_place: Function | None = None  # where the main thread spent longest, running or not
 
 
@@ -28,20 +34,65 @@ class TopFunctions:
 
     def __init__(self) -> None:
         self.by_pid: dict[int, ProcessTop] = {}
-        self._stacks = Stacks()
-        self._known: dict[_Frames, Stack] = {}
-        self._main_thread, self._other_threads = Profile(), Profile()
+        self._times: defaultdict[Function, Time] = defaultdict(Time)
+        self._lines: defaultdict[Function, Counter[Function]] = defaultdict(Counter)
+        self._main_thread: Counter[Function] = Counter()
+        self._native_ns = 0
 
-    def add_sample(self, frames: _Frames, is_main_thread: bool, wall_ns: int, cpu_ns: int) -> None:
-        frames = frames[-_INNERMOST_FRAMES:]
-        stack = self._known.get(frames) or self._known.setdefault(frames, self._stacks.stack_of(frames))
-        time = (self._main_thread if is_main_thread else self._other_threads).times[stack]
+    def add_sample(self, sample: Sample, is_main_thread: bool) -> None:
+        if sample.is_native:
+            self._native_ns += sample.running_ns
+            return
+        function, line = _place_of(sample.frames)
+        time, wall_ns = self._times[function], sample.until_ns - sample.since_ns
         time.wall_ns += wall_ns
-        time.cpu_ns += cpu_ns
+        time.cpu_ns += sample.running_ns
+        time.native_ns += sample.native_ns
+        if line.line:
+            self._lines[function][line] += sample.running_ns + sample.native_ns
+        if is_main_thread:
+            self._main_thread[function] += wall_ns
 
     def end_process(self, pid: int) -> None:
-        by_self = combined([self._main_thread, self._other_threads]).by_self()
-        busiest = sorted(by_self.items(), key=lambda item: -item[1].cpu_ns)[:_MOST_FUNCTIONS]
-        self.by_pid[pid] = ProcessTop(busiest, next(iter(self._main_thread.by_self()), None))
-        self._main_thread, self._other_threads = Profile(), Profile()
-        self._known.clear()
+        times = dict(self._times)
+        if left_over := native_left_over(self._native_ns, times.values()):
+            times[NATIVE_THREADS] = left_over
+        ranked = sorted(times.items(), key=lambda item: (-item[1].all_cpu_ns, -item[1].wall_ns, item[0]))
+        busiest = [
+            TopFunction(function, time, _largest(self._lines[function]))
+            for function, time in ranked[:_MOST_FUNCTIONS]
+        ]
+        self.by_pid[pid] = ProcessTop(busiest, _largest(self._main_thread))
+        for table in (self._times, self._lines, self._main_thread):
+            table.clear()
+        self._native_ns = 0
+
+
+def _largest(counts: Counter[Function]) -> Function | None:
+    return max(counts, key=counts.__getitem__, default=None)
+
+
+def _place_of(frames: tuple[SampledFrame, ...]) -> tuple[Function, Function]:
+    """The innermost function, and the innermost of the user's lines or else of any."""
+    end = len(frames)
+    while end > 1 and _traits(frames[end - 1][:3]).is_inline:
+        end -= 1
+    function = Function(*frames[end - 1][:3])
+    for index in reversed(range(len(frames))):
+        traits = _traits(frames[index][:3])
+        if traits.is_own or traits.begins_a_child:
+            frames = frames[: index + 1] if traits.is_own else frames
+            break
+    return function, at_lines((Function(*frame[:3]), frame.line) for frame in frames[-_INLINE_FRAMES:])[-1]
+
+
+class _Traits(NamedTuple):
+    is_inline: bool
+    is_own: bool
+    begins_a_child: bool
+
+
+@lru_cache(maxsize=20_000)
+def _traits(name_file_line: tuple[str, str, int]) -> _Traits:
+    function = Function(*name_file_line)
+    return _Traits(function.is_inline(), function.is_own_code(), function.begins_a_child())

@@ -120,7 +120,7 @@ def test_a_merged_trace_keeps_its_gpu_work_apart_when_merged_again(lab):
             '{"traceEvents": [], "fsprof": {"version": 1, "hosts": [], "processes": [{"pid":1,"ppid":0}]}}',
             "damaged",
         ),
-        ('{"traceEvents": [], "fsprof": {"version": 2}}', "needs a newer"),
+        ('{"traceEvents": [], "fsprof": {"version": 3}}', "needs a newer"),
     ],
 )
 def test_a_bad_file_is_named_and_an_older_result_is_kept(lab, content, cause):

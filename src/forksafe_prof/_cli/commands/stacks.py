@@ -2,14 +2,13 @@
 
 import functools
 import os
-import stat
 import sys
-import tokenize
 from collections.abc import Iterator
 
 import click
 
 from forksafe_prof._base import fsprof_dir
+from forksafe_prof._base.source import read_source
 from forksafe_prof._base.units import SECOND_NS, format_duration
 from forksafe_prof._cli import filters, hosts, options, terminal
 from forksafe_prof._cli.frames import describe_frames
@@ -19,7 +18,6 @@ from forksafe_prof._control.local.stacks import TIMEOUT_NS, StackData, group_sta
 
 _LONGEST_TIMEOUT_NS = 10 * SECOND_NS  # the longest that the daemon waits for workers' answers
 _MOST_NAMED = 8
-_LARGEST_SOURCE = 4 << 20
 
 
 @click.command("stacks")
@@ -140,19 +138,8 @@ def _stack(owner: StackData, is_local: bool) -> Iterator[str]:
 
 @functools.cache
 def _source(path: str) -> list[str]:
-    """The file's lines, or none if it cannot safely be read.
-
-    A code object can name anything as its file, such as a FIFO. A relative name starts from the worker's
-    folder and not from ours.
-    """
-    try:
-        status = os.stat(path)
-        if not os.path.isabs(path) or not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_SOURCE:
-            return []
-        with tokenize.open(path) as file:
-            return file.readlines()
-    except (OSError, ValueError, SyntaxError):
-        return []
+    source = read_source(path)
+    return source.lines() if source else []
 
 
 def _all_local(members: list[StackData]) -> bool:

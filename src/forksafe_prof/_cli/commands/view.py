@@ -39,15 +39,16 @@ def _check_url(ctx: click.Context, parameter: click.Parameter, value: str) -> st
     callback=_check_url,
     help="Where your browser finds Perfetto's UI.",
 )
+@options.no_source_option
 @options.json_option
-def command(files: tuple[str, ...], port: int, perfetto: str, as_json: bool) -> None:
+def command(files: tuple[str, ...], port: int, perfetto: str, no_source: bool, as_json: bool) -> None:
     """Serve the report's page on loopback until Ctrl-C, with a link that opens the trace in Perfetto."""
     with contextlib.ExitStack() as stack:
         traces = [stack.enter_context(_open(file)) for file in files]
         server = stack.enter_context(PageServer(port, traces))
         names = dict(zip(server.traces, map(os.path.basename, files), strict=True))
         with analysis_progress() as progress, open_job(files, progress) as job:
-            server.page = make_page(job, {"perfetto": perfetto, "traces": names})
+            server.page = make_page(job, {"perfetto": perfetto, "traces": names}, with_source=not no_source)
         forward = _forward_line(server.server_port)
         with contextlib.suppress(KeyboardInterrupt):
             if as_json:

@@ -209,15 +209,42 @@ function showRole(index, scope = "steps") {
   showSplit(role);
   showFlame();
   const within = role.steps ? ", in whole steps" : "";
-  const tables = ["self", "total"].map((kind) => {
-    const rows = role[`by_${kind}`].map((row) => {
-      const { running_s, waiting_s } = row[kind];
-      const share = percent((running_s + waiting_s) / role.time_s);
-      return [labelOf(row.name, row.file, row.line), share, duration(running_s), duration(waiting_s)];
-    });
-    return tableOf(`By ${kind} time${within}`, ["function", "share", "running", "waiting"], rows);
-  });
-  byId("tables").replaceChildren(...tables, totalsOf("Spans", "name", role.spans));
+  const tables = ["self", "total"].map((kind) => timesOf(`By ${kind} time${within}`, role, role[`by_${kind}`], [kind]));
+  const lines = timesOf(`By line${within}, with all that each called`, role, role.by_line, ["self", "total"]);
+  if (lines) lines.id = "lines";
+  const natives = role.native_threads.map(({ name, count, running_s }) => [name, String(count), duration(running_s)]);
+  byId("tables").replaceChildren(
+    ...tables,
+    lines,
+    tableOf(`Native threads${within}`, ["name", "count", "running"], natives),
+    totalsOf("Spans", "name", role.spans),
+  );
+}
+
+// The one or two states that explain a row's waiting, unless it hardly waits or none is known.
+function mainWaits({ running_s, waiting_s, waits_s }) {
+  if (waiting_s <= running_s / 20) return "";
+  const longest = Object.entries(waits_s).sort((one, other) => other[1] - one[1]);
+  const waits = longest.slice(0, 2).filter(([, seconds]) => seconds >= waiting_s / 5);
+  const words = waits.map(([wait]) => wait).join(", ");
+  return words === "other" ? "" : words;
+}
+
+// Each of `kinds` gets a column for its share. The other columns are of the last.
+function timesOf(caption, role, rows, kinds) {
+  const time = (row) => row[kinds.at(-1)];
+  const share = (kind) => (row) => percent((row[kind].running_s + row[kind].waiting_s) / role.time_s);
+  const columns = [
+    [kinds.length > 1 ? "line" : "function", (row) => labelOf(row.name, row.file, row.line)],
+    rows.some((row) => row.source) && ["source", (row) => row.source ?? "", "source"],
+    ...kinds.map((kind) => [kinds.length > 1 ? kind : "share", share(kind)]),
+    ["running", (row) => duration(time(row).running_s)],
+    role.native_running_s && ["native", (row) => duration(time(row).native_running_s)],
+    ["waiting", (row) => duration(time(row).waiting_s)],
+    rows.some((row) => mainWaits(time(row))) && ["for", (row) => mainWaits(time(row)), "waits"],
+  ].filter(Boolean);
+  const cells = rows.map((row) => columns.map(([, textOf]) => textOf(row)));
+  return tableOf(caption, columns.map(([heading]) => heading), cells, columns.map((column) => column[2]));
 }
 
 function showSplit({ steps, time_s }) {
@@ -235,9 +262,11 @@ function showSplit({ steps, time_s }) {
   byId("split").replaceChildren(line, bar);
 }
 
-function tableOf(caption, headings, rows) {
+// Columns after the first hold numbers, unless `classes` says otherwise.
+function tableOf(caption, headings, rows, classes = []) {
   if (!rows.length) return "";
-  const cell = (tag) => (text, index) => make(tag, index ? { className: "number" } : { title: text }, text);
+  const cell = (tag) => (text, index) =>
+    make(tag, index && !classes[index] ? { className: "number" } : { className: classes[index] ?? "", title: text }, text);
   const lines = [headings.map(cell("th")), ...rows.map((row) => row.map(cell("td")))];
   return make("table", {}, make("caption", {}, caption), ...lines.map((cells) => make("tr", {}, ...cells)));
 }
@@ -248,10 +277,10 @@ function totalsOf(caption, heading, totals) {
 }
 
 function treeOf(frames, runningOnly) {
-  const nodes = frames.map(([, number, all, running]) => {
+  const nodes = frames.map(([, number, all, running, native]) => {
     const [name, file, line, isOwn] = functions[number];
-    const value = runningOnly ? running : all;
-    return { name: labelOf(name, file, line), title: name, file, line, isOwn, all, running, value, children: [] };
+    const value = runningOnly ? running + native : all;
+    return { name: labelOf(name, file, line), title: name, file, line, isOwn, all, running, native, value, children: [] };
   });
   frames.forEach(([parent], place) => nodes[place].value && nodes[parent]?.children.push(nodes[place]));
   return nodes[0];
@@ -259,7 +288,7 @@ function treeOf(frames, runningOnly) {
 
 function colourOf({ data, highlight }) {
   if (highlight) return "#e879f9";
-  const running = data.running / (data.value || 1);
+  const running = (data.running + data.native) / (data.value || 1);
   const [own, library] = FRAME_COLOURS[running >= 0.6 ? "running" : running >= 0.2 ? "both" : "waiting"];
   return data.isOwn ? own : library;
 }
@@ -276,7 +305,9 @@ function showFlame() {
     show(event, { data }) {
       const times = `${duration(data.running / 1e6)} running, ${duration((data.all - data.running) / 1e6)} waiting`;
       const place = data.file && `${data.file}:${data.line}`;
-      showTip(event, [data.title, place, `${percent(data.value / root.value)}: ${times}`].filter(Boolean).join("\n"));
+      const native = data.native && `native threads ran for ${duration(data.native / 1e6)} meanwhile`;
+      const lines = [data.title, place, `${percent(data.value / root.value)}: ${times}`, native];
+      showTip(event, lines.filter(Boolean).join("\n"));
     },
   });
   const matches = ({ name, file }, term) => term && `${name}\n${file}`.toLowerCase().includes(term.toLowerCase());
@@ -315,7 +346,7 @@ function showDetail() {
   byId("search").oninput = search;
   byId("scope").onchange = byId("measure").onchange = showFlame;
   byId("reset").onclick = () => chart.resetZoom();
-  const running = report.roles.map((role) => role.by_self.reduce((sum, row) => sum + row.self.running_s, 0));
+  const running = report.roles.map((role) => role.by_self.reduce((sum, row) => sum + row.self.running_s, role.native_running_s));
   const [first] = report.findings;
   showRole((first && roleOf(first)) ?? running.indexOf(Math.max(...running)), first?.kind === "compile" ? "all" : "steps");
 }

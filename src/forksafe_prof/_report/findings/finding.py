@@ -57,6 +57,8 @@ def detail_of(profile: Profile, function: Function) -> str:
     text = f"{function} took {duration(whole.wall_ns)}"
     if profile.is_measured:
         text += f", and ran on a CPU for {duration(whole.cpu_ns)} of it"
+    if whole.native_ns > whole.wall_ns / 10:
+        text += f"; native threads ran for {duration(whole.native_ns)} meanwhile"
     for leaf, time in inside.by_self().items():
         if leaf != function and time.wall_ns > whole.wall_ns / 2:
             text += f"; {percent(time.wall_ns / whole.wall_ns)} was in {leaf}"
@@ -65,8 +67,13 @@ def detail_of(profile: Profile, function: Function) -> str:
 
 
 def mostly_waits(time: Time) -> bool:
-    """The threshold is low, so that code which only competes for a busy machine's cores stays above it."""
-    return time.cpu_ns < 0.12 * time.wall_ns
+    """Queueing for a core or the GIL is not such a wait, and nor is the time that native threads work for it.
+
+    A trace with no states cannot tell queueing apart. The threshold is low, so that even there, code which
+    only competes for a busy machine's cores stays above it.
+    """
+    queued_ns = time.waited_ns("core") + time.waited_ns("gil")
+    return time.all_cpu_ns < 0.12 * (time.wall_ns - queued_ns)
 
 
 def percent(share: float) -> str:

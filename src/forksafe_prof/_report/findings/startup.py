@@ -133,12 +133,16 @@ def _certain_ns(worker: Process, start: Interval) -> int:
         used = ((end - begin) * row[2] / 100 for begin, end, row in intervals.pieces(readings, [start]))
         return waited.wall_ns + int(sum(used))
     thread, certain_ns = worker.threads[0], 0
+    sleeps = []
     for begin, end, number, cpu_ns in thread.within([start]):
         stack = thread.stacks.all[number]
         is_wanted = stack.function == stack.own or (stack.own and not stack.marks & frames.IMPORT)
-        is_sleep = is_wanted and end - begin >= _SLEEP_NS and cpu_ns < (end - begin) / 50
-        certain_ns += end - begin if is_sleep else cpu_ns
-    return certain_ns
+        if is_wanted and end - begin >= _SLEEP_NS and cpu_ns < (end - begin) / 50:
+            sleeps.append((begin, end))
+        else:
+            certain_ns += cpu_ns
+    asleep = thread.profile(sleeps).total()
+    return certain_ns + asleep.wall_ns - asleep.waited_ns("core")
 
 
 def _judge(job: Job, parent: Process, workers: list[Process]) -> Finding | None:

@@ -1,0 +1,48 @@
+"""Reads Python source by a name that a code object or a trace gave, which may be anything."""
+
+import hashlib
+import os
+import stat
+from importlib.util import decode_source
+from typing import NamedTuple
+
+_LARGEST = 4 << 20
+
+
+class SourceFile(NamedTuple):
+    content: bytes
+    changed_ns: int  # Unix time
+
+    def sha256(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()
+
+    def lines(self) -> list[str]:
+        """As the interpreter numbers them: `str.splitlines` would also break at a form feed."""
+        try:
+            return decode_source(self.content).split("\n")
+        except (SyntaxError, ValueError, LookupError):
+            return []
+
+
+def is_source_name(path: str) -> bool:
+    """A relative name starts from the program's folder and not from ours."""
+    return path.endswith(".py") and os.path.isabs(path)
+
+
+def read_source(path: str) -> SourceFile | None:
+    """None unless the name, and what its links lead to, is a regular `.py` file of a bounded size."""
+    try:
+        if not is_source_name(path) or not is_source_name(target := os.path.realpath(path)):
+            return None
+        # Merely opening a device can have effects. The flags and the second check are for a swap in between.
+        if not stat.S_ISREG(os.lstat(target).st_mode):
+            return None
+        with open(os.open(target, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY), "rb") as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST:
+                return None
+            content = file.read(status.st_size)
+            # Not the time of modification, which `cp -p` and rsync set back. Taken last, to cover the read.
+            return SourceFile(content, os.fstat(file.fileno()).st_ctime_ns)
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,131 @@
+"""A report as text for the terminal."""
+
+import shutil
+import sys
+import textwrap
+from typing import IO, Any
+
+from forksafe_prof._cli import terminal
+from forksafe_prof._report.findings.finding import counted, duration, percent
+from forksafe_prof._report.frames import Function
+from forksafe_prof._report.report import Report
+
+_NARROWEST = 40
+_MOST_GPUS = 8
+_LONGEST_SOURCE = 80
+
+
+def _seconds(seconds: float) -> str:
+    return duration(seconds * 1e9)
+
+
+def _paragraph(text: str, first: str, file: IO[str]) -> None:
+    """Wrapped for a terminal. What is piped is for grep."""
+    width = max(shutil.get_terminal_size().columns - 1, _NARROWEST) if file.isatty() else sys.maxsize
+    text, indent = terminal.printable(text), " " * len(first)
+    for line in textwrap.wrap(text, width, initial_indent=first, subsequent_indent=indent):
+        terminal.write_line(line, file)
+
+
+def show_report(report: Report, file: IO[str]) -> None:
+    files, hosts = report["files"], report["hosts"]
+    name = files[0] if len(files) == 1 else counted(len(files), "file")
+    where = f" on {len(hosts)} hosts" if len(hosts) > 1 else ""
+    processes = counted(report["processes"], "process", "processes")
+    terminal.write_line(f"{name}: {_seconds(report['duration_s'])}, {processes}{where}", file)
+    for number, finding in enumerate(report["findings"], 1):
+        cost = f" [costs {_seconds(finding['cost_s'])}]" if finding["cost_s"] else ""
+        terminal.write_line("", file)
+        _paragraph(finding["title"] + cost, f"{number}. ", file)
+        for line in finding["evidence"]:
+            _paragraph(line, "   - ", file)
+        _paragraph(finding["advice"], "   Try: ", file)
+    if not report["findings"]:
+        terminal.write_line("", file)
+        _paragraph("No findings. The tables say where the time went.", "", file)
+    for role in report["roles"]:
+        _show_role(role, file)
+    for gpu in sorted(report["gpus"], key=lambda gpu: -gpu["idle_s"])[:_MOST_GPUS]:
+        whose = f" of {gpu['role']}" if gpu["role"] else ""
+        idle = percent(gpu["idle_s"] / (gpu["time_s"] or 1))
+        terminal.write_line("", file)
+        terminal.write_line(f"== {gpu['device']}{whose}: idle {idle} of {_seconds(gpu['time_s'])}", file)
+        _show_totals(gpu["kernels"], "KERNEL OR COPY", file)
+    more = len(report["gpus"]) - _MOST_GPUS
+    for note in report["notes"] + [f"--json lists {counted(more, 'more GPU')}."] * (more > 0):
+        terminal.write_line("", file)
+        _paragraph(note, "Note: ", file)
+
+
+def _show_role(role: dict[str, Any], file: IO[str]) -> None:
+    whole_s, steps = role["time_s"] or 1, role["steps"]
+    heading = f"== {terminal.shorten(role['role'], 60)}: {counted(len(role['pids']), 'process', 'processes')}"
+    terminal.write_line("", file)
+    if steps:
+        lengths = f"{_seconds(steps['mean_s'])} (longest {_seconds(steps['longest_s'])})"
+        terminal.write_line(f"{heading}, {counted(steps['count'], 'whole step')} of {lengths}", file)
+        parts = (f"{part['name']} {percent(part['time_s'] / whole_s)}" for part in steps["split"])
+        _paragraph(", ".join(parts), "Step split: ", file)
+    else:
+        terminal.write_line(f"{heading}, {_seconds(role['time_s'])} in all", file)
+    if busy := [thread for thread in role["native_threads"] if thread["running_s"]]:
+        parts = (
+            f"{terminal.shorten(thread['name'], 40)} ({thread['count']}) {_seconds(thread['running_s'])}"
+            for thread in busy
+        )
+        _paragraph(
+            f"{_seconds(role['native_running_s'])} of CPU: {', '.join(parts)}", "Native threads: ", file
+        )
+    _show_times(role, "by_self", ["self"], file)
+    _show_times(role, "by_total", ["total"], file)
+    _show_times(role, "by_line", ["self", "total"], file)
+    _show_totals(role["spans"], "SPAN", file)
+
+
+def _show_times(role: dict[str, Any], table: str, kinds: list[str], file: IO[str]) -> None:
+    """Each of `kinds` gets a column for its share. The other columns are of the last."""
+    if not (rows := role[table]):
+        return
+    times = [row[kinds[-1]] for row in rows]
+    columns = {f"{kind.upper():>5}": [f"{_share(row[kind], role):>5}" for row in rows] for kind in kinds}
+    columns[" RUNNING"] = [f"{_seconds(time['running_s']):>8}" for time in times]
+    if role["native_running_s"]:
+        columns["  NATIVE"] = [f"{_seconds(time['native_running_s']):>8}" for time in times]
+    columns[" WAITING"] = [f"{_seconds(time['waiting_s']):>8}" for time in times]
+    if any(waits := [_main_waits(time) for time in times]):
+        columns["FOR"] = waits
+    columns["LINE" if table == "by_line" else "FUNCTION"] = [_place(row) for row in rows]
+    terminal.print_table(list(columns), list(zip(*columns.values(), strict=True)), file)
+
+
+def _share(time: dict[str, Any], role: dict[str, Any]) -> str:
+    return percent((time["running_s"] + time["waiting_s"]) / (role["time_s"] or 1))
+
+
+def _main_waits(time: dict[str, Any]) -> str:
+    """The one or two states that explain a row's waiting, unless it hardly waits or none is known."""
+    if time["waiting_s"] <= time["running_s"] / 20:
+        return ""
+    longest = sorted(time["waits_s"].items(), key=lambda item: -item[1])[:2]
+    waits = [wait for wait, seconds in longest if seconds >= time["waiting_s"] / 5]
+    return "" if waits == ["other"] else ", ".join(waits)
+
+
+def _place(row: dict[str, Any]) -> str:
+    place = str(Function(terminal.shorten(row["name"], 80), row["file"], row["line"]))
+    source = row.get("source")
+    return f"{place}: {terminal.shorten(source.expandtabs(1), _LONGEST_SOURCE)}" if source else place
+
+
+def _show_totals(totals: list[dict[str, Any]], heading: str, file: IO[str]) -> None:
+    rows = [
+        (
+            f"{row['count']:>5}",
+            f"{_seconds(row['time_s']):>8}",
+            f"{_seconds(row['time_s'] / row['count']):>8}",
+            terminal.shorten(row["name"], 80),
+        )
+        for row in totals
+    ]
+    if rows:
+        terminal.print_table(("COUNT", "  IN ALL", "    MEAN", heading), rows, file)

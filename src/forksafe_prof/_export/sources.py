@@ -1,0 +1,34 @@
+"""Records which source each process ran, so that a report can tell whether a file still holds it."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from forksafe_prof._base.source import is_source_name, read_source
+from forksafe_prof._formats.conventions import SOURCE_FILE
+from forksafe_prof._formats.sink import Sink, Track
+
+
+class SourceExporter:
+    """Reads each file once, however many processes ran it."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, tuple[str, int]] = {}  # the hash, and when the file last changed
+
+    def write(self, sink: Sink, track: Track, time_ns: int, files: Iterable[str], started_ns: int) -> None:
+        """A file that changed after `started_ns` (Unix time) gets no hash: either version may have run."""
+        for file in filter(is_source_name, sorted(files)):
+            if file not in self._found:
+                self._found[file] = _inspect(file)
+            sha256, changed_ns = self._found[file]
+            args = {"file": file, "sha256": sha256 if changed_ns < started_ns else ""}
+            sink.event(track, time_ns, {"ph": "M", "name": SOURCE_FILE, "args": args})
+
+
+def _inspect(file: str) -> tuple[str, int]:
+    if not (source := read_source(file)):
+        return "", 0
+    try:  # a deployment can switch a link to other files, which may be older than the program
+        links = [path.lstat().st_ctime_ns for path in (Path(file), *Path(file).parents) if path.is_symlink()]
+    except OSError:
+        return "", 0
+    return source.sha256(), max([source.changed_ns, *links])

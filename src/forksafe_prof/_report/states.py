@@ -1,0 +1,78 @@
+"""What each thread did, stretch by stretch, from a trace that has lines and states."""
+
+from collections.abc import Iterable, Iterator
+
+from forksafe_prof._report.frames import at_lines
+from forksafe_prof._report.rows import Row
+from forksafe_prof._report.stacks import Stacks
+
+_DEEPEST = 4096  # more than any stack that we write
+_MOST_CACHED_CHARACTERS = 5_000_000
+_ENTRY_CHARACTERS = 200  # the memory that an entry of the cache takes, besides its text
+
+
+class StatePlacer:
+    """Finds the stack of each state: once by functions, and once by the lines that were running in them."""
+
+    def __init__(self, stacks: Stacks, line_stacks: Stacks) -> None:
+        self._stacks = stacks
+        self._line_stacks = line_stacks
+        self._known: dict[tuple[int, str], int] = {}
+        self._room = _MOST_CACHED_CHARACTERS
+
+    def place(self, slices: Iterable[Row], states: Iterable[Row]) -> Iterator[Row]:
+        """Yields rows of `Thread.states`.
+
+        `slices` are as for `Stacks.flatten`. A state is its start, end and CPU time, the lines of the frames
+        around it, and the last four columns of the result.
+        """
+        nest: list[tuple[int, int, int]] = []  # end, stack and function
+        remaining, call = iter(slices), self._stacks.call
+        following = next(remaining, None)
+        now = None
+        for start, end, cpu_ns, lines, *rest in states:
+            while following and following[0] <= start:
+                while nest and nest[-1][0] <= following[0]:
+                    nest.pop()
+                if len(nest) < _DEEPEST:
+                    nest.append((-following[1], call(nest[-1][1] if nest else 0, following[3]), following[3]))
+                following = next(remaining, None)
+            while nest and nest[-1][0] <= start:
+                nest.pop()
+            start = start if now is None else max(start, now)  # ours never overlap, but an edited file's may
+            if nest and start < end:
+                now = end
+                yield start, end, nest[-1][1], min(cpu_ns, end - start), self._line_stack(nest, lines), *rest
+
+    def _line_stack(self, nest: list[tuple[int, int, int]], lines: str) -> int:
+        if not lines:
+            return 0
+        key = nest[-1][1], lines
+        if (found := self._known.get(key)) is None:
+            if self._room < 0:
+                self._known, self._room = {}, _MOST_CACHED_CHARACTERS
+            self._room -= len(lines) + _ENTRY_CHARACTERS
+            functions = self._stacks.functions
+            try:
+                frames = [
+                    (functions[row[2]], int(line)) for row, line in zip(nest, lines.split(), strict=True)
+                ]
+            except ValueError:
+                frames = []
+            found = self._known[key] = self._line_stacks.stack_of(at_lines(frames)).number
+        return found
+
+
+def segments_of(states: Iterable[Row]) -> Iterator[Row]:
+    """Rows of `Thread.segments`: each is a run of states with one stack."""
+    run: list[int] = []
+    for row in states:
+        if run and run[1] == row[0] and run[2] == row[2]:
+            run[1] = row[1]
+            run[3] += row[3]
+            continue
+        if run:
+            yield tuple(run)
+        run = list(row[:4])
+    if run:
+        yield tuple(run)
