@@ -205,7 +205,7 @@ def test_odd_names_stay_text_and_too_much_is_counted(lab):
     dive.__code__ = dive.__code__.replace(co_qualname=odd, co_filename="/" + "d" * 5000 + "/end.py")
     arrived = []
     for number in range(40):
-        run_thread(odd, dive, 200 if number < 20 else 80 + number)
+        run_thread(odd, dive, 300 if number < 20 else 80 + number)
     wait_for(lambda: len(arrived) == 40)
     if not os.fork():
         tell(os.getpid())
@@ -214,13 +214,14 @@ def test_odd_names_stay_text_and_too_much_is_counted(lab):
     parent = lab.start(HELPERS + program, env=ARMED)
     child = int(parent.hear())
     workers, _ = stacks(lab)
-    odd = 'a"\\\x1b[2J\n\xe9\U0001f600\udc80'
+    odd = 'a"\\\x1b[2J\n\xe9\U0001f600\\udc80'
     main, *divers = workers[parent.pid]["threads"]
     assert main["name"] == "MainThread" and {thread["name"] for thread in divers} == {odd}
-    assert all(t["depth"] > 200 and names(t) == [odd] * 128 for t in divers[:20]) and len(divers) > 20
-    assert divers[0]["frames"][0]["file"].endswith("dd/end.py")
+    assert all(t["depth"] == 304 and names(t)[3:] == [odd] * 253 for t in divers[:20]) and len(divers) > 20
+    assert (names(divers[0])[0], divers[0]["cut_at"]) == ("Thread._bootstrap", 64)
+    assert divers[0]["frames"][-1]["file"].endswith("dd/end.py")
     assert len(divers) + workers[parent.pid]["threads_left_out"] == 40 > len(divers)
     (fork,) = workers[child]["forks"]
     assert len(fork["other_threads"]) + fork["threads_left_out"] == 40
     text = lab.fsprof("stacks", "--timeout", "10s").stdout
-    assert "\x1b" not in text and "too many to show" in text and "outer frames" in text
+    assert "\x1b" not in text and "too many to show" in text and "... 48 more frames" in text

@@ -1,5 +1,6 @@
 /* The extension module, and the one table of its parts. */
 #include "calls/calls.h"
+#include "cpython/reader.h"
 #include "cupti/cupti.h"
 #include "encode/encode.h"
 #include "sample/sample.h"
@@ -9,6 +10,7 @@
 static const Part table[] = {
     {.setup = internals_setup, .reset_in_child = internals_reset_in_child},
     {.reset_in_child = internals_note_lost_threads},
+    {.setup = reader_setup, .reset_in_child = reader_reset_in_child},
 
     {.reset_in_child = state_lock_reset_in_child},
     {.reset_in_child = thread_id_reset_in_child},
@@ -29,13 +31,7 @@ static const Part table[] = {
     {.setup = span_setup, .reset_in_child = spans_reset_in_child, .replay = spans_replay},
 
     {.setup = sampler_setup},
-    {
-        .setup = stacks_setup,
-        .before_fork = stacks_keep_thread_names,
-        .prepare_fork = stacks_note_fork,
-        .reset_in_child = stacks_reset_in_child,
-        .after_fork = stacks_drop_thread_names,
-    },
+    {.setup = stacks_setup, .prepare_fork = stacks_note_fork, .reset_in_child = stacks_reset_in_child},
 
     {.setup = call_tracer_setup},
     {.setup = gpu_setup, .prepare_fork = session_prepare_fork, .reset_in_child = session_reset_in_child},

@@ -129,7 +129,9 @@ def _describe_forks(workers: list[StackData]) -> Iterator[str]:
 
 def _stack(owner: StackData, is_local: bool) -> Iterator[str]:
     frames = owner["frames"]
-    yield from (f"    {line}" for line in describe_frames(frames, owner["depth"]))
+    if owner.get("torn"):
+        yield "    ... its outer frames changed while they were read"
+    yield from (f"    {line}" for line in describe_frames(frames, owner["depth"], owner.get("cut_at", 0)))
     if frames and is_local:
         lines, number = _source(frames[-1]["file"]), frames[-1]["line"]
         if 0 < number <= len(lines):
@@ -156,6 +158,10 @@ def _process(worker: StackData) -> str:
 def _thread(thread: StackData) -> str:
     name = f' "{terminal.shorten(thread["name"], 60)}"' if thread["name"] else ""
     state = " in ".join(filter(None, (thread.get("state"), thread.get("wchan"))))
+    if thread.get("interpreter"):
+        name += f" in interpreter {thread['interpreter']}"
+    if state and thread.get("holds_gil"):  # a fork's note has no states, and its forker always holds the GIL
+        state += ", holding the GIL"
     return f"thread {thread['tid']}{name}" + (f": {state}" if state else "")
 
 

@@ -17,6 +17,7 @@ from forksafe_prof._spool.selection import Selection, pack_lineage
 StackData = dict[str, Any]
 
 TIMEOUT_NS = 2 * SECOND_NS
+_OF_A_STACK = ("frames", "depth", "cut_at", "torn")
 _STATES = {"R": "running", "S": "sleeping", "D": "in uninterruptible sleep", "T": "stopped", "Z": "ended"}
 _STATES |= {"t": "stopped by a debugger", "X": "ended", "I": "idle"}
 
@@ -41,17 +42,13 @@ def take_stacks(directory: str, selection: Selection, timeout_ns: int = TIMEOUT_
 
 def group_stacks(workers: list[StackData]) -> list[StackData]:
     """Threads with equal stacks, of any number of workers and hosts. The rarest come first."""
-    groups: dict[object, StackData] = {}
+    groups: dict[str, StackData] = {}
     for worker in workers:
         for thread in worker["threads"] if worker["answered"] else ():
-            key = (thread["depth"], *(tuple(frame.values()) for frame in thread["frames"]))
-            group = groups.setdefault(
-                key, {"frames": thread["frames"], "depth": thread["depth"], "threads": []}
-            )
+            stack = {name: thread[name] for name in _OF_A_STACK if name in thread}
+            group = groups.setdefault(repr(stack), stack | {"threads": []})
             owner = {name: worker[name] for name in ("host", "pid", "role")}
-            group["threads"].append(
-                owner | {name: thread[name] for name in ("tid", "name", "state", "wchan")}
-            )
+            group["threads"].append(owner | {name: thread[name] for name in thread if name not in stack})
     return sorted(groups.values(), key=lambda group: len(group["threads"]))
 
 
@@ -84,7 +81,9 @@ def _worker(report: Fields) -> StackData:
         own_pid = int(report["worker"].partition("-")[0])  # differs from `pid` inside a container
         try:
             answer = json.loads(report["answer.threads"])
-            threads = _threads(answer, own_pid)
+            if "fault" in answer:
+                return _silent(worker, answer["fault"])
+            threads = _threads(answer)
             forks = [_fork(fork) for fork in json.loads(report["answer.forks"])]
             for thread in threads:
                 thread |= _kernel_state(pid if pid == own_pid else 0, thread["tid"])
@@ -92,28 +91,35 @@ def _worker(report: Fields) -> StackData:
             return worker | {"answered": True, "reason": ""} | found
         except (ValueError, LookupError, TypeError):
             reason = "its answer cannot be read"
+    return _silent(worker, reason)
+
+
+def _silent(worker: StackData, reason: str) -> StackData:
     silence = {"answered": False, "reason": reason, "threads_left_out": 0, "forks": []}
-    return worker | silence | {"threads": _kernel_threads(pid)}
+    return worker | silence | {"threads": _kernel_threads(worker["pid"])}
 
 
-def _threads(answer: StackData, pid: int) -> list[StackData]:
+def _threads(answer: StackData) -> list[StackData]:
     threads: list[StackData] = []
     for entry in answer["threads"]:
         stack = answer["threads"][entry["like"]] if "like" in entry else entry
         frames = [
             {"name": name, "file": file, "line": line} for name, file, line in reversed(stack["frames"])
         ]
-        name = answer["names"].get(str(entry["key"]), "MainThread" if entry["tid"] == pid else "")
-        # Skip a thread that is about to start: it has no frames yet, and the id of the thread that starts it.
-        if frames or all(entry["tid"] != thread["tid"] for thread in threads):
-            threads.append({"tid": entry["tid"], "name": name, "frames": frames, "depth": stack["depth"]})
+        # Earlier releases send the names apart.
+        name = entry["name"] if "name" in entry else answer["names"].get(str(entry["key"]), "")
+        threads.append(
+            {"tid": entry["tid"], "name": name, "interpreter": entry.get("interpreter", 0)}
+            | {"holds_gil": entry.get("gil", False), "frames": frames, "depth": stack["depth"]}
+            | {"cut_at": stack.get("cut_at", 0), "torn": stack.get("torn", False)}
+        )
     return threads
 
 
 def _fork(fork: StackData) -> StackData:
     """With no note, as after a fork from C, `forker` is None."""
     note = fork.get("note", {"threads": [], "left_out": 0})
-    threads = _threads(note, fork["parent"])
+    threads = _threads(note)
     return {
         "parent": fork["parent"],
         "age_s": fork["age_ns"] / SECOND_NS,
@@ -129,8 +135,9 @@ def _kernel_threads(pid: int) -> list[StackData]:
     except OSError:
         return []
     names = {tid: _read(f"/proc/{pid}/task/{tid}/comm").rstrip("\n") for tid in tids}
+    unknown = {"interpreter": 0, "holds_gil": False, "frames": [], "depth": 0, "cut_at": 0, "torn": False}
     return [
-        {"tid": tid, "name": name, "frames": [], "depth": 0} | _kernel_state(pid, tid)
+        {"tid": tid, "name": name} | unknown | _kernel_state(pid, tid)
         for tid, name in names.items()
         if not name.startswith("fsprof-")
     ]

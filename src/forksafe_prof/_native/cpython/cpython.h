@@ -41,7 +41,6 @@ bool internals_thread_is_ready(PyThreadState *thread);
 void internals_clear_ids(PyThreadState *thread); /* for a state that no OS thread is running */
 bool internals_has_ids(PyThreadState *thread);
 void internals_walk_stack(PyThreadState *thread, void (*visit)(PyCodeObject *, void *), void *context);
-void internals_walk_lines(PyThreadState *thread, void (*visit)(PyCodeObject *, int, void *), void *context);
 void internals_while_fork_holds_threads(void (*read)(void));
 bool internals_frames_are_known(void); /* the next six may be used */
 typedef struct {

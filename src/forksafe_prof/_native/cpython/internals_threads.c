@@ -101,17 +101,6 @@ void internals_walk_stack(PyThreadState *thread, void (*visit)(PyCodeObject *, v
     PyErr_Clear();
 }
 
-/* Innermost first, while the thread cannot move. It writes nothing, takes no lock and allocates nothing. */
-void internals_walk_lines(PyThreadState *thread, void (*visit)(PyCodeObject *, int, void *), void *context) {
-    if (!frames_are_known) return;
-    for (_PyInterpreterFrame *frame = internals_top_frame(thread); frame; frame = internals_caller(frame)) {
-        PyCodeObject *code = internals_code(frame);
-        int line = 0, unused, offset = _PyInterpreterFrame_LASTI(frame) * (int)sizeof(_Py_CODEUNIT);
-        PyCode_Addr2Location(code, offset, &line, &unused, &unused, &unused);
-        visit(code, line > 0 ? line : code->co_firstlineno, context);
-    }
-}
-
 /* Inside fork(), after Python's hooks, for a thread that is attached. Calls `read` if it can keep the other
  * threads and their list still without waiting. From 3.13, Python has done that already. */
 void internals_while_fork_holds_threads(void (*read)(void)) {

@@ -22,6 +22,7 @@ typedef struct {
     uint32_t thread; /* the kernel's id */
     bool holds_gil;
     uintptr_t gil, gil_end; /* a thread that waits for its interpreter's GIL waits on a futex in this range */
+    uintptr_t interpreter_state; /* the address of its PyInterpreterState */
 } ReadThread;
 
 typedef struct {
@@ -50,6 +51,9 @@ const char *reader_fault(const Reader *reader);
 /* Call it on each OS thread before that uses the reader. With `keeps_descriptors`, the thread has a descriptor table of
  * its own, which ends with it, so the reader may leave descriptors open between calls. */
 void reader_enter_thread(Reader *reader, bool keeps_descriptors);
+/* In its place, inside fork(), while no thread of the main interpreter can move. From then on the reader follows
+ * pointers directly, with no descriptor, and leaves the other interpreters out. */
+void reader_enter_fork(Reader *reader);
 
 /* The threads of every interpreter, oldest first. The array lasts until the next call of this function. */
 const ReadThread *reader_threads(Reader *reader, size_t *count);
@@ -57,5 +61,8 @@ const ReadThread *reader_threads(Reader *reader, size_t *count);
 bool reader_stack(Reader *reader, const ReadThread *thread, ReadStack *stack);
 /* Its name in `threading`; empty if it has none. */
 ReadText reader_thread_name(Reader *reader, const ReadThread *thread);
+
+int reader_setup(PyObject *module);
+void reader_reset_in_child(ForkFacts fork);
 
 #endif

@@ -8,8 +8,9 @@
 int sampler_setup(PyObject *module);
 
 /* stacks.c */
-void stacks_keep_thread_names(bool program_has_other_threads);
-void stacks_drop_thread_names(void);
+/* These two need no GIL. Each returns `size` bytes of JSON for the caller to free(), or NULL if there is no memory. */
+char *stacks_describe_threads(size_t *size);
+char *stacks_describe_forks(size_t *size);
 void stacks_note_fork(bool hooks_ran);
 void stacks_reset_in_child(ForkFacts fork);
 int stacks_setup(PyObject *module);

@@ -1,8 +1,11 @@
-/* Describes every thread's stack as JSON: now, and as it was at the fork that made this process.
+/* Describes every thread's stack as JSON: now, and as it was at the fork that made this process. None of it needs the
+ * GIL. _control/local/stacks.py reads the result.
  *
  * The note of a fork is taken inside fork(), because a lock may be held for microseconds only. Other threads
- * are frozen there, in any state, so describing takes no lock, allocates nothing and keeps no object. */
+ * are frozen there, in any state, so describing takes no lock, calls no allocator and opens no descriptor. */
 #include "sample/sample.h"
+
+#include "cpython/reader.h"
 
 #include <unistd.h>
 
@@ -13,16 +16,13 @@
 /* Together, well under the largest message. */
 #define LIVE_BYTES (512u << 10)
 #define NOTE_BYTES (128u << 10)
-#define CLOSING_BYTES 64
-#define MAX_FRAMES 128
-#define MAX_CHARACTERS 400
+#define CLOSING_BYTES 256
 #define REMEMBERED 32
 
 typedef struct {
     char *data;
     size_t size, limit;
     bool is_full;
-    unsigned frames;
 } Text;
 
 /* A page that is not written to is not copied after a fork, and one fork's note is mostly like the last. */
@@ -51,138 +51,112 @@ static void put_escape(Text *text, unsigned unit) {
     put(text, escape, sizeof escape);
 }
 
-static bool is_plain(Py_UCS4 c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; }
+static bool is_plain(unsigned c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; }
 
-/* A longer one keeps its end, where a path has its file name. */
-static void put_string(Text *text, const char *before, PyObject *string) {
-    Py_ssize_t length = PyUnicode_GET_LENGTH(string), at = Py_MAX(length - MAX_CHARACTERS, 0), first = at;
+/* The answer is ASCII, so that no encoding on its way can spoil it. The reader's UTF-8 is always valid. */
+static void put_string(Text *text, const char *before, ReadText string) {
+    const uint8_t *at = (const uint8_t *)string.data, *end = at + string.size;
     put_word(text, before);
-    put_word(text, at ? "\"..." : "\"");
-    if (PyUnicode_IS_ASCII(string)) {
-        const char *data = PyUnicode_DATA(string);
-        while (at < length && is_plain((Py_UCS4)data[at])) at++;
-        put(text, data + first, (size_t)(at - first));
-    }
-    for (; at < length; at++) {
-        Py_UCS4 c = PyUnicode_READ_CHAR(string, at);
+    put_word(text, "\"");
+    while (at < end) {
+        const uint8_t *first = at;
+        while (at < end && is_plain(*at)) at++;
+        put(text, (const char *)first, (size_t)(at - first));
+        if (at == end) break;
+        int more = (*at >= 0xC0) + (*at >= 0xE0) + (*at >= 0xF0);
+        Py_UCS4 c = *at++ & (0x7Fu >> more);
+        while (more--) c = c << 6 | (*at++ & 0x3Fu);
         if (c > 0xFFFF) put_escape(text, Py_UNICODE_HIGH_SURROGATE(c));
-        if (is_plain(c)) put(text, &(char){(char)c}, 1);
-        else put_escape(text, c > 0xFFFF ? Py_UNICODE_LOW_SURROGATE(c) : c);
+        put_escape(text, c > 0xFFFF ? Py_UNICODE_LOW_SURROGATE(c) : c);
     }
     put_word(text, "\"");
 }
 
-static void put_frame(PyCodeObject *code, int line, void *context) {
-    Text *text = context;
-    if (++text->frames > MAX_FRAMES) return;
-    put_string(text, text->frames > 1 ? ",[" : "[", code->co_qualname);
-    put_string(text, ",", code->co_filename);
-    put_number(text, ",", (uint64_t)Py_MAX(line, 0));
-    put_word(text, "]");
+/* Innermost first. `cut_at` counts from the outermost. */
+static void put_frames(Text *text, const ReadStack *stack) {
+    put_word(text, ",\"frames\":[");
+    for (uint32_t i = stack->count; i--;) {
+        put_string(text, "[", stack->frames[i].function->name);
+        put_string(text, ",", stack->frames[i].function->file);
+        put_number(text, ",", stack->frames[i].line);
+        put_word(text, i ? "]," : "]");
+    }
+    put_number(text, "],\"depth\":", stack->count + stack->cut);
+    if (stack->cut) put_number(text, ",\"cut_at\":", stack->cut_at);
+    if (stack->is_torn) put_word(text, ",\"torn\":true");
 }
 
 /* A pool's idle threads have one stack between them, which is written once. */
 typedef struct {
     struct {
-        uint32_t start, size, thread;
+        uint64_t digest;
+        unsigned thread;
     } stacks[REMEMBERED];
     unsigned count, threads, left_out;
 } Seen;
 
-static void put_stack(Text *text, Seen *seen, PyThreadState *thread) {
-    size_t start = text->size;
-    text->frames = 0;
-    put_word(text, ",\"frames\":[");
-    internals_walk_lines(thread, put_frame, text);
-    put_number(text, "],\"depth\":", text->frames);
-    if (text->is_full) return;
-    size_t size = text->size - start;
-    for (unsigned i = 0; i < Py_MIN(seen->count, REMEMBERED); i++) {
-        if (seen->stacks[i].size != size || memcmp(text->data + seen->stacks[i].start, text->data + start, size))
-            continue;
-        text->size = start;
-        return put_number(text, ",\"like\":", seen->stacks[i].thread);
-    }
-    unsigned slot = seen->count++ % REMEMBERED;
-    seen->stacks[slot] = (__typeof__(seen->stacks[0])){(uint32_t)start, (uint32_t)size, seen->threads};
+static uint64_t digest_of(const ReadStack *stack) {
+    uint64_t digest = (uint64_t)stack->cut << 1 | stack->is_torn;
+    for (uint32_t i = 0; i < stack->count; i++)
+        digest =
+            ((digest ^ digest >> 32) + stack->frames[i].function->key + stack->frames[i].line) * 0x9E3779B97F4A7C15ULL;
+    return digest;
 }
 
-static void put_thread(Text *text, Seen *seen, PyThreadState *thread, uint64_t id) {
+static void put_stack(Text *text, Seen *seen, const ReadStack *stack) {
+    uint64_t digest = digest_of(stack);
+    for (unsigned i = 0; i < Py_MIN(seen->count, REMEMBERED); i++) {
+        if (seen->stacks[i].digest == digest) return put_number(text, ",\"like\":", seen->stacks[i].thread);
+    }
+    put_frames(text, stack);
+    seen->stacks[seen->count++ % REMEMBERED] = (__typeof__(seen->stacks[0])){digest, seen->threads};
+}
+
+static void put_thread(Text *text, Seen *seen, Reader *reader, const ReadThread *thread) {
     size_t start = text->size;
+    ReadStack stack;
     if (!text->is_full) {
-        put_number(text, seen->threads ? ",{\"tid\":" : "{\"tid\":", id);
-        put_number(text, ",\"key\":", thread->thread_id);
-        put_stack(text, seen, thread);
-        put_word(text, "}");
+        if (!reader_stack(reader, thread, &stack)) return;
+        put_number(text, seen->threads ? ",{\"tid\":" : "{\"tid\":", thread->thread);
+        put_stack(text, seen, &stack);
+        put_string(text, ",\"name\":", reader_thread_name(reader, thread));
+        if (thread->interpreter) put_number(text, ",\"interpreter\":", (uint64_t)thread->interpreter);
+        put_word(text, thread->holds_gil ? ",\"gil\":true}" : "}");
     }
     if (text->is_full) text->size = start, seen->left_out++;
     else seen->threads++;
 }
 
-static void put_names(Text *text, PyObject *names) {
-    size_t whole = text->size;
-    for (Py_ssize_t i = 0; names && i + 1 < PyList_GET_SIZE(names) && !text->is_full; i += 2) {
-        put_number(text, i ? ",\"" : "\"", PyLong_AsUnsignedLongMask(PyList_GET_ITEM(names, i)));
-        put_string(text, "\":", PyList_GET_ITEM(names, i + 1));
-        if (!text->is_full) whole = text->size;
-    }
-    text->size = whole;
-}
-
 /* Returns how many threads there are. A forker comes first; then the oldest, so that the main one has room. */
-static unsigned describe(Text *text, size_t capacity, PyObject *names, bool is_forker) {
-    PyThreadState *own = PyThreadState_Get(), *oldest = NULL;
+static unsigned describe(Text *text, size_t capacity, Reader *reader, PyThreadState *forker) {
+    size_t count;
+    const ReadThread *threads = reader_threads(reader, &count);
     Seen seen;
     seen.count = seen.threads = seen.left_out = 0;
-    text->limit = capacity / 4;
-    put_word(text, "{\"names\":{");
-    put_names(text, names);
-    text->limit = capacity - CLOSING_BYTES, text->is_full = false;
-    put_word(text, "},\"threads\":[");
-    if (is_forker) put_thread(text, &seen, own, thread_id());
-    for (PyThreadState *thread = PyInterpreterState_ThreadHead(own->interp); thread; thread = thread->next)
-        oldest = thread;
-    for (PyThreadState *thread = oldest; thread; thread = thread->prev) {
-        if (thread != own && internals_thread_is_ready(thread) && internals_has_ids(thread) && !door_owns_state(thread))
-            put_thread(text, &seen, thread, thread->native_thread_id);
+    text->limit = capacity - CLOSING_BYTES;
+    put_word(text, "{\"threads\":[");
+    for (size_t i = 0; i < count; i++) {
+        if (threads[i].state == (uintptr_t)forker) put_thread(text, &seen, reader, &threads[i]);
+    }
+    for (size_t i = 0; i < count; i++) {
+        PyThreadState *state = (PyThreadState *)threads[i].state;
+        if (state != forker && !door_owns_state(state)) put_thread(text, &seen, reader, &threads[i]);
     }
     text->limit = capacity, text->is_full = false;
     put_number(text, "],\"left_out\":", seen.left_out);
+    const char *fault = reader_fault(reader);
+    if (fault) put_string(text, ",\"fault\":", (ReadText){fault, (uint32_t)strlen(fault)});
     put_word(text, "}");
     return seen.threads + seen.left_out;
 }
 
-/* Each thread's key and then its name, in one list. NULL if there are none; it leaves no error. */
-static PyObject *list_names(void) {
-    int hold = internals_hold_gc();
-    PyObject *active = loaded_attribute("threading", "_active");
-    PyObject *threads = active && PyDict_Check(active) ? PyDict_Copy(active) : NULL;
-    PyObject *names = threads ? PyList_New(0) : NULL, *key, *thread;
-    for (Py_ssize_t position = 0; names && PyDict_Next(threads, &position, &key, &thread);) {
-        PyObject *name = PyLong_CheckExact(key) ? PyObject_GetAttrString(thread, "_name") : NULL;
-        if (name && PyUnicode_Check(name) && (PyList_Append(names, key) < 0 || PyList_Append(names, name) < 0))
-            Py_CLEAR(names);
-        Py_XDECREF(name);
-        PyErr_Clear();
-    }
-    PyErr_Clear();
-    Py_XDECREF(threads);
-    Py_XDECREF(active);
-    internals_release_gc(hold);
-    return names;
-}
-
-static PyObject *describe_threads(PyObject *module, PyObject *unused) {
-    Text text = {.data = PyMem_RawCalloc(1, LIVE_BYTES)};
-    if (!text.data) return PyErr_NoMemory();
-    PyObject *names = list_names();
-    internals_lock_threads();
-    describe(&text, LIVE_BYTES, names, false);
-    internals_unlock_threads();
-    PyObject *result = PyUnicode_DecodeASCII(text.data, (Py_ssize_t)text.size, NULL);
-    Py_XDECREF(names);
-    PyMem_RawFree(text.data);
-    return result;
+char *stacks_describe_threads(size_t *size) {
+    Reader *reader = reader_new(getpid());
+    Text text = {.data = reader ? calloc(1, LIVE_BYTES) : NULL};
+    if (text.data) describe(&text, LIVE_BYTES, reader, NULL);
+    reader_free(reader);
+    *size = text.size;
+    return text.data;
 }
 
 typedef struct {
@@ -197,34 +171,16 @@ typedef struct {
  * A lock that a grandparent's thread held is still held here, which is why `earlier` is kept. */
 static char buffers[3][NOTE_BYTES];
 static Note next = {buffers[0]}, birth = {buffers[1]}, earlier = {buffers[2]};
-static __thread PyObject *names_for_fork, *table_for_fork; /* the second is threading._active */
 static __thread bool fork_is_noted;
-
-/* The note of a fork is written inside fork(), where no name can be looked up. So that is done beforehand. */
-void stacks_keep_thread_names(bool has_others) {
-    fork_is_noted = false;
-    if (has_others || names_for_fork) Py_XSETREF(names_for_fork, has_others ? list_names() : NULL);
-#ifdef Py_GIL_DISABLED
-    Py_XSETREF(table_for_fork, has_others ? loaded_attribute("threading", "_active") : NULL);
-#endif
-}
-
-void stacks_drop_thread_names(void) { stacks_keep_thread_names(false); }
-
-/* Reading a name can lock the table or the Thread, and so strand that lock. threading's hook in the child needs
- * both, and usually runs before ours. No Thread is kept for this, or one that ends meanwhile is finalized twice. */
-static void free_locks_of_threads(void) {
-    if (!table_for_fork || !PyDict_Check(table_for_fork)) return;
-    free_lock(table_for_fork);
-    if (!fork_is_noted) return; /* the world was not stopped, so the table may be half changed */
-    PyObject *thread;
-    for (Py_ssize_t position = 0; PyDict_Next(table_for_fork, &position, NULL, &thread);) free_lock(thread);
-}
+/* Made at this process's first fork. No child shares its pages, so writing to them never costs a copy. */
+static Reader *fork_reader;
 
 static void write_note(void) {
+    if (!fork_reader && !(fork_reader = reader_new(getpid()))) return;
+    reader_enter_fork(fork_reader);
     Text text = {.data = next.data};
-    next.threads = describe(&text, NOTE_BYTES, names_for_fork, true);
-    next.size = text.size;
+    unsigned threads = describe(&text, NOTE_BYTES, fork_reader, PyGILState_GetThisThreadState());
+    if (next.threads != threads || next.size != text.size) next.threads = threads, next.size = text.size;
     fork_is_noted = true;
 }
 
@@ -241,7 +197,7 @@ static void swap(Note *one, Note *other) {
 }
 
 void stacks_reset_in_child(ForkFacts fork) {
-    free_locks_of_threads();
+    fork_reader = NULL; /* its mapping was not inherited */
     if (birth.size && birth.threads > 1) swap(&birth, &earlier);
     swap(&next, &birth);
     if (!fork_is_noted) birth.size = 0;
@@ -250,10 +206,10 @@ void stacks_reset_in_child(ForkFacts fork) {
     fork_is_noted = false;
 }
 
-static PyObject *describe_forks(PyObject *module, PyObject *unused) {
+char *stacks_describe_forks(size_t *size) {
     size_t capacity = birth.size + earlier.size + 4 * CLOSING_BYTES;
-    Text text = {.data = PyMem_RawCalloc(1, capacity), .limit = capacity};
-    if (!text.data) return PyErr_NoMemory();
+    Text text = {.data = calloc(1, capacity), .limit = capacity};
+    if (!text.data) return NULL;
     const Note *notes[] = {&birth, &earlier};
     put_word(&text, "[");
     for (size_t i = 0; i < Py_ARRAY_LENGTH(notes) && notes[i]->parent; i++) {
@@ -264,10 +220,21 @@ static PyObject *describe_forks(PyObject *module, PyObject *unused) {
         put_word(&text, "}");
     }
     put_word(&text, "]");
-    PyObject *result = PyUnicode_DecodeASCII(text.data, (Py_ssize_t)text.size, NULL);
-    PyMem_RawFree(text.data);
+    *size = text.size;
+    return text.data;
+}
+
+static PyObject *as_str(char *(*describe_as_json)(size_t *)) {
+    size_t size;
+    char *json = describe_as_json(&size);
+    PyObject *result = json ? PyUnicode_DecodeASCII(json, (Py_ssize_t)size, NULL) : PyErr_NoMemory();
+    free(json);
     return result;
 }
+
+static PyObject *describe_threads(PyObject *module, PyObject *unused) { return as_str(stacks_describe_threads); }
+
+static PyObject *describe_forks(PyObject *module, PyObject *unused) { return as_str(stacks_describe_forks); }
 
 static PyMethodDef functions[] = {
     {"describe_threads", describe_threads, METH_NOARGS, NULL},

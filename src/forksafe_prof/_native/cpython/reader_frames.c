@@ -1,0 +1,196 @@
+/* Follows a snapshot's frames from the innermost out, and mends the chain where it broke while it was copied.
+ *
+ * To drop a torn stack, or to read it again, would favour the code that tears least. So the innermost frame stays as it
+ * was first read, and only its callers are looked for elsewhere. */
+#define Py_BUILD_CORE_MODULE 1
+#include "cpython/reader_parts.h"
+
+#include "internal/pycore_frame.h"
+#if PY_VERSION_HEX >= 0x030E0000
+#include "internal/pycore_interpframe_structs.h"
+#endif
+
+#define MAX_STEPS (1u << 21)
+#define MAX_STEPS_OUTSIDE (1u << 16) /* each of these may take a system call */
+#define MAX_LOOKS 12
+#define MAX_ATTEMPTS 3
+#define KEPT_INNER (READER_MAX_FRAMES * 3 / 4)
+#define KEPT_OUTER (READER_MAX_FRAMES - KEPT_INNER)
+#define REFERENCE_TAGS ((uintptr_t)3) /* from 3.14, a frame's references have flags in their low bits */
+
+typedef struct {
+    uintptr_t address, previous;
+    enum { BAD, ORDINARY, GENERATOR, ENTRY } kind; /* from 3.12, an entry frame marks each call from C */
+    Code *code;
+    Place place;
+} Frame;
+
+typedef struct {
+    Reader *reader;
+    ReadStack *stack;
+    const Chunk *chunk;
+    uintptr_t floor; /* the outermost ordinary frame so far, which is in `chunk`; 0 before the first */
+    uint32_t depth, steps_outside, looks;
+} Walk;
+
+static bool chunk_has(const Chunk *chunk, uintptr_t address) { return address >= chunk->first && address < chunk->end; }
+
+static bool enter_older_chunk(Walk *walk) {
+    Chunk *older = &walk->reader->older_chunk;
+    if (!walk->chunk->older || !chunk_load(&walk->reader->copier, older, walk->chunk->older)) return false;
+    walk->chunk = older;
+    walk->floor = older->address + offsetof(_PyStackChunk, data) +
+                  FIELD(size_t, older->bytes, offsetof(_PyStackChunk, top)) * sizeof(void *);
+    return true;
+}
+
+/* A frame that is being filled in, or has been cleared, can have one code object and another's instruction. The
+ * instruction alone says both which function and which line, so it is believed. */
+static bool identify(Reader *reader, const char *bytes, Frame *frame) {
+    uintptr_t instruction = POINTER(bytes, layout.frame.instruction);
+    int index = layout.frame.bytecode_index ? FIELD(int32_t, bytes, layout.frame.bytecode_index) : 0;
+    frame->code = code_at(reader, POINTER(bytes, layout.frame.code) & ~REFERENCE_TAGS);
+    if (frame->code && code_place(reader, frame->code, instruction, index, &frame->place)) return true;
+    frame->code = reader->copier.way == DIRECTLY ? NULL : code_around(reader, instruction);
+    return frame->code && code_place(reader, frame->code, instruction, index, &frame->place);
+}
+
+static Frame parse_frame(Walk *walk, uintptr_t address, const char *bytes) {
+    Frame frame = {address, POINTER(bytes, layout.frame.previous), BAD};
+    uint8_t owner = FIELD(uint8_t, bytes, layout.frame.owner);
+    if (owner == FRAME_OWNED_BY_THREAD || owner == FRAME_OWNED_BY_GENERATOR) {
+        if (identify(walk->reader, bytes, &frame)) frame.kind = owner == FRAME_OWNED_BY_THREAD ? ORDINARY : GENERATOR;
+    } else if (PY_VERSION_HEX >= 0x030C0000 && owner > FRAME_OWNED_BY_FRAME_OBJECT &&
+               owner <= FRAME_OWNED_BY_FRAME_OBJECT + 2) {
+        frame.kind = ENTRY; /* its owner's name and number differ between versions */
+    }
+    return frame;
+}
+
+static Frame read_frame(Walk *walk, uintptr_t address) {
+    char bytes[MAX_FRAME_BYTES];
+    bool is_read =
+        address % sizeof(void *) == 0 && snapshot_read(walk->reader, walk->chunk, address, bytes, layout.frame.size);
+    return is_read ? parse_frame(walk, address, bytes) : (Frame){address};
+}
+
+/* Ordinary frames must go down the data stack, which rules out a cycle among them. */
+static Frame follow(Walk *walk, uintptr_t address) {
+    if (!chunk_has(walk->chunk, address) && ++walk->steps_outside > MAX_STEPS_OUTSIDE) return (Frame){address};
+    Frame frame = read_frame(walk, address);
+    if (frame.kind != ORDINARY) return frame;
+    if (!chunk_has(walk->chunk, address)) {
+        bool is_in_older = false;
+        _PyStackChunk head;
+        uintptr_t older = walk->chunk->older;
+        if (copy_bytes(&walk->reader->copier, &head, older, sizeof head)) is_in_older = address - older < head.size;
+        if (!is_in_older || !enter_older_chunk(walk)) return (Frame){address};
+    }
+    if (walk->floor && address >= walk->floor) return (Frame){address};
+    walk->floor = address;
+    return frame;
+}
+
+static uintptr_t floor_of(const Walk *walk) { return walk->floor ? walk->floor : walk->reader->snapshot.top; }
+
+static bool is_at_bottom(const Walk *walk) { return !walk->chunk->older && floor_of(walk) <= walk->chunk->first; }
+
+/* The innermost ordinary frame that the walk has yet to reach. Frames lie end to end, so it needs no link. */
+static Frame next_in_data_stack(Walk *walk) {
+    if (floor_of(walk) <= walk->chunk->first && !enter_older_chunk(walk)) return (Frame){0};
+    Frame last = {0};
+    for (uintptr_t at = walk->chunk->first; at < floor_of(walk) && chunk_has(walk->chunk, at);) {
+        Frame frame = read_frame(walk, at);
+        if (frame.kind != ORDINARY) break;
+        last = frame;
+        at += frame.code->fields.frame_bytes;
+    }
+    if (last.kind == ORDINARY) walk->floor = last.address;
+    return last;
+}
+
+/* A generator forgets its caller when it yields. One that yields that often will soon be running again, nearly always
+ * for the same caller, which may be a generator too and so not in the data stack. */
+static Frame await_caller(Walk *walk, const Frame *generator) {
+    char bytes[MAX_FRAME_BYTES];
+    while (walk->reader->copier.way != DIRECTLY && walk->looks++ < MAX_LOOKS &&
+           copy_bytes(&walk->reader->copier, bytes, generator->address, layout.frame.size)) {
+        Frame now = parse_frame(walk, generator->address, bytes);
+        if (now.kind != GENERATOR || now.code != generator->code || !now.previous) continue;
+        Frame caller = follow(walk, now.previous);
+        if (caller.kind != BAD) return caller;
+    }
+    return (Frame){0};
+}
+
+/* Frames come innermost first. The outer ones go round a ring, which ends up with the outermost. */
+static void keep(Walk *walk, const Frame *frame) {
+    uint32_t depth = walk->depth++, slot = depth < KEPT_INNER ? depth : KEPT_INNER + (depth - KEPT_INNER) % KEPT_OUTER;
+    walk->stack->frames[slot] = (ReadFrame){&frame->code->function, frame->place.line};
+}
+
+static void reverse(ReadFrame *first, ReadFrame *end) {
+    for (; first < --end; first++) {
+        ReadFrame kept = *first;
+        *first = *end, *end = kept;
+    }
+}
+
+static void put_in_order(ReadStack *stack, uint32_t depth) {
+    stack->count = Py_MIN(depth, READER_MAX_FRAMES);
+    stack->cut = depth - stack->count;
+    stack->cut_at = stack->cut ? KEPT_OUTER : 0;
+    ReadFrame *ring = stack->frames + KEPT_INNER, *oldest = ring + stack->cut % KEPT_OUTER, *end = ring + KEPT_OUTER;
+    if (stack->cut) reverse(ring, oldest), reverse(oldest, end), reverse(ring, end);
+    reverse(stack->frames, stack->frames + stack->count);
+}
+
+/* False if not even the innermost frame could be made out. */
+static bool walk_frames(Reader *reader, ReadStack *stack) {
+    Snapshot *snapshot = &reader->snapshot;
+    Walk walk = {reader, stack, &snapshot->chunk};
+    Frame frame = follow(&walk, snapshot->frame), generator = {0};
+    bool is_whole = !snapshot->frame && is_at_bottom(&walk);
+    for (uint32_t steps = 0; frame.kind != BAD && steps < MAX_STEPS; steps++) {
+        if (frame.kind == GENERATOR || (frame.kind == ORDINARY && frame.place.has_begun)) keep(&walk, &frame);
+        if (frame.kind != ORDINARY)
+            snapshot_hint(snapshot, frame.address, frame.kind == ENTRY ? HINT_ENTRY : HINT_GENERATOR);
+        if (frame.kind != ENTRY) generator = frame;
+        /* Only a generator's link is ever cleared. Frames below an unbroken chain are those of another greenlet. */
+        if (!frame.previous && (frame.kind == ORDINARY || is_at_bottom(&walk))) {
+            is_whole = true;
+            break;
+        }
+        frame = follow(&walk, frame.previous);
+        if (frame.kind == BAD && generator.kind == GENERATOR) frame = await_caller(&walk, &generator);
+        if (frame.kind == BAD && (is_whole = is_at_bottom(&walk))) break;
+        if (frame.kind == BAD) frame = next_in_data_stack(&walk);
+    }
+    put_in_order(stack, walk.depth);
+    stack->is_torn = !is_whole;
+    return is_whole || walk.depth;
+}
+
+static bool read_stack(Reader *reader, const ReadThread *thread, ReadStack *stack) {
+    codes_begin(reader);
+    for (int attempt = 0; attempt < MAX_ATTEMPTS; attempt++) {
+        if (!snapshot_take(reader, thread)) return false;
+        /* A second walk is of the same snapshot, without the code objects that the cache had wrong. */
+        for (int walks = 0; walks < MAX_ATTEMPTS; walks++) {
+            bool has_innermost = walk_frames(reader, stack);
+            if (!codes_confirm(reader)) continue;
+            if (has_innermost) return true;
+            break;
+        }
+    }
+    put_in_order(stack, 0);
+    stack->is_torn = true;
+    return true;
+}
+
+bool reader_stack(Reader *reader, const ReadThread *thread, ReadStack *stack) {
+    copier_begin(&reader->copier);
+    bool is_there = read_stack(reader, thread, stack);
+    copier_end(&reader->copier);
+    return is_there;
+}

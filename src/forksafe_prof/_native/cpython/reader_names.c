@@ -1,0 +1,23 @@
+/* A thread's name: sys.modules["threading"]._active[ident]._name, in the thread's own interpreter. */
+#include "cpython/reader_parts.h"
+
+static uintptr_t find_name(Reader *reader, const ReadThread *thread) {
+    Names *names = &reader->names;
+    uintptr_t modules = copy_pointer(&reader->copier, thread->interpreter_state + layout.interpreter.modules);
+    uintptr_t threading = dict_item_by_name(reader, modules, "threading", &names->module);
+    uintptr_t table = module_global(reader, threading, "_active", &names->table);
+    uintptr_t ident = copy_pointer(&reader->copier, thread->state + layout.state.pthread);
+    names->thread++; /* callers go from the oldest thread to the newest, as the table does */
+    return object_attribute(reader, dict_item_by_number(reader, table, ident, &names->thread), "_name", &names->name);
+}
+
+ReadText reader_thread_name(Reader *reader, const ReadThread *thread) {
+    Extent source;
+    copier_begin(&reader->copier);
+    int size = copy_text(&reader->copier, find_name(reader, thread), reader->names.text, &source);
+    copier_end(&reader->copier);
+    if (size >= 0) return (ReadText){reader->names.text, (uint32_t)size};
+    /* As `threading` would call it, once imported. */
+    const char *name = thread->thread == (uint32_t)reader->copier.pid ? "MainThread" : "";
+    return (ReadText){name, (uint32_t)strlen(name)};
+}

@@ -1,0 +1,204 @@
+/* What the reader's files share. None of their functions needs the GIL, but for the two that run at import.
+ *
+ * An address in the target is a uintptr_t, and is never followed. Whatever is copied from there may be garbage, since
+ * the target goes on running: check each size before it is used, and bound each loop. */
+#ifndef FSPROF_READER_PARTS_H
+#define FSPROF_READER_PARTS_H
+
+#include "cpython/reader.h"
+
+/* The value at an offset in a copy. */
+#define FIELD(type, copy, offset) \
+    ({ \
+        type value_; \
+        memcpy(&value_, (const char *)(copy) + (offset), sizeof value_); \
+        value_; \
+    })
+#define POINTER(copy, offset) FIELD(uintptr_t, copy, offset)
+
+/* Up to 3.12, a thread's current frame is noted in a _PyCFrame on its C stack (python/cpython#108036). */
+#define HAS_CFRAMES (PY_VERSION_HEX < 0x030D0000)
+
+/* reader_layout.c. Offsets in CPython's structs. Each `size` reaches to the end of the last field that we read. */
+#define MAX_STATE_BYTES 384
+#define MAX_FRAME_BYTES 96
+#define MAX_CODE_BYTES 256
+typedef struct {
+    struct {
+        size_t id, next, threads, modules, gil;
+    } interpreter;
+    struct {
+        size_t size, next, interpreter, frame, pthread, thread, id, chunk, top, limit;
+    } state;
+    struct {
+        size_t size, code, previous, instruction, owner, bytecode_index, locals;
+    } frame;
+    struct {
+        size_t size, name, file, line_table, first_line, version, locals, stack, first_traceable, copies, bytecode;
+    } code;
+    size_t cframe_frame;
+    size_t pthread_thread; /* where the C library keeps a thread's kernel id; 0 if that is not known */
+} Layout;
+extern Layout layout;
+extern const char *layout_fault; /* why it cannot be trusted, or NULL */
+bool layout_setup(void);
+
+/* Where things are in one process. */
+typedef struct {
+    uintptr_t interpreters; /* holds the address of the newest one */
+    uintptr_t code_type, dict_type, int_type, module_type, str_type;
+    uintptr_t gil, gil_holder; /* 3.11 only, whose interpreters share them */
+} Addresses;
+Addresses addresses_in(pid_t pid);
+
+/* reader_copy.c */
+typedef struct {
+    pid_t pid, caller; /* `caller` is the thread that uses the reader */
+    enum { BY_SYSTEM_CALL, BY_PIPE, DIRECTLY } way;
+    bool is_own, keeps_descriptors, call_is_refused, has_pipe;
+    int pipe[2];
+    const char *fault;
+} Copier;
+typedef struct {
+    void *to;
+    uintptr_t from;
+    size_t size;
+    bool is_copied;
+} Piece;
+#define MAX_PIECES 64
+void copier_begin(Copier *copier); /* each public function copies between these two */
+void copier_end(Copier *copier);
+void copier_close(Copier *copier);
+void copy_pieces(Copier *copier, Piece *pieces, size_t count); /* in order, and as close in time as can be */
+bool copy_bytes(Copier *copier, void *to, uintptr_t from, size_t size);
+uintptr_t copy_pointer(Copier *copier, uintptr_t from); /* 0 if it cannot be read */
+
+/* reader_text.c */
+#define MAX_CHARACTERS 400
+#define MAX_TEXT_BYTES (3 + 6 * MAX_CHARACTERS)
+typedef struct {
+    uintptr_t from;
+    uint32_t size;
+} Extent;
+/* Writes a str as UTF-8, and returns the size, or -1. `source` says which of its bytes were read. */
+int copy_text(Copier *copier, uintptr_t string, char to[MAX_TEXT_BYTES], Extent *source);
+
+/* reader_lines.c. The line of the instruction with this index; 0 if there is none, and -1 if the table is bad. */
+int line_in_table(Copier *copier, Extent table, int first_line, int index);
+
+/* reader_code.c */
+#define MAX_CODES 4096
+#define MAX_PLACES 2048
+#define CODE_TEXT_BYTES (2u << 20)
+#define COMPARED_BYTES 128
+typedef struct {
+    uintptr_t name, file, line_table;
+    uint32_t first_line, version, units, frame_bytes;
+    int32_t first_traceable;
+} CodeFields;
+typedef struct {
+    uintptr_t address; /* 0 once another object is there */
+    uintptr_t last_bytecode; /* without a GIL, each thread runs its own copy */
+    CodeFields fields;
+    Extent name, file, line_table;
+    uint64_t digest;
+    uint32_t serial, used_in;
+    uint16_t next; /* in its bucket, counted from 1 */
+    ReadFunction function;
+} Code;
+typedef struct {
+    uintptr_t instruction;
+    uint32_t serial;
+    uint32_t line : 31;
+    uint32_t has_begun : 1; /* false while the frame is being set up */
+} Place;
+typedef struct {
+    uint32_t count, used_count, text_size, serial, round;
+    uint16_t buckets[1024], used[MAX_CODES];
+    char scratch[MAX_PIECES * MAX_CODE_BYTES];
+    Place places[MAX_PLACES];
+    Code all[MAX_CODES];
+    char text[CODE_TEXT_BYTES];
+} Codes;
+void codes_begin(Reader *reader);
+Code *code_at(Reader *reader, uintptr_t address);
+Code *code_around(Reader *reader, uintptr_t instruction);
+bool code_place(Reader *reader, Code *code, uintptr_t instruction, int bytecode_index, Place *place);
+bool codes_confirm(Reader *reader);
+
+/* reader_snapshot.c */
+#define CHUNK_BYTES (16u << 10)
+#define MAX_HINTS 12
+#define HINTED_THREADS 16
+typedef struct {
+    uintptr_t address, first, end, older; /* `first` is its first frame, and `older` the chunk before it */
+    uintptr_t copied_from, copied_to;
+    char bytes[CHUNK_BYTES];
+} Chunk;
+typedef enum { HINT_CFRAME, HINT_GENERATOR, HINT_ENTRY } HintKind;
+typedef struct {
+    uintptr_t state;
+    uint32_t round;
+    struct {
+        uintptr_t address;
+        uint32_t used_in;
+        HintKind kind;
+    } all[MAX_HINTS];
+} Hints;
+typedef struct {
+    uintptr_t frame, top; /* the innermost frame, and the end of the data stack */
+    Hints *hints;
+    struct {
+        uintptr_t address;
+        char bytes[MAX_FRAME_BYTES];
+    } outside[MAX_HINTS];
+    Hints hints_by_thread[HINTED_THREADS];
+    Chunk chunk;
+} Snapshot;
+bool snapshot_take(Reader *reader, const ReadThread *thread); /* false if the thread has gone */
+bool snapshot_read(Reader *reader, const Chunk *chunk, uintptr_t address, void *to, size_t size);
+void snapshot_hint(Snapshot *snapshot, uintptr_t address, HintKind kind);
+bool chunk_load(Copier *copier, Chunk *chunk, uintptr_t address);
+
+/* reader_threads.c */
+#define MAX_THREADS 8192
+#define STATE_BATCH 16
+typedef struct {
+    uintptr_t state;
+    uint64_t id;
+    uint32_t noted_thread, thread; /* as the state has it, and in truth; the second is 0 for a lost thread */
+} KnownState;
+typedef struct {
+    size_t known_count;
+    unsigned turn;
+    char copies[STATE_BATCH][MAX_STATE_BYTES];
+    bool has_run[MAX_THREADS]; /* of each in `found` */
+    KnownState known[2][MAX_THREADS]; /* those of the last call, and of this one, newest first */
+    ReadThread found[MAX_THREADS];
+} Threads;
+extern uintptr_t first_pthread; /* the pthread_t of this process's first thread; 0 if it is not known */
+
+/* reader_objects.c. Each returns 0 for what is missing. `position` remembers where the key was found last time. */
+uintptr_t dict_item_by_name(Reader *reader, uintptr_t dict, const char *name, size_t *position);
+uintptr_t dict_item_by_number(Reader *reader, uintptr_t dict, uint64_t number, size_t *position);
+uintptr_t module_global(Reader *reader, uintptr_t module, const char *name, size_t *position);
+uintptr_t object_attribute(Reader *reader, uintptr_t object, const char *name, size_t *position);
+
+/* reader_names.c */
+typedef struct {
+    size_t module, table, thread, name; /* positions */
+    char text[MAX_TEXT_BYTES];
+} Names;
+
+/* Pages that are never touched cost nothing, so what every call uses comes first in each part. */
+struct Reader {
+    Copier copier;
+    Addresses addresses;
+    Names names;
+    Snapshot snapshot;
+    Chunk older_chunk;
+    Threads threads;
+    Codes codes;
+};
+
+#endif

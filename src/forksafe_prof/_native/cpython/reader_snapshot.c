@@ -1,0 +1,141 @@
+/* Copies what a thread's stack is made of, as nearly at one instant as can be.
+ *
+ * Ordinary frames lie end to end in the thread's data stack, a list of chunks. A generator's frame is in the generator,
+ * and C leaves a record on its own stack wherever it calls Python. Those are known only by following pointers, and
+ * a system call later they have changed. So the addresses that a thread's last few stacks led to are kept as hints,
+ * and copied along with its state. A hint never decides which frame is read, only how soon. */
+#include "cpython/reader_parts.h"
+
+#define NEAR_TOP_BYTES 384
+#define HINT_ROUNDS 64
+#define CHUNK_HEAD_BYTES offsetof(_PyStackChunk, data)
+
+static void parse_chunk_head(Chunk *chunk, uintptr_t address, const void *head) {
+    chunk->address = address;
+    chunk->older = POINTER(head, offsetof(_PyStackChunk, previous));
+    chunk->end = address + FIELD(size_t, head, offsetof(_PyStackChunk, size));
+    chunk->first = address + CHUNK_HEAD_BYTES + (chunk->older ? 0 : sizeof(void *)); /* the oldest skips a slot */
+}
+
+static void forget_chunk(Chunk *chunk) { memset(chunk, 0, offsetof(Chunk, bytes)); }
+
+/* A chunk that is larger than our copy has one huge frame at its start. */
+bool chunk_load(Copier *copier, Chunk *chunk, uintptr_t address) {
+    forget_chunk(chunk);
+    if (!copy_bytes(copier, chunk->bytes, address, CHUNK_BYTES)) return false;
+    parse_chunk_head(chunk, address, chunk->bytes);
+    chunk->copied_from = address, chunk->copied_to = address + CHUNK_BYTES;
+    return true;
+}
+
+void snapshot_hint(Snapshot *snapshot, uintptr_t address, HintKind kind) {
+    Hints *hints = snapshot->hints;
+    size_t chosen = 0;
+    for (size_t i = 0; i < MAX_HINTS && hints->all[chosen].address != address; i++) {
+        if (hints->all[i].address == address || hints->all[i].used_in < hints->all[chosen].used_in) chosen = i;
+    }
+    if (hints->all[chosen].used_in == hints->round) return; /* a stack's innermost ones change the soonest */
+    hints->all[chosen].address = address, hints->all[chosen].used_in = hints->round, hints->all[chosen].kind = kind;
+}
+
+static void choose_hints(Snapshot *snapshot, const ReadThread *thread) {
+    Hints *hints = snapshot->hints = &snapshot->hints_by_thread[thread->id % HINTED_THREADS];
+    if (hints->state != thread->state) *hints = (Hints){.state = thread->state};
+    hints->round++;
+    for (size_t i = 0; i < MAX_HINTS; i++) {
+        if (hints->round - hints->all[i].used_in > HINT_ROUNDS) hints->all[i].address = 0;
+    }
+}
+
+static Piece *list_hints(Reader *reader, HintKind kind, Piece *next) {
+    Snapshot *snapshot = &reader->snapshot;
+    for (size_t i = 0; i < MAX_HINTS && reader->copier.way != DIRECTLY; i++) {
+        uintptr_t address = snapshot->hints->all[i].address;
+        if (address && snapshot->hints->all[i].kind == kind)
+            *next++ = (Piece){snapshot->outside[i].bytes, address, layout.frame.size};
+    }
+    return next;
+}
+
+static void keep_copied_hints(Snapshot *snapshot, const Piece *pieces, const Piece *end) {
+    for (size_t i = 0; i < MAX_HINTS; i++) {
+        snapshot->outside[i].address = 0;
+        for (const Piece *piece = pieces; piece != end; piece++) {
+            if (piece->to != snapshot->outside[i].bytes) continue;
+            if (piece->is_copied) snapshot->outside[i].address = piece->from;
+            else snapshot->hints->all[i].address = 0;
+        }
+    }
+}
+
+/* From the snapshot if it has these bytes, and else as they are now. */
+bool snapshot_read(Reader *reader, const Chunk *chunk, uintptr_t address, void *to, size_t size) {
+    if (address >= chunk->copied_from && address < chunk->copied_to && size <= chunk->copied_to - address)
+        return memcpy(to, chunk->bytes + (address - chunk->copied_from), size), true;
+    for (size_t i = 0; i < MAX_HINTS && address; i++) {
+        if (reader->snapshot.outside[i].address == address)
+            return memcpy(to, reader->snapshot.outside[i].bytes, size), true;
+    }
+    return copy_bytes(&reader->copier, to, address, size);
+}
+
+static bool is_same_thread(const char *state, const ReadThread *thread) {
+    return FIELD(uint64_t, state, layout.state.id) == thread->id &&
+           POINTER(state, layout.state.interpreter) == thread->interpreter_state;
+}
+
+/* Copies `state` again, and with it the chunk that it named. What changes fastest comes soonest after the state. */
+static bool copy_all(Reader *reader, const ReadThread *thread, char *state) {
+    Snapshot *snapshot = &reader->snapshot;
+    Chunk *chunk = &snapshot->chunk;
+    uintptr_t address = POINTER(state, layout.state.chunk), top = POINTER(state, layout.state.top);
+    uintptr_t limit = POINTER(state, layout.state.limit);
+    bool has_chunk = address && address < top && top <= limit;
+    uintptr_t to = Py_MIN(top + NEAR_TOP_BYTES, limit), from = to - Py_MIN(to - address, CHUNK_BYTES);
+    uintptr_t near = top - Py_MIN(top - from, NEAR_TOP_BYTES);
+    char head[CHUNK_HEAD_BYTES];
+
+    Piece pieces[MAX_HINTS + 4], *next = pieces, *of_chunk[3];
+    *next++ = (Piece){state, thread->state, layout.state.size};
+    next = list_hints(reader, HINT_CFRAME, next);
+    if (has_chunk) *(of_chunk[0] = next++) = (Piece){chunk->bytes + (near - from), near, to - near};
+    next = list_hints(reader, HINT_GENERATOR, next);
+    next = list_hints(reader, HINT_ENTRY, next);
+    if (has_chunk) *(of_chunk[1] = next++) = (Piece){chunk->bytes, from, near - from};
+    if (has_chunk) *(of_chunk[2] = next++) = (Piece){head, address, sizeof head};
+    copy_pieces(&reader->copier, pieces, (size_t)(next - pieces));
+
+    keep_copied_hints(snapshot, pieces, next);
+    forget_chunk(chunk);
+    if (has_chunk && of_chunk[0]->is_copied && of_chunk[1]->is_copied && of_chunk[2]->is_copied) {
+        parse_chunk_head(chunk, address, head);
+        chunk->copied_from = from, chunk->copied_to = to;
+    }
+    return pieces[0].is_copied;
+}
+
+bool snapshot_take(Reader *reader, const ReadThread *thread) {
+    Snapshot *snapshot = &reader->snapshot;
+    char state[MAX_STATE_BYTES];
+    /* This first look only tells what to copy. The sample is of the second. */
+    if (!copy_bytes(&reader->copier, state, thread->state, layout.state.size) || !is_same_thread(state, thread))
+        return false;
+    choose_hints(snapshot, thread);
+    uintptr_t frame = POINTER(state, layout.state.frame);
+    if (HAS_CFRAMES) snapshot_hint(snapshot, frame, HINT_CFRAME);
+    else if (frame < POINTER(state, layout.state.chunk) || frame > POINTER(state, layout.state.limit))
+        snapshot_hint(snapshot, frame, HINT_GENERATOR);
+    if (!copy_all(reader, thread, state) || !is_same_thread(state, thread)) return false;
+
+    snapshot->top = POINTER(state, layout.state.top);
+    snapshot->frame = frame = POINTER(state, layout.state.frame);
+    if (HAS_CFRAMES) {
+        char cframe[MAX_FRAME_BYTES];
+        bool is_read = snapshot_read(reader, &snapshot->chunk, frame, cframe, layout.cframe_frame + sizeof(void *));
+        snapshot->frame = is_read ? POINTER(cframe, layout.cframe_frame) : 0;
+        snapshot_hint(snapshot, frame, HINT_CFRAME);
+    }
+    uintptr_t chunk = POINTER(state, layout.state.chunk);
+    if (chunk != snapshot->chunk.address) chunk_load(&reader->copier, &snapshot->chunk, chunk);
+    return true;
+}

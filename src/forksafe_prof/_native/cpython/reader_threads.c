@@ -1,0 +1,163 @@
+/* Lists the threads of every interpreter, without the lock that guards those lists. */
+#define Py_BUILD_CORE_MODULE 1
+#include "cpython/reader_parts.h"
+
+#include "internal/pycore_interp.h"
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define MAX_INTERPRETERS 1024
+#define MAX_ATTEMPTS 8
+
+uintptr_t first_pthread;
+
+typedef struct {
+    Reader *reader;
+    const KnownState *last; /* as the last call found them */
+    KnownState *known;
+    size_t last_count, known_count, found_count;
+    size_t cursor; /* in `last` */
+    size_t batch_first, batch_count;
+    Piece batch[STATE_BATCH];
+} Listing;
+
+static const KnownState *find_last(Listing *listing, uintptr_t state) {
+    for (size_t i = listing->cursor; i < listing->last_count; i++) {
+        if (listing->last[i].state == state) return &listing->last[listing->cursor = i];
+    }
+    return NULL;
+}
+
+/* The list is mostly as it was, so a known state is copied together with those that came after it. */
+static const char *copy_state(Listing *listing, uintptr_t state, const KnownState *last) {
+    Copier *copier = &listing->reader->copier;
+    char (*copies)[MAX_STATE_BYTES] = listing->reader->threads.copies;
+    if (!last || copier->way == DIRECTLY) {
+        listing->batch_count = 0;
+        return copy_bytes(copier, copies[0], state, layout.state.size) ? copies[0] : NULL;
+    }
+    if (listing->cursor - listing->batch_first >= listing->batch_count) {
+        listing->batch_first = listing->cursor;
+        listing->batch_count = Py_MIN(listing->last_count - listing->cursor, STATE_BATCH);
+        for (size_t i = 0; i < listing->batch_count; i++)
+            listing->batch[i] = (Piece){copies[i], last[i].state, layout.state.size};
+        copy_pieces(copier, listing->batch, listing->batch_count);
+    }
+    const Piece *piece = &listing->batch[listing->cursor - listing->batch_first];
+    return piece->is_copied ? piece->to : NULL;
+}
+
+static bool is_first_thread(Copier *copier, uintptr_t pthread) {
+    if (copier->is_own && first_pthread) return pthread == first_pthread;
+    pid_t thread; /* the C library keeps it up to date. A lost thread's record may be unmapped. */
+    return copier->way != DIRECTLY && layout.pthread_thread &&
+           copy_bytes(copier, &thread, pthread + layout.pthread_thread, sizeof thread) && thread == copier->pid;
+}
+
+/* After a fork from C, every state still has an id of the parent's. The forker's belongs to this process's first
+ * thread, and the others to no thread. */
+static uint32_t true_thread(Copier *copier, uint32_t noted, uintptr_t pthread) {
+    if (!noted) return 0; /* it has yet to start */
+    if (noted == (uint32_t)copier->pid || syscall(SYS_tgkill, copier->pid, noted, 0) == 0 || errno != ESRCH)
+        return noted;
+    return is_first_thread(copier, pthread) ? (uint32_t)copier->pid : 0;
+}
+
+/* On 3.11, a state has its starter's ids until its own thread runs. It has no data stack until then either. */
+static void drop_unstarted(Listing *listing, size_t first, const bool *has_run) {
+    ReadThread *found = listing->reader->threads.found;
+    size_t kept = first;
+    for (size_t i = first; i < listing->found_count; i++) {
+        bool is_borrowed = false;
+        for (size_t older = i + 1; !has_run[i] && older < listing->found_count && !is_borrowed; older++)
+            is_borrowed = found[older].thread == found[i].thread;
+        if (!is_borrowed) found[kept++] = found[i];
+    }
+    listing->found_count = kept;
+}
+
+/* Adds one interpreter's threads, newest first. False if a state was freed under us. Ids fall along the list, which
+ * tells a state from garbage and rules out a cycle. */
+static bool list_states(Listing *listing, ReadThread common, uintptr_t holder) {
+    Copier *copier = &listing->reader->copier;
+    bool *has_run = listing->reader->threads.has_run, has_forker = false;
+    size_t first = listing->found_count;
+    uint64_t newer_id = UINT64_MAX;
+    uintptr_t state = copy_pointer(copier, common.interpreter_state + layout.interpreter.threads);
+    while (state && listing->known_count < MAX_THREADS) {
+        const KnownState *last = find_last(listing, state);
+        const char *copy = copy_state(listing, state, last);
+        if (!copy || POINTER(copy, layout.state.interpreter) != common.interpreter_state) break;
+        KnownState now = {state, FIELD(uint64_t, copy, layout.state.id), (uint32_t)POINTER(copy, layout.state.thread)};
+        if (now.id >= newer_id) break;
+        newer_id = now.id;
+        bool is_same = last && last->id == now.id && last->noted_thread == now.noted_thread;
+        now.thread =
+            is_same ? last->thread : true_thread(copier, now.noted_thread, POINTER(copy, layout.state.pthread));
+        /* A pthread_t is reused, so a thread that an earlier fork lost can have had the forker's. */
+        if (now.thread && now.thread != now.noted_thread && has_forker) now.thread = 0;
+        has_run[listing->found_count] = POINTER(copy, layout.state.chunk) != 0;
+        has_forker |= now.thread == (uint32_t)copier->pid && has_run[listing->found_count];
+        listing->known[listing->known_count++] = now;
+        common.state = state, common.id = now.id, common.thread = now.thread, common.holds_gil = state == holder;
+        if (now.thread) listing->reader->threads.found[listing->found_count++] = common;
+        state = POINTER(copy, layout.state.next);
+    }
+    drop_unstarted(listing, first, has_run);
+    return !state || listing->known_count == MAX_THREADS;
+}
+
+/* The state that holds this GIL, or 0. */
+static uintptr_t find_holder(Reader *reader, uintptr_t address) {
+    /* On 3.11 a thread changes interpreters without letting go, so the GIL's own record can be of its other state. */
+    if (reader->addresses.gil_holder) return copy_pointer(&reader->copier, reader->addresses.gil_holder);
+    struct _gil_runtime_state gil;
+    if (!copy_bytes(&reader->copier, &gil, address, offsetof(struct _gil_runtime_state, cond))) return 0;
+#ifdef Py_GIL_DISABLED
+    if (!gil.enabled) return 0;
+#endif
+    return FIELD(int, &gil.locked, 0) == 1 ? POINTER(&gil.last_holder, 0) : 0;
+}
+
+static bool list_interpreters(Listing *listing) {
+    Reader *reader = listing->reader;
+    uintptr_t address = copy_pointer(&reader->copier, reader->addresses.interpreters), next;
+    bool is_whole = true;
+    for (int count = 0; address && count < MAX_INTERPRETERS; count++, address = next) {
+        ReadThread common = {.interpreter_state = address, .gil = reader->addresses.gil};
+        Piece pieces[] = {
+            {&next, address + layout.interpreter.next, sizeof next},
+            {&common.interpreter, address + layout.interpreter.id, sizeof common.interpreter},
+            {&common.gil, address + layout.interpreter.gil, common.gil ? 0 : sizeof common.gil},
+        };
+        copy_pieces(&reader->copier, pieces, Py_ARRAY_LENGTH(pieces));
+        if (!pieces[0].is_copied || !pieces[1].is_copied || !pieces[2].is_copied) return false;
+        if (reader->copier.way == DIRECTLY && common.interpreter)
+            continue; /* it may have its own GIL, and be running */
+        common.gil_end = common.gil + sizeof(struct _gil_runtime_state);
+        is_whole &= list_states(listing, common, find_holder(reader, common.gil));
+    }
+    return is_whole;
+}
+
+const ReadThread *reader_threads(Reader *reader, size_t *count) {
+    Threads *threads = &reader->threads;
+    Listing listing;
+    listing.reader = reader;
+    listing.last = threads->known[threads->turn], listing.last_count = threads->known_count;
+    listing.known = threads->known[threads->turn ^= 1];
+    copier_begin(&reader->copier);
+    for (int attempt = 0; attempt < MAX_ATTEMPTS; attempt++) {
+        listing.known_count = listing.found_count = listing.cursor = listing.batch_first = listing.batch_count = 0;
+        if (layout_fault || list_interpreters(&listing)) break;
+    }
+    copier_end(&reader->copier);
+    threads->known_count = listing.known_count;
+    *count = listing.found_count;
+    for (ReadThread *first = threads->found, *end = first + *count; first < --end; first++) {
+        ReadThread kept = *first;
+        *first = *end, *end = kept;
+    }
+    return threads->found;
+}
