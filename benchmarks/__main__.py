@@ -4,7 +4,7 @@ import argparse
 import os
 import platform
 
-from benchmarks import export, harness, peers, presence
+from benchmarks import export, harness, pauses, peers, pools, presence
 
 
 def _export(rounds: int, folder: str) -> None:
@@ -16,13 +16,15 @@ def _export(rounds: int, folder: str) -> None:
 _PARTS = {
     "start-up": presence.start_up,
     "idle": presence.idle,
+    "capture": pauses.default_capture,
     "throughput": peers.throughput,
     "spans": peers.spans,
     "calls": peers.calls,
     "cpu-bound": peers.cpu_bound,
     "training": peers.training,
     "forks": presence.forks,
-    "workers": presence.many_workers,
+    "pool": pools.big_pool,
+    "workers": pools.many_workers,
     "export": _export,
 }
 

@@ -3,16 +3,23 @@
 import contextlib
 import json
 import os
+import shlex
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 FSPROF = [sys.executable, "-m", "forksafe_prof"]
 ROOT = Path(__file__).parent.parent
+
+
+class CommandError(Exception):
+    pass
 
 
 @contextlib.contextmanager
@@ -32,13 +39,53 @@ def home() -> Iterator[str]:
             os.environ |= before
 
 
-def fresh(code: str, *prefix: str, flags: Sequence[str] = (), **env: str) -> Any:
+@contextlib.contextmanager
+def job(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """Starts a command in a session of its own, and at the end kills what is left of its process group."""
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def wait(process: subprocess.Popen[bytes], timeout_s: float) -> int | None:
+    """The exit status, or None on a timeout. Popen.wait would poll, on a core that is being measured."""
+    waiter = threading.Thread(target=process.wait, daemon=True)
+    waiter.start()
+    waiter.join(timeout_s)
+    return process.returncode
+
+
+def result(command: Sequence[str], timeout_s: float = 600, **env: str) -> Any:
+    """The last line of JSON that the command printed. A profiler around it may print other lines."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+        with job(command, cwd=ROOT, env=os.environ | env, stdout=out, stderr=errors) as process:
+            status = wait(process, timeout_s)
+        if status is None:
+            raise TimeoutError(f"{shlex.join(command)} took over {timeout_s:g} s")
+        out.seek(0)
+        errors.seek(0)
+        complaint = errors.read()
+        # py-spy can lose a race to reap a program that has ended well.
+        if status and "No child process" not in complaint:
+            raise CommandError(f"{shlex.join(command)} exited with {status}\n{complaint}")
+        for line in reversed(out.readlines()):
+            with contextlib.suppress(json.JSONDecodeError):
+                return json.loads(line)
+        raise CommandError(f"{shlex.join(command)} printed no result\n{complaint}")
+
+
+def fresh(code: str, *prefix: str, timeout_s: float = 3600, **env: str) -> Any:
     """Runs the code in a new interpreter, and returns the JSON that it printed last."""
-    command = [*prefix, sys.executable, *flags, "-c", code]
-    done = subprocess.run(command, env=os.environ | env, cwd=ROOT, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return json.loads(done.stdout.splitlines()[-1])
+    return result([*prefix, sys.executable, "-c", code], timeout_s, **env)
+
+
+def mean_and_error(values: Sequence[float], digits: int) -> str:
+    """The mean, and twice its standard error."""
+    error = 2 * statistics.stdev(values) / len(values) ** 0.5
+    return f"{statistics.mean(values):.{digits}f} +- {error:.{digits}f}"
 
 
 def spread(values: Sequence[float], digits: int = 2) -> str:

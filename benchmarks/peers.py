@@ -2,15 +2,14 @@
 
 import contextlib
 import json
-import statistics
 import time
 from collections.abc import Callable
 from importlib.util import find_spec
 
 import forksafe_prof
 from benchmarks import harness, lanes, tools, workloads
-from benchmarks.harness import ratios, spread
-from benchmarks.tools import BARE
+from benchmarks.commands import BARE
+from benchmarks.harness import mean_and_error, ratios, spread
 
 _TORCH_ONLY = ("fsprof --ops", "torch.profiler")
 _EXACT = ("fsprof, every call", "fsprof --python calls", "viztracer", "cProfile")
@@ -28,8 +27,7 @@ def _slowdowns(title: str, workload: str, names: list[str], batches: int, folder
     bare, rows = times.pop(BARE), []
     for name, seconds in times.items():
         found = ratios(seconds, bare)
-        error = 2 * statistics.stdev(found) / len(found) ** 0.5
-        rows.append((name, spread(found, 3), f"{statistics.mean(found):.4f} +- {error:.4f}"))
+        rows.append((name, spread(found, 3), mean_and_error(found, 4)))
     harness.table(title, ("", "x no tool", "the mean, and twice its standard error"), rows)
 
 

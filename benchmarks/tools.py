@@ -3,7 +3,6 @@
 import contextlib
 import cProfile
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,9 +12,9 @@ from functools import partial
 from importlib.util import find_spec
 
 import forksafe_prof
+from benchmarks.commands import BARE, PY_SPY
 
 Tool = Callable[[str], contextlib.AbstractContextManager[object]]  # given a folder to write in
-_PY_SPY = shutil.which("py-spy", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))
 
 
 @contextlib.contextmanager
@@ -59,7 +58,7 @@ def viztracer(folder: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def py_spy(folder: str) -> Iterator[None]:
-    command = [str(_PY_SPY), "record", "--pid", str(os.getpid()), "--format", "raw", "-o", f"{folder}/spy"]
+    command = [str(PY_SPY), "record", "--pid", str(os.getpid()), "--format", "raw", "-o", f"{folder}/spy"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as spy:
         assert spy.stdout
         if b"Sampling" not in spy.stdout.readline():
@@ -75,7 +74,6 @@ def torch_profiler(folder: str, **options: bool) -> contextlib.AbstractContextMa
     return torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], **options)
 
 
-BARE = "nothing"
 TOOLS: dict[str, Tool] = {
     BARE: contextlib.nullcontext,
     "nothing (the noise)": contextlib.nullcontext,
@@ -95,6 +93,6 @@ TOOLS: dict[str, Tool] = {
 
 def is_installed(name: str) -> bool:
     if name == "py-spy":
-        return bool(_PY_SPY)
+        return bool(PY_SPY)
     needs = "torch" if "torch" in name or "--ops" in name else name if name == "viztracer" else "os"
     return bool(find_spec(needs))

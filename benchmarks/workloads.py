@@ -23,7 +23,7 @@ def empty_calls() -> Burst:
     return burst
 
 
-def cpu_bound() -> Burst:
+def cpu_bound(numbers: int = 6000) -> Burst:
     """Loops, small calls, allocation and some C."""
 
     def is_prime(number: int) -> bool:
@@ -33,7 +33,7 @@ def cpu_bound() -> Burst:
         return divisor * divisor > number
 
     def burst() -> None:
-        rows = [{"number": number, "name": str(number)} for number in range(6000) if is_prime(number)]
+        rows = [{"number": number, "name": str(number)} for number in range(numbers) if is_prime(number)]
         json.loads(json.dumps(sorted(rows, key=lambda row: row["name"])))
 
     return burst

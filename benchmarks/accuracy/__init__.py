@@ -1,0 +1,1 @@
+"""Profiles of programs that time themselves, held against their own clocks."""
