@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from forksafe_prof._base.fields import Fields
-from forksafe_prof._base.units import MS_NS, SECOND_NS, format_duration, format_size
+from forksafe_prof._base.units import MS_NS, format_duration, format_size
 from forksafe_prof._export.gpu_results import GpuResult, describe_gpu
 from forksafe_prof._export.sample_counts import SampleCounts
+from forksafe_prof._export.sample_results import sample_shortfalls, sampled_until
 from forksafe_prof._export.scope import Scope
 from forksafe_prof._export.timeline import Timeline
 from forksafe_prof._spool import layout
@@ -164,11 +165,10 @@ def describe_recording(
 
 
 def _check_samples(process: ProcessResult, timeline: Timeline, end_ns: int) -> None:
-    gap_ns = end_ns - max(timeline.samples.latest_ns, timeline.first_ns)
-    if gap_ns > 250 * MS_NS + 2 * SECOND_NS / float(timeline.fields.get("rate", 1)):
-        process.reasons.append(
-            f"no samples in its last {format_duration(gap_ns)}: "
-            "it was stopped, held the GIL in C, or had started another program"
-        )
-    if not timeline.samples.latest_ns:
+    decoder, rate_hz = timeline.decoder, float(timeline.fields.get("rate", 1))
+    decoder.finish(sampled_until(decoder, end_ns))
+    process.reasons += sample_shortfalls(decoder, timeline.first_ns, end_ns, rate_hz)
+    if decoder.fault:
+        process.collectors["python"] = decoder.fault
+    elif not decoder.latest_ns:
         process.collectors["python"] = "its recording ended before the first sample"

@@ -17,7 +17,7 @@ from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.conventions import BEGAN_EARLIER, UNFINISHED
 from forksafe_prof._formats.sink import Sink, Track
 from forksafe_prof._spool import bodies, layout
-from forksafe_prof._spool.sample import Sample, SampledFrame
+from forksafe_prof._spool.sample_records import SampleDecoder
 from forksafe_prof._spool.segments import Segment
 
 _RecordHandler = Callable[[int, int, bytes], None]
@@ -35,11 +35,11 @@ class Timeline:
         self._operators = OperatorExporter(sink, tracks)
         self._calls = CallExporter(sink, tracks)
         self.samples = samples
-        self._frames: dict[int, SampledFrame] = {}
-        self._stacks: dict[int, tuple[SampledFrame, ...]] = {}
-        self._cpu_ns: dict[int, int] = {}  # each thread's CPU clock at its latest sample
+        self.decoder = SampleDecoder(samples.add, tracks.thread_names)
         self._step: tuple[int, int, bool] | None = None  # number, start, whether it began earlier
         self.fields: Fields = {}
+        self._field_times_ns: dict[str, int] = {}
+        self._writer = 0
         self.gpu = GpuExporter(sink, tracks, self.fields)
         self.ppid = 0
         self.first_ns = 0
@@ -50,6 +50,7 @@ class Timeline:
         self.unreadable = 0
         self._handlers: dict[int, _RecordHandler] = {
             **self._calls.handlers,
+            **self.decoder.handlers,
             layout.PROCESS: self._on_process,
             layout.THREAD: self._on_thread,
             layout.SPAN_BEGIN: self._on_span_begin,
@@ -57,9 +58,6 @@ class Timeline:
             layout.INSTANT: self._on_instant,
             layout.COUNTER: self._on_counter,
             layout.STEP: self._on_step,
-            layout.FRAME: self._on_frame,
-            layout.STACK: self._on_stack,
-            layout.SAMPLE: self._on_sample,
             layout.GC: self._on_gc,
             layout.FORK: self._on_fork,
             layout.GPU_NAME: self.gpu.on_name,
@@ -78,9 +76,13 @@ class Timeline:
             segment = Segment(data)
             self.ppid = self.ppid or segment.ppid
             self._calls.begin_segment(segment.writer)
+            self._writer = segment.writer
+            # Other writers save their records later than the events happened.
+            is_prompt = segment.writer in (0, layout.SAMPLE_WRITER)
             for kind, thread, time_ns, body in segment.records():
-                self.first_ns = self.first_ns or time_ns
-                if not segment.writer:  # other writers save their records later than the events happened
+                if not self.first_ns or (is_prompt and time_ns < self.first_ns):
+                    self.first_ns = time_ns
+                if is_prompt and time_ns > self.last_ns:
                     self.last_ns = time_ns
                 try:
                     self._handlers[kind](thread, time_ns, body)
@@ -88,12 +90,15 @@ class Timeline:
                     self.unreadable += 1
         except FormatError as error:
             self.damage.append(f"segment {os.path.basename(path)} {describe(error)}")
-        self.last_ns = max(self.last_ns, self._calls.latest_ns)
+        self.last_ns = max(self.last_ns, self._calls.latest_ns, self.decoder.latest_ns)
+        if self.decoder.cores:
+            self.fields["cores"] = f"{self.decoder.cores:g}"
 
     def close(self, end_ns: int) -> Track:
         """Ends what is open at the last known moment. Returns the row that shows the recording's extent."""
         self._spans.cut_off(end_ns)
         self._calls.cut_off(end_ns)
+        self.decoder.finish()
         self.samples.close()
         if self._step:
             self._write_step(self._step, end_ns, {UNFINISHED: True})
@@ -103,7 +108,10 @@ class Timeline:
         return track
 
     def _on_process(self, thread: int, time_ns: int, body: bytes) -> None:
-        self.fields |= unpack_fields(body)
+        for name, text in unpack_fields(body).items():
+            # The sampler's segments are read after Python's, which may have later news.
+            if self._writer != layout.SAMPLE_WRITER or time_ns >= self._field_times_ns.get(name, 0):
+                self.fields[name], self._field_times_ns[name] = text, time_ns
         self.samples.own_folder = self.fields.get("package", "")
 
     def _on_thread(self, thread: int, time_ns: int, body: bytes) -> None:
@@ -152,21 +160,6 @@ class Timeline:
         args |= {BEGAN_EARLIER: True} if earlier else {}
         track = self._tracks.of_thread(0, "steps")
         self._sink.slice(track, CATEGORY, f"ProfilerStep#{number}", start_ns, max(end_ns, start_ns), args)
-
-    def _on_frame(self, thread: int, time_ns: int, body: bytes) -> None:
-        key, line = bodies.FRAME.unpack_from(body)
-        name, offset = bodies.text_at(body, bodies.FRAME.size)
-        self._frames[key] = SampledFrame(name, bodies.text_at(body, offset)[0], line)
-
-    def _on_stack(self, thread: int, time_ns: int, body: bytes) -> None:
-        key, depth = bodies.STACK.unpack_from(body)
-        frame_keys = struct.unpack_from(f"<{depth}I", body, bodies.STACK.size)
-        self._stacks[key] = tuple(map(self._frames.__getitem__, frame_keys))
-
-    def _on_sample(self, thread: int, time_ns: int, body: bytes) -> None:
-        since_ns, until_ns, cpu_ns, stack_key, _ = bodies.SAMPLE.unpack_from(body)
-        running_ns, self._cpu_ns[thread] = cpu_ns - self._cpu_ns.get(thread, cpu_ns), cpu_ns
-        self.samples.add(Sample(thread, since_ns, until_ns, self._stacks[stack_key], running_ns))
 
     def _on_gc(self, thread: int, time_ns: int, body: bytes) -> None:
         began_ns, generation, collected = bodies.GC.unpack_from(body)

@@ -10,8 +10,12 @@ U64 = Struct("<Q")
 SPAN_BEGIN = Struct("<QQII")  # id, task, flags, argument count; then the name, and each key and value
 STEP = Struct("<QI")  # number of the step that begins, flags
 FRAME = Struct("<II")  # id, first line; then the name and the file
-STACK = Struct("<II")  # id, depth; then the frame ids, outermost first
-SAMPLE = Struct("<QQQII")  # since, until, the thread's CPU time, stack id, innermost frames left out
+STACK = Struct("<II")  # version 1: id, depth; then the frame ids, outermost first
+SAMPLE = Struct("<QQQII")  # version 1: since, until, the thread's CPU time, stack id, frames left out
+NODE = Struct("<IIII")  # id, parent, function, line
+STATE = Struct("<QQIIHBBI")  # since, subject, node, native share, running share, wait, kind of subject, flags
+TICK = Struct("<QQ")  # when the threads were looked at, when the next look was due
+SAMPLING = Struct("<QQIBBBx")  # since, period, millicores, begins anew, slowed by, lacks; then a fault
 LINK = Struct("<QI")  # task, side; then the key
 GC = Struct("<QII")  # began, generation, objects collected
 

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator
+from operator import itemgetter
 from struct import Struct
 from typing import NamedTuple
 
 from forksafe_prof._base.errors import FormatError
 from forksafe_prof._base.fields import Fields, unpack_fields
-from forksafe_prof._spool import layout
+from forksafe_prof._spool import bodies, layout
 from forksafe_prof._spool.segments import Record, Segment
 
 MARKS, SAMPLES = 0, 1  # a ring's two lanes; each reuses only its own chunks
@@ -66,12 +67,17 @@ class RingCopy:
         self.worker = layout.worker_id(self.pid, self.birth_ns)
         self.facts: Fields = {}
         self.last_ns = self.began_ns
+        noted: list[tuple[int, bytes]] = []
         for lane in self.lanes:
             for chunk in lane[-2:]:  # the newest may have only just begun
                 for kind, _, time_ns, body in self.records(chunk):
                     self.last_ns = max(self.last_ns, time_ns)
                     if kind == layout.PROCESS:
-                        self.facts |= unpack_fields(body)
+                        noted.append((time_ns, body))
+                    elif kind == layout.TICK and len(body) >= bodies.TICK.size:  # it changes in place
+                        self.last_ns = max(self.last_ns, bodies.TICK.unpack_from(body)[0])
+        for _, body in sorted(noted, key=itemgetter(0)):  # either lane may have the latest
+            self.facts |= unpack_fields(body)
         if not self.facts:
             raise FormatError(self.damage[0] if self.damage else "does not say whose it is")
 

@@ -21,6 +21,13 @@ _MOST_WORKERS = 4
 _MOST_THREADS = 4
 _MOST_SPANS = 8
 _MOST_FRAMES = 12
+_STATES = {
+    "running": "running",
+    "sleep": "asleep",
+    "gil": "waiting for the GIL",
+    "disk": "waiting for the disk",
+}
+_STATES |= {wait: f"waiting for a {wait}" for wait in ("core", "lock", "pipe", "socket", "child")}
 
 
 @click.command("snapshot")
@@ -117,13 +124,24 @@ def _describe(worker: dict[str, Any], names_host: bool) -> Iterator[str]:
         if thread["last_ended_span"]:
             yield f"    last span that ended: {_span(thread['last_ended_span'])}"
         if frames := thread["frames"]:
+            depth = len(frames) + thread["left_out"]
             age_ns = round(worker["sample_age_s"] * SECOND_NS)
             yield "    last sampled stack" + (
                 f", {format_duration(age_ns)} earlier:" if age_ns > MS_NS else ":"
             )
-            yield from (f"      {line}" for line in describe_frames(frames[-_MOST_FRAMES:], len(frames)))
+            yield from (f"      {line}" for line in describe_frames(frames[-_MOST_FRAMES:], depth))
+            if doing := _doing(thread):
+                yield f"    it was {doing}"
     if threads[_MOST_THREADS:]:
         yield f"  ... and {len(threads) - _MOST_THREADS} more threads"
+
+
+def _doing(thread: dict[str, Any]) -> str:
+    """Empty for a wait of no known kind."""
+    words, subject = _STATES.get(thread["state"], ""), terminal.shorten(thread["subject"], 60)
+    if words and subject:
+        words += f", held by {subject}" if thread["state"] == "gil" else f" ({subject})"
+    return f"{words}, with the GIL" if words and thread["holds_gil"] else words
 
 
 def _span(span: dict[str, Any]) -> str:

@@ -12,6 +12,8 @@ from forksafe_prof._base.fields import pack_fields
 from forksafe_prof._base.units import format_duration
 from forksafe_prof._spool import bodies, layout
 from forksafe_prof._spool.rings import MARKS, SAMPLES, RingCopy, segment_header
+from forksafe_prof._spool.sample import RUNNING, Sample
+from forksafe_prof._spool.sample_records import SampleDecoder
 from forksafe_prof._spool.segments import Record
 
 
@@ -91,55 +93,61 @@ class LastMoments:
         self._own_folder = ring.facts.get("package", "") + os.sep
         self._open: dict[bytes, tuple[int, bytes]] = {}
         self._ended: dict[int, bytes] = {}
-        self._frames: dict[int, dict[str, Any]] = {}
-        self._stacks: dict[int, list[dict[str, Any]]] = {}
-        self._sampled: dict[int, list[dict[str, Any]]] = {}
-        self._sampled_ns = 0
+        self._samples: dict[int, Sample] = {}  # each thread's latest
+        self._decoder = SampleDecoder(lambda sample: self._samples.update({sample.tid: sample}), self._names)
         self._last_ns = ring.last_ns
         self._resident: int | None = None
-        for kind, thread, _, body in _records(ring):
+        for record in _records(ring):
             try:
-                self._read(kind, thread, body)
-            except (KeyError, struct.error, FormatError):
+                self._read(*record)
+            except (KeyError, ValueError, struct.error, FormatError):
                 continue  # a damaged record; the export reports those
+        self._decoder.finish()
 
-    def _read(self, kind: int, thread: int, body: bytes) -> None:
+    def _read(self, kind: int, thread: int, time_ns: int, body: bytes) -> None:
         if kind == layout.SPAN_BEGIN:
             self._open[body[:8]] = (thread, body)
         elif kind == layout.SPAN_END:
             thread, self._ended[thread] = self._open.pop(body[:8])
         elif kind == layout.THREAD:
             self._names[thread] = bodies.text_at(body, 0)[0]
-        elif kind == layout.FRAME:
-            key, line = bodies.FRAME.unpack_from(body)
-            name, offset = bodies.text_at(body, bodies.FRAME.size)
-            self._frames[key] = {"name": name, "file": bodies.text_at(body, offset)[0], "line": line}
-        elif kind == layout.STACK:
-            key, depth = bodies.STACK.unpack_from(body)
-            frames = map(self._frames.__getitem__, struct.unpack_from(f"<{depth}I", body, bodies.STACK.size))
-            self._stacks[key] = [frame for frame in frames if not frame["file"].startswith(self._own_folder)]
-        elif kind == layout.SAMPLE:
-            _, until_ns, _, key, _ = bodies.SAMPLE.unpack_from(body)
-            if until_ns != self._sampled_ns:
-                self._sampled, self._sampled_ns = {}, until_ns
-            self._sampled[thread] = self._stacks[key]
+        elif kind in self._decoder.handlers:
+            self._decoder.handlers[kind](thread, time_ns, body)
         elif kind == layout.USAGE:
             self._resident = bodies.U64.unpack_from(body, 8)[0]
 
     def as_data(self) -> dict[str, Any]:
-        tids = self._sampled.keys() | {thread for thread, _ in self._open.values()}
+        sampled_ns = self._decoder.latest_ns
+        last = {tid: s for tid, s in self._samples.items() if s.until_ns >= sampled_ns and s.frames}
+        tids = last.keys() | {thread for thread, _ in self._open.values()}
         threads = [
             {
                 "tid": tid,
                 "name": self._names.get(tid, ""),
                 "open_spans": [_span(body) for thread, body in self._open.values() if thread == tid],
                 "last_ended_span": _span(self._ended[tid]) if tid in self._ended else None,
-                "frames": self._sampled.get(tid, []),
+                **self._doing(last.get(tid)),
             }
             for tid in sorted(tids or self._ended)
         ]
-        sample_age_s = (self._last_ns - self._sampled_ns) / 1e9 if self._sampled_ns else None
+        sample_age_s = (self._last_ns - sampled_ns) / 1e9 if sampled_ns else None
         return {"resident_bytes": self._resident, "sample_age_s": sample_age_s, "threads": threads}
+
+    def _doing(self, sample: Sample | None) -> dict[str, Any]:
+        if sample is None:
+            return {"frames": [], "left_out": 0, "state": "", "subject": "", "holds_gil": False}
+        frames = [
+            {"name": frame.name, "file": frame.file, "line": frame.line or frame.first_line}
+            for frame in sample.frames[sample.cut_at :]
+            if not frame.file.startswith(self._own_folder)
+        ]
+        return {
+            "frames": frames,
+            "left_out": sample.cut_at + sample.cut,
+            "state": RUNNING if sample.running_ns else sample.wait,
+            "subject": sample.subject,
+            "holds_gil": sample.holds_gil,
+        }
 
 
 def _span(body: bytes) -> dict[str, Any]:

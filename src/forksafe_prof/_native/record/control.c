@@ -46,7 +46,7 @@ static int map_file(Control *self, const char *path) {
     ControlHeader *header = self->header = mapped;
     self->size = (size_t)status.st_size;
     self->slot_count = header->slot_count;
-    bool known = memcmp(header->magic, CONTROL_MAGIC, 8) == 0 && header->version == FORMAT_VERSION &&
+    bool known = memcmp(header->magic, CONTROL_MAGIC, 8) == 0 && header->version <= FORMAT_VERSION &&
                  self->slot_count <= (self->size - sizeof *header) / sizeof(LossSlot);
     return known ? 0 : EPROTO;
 }

@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#define FORMAT_VERSION 1
+#define FORMAT_VERSION 2
 #define CONTROL_MAGIC "FSPRCTL"
 #define SEGMENT_MAGIC "FSPRSEG"
 
@@ -34,6 +34,14 @@ enum {
 };
 
 enum { RECORD_CALLS = 25, RECORD_FUNCTION = 26, RECORD_OPEN_CALLS = 27 };
+enum { RECORD_NODES = 28, RECORD_STATE = 29, RECORD_TICK = 30, RECORD_SAMPLING = 31 };
+
+enum { WAIT_FOR_CORE, WAIT_FOR_GIL, WAIT_FOR_LOCK, WAIT_FOR_PIPE, WAIT_FOR_SOCKET, WAIT_FOR_DISK, WAIT_FOR_CHILD, WAIT_FOR_SLEEP, WAIT_FOR_OTHER };
+enum { SUBJECT_NONE, SUBJECT_THREAD, SUBJECT_ADDRESS, SUBJECT_SEMAPHORE, SUBJECT_INODE, SUBJECT_PROCESS };
+enum { STATE_HOLDS_GIL = 1, STATE_IS_NATIVE = 2, STATE_IS_TORN = 4, STATE_HAS_ENDED = 8 };
+enum { SLOWED_BY_NOTHING, SLOWED_BY_LOAD, SLOWED_BY_COST, SLOWED_BY_RING };
+enum { LACKS_WAITS = 1, LACKS_QUEUE_TIMES = 2, LACKS_NATIVE_THREADS = 4, LACKS_SOME_THREADS = 8 };
+#define WHOLE_SHARE 10000u
 
 enum { VALUE_NONE, VALUE_FALSE, VALUE_TRUE, VALUE_INT, VALUE_FLOAT, VALUE_TEXT };
 enum { BEGAN_EARLIER = 1, UNFINISHED = 2 };
@@ -84,6 +92,33 @@ typedef struct {
     uint32_t thread, depth; /* a call is written before the depth that includes it */
     OpenCall calls[];
 } OpenCalls;
+
+/* A stack is a node in a tree of frames; node 0 is the empty stack. Function 0 stands for `line` frames left out. */
+typedef struct {
+    uint32_t id, parent, function, line;
+} NodeRow;
+
+/* What a thread does from `since_ns` until its next such record. Shares are of one core, in WHOLE_SHARE parts. */
+typedef struct {
+    uint64_t since_ns, subject;
+    uint32_t node, native_share;
+    uint16_t running_share;
+    uint8_t wait, subject_kind;
+    uint32_t flags;
+} StateBody;
+
+/* Every state so far held until `at_ns`. It changes in place while nothing else does. */
+typedef struct {
+    uint64_t at_ns, due_ns;
+} TickBody;
+
+/* How the samples from `since_ns` are taken. With `begins_anew`, every earlier state and definition is void. The
+ * reader's fault follows, as text. */
+typedef struct {
+    uint64_t since_ns, period_ns;
+    uint32_t millicores;
+    uint8_t begins_anew, slowed_by, lacks, reserved;
+} SamplingBody;
 
 _Static_assert(sizeof(ControlHeader) == 128 && sizeof(SegmentHeader) == 64, "the stored layout is fixed");
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the stored layout is little-endian");

@@ -1,0 +1,152 @@
+/* Joins what the kernel says of each thread with what the reader finds in the interpreter. */
+#include "sample/observe.h"
+
+#include "runtime/runtime.h"
+
+#include <unistd.h>
+
+#define NAME_KEPT_NS (1000 * MS_NS)
+
+static bool is_reported(const SampledThread *thread) { return !thread->is_ours && !thread->has_ended; }
+
+static void match_states(Observer *self, uint64_t now) {
+    ThreadTable *threads = &self->threads;
+    self->state_count = 0;
+    self->states = self->reader ? reader_threads(self->reader, &self->state_count) : NULL;
+    for (size_t i = 0; i < threads->count; i++) threads->all[i].state_count = 0;
+    for (size_t i = 0; i < self->state_count; i++) {
+        SampledThread *thread = threads_find(threads, self->states[i].thread, now);
+        if (thread && !thread->state_count++) thread->first_state = (uint32_t)i;
+    }
+}
+
+/* The thread's state in the interpreter with the least id above `previous`'s. A subinterpreter is entered from the
+ * main one, so that is the order of their stacks. */
+static const ReadThread *next_state(const Observer *self, const SampledThread *thread, const ReadThread *previous) {
+    if (thread->state_count <= 1) return thread->state_count && !previous ? &self->states[thread->first_state] : NULL;
+    const ReadThread *next = NULL;
+    for (const ReadThread *state = self->states; state != self->states + self->state_count; state++) {
+        if (state->thread != thread->tid) continue;
+        bool follows = !previous || state->interpreter > previous->interpreter ||
+                       (state->interpreter == previous->interpreter && state > previous);
+        if (follows && (!next || state->interpreter < next->interpreter)) next = state;
+    }
+    return next;
+}
+
+static bool ends_with(ReadText text, const char *ending) {
+    size_t size = strlen(ending);
+    return text.size >= size && !memcmp(text.data + text.size - size, ending, size);
+}
+
+static void read_stack(Observer *self, SampledThread *thread) {
+    ReadStack *stack = &self->stack;
+    thread->state.node = thread->state.flags = 0;
+    for (const ReadThread *state = NULL; (state = next_state(self, thread, state));) {
+        if (state->holds_gil) thread->state.flags |= STATE_HOLDS_GIL;
+        if (!reader_stack(self->reader, state, stack)) continue;
+        if (stack->is_torn) thread->state.flags |= STATE_IS_TORN;
+        if (!stack->count) continue;
+        thread->is_in_library_wait = ends_with(stack->frames[stack->count - 1].function->file, "/threading.py");
+        thread->state.node = log_stack(&self->log, thread->state.node, stack);
+    }
+    thread->has_stack = true;
+    thread->is_python = thread->state_count || thread->tid == (uint32_t)getpid();
+    if (!thread->is_python) thread->state.flags |= STATE_IS_NATIVE;
+}
+
+static void read_name(Observer *self, SampledThread *thread, uint64_t now) {
+    char comm[32];
+    ReadText name = {0};
+    if (thread->state_count) name = reader_thread_name(self->reader, next_state(self, thread, NULL));
+    if (!name.size && !thread->is_python) {
+        size_t length = task_read(thread->tid, "comm", NULL, comm, sizeof comm);
+        name = (ReadText){comm, length ? (uint32_t)length - 1 : 0};
+        thread->is_ours = !strncmp(comm, "fsprof-", 7);
+    }
+    /* A thread is often named just after it starts. */
+    thread->name_due_ns = now + (thread->is_new ? 0 : NAME_KEPT_NS);
+    uint64_t hash = 0;
+    for (uint32_t i = 0; i < name.size; i++) hash = (hash + (uint8_t)name.data[i] + 1) * 0x100000001B3ULL;
+    if (!name.size || hash == thread->name_hash || thread->is_ours) return;
+    thread->name_hash = hash;
+    log_name(&self->log, thread->tid, name);
+}
+
+/* Where /proc says nothing, a clock that moves between two reads is that of a running thread. On our own core none
+ * can, so one that ran for most of the interval counts too. */
+static bool seems_runnable(const SampledThread *thread, uint64_t interval_ns) {
+    uint64_t first_ns = 0, second_ns = 0;
+    read_cpu_clock(task_cpu_clock(thread->tid), &first_ns);
+    read_cpu_clock(task_cpu_clock(thread->tid), &second_ns);
+    return second_ns != first_ns || (!thread->is_new && thread->ran_ns > interval_ns / 4);
+}
+
+static void observe_thread(Observer *self, SampledThread *thread, uint64_t interval_ns) {
+    BlockedCall call;
+    TaskState task = task_state(thread->tid, &thread->syscall, &call);
+    bool is_runnable = task == TASK_RUNNABLE || (task == TASK_UNKNOWN && seems_runnable(thread, interval_ns));
+    bool was_runnable = thread->wait.kind == WAIT_FOR_CORE;
+    if (!is_runnable && !was_runnable && !thread->ran_ns && thread->has_stack) return;
+    read_stack(self, thread);
+    thread->state.running_share = running_share(&self->threads, thread, is_runnable, interval_ns);
+    thread->wait = is_runnable ? (Wait){WAIT_FOR_CORE} : explain_wait(thread->tid, task, &call);
+    /* Any other thread may have ended since its clock was read. */
+    if (thread->tid == (uint32_t)getpid() && thread->wait.kind == WAIT_FOR_OTHER && task != TASK_IN_CALL &&
+        !task_read(thread->tid, "syscall", NULL, (char[8]){0}, 8))
+        self->threads.lacks |= LACKS_WAITS;
+}
+
+static uint32_t gil_holder(const Observer *self, uintptr_t gil) {
+    for (size_t i = 0; i < self->state_count; i++) {
+        if (self->states[i].holds_gil && self->states[i].gil == gil) return self->states[i].thread;
+    }
+    return 0;
+}
+
+/* The GIL's holder changes while a waiter stands still, so this is done for every thread at every look. */
+static Wait tell_gil_from_lock(const Observer *self, const SampledThread *thread) {
+    Wait wait = thread->wait;
+    if (wait.kind != WAIT_FOR_LOCK) return wait;
+    for (const ReadThread *state = NULL; (state = next_state(self, thread, state));) {
+        if (wait.subject_kind != SUBJECT_ADDRESS || wait.subject < state->gil || wait.subject >= state->gil_end)
+            continue;
+        uint32_t holder = gil_holder(self, state->gil);
+        return holder && holder != thread->tid ? (Wait){WAIT_FOR_GIL, SUBJECT_THREAD, holder} : (Wait){WAIT_FOR_GIL};
+    }
+    return wait;
+}
+
+void observe_threads(Observer *self, uint64_t now, uint64_t interval_ns) {
+    ThreadTable *threads = &self->threads;
+    threads_update(threads, now);
+    bool has_any_moved = !threads->count;
+    for (SampledThread *thread = threads->all; thread != threads->all + threads->count; thread++) {
+        if (thread->ran_ns && !thread->is_ours) thread->is_ours = thread_is_ours(thread->tid);
+        has_any_moved |= !thread->is_ours && (thread->ran_ns || thread->is_new || thread->has_ended);
+    }
+    if (has_any_moved) match_states(self, now);
+    SampledThread *end = threads->all + threads->count;
+    for (SampledThread *thread = threads->all; thread != end; thread++) {
+        if (is_reported(thread) && thread->is_warm) observe_thread(self, thread, interval_ns);
+    }
+    for (SampledThread *thread = threads->all; thread != end; thread++) {
+        if (!is_reported(thread) || !thread->is_warm) continue;
+        if ((thread->ran_ns || thread->is_new) && now >= thread->name_due_ns) read_name(self, thread, now);
+        Wait wait = tell_gil_from_lock(self, thread);
+        thread->state.wait = wait.kind;
+        thread->state.subject_kind = wait.subject_kind;
+        thread->state.subject = wait.subject;
+    }
+    share_native_work(threads, &self->native_spell, now, interval_ns);
+}
+
+void observe_stacks_again(Observer *self, uint64_t now) {
+    match_states(self, now);
+    for (SampledThread *thread = self->threads.all; thread != self->threads.all + self->threads.count; thread++) {
+        if (!is_reported(thread)) continue;
+        read_stack(self, thread);
+        thread->name_hash = 0;
+        read_name(self, thread, now);
+    }
+}

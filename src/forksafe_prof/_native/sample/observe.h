@@ -1,0 +1,23 @@
+/* Finds what each thread is doing at one instant. */
+#ifndef FSPROF_OBSERVE_H
+#define FSPROF_OBSERVE_H
+
+#include "sample/sample_log.h"
+#include "sample/thread_table.h"
+
+typedef struct {
+    Reader *reader;
+    SampleLog log;
+    ThreadTable threads;
+    NativeSpell native_spell;
+    const ReadThread *states; /* the reader's latest list */
+    size_t state_count;
+    ReadStack stack;
+} Observer;
+
+/* Brings each thread's `state` up to date, but for its `since_ns`. Names, and what the stacks need, go to the log. */
+void observe_threads(Observer *observer, uint64_t now, uint64_t interval_ns);
+/* For a log that has begun anew: gives it every stack and name again. */
+void observe_stacks_again(Observer *observer, uint64_t now);
+
+#endif

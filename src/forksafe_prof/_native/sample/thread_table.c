@@ -1,0 +1,114 @@
+/* Keeps the table of threads, and finds cheaply which have run. One whose CPU clock stands still has the same stack. */
+#include "sample/thread_table.h"
+
+#include "runtime/runtime.h"
+#include "sample/wakeups.h"
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define FEW_THREADS 24 /* up to this many, every clock is read at every look */
+#define COLD_PER_LOOK 4
+#define WARM_NS (200 * MS_NS)
+#define CLOCK_NOISE_NS 10000
+
+void thread_close_files(SampledThread *thread) {
+    task_file_close(&thread->schedstat);
+    task_file_close(&thread->syscall);
+}
+
+static void read_clock(SampledThread *thread, uint64_t now) {
+    uint64_t cpu_ns;
+    /* A clock that went back is that of a new thread with the same id. The next look adds that. */
+    if (!read_cpu_clock(task_cpu_clock(thread->tid), &cpu_ns) || cpu_ns < thread->cpu_ns) {
+        thread->has_ended = true;
+        return;
+    }
+    thread->ran_ns += cpu_ns - thread->cpu_ns;
+    thread->cpu_ns = cpu_ns;
+    if (thread->ran_ns) thread->moved_ns = now, thread->is_warm = true;
+}
+
+SampledThread *threads_find(ThreadTable *threads, uint32_t tid, uint64_t now) {
+    for (size_t i = 1; i <= threads->count; i++) { /* lists of threads keep their order, so the first try is the best */
+        size_t place = (threads->last_found + i) % threads->count;
+        if (threads->all[place].tid == tid) return &threads->all[threads->last_found = place];
+    }
+    if (threads->count >= threads->limit) {
+        threads->lacks |= LACKS_SOME_THREADS;
+        return NULL;
+    }
+    SampledThread *thread = &threads->all[threads->count];
+    *thread = (SampledThread){.tid = tid, .is_new = true, .is_warm = true, .moved_ns = now, .wait = {WAIT_FOR_OTHER}};
+    thread->is_ours = thread_is_ours(tid) || tid == (uint32_t)syscall(SYS_gettid);
+    if (tid) read_clock(thread, now);
+    if (!tid || thread->has_ended) return NULL;
+    threads->last_found = threads->count++;
+    return thread;
+}
+
+typedef struct {
+    ThreadTable *threads;
+    uint64_t now;
+} Listing;
+
+static void on_listed(void *context, uint32_t tid) {
+    Listing *listing = context;
+    threads_find(listing->threads, tid, listing->now);
+}
+
+/* With many threads, one read of the process's clock tells whether any of the cold ones has run. That clock lags for a
+ * thread that is on a core, and is compared only roughly, so a few of them are also asked in turn. */
+static bool cold_ones_have_run(ThreadTable *threads, uint64_t now) {
+    for (int i = 0; i < COLD_PER_LOOK; i++) read_clock(&threads->all[threads->next_cold++ % threads->count], now);
+    uint64_t explained_ns = 0, own_ns = 0, process_ns = 0;
+    uint32_t own_tid = (uint32_t)syscall(SYS_gettid);
+    for (size_t i = 0; i < threads->count; i++) {
+        if (threads->all[i].tid != own_tid) explained_ns += threads->all[i].cpu_ns;
+    }
+    read_cpu_clock(CLOCK_THREAD_CPUTIME_ID, &own_ns);
+    read_cpu_clock(CLOCK_PROCESS_CPUTIME_ID, &process_ns);
+    uint64_t unexplained_ns = process_ns - own_ns - explained_ns;
+    if (llabs((long long)(unexplained_ns - threads->unexplained_ns)) < CLOCK_NOISE_NS) return false;
+    threads->unexplained_ns = unexplained_ns;
+    return true;
+}
+
+void threads_update(ThreadTable *threads, uint64_t now) {
+    bool are_few = threads->count <= FEW_THREADS, has_lost_one = false;
+    SampledThread *end = threads->all + threads->count;
+    for (SampledThread *thread = threads->all; thread != end; thread++) {
+        thread->ran_ns = thread->queued_ns = 0;
+        thread->is_new = false;
+        if (are_few || thread->is_warm || thread->is_ours) read_clock(thread, now);
+        if (thread->is_warm && now - thread->moved_ns > WARM_NS && thread->wait.kind != WAIT_FOR_CORE) {
+            thread->is_warm = false;
+            thread_close_files(thread);
+        }
+    }
+    bool asks_all = !are_few && cold_ones_have_run(threads, now);
+    for (SampledThread *thread = threads->all; thread != end; thread++) {
+        if (asks_all && !thread->is_warm && !thread->is_ours) {
+            read_clock(thread, now);
+            threads->unexplained_ns -= thread->ran_ns;
+        }
+        has_lost_one |= thread->has_ended;
+    }
+    size_t count = proc_count_threads();
+    if (!count) threads->lacks |= LACKS_NATIVE_THREADS;
+    else if (has_lost_one || count != threads->count) proc_list_threads(on_listed, &(Listing){threads, now});
+}
+
+void threads_drop_ended(ThreadTable *threads) {
+    size_t kept = 0;
+    for (size_t i = 0; i < threads->count; i++) {
+        SampledThread *thread = &threads->all[i];
+        if (thread->has_ended) {
+            thread_close_files(thread);
+            wakeups_forget(thread->tid);
+        } else if (kept++ != i) {
+            threads->all[kept - 1] = *thread;
+        }
+    }
+    threads->count = kept;
+}

@@ -1,0 +1,61 @@
+/* The process's threads, as one sampler knows them. */
+#ifndef FSPROF_THREAD_TABLE_H
+#define FSPROF_THREAD_TABLE_H
+
+#include "cpython/reader.h"
+#include "sample/waits.h"
+
+#define MAX_SAMPLED_THREADS 8192
+
+typedef struct {
+    uint32_t tid;
+    bool is_ours, is_new, has_ended;
+    bool is_warm; /* it has run lately, so it is asked about at every look */
+
+    /* By the kernel's clocks. `ran_ns` and `queued_ns` are since the look before. */
+    uint64_t cpu_ns, ran_ns, queued_ns, moved_ns;
+    QueueTimes queue;
+    uint64_t queued_ahead_ns; /* of a wait for a core that the kernel will count when it ends */
+    uint64_t recent_ran_ns, recent_queued_ns;
+    TaskFile schedstat, syscall;
+
+    /* Its states in the reader's list of threads: the first, and how many. */
+    uint32_t first_state, state_count;
+    bool is_python;
+
+    Wait wait; /* at its last look */
+    bool is_in_library_wait; /* it waits for a lock in `threading`, so not for native threads */
+    StateBody state, written;
+    bool is_written, has_stack;
+    uint64_t unseen_ns; /* CPU time that it used between the rare looks at an idle process */
+    bool is_bursting; /* it has been runnable at every look since the process was idle */
+
+    uint64_t name_hash, name_due_ns;
+} SampledThread;
+
+typedef struct {
+    SampledThread *all; /* MAX_SAMPLED_THREADS of them, in the order found */
+    size_t count, limit, last_found, next_cold;
+    uint64_t unexplained_ns; /* the process's CPU time less its threads', when all were last asked */
+    uint8_t lacks; /* what the kernel has not told */
+} ThreadTable;
+
+bool thread_is_ours(uint32_t tid);
+
+/* thread_table.c */
+void threads_update(ThreadTable *threads, uint64_t now); /* finds who has begun, run or ended */
+SampledThread *threads_find(ThreadTable *threads, uint32_t tid,
+                            uint64_t now); /* adds it if need be; NULL if it cannot */
+void threads_drop_ended(ThreadTable *threads);
+void thread_close_files(SampledThread *thread);
+
+/* shares.c: the part of the interval that a thread had a core, given whether it is runnable now. */
+uint16_t running_share(ThreadTable *threads, SampledThread *thread, bool is_runnable, uint64_t interval_ns);
+
+/* native_work.c: sets each Python thread's `native_share`. */
+typedef struct {
+    uint64_t began_ns, seen_ns; /* of the latest run of looks that found native threads at work */
+} NativeSpell;
+void share_native_work(ThreadTable *threads, NativeSpell *spell, uint64_t now, uint64_t interval_ns);
+
+#endif

@@ -1,0 +1,13 @@
+/* Wakes the sampler thread when an idle thread of the program starts to use CPU time. */
+#ifndef FSPROF_WAKEUPS_H
+#define FSPROF_WAKEUPS_H
+
+#include "native.h"
+
+/* Holds until the thread has run. It does nothing where the kernel has no timer to spare. */
+void wakeups_watch(uint32_t tid);
+void wakeups_forget(uint32_t tid);
+/* Changes when a watched thread has run, or a watch has been lost. */
+uint32_t wakeups_count(void);
+
+#endif
