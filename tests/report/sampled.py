@@ -55,7 +55,8 @@ class Sampled:
             SourceExporter().write(writer, tracks.of_thread(PID), 0, exporter.files, started_ns)
             tracks.write_names(writer)
             writer.name_process(PID, "train.py")
-            process = ProcessResult(PID, PID, 0, "h", role="train.py", samples=exporter.counts)
+            process = ProcessResult(PID, PID, 0, "h", role="train.py")
+            process.cut_ns, process.torn_ns = exporter.cut_ns, exporter.torn_ns
             processes = [process.as_data()]
             writer.close({"fsprof": {"version": TRACE_VERSION, "hosts": [], "processes": processes}})
         return path

@@ -131,10 +131,8 @@ def test_a_cut_stack_keeps_its_leaf_and_a_torn_one_says_so(tmp_path):
     report = report_of(job.save(tmp_path / "t.json"))
     assert [row["name"] for row in report["roles"][0]["by_self"]] == ["hot_leaf", "numbers"]
     assert list(lines(report["roles"][0], "self"))[:2] == ["hot_leaf:7", "numbers:9"]
-    assert [note[:44] for note in report["notes"]] == [
-        "In 1 of 2 samples the stack was too deep to ",
-        "In 1 of 2 samples the stack was torn: it cha",
-    ]
+    cut, torn = report["notes"]
+    assert cut.startswith("For 500 ms a stack was too deep") and torn.startswith("For 10 ms a stack was torn")
     names = [event["name"] for event in Trace(tmp_path / "t.json").samples()]
     assert names[63:66] == ["descend", "(1,372 frames cut)", "descend"]
     assert names[-3:] == ["hot_leaf", "(callers unknown: torn stack)", "numbers"]
@@ -156,7 +154,7 @@ def test_speedscope_gets_the_line_that_ran_in_each_frame(lab):
     lab.fsprof("report", "t.json", "--speedscope", "s.json")
     data = json.loads((lab.folder / "s.json").read_text())
     frames, (main, _) = data["shared"]["frames"], data["profiles"]
-    found = [[frames[number]["line"] for number in stack] for stack in main["samples"]]
+    found = [[frames[number]["line"] for number in stack] for stack in main["cut_us"]]
     assert found == [[2, 5], [2, 6], [3, 8, 90], [4, 10, 70]] and main["weights"] == [1e8, 3e8, 2e8, 4e8]
 
 

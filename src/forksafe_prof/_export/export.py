@@ -16,7 +16,6 @@ from forksafe_prof._export.links import Links
 from forksafe_prof._export.programs import describe_programs, write_programs
 from forksafe_prof._export.resources import write_resources
 from forksafe_prof._export.results import ProcessResult, Result
-from forksafe_prof._export.sample_counts import stack_notes
 from forksafe_prof._export.samples import SampleExporter, SampleListener
 from forksafe_prof._export.scope import Scope
 from forksafe_prof._export.sources import SourceExporter
@@ -31,8 +30,6 @@ from forksafe_prof._spool.observed import Observed
 from forksafe_prof._spool.segments import segments_by_worker
 
 ExportProgress = Callable[[int, int], None]  # segments done, and in all
-
-_LEAST_TORN_SHARE = 0.02  # of the samples, for a note at the end of a capture; the report notes any
 
 
 def finish(
@@ -137,7 +134,7 @@ class _Exporter:
         programs = describe_programs(self._observed.programs, self._capture.start_ns)
         notes = self._notes + results.why_no_operators(processes)
         notes += gpu_results.gpu_notes((process.gpu for process in processes), self._capture.options)
-        notes += stack_notes((process.samples for process in processes), _LEAST_TORN_SHARE)
+        notes += results.cut_stack_notes(sum(process.cut_ns for process in processes))
         return Result(processes, files, self._duration_ns(), notes, programs)
 
     def _duration_ns(self) -> int:
@@ -206,7 +203,8 @@ class _Exporter:
             process.reasons.append(f"cut short: {results.explain_cause(layout.CAUSE_SIZE)}")
 
         track = timeline.close(end_ns)
-        process.cores, process.samples = _cores(timeline.fields), samples.counts
+        process.cores = _cores(timeline.fields)
+        process.cut_ns, process.torn_ns = samples.cut_ns, samples.torn_ns
         self._sources.write(sink, track, capture.start_ns, samples.files, self._started_ns(timeline.fields))
         sink.name_process(pid, process.role)
         timeline.gpu.rows.write_names(sink, process.role)

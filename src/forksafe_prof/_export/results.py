@@ -2,13 +2,12 @@
 
 import errno
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import MS_NS, format_duration, format_size
 from forksafe_prof._export.gpu_results import GpuResult, describe_gpu
-from forksafe_prof._export.sample_counts import SampleCounts
 from forksafe_prof._export.sample_results import sample_shortfalls, sampled_until
 from forksafe_prof._export.scope import Scope
 from forksafe_prof._export.timeline import Timeline
@@ -37,7 +36,8 @@ class ProcessResult:
     distributed: dict[str, object] = field(default_factory=dict)  # for a rank's own process
     gpu: GpuResult = field(default_factory=GpuResult)
     cores: float | None = None  # that it may use
-    samples: SampleCounts = field(default_factory=SampleCounts)
+    cut_ns: int = 0  # the sampled time with a stack that was cut
+    torn_ns: int = 0  # likewise
 
     def as_data(self) -> dict[str, Any]:
         start_us, end_us = (ns / 1000 for ns in self.recorded_ns) if self.recorded_ns else (None, None)
@@ -56,7 +56,8 @@ class ProcessResult:
             "start_us": start_us,
             "end_us": end_us,
             "cores": self.cores,
-            "samples": asdict(self.samples),
+            "cut_us": self.cut_ns / 1000,
+            "torn_us": self.torn_ns / 1000,
         }
 
 
@@ -99,6 +100,11 @@ def why_no_operators(processes: list[ProcessResult]) -> list[str]:
     if states and states <= set(OPS_NOTHING_TO_RECORD):
         return [f"no process recorded operators: {min(states, key=OPS_NOTHING_TO_RECORD.index)}"]
     return []
+
+
+def cut_stack_notes(cut_ns: int) -> list[str]:
+    note = f"for {format_duration(cut_ns)} a stack was too deep to keep whole, so its middle was cut"
+    return [note] if cut_ns else []
 
 
 def apply_loss(process: ProcessResult, loss: Loss) -> None:

@@ -4,7 +4,6 @@ import os
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from forksafe_prof._export.sample_counts import SampleCounts
 from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.conventions import NATIVE_STATE, PYTHON_SAMPLE, PYTHON_STATE
 from forksafe_prof._formats.sink import Sink, Track
@@ -80,12 +79,10 @@ class SampleExporter:
         self._cached_frames = 0
         self._threads: dict[tuple[int, bool], _SampledThread] = {}
         self.own_folder = ""  # time in our own frames goes to their caller
-        self.latest_ns = 0
-        self.counts = SampleCounts()
+        self.cut_ns = self.torn_ns = 0
         self.files: set[str] = set()  # those with a line in the trace
 
     def add(self, sample: Sample) -> None:
-        self.latest_ns = max(self.latest_ns, sample.until_ns)
         thread = self._threads.get((sample.tid, sample.is_native))
         # Cut here, and not by the sink: CPU time is cut in proportion, and equal slices keep their order.
         since_ns = max(sample.since_ns, self._start_ns, thread.until_ns if thread else 0)
@@ -108,7 +105,8 @@ class SampleExporter:
         thread.until_ns = until_ns
         thread.ran_ns += running_ns
         thread.native_ns += native_ns
-        self.counts.add(sample)
+        self.cut_ns += wall_ns if sample.cut else 0
+        self.torn_ns += wall_ns if sample.is_torn else 0
         if self._listener:
             shown = sample._replace(
                 since_ns=since_ns,

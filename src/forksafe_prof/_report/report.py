@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from forksafe_prof._export.sample_counts import SampleCounts, stack_notes
+from forksafe_prof._base.units import format_duration
+from forksafe_prof._export.results import cut_stack_notes
 from forksafe_prof._report import model, tables
 from forksafe_prof._report.findings import find_all, missing
-from forksafe_prof._report.model import Job, Process
+from forksafe_prof._report.model import Job
 
 Report = dict[str, Any]
 _MOST_REMARKS = 8
@@ -27,7 +28,12 @@ def make_report(job: Job, rows: int = 10, with_source: bool = True) -> Report:
 def _notes(job: Job) -> list[str]:
     remarks = (host["reason"] for host in job.hosts if host.get("reason") and not missing.is_in_trouble(host))
     phrases = list(dict.fromkeys(map(str, remarks)))[:_MOST_REMARKS]
-    phrases += stack_notes(map(_sample_counts, job.processes))
+    phrases += cut_stack_notes(_sum_ns(job, "cut_us"))
+    if torn_ns := _sum_ns(job, "torn_us"):
+        phrases.append(
+            f"for {format_duration(torn_ns)} a stack was torn: it changed while it was read, "
+            "so its outer frames are unknown"
+        )
     notes = [f"{phrase[0].upper()}{phrase[1:]}." for phrase in phrases]
     sources = {process.source for process in job.processes if process.is_python and process.life_ns}
     if sources and not sources & {model.SAMPLES, model.CALLS}:
@@ -47,7 +53,6 @@ def _notes(job: Job) -> list[str]:
     return notes
 
 
-def _sample_counts(process: Process) -> SampleCounts:
-    found = process.facts.get("samples")
-    counts = [found.get(key) for key in ("count", "cut", "torn")] if isinstance(found, dict) else []
-    return SampleCounts(*(count if type(count) is int and 0 < count < 2**63 else 0 for count in counts))
+def _sum_ns(job: Job, key: str) -> int:
+    found = (process.facts.get(key) for process in job.processes)
+    return round(1000 * sum(us for us in found if isinstance(us, int | float) and 0 < us < 1e15))
