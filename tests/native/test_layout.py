@@ -10,7 +10,7 @@ from tests.support import ROOT
 
 NATIVE = ROOT / "src/forksafe_prof/_native"
 # A folder calls only those before it. native.h and docs/design.md have the same order.
-FOLDERS = ["cpython", "runtime", "record", "sample", "calls", "cupti", "encode"]
+FOLDERS = ["cpython", "runtime", "record", "sample", "monitor", "calls", "cupti", "encode"]
 SOURCES = sorted(path.relative_to(NATIVE) for path in NATIVE.glob("*/*.c"))
 
 

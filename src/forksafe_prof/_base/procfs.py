@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 
 # Bound at import, so that our threads do not call a mock that the program's tests install later.
-from os import fsencode, kill
+from os import fsencode
 
 from forksafe_prof._base.clocks import suspended_ns
-from forksafe_prof._base.units import SECOND_NS
+from forksafe_prof._base.units import NEVER_NS, SECOND_NS
 from forksafe_prof._native import core
 
 _TICK_NS = SECOND_NS // os.sysconf("SC_CLK_TCK")
@@ -43,24 +43,7 @@ def stat(pid: int) -> Stat | None:
 
 def is_alive(pid: int, seen_ns: int) -> bool:
     """Whether the process that had `pid` at `seen_ns` still runs. One that reuses the pid started later."""
-    try:
-        found = stat(pid)
-    except OSError:
-        return True
-    if found is None:
-        return _exists(pid)
-    return not found.has_ended and found.start_ns <= seen_ns
-
-
-def _exists(pid: int) -> bool:
-    """Asks without /proc, which a chroot may lack, and which may hide a process after a change of uid."""
-    if not 0 < pid < 2**31:
-        return False
-    try:
-        kill(pid, 0)
-    except OSError as error:
-        return not isinstance(error, ProcessLookupError)
-    return True
+    return 0 < pid < 2**31 and core.is_alive(pid, min(seen_ns, NEVER_NS))
 
 
 def ancestors(pid: int) -> list[int]:

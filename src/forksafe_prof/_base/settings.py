@@ -166,6 +166,15 @@ class Settings:
                 raise UsageError(f"{name}: {error}") from None
         return result
 
+    def for_monitor(self, only_given: bool = False) -> dict[str, str]:
+        """What the monitor needs to know without Python, in a form that it can read."""
+        fields = {
+            "python": ("setting.python", self.python),
+            "rate_hz": ("setting.period_ns", str(round(SECOND_NS / self.rate_hz))),
+            "record_shapes" if self.record_shapes else "ops": ("setting.ops", str(int(self.wants_ops))),
+        }
+        return dict(field for name, field in fields.items() if not only_given or name in vars(self))
+
     def as_data(self) -> dict[str, object]:
         """By option name, with durations in seconds."""
         data = {}

@@ -80,7 +80,10 @@ class Timeline:
             # Other writers save their records later than the events happened.
             is_prompt = segment.writer in (0, layout.SAMPLE_WRITER)
             for kind, thread, time_ns, body in segment.records():
-                if not self.first_ns or (is_prompt and time_ns < self.first_ns):
+                # If spans went by before Python followed the monitor, the recording is whole only from then.
+                if not self.first_ns or (
+                    is_prompt and time_ns < self.first_ns and "missed_marks" not in self.fields
+                ):
                     self.first_ns = time_ns
                 if is_prompt and time_ns > self.last_ns:
                     self.last_ns = time_ns

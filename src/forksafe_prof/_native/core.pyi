@@ -3,8 +3,6 @@ from typing import Any, Self, TypeVar, final, overload
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-SAMPLES_ARE_UNBIASED: bool
-
 # runtime/futex_event.c
 
 def now_ns() -> int:
@@ -21,27 +19,12 @@ class FutexEvent:
     def wait(self, seen: int, deadline_ns: int, /) -> bool:
         """Waits for a `notify` or the deadline. False if the deadline had passed already."""
 
-# runtime/descriptor.c
-
-@final
-class Socket:
-    """A non-blocking Unix connection to a server of this user. Raises EBADF if the program closed it."""
-
-    def __new__(cls, path: str, /) -> Self: ...
-    def send(self, data: bytes, /) -> int: ...
-    def receive(self) -> bytes:
-        """Empty if nothing has come. Raises at the end of the stream."""
-
-    def close(self) -> None: ...
-    def fileno(self) -> int: ...
-
 # runtime/files.c
 
 def read_file(path: str, limit: int, /) -> bytes: ...
 def list_directory(path: str, /) -> list[str]:
     """Leaves out names that start with a dot."""
 
-def glob_matches(pattern: bytes, text: bytes, /) -> bool: ...
 def set_marker(name: bytes = ..., /) -> None:
     """Shows `name` in /proc/PID/maps. With no name, removes it."""
 
@@ -75,46 +58,68 @@ def calls_as_packets(
     rows: bytes, offset: int, functions: list[bytes], track: bytes, zero_ns: int, /
 ) -> tuple[bytes, int]: ...
 
-# runtime/background_thread.c
+# runtime/thread_bindings.c
 
-@final
-class BackgroundThread:
-    """Calls `callback` on an OS thread of its own whenever it is due. It returns the next due time."""
+def halt_threads(deadline_ns: int, /) -> bool:
+    """Signals our threads and waits for them to go. False if one has not. Follow with `reopen_threads`."""
 
-    def __new__(cls, name: str, callback: Callable[[], int], due_ns: int, /) -> Self: ...
-    def start(self) -> None:
-        """Starts an OS thread, or takes the signal back from one that has not left. Never waits."""
+def reopen_threads() -> None:
+    """Our threads may start again, though none is started here."""
 
-    def signal(self) -> None:
-        """Asks the OS thread to do what is due and leave. Never waits."""
+def resume_threads() -> None:
+    """Starts those that are wanted, unless a fork is under way. Raises OSError if one cannot start."""
 
-    def signalled(self) -> bool: ...
-    def wait_gone(self, deadline_ns: int, /) -> bool:
-        """True once the kernel no longer counts the OS thread."""
+def join_threads(deadline_ns: int, /) -> bool:
+    """After `stop_monitor`. Never call it in a fork hook or with the guard held."""
 
-    def watch_fd(self, fd: int, /) -> None:
-        """Also call back when `fd` is readable; -1 for none. Call it from the callback, or while stopped."""
+def start_import_thread(function: Callable[[], None], /) -> None:
+    """Calls it once, shielded, on a thread that forks do not wait for."""
 
-    def watch_folder(self, path: bytes, inode: int, ctime_ns: int, due_ns: int, period_ns: int, /) -> bool:
-        """Until the next callback, also call back if `path` has changed. Call it from the callback.
+def join_import_thread(deadline_ns: int, /) -> bool: ...
 
-        It looks without the GIL. Zeros stand for a path that does not exist. False if the path is too long.
-        """
+# runtime/work.c
 
-    def close(self) -> None:
-        """Lets go of the callback, the pipe and the thread state, unless an OS thread is still there."""
+def set_work(work: Callable[[], int], /) -> None:
+    """Run whenever the monitor needs Python. It returns when it is next due, or 0 if it could not run."""
 
-    def callbacks_done(self) -> int: ...
-    def busy_id(self) -> int:
-        """A number for the callback, or the look at the folder, that is under way. 0 at any other time."""
+def call_work_by(due_ns: int, /) -> None:
+    """Unless the program is idle."""
 
-    def key(self) -> int:
-        """The `thread_key` of its OS thread, or 0."""
+def work_thread_key() -> int:
+    """The `thread_key` of the thread that is in the work, or 0."""
+
+# monitor/bindings.c. Those that change the monitor's state raise TimeoutError if it is stuck.
+
+def prepare_monitor(home: bytes, config_path: bytes, message_version: int, wait_ns: int, /) -> None:
+    """At arming; a child inherits it. `wait_ns` is how long later calls wait for a busy monitor."""
+
+def describe_worker(identity: bytes, problems: bytes, /) -> None:
+    """Packed fields. In a child, the first call also continues its parent's capture, if that selects it."""
+
+def look_for_captures(must_read_home: bool, /) -> None:
+    """Joins or leaves one now. It reads FSPROF_DIR anyway if that has changed."""
+
+def follow_capture() -> tuple[str, Control] | None:
+    """The id of the capture that has been joined. The work is then run when it ends."""
+
+def leave_capture(capture_id: bytes, failure: bytes, /) -> None: ...
+def start_monitor(first_tick_ns: int, /) -> None: ...
+def stop_monitor(deadline_ns: int, /) -> None:
+    """Forgets every capture, closes the connection and signals our threads."""
+
+def monitor_is_connected() -> bool: ...
+def monitor_problems() -> bytes:
+    """Packed fields: each problem's name and message."""
+
+def is_selected(selection: bytes, worker: bytes, /) -> bool:
+    """Both are packed fields."""
+
+def is_alive(pid: int, seen_ns: int, /) -> bool: ...
 
 # runtime/door.c
 
 def close_door() -> None:
-    """No background thread starts or runs its callback after this: the interpreter is about to end."""
+    """No thread of ours enters the interpreter after this: the interpreter is about to end."""
 
 # runtime/wrapper.c
 
@@ -158,13 +163,10 @@ def hooks_are_installed() -> bool: ...
 def catch_up() -> None:
     """Runs the child's hooks now if this process was forked without Python's hooks."""
 
-def main_thread_is_lost() -> bool:
-    """True in a child forked by a thread other than the main one, and in its forks."""
+# sample/sampling.c
 
-# sample/sampler.c
-
-def sample(recorder: Recorder | Ring, /) -> int:
-    """Records the stack of each of the program's threads. Returns how many it saw."""
+def sample_into_ring(ring: Ring, keep_ns: int, /) -> None:
+    """Has the sampler thread feed this ring and no other; none, if it is closed."""
 
 # sample/stacks.c
 
@@ -262,8 +264,8 @@ class Ring:
     ) -> Self: ...
     def note(self, record_type: int, payload: bytes, /) -> bool: ...
     def set_facts(self, facts: bytes, /) -> None: ...
-    def keep_until(self, time_ns: int, /) -> bool:
-        """Of the rings of dead processes, the one with the earliest time goes first. False if it has gone."""
+    def is_lost(self) -> bool:
+        """The sampler thread has found it deleted, or given to another worker."""
 
     def close(self) -> None: ...
 
@@ -303,6 +305,9 @@ def observe_steps(observer: Callable[[bool], None] | None, /) -> None:
 
 def link(side: int, key: str, /) -> None:
     """Makes the innermost open span one end of an arrow."""
+
+def marks_were_missed() -> bool:
+    """Whether a span or mark has found no recorder since the monitor joined its capture."""
 
 def is_recording() -> bool: ...
 

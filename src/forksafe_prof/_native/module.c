@@ -3,7 +3,8 @@
 #include "cpython/reader.h"
 #include "cupti/cupti.h"
 #include "encode/encode.h"
-#include "sample/sample.h"
+#include "monitor/monitor.h"
+#include "sample/sampler.h"
 
 /* Each kind of callback is called from the first row to the last; runtime.h says when. A part that keeps state has
  * its reset here, unless the state is of no harm in a child or is checked against the pid before each use. */
@@ -11,16 +12,17 @@ static const Part table[] = {
     {.setup = internals_setup, .reset_in_child = internals_reset_in_child},
     {.reset_in_child = internals_note_lost_threads},
     {.setup = reader_setup, .reset_in_child = reader_reset_in_child},
+    {.setup = main_thread_setup, .reset_in_child = main_thread_reset_in_child},
 
     {.reset_in_child = state_lock_reset_in_child},
     {.reset_in_child = thread_id_reset_in_child},
     {.setup = futex_event_setup},
-    {.setup = descriptor_setup},
+    {.setup = thread_bindings_setup, .reset_in_child = threads_reset_in_child},
     {.setup = files_setup},
     {.setup = door_setup, .reset_in_child = door_reset_in_child},
     {.setup = shield_setup},
     {.setup = wrapper_setup},
-    {.setup = background_thread_setup},
+    {.setup = work_setup, .reset_in_child = work_reset_in_child},
 
     {.setup = control_setup},
     {.setup = active_setup, .reset_in_child = active_reset_in_child},
@@ -30,8 +32,11 @@ static const Part table[] = {
     {.setup = marks_setup, .reset_in_child = marks_reset_in_child, .replay = marks_replay},
     {.setup = span_setup, .reset_in_child = spans_reset_in_child, .replay = spans_replay},
 
-    {.setup = sampler_setup},
+    {.setup = sampling_setup, .reset_in_child = sampler_reset_in_child, .rebuild_in_child = sampling_rebuild_in_child},
     {.setup = stacks_setup, .prepare_fork = stacks_note_fork, .reset_in_child = stacks_reset_in_child},
+
+    {.setup = monitor_setup, .reset_in_child = monitor_reset_in_child, .rebuild_in_child = monitor_rebuild_in_child},
+    {.setup = monitor_bindings_setup},
 
     {.setup = call_tracer_setup},
     {.setup = gpu_setup, .prepare_fork = session_prepare_fork, .reset_in_child = session_reset_in_child},

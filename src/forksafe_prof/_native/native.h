@@ -1,6 +1,6 @@
 /* What every C file shares. Each folder has a header of its own name, and calls only the folders before it:
  *
- *   cpython  runtime  record  sample  calls  cupti  encode
+ *   cpython  runtime  record  sample  monitor  calls  cupti  encode
  *
  * Where an earlier folder needs a later one, it goes through the table in module.c. Unless its comment says
  * otherwise, a function is called with the GIL held. */
@@ -29,12 +29,14 @@
     })
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
-/* One clock for every process of a machine. */
-static inline uint64_t now_ns(void) {
+/* 0 if there is no such clock. */
+static inline uint64_t clock_ns(clockid_t clock) {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (uint64_t)now.tv_sec * 1000000000ULL + (uint64_t)now.tv_nsec;
+    return clock_gettime(clock, &now) ? 0 : (uint64_t)now.tv_sec * 1000000000ULL + (uint64_t)now.tv_nsec;
 }
+
+/* One clock for every process of a machine. */
+static inline uint64_t now_ns(void) { return clock_ns(CLOCK_MONOTONIC); }
 
 static inline struct timespec to_timespec(uint64_t ns) {
     return (struct timespec){.tv_sec = (time_t)(ns / 1000000000ULL), .tv_nsec = (long)(ns % 1000000000ULL)};

@@ -61,11 +61,11 @@ class StepPlan:
 
 
 class Capture:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, control: core.Control | None = None) -> None:
         self.path = path
         self.id = os.path.basename(path)
         try:
-            self.control = core.Control(f"{path}/control")
+            self.control = control or core.Control(f"{path}/control")
         except OSError as error:
             if error.errno != errno.EPROTO:
                 raise
@@ -124,7 +124,11 @@ class Capture:
         shared, *named = (
             Loss(*layout.LOSS_SLOT.unpack_from(data, self._slot_offset(i))) for i in range(-1, count)
         )
-        return [loss for loss in named if loss.pid], claimed - count, shared.dropped
+        by_worker: dict[str, Loss] = {}
+        for loss in named:  # each of a worker's writers has a slot of its own
+            if loss.pid and (first := by_worker.setdefault(loss.worker, loss)) is not loss:
+                first.dropped += loss.dropped
+        return list(by_worker.values()), claimed - count, shared.dropped
 
     @staticmethod
     def _slot_offset(index: int) -> int:

@@ -23,7 +23,7 @@ def why_silent(pid: int) -> str:
     found = procfs.stat(pid)
     if found and found.state in "Tt":
         return "it is stopped"
-    return "it did not answer: it may be in a long C call that holds the GIL, or unable to start a thread"
+    return "it did not answer: it may be stuck in a fork, or unable to start a thread"
 
 
 class DescendantScan:

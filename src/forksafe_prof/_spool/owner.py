@@ -60,16 +60,16 @@ def begin(
     }
     fields |= (steps or StepPlan(0)).as_fields()
     fields |= {f"option.{name}": str(options[name]) for name in CAPTURE_OPTIONS if name in options}
-    text = pack_fields(fields)
+    given = Settings().updated({name: options[name] for name in CAPTURE_OPTIONS if name in options})
+    text = pack_fields(fields | given.for_monitor(only_given=True))
     body = bytes((1 + _LOSS_SLOTS) * layout.LOSS_SLOT.size) + text
-    max_bytes = Settings().updated(options).max_bytes
     try:
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         os.mkdir(path, 0o700)
         start_ns = max(start_ns, core.now_ns())
         end_ns = NEVER_NS if duration_ns is None else start_ns + duration_ns
         times = (start_ns, end_ns, start_ns + wall_less_monotonic_ns())
-        sizes = (max_bytes, layout.CONTROL.size + len(body), 0, _LOSS_SLOTS, len(text))
+        sizes = (given.max_bytes, layout.CONTROL.size + len(body), 0, _LOSS_SLOTS, len(text))
         with open(f"{path}/control", "xb") as file:
             file.write(layout.CONTROL.pack(layout.CONTROL_MAGIC, layout.VERSION, 0, *times, *sizes) + body)
         capture = Capture(path)

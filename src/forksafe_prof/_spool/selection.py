@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from forksafe_prof._base.fields import Fields
+from forksafe_prof._base.fields import Fields, pack_fields
 from forksafe_prof._native import core
 
 Lineage = tuple[tuple[int, int], ...]  # pids, each with a time at which it ran, since pids are reused
@@ -36,29 +36,14 @@ class Selection:
         self.slurm_job = slurm_job  # separate from `job`, which FSPROF_JOB can override
         self.born_ns = 0  # the roots' descendants match only if they were born since
 
-    def includes_family(self, lineage: Lineage, namespace: int, run: str = "") -> bool:
-        if not self.roots or (self.run and run == self.run):
-            return True
-        starts = dict(self.roots)
-        if lineage and lineage[0][1] < self.born_ns:
-            lineage = lineage[:1]
-        # An ancestor that ran before a root started is another process, which had the same pid.
-        return namespace == self.namespace and any(
-            pid in starts and seen_ns >= starts[pid] for pid, seen_ns in lineage
-        )
-
-    def includes_name(self, job: str, role: str, slurm_job: str = "") -> bool:
-        if self.job not in ("", job) or self.slurm_job not in ("", slurm_job):
-            return False
-        return self.role in ("", role) or core.glob_matches(_as_bytes(self.role), _as_bytes(role))
-
     def includes_report(self, report: Fields) -> bool:
-        """By what a worker last told the daemon."""
-        lineage = unpack_lineage(report.get("lineage", ""))
-        in_family = self.includes_family(lineage, int(report.get("namespace", 0)), report.get("run", ""))
-        return in_family and self.includes_name(
-            *(report.get(key, "") for key in ("job", "role", "slurm_job"))
-        )
+        """By what a worker last told the daemon. The rule is in C, since the monitor applies it too."""
+        return core.is_selected(pack_fields(self.as_fields()), pack_fields(report))
+
+    def includes_family(self, lineage: Lineage, namespace: int) -> bool:
+        """For a process whose names are not known."""
+        names = {"job": self.job, "role": self.role, "slurm_job": self.slurm_job}
+        return self.includes_report(names | {"lineage": pack_lineage(lineage), "namespace": str(namespace)})
 
     def as_fields(self) -> Fields:
         return {
@@ -83,7 +68,3 @@ class Selection:
         )
         self.born_ns = int(fields.get("select.born", 0))
         return self
-
-
-def _as_bytes(text: str) -> bytes:
-    return text.encode("utf-8", "backslashreplace").replace(b"\0", b"?")

@@ -8,11 +8,12 @@ import sys
 # Imported by name, so that our threads never call a mock that the program's tests put in its place.
 from os import getpid
 
-from forksafe_prof._base import procfs
+from forksafe_prof._base import PACKAGE_FOLDER, procfs
+from forksafe_prof._base.clocks import wall_less_monotonic_ns
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout
-from forksafe_prof._spool.selection import Lineage, Selection, pack_lineage
+from forksafe_prof._spool.selection import Lineage, pack_lineage
 from forksafe_prof._worker.integrations.table import INTEGRATIONS
 
 _MAX_TEXT = 1024
@@ -27,31 +28,50 @@ class Identity:
         self.birth_ns = core.now_ns()
         self.id = layout.worker_id(self.pid, self.birth_ns)
         self.namespace = procfs.pid_namespace()
-        self.fork_ns = fork_ns
         self.chosen_role: str | None = None
         self.variables: Fields = {}  # what integrations want new interpreters to inherit; set only at arming
-        self.slurm_job: str = parent.slurm_job if parent else os.environ.get("SLURM_JOB_ID", "")[:_MAX_TEXT]
         self.lineage: Lineage = ((self.pid, self.birth_ns),)
         if parent:
             self.ppid: int = parent.pid  # getppid() is wrong once the parent has gone
-            self.parent_id: str = parent.id
-            self.job: str = parent.job
-            self.run: str = parent.run
-            self.command: str = parent.command
             self._default_role = "forked child"
             self.lineage += parent.lineage
             if len(self.lineage) > _MAX_LINEAGE:
                 self.lineage = self.lineage[: _MAX_LINEAGE // 2] + self.lineage[-_MAX_LINEAGE // 2 :]
         else:
             self.ppid = os.getppid()
-            self.parent_id = ""
             self._default_role = program_name()
             for integration in INTEGRATIONS:
                 self.variables |= integration.identify(self._default_role)
-            self.job = given_job() or made_up_job(self._default_role)
-            self.run = os.environ.get("FSPROF_RUN", "")
-            self.command = " ".join(sys.orig_argv)[:_MAX_TEXT]
             self.lineage += tuple((pid, self.birth_ns) for pid in procfs.ancestors(self.pid)[:_MAX_LINEAGE])
+        # What never changes, for the daemon, the spool and a ring alike.
+        self.fixed: Fields = (parent.fixed if parent else self._inheritable_fields()) | {
+            "worker": self.id,
+            "ppid": str(self.ppid),
+            "lineage": pack_lineage(self.lineage),
+            "namespace": str(self.namespace),
+            "parent": parent.id if parent else "",
+            "fork_ns": str(fork_ns),
+        }
+
+    def _inheritable_fields(self) -> Fields:
+        fields = {
+            "job": given_job() or made_up_job(self._default_role),
+            "slurm_job": os.environ.get("SLURM_JOB_ID", "")[:_MAX_TEXT],
+            "run": os.environ.get("FSPROF_RUN", ""),
+            "command": " ".join(sys.orig_argv)[:_MAX_TEXT],
+            "package": PACKAGE_FOLDER,
+            "boot": procfs.boot_id(),
+        }
+        try:
+            if found := procfs.stat(self.pid):
+                fields["started_ns"] = str(found.start_ns + wall_less_monotonic_ns())
+        except OSError:
+            pass  # then no source is shown, since nobody can tell whether it has changed
+        return fields
+
+    @property
+    def job(self) -> str:
+        return self.fixed["job"]
 
     @property
     def role(self) -> str:
@@ -60,35 +80,12 @@ class Identity:
             role = integration.role(role)
         return (self.chosen_role or role or self._default_role)[:_MAX_TEXT]
 
-    def role_version(self) -> list[object]:
-        """Cheaper than `role`. It changes when a library renames this process without telling us."""
-        return [integration.role_version() for integration in INTEGRATIONS]
-
     def current(self) -> Fields:
         """What can change while the process runs."""
         fields = {"role": self.role}
         for integration in INTEGRATIONS:
             fields |= integration.facts()
         return fields
-
-    def is_selected_by(self, selection: Selection) -> bool:
-        in_family = selection.includes_family(self.lineage, self.namespace, self.run)
-        return in_family and selection.includes_name(self.job, self.role, self.slurm_job)
-
-    def for_spool(self) -> Fields:
-        return self._names() | {"parent": self.parent_id, "fork_ns": str(self.fork_ns)}
-
-    def for_daemon(self) -> Fields:
-        return self._names() | {
-            "worker": self.id,
-            "ppid": str(self.ppid),
-            "lineage": pack_lineage(self.lineage),
-            "namespace": str(self.namespace),
-            "run": self.run,
-        }
-
-    def _names(self) -> Fields:
-        return {"role": self.role, "job": self.job, "command": self.command, "slurm_job": self.slurm_job}
 
 
 def program_name() -> str:

@@ -11,8 +11,9 @@ from forksafe_prof._base import diagnostics, fsprof_dir, procfs
 from forksafe_prof._base.config_file import ConfigFile
 from forksafe_prof._base.errors import describe
 from forksafe_prof._base.settings import is_switched_off
-from forksafe_prof._base.units import SECOND_NS
+from forksafe_prof._base.units import NEVER_NS, SECOND_NS
 from forksafe_prof._native import core
+from forksafe_prof._spool import messages
 from forksafe_prof._worker import environment
 from forksafe_prof._worker.collectors.gpu.session import session as gpu
 from forksafe_prof._worker.fork import hooks
@@ -21,6 +22,7 @@ from forksafe_prof._worker.fork.lock import Lock
 from forksafe_prof._worker.fork.protocol import ForkListener
 from forksafe_prof._worker.identity import Identity
 from forksafe_prof._worker.integrations.table import INTEGRATIONS
+from forksafe_prof._worker.polls import Polls
 from forksafe_prof._worker.worker import Worker
 
 TYPE_CHECKING = False
@@ -30,11 +32,12 @@ if TYPE_CHECKING:
 
 _CALL_DEADLINE_NS = 2 * SECOND_NS
 
-# Protects the two variables below and everything in the worker. Fork hooks never wait for it, so a child
+# Protects the variables below and everything in the worker. Fork hooks never wait for it, so a child
 # may inherit it held, and frees it.
 _lock = Lock()
 _worker: Worker | None = None
 _chosen_role: str | None = None
+_polls = Polls()  # they outlast a worker: CUPTI or torch's profiler may still be stopping at the next start()
 
 
 def start() -> None:
@@ -59,14 +62,14 @@ def status() -> dict[str, Any]:
     """State, connection, collectors and recent problems, as plain data."""
     core.catch_up()
     worker = _worker  # read with no lock, so that it answers even when a runtime thread is stuck
-    recording = worker.captures.recording if worker else None
+    recording = worker.recording if worker else None
     if recording and recording.capture.has_ended():
         recording = None
     problems = worker.problems() + _home_problems(worker.home) if worker else diagnostics.recent()
     config = worker.config if worker else None
     return {
         "state": "recording" if recording else "armed" if worker else "off",
-        "connected": bool(worker and worker.client.is_registered),
+        "connected": core.monitor_is_connected(),
         "role": worker.identity.role if worker else _chosen_role,
         "job": worker.identity.job if worker else None,
         "directory": worker.home if worker else None,
@@ -86,14 +89,14 @@ def current_worker() -> Worker | None:
 
 def look_for_captures() -> None:
     """Joins or leaves a capture now, and waits until its collectors have followed. trace() calls it."""
-    _call(lambda: _worker.look_for_captures() if _worker else None)
+    _call(lambda: _worker.reconsider(must_read_home=True) if _worker else None)
     core.shielded(gpu.settle)()
     core.shielded(_tell_safe_point)()
 
 
 def _reconsider() -> None:
     """For when the role has changed: a capture may select the new one."""
-    _call(lambda: _worker.captures.reconsider() if _worker else None)
+    _call(lambda: _worker.reconsider() if _worker and _worker.is_launched else None)
 
 
 def _home_problems(home: str) -> list[tuple[str, str, int]]:
@@ -125,9 +128,44 @@ def _run_exclusively(action: Callable[[], None]) -> None:
         finally:
             protocol.guard.release_shared()
     except Exception as error:
-        diagnostics.report_bug("a call", error)
+        _report_failure(error)
     finally:
         _lock.release()
+
+
+def _report_failure(error: Exception) -> None:
+    if isinstance(error, TimeoutError):
+        diagnostics.report("stuck", "a call was cut short because the monitor thread is stuck")
+    else:
+        diagnostics.report_bug("a call", error)
+
+
+def _work() -> int:
+    """Run for the monitor, by the main thread or the config thread. Returns when it is next due.
+
+    A fork waits for it, so it waits for nothing. If a call of the program's is under way it returns 0.
+    """
+    if not _lock.acquire(0):
+        return 0
+    try:
+        if not protocol.guard.acquire_shared(0):
+            return 0
+        try:
+            due_ns = _worker.work() if _worker and _worker.is_launched else NEVER_NS
+            _apply_settings()
+            return due_ns
+        finally:
+            protocol.guard.release_shared()
+    except Exception as error:
+        _report_failure(error)
+        return core.now_ns() + SECOND_NS
+    finally:
+        _lock.release()
+
+
+def _apply_settings() -> None:
+    if _worker:
+        protocol.deadline_ns = _worker.config.settings.fork_deadline_ns
 
 
 def _start() -> None:
@@ -137,7 +175,14 @@ def _start() -> None:
     hooks.install()
     identity = Identity()
     identity.chosen_role = _chosen_role
-    _worker = Worker(fsprof_dir.locate(), identity, ConfigFile(), protocol, _lock)
+    home, config = fsprof_dir.locate(), ConfigFile()
+    core.set_work(_work)
+    core.prepare_monitor(
+        os.fsencode(home), os.fsencode(config.path or ""), messages.VERSION, _CALL_DEADLINE_NS
+    )
+    config.refresh()  # again, since the monitor notices changes only from now on
+    _worker = Worker(home, identity, config, _polls)
+    _apply_settings()
     if _worker.config.path or os.environ.get("FSPROF_FLIGHT"):
         from forksafe_prof._worker.flight import Flight, window_from_environment
 
@@ -162,7 +207,7 @@ def _stop_and_join() -> None:
     _run_exclusively(_stop)
     gpu.settle()
     _pause_integrations()
-    if not protocol.threads.join_removed(core.now_ns() + _CALL_DEADLINE_NS):
+    if not core.join_threads(core.now_ns() + _CALL_DEADLINE_NS):
         diagnostics.report("stuck", "stop() left a runtime thread behind, because it is stuck")
 
 
@@ -175,7 +220,7 @@ def _stop() -> None:
         for integration in INTEGRATIONS:
             integration.uninstall()
         worker.close()
-        protocol.threads.remove_all()
+        core.stop_monitor(core.now_ns() + _CALL_DEADLINE_NS)
 
 
 def _set_role(role: str) -> None:
@@ -183,9 +228,8 @@ def _set_role(role: str) -> None:
     _chosen_role = role
     if _worker:
         _worker.identity.chosen_role = role
-        _worker.captures.reconsider()
-        if _worker.flight:
-            _worker.flight.refresh()
+        if _worker.is_launched:
+            _worker.reconsider()
 
 
 def _tell_safe_point() -> None:
@@ -199,9 +243,10 @@ def _pause_integrations() -> None:
 
 
 # Each part with state of its own lists its reset here. A child runs them in this order, after the fork
-# protocol has reset the guard and the threads, and before it builds its own worker.
+# protocol has reset the guard, and before it builds its own worker.
 _RESETS_IN_CHILD: tuple[Callable[[], None], ...] = (
     _lock.reset_in_child,  # a thread that does not exist in the child may have held it
+    _polls.reset_in_child,
     *(integration.reset_in_child for integration in INTEGRATIONS),  # they decide the child's role
     gpu.reset_in_child,
 )
@@ -215,7 +260,7 @@ class _WorkerListener(ForkListener):
 
     def after_fork_in_parent(self, began_ns: int, overran: bool) -> None:
         worker = _worker
-        if worker and (recording := worker.captures.recording):
+        if worker and (recording := worker.recording):
             recording.note_fork(began_ns, overran)
         if worker and worker.flight:
             worker.flight.note_fork(began_ns, overran)
@@ -231,6 +276,7 @@ class _WorkerListener(ForkListener):
         parent, _worker, _chosen_role = _worker, None, None
         if parent:
             _worker = parent.for_child(Identity(parent.identity, began_ns))
+            _worker.continue_capture(parent)
 
     def after_fork_returned(self) -> None:
         """A child launches its new worker. In the parent, what `before_fork` paused can start again."""
@@ -251,9 +297,8 @@ class _WorkerListener(ForkListener):
         worker = _worker
         if worker and _lock.acquire(0):
             try:
-                worker.client.close()
-                if worker.captures.recording:
-                    worker.captures.recording.note_exit()
+                if worker.recording:
+                    worker.recording.note_exit()
                 if worker.flight:
                     worker.flight.note_leaving("exit")
             finally:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 
-from forksafe_prof._base import PACKAGE_FOLDER, diagnostics
+from forksafe_prof._base import diagnostics
 from forksafe_prof._base.errors import describe
 from forksafe_prof._base.fields import Fields, pack_fields
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout
+from forksafe_prof._spool.collector_states import OK
 from forksafe_prof._worker.collectors.calls import Calls
 from forksafe_prof._worker.collectors.contract import Collector, Context
 from forksafe_prof._worker.collectors.gc_pauses import GcPauses
 from forksafe_prof._worker.collectors.gpu.session import Gpu
-from forksafe_prof._worker.collectors.samples import Samples
 from forksafe_prof._worker.collectors.steps import Steps
 from forksafe_prof._worker.integrations.table import INTEGRATIONS
 
@@ -21,11 +21,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from forksafe_prof._base.settings import Settings
     from forksafe_prof._spool.capture import Capture
-    from forksafe_prof._worker.fork.threads import Threads
     from forksafe_prof._worker.identity import Identity
+    from forksafe_prof._worker.polls import Polls
 
+_SWITCHED_OFF = "switched off by the python option"
 # They start, and stop, in this order.
-_COLLECTORS = (Samples, Calls, GcPauses, Steps, *(kind for it in INTEGRATIONS for kind in it.collectors), Gpu)
+_COLLECTORS = (Calls, GcPauses, Steps, *(kind for it in INTEGRATIONS for kind in it.collectors), Gpu)
 
 
 class Recording:
@@ -34,22 +35,24 @@ class Recording:
     So a forked child that only goes on to exec leaves no file in the spool.
     """
 
-    def __init__(self, capture: Capture, identity: Identity, settings: Settings, threads: Threads) -> None:
+    def __init__(self, capture: Capture, identity: Identity, settings: Settings, polls: Polls) -> None:
         self.capture = capture
         self.settings = settings
         self.has_begun = False
         self._identity = identity
         self._noted: Fields | None = None
-        self._role_version: object = None
         prefix = f"{capture.path}/{identity.id}"
 
         def new_writer(number: int) -> core.Recorder:
             origin = (identity.ppid, identity.birth_ns, identity.namespace)
             return core.Recorder(capture.control, os.fsencode(prefix), *origin, number)
 
-        self._context = Context(capture, settings, threads, INTEGRATIONS, prefix, new_writer)
+        self._context = Context(capture, settings, polls, INTEGRATIONS, prefix, new_writer)
         self._recorder = self._context.recorder
         self._collectors: list[Collector] = []
+        self._has_missed_marks = core.marks_were_missed()
+        if settings.python != "calls":
+            self._context.states["python"] = OK if settings.python == "sample" else _SWITCHED_OFF
 
     @property
     def states(self) -> Fields:
@@ -59,11 +62,11 @@ class Recording:
     def is_finished(self) -> bool:
         return self._context.is_finished
 
-    def begin(self) -> None:
+    def begin(self, current: Fields) -> None:
         self.has_begun = True
         # Before the collectors, so that this process is in the trace however soon it ends.
-        self.refresh()
-        self._context.check_role, self._context.finish = self._check_role, self._finish
+        self.refresh(current)
+        self._context.finish = self._finish
         self._collectors = [kind(self._context) for kind in _COLLECTORS]
         for collector in self._collectors:
             try:
@@ -74,36 +77,24 @@ class Recording:
             if state:
                 self._context.set_state(collector.name, state)
 
-    def refresh(self) -> None:
-        """Notes what has changed about this process.
-
-        Any thread may call it, with no lock. If two race and the older facts win, the next call mends it.
-        """
-        fields = current = self._identity.current()
+    def refresh(self, current: Fields) -> None:
+        """Notes what has changed about this process."""
         if current == self._noted:
             return
-        if self._noted is None:
-            fields = current | self._identity.for_spool() | self._own_fields()
-        if self._note(fields):
+        if self._note(self._first_fields() | current if self._noted is None else current):
             self._noted = current
 
-    def _check_role(self) -> None:
-        """Notes a new name at once, since a short-lived worker may end before the config thread's next tick.
-
-        It runs with each sample, while the program waits, so it does the cheap check first.
-        """
-        version = self._identity.role_version()
-        if version != self._role_version:
-            self._role_version = version
-            self.refresh()
-
-    def _own_fields(self) -> Fields:
-        fields = {
-            "package": PACKAGE_FOLDER,
-            "rate": str(self.settings.rate_hz),
-            "python": self.settings.python,
-        }
+    def _first_fields(self) -> Fields:
+        fields = self._identity.fixed | {"rate": str(self.settings.rate_hz), "python": self.settings.python}
+        if (
+            self._has_missed_marks
+        ):  # so the export dates the recording from here, and not from the first sample
+            fields["missed_marks"] = "1"
         return fields | {f"collector.{name}": state for name, state in self.states.items()}
+
+    def note_lack_of_samples(self, reason: str) -> None:
+        if self.settings.python == "sample" and self.states["python"] != reason:
+            self._context.set_state("python", reason)
 
     def note_fork(self, began_ns: int, overran: bool) -> None:
         if not self.capture.has_ended():
@@ -115,10 +106,11 @@ class Recording:
         self._stop_collectors()
 
     def _finish(self) -> None:
-        """The last wanted step has ended. We hold no lock, so leave the collectors to the config thread."""
+        """The last wanted step has ended. We hold no lock, so leave the collectors to the next work."""
         self._note_leaving("steps")
         self._recorder.close()
         self._context.is_finished = True
+        core.call_work_by(0)
 
     def end(self, why: str) -> None:
         if self.has_begun:

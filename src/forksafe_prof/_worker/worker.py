@@ -1,216 +1,149 @@
-"""An armed process, and the work of its config thread."""
+"""An armed process's Python half. The monitor, in _native/monitor, is the other.
+
+The monitor joins captures, samples and talks to the daemon by itself. This half tells it who the process is,
+and follows it with the collectors that need Python.
+"""
 
 from __future__ import annotations
 
-# Imported by name, so that our threads never call a mock that the program's tests put in their place.
-from os import fsencode
-from time import CLOCK_REALTIME, clock_gettime_ns
+import errno
 
-from forksafe_prof._base import diagnostics, fsprof_dir, procfs
-from forksafe_prof._base.fields import Fields
-from forksafe_prof._base.units import MS_NS, NEVER_NS, SECOND_NS
+# Imported by name, so that we never call a mock that the program's tests put in its place.
+from os import fsencode
+
+from forksafe_prof._base import diagnostics
+from forksafe_prof._base.errors import FsprofError, describe
+from forksafe_prof._base.fields import Fields, pack_fields, unpack_fields
+from forksafe_prof._base.units import MS_NS, NEVER_NS
 from forksafe_prof._native import core
-from forksafe_prof._worker.captures import Captures
+from forksafe_prof._spool.capture import Capture, spool_path
 from forksafe_prof._worker.integrations.table import INTEGRATIONS
-from forksafe_prof._worker.ipc.client import Client
+from forksafe_prof._worker.recording import Recording
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from forksafe_prof._base.config_file import ConfigFile
     from forksafe_prof._worker.flight import Flight
-    from forksafe_prof._worker.fork.lock import Lock
-    from forksafe_prof._worker.fork.protocol import ForkProtocol
     from forksafe_prof._worker.identity import Identity
+    from forksafe_prof._worker.polls import Polls
 
-_TICK_NS = 250 * MS_NS  # how often the config thread checks FSPROF_DIR, the config file and the connection
-# A quiet worker runs Python only this often. In between, its thread checks FSPROF_DIR from C, with no GIL.
-_QUIET_TICK_NS = SECOND_NS
-_SOON_NS = 5 * MS_NS
 # A child connects to the daemon only after this long, since many exit, exec or close every descriptor first.
 _CHILD_DELAY_NS = 20 * MS_NS
-# File times are coarse, so a second change to FSPROF_DIR may leave its time as it was. After a change, read
-# the folder at every tick for this long.
-_UNSETTLED_NS = 2 * SECOND_NS
 
 
 class Worker:
-    """Everything here is used under `lock`, with the fork guard held shared."""
+    """Everything here is used under the life cycle's lock, with the fork guard held shared."""
 
     flight: Flight | None = None  # only where it is on, or a config file could turn it on
 
-    def __init__(
-        self,
-        home: str,
-        identity: Identity,
-        config: ConfigFile,
-        protocol: ForkProtocol,
-        lock: Lock,
-        captures: Captures | None = None,
-    ) -> None:
+    def __init__(self, home: str, identity: Identity, config: ConfigFile, polls: Polls) -> None:
         self.home = home
-        self._home_bytes = fsencode(home)
         self.identity = identity
         self.config = config
-        self.captures = captures or Captures(home, identity, config, protocol.threads)
-        self.client = Client()
-        self._protocol = protocol
-        self._lock = lock
-        self._thread: core.BackgroundThread | None = None
-        self._is_closed = False
-        self._tick_ns = 0
-        self._home_version = (0, 0)  # the inode and change time of FSPROF_DIR; zeros if it is not there
-        self._unsettled_until_ns = 0
-        self._daemon_may_listen = True
-        self._announced_role = ""
-
-    @property
-    def is_launched(self) -> bool:
-        return self._thread is not None
+        self.recording: Recording | None = None
+        self.is_launched = False
+        self._polls = polls
+        self._described: object = None
 
     def launch(self, in_child: bool) -> None:
-        """Joins any capture that is under way, before the program goes on, and starts the config thread."""
-        self._protocol.deadline_ns = self.config.settings.fork_deadline_ns
-        self._tick_ns = self.identity.birth_ns + (_CHILD_DELAY_NS if in_child else 0)
-        self._thread = self._protocol.threads.add("fsprof-config", self._on_due, self._tick_ns)
+        """Joins any capture that is under way, before the program goes on, and starts the monitor."""
+        self.is_launched = True
         try:
-            self.look_for_captures()
-            if self.flight:
-                self.flight.reconsider()
+            self.reconsider()
         finally:
-            self._protocol.threads.resume()
-
-    def look_for_captures(self) -> None:
-        try:
-            exists = fsprof_dir.inspect(self.home) is not None
-        except fsprof_dir.DirectoryError:
-            exists = False  # `problems` says why
-        if exists:
-            self.captures.look()
-        else:
-            self.captures.reconsider()
+            try:
+                core.start_monitor(self.identity.birth_ns + (_CHILD_DELAY_NS if in_child else 0))
+            except OSError as error:
+                diagnostics.report("thread-start", f"cannot start a thread: {describe(error)}")
+                self._note_lack_of_sampler()
 
     def for_child(self, identity: Identity) -> Worker:
         """In a forked child: abandons this copy of the parent's worker, and returns the child's own."""
-        self._is_closed = True
-        self.client.close()
-        captures = self.captures.for_child(identity)
-        child = Worker(self.home, identity, self.config, self._protocol, self._lock, captures)
+        child = Worker(self.home, identity, self.config, self._polls)
         if self.flight:
             child.flight = self.flight.for_child(identity)
+        if self.recording:
+            self.recording.abandon()
         return child
 
-    def close(self) -> None:
-        """Signals the threads. The caller joins them, holding nothing."""
-        self._is_closed = True
-        self.captures.leave("stop")
+    def continue_capture(self, parent: Worker) -> None:
+        """In a forked child: records its spans from now on, if its parent's capture selects it too."""
+        if parent.recording:
+            self._describe()
+            self._follow(parent.recording)
+
+    def reconsider(self, must_read_home: bool = False) -> None:
+        """Acts on what may have changed: our role, the settings, and which capture selects us."""
+        current = self._describe()
+        core.look_for_captures(must_read_home)
+        self._follow()
+        if self.recording and self.recording.has_begun:
+            self.recording.refresh(current)
+        elif self.recording:
+            self.recording.begin(current)
         if self.flight:
-            self.flight.close("stop")
-        if self._thread:
-            self._protocol.threads.remove(self._thread)
-        self.client.close()
+            self.flight.reconsider(current)
 
-    def _on_due(self) -> int:
-        assert self._thread
-        # We hold the fork guard, so we must not wait for the lock. One of the program's threads has it for
-        # a short call, so try again soon.
-        if self._is_closed or not self._lock.acquire(0):
-            self._thread.watch_fd(-1)
-            return NEVER_NS if self._is_closed else core.now_ns() + _SOON_NS
-        try:
-            return NEVER_NS if self._is_closed else self._work(self._thread)
-        finally:
-            self._lock.release()
-
-    def _work(self, thread: core.BackgroundThread) -> int:
-        """Does all that is due, and returns when to run again."""
-        # Answer the daemon before anything that releases the GIL: a busy program is slow to give it back.
-        for kind, fields in self.client.receive():
-            if kind == "connected":
-                self._say_hello()
-            elif kind == "look":
-                self.captures.look()
-                self.client.send("report", self._report(fields))
-        flight_ns = self.flight.run_if_due() if self.flight else NEVER_NS
-        if core.now_ns() >= self._tick_ns:
-            self._tick_ns = core.now_ns() + _TICK_NS
-            self._tick()
-        elif self.captures.recording:
-            self.captures.reconsider()
-        thread.watch_fd(self.client.fd)
-        due_ns = core.now_ns() + _SOON_NS if self.client.has_backlog else NEVER_NS
-        if recording := self.captures.recording:
-            due_ns = min(due_ns, recording.capture.control.end_ns())
-        tick_ns = self._tick_ns
-        if self._is_quiet() and thread.watch_folder(self._home_bytes, *self._home_version, tick_ns, _TICK_NS):
-            tick_ns += _QUIET_TICK_NS - _TICK_NS
-        return min(due_ns, tick_ns, flight_ns)
-
-    def _is_quiet(self) -> bool:
-        """Nothing can need attention soon, unless FSPROF_DIR changes or the daemon sends a message."""
-        has_no_daemon = not self.client.is_open and (
-            not self._daemon_may_listen or not any(self._home_version)
-        )
-        return (
-            (self.client.is_registered or has_no_daemon)
-            and self.captures.is_quiet()
-            and core.now_ns() >= self._unsettled_until_ns + _TICK_NS
-            and not (self.config.path or core.main_thread_is_lost())
-        )
-
-    def _tick(self) -> None:
-        """While nothing happens, this costs one stat of FSPROF_DIR and one of the config file."""
-        try:
-            status = fsprof_dir.inspect(self.home)
-        except fsprof_dir.DirectoryError:
-            status = None
-        version = (status.st_ino, status.st_ctime_ns) if status else (0, 0)
-        has_changed, self._home_version = version != self._home_version, version
-        if has_changed and abs(clock_gettime_ns(CLOCK_REALTIME) - version[1]) < _UNSETTLED_NS:
-            self._unsettled_until_ns = core.now_ns() + _UNSETTLED_NS
-        unsettled = has_changed or core.now_ns() < self._unsettled_until_ns
-        if status and (unsettled or self.captures.must_look_again):
-            self.captures.look()
-        else:
-            self.captures.reconsider()
-        if self.client.is_registered and self.identity.role != self._announced_role:
-            self._say_hello()
-        elif status and not self.client.is_open and (unsettled or self._daemon_may_listen):
-            try:
-                self._daemon_may_listen = self.client.connect(fsprof_dir.socket_path(self.home))
-            except fsprof_dir.DirectoryError:
-                self._daemon_may_listen = False
+    def work(self) -> int:
+        """What the monitor asks for. Returns when it is next due."""
         self.config.refresh()
         for integration in INTEGRATIONS:
             integration.poll()
-        self._protocol.deadline_ns = self.config.settings.fork_deadline_ns
-        self._protocol.threads.join_removed(0)
-        if core.main_thread_is_lost():
-            self._leave_if_alone()
+        self.reconsider()
+        self._note_lack_of_sampler()
+        return min(self._polls.run(), self.flight.due_ns if self.flight else NEVER_NS)
 
-    def _leave_if_alone(self) -> None:
-        """A child forked by a thread ends when its last thread does. Ours must not keep it alive."""
-        threads = self._protocol.threads
-        found = procfs.stat(self.identity.pid)
-        if found and found.state == "Z" and found.threads <= 1 + threads.count():
-            threads.remove_all()
+    def close(self) -> None:
+        self._leave("stop")
+        if self.flight:
+            self.flight.close("stop")
 
-    def _say_hello(self) -> None:
-        fields = self.identity.for_daemon()
-        self._announced_role = fields["role"]
-        self.client.send("hello", fields)
+    def _describe(self) -> Fields:
+        """Tells the monitor what has changed. Returns the part of the identity that can."""
+        current, settings, problems = self.identity.current(), self.config.settings, self._own_problems()
+        if (current, settings, problems) != self._described:
+            fields = self.identity.fixed | current | settings.for_monitor()
+            named = {f"problem.{name}": message for name, message, _ in problems}
+            core.describe_worker(pack_fields(fields), pack_fields(named))
+            self._described = (current, settings, problems)
+        return current
 
-    def _report(self, request: Fields) -> Fields:
-        outcome, reason = self.captures.verdict(request.get("capture", ""))
-        report = self.identity.for_daemon() | {
-            "round": request.get("round", ""),
-            "state": "recording" if self.captures.recording else "armed",
-            "outcome": outcome,
-            "reason": reason,
-            "step": str(core.steps_done()),
-        }
-        if request.get("ask") == "stacks":
-            report |= {"answer.threads": core.describe_threads(), "answer.forks": core.describe_forks()}
-        return report | {f"problem.{name}": message for name, message, _ in self.problems()}
+    def _follow(self, inherited: Recording | None = None) -> None:
+        """Makes `recording` that of the capture which the monitor has joined."""
+        if self.recording and self.recording.is_finished:
+            core.leave_capture(fsencode(self.recording.capture.id), b"")
+        capture_id, control = core.follow_capture() or ("", None)
+        if self.recording and self.recording.capture.id != capture_id:
+            self._leave("end")
+        if self.recording or not control:
+            return
+        me = self.identity
+        try:
+            if inherited and inherited.capture.id == capture_id:
+                capture, settings = inherited.capture, inherited.settings
+            else:
+                capture = Capture(spool_path(self.home, capture_id), control)
+                settings = self.config.settings.updated(capture.options)
+        except FsprofError as error:
+            control.report(me.pid, me.ppid, me.birth_ns, errno.EPROTO)
+            reason = f"its forksafe-prof cannot do what was asked: {error}"
+            core.leave_capture(fsencode(capture_id), reason.encode("ascii", "backslashreplace"))
+        else:
+            self.recording = Recording(capture, me, settings, self._polls)
+
+    def _leave(self, why: str) -> None:
+        recording, self.recording = self.recording, None
+        if recording:
+            recording.end(why)
+
+    def _note_lack_of_sampler(self) -> None:
+        for name, message, _ in self.problems() if self.recording else ():
+            if name == "thread-start" and self.recording:
+                self.recording.note_lack_of_samples(message)
+
+    def _own_problems(self) -> list[tuple[str, str, int]]:
+        return diagnostics.recent() + ([("config", self.config.error, 1)] if self.config.error else [])
 
     def problems(self) -> list[tuple[str, str, int]]:
-        return diagnostics.recent() + ([("config", self.config.error, 1)] if self.config.error else [])
+        monitors = unpack_fields(core.monitor_problems())
+        return self._own_problems() + [(name, message, 1) for name, message in monitors.items()]

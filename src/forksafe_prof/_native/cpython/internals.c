@@ -6,9 +6,7 @@
 #include "internal/pycore_interp.h"
 #include "internal/pycore_pystate.h"
 #include "internal/pycore_runtime.h"
-#if PY_VERSION_HEX >= 0x030C0000
 #include "internal/pycore_ceval.h"
-#endif
 
 int pending_calls_in_progress;
 
@@ -19,23 +17,6 @@ static bool thread_list_is_known;
 #ifdef Py_GIL_DISABLED
 static bool size_is_known;
 #endif
-
-/* A thread that only waits gets the GIL when the holder next lets go of it, so a sampler would see nothing
- * but GIL-releasing calls. This raises the request that a waiter raises after the switch interval. The
- * holder then waits for a taker: the caller must go on to take the GIL. */
-void internals_request_gil(void) {
-    if (!internals_gil_is_in_use()) return;
-    pthread_mutex_lock(&gil->mutex);
-#if PY_VERSION_HEX >= 0x030D0000
-    if (gil->locked == 1 && gil->last_holder) _Py_set_eval_breaker_bit(gil->last_holder, _PY_GIL_DROP_REQUEST_BIT);
-#else
-    if (_Py_atomic_load_relaxed(&gil->locked) == 1) {
-        _Py_atomic_store_relaxed(&interpreter->ceval.gil_drop_request, 1);
-        _Py_atomic_store_relaxed(&interpreter->ceval.eval_breaker, 1);
-    }
-#endif
-    pthread_mutex_unlock(&gil->mutex);
-}
 
 bool internals_gil_is_in_use(void) {
 #ifdef Py_GIL_DISABLED
@@ -70,20 +51,6 @@ void internals_forget_gil_waiters(void) {
 #else
     _Py_atomic_store_relaxed(&interpreter->ceval.gil_drop_request, 0);
     internals_settle_breaker();
-#endif
-}
-
-/* Makes `state` the one that PyGILState_Ensure finds on this thread; from 3.12, taking the GIL does that. */
-void internals_adopt_state(PyThreadState *state) {
-#if PY_VERSION_HEX < 0x030C0000
-    _PyThreadState_SetCurrent(state);
-#endif
-    internals_disown_state(state);
-}
-
-void internals_disown_state(PyThreadState *state) {
-#if PY_VERSION_HEX >= 0x030C0000
-    state->_status.bound_gilstate = 0;
 #endif
 }
 
@@ -201,6 +168,39 @@ int internals_add_pending_call(int (*call)(void *), void *argument) {
     return status;
 }
 
+/* From a thread with no state. Up to 3.12, Python decides whether to raise the eval breaker by asking whether the
+ * calling thread can run the call, so it stays down. */
+int internals_add_pending_call_from_outside(int (*call)(void *), void *argument) {
+#if PY_VERSION_HEX < 0x030C0000
+    return _PyEval_AddPendingCall(interpreter, call, argument); /* the public one follows the GIL's holder */
+#else
+    return Py_AddPendingCall(call, argument);
+#endif
+}
+
+/* Whether the main thread would now run a pending call. */
+bool internals_main_thread_is_receptive(void) {
+    return !LOAD(pending_calls_in_progress) && LOAD(_PyRuntime.main_thread);
+}
+
+/* Raises the eval breaker if `state` holds the GIL. Whichever thread takes the GIL next works it out afresh. */
+void internals_alert(PyThreadState *state) {
+#if PY_VERSION_HEX < 0x030D0000
+    if (!gil) return;
+    pthread_mutex_lock(&gil->mutex);
+    if (internals_gil_holder() == state) _Py_atomic_store(&interpreter->ceval.eval_breaker, 1);
+    pthread_mutex_unlock(&gil->mutex);
+#endif
+}
+
+/* Whether it is the interpreter's first state, and Python's main thread is still the one that made it. That may not be
+ * so after a fork that came before our import. With the list of threads locked. */
+bool internals_is_main_state(PyThreadState *state) {
+    PyThreadState *own = PyThreadState_Get();
+    bool main_is_first = thread_list_is_known && state->id == 1 && state->thread_id == _PyRuntime.main_thread;
+    return main_is_first && (state == own) == (PyThread_get_thread_native_id() == (unsigned long)getpid());
+}
+
 /* If a signal awaits its handler, stops the interpreter from looking for it. PyErr_CheckSignals() still does. */
 bool internals_hide_signals(void) {
     if (!thread_list_is_known || _PyRuntime.main_thread != PyThread_get_thread_ident()) return false;
@@ -279,5 +279,5 @@ int internals_setup(PyObject *module) {
 #endif
     gil = find_gil();
     young_objects = find_young_objects();
-    return PyModule_AddObjectRef(module, "SAMPLES_ARE_UNBIASED", gil ? Py_True : Py_False);
+    return 0;
 }

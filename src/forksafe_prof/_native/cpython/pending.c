@@ -28,6 +28,15 @@ bool pending_add_without_gil(PendingCall call) {
     return added;
 }
 
+bool pending_add_for_main_thread(PendingCall call) {
+    bool added = internals_add_pending_call_from_outside(run, (void *)call) == 0;
+    /* The main thread settles the breaker each time that it becomes receptive, so only the other change needs us. */
+    if (internals_main_thread_is_receptive()) internals_alert(LOAD(main_thread_state));
+    while (!internals_main_thread_is_receptive() && internals_settle_breaker() && internals_main_thread_is_receptive())
+        internals_alert(LOAD(main_thread_state));
+    return added;
+}
+
 #if PY_VERSION_HEX < 0x030C0000
 
 static Py_tracefunc covered_hook;

@@ -6,15 +6,9 @@
 
 Recorder **active_recorder; /* borrowed */
 uint64_t last_epoch;
+bool marks_were_missed;
 
 bool recorder_is_inherited(const Recorder *recorder) { return recorder->writer.next.pid != (uint32_t)getpid(); }
-
-void recorder_release_tables(Recorder *self) {
-    if (recorder_is_inherited(self)) return; /* the parent's sampler may have been halfway through these */
-    Py_XDECREF(self->sampled_ids);
-    Py_XDECREF(self->sampled_codes);
-    Py_XDECREF(self->named_threads);
-}
 
 void active_reset_in_child(ForkFacts fork) {
     if (is_recording()) *active_recorder = NULL; /* for kernels that do not wipe the page */

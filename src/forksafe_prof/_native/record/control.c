@@ -6,7 +6,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static void stop(ControlHeader *header, uint32_t reason, uint64_t at_ns) {
+void control_stop(Control *control, uint32_t reason, uint64_t at_ns) {
+    ControlHeader *header = control->header;
     if (at_ns < LOAD(header->end_ns) && SWAP_IF(header->stop_reason, STOP_NONE, reason)) STORE(header->end_ns, at_ns);
 }
 
@@ -17,7 +18,7 @@ size_t control_reserve(Control *control, size_t least, size_t wanted) {
         uint64_t used = LOAD(header->used_bytes);
         uint64_t left = header->max_bytes > used ? header->max_bytes - used : 0;
         if (left < least) {
-            stop(header, STOP_SIZE, now_ns());
+            control_stop(control, STOP_SIZE, now_ns());
             return 0;
         }
         size_t granted = left < wanted ? left : wanted;
@@ -51,66 +52,107 @@ static int map_file(Control *self, const char *path) {
     return known ? 0 : EPROTO;
 }
 
-static PyObject *control_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    PyObject *path;
-    if (!PyArg_ParseTuple(args, "O&", PyUnicode_FSConverter, &path)) return NULL;
-    Control *self = (Control *)type->tp_alloc(type, 0);
-    int code = self ? map_file(self, PyBytes_AS_STRING(path)) : 0;
-    if (code) {
-        Py_CLEAR(self);
-        errno = code;
-        PyErr_SetFromErrnoWithFilename(PyExc_OSError, PyBytes_AS_STRING(path));
-    }
-    Py_DECREF(path);
+int control_open(const char *path, Control **control) {
+    Control *opened = calloc(1, sizeof *opened);
+    if (!opened) return ENOMEM;
+    opened->references = 1;
+    int code = map_file(opened, path);
+    if (code) control_release(opened);
+    else *control = opened;
+    return code;
+}
+
+Control *control_keep(Control *control) { return ADD(control->references, 1), control; }
+
+void control_release(Control *control) {
+    if (ADD(control->references, -1)) return;
+    if (control->header) munmap(control->header, control->size);
+    free(control);
+}
+
+const char *control_fields(const Control *control, size_t *size) {
+    const char *fields = (const char *)(control->header->slots + control->slot_count);
+    *size = control->size - (size_t)(fields - (const char *)control->header);
+    return fields;
+}
+
+typedef struct {
+    PyObject_HEAD
+    Control *control;
+} ControlObject;
+
+static PyTypeObject ControlType;
+
+PyObject *control_wrap(Control *control) {
+    ControlObject *self = PyObject_New(ControlObject, &ControlType);
+    if (self) self->control = control;
+    else control_release(control);
     return (PyObject *)self;
 }
 
-static void control_dealloc(Control *self) {
-    if (self->header) munmap(self->header, self->size);
+int control_unwrap(PyObject *object, Control **control) {
+    if (!Py_IS_TYPE(object, &ControlType)) return PyErr_SetString(PyExc_TypeError, "expected a Control"), 0;
+    *control = ((ControlObject *)object)->control;
+    return 1;
+}
+
+static PyObject *control_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    PyObject *path;
+    Control *control;
+    if (!PyArg_ParseTuple(args, "O&", PyUnicode_FSConverter, &path)) return NULL;
+    PyObject *self = (errno = control_open(PyBytes_AS_STRING(path), &control))
+                         ? PyErr_SetFromErrnoWithFilename(PyExc_OSError, PyBytes_AS_STRING(path))
+                         : control_wrap(control);
+    Py_DECREF(path);
+    return self;
+}
+
+static void control_dealloc(ControlObject *self) {
+    control_release(self->control);
     Py_TYPE(self)->tp_free(self);
 }
 
-static PyObject *control_end_ns(Control *self, PyObject *unused) {
-    return PyLong_FromUnsignedLongLong(LOAD(self->header->end_ns));
+static PyObject *control_end_ns(ControlObject *self, PyObject *unused) {
+    return PyLong_FromUnsignedLongLong(LOAD(self->control->header->end_ns));
 }
 
-static PyObject *control_read(Control *self, PyObject *unused) {
-    return PyBytes_FromStringAndSize((const char *)self->header, (Py_ssize_t)self->size);
+static PyObject *control_read(ControlObject *self, PyObject *unused) {
+    return PyBytes_FromStringAndSize((const char *)self->control->header, (Py_ssize_t)self->control->size);
 }
 
-static PyObject *control_stop(Control *self, PyObject *args) {
+static PyObject *control_end(ControlObject *self, PyObject *args) {
     unsigned int reason;
     unsigned long long at_ns = now_ns();
     if (!PyArg_ParseTuple(args, "I|K", &reason, &at_ns)) return NULL;
-    stop(self->header, reason, at_ns);
+    control_stop(self->control, reason, at_ns);
     Py_RETURN_NONE;
 }
 
-static PyObject *control_spend(Control *self, PyObject *args) {
+static PyObject *control_spend(ControlObject *self, PyObject *args) {
     unsigned int size;
     if (!PyArg_ParseTuple(args, "I", &size)) return NULL;
-    return PyBool_FromLong(control_reserve(self, size, size) == size);
+    return PyBool_FromLong(control_reserve(self->control, size, size) == size);
 }
 
-static PyObject *control_report(Control *self, PyObject *args) {
+static PyObject *control_report(ControlObject *self, PyObject *args) {
     unsigned int pid, ppid;
     unsigned long long birth_ns;
     int cause;
     if (!PyArg_ParseTuple(args, "IIKi", &pid, &ppid, &birth_ns, &cause)) return NULL;
-    control_claim_slot(self, pid, ppid, birth_ns, cause);
+    control_claim_slot(self->control, pid, ppid, birth_ns, cause);
     Py_RETURN_NONE;
 }
 
 static PyMethodDef control_methods[] = {
     {"end_ns", METHOD(control_end_ns), METH_NOARGS, NULL},  {"read", METHOD(control_read), METH_NOARGS, NULL},
-    {"stop", METHOD(control_stop), METH_VARARGS, NULL},     {"spend", METHOD(control_spend), METH_VARARGS, NULL},
+    {"stop", METHOD(control_end), METH_VARARGS, NULL},      {"spend", METHOD(control_spend), METH_VARARGS, NULL},
     {"report", METHOD(control_report), METH_VARARGS, NULL}, {NULL},
 };
 
-PyTypeObject ControlType = {
+static PyTypeObject ControlType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "forksafe_prof._native.core.Control",
-    .tp_basicsize = sizeof(Control),
+    .tp_basicsize = sizeof(ControlObject),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = control_new,
     .tp_dealloc = (destructor)control_dealloc,

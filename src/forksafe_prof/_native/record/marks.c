@@ -44,6 +44,7 @@ uint64_t current_task(void) {
 
 static bool wants_marks(void) {
     if (fork_skipped_hooks) fork_catch_up();
+    if (!is_recording()) note_missed_mark();
     if (!is_recording() && !has_ring()) return false;
     recorder_name_own_thread();
     return true;
@@ -132,6 +133,8 @@ static PyObject *infer_step(PyObject *module, PyObject *unused) {
     return steps_are_explicit ? Py_NewRef(Py_None) : pass_boundary();
 }
 
+uint64_t marks_steps_done(void) { return LOAD(steps_done); }
+
 static PyObject *py_steps_done(PyObject *module, PyObject *unused) { return PyLong_FromUnsignedLongLong(steps_done); }
 
 static PyObject *observe_steps(PyObject *module, PyObject *observer) {
@@ -158,6 +161,10 @@ static PyObject *link_span(PyObject *module, PyObject *args) {
 
 static PyObject *py_is_recording(PyObject *module, PyObject *unused) { return PyBool_FromLong(is_recording()); }
 
+static PyObject *py_marks_were_missed(PyObject *module, PyObject *unused) {
+    return PyBool_FromLong(LOAD(marks_were_missed));
+}
+
 void marks_replay(Recorder *recorder) {
     if (steps_done) append_step(recorder, steps_done, BEGAN_EARLIER);
 }
@@ -175,6 +182,7 @@ static PyMethodDef functions[] = {
     {"steps_done", py_steps_done, METH_NOARGS, NULL},
     {"observe_steps", observe_steps, METH_O, NULL},
     {"link", link_span, METH_VARARGS, NULL},
+    {"marks_were_missed", py_marks_were_missed, METH_NOARGS, NULL},
     {"is_recording", py_is_recording, METH_NOARGS, NULL},
     {NULL},
 };

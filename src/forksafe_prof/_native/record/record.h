@@ -6,16 +6,21 @@
 
 #include "record/format.h"
 
-/* control.c; the functions need no GIL. */
+/* control.c; only the last three functions need the GIL. */
 typedef struct {
-    PyObject_HEAD
     ControlHeader *header;
     size_t size;
-    uint32_t slot_count;
+    uint32_t slot_count, references;
 } Control;
-extern PyTypeObject ControlType;
+int control_open(const char *path, Control **control); /* returns an errno value; EPROTO if it is not one of ours */
+Control *control_keep(Control *control);
+void control_release(Control *control);
+const char *control_fields(const Control *control, size_t *size);
+void control_stop(Control *control, uint32_t reason, uint64_t at_ns);
 size_t control_reserve(Control *control, size_t least, size_t wanted);
 LossSlot *control_claim_slot(Control *control, uint32_t pid, uint32_t ppid, uint64_t birth_ns, int32_t cause);
+PyObject *control_wrap(Control *control); /* takes over the reference */
+int control_unwrap(PyObject *object, Control **control); /* for "O&"; the reference is borrowed */
 int control_setup(PyObject *module);
 
 /* segment.c. A writer needs no GIL, but only one thread may use it at a time. */
@@ -28,8 +33,11 @@ typedef struct {
     uint64_t retry_ns;
 } SegmentWriter;
 int map_file_blocks(const char *path, int flags, size_t size, char **base); /* returns an errno value */
-bool writer_append(SegmentWriter *writer, uint8_t type, uint32_t thread, uint64_t time_ns, const void *data,
-                   size_t size);
+/* `owner` has the process's ids and the writer's number. The writer borrows the other two. */
+void writer_init(SegmentWriter *writer, Control *control, const char *path_prefix, SegmentHeader owner);
+/* Returns the stored body, or NULL. */
+void *writer_append(SegmentWriter *writer, uint8_t type, uint32_t thread, uint64_t time_ns, const void *data,
+                    size_t size);
 void writer_count_drop(SegmentWriter *writer, int32_t cause);
 void writer_close(SegmentWriter *writer);
 
@@ -72,11 +80,6 @@ typedef struct Recorder {
     PyObject *path_prefix;
     uint64_t epoch; /* differs for every recorder of a process and its ancestors */
     uint64_t gc_began_ns;
-    uint64_t sampled_ns;
-    PyObject *sampled_ids; /* stacks, as bytes, and code objects, by address, to their ids */
-    PyObject *sampled_codes; /* keeps those addresses from being reused */
-    PyObject *named_threads;
-    bool ids_are_stale; /* what was defined so far is of no use to a later record */
 } Recorder;
 
 /* Points into a page that every kind of fork wipes, so a child is mute even if no handler ran. */
@@ -89,15 +92,27 @@ static inline bool has_ring(void) { return __atomic_load_n(active_ring, __ATOMIC
 
 extern uint64_t last_epoch; /* changed under LOCK_STATE */
 bool recorder_is_inherited(const Recorder *recorder); /* it belongs to an ancestor, and its mappings are gone */
-void recorder_release_tables(Recorder *recorder);
+/* Set by any span or mark that finds no capture's recorder. The monitor clears it when it joins a capture, so that
+ * Python, which follows a little later, can tell whether the process has been recorded whole since then. */
+extern bool marks_were_missed;
+static inline void note_missed_mark(void) {
+    if (!__atomic_load_n(&marks_were_missed, __ATOMIC_RELAXED)) STORE(marks_were_missed, true);
+}
 void active_reset_in_child(ForkFacts fork);
 int active_setup(PyObject *module);
 
 /* ring.c */
 extern PyTypeObject RingType;
 bool ring_append(Recorder *ring, uint8_t type, uint32_t thread, const Payload *payload); /* under LOCK_STATE */
-bool ring_make_room_for_sample(Recorder *ring, bool is_retry); /* false, counting a drop, if it is no use */
 int ring_setup(PyObject *module);
+
+/* ring_file.c: the mapped file, which lasts until both the Ring and the sampler have let go. No GIL is needed. */
+typedef struct RingFile RingFile;
+RingFile *ring_file_of(PyObject *ring); /* in ring.c, with the GIL: a new reference, or NULL if it is closed */
+void ring_file_release(RingFile *file);
+void *ring_file_append(void *file, uint8_t type, uint32_t thread, const void *body, size_t size);
+void ring_file_begin_chunk(void *file);
+void ring_file_tend(RingFile *file, uint64_t keep_ns);
 
 /* recorder.c */
 extern PyTypeObject RecorderType;
@@ -109,6 +124,7 @@ int recorder_setup(PyObject *module);
 
 /* marks.c */
 uint64_t current_task(void);
+uint64_t marks_steps_done(void); /* no GIL is needed */
 void marks_replay(Recorder *recorder);
 void marks_reset_in_child(ForkFacts fork);
 int marks_setup(PyObject *module);
@@ -117,6 +133,7 @@ int marks_setup(PyObject *module);
 int bind_cheaply(PyTypeObject *type, const char *name);
 
 /* span.c */
+bool spans_are_open(void); /* no GIL is needed */
 void spans_replay(Recorder *recorder);
 void spans_reset_in_child(ForkFacts fork);
 int span_setup(PyObject *module);

@@ -67,28 +67,23 @@ uint32_t recorder_name_own_thread(void) {
 }
 
 static PyObject *recorder_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    PyObject *control, *prefix;
+    PyObject *prefix;
+    Control *control;
     unsigned int ppid, writer = 0;
     unsigned long long birth_ns, pid_namespace;
-    if (!PyArg_ParseTuple(args, "O!SIKK|I", &ControlType, &control, &prefix, &ppid, &birth_ns, &pid_namespace, &writer))
+    if (!PyArg_ParseTuple(args, "O&SIKK|I", control_unwrap, &control, &prefix, &ppid, &birth_ns, &pid_namespace,
+                          &writer))
         return NULL;
     Recorder *self = (Recorder *)PyType_GenericAlloc(&RecorderType, 0);
     if (!self) return NULL;
     self->path_prefix = Py_NewRef(prefix);
-    self->writer = (SegmentWriter){
-        .control = (Control *)Py_NewRef(control),
-        .path_prefix = PyBytes_AS_STRING(prefix),
-        .next = {.version = FORMAT_VERSION,
-                 .kind = SEGMENT_APPEND,
-                 .header_size = sizeof(SegmentHeader),
-                 .pid = (uint32_t)getpid(),
-                 .ppid = ppid,
-                 .birth_ns = birth_ns,
-                 .pid_namespace = pid_namespace,
-                 .writer = writer},
-    };
+    SegmentHeader owner = {.pid = (uint32_t)getpid(),
+                           .ppid = ppid,
+                           .birth_ns = birth_ns,
+                           .pid_namespace = pid_namespace,
+                           .writer = writer};
+    writer_init(&self->writer, control_keep(control), PyBytes_AS_STRING(prefix), owner);
     if (writer) return (PyObject *)self;
-    self->sampled_ns = now_ns();
     LOCK_STATE();
     self->epoch = ADD(last_epoch, 1);
     STORE(*active_recorder, self);
@@ -109,9 +104,8 @@ static PyObject *recorder_close(Recorder *self, PyObject *unused) {
 
 static void recorder_dealloc(Recorder *self) {
     Py_DECREF(recorder_close(self, NULL));
-    Py_DECREF(self->writer.control);
+    control_release(self->writer.control);
     Py_DECREF(self->path_prefix);
-    recorder_release_tables(self);
     Py_TYPE(self)->tp_free(self);
 }
 

@@ -52,4 +52,31 @@ int lease_take(Lease *lease, const char *folder, uint32_t slot_count, uint32_t p
 bool lease_renew(Lease *lease, uint64_t keep_ns);
 void lease_end(Lease *lease);
 
+/* ring_file.c */
+#define HEADER_BYTES 4096u
+#define LANE_BYTES (512u << 10)
+#define RING_BYTES (HEADER_BYTES + 2 * LANE_BYTES)
+
+typedef struct {
+    RingChunk *chunks, *current;
+    char *data, *first;
+    uint64_t turn;
+    uint32_t count, used, limit;
+} RingLane;
+
+/* The file is only written, so damage to it cannot mislead us. */
+struct RingFile {
+    RingHeader *header;
+    RingLane lanes[2]; /* marks are written under LOCK_STATE, and samples by the sampler thread */
+    Lease lease;
+    uint32_t references;
+    uint64_t birth_ns;
+    bool is_lost; /* it was deleted, or given to another worker */
+    uint64_t renew_ns, usage_ns; /* when the sampler thread is next to do each */
+};
+int ring_file_open(RingFile **file, const char *folder, uint32_t slot_count, uint32_t place, SegmentHeader owner);
+void ring_file_publish(RingFile *file);
+void ring_lane_turn(RingLane *lane);
+void *ring_lane_put(RingLane *lane, uint8_t type, uint32_t thread, const void *data, size_t size);
+
 #endif

@@ -13,6 +13,13 @@
 #define MAX_RECORD_SIZE ((1u << 24) - 8)
 #define RETRY_NS (50 * MS_NS)
 
+void writer_init(SegmentWriter *writer, Control *control, const char *path_prefix, SegmentHeader owner) {
+    owner.version = FORMAT_VERSION;
+    owner.kind = SEGMENT_APPEND;
+    owner.header_size = sizeof owner;
+    *writer = (SegmentWriter){.control = control, .path_prefix = path_prefix, .next = owner};
+}
+
 void writer_count_drop(SegmentWriter *writer, int32_t cause) {
     const SegmentHeader *owner = &writer->next;
     if (!writer->loss)
@@ -79,16 +86,15 @@ static bool make_room(SegmentWriter *writer, size_t record_size, uint64_t time_n
     return cause == 0;
 }
 
-bool writer_append(SegmentWriter *writer, uint8_t type, uint32_t thread, uint64_t time_ns, const void *data,
-                   size_t size) {
+void *writer_append(SegmentWriter *writer, uint8_t type, uint32_t thread, uint64_t time_ns, const void *data,
+                    size_t size) {
     size_t record_size = (sizeof(RecordHeader) + size + 7) & ~(size_t)7;
-    if (record_size > (size_t)(writer->limit - writer->cursor) && !make_room(writer, record_size, time_ns))
-        return false;
+    if (record_size > (size_t)(writer->limit - writer->cursor) && !make_room(writer, record_size, time_ns)) return NULL;
     RecordHeader *record = (RecordHeader *)writer->cursor;
     record->thread = thread;
     record->time_ns = time_ns;
     memcpy(record + 1, data, size);
     __atomic_store_n(&record->size_and_type, (uint32_t)record_size << 8 | type, __ATOMIC_RELEASE);
     writer->cursor += record_size;
-    return true;
+    return record + 1;
 }

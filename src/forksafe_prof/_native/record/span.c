@@ -72,6 +72,8 @@ static bool replay(Recorder *recorder, Opening *opening) {
     return written;
 }
 
+bool spans_are_open(void) { return LOAD(openings.newer) != &openings; }
+
 void spans_replay(Recorder *recorder) {
     for (Opening *opening = openings.newer; opening != &openings; opening = opening->newer) {
         if (!replay(recorder, opening) && recorder == *active_ring) break; /* it has no room for more */
@@ -141,6 +143,7 @@ static PyObject *span_exit(Span *self, PyObject *const *args, Py_ssize_t count) 
     if (self->innermost) {
         Opening **link = find_opening(self, task);
         Recorder *recorder = *active_recorder;
+        if (!recorder) note_missed_mark();
         bool has_beginning = recorder && (*link)->epoch == recorder->epoch;
         if (has_beginning || has_ring()) {
             Payload payload;

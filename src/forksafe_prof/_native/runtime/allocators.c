@@ -4,8 +4,6 @@
 
 #include <unistd.h>
 
-/* Otherwise our threads allocate only with the GIL; see door.c. */
-#if defined(Py_GIL_DISABLED) || PY_VERSION_HEX >= 0x030E0000
 typedef struct {
     PyMethodDef barred;
     PyCFunction original;
@@ -23,7 +21,8 @@ static void bar(void) {
 static PyObject *barred_start(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     pid_t pid = getpid();
     bar();
-    PyObject *result = ((PyCFunctionFast)(void (*)(void))start.original)(module, args, count);
+    PyObject *result = ((PyObject * (*)(PyObject *, PyObject *const *, Py_ssize_t))(void (*)(void))start.original)(
+        module, args, count);
     if (pid == getpid()) door_unbar(); /* the argument's __index__ can fork, and a child starts with no bars */
     return result;
 }
@@ -60,6 +59,3 @@ int allocators_setup(PyObject *core) {
     Py_DECREF(module);
     return 0;
 }
-#else
-int allocators_setup(PyObject *core) { return 0; }
-#endif

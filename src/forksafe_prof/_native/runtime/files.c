@@ -4,7 +4,6 @@
 
 #include <dirent.h>
 #include <fcntl.h>
-#include <fnmatch.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -42,13 +41,6 @@ static PyObject *list_directory(PyObject *module, PyObject *args) {
     return names;
 }
 
-/* The standard fnmatch module would import re into every worker. */
-static PyObject *glob_matches(PyObject *module, PyObject *args) {
-    const char *pattern, *text;
-    if (!PyArg_ParseTuple(args, "yy", &pattern, &text)) return NULL;
-    return PyBool_FromLong(fnmatch(pattern, text, FNM_NOESCAPE) == 0);
-}
-
 /* An armed process shows a named, empty mapping in /proc/PID/maps. A fork keeps it and an exec drops it, so
  * others can tell that a process is armed even when it cannot answer. */
 static void *marker;
@@ -75,7 +67,6 @@ static PyObject *set_marker(PyObject *module, PyObject *args) {
 static PyMethodDef functions[] = {
     {"read_file", read_file, METH_VARARGS, NULL},
     {"list_directory", list_directory, METH_VARARGS, NULL},
-    {"glob_matches", glob_matches, METH_VARARGS, NULL},
     {"set_marker", set_marker, METH_VARARGS, NULL},
     {NULL},
 };

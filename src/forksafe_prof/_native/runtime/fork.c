@@ -21,7 +21,7 @@
 static PyObject *protocol; /* a tuple of its four functions, once the hooks are installed */
 static pid_t known_pid; /* differs from getpid() in a child that has not been reset yet */
 static __thread unsigned hooks_in_progress; /* 0 inside fork() means that it was called from C */
-static bool main_thread_is_lost; /* this process, or an ancestor, was forked by another thread */
+bool fork_main_thread_is_lost;
 bool fork_skipped_hooks;
 
 enum { BEFORE, AFTER_IN_PARENT, AFTER_IN_CHILD, RESUME };
@@ -125,10 +125,11 @@ static void prepare_fork(void) {
 static void rebuild_child(void) {
     reset_once_in_child();
     internals_empty_lost_threads();
-    CALL_PARTS(after_fork);
     fork_skipped_hooks = false;
     hooks_in_progress = 0;
-    if (!forker_is_first_thread) main_thread_is_lost = true;
+    if (!forker_is_first_thread) fork_main_thread_is_lost = true;
+    if (fork_main_thread_is_lost) door_keep_a_state();
+    CALL_PARTS(rebuild_in_child);
     call_protocol(AFTER_IN_CHILD);
 }
 
@@ -141,15 +142,12 @@ static PyObject *before(PyObject *module, PyObject *unused) {
     if (fork_skipped_hooks) rebuild_child();
     hooks_in_progress++;
     call_protocol(BEFORE);
-    bool has_other_threads = program_has_other_threads();
-    CALL_PARTS(before_fork, has_other_threads);
     keep_signals_from_other_hooks();
     Py_RETURN_NONE;
 }
 
 static PyObject *after_in_parent(PyObject *module, PyObject *unused) {
     if (hooks_in_progress) hooks_in_progress--;
-    CALL_PARTS(after_fork);
     call_protocol(AFTER_IN_PARENT);
     /* A program with threads of its own gets Python's warning anyway, so ours can restart now. A pending call would
      * be unsafe there: if another thread forked while it ran, that child would never run a pending call again. */
@@ -205,17 +203,12 @@ static PyObject *is_main_thread(PyObject *module, PyObject *unused) {
     return PyBool_FromLong(thread_id() == (uint32_t)known_pid);
 }
 
-static PyObject *py_main_thread_is_lost(PyObject *module, PyObject *unused) {
-    return PyBool_FromLong(main_thread_is_lost);
-}
-
 static PyMethodDef functions[] = {
     {"free_locks", METHOD(free_locks), METH_FASTCALL, NULL},
     {"is_main_thread", is_main_thread, METH_NOARGS, NULL},
     {"install_hooks", install_hooks, METH_VARARGS, NULL},
     {"hooks_are_installed", hooks_are_installed, METH_NOARGS, NULL},
     {"catch_up", catch_up, METH_NOARGS, NULL},
-    {"main_thread_is_lost", py_main_thread_is_lost, METH_NOARGS, NULL},
     {NULL},
 };
 

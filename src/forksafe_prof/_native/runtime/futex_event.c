@@ -1,19 +1,5 @@
-/* Waiting, and naming the calling thread. gevent and eventlet replace Python's own ways to do both, and a futex has no
- * owner, so there is nothing in it for a fork to leave locked. */
+/* Waiting, and naming the calling thread, for Python. gevent and eventlet replace its own ways to do both. */
 #include "runtime/runtime.h"
-
-#include <linux/futex.h>
-#include <pthread.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-/* May return early; callers loop. */
-void futex_wait(uint32_t *word, uint32_t seen, uint64_t deadline_ns) {
-    struct timespec deadline = to_timespec(deadline_ns);
-    syscall(SYS_futex, word, FUTEX_WAIT_BITSET_PRIVATE, seen, &deadline, NULL, FUTEX_BITSET_MATCH_ANY);
-}
-
-void futex_wake(uint32_t *word) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX); }
 
 typedef struct {
     PyObject_HEAD
@@ -60,9 +46,7 @@ static PyTypeObject FutexEventType = {
 
 static PyObject *py_now_ns(PyObject *module, PyObject *unused) { return PyLong_FromUnsignedLongLong(now_ns()); }
 
-static PyObject *py_thread_key(PyObject *module, PyObject *unused) {
-    return PyLong_FromUnsignedLong((unsigned long)pthread_self());
-}
+static PyObject *py_thread_key(PyObject *module, PyObject *unused) { return PyLong_FromUnsignedLong(thread_key()); }
 
 static PyMethodDef functions[] = {
     {"now_ns", py_now_ns, METH_NOARGS, NULL},

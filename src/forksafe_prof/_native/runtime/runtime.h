@@ -3,18 +3,19 @@
 #define FSPROF_RUNTIME_H
 
 #include "cpython/cpython.h"
+#include "runtime/threads.h"
 
 /* parts.c. A part is a C file, or a group of them, with a row in module.c's table. Any callback may be NULL. */
 struct Recorder;
 typedef struct {
     int (*setup)(PyObject *module);
-    /* In our Python-level fork hooks, with the GIL. `after_fork` runs in the parent and in the child. */
-    void (*before_fork)(bool program_has_other_threads);
-    void (*after_fork)(void);
     /* Inside fork() itself, with or without the GIL, while other threads may be stopped in any state. So these two
      * take no lock, allocate nothing and run no Python. */
     void (*prepare_fork)(bool hooks_ran);
     void (*reset_in_child)(ForkFacts fork);
+    /* In a child, with the GIL, before Python builds its worker. After a fork from C that may be much later, or never.
+     */
+    void (*rebuild_in_child)(void);
     /* Writes again whatever began earlier and is still going on, for a recorder that starts in the middle of it.
      * Under LOCK_STATE. */
     void (*replay)(struct Recorder *recorder);
@@ -40,16 +41,7 @@ extern PyMutex state_mutex;
 #endif
 void state_lock_reset_in_child(ForkFacts fork);
 
-/* thread_id.c; no GIL is needed. */
-uint32_t thread_id(void);
-void thread_id_reset_in_child(ForkFacts fork);
-
-/* futex_event.c; the first two need no GIL. */
-void futex_wait(uint32_t *word, uint32_t seen, uint64_t deadline_ns);
-void futex_wake(uint32_t *word);
-int futex_event_setup(PyObject *module);
-
-/* descriptor.c */
+/* descriptor.c; no GIL is needed. */
 typedef struct {
     int fd; /* -1 when there is none */
     dev_t device;
@@ -58,17 +50,22 @@ typedef struct {
 int descriptor_adopt(Descriptor *descriptor, int fd);
 bool descriptor_is_ours(const Descriptor *descriptor);
 void descriptor_close(Descriptor *descriptor);
-int descriptor_setup(PyObject *module);
+
+/* process.c */
+ssize_t read_small_file(const char *path, char *text, size_t capacity);
+bool process_runs_a_program(pid_t pid);
+bool process_is_alive(pid_t pid, uint64_t seen_ns);
+bool process_has_only(unsigned others);
 
 /* files.c */
 void marker_remove(void);
 int files_setup(PyObject *module);
 
-/* door.c; enter, bar and unbar need no GIL. */
-bool door_keep_state(PyThreadState **kept);
-void door_free_state(PyThreadState *kept);
+/* door.c; only the first and door_leave need the GIL. */
+void door_keep_a_state(void);
+bool door_add_pending_call(PendingCall call);
 bool door_owns_state(PyThreadState *state);
-PyThreadState *door_enter(PyThreadState *kept); /* takes the GIL, or returns NULL */
+PyThreadState *door_enter(void); /* takes the GIL, or returns NULL */
 void door_leave(PyThreadState *state);
 bool door_is_closed(void);
 bool door_is_inside(void);
@@ -83,13 +80,26 @@ PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t co
 void call_quietly(PyObject *function, PyObject *argument); /* the argument may be NULL */
 int shield_setup(PyObject *module);
 
+/* work.c; no GIL is needed. */
+uint32_t work_ask(bool is_urgent); /* urgent work does not wait for a blocked main thread. Returns the run's number. */
+bool work_is_done(uint32_t number);
+bool work_may_be_outdated(void); /* the program has run since the work was last done */
+uint64_t work_advance(void); /* for the monitor; returns when to call it again */
+void work_reset_in_child(ForkFacts fork);
+int work_setup(PyObject *module);
+
+/* thread_bindings.c */
+PyObject *none_or_os_error(int code);
+int thread_bindings_setup(PyObject *module);
+
 /* fork.c */
+extern bool fork_main_thread_is_lost; /* this process, or an ancestor, was forked by another thread */
 extern bool fork_skipped_hooks; /* this is a child of a fork from C, and `fork_catch_up` has yet to run */
 void fork_catch_up(void);
 int fork_setup(PyObject *module);
 
 int allocators_setup(PyObject *module);
-int background_thread_setup(PyObject *module);
+int futex_event_setup(PyObject *module);
 int wrapper_setup(PyObject *module);
 
 #endif

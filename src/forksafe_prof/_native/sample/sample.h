@@ -4,8 +4,13 @@
 
 #include "record/record.h"
 
-/* sampler.c */
-int sampler_setup(PyObject *module);
+/* sampling.c; no GIL is needed. Each `begin` ends the one before, and nothing waits. */
+int sampling_begin_capture(Control *control, const char *prefix, SegmentHeader owner, const Payload *facts,
+                           uint64_t period_ns, uint64_t since_ns, bool is_first); /* returns an errno value */
+void sampling_end_capture(void);
+void sampling_end_flight(void);
+void sampling_rebuild_in_child(void);
+int sampling_setup(PyObject *module);
 
 /* stacks.c */
 /* These two need no GIL. Each returns `size` bytes of JSON for the caller to free(), or NULL if there is no memory. */

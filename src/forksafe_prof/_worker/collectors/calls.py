@@ -40,7 +40,6 @@ def _kernel_trusts_counter() -> bool:
 
 class Calls(Collector):
     name = "python"
-    _thread: core.BackgroundThread | None = None
     _is_on = _was_displaced = False
     _pid = 0
     _pause_ns = _FIRST_PAUSE_NS
@@ -56,8 +55,7 @@ class Calls(Collector):
                 return _NO_TOOL
         except NotImplementedError:
             return _UNKNOWN_LAYOUT
-        self._thread = context.threads.add("fsprof-calls", self._on_due, core.now_ns() + self._pause_ns)
-        context.threads.resume()
+        context.polls.add(self._poll, core.now_ns() + self._pause_ns)
         return None if self._was_displaced else OK
 
     def stop(self) -> None:
@@ -66,18 +64,16 @@ class Calls(Collector):
             if core.call_hook_is_lost():
                 self._on_displaced()
         self.abandon()
-        if self._thread:
-            self._context.threads.remove(self._thread)
-            self._thread = None
 
     def abandon(self) -> None:
         if self._is_on:
             self._is_on = False
             core.stop_calls()
 
-    def _on_due(self) -> int:
+    def _poll(self) -> int | None:
+        if not self._is_on:
+            return None
         core.check_call_hooks()
-        self._context.check_role()
         self._pause_ns = min(2 * self._pause_ns, _LONGEST_PAUSE_NS)
         return core.now_ns() + self._pause_ns
 

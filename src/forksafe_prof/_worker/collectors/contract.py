@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
     from forksafe_prof._base.settings import Settings
     from forksafe_prof._spool.capture import Capture
-    from forksafe_prof._worker.fork.threads import Threads
     from forksafe_prof._worker.integrations.contract import Integration
+    from forksafe_prof._worker.polls import Polls
 
 
 class Context:
@@ -23,14 +23,14 @@ class Context:
         self,
         capture: Capture,
         settings: Settings,
-        threads: Threads,
+        polls: Polls,
         integrations: tuple[Integration, ...],
         spool_prefix: str,
         new_writer: Callable[[int], core.Recorder],
     ) -> None:
         self.capture = capture
         self.settings = settings
-        self.threads = threads
+        self.polls = polls
         self.integrations = integrations
         self.spool_prefix = spool_prefix  # of this worker's files
         self.new_writer = new_writer
@@ -38,8 +38,7 @@ class Context:
         self.states: dict[str, str] = {}
         self.awaits_step = False  # a capture by steps has yet to reach its first boundary here
         self.is_finished = False  # it has all the steps that were asked for
-        # The recording sets these two while the collectors run.
-        self.check_role: Callable[[], None] = _nothing  # cheap; call it often, so that a new name is noted
+        # The recording sets this while the collectors run.
         self.finish: Callable[[], None] = _nothing  # ends this process's part, when it has all its steps
 
     def set_state(self, collector: str, state: str, writer: core.Recorder | None = None) -> None:
@@ -49,7 +48,7 @@ class Context:
 
     def detach(self) -> None:
         """Breaks the reference cycle with the recording: an idle program may never collect garbage."""
-        self.check_role = self.finish = _nothing
+        self.finish = _nothing
 
 
 def _nothing() -> None:

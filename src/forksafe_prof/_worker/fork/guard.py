@@ -10,7 +10,7 @@ from forksafe_prof._native import core
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Collection
+    from collections.abc import Callable
 
 
 class DepthByThread(dict[int, int]):
@@ -51,8 +51,8 @@ class ForkGuard:
         self._readers = DepthByThread()
         self._writers = DepthByThread()
 
-    def acquire_shared(self, deadline_ns: int, cancelled: Callable[[], bool] = bool) -> bool:
-        """False, holding nothing, past the deadline or once `cancelled`."""
+    def acquire_shared(self, deadline_ns: int) -> bool:
+        """False, holding nothing, past the deadline."""
         me = core.thread_key()
         if me in self._readers or me in self._writers:
             self._readers.enter(me)
@@ -64,7 +64,7 @@ class ForkGuard:
                 if not self._writers:
                     return True
                 self.release_shared()  # writers go first
-            if cancelled() or not self._changed.wait(seen, deadline_ns):
+            if not self._changed.wait(seen, deadline_ns):
                 return False
 
     def force_shared(self) -> None:
@@ -76,12 +76,12 @@ class ForkGuard:
         if self._writers:
             self._changed.notify()
 
-    def acquire_exclusive(self, deadline_ns: int, excused: Collection[int] = ()) -> bool:
-        """False if other readers, but for the `excused`, remain at the deadline. Release it either way."""
+    def acquire_exclusive(self, deadline_ns: int, excused: int = 0) -> bool:
+        """False if other readers than the thread `excused` remain at the deadline. Release it either way."""
         me = core.thread_key()
         self._writers.enter(me)
         return not self._readers or wait_until(
-            lambda: not self._readers.others(me).difference(excused), self._changed, deadline_ns
+            lambda: not self._readers.others(me) - {excused}, self._changed, deadline_ns
         )
 
     def release_exclusive(self) -> None:

@@ -1,17 +1,17 @@
 """What happens around a fork, in order. docs/design.md draws it, with the same numbers and the reasons.
 
 Every fork that runs Python's hooks takes this one path. `_native/runtime/fork.c` calls these methods, with
-signal handlers, garbage collection and tracers held off.
+signal handlers, garbage collection and tracers held off. `threads.c`, beside it, stops and starts threads.
 """
 
 from __future__ import annotations
 
 from forksafe_prof._base import diagnostics
+from forksafe_prof._base.errors import describe
 from forksafe_prof._base.settings import Settings
 from forksafe_prof._base.units import MS_NS, format_duration
 from forksafe_prof._native import core
 from forksafe_prof._worker.fork.guard import ForkGuard
-from forksafe_prof._worker.fork.threads import Threads
 
 _EXIT_DEADLINE_NS = 300 * MS_NS
 
@@ -32,14 +32,12 @@ class ForkListener:
         """In the parent and in the child, once fork() has returned to the program."""
 
     def at_exit(self) -> None:
-        """At interpreter exit, after the background threads have been joined."""
+        """At interpreter exit, after our threads have been joined."""
 
 
 class ForkProtocol:
     def __init__(self, changed: core.FutexEvent) -> None:
-        # They share one event, so that a signal to a thread also ends its wait for the guard.
         self.guard = ForkGuard(changed)
-        self.threads = Threads(changed, self.guard)
         self.listener = ForkListener()
         self.deadline_ns = Settings.fork_deadline_ns
         self._forks: dict[int, tuple[int, bool]] = {}  # by thread: when it began, and whether it overran
@@ -49,10 +47,11 @@ class ForkProtocol:
         began_ns = core.now_ns()
         deadline_ns = began_ns + self.deadline_ns
         # 1 and 2: signal our threads, and wait for them to go while we hold nothing that they could need.
-        threads_left = self.threads.halt(deadline_ns)
-        # 3: wait for the program's fork_guard() blocks to end, and keep new ones out.
-        readers_left = self.guard.acquire_exclusive(deadline_ns, self.threads.stuck_keys())
-        # 4: no join. A thread that is still here may be waiting for the guard that we now hold.
+        threads_left = core.halt_threads(deadline_ns)
+        # 3: wait for the program's fork_guard() blocks to end, and keep new ones out. Work of ours that is
+        # still under way has been waited for already.
+        readers_left = self.guard.acquire_exclusive(deadline_ns, core.work_thread_key())
+        # 4: no join. A thread that is still here is told to carry on afterwards.
         overran = not (threads_left and readers_left)
         self._forks[core.thread_key()] = (began_ns, overran)
         if overran:
@@ -63,7 +62,7 @@ class ForkProtocol:
     def after_in_parent(self) -> None:
         # 5: release the guard. The threads restart in `resume`.
         self.guard.release_exclusive()
-        self.threads.reopen()
+        core.reopen_threads()
         if fork := self._forks.pop(core.thread_key(), None):
             self._tell("after_fork_in_parent", *fork)
 
@@ -73,19 +72,22 @@ class ForkProtocol:
         began_ns, _ = self._forks.get(core.thread_key(), (0, False))
         self._forks = {}
         self.guard.reset_in_child()
-        self.threads.reset_in_child()
         diagnostics.clear()
         self._tell("after_fork_in_child", began_ns)
 
     def resume(self) -> None:
         """The end of 5 and of 6. It runs once fork() has returned, since Python counts threads until then."""
         self._tell("after_fork_returned")
-        self.threads.resume()
+        try:
+            core.resume_threads()
+        except OSError as error:
+            diagnostics.report("thread-start", f"cannot start a thread: {describe(error)}")
 
     def at_exit(self) -> None:
+        deadline_ns = core.now_ns() + _EXIT_DEADLINE_NS
         core.close_door()
-        self.threads.remove_all()
-        self.threads.join_removed(core.now_ns() + _EXIT_DEADLINE_NS)
+        core.stop_monitor(deadline_ns)
+        core.join_threads(deadline_ns)
         self._tell("at_exit")
 
     def _tell(self, event: str, *details: object) -> None:

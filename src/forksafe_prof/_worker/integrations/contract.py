@@ -30,7 +30,7 @@ class Integration:
         """Attaches to the library. `on_new_role` makes the worker check which captures select it now."""
 
     def poll(self) -> None:
-        """On the config thread, about once a second or more often."""
+        """Whenever the monitor has Python code run, which is at least at the start of each capture."""
 
     def uninstall(self) -> None:
         """In stop()."""
@@ -40,10 +40,6 @@ class Integration:
     def role(self, so_far: str | None) -> str | None:
         """The role, given the one from the integrations before this in the table."""
         return so_far
-
-    def role_version(self) -> object:
-        """Changes when the role does, with no call to `on_new_role`. Cheap: each sample asks for it."""
-        return None
 
     def facts(self) -> Fields:
         """More fields for this process's record in a trace. They may change."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 
 from forksafe_prof._native import core
-from forksafe_prof._worker.imports import module_globals
+from forksafe_prof._worker.imports import ImportWatcher, module_globals
 from forksafe_prof._worker.integrations.contract import Integration
-from forksafe_prof._worker.wrapping import patch, wrap
+from forksafe_prof._worker.wrapping import do_nothing, patch, wrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _PROCESS_MODULE = "multiprocessing.process"
 _UTIL_MODULE = "multiprocessing.util"
+_ABOUT_TO_RUN = "child process calling self.run()"
 _LAST_PRIORITY = -1000  # finalizers run from the highest priority to the lowest
 
 
@@ -32,22 +33,42 @@ class MultiprocessingIntegration(Integration):
         self._inherited: object = None  # the process object and its name at the fork, which are the parent's
         self._finalizers: dict[Callable[[], None], _Finalizer] = {}
         self._is_watching_starts = False  # a child inherits this, as it does the wrapper
+        self._is_watching_name = False  # and this
+        self._on_new_role: Callable[[], None] = do_nothing
+        self._watcher = ImportWatcher({_UTIL_MODULE: self._watch_name})
 
     def identify(self, program: str) -> Fields:
         self._inherited = None
         return {}
 
+    def install(self, on_new_role: Callable[[], None]) -> None:
+        self._on_new_role = on_new_role
+        if "--multiprocessing-fork" in sys.orig_argv:  # a spawned child, which may not have its name yet
+            self._watcher.install()
+
+    def uninstall(self) -> None:
+        self._watcher.uninstall()
+
     def reset_in_child(self) -> None:
         self._inherited, self._finalizers = _current_process(), {}
+        if "info" in module_globals(_UTIL_MODULE):
+            self._watch_name(sys.modules[_UTIL_MODULE])
+
+    def _watch_name(self, util: Any) -> None:
+        """A child may block for good as soon as it has its name, and then no Python could be run to learn it.
+
+        Every kind of child logs that it is about to call `run`. No other hook is called by them all.
+        """
+        self._watcher.uninstall()
+        if not self._is_watching_name:
+            self._is_watching_name = True
+            patch(util, "info", lambda *args: self._on_new_role() if args == (_ABOUT_TO_RUN,) else None)
 
     def role(self, so_far: str | None) -> str | None:
         # The name is compared too: a fork server's child renames the inherited object before it replaces it.
         _, name = current = _current_process()
         is_own_name = current != self._inherited and isinstance(name, str) and name != "MainProcess"
         return name if is_own_name else so_far
-
-    def role_version(self) -> object:
-        return _current_process()
 
     def call_at_exit(self, action: Callable[[], None], last: bool = False) -> None:
         finalizer = self._finalizers.setdefault(action, _Finalizer(action, last))

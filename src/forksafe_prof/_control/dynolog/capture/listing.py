@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from forksafe_prof._base import procfs
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._control.daemon.remote import Daemon, RefusedError
-from forksafe_prof._spool.selection import Selection
+from forksafe_prof._spool.selection import Selection, pack_lineage
 
 ROLE = "kineto client"
 SILENT = "it has stopped polling the daemon"
@@ -38,8 +38,8 @@ class KinetoClient:
 
     def is_selected_by(self, selection: Selection) -> bool:
         lineage = tuple((pid, self.since_ns) for pid in (self.pid, *procfs.ancestors(self.pid)))
-        in_family = selection.includes_family(lineage, procfs.pid_namespace())
-        return in_family and selection.includes_name(str(self.job), ROLE)
+        family = {"lineage": pack_lineage(lineage), "namespace": str(procfs.pid_namespace())}
+        return selection.includes_report(family | {"job": str(self.job), "role": ROLE})
 
 
 def clients(daemon: Daemon) -> list[KinetoClient]:

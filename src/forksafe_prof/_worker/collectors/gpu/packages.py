@@ -10,7 +10,6 @@ import os
 import sys
 
 from forksafe_prof._base.errors import describe
-from forksafe_prof._base.units import NEVER_NS
 from forksafe_prof._native import core
 
 TYPE_CHECKING = False
@@ -77,8 +76,9 @@ class Packages:
         self.devices: Fields = {}
         self.failure = ""
         self.is_in_progress = False
-        # One at most. If two threads race to make it, `setdefault` picks the winner, with no lock.
-        self._threads: dict[None, core.BackgroundThread] = {}
+        # There is one import at most. If two threads race to start it, `setdefault` picks the winner.
+        self._runs: dict[None, Callable[[], None]] = {}
+        self._thread_key = 0
 
     def load(self, needs_cupti: bool, on_progress: Callable[[bool], None]) -> None:
         """Never waits. `on_progress` is called on the loading thread, with True if it has found CUPTI."""
@@ -87,23 +87,19 @@ class Packages:
             _import("cuda.pathfinder").load_nvidia_dynamic_lib("cupti")
             on_progress(True)
 
-        def run() -> int:
+        def run() -> None:
+            self._thread_key = core.thread_key()
             self.is_in_progress = True
             with core.span("fsprof: load cuda-python"):
                 if needs_cupti:
                     self._attempt(find_cupti)
                 self._attempt(lambda: self.devices.update(_describe_devices()))
             self.is_in_progress = False
-            thread.signal()
             on_progress(False)
-            return NEVER_NS
 
-        if not self._threads and core.gpu_is_initialised():  # the program may still be inside cuInit
-            thread = core.BackgroundThread("fsprof-import", run, 0)
-            if self._threads.setdefault(None, thread) is thread:
-                self._attempt(thread.start)
-            else:
-                thread.close()
+        # The program may still be inside cuInit.
+        if not self._runs and core.gpu_is_initialised() and self._runs.setdefault(None, run) is run:
+            self._attempt(lambda: core.start_import_thread(run))
 
     def _attempt(self, action: Callable[[], object]) -> None:
         try:
@@ -112,17 +108,14 @@ class Packages:
             self.failure = describe(error).partition("\n")[0]
 
     def wait(self, deadline_ns: int) -> None:
-        for thread in self._threads.copy().values():
-            if thread.wait_gone(deadline_ns):
-                thread.close()
+        if self._runs:
+            core.join_import_thread(deadline_ns)
 
     def reset_in_child(self) -> None:
         """Forgets the half-imported modules. An import of one would wait for ever for the lost thread."""
-        for thread in self._threads.values():
-            locks = sys.modules["_frozen_importlib"]._module_locks if self.is_in_progress else {}
-            for name, weak in locks.copy().items():
-                if getattr(weak(), "owner", None) == thread.key():
-                    del locks[name]
-                    if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
-                        del sys.modules[name]
-            thread.close()
+        locks = sys.modules["_frozen_importlib"]._module_locks if self.is_in_progress else {}
+        for name, weak in locks.copy().items():
+            if getattr(weak(), "owner", None) == self._thread_key:
+                del locks[name]
+                if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+                    del sys.modules[name]

@@ -71,20 +71,17 @@ class Session:
         return self._gave_way
 
     def request(self, gpu: Gpu) -> None:
-        """Adds a thread that follows the native side until it has let go of this capture."""
+        """Follows the native side until it has let go of this capture."""
 
-        def poll() -> int:
+        def poll() -> int | None:
             self._advance()
-            if not gpu.is_open and self._served is not gpu:
-                gpu.context.threads.remove(thread)
-            return core.now_ns() + _POLL_NS
+            return core.now_ns() + _POLL_NS if gpu.is_open or self._served is gpu else None
 
         self._wanted = gpu
         self._advance()
         if self._wanted is gpu:
             gpu.context.set_state(gpu.name, gpu_reasons.STILL_STOPPING)
-        thread = gpu.context.threads.add("fsprof-gpu", poll, core.now_ns() + _POLL_NS)
-        gpu.context.threads.resume()
+        gpu.context.polls.add(poll, core.now_ns() + _POLL_NS)
 
     def withdraw(self, gpu: Gpu) -> None:
         if self._wanted is gpu:

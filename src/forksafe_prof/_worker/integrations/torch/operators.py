@@ -122,25 +122,24 @@ class Operators:
         return self._fault or self._refusal or (OPS_IS_HELPER if is_helper else "")
 
     def request(self, ops: Ops) -> None:
-        """Adds a thread that interrupts the main one when a start or stop is overdue, until the last stop."""
+        """Interrupts the main thread when a start or stop is overdue, until the last stop."""
 
-        def poll() -> int:
-            # In the middle of a restart `_running` is None, but this thread is needed for the stop to come.
+        def poll() -> int | None:
+            # In the middle of a restart `_running` is None, but this poll is needed for the stop to come.
             if (
                 not self._is_switching
                 and self._running is not ops
                 and not (ops.is_open and self._wanted is ops)
             ):
-                ops.context.threads.remove(thread)
                 if self._wanted is ops:
                     self._wanted = None
-            elif self._is_overdue():
+                return None
+            if self._is_overdue():
                 core.call_on_main_thread(self._interrupt)
             return core.now_ns() + _POLL_NS
 
         self._wanted = ops
-        thread = ops.context.threads.add("fsprof-ops", poll, core.now_ns() + _POLL_NS)
-        ops.context.threads.resume()
+        ops.context.polls.add(poll, core.now_ns() + _POLL_NS)
 
     def confine_to_batches(self) -> None:
         """A loader worker may be blocked or terminated between batches, so it holds nothing then."""
@@ -181,7 +180,7 @@ class Operators:
             self._start_or_stop(False)
 
     def _stop_at_exit(self) -> None:
-        """For good, or the polling thread could have it started again just before the process ends."""
+        """For good, or the poll could have it started again just before the process ends."""
         if ops := self._wanted:
             ops.stop()
         self.pause()

@@ -1,0 +1,140 @@
+/* The monitor thread. It has no thread state and never takes the GIL, so it works whatever the interpreter is doing. */
+#include "monitor/monitor.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <unistd.h>
+
+#define TICK_NS (250 * MS_NS) /* how often it checks FSPROF_DIR, the config file and the connection */
+#define LOCK_WAIT_NS (5 * MS_NS)
+#define DEAF_NS (20 * MS_NS) /* how often it reads the socket if it has no pipe, and so cannot poll */
+
+static Thread *const self = &threads[MONITOR_THREAD];
+static uint64_t tick_ns;
+static Descriptor wake_pipe[2] = {{.fd = -1}, {.fd = -1}}; /* ends a poll of the socket */
+static bool is_polling;
+static bool state_is_torn; /* in a child: the lock was held at the fork */
+
+static bool has_pipe(void) { return descriptor_is_ours(&wake_pipe[0]) && descriptor_is_ours(&wake_pipe[1]); }
+
+static void close_pipe(void) {
+    descriptor_close(&wake_pipe[0]);
+    descriptor_close(&wake_pipe[1]);
+}
+
+static bool ensure_pipe(void) {
+    if (has_pipe()) return true;
+    close_pipe();
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) < 0) return false;
+    int failed = descriptor_adopt(&wake_pipe[0], ends[0]);
+    return (descriptor_adopt(&wake_pipe[1], ends[1]) | failed) == 0;
+}
+
+/* It checks both ends, because a write with no reader would raise SIGPIPE in the program. */
+static void wake(Thread *thread) {
+    if (!LOAD(is_polling)) futex_wake(&thread->wakeups);
+    else if (has_pipe()) (void)!write(wake_pipe[1].fd, "", 1);
+}
+
+/* A child that was forked by a thread ends when its last thread does. Ours must not keep it alive. */
+static void leave_if_alone(unsigned own_threads) {
+    if (!fork_main_thread_is_lost || !process_has_only(own_threads)) return;
+    captures_leave();
+    sampling_end_flight();
+    thread_dismiss(self);
+}
+
+static void tick(void) {
+    tick_ns = now_ns() + TICK_NS;
+    captures_check_owners();
+    if (captures_look(false) != HOME_UNUSABLE) client_connect();
+    if (watch_config_has_changed()) work_ask(true);
+    /* A library may rename this process at any time. That matters to its records, and to a capture by role. */
+    if (captures_are_open() || has_ring()) work_ask(false);
+    leave_if_alone(threads_count());
+}
+
+/* Returns when to call it again. */
+static uint64_t do_what_is_due(void) {
+    if (now_ns() >= tick_ns) tick();
+    else captures_reconsider();
+    uint64_t due_ns = client_serve();
+    captures_set_going();
+    if (current_capture) due_ns = Py_MIN(due_ns, LOAD(current_capture->control->header->end_ns));
+    uint64_t work_ns = work_advance();
+    return Py_MIN(Py_MIN(due_ns, work_ns), tick_ns);
+}
+
+static void poll_until(struct pollfd fds[2], uint32_t wakeups, uint64_t due_ns) {
+    uint64_t now = now_ns();
+    struct timespec timeout = to_timespec(due_ns > now ? due_ns - now : 0);
+    STORE(is_polling, true);
+    if (LOAD(self->wakeups) == wakeups) ppoll(fds, 2, &timeout, NULL);
+    STORE(is_polling, false);
+}
+
+static void run(void) {
+    for (bool may_have_woken_by_pipe = false;;) {
+        uint32_t wakeups = LOAD(self->wakeups);
+        uint64_t due_ns = 0;
+        struct pollfd fds[2] = {{.fd = -1, .events = POLLIN}, {.fd = -1, .events = POLLIN}};
+        if (monitor_lock(now_ns() + LOCK_WAIT_NS)) {
+            char bytes[64];
+            if (may_have_woken_by_pipe && has_pipe()) (void)!read(wake_pipe[0].fd, bytes, sizeof bytes);
+            if (LOAD(self->is_wanted)) due_ns = do_what_is_due();
+            if (zmtp_descriptor() >= 0 && client_is_listening()) {
+                if (ensure_pipe()) fds[0].fd = zmtp_descriptor(), fds[1].fd = wake_pipe[0].fd;
+                else due_ns = Py_MIN(due_ns, now_ns() + DEAF_NS);
+                if (zmtp_has_backlog()) fds[0].events |= POLLOUT;
+            }
+            monitor_unlock();
+        }
+        if (thread_must_leave(self)) return;
+        thread_set_busy(self, false);
+        if (fds[0].fd >= 0) poll_until(fds, wakeups, due_ns);
+        else futex_wait(&self->wakeups, wakeups, due_ns);
+        may_have_woken_by_pipe = fds[1].revents;
+        thread_set_busy(self, true);
+    }
+}
+
+void monitor_set_tick(uint64_t due_ns) { tick_ns = due_ns; }
+
+int monitor_start(void) {
+    thread_wake(self); /* the last one may not have left yet */
+    return thread_want(self);
+}
+
+/* Once it has been dismissed. */
+void monitor_forget(void) {
+    captures_forget(true);
+    client_close(true);
+    close_pipe();
+    watch_home_again();
+}
+
+void monitor_reset_in_child(ForkFacts fork) {
+    state_is_torn |= monitor_lock_reset_in_child();
+    is_polling = client_is_registered = false;
+}
+
+/* What another thread was changing at the fork is abandoned, and leaks. */
+void monitor_rebuild_in_child(void) {
+    client_close(!state_is_torn);
+    close_pipe();
+    worker_forget(!state_is_torn);
+    if (state_is_torn) {
+        captures_forget(false);
+        watch_home_again();
+    }
+    captures_rebuild_in_child();
+    state_is_torn = false;
+}
+
+int monitor_setup(PyObject *module) {
+    self->name = "fsprof-monitor";
+    self->run = run;
+    self->wake = wake;
+    return 0;
+}

@@ -1,0 +1,62 @@
+/* What /proc says about a process, for threads that cannot ask Python. No GIL is needed. */
+#include "runtime/runtime.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* Returns how many bytes it read, or -1. It ends them with a NUL. */
+ssize_t read_small_file(const char *path, char *text, size_t capacity) {
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t size = fd < 0 ? -1 : read(fd, text, capacity - 1);
+    int saved_errno = errno;
+    if (fd >= 0) close(fd);
+    errno = saved_errno;
+    text[Py_MAX(size, 0)] = '\0';
+    return size;
+}
+
+/* With no descriptor. False if its first thread has ended, and wherever /proc does not say. */
+bool process_runs_a_program(pid_t pid) {
+    char path[32], target;
+    snprintf(path, sizeof path, "/proc/%d/exe", pid);
+    return readlink(path, &target, 1) > 0;
+}
+
+/* How long the machine has been suspended since it booted. Never less than the truth. */
+static uint64_t suspended_ns(void) {
+    uint64_t before_ns = now_ns();
+    return clock_ns(CLOCK_BOOTTIME) - before_ns;
+}
+
+typedef struct {
+    char state;
+    unsigned long long threads, start_ticks;
+} ProcessStat;
+
+static bool read_stat(pid_t pid, ProcessStat *found) {
+    char path[32], line[1024];
+    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    const char *rest = read_small_file(path, line, sizeof line) > 0 ? strrchr(line, ')') : NULL;
+    const char *format = ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %llu %*s %llu";
+    return rest && sscanf(rest, format, &found->state, &found->threads, &found->start_ticks) == 3;
+}
+
+/* Whether the process that had `pid` at `seen_ns` still runs. One that reuses the pid started later. */
+bool process_is_alive(pid_t pid, uint64_t seen_ns) {
+    ProcessStat found;
+    if (pid <= 0) return false;
+    /* A chroot may lack /proc, and it may hide a process after a change of uid. */
+    if (!read_stat(pid, &found)) return kill(pid, 0) == 0 || errno != ESRCH;
+    uint64_t tick_ns = 1000 * MS_NS / (uint64_t)sysconf(_SC_CLK_TCK);
+    bool has_ended = (found.state == 'Z' || found.state == 'X') && found.threads <= 1;
+    return !has_ended && found.start_ticks * tick_ns <= seen_ns + tick_ns + suspended_ns();
+}
+
+/* Whether this process's first thread has ended, and it has no more than `others` besides. */
+bool process_has_only(unsigned others) {
+    ProcessStat found;
+    return !process_runs_a_program(getpid()) && read_stat(getpid(), &found) && found.state == 'Z' &&
+           found.threads <= 1 + others;
+}

@@ -1,1 +1,0 @@
-"""A worker's connection to the daemon."""
