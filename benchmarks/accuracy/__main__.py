@@ -16,6 +16,7 @@ from benchmarks.accuracy.profiles import WHOLE, Setup, Times
 _LIMIT_POINTS = 3
 _WAIT_LIMIT_POINTS = 5
 _LEAST_PLANTED_PERCENT = 2 * _WAIT_LIMIT_POINTS  # with less, a profile that missed the wait might pass
+_LEAST_SEEN = 0.9  # of the clock's time; a profile with less is marked
 
 
 class Share(NamedTuple):
@@ -37,6 +38,12 @@ def _shares(truth: Times, profile: Times, keys: Iterable[str]) -> list[Share]:
 
 def _worst(shares: list[Share]) -> Share:
     return max(shares, key=lambda share: share.error)
+
+
+def _cell(truth: Times, profile: Times, shares: list[Share]) -> str:
+    """Shares hide lost time. And py-spy, which stops the program, slows deep stacks when it falls behind."""
+    seen = profile.get(WHOLE, 0) / truth[WHOLE]
+    return f"{_worst(shares).error:4.1f}" + (f" (saw {seen:.0%})" if seen < _LEAST_SEEN else "")
 
 
 def _show_shares(title: str, truth: Times, profile: Times, shares: list[Share]) -> None:
@@ -66,7 +73,7 @@ def _check_programs(names: list[str], setups: dict[str, Setup], options: argpars
                 shares = _shares(truth, profile, truth)
                 if options.verbose:
                     _show_shares(f"{name}, {cores}, {tool}", truth, profile, shares)
-                row.append(f"{_worst(shares).error:4.1f}")
+                row.append(_cell(truth, profile, shares))
                 if tool == "fsprof":
                     failures += _over_limit(f"{name}, {cores}", shares, _LIMIT_POINTS)
     heads = ("", "clock", *(f"{tool}, {cores}" for cores in setups for tool in tools))
@@ -81,12 +88,12 @@ def _check_waits(names: list[str], setups: dict[str, Setup], options: argparse.N
         rows.append(row := [name])
         for cores, setup in setups.items():
             truth, profile = profiles.fsprof_states(setup, name)
-            shares = _shares(truth, profile, truth | profile)
+            shares = _shares(truth, profile, {*truth, *filter(profile.get, profile)})
             if options.verbose:
                 _show_shares(f"{name}, {cores}", truth, profile, shares)
             percent = sum(share.by_clock for share in shares if share.key in planted)
             remark = " (too little to judge)" if percent < _LEAST_PLANTED_PERCENT else ""
-            row += [f"{_worst(shares).error:4.1f}", f"{percent:.0f}{remark}"]
+            row += [_cell(truth, profile, shares), f"{percent:.0f}{remark}"]
             failures += _over_limit(f"{name}, {cores}", shares, _WAIT_LIMIT_POINTS)
     heads = ("", *(head for cores in setups for head in (f"fsprof, {cores}", "planted, %")))
     harness.table("The worst error in the share of a state, in points; py-spy names no waits", heads, rows)
@@ -117,6 +124,7 @@ def main() -> None:
     noise_points = 50 / (options.rate * options.seconds) ** 0.5
     print(f"Python {platform.python_version()}; each run takes {options.seconds:g} s at {options.rate} Hz.")
     print(f"With all those samples, a share's standard error is at most {noise_points:.1f} points.")
+    print("A profile marked (saw N%) lacks the rest of the clock's time, as when a tool cannot keep up.")
     failures = []
     with harness.home() as folder:
         limits = commands.core_limits()
