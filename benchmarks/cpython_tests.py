@@ -67,6 +67,7 @@ def _run(suite: str, mode: str, options: argparse.Namespace) -> Results:
         results = Path(folder, "results.xml")
         command = [*_python(mode, folder), "-m", "test", "-v", "--fail-env-changed", "--randseed=0", suite]
         command += [f"--timeout={options.timeout}", f"--junit-xml={results}", f"--tempdir={folder}/work"]
+        command += ["--use=cpu,walltime"]  # or the slow tests are skipped
         command += [f"--match={pattern}" for pattern in options.match]
         began = time.monotonic()
         with harness.job(command, cwd=folder, stdout=log, stderr=log) as job:
