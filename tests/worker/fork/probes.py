@@ -1,33 +1,32 @@
 """For the programs that these tests run. It imports nothing that has a fork hook of its own."""
 
-import _thread
 import os
 import sys
-import time
+
+from traps import (  # noqa: F401 - the programs use them from here
+    CONFIG,
+    MONITOR,
+    SAMPLER,
+    THREADS,
+    Latch,
+    Trap,
+    await_callbacks,
+    block_until,
+    in_work,
+    precede,
+    rounds,
+    starts,
+    thread_name,
+)
 
 import forksafe_prof
 from forksafe_prof._base.settings import Settings
-from forksafe_prof._worker.collectors.samples import Samples
+from forksafe_prof._native import core
 from forksafe_prof._worker.fork.hooks import protocol
-from forksafe_prof._worker.worker import Worker
-
-CONFIG, SAMPLER = "fsprof-config", "fsprof-sampler"
-# A method that each runtime thread calls whenever it is due, with the guard held.
-CALLBACKS = {CONFIG: (Worker, "_work"), SAMPLER: (Samples, "_random_below")}
-
-_allocate_lock, _sleep = _thread.allocate_lock, time.sleep  # before gevent replaces them
-
-
-def thread_name(task="/proc/thread-self"):
-    try:
-        with open(f"{task}/comm", "rb", buffering=0) as file:
-            return file.read().decode().strip()
-    except (FileNotFoundError, ProcessLookupError):
-        return ""
 
 
 def on_runtime_thread():
-    return thread_name() in CALLBACKS
+    return thread_name() in THREADS
 
 
 def thread_count():
@@ -38,7 +37,7 @@ def thread_count():
 
 def runtime_threads():
     names = [thread_name(f"/proc/self/task/{task}") for task in os.listdir("/proc/self/task")]
-    return sorted(name for name in names if name in CALLBACKS)
+    return sorted(name for name in names if name in THREADS)
 
 
 def descriptors():
@@ -102,59 +101,11 @@ def reap(pid, expected=0):
     return pid
 
 
-def precede(owner, name, action):
-    """Calls `action()` ahead of every call of a method."""
-    original = getattr(owner, name)
-
-    def preceded(*args, **kwargs):
-        action()
-        return original(*args, **kwargs)
-
-    setattr(owner, name, preceded)
-
-
 def fork_is_waiting():
     """True while some fork has claimed the guard, and so waits for its readers."""
     return bool(protocol.guard._writers)
 
 
-def await_callbacks(thread, count=1):
-    """Returns once that runtime thread has finished `count` more callbacks."""
-    owner, name = CALLBACKS[thread]
-    original, begun = getattr(owner, name), []
-    precede(owner, name, lambda: thread_name() == thread and begun.append(1))
-    while len(begun) <= count:
-        _sleep(0.002)
-    setattr(owner, name, original)
-
-
-class Latch:
-    """Opens once, between OS threads."""
-
-    def __init__(self):
-        self._lock = _allocate_lock()
-        self._lock.acquire()
-
-    def open(self):
-        self._lock.release()
-
-    def wait(self):
-        with self._lock:
-            pass
-
-
-class Trap:
-    """Holds a runtime thread of this process inside its next callback, until `release`."""
-
-    def __init__(self, thread, then=bool):
-        self._thread, self._then, self._pid = thread, then, os.getpid()
-        self._caught, self._released = Latch(), Latch()
-        self.wait, self.release = self._caught.wait, self._released.open
-        precede(*CALLBACKS[thread], self._hold)
-
-    def _hold(self):
-        if self._pid == os.getpid() and thread_name() == self._thread:
-            self._pid = None
-            self._caught.open()
-            self._released.wait()
-            self._then()
+def in_our_work():
+    """Whether the caller was called from our work, on the main thread or the config thread."""
+    return core.work_thread_key() == core.thread_key()
