@@ -11,6 +11,7 @@
 
 /* A look that is this late says nothing of the time before it: the process was stopped, or we got no core. */
 #define GAP_NS (500 * MS_NS)
+#define ON_TIME_NS 150000
 #define CORES_KEPT_NS (1000 * MS_NS)
 #define SAME_SHARE (WHOLE_SHARE / 100)
 
@@ -176,6 +177,7 @@ static void look_now(Sampler *self, uint64_t now, bool is_woken) {
     self->looked_ns = Py_MIN(self->looked_ns, now - 1);
     look.interval_ns = now - self->looked_ns;
     log->written_bytes = 0;
+    observer->threads.is_look_on_time = late_ns < ON_TIME_NS;
 
     if (!self->has_looked) begin_anew(self);
     bool starts_again = self->has_looked && (follows_gap || log->has_failed);
@@ -220,6 +222,7 @@ void sampler_end(Sampler *self, uint64_t end_ns) {
         thread_close_files(&threads->all[i]);
         wakeups_forget(threads->all[i].tid);
     }
+    task_file_close(&threads->own_sched);
     reader_free(self->observer.reader);
     munmap(self, sizeof *self);
 }

@@ -5,6 +5,8 @@
 
 #include <unistd.h>
 
+#define MAX_STILL_THREADS 32
+#define MAX_MISLEADING_LOOKS 30 /* for which the stack before them stands in */
 #define NAME_KEPT_NS (1000 * MS_NS)
 
 static bool is_reported(const SampledThread *thread) { return !thread->is_ours && !thread->has_ended; }
@@ -51,7 +53,7 @@ static void read_stack(Observer *self, SampledThread *thread) {
         thread->state.node = log_stack(&self->log, thread->state.node, stack);
     }
     thread->has_stack = true;
-    thread->is_python = thread->state_count || thread->tid == (uint32_t)getpid();
+    thread->is_python = thread->state_count || thread->has_python_name || thread->tid == (uint32_t)getpid();
     if (!thread->is_python) thread->state.flags |= STATE_IS_NATIVE;
 }
 
@@ -59,7 +61,8 @@ static void read_name(Observer *self, SampledThread *thread, uint64_t now) {
     char comm[32];
     ReadText name = {0};
     if (thread->state_count) name = reader_thread_name(self->reader, next_state(self, thread, NULL));
-    if (!name.size && !thread->is_python) {
+    thread->has_python_name |= name.size != 0;
+    if (!thread->state_count && !thread->has_python_name && thread->tid != (uint32_t)getpid()) {
         size_t length = task_read(thread->tid, "comm", NULL, comm, sizeof comm);
         name = (ReadText){comm, length ? (uint32_t)length - 1 : 0};
         thread->is_ours = !strncmp(comm, "fsprof-", 7);
@@ -73,28 +76,9 @@ static void read_name(Observer *self, SampledThread *thread, uint64_t now) {
     log_name(&self->log, thread->tid, name);
 }
 
-/* Where /proc says nothing, a clock that moves between two reads is that of a running thread. On our own core none
- * can, so one that ran for most of the interval counts too. */
+/* Where /proc says nothing. A thread whose core we took cannot be seen to run, so its CPU time has to tell. */
 static bool seems_runnable(const SampledThread *thread, uint64_t interval_ns) {
-    uint64_t first_ns = 0, second_ns = 0;
-    read_cpu_clock(task_cpu_clock(thread->tid), &first_ns);
-    read_cpu_clock(task_cpu_clock(thread->tid), &second_ns);
-    return second_ns != first_ns || (!thread->is_new && thread->ran_ns > interval_ns / 4);
-}
-
-static void observe_thread(Observer *self, SampledThread *thread, uint64_t interval_ns) {
-    BlockedCall call;
-    TaskState task = task_state(thread->tid, &thread->syscall, &call);
-    bool is_runnable = task == TASK_RUNNABLE || (task == TASK_UNKNOWN && seems_runnable(thread, interval_ns));
-    bool was_runnable = thread->wait.kind == WAIT_FOR_CORE;
-    if (!is_runnable && !was_runnable && !thread->ran_ns && thread->has_stack) return;
-    read_stack(self, thread);
-    thread->state.running_share = running_share(&self->threads, thread, is_runnable, interval_ns);
-    thread->wait = is_runnable ? (Wait){WAIT_FOR_CORE} : explain_wait(thread->tid, task, &call);
-    /* Any other thread may have ended since its clock was read. */
-    if (thread->tid == (uint32_t)getpid() && thread->wait.kind == WAIT_FOR_OTHER && task != TASK_IN_CALL &&
-        !task_read(thread->tid, "syscall", NULL, (char[8]){0}, 8))
-        self->threads.lacks |= LACKS_WAITS;
+    return thread_is_on_another_core(thread) || (!thread->is_new && thread->ran_ns > interval_ns / 4);
 }
 
 static uint32_t gil_holder(const Observer *self, uintptr_t gil) {
@@ -105,8 +89,7 @@ static uint32_t gil_holder(const Observer *self, uintptr_t gil) {
 }
 
 /* The GIL's holder changes while a waiter stands still, so this is done for every thread at every look. */
-static Wait tell_gil_from_lock(const Observer *self, const SampledThread *thread) {
-    Wait wait = thread->wait;
+static Wait tell_gil_from_lock(const Observer *self, const SampledThread *thread, Wait wait) {
     if (wait.kind != WAIT_FOR_LOCK) return wait;
     for (const ReadThread *state = NULL; (state = next_state(self, thread, state));) {
         if (wait.subject_kind != SUBJECT_ADDRESS || wait.subject < state->gil || wait.subject >= state->gil_end)
@@ -117,8 +100,43 @@ static Wait tell_gil_from_lock(const Observer *self, const SampledThread *thread
     return wait;
 }
 
+static void observe_thread(Observer *self, SampledThread *thread, uint64_t now, uint64_t interval_ns) {
+    BlockedCall call;
+    TaskState task = task_state(thread->tid, &thread->syscall, &call);
+    bool is_runnable = task == TASK_RUNNABLE || (task == TASK_UNKNOWN && seems_runnable(thread, interval_ns));
+    bool was_runnable = thread->wait.kind == WAIT_FOR_CORE;
+    if (!is_runnable && !was_runnable && !thread->ran_ns && thread->has_stack) return;
+    uint32_t node_before = thread->state.node;
+    read_stack(self, thread);
+    Sightings *sightings = &self->log.tables->nodes[thread->state.node].sightings;
+    Wait wait = is_runnable ? (Wait){WAIT_FOR_CORE} : explain_wait(thread->tid, task, &call);
+    /* Any line can lose the GIL. */
+    bool blocks_here = !is_runnable && tell_gil_from_lock(self, thread, wait).kind != WAIT_FOR_GIL;
+    thread->is_where_it_blocks = thread->state.node && (sightings->has_blocked |= blocks_here);
+    thread->state.running_share = running_share(&self->threads, thread, is_runnable, now, interval_ns);
+    thread->wait = wait;
+    if (thread->state.node && sighting_is_misleading(sightings, thread->sighting, &self->odds_of_interrupting) &&
+        was_runnable && node_before && thread->misleading_looks < MAX_MISLEADING_LOOKS) {
+        thread->state.node = node_before;
+        thread->misleading_looks++;
+    } else {
+        thread->misleading_looks = 0;
+    }
+    /* A thread of Python's has no state just as it starts and ends. The next look tells, unless this one has CPU time
+     * to account for. */
+    if (!thread->is_python && thread->is_new && !self->is_first_look && !thread->state.running_share) {
+        thread->state.flags &= ~STATE_IS_NATIVE;
+        thread->has_stack = false;
+    }
+    /* Any other thread may have ended since its clock was read. */
+    if (thread->tid == (uint32_t)getpid() && thread->wait.kind == WAIT_FOR_OTHER && task != TASK_IN_CALL &&
+        !task_read(thread->tid, "syscall", NULL, (char[8]){0}, 8))
+        self->threads.lacks |= LACKS_WAITS;
+}
+
 void observe_threads(Observer *self, uint64_t now, uint64_t interval_ns) {
     ThreadTable *threads = &self->threads;
+    self->is_first_look = !threads->count;
     threads_update(threads, now);
     bool has_any_moved = !threads->count;
     for (SampledThread *thread = threads->all; thread != threads->all + threads->count; thread++) {
@@ -127,13 +145,17 @@ void observe_threads(Observer *self, uint64_t now, uint64_t interval_ns) {
     }
     if (has_any_moved) match_states(self, now);
     SampledThread *end = threads->all + threads->count;
+    size_t still_count = 0;
     for (SampledThread *thread = threads->all; thread != end; thread++) {
-        if (is_reported(thread) && thread->is_warm) observe_thread(self, thread, interval_ns);
+        if (!is_reported(thread) || !thread->is_warm) continue;
+        /* One that has not run can only have been woken, and be waiting for a core. */
+        bool has_news = thread->ran_ns || thread->wait.kind == WAIT_FOR_CORE || !thread->has_stack;
+        if (has_news || still_count++ < MAX_STILL_THREADS) observe_thread(self, thread, now, interval_ns);
     }
     for (SampledThread *thread = threads->all; thread != end; thread++) {
         if (!is_reported(thread) || !thread->is_warm) continue;
         if ((thread->ran_ns || thread->is_new) && now >= thread->name_due_ns) read_name(self, thread, now);
-        Wait wait = tell_gil_from_lock(self, thread);
+        Wait wait = tell_gil_from_lock(self, thread, thread->wait);
         thread->state.wait = wait.kind;
         thread->state.subject_kind = wait.subject_kind;
         thread->state.subject = wait.subject;

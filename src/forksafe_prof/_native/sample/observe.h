@@ -12,6 +12,8 @@ typedef struct {
     NativeSpell native_spell;
     const ReadThread *states; /* the reader's latest list */
     size_t state_count;
+    float odds_of_interrupting;
+    bool is_first_look;
     ReadStack stack;
 } Observer;
 

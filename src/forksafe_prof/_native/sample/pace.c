@@ -37,11 +37,11 @@ static uint8_t reason_to_slow(const Pace *pace, uint64_t margin) {
 static void give_way(Pace *pace, const Look *look) {
     Look *sum = &pace->recent;
     sum->interval_ns += look->interval_ns;
-    /* One stall of the whole machine is no shortage of cores. */
+    /* One stall of the whole machine is no shortage of cores, nor one slow look a lasting cost. */
     sum->late_ns += Py_MIN(look->late_ns, 2 * Py_MAX(pace->period_ns, 10 * MS_NS));
     sum->ran_ns += look->ran_ns;
     sum->queued_ns += look->queued_ns;
-    sum->own_ns += look->own_ns;
+    sum->own_ns += Py_MIN(look->own_ns, look->interval_ns / 2);
     if (++pace->looks < LOOKS_TO_JUDGE) return;
     uint8_t reason = reason_to_slow(pace, 1);
     if (reason) {
@@ -68,7 +68,8 @@ static void choose_period(Pace *pace, const Look *look) {
 }
 
 void pace_after_look(Pace *pace, const Look *look) {
-    give_way(pace, look);
+    if (pace->is_idle) pace->stretch = 1;
+    else give_way(pace, look);
     choose_period(pace, look);
     if (look->is_active || look->ran_ns > look->interval_ns / 50) pace->active_ns = look->at_ns;
     uint64_t idle_gap_ns = (look->at_ns - pace->active_ns) / IDLE_FRACTION;

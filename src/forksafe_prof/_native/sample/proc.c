@@ -21,7 +21,7 @@
 #endif
 #define MAX_KEPT_FILES 256
 
-static uint32_t thread_number;
+static uint32_t thread_number, own_tid;
 static pthread_t owner;
 static int kept_below; /* descriptors under this number may stay open; 0 in a shared table */
 static bool shows_our_tids; /* false if /proc is missing, or belongs to another pid namespace */
@@ -62,6 +62,7 @@ void proc_enter_thread(void) {
         syscall(SYS_close_range, 0u, ~0u, CLOSE_RANGE_UNSHARE) == 0 || unshare_and_close_copies(limit.rlim_cur);
     kept_below = has_own_table ? (int)Py_MIN(limit.rlim_cur / 2, (rlim_t)MAX_KEPT_FILES) : 0;
     owner = pthread_self();
+    own_tid = (uint32_t)syscall(SYS_gettid);
     thread_number++;
     char pid[16] = "";
     shows_our_tids = readlink("/proc/self", pid, sizeof pid - 1) > 0 && atoi(pid) == getpid();
@@ -73,6 +74,8 @@ void proc_leave_thread(void) {
 }
 
 bool proc_keeps_descriptors(void) { return kept_below && pthread_equal(owner, pthread_self()); }
+
+uint32_t proc_own_tid(void) { return own_tid; }
 
 uint32_t proc_thread_number(void) { return thread_number; }
 
@@ -150,4 +153,14 @@ bool task_queue_times(uint32_t tid, TaskFile *kept, QueueTimes *times) {
     times->queued_ns = strtoull(next, &next, 10);
     times->turns = strtoull(next, NULL, 10);
     return times->turns || times->queued_ns; /* a kernel that does not count them shows zeros */
+}
+
+bool task_last_on_core(uint32_t tid, TaskFile *kept, uint64_t *time_ns) {
+    char text[256], *point;
+    const char *row = task_read(tid, "sched", kept, text, sizeof text) ? strstr(text, "\nse.exec_start") : NULL;
+    const char *colon = row ? strchr(row, ':') : NULL;
+    if (!colon) return false;
+    *time_ns = strtoull(colon + 1, &point, 10) * MS_NS; /* milliseconds, to six places */
+    if (*point == '.') *time_ns += strtoull(point + 1, NULL, 10);
+    return true;
 }

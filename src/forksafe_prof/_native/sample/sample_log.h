@@ -5,6 +5,7 @@
 #include "cpython/reader.h"
 #include "record/format.h"
 #include "sample/sampler.h"
+#include "sample/sightings.h"
 
 #define LOG_MAX_NODES 65536
 #define LOG_MAX_FUNCTIONS 16384
@@ -13,6 +14,7 @@ typedef struct {
     uint64_t function_key;
     uint32_t line, first_child, next_sibling;
     bool is_cut;
+    Sightings sightings; /* of the stack that ends here */
 } StackNode;
 
 typedef struct {

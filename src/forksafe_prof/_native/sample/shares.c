@@ -1,11 +1,13 @@
-/* Splits a runnable thread's time between running and waiting for a core.
+/* Tells running from waiting for a core.
  *
- * A sample's state stands for its whole interval. Giving it the interval's CPU time instead would charge work to the
- * sleep that follows it. But whether a runnable thread has a core cannot be seen at the instant, since the sampler may
- * be the one who took it. So the kernel's totals give the proportion. */
+ * What holds at the instant stands for the whole interval. Giving a sample the interval's CPU time instead would charge
+ * work to the sleep that follows it, or to the system call in which the thread lost its core. */
 #include "sample/thread_table.h"
 
 #include <unistd.h>
+
+#define MOST_OWED_NS (50 * MS_NS)
+#define WAKING_NS 50000 /* from when our thread gets its core until it reads the time */
 
 static uint16_t share_of(uint64_t part_ns, uint64_t whole_ns) {
     return part_ns >= whole_ns ? WHOLE_SHARE : (uint16_t)((double)part_ns / (double)whole_ns * WHOLE_SHARE);
@@ -19,26 +21,85 @@ static void remember(SampledThread *thread, uint64_t interval_ns) {
     thread->recent_queued_ns = thread->recent_queued_ns * 3 / 4 + (uint64_t)(weight * (double)thread->queued_ns);
 }
 
-uint16_t running_share(ThreadTable *threads, SampledThread *thread, bool is_runnable, uint64_t interval_ns) {
+bool thread_is_on_another_core(const SampledThread *thread) {
+    uint64_t first_ns = 0, second_ns = 0;
+    read_cpu_clock(task_cpu_clock(thread->tid), &first_ns);
+    read_cpu_clock(task_cpu_clock(thread->tid), &second_ns);
+    return second_ns != first_ns;
+}
+
+/* Whether we took its core: it was on one until our look began at `now`. */
+static bool was_displaced(ThreadTable *threads, uint64_t last_on_core_ns, uint64_t now) {
+    uint64_t own_ns;
+    read_cpu_clock(CLOCK_THREAD_CPUTIME_ID, &own_ns); /* which brings our own file up to date */
+    return task_last_on_core(proc_own_tid(), &threads->own_sched, &own_ns) &&
+           own_ns - last_on_core_ns <= now_ns() - now + WAKING_NS;
+}
+
+/* Brings `queued_ns` up to date. Returns whether the thread has kept its place, on a core or in the queue for one. */
+static bool count_queue_time(SampledThread *thread, QueueTimes times, bool was_always_runnable, uint64_t interval_ns) {
+    bool has_kept_place = was_always_runnable && times.turns == thread->queue.turns;
+    if (has_kept_place) { /* the rest is a wait that is still going on, or time that the hypervisor took */
+        thread->queued_ns = interval_ns - Py_MIN(thread->ran_ns, interval_ns);
+        thread->queued_ahead_ns += thread->queued_ns;
+    } else {
+        uint64_t counted_ns = times.queued_ns - thread->queue.queued_ns;
+        thread->queued_ns = counted_ns - Py_MIN(thread->queued_ahead_ns, counted_ns);
+        thread->queued_ahead_ns = 0;
+    }
+    thread->queue = times;
+    remember(thread, interval_ns);
+    return has_kept_place;
+}
+
+/* On a busy machine the sampler gets in mostly when some thread gives up its core, so it finds too few threads running.
+ * Their CPU clocks correct that: what is owed goes first to samples on a core, and what those cannot hold to samples
+ * that were preempted. A thread that is queued where it is known to block has been woken, and has yet to run. */
+static uint16_t pay_owed_time(const ThreadTable *threads, const SampledThread *thread, bool is_on_core,
+                              uint64_t interval_ns) {
+    int64_t owed_ns = thread->is_new ? threads->owed_to_new_ns : thread->owed_ns,
+            slack_ns = (int64_t)Py_MIN(interval_ns, MOST_OWED_NS / 4);
+    bool is_between_jobs = thread->is_where_it_blocks || (!thread->state.node && (thread->is_new || thread->is_python));
+    if (!is_on_core && is_between_jobs) return 0;
+    owed_ns += is_on_core ? 2 * slack_ns : -slack_ns;
+    return share_of((uint64_t)Py_MAX(owed_ns, 0), interval_ns);
+}
+
+static uint16_t find_share(ThreadTable *threads, SampledThread *thread, bool has_kept_place, uint64_t now,
+                           uint64_t interval_ns) {
+    if (has_kept_place && !thread->ran_ns) return thread->sighting = SEEN_PREEMPTED, 0;
+    uint64_t recent_ns = thread->recent_ran_ns + thread->recent_queued_ns, last_on_core_ns;
+    uint16_t usual = recent_ns ? share_of(thread->recent_ran_ns, recent_ns) : 0;
+    bool seldom_waits = usual >= WHOLE_SHARE * 9 / 10;
+    if (seldom_waits && thread->ran_ns >= interval_ns * 9 / 10 && !thread->is_new)
+        return has_kept_place ? share_of(thread->ran_ns, interval_ns) : usual;
+    bool is_elsewhere = thread_is_on_another_core(thread), is_on_core = is_elsewhere;
+    if (!is_on_core && task_last_on_core(thread->tid, &thread->sched, &last_on_core_ns))
+        is_on_core = was_displaced(threads, last_on_core_ns, now);
+    bool is_fair = is_elsewhere || (is_on_core && threads->is_look_on_time);
+    thread->sighting = is_fair ? SEEN_INTERRUPTED : SEEN_PREEMPTED;
+    return is_on_core && seldom_waits && !thread->is_new ? WHOLE_SHARE
+                                                         : pay_owed_time(threads, thread, is_on_core, interval_ns);
+}
+
+uint16_t running_share(ThreadTable *threads, SampledThread *thread, bool is_runnable, uint64_t now,
+                       uint64_t interval_ns) {
+    thread->sighting = SEEN_FREELY;
     if (!is_runnable && !thread->ran_ns) return 0;
-    QueueTimes before = thread->queue;
-    if (!task_queue_times(thread->tid, &thread->schedstat, &thread->queue)) {
-        if (thread->ran_ns && !before.turns && thread->tid == (uint32_t)getpid()) threads->lacks |= LACKS_QUEUE_TIMES;
+    QueueTimes times;
+    if (!task_queue_times(thread->tid, &thread->schedstat, &times)) {
+        if (thread->tid == (uint32_t)getpid()) threads->lacks |= LACKS_QUEUE_TIMES; /* any other may just have ended */
         return is_runnable && thread->ran_ns ? WHOLE_SHARE : 0;
     }
     bool was_runnable = thread->wait.kind == WAIT_FOR_CORE;
-    if (is_runnable && was_runnable && thread->queue.turns == before.turns) {
-        /* It has not slept and come back, so its CPU time is all that it ran. The rest is a wait that is still going
-         * on, or else time that the hypervisor took. */
-        thread->queued_ns = interval_ns - Py_MIN(thread->ran_ns, interval_ns);
-        thread->queued_ahead_ns += thread->queued_ns;
-        remember(thread, interval_ns);
-        return share_of(thread->ran_ns, interval_ns);
-    }
-    uint64_t counted_ns = thread->queue.queued_ns - before.queued_ns;
-    thread->queued_ns = counted_ns - Py_MIN(thread->queued_ahead_ns, counted_ns);
-    thread->queued_ahead_ns = 0;
-    remember(thread, interval_ns);
-    if (!is_runnable || !thread->recent_ran_ns) return 0;
-    return share_of(thread->recent_ran_ns, thread->recent_ran_ns + thread->recent_queued_ns);
+    bool has_kept_place = count_queue_time(thread, times, is_runnable && was_runnable, interval_ns);
+    /* Short threads are seen once or never, so they have one account between them. */
+    int64_t *owed_ns = thread->is_new ? &threads->owed_to_new_ns : &thread->owed_ns;
+    if (!thread->is_new) *owed_ns += (int64_t)Py_MIN(thread->ran_ns, interval_ns);
+    uint16_t share = is_runnable ? find_share(threads, thread, has_kept_place, now, interval_ns) : 0;
+    *owed_ns -= (int64_t)(interval_ns * share / WHOLE_SHARE);
+    /* Chance makes it drift, and an old debt must not land on other code. */
+    int64_t most_ns = (int64_t)Py_MAX(MOST_OWED_NS, 4 * interval_ns);
+    *owed_ns = Py_MAX(Py_MIN(*owed_ns, most_ns), -(int64_t)MOST_OWED_NS);
+    return share;
 }

@@ -4,9 +4,6 @@
 #include "runtime/runtime.h"
 #include "sample/wakeups.h"
 
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #define FEW_THREADS 24 /* up to this many, every clock is read at every look */
 #define COLD_PER_LOOK 4
 #define WARM_NS (200 * MS_NS)
@@ -14,6 +11,7 @@
 
 void thread_close_files(SampledThread *thread) {
     task_file_close(&thread->schedstat);
+    task_file_close(&thread->sched);
     task_file_close(&thread->syscall);
 }
 
@@ -40,7 +38,7 @@ SampledThread *threads_find(ThreadTable *threads, uint32_t tid, uint64_t now) {
     }
     SampledThread *thread = &threads->all[threads->count];
     *thread = (SampledThread){.tid = tid, .is_new = true, .is_warm = true, .moved_ns = now, .wait = {WAIT_FOR_OTHER}};
-    thread->is_ours = thread_is_ours(tid) || tid == (uint32_t)syscall(SYS_gettid);
+    thread->is_ours = thread_is_ours(tid) || tid == proc_own_tid();
     if (tid) read_clock(thread, now);
     if (!tid || thread->has_ended) return NULL;
     threads->last_found = threads->count++;
@@ -61,14 +59,13 @@ static void on_listed(void *context, uint32_t tid) {
  * thread that is on a core, and is compared only roughly, so a few of them are also asked in turn. */
 static bool cold_ones_have_run(ThreadTable *threads, uint64_t now) {
     for (int i = 0; i < COLD_PER_LOOK; i++) read_clock(&threads->all[threads->next_cold++ % threads->count], now);
-    uint64_t explained_ns = 0, own_ns = 0, process_ns = 0;
-    uint32_t own_tid = (uint32_t)syscall(SYS_gettid);
+    uint64_t explained_ns = 0, own_ns = 0;
     for (size_t i = 0; i < threads->count; i++) {
-        if (threads->all[i].tid != own_tid) explained_ns += threads->all[i].cpu_ns;
+        if (threads->all[i].tid != proc_own_tid()) explained_ns += threads->all[i].cpu_ns;
     }
     read_cpu_clock(CLOCK_THREAD_CPUTIME_ID, &own_ns);
-    read_cpu_clock(CLOCK_PROCESS_CPUTIME_ID, &process_ns);
-    uint64_t unexplained_ns = process_ns - own_ns - explained_ns;
+    read_cpu_clock(CLOCK_PROCESS_CPUTIME_ID, &threads->process_ns);
+    uint64_t unexplained_ns = threads->process_ns - own_ns - explained_ns;
     if (llabs((long long)(unexplained_ns - threads->unexplained_ns)) < CLOCK_NOISE_NS) return false;
     threads->unexplained_ns = unexplained_ns;
     return true;
@@ -78,14 +75,19 @@ void threads_update(ThreadTable *threads, uint64_t now) {
     bool are_few = threads->count <= FEW_THREADS, has_lost_one = false;
     SampledThread *end = threads->all + threads->count;
     for (SampledThread *thread = threads->all; thread != end; thread++) {
+        /* A new thread is warm only for want of a history. Among many, that is too dear to go on with. */
+        bool is_unproven = thread->is_new && !are_few;
         thread->ran_ns = thread->queued_ns = 0;
         thread->is_new = false;
         if (are_few || thread->is_warm || thread->is_ours) read_clock(thread, now);
-        if (thread->is_warm && now - thread->moved_ns > WARM_NS && thread->wait.kind != WAIT_FOR_CORE) {
+        bool has_cooled = now - thread->moved_ns > WARM_NS || (is_unproven && !thread->ran_ns);
+        if (thread->is_warm && has_cooled && thread->wait.kind != WAIT_FOR_CORE && thread->has_stack) {
             thread->is_warm = false;
             thread_close_files(thread);
         }
     }
+    uint64_t process_before_ns = threads->process_ns, known_ns = 0;
+    if (are_few) read_cpu_clock(CLOCK_PROCESS_CPUTIME_ID, &threads->process_ns);
     bool asks_all = !are_few && cold_ones_have_run(threads, now);
     for (SampledThread *thread = threads->all; thread != end; thread++) {
         if (asks_all && !thread->is_warm && !thread->is_ours) {
@@ -93,7 +95,10 @@ void threads_update(ThreadTable *threads, uint64_t now) {
             threads->unexplained_ns -= thread->ran_ns;
         }
         has_lost_one |= thread->has_ended;
+        known_ns += thread->ran_ns;
+        if (thread->has_ended) threads->owed_to_new_ns += thread->owed_ns;
     }
+    if (process_before_ns) threads->owed_to_new_ns += (int64_t)(threads->process_ns - process_before_ns - known_ns);
     size_t count = proc_count_threads();
     if (!count) threads->lacks |= LACKS_NATIVE_THREADS;
     else if (has_lost_one || count != threads->count) proc_list_threads(on_listed, &(Listing){threads, now});

@@ -3,6 +3,7 @@
 #define FSPROF_THREAD_TABLE_H
 
 #include "cpython/reader.h"
+#include "sample/sightings.h"
 #include "sample/waits.h"
 
 #define MAX_SAMPLED_THREADS 8192
@@ -17,14 +18,18 @@ typedef struct {
     QueueTimes queue;
     uint64_t queued_ahead_ns; /* of a wait for a core that the kernel will count when it ends */
     uint64_t recent_ran_ns, recent_queued_ns;
-    TaskFile schedstat, syscall;
+    int64_t owed_ns; /* its CPU time, less the running time of its samples */
+    TaskFile schedstat, sched, syscall;
 
     /* Its states in the reader's list of threads: the first, and how many. */
     uint32_t first_state, state_count;
-    bool is_python;
+    bool is_python, has_python_name;
 
     Wait wait; /* at its last look */
     bool is_in_library_wait; /* it waits for a lock in `threading`, so not for native threads */
+    bool is_where_it_blocks; /* some thread has been seen blocked with the stack that it has now */
+    Sighting sighting;
+    uint8_t misleading_looks; /* in a row */
     StateBody state, written;
     bool is_written, has_stack;
     uint64_t unseen_ns; /* CPU time that it used between the rare looks at an idle process */
@@ -37,6 +42,10 @@ typedef struct {
     SampledThread *all; /* MAX_SAMPLED_THREADS of them, in the order found */
     size_t count, limit, last_found, next_cold;
     uint64_t unexplained_ns; /* the process's CPU time less its threads', when all were last asked */
+    uint64_t process_ns; /* the process's CPU clock */
+    int64_t owed_to_new_ns; /* as a thread's `owed_ns`, for time before its first look and after its last */
+    TaskFile own_sched;
+    bool is_look_on_time;
     uint8_t lacks; /* what the kernel has not told */
 } ThreadTable;
 
@@ -50,7 +59,9 @@ void threads_drop_ended(ThreadTable *threads);
 void thread_close_files(SampledThread *thread);
 
 /* shares.c: the part of the interval that a thread had a core, given whether it is runnable now. */
-uint16_t running_share(ThreadTable *threads, SampledThread *thread, bool is_runnable, uint64_t interval_ns);
+uint16_t running_share(ThreadTable *threads, SampledThread *thread, bool is_runnable, uint64_t now,
+                       uint64_t interval_ns);
+bool thread_is_on_another_core(const SampledThread *thread);
 
 /* native_work.c: sets each Python thread's `native_share`. */
 typedef struct {

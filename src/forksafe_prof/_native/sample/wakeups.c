@@ -32,7 +32,7 @@ typedef struct {
 static const uint64_t signal_mask = 1ULL << (TIMER_SIGNAL - 1);
 static Watch watches[MAX_WATCHES];
 static size_t watch_count, watch_limit; /* the limit is 0 until it is needed */
-static uint32_t own_tid, fired_count;
+static uint32_t fired_count;
 /* `sampler_wake` sets this timer off. Unlike a thread's id, a timer's is not soon reused, so a late call cannot signal
  * a thread of the program. While there is none, the sampler thread waits on the futex. */
 static int wake_timer = NO_TIMER;
@@ -57,7 +57,6 @@ static void ask_for_short_slice(void) {
 }
 
 void sampler_thread_begin(void) {
-    own_tid = (uint32_t)syscall(SYS_gettid);
     fired_count++;
     syscall(SYS_rt_sigprocmask, SIG_BLOCK, &signal_mask, NULL, sizeof signal_mask); /* libc's own call leaves it out */
     proc_enter_thread();
@@ -86,7 +85,7 @@ void sampler_reset_in_child(ForkFacts fork) { /* timers are not inherited */
 static int new_timer(clockid_t clock, uint32_t tid) {
     struct sigevent event = {
         .sigev_notify = SIGEV_THREAD_ID, .sigev_signo = TIMER_SIGNAL, .sigev_value.sival_int = (int)tid};
-    event._sigev_un._tid = (pid_t)own_tid;
+    event._sigev_un._tid = (pid_t)proc_own_tid();
     int timer;
     return syscall(SYS_timer_create, clock, &event, &timer) ? NO_TIMER : timer;
 }
@@ -98,7 +97,7 @@ static bool set_off_soonest(int timer) {
 /* Each timer uses up one of the signals that may be queued for this user's processes. Most are left to them. */
 static size_t find_watch_limit(void) {
     char text[2048];
-    const char *row = task_read(own_tid, "status", NULL, text, sizeof text) ? strstr(text, "SigQ:") : NULL;
+    const char *row = task_read(proc_own_tid(), "status", NULL, text, sizeof text) ? strstr(text, "SigQ:") : NULL;
     unsigned long long used, most;
     if (!row || sscanf(row, "SigQ: %llu/%llu", &used, &most) != 2 || used >= most / 4) return FEW_WATCHES;
     return (size_t)Py_MIN(FEW_WATCHES + (most / 4 - used) / 4, (unsigned long long)MAX_WATCHES);
