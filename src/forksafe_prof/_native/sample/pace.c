@@ -7,6 +7,7 @@
 /* An idle process is looked at after this fraction of the time that it has been idle. The end of a wait is then placed
  * to within half of that. */
 #define IDLE_FRACTION 8
+#define SHORTEST_IDLE_GAP_NS (10 * MS_NS) /* timers on CPU clocks are no finer than the kernel's tick */
 #define LONGEST_IDLE_GAP_NS (250 * MS_NS)
 #define LONGEST_PERIOD_NS (1000 * MS_NS)
 #define LOOKS_TO_JUDGE 8
@@ -58,7 +59,6 @@ static void choose_period(Pace *pace, const Look *look) {
     uint64_t longest_ns = Py_MAX(pace->asked_ns, LONGEST_PERIOD_NS);
     pace->period_ns = Py_MIN(pace->asked_ns * pace->stretch, longest_ns);
     pace->slowed_by = pace->stretch > 1 ? pace->stretched_by : SLOWED_BY_NOTHING;
-    /* The first look defines everything, and says little of the next. */
     pace->bytes_per_look = (7 * pace->bytes_per_look + look->written_bytes) / 8;
     uint64_t fitting_ns = pace->keep_ns / RING_BYTES_KEPT * pace->bytes_per_look;
     while (pace->period_ns < Py_MIN(fitting_ns, longest_ns)) { /* in steps, since each change is recorded */
@@ -74,7 +74,8 @@ void pace_after_look(Pace *pace, const Look *look) {
     if (look->is_active || look->ran_ns > look->interval_ns / 50) pace->active_ns = look->at_ns;
     uint64_t idle_gap_ns = (look->at_ns - pace->active_ns) / IDLE_FRACTION;
     idle_gap_ns = Py_MIN(idle_gap_ns, Py_MAX(LONGEST_IDLE_GAP_NS, 2 * pace->period_ns));
-    pace->is_idle = idle_gap_ns >= 2 * pace->period_ns && idle_gap_ns <= LONGEST_PERIOD_NS;
+    pace->is_idle =
+        idle_gap_ns >= Py_MAX(2 * pace->period_ns, SHORTEST_IDLE_GAP_NS) && idle_gap_ns <= LONGEST_PERIOD_NS;
     /* Vary the gap, or samples could keep hitting one phase of a periodic program. A missed sample is not made up for:
      * the next one stands for more time. */
     uint64_t gap_ns = (pace->is_idle ? idle_gap_ns : pace->period_ns) - pace->period_ns / 2;

@@ -49,8 +49,6 @@ typedef struct {
     uint8_t lacks; /* what the kernel has not told */
 } ThreadTable;
 
-bool thread_is_ours(uint32_t tid);
-
 /* thread_table.c */
 void threads_update(ThreadTable *threads, uint64_t now); /* finds who has begun, run or ended */
 SampledThread *threads_find(ThreadTable *threads, uint32_t tid,

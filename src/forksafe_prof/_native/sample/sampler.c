@@ -18,7 +18,7 @@
 struct Sampler {
     Pace pace;
     uint64_t looked_ns; /* the time before it is accounted for */
-    uint64_t own_cpu_ns, cores_due_ns;
+    uint64_t own_cpu_ns, cores_due_ns, new_tick_due_ns;
     uint32_t thread_number, wakeups_seen, millicores;
     bool has_looked;
     SamplingBody sampling; /* as last written */
@@ -179,6 +179,11 @@ static void look_now(Sampler *self, uint64_t now, bool is_woken) {
     log->written_bytes = 0;
     observer->threads.is_look_on_time = late_ns < ON_TIME_NS;
 
+    if (log->sink.begin_chunk && now >= self->new_tick_due_ns) {
+        /* The ring puts its own rows in our chunk, and only an append of ours can find it full and begin the next. */
+        log->tick = NULL;
+        self->new_tick_due_ns = now + Py_MAX(self->pace.keep_ns / 256, 1000 * MS_NS);
+    }
     if (!self->has_looked) begin_anew(self);
     bool starts_again = self->has_looked && (follows_gap || log->has_failed);
     observe_threads(observer, now, look.interval_ns);
