@@ -32,6 +32,17 @@ while line := hear():
     tell(json.dumps(eval(line)))
 """
 
+# For the start of a program. `await_work` returns once the monitor has had Python's work run that often.
+AWAIT_WORK = """
+        def await_work(count):
+            from forksafe_prof._native import core
+            from forksafe_prof._worker.worker import Worker
+            work, runs = Worker.work, []
+            Worker.work = lambda self: (work(self), runs.append(1))[0]
+            wait_for(lambda: len(runs) >= count or core.call_work_by(0))
+            Worker.work = work
+"""
+
 
 class Puppet:
     def __init__(self, lab, env=None):

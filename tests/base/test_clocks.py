@@ -18,12 +18,13 @@ def test_a_stall_does_not_make_a_process_look_like_a_later_one_with_its_pid(lab)
         assert Selection(((pid, found.start_ns),), namespace=namespace).includes_family(
             ((pid, seen_ns),), namespace
         )
-    assert all(with_each_stall(lambda: procfs.is_alive(pid, seen_ns)))
+    assert procfs.is_alive(pid, seen_ns)
 
 
 def test_a_stall_does_not_make_an_earlier_process_look_like_this_one():
     earlier_ns = procfs.stat(os.getpid()).start_ns - STALL_NS // 2
-    assert not any(with_each_stall(lambda: procfs.is_alive(os.getpid(), earlier_ns)))
+    assert all(found.start_ns > earlier_ns for found in with_each_stall(lambda: procfs.stat(os.getpid())))
+    assert not procfs.is_alive(os.getpid(), earlier_ns)
 
 
 def test_a_stall_does_not_shift_a_captures_time_of_day(lab):

@@ -1,4 +1,4 @@
-"""Seeded property tests of the parsers that we wrote: fields, messages, ZMTP and the spool."""
+"""Seeded property tests of the parsers that we wrote: fields, messages and the spool."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import random
 import shutil
 
 import pytest
-import zmq
 
 from forksafe_prof._base.errors import FormatError
 from forksafe_prof._base.fields import pack_fields, unpack_fields
@@ -16,9 +15,7 @@ from forksafe_prof._spool import layout, messages
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.observed import Observed
 from forksafe_prof._spool.segments import Segment
-from forksafe_prof._worker.ipc import zmtp
-from forksafe_prof._worker.ipc.client import Client
-from tests.support import ROOT, Trace, wait_for
+from tests.support import ROOT, Trace
 
 SPOOL = ROOT / "tests/samples/spool-v1"
 ROUNDS = int(os.environ.get("FSPROF_TEST_ROUNDS", "300"))
@@ -61,43 +58,6 @@ def test_the_service_answers_after_any_mangled_message():
     assert {messages.decode(data)[0] for data in sent} >= {"refused", "welcome", "look", "reply"}
     service.handle(peer, messages.encode("status", {"request": "last"}), now_ns)
     assert messages.decode(sent[-1])[1]["request"] == "last"
-
-
-def feed_in_pieces(dice, stream):
-    parser, bodies, offset = zmtp.Parser(), [], 0
-    while offset < len(stream):
-        size = dice.choice([1, 2, 7, 100, 5000])
-        bodies += parser.feed(stream[offset : offset + size])
-        offset += size
-    return bodies
-
-
-def test_zmtp_messages_survive_any_split_and_garbage_raises_only_format_errors():
-    dice, refused = random.Random(3), 0
-    for _ in range(ROUNDS):
-        bodies = [dice.randbytes(dice.choice([0, 1, 255, 256, 3000])) for _ in range(dice.randrange(4))]
-        stream = zmtp.OPENING + b"".join(map(zmtp.frame, bodies))
-        assert feed_in_pieces(dice, stream) == bodies
-        try:
-            feed_in_pieces(dice, mangle(dice, stream))
-        except FormatError:
-            refused += 1
-    assert refused
-
-
-def test_our_client_and_a_real_router_exchange_messages_of_any_size(lab):
-    lab.home.mkdir()
-    client = Client()
-    with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
-        router.bind(f"ipc://{lab.home}/s")
-        client.connect(f"{lab.home}/s")
-        assert wait_for(client.receive) == [("connected", {})]
-        for size in (0, 200, 240, 70_000, 900_000):
-            client.send("echo", {"text": "x" * size})
-            wait_for(lambda: client.receive() or router.poll(0))
-            router.send_multipart(router.recv_multipart())
-            assert wait_for(client.receive) == [("echo", {"text": "x" * size})]
-        client.close()
 
 
 def read_until_error(data):

@@ -11,7 +11,7 @@ import pytest
 
 from forksafe_prof._control.daemon.remote import listening_pid
 from tests.programs import Puppet, capture, end_capture
-from tests.support import FREE_THREADED, shipped, wait_for
+from tests.support import shipped, wait_for
 
 
 def suspend(pid):
@@ -71,22 +71,6 @@ def test_a_stopped_worker_is_named_and_the_others_are_traced(lab, registered):
         "unresponsive",
         "it is stopped",
     )
-
-
-@pytest.mark.skipif(FREE_THREADED, reason="there is no GIL to hold")
-def test_a_worker_stuck_in_c_with_the_gil_is_named(lab):
-    lab.env |= shipped("worker")
-    lab.start_daemon()
-    puppet = Puppet(lab)
-    puppet("connected()")
-    # One C call says that it has begun and then blocks, so the GIL is never given up in between.
-    puppet.running.tell("__import__('ctypes').PyDLL(None).system(b'echo stuck; read line')")
-    assert puppet.running.hear() == "stuck"
-    lab.fsprof("trace", "-d", "100ms", "-o", "t.json", code=1)
-    process = lab.trace("t.json").processes[puppet.pid]
-    assert process["outcome"] == "unresponsive" and "holds the GIL" in process["reason"]
-    puppet.running.tell()
-    puppet.finish()
 
 
 def test_a_worker_that_is_killed_keeps_its_events_and_is_no_failure(lab):

@@ -226,12 +226,17 @@ def test_the_disk_is_bounded_and_a_worker_that_lived_a_while_outlasts_a_crowd(la
         return pid
 
     def live_a_while():
-        from forksafe_prof._worker import lifecycle
         set_role("victim")
-        lifecycle.current_worker().identity.birth_ns -= 60 * 10**9
         tell(os.getpid()), signal.pause()
 
+    def born_earlier(flight, identity):
+        identity.birth_ns -= 6 * 10**9
+        return for_child(flight, identity)
+
+    from forksafe_prof._worker.flight import Flight
+    for_child, Flight.for_child = Flight.for_child, born_earlier
     fork(live_a_while)
+    Flight.for_child = for_child
     os.wait()
     for number in range(30):
         os.waitpid(fork(lambda: instant(f"child {number}")), 0)
@@ -246,7 +251,7 @@ def test_the_disk_is_bounded_and_a_worker_that_lived_a_while_outlasts_a_crowd(la
 
     def has_a_claim():
         seen_ns, keep_ns = memoryview((lab.home / "flight/index").read_bytes()).cast("Q")[13:15]
-        return keep_ns - seen_ns > 500 * 10**9
+        return keep_ns - seen_ns > 50 * 10**9
 
     wait_for(has_a_claim)
     os.kill(victim, signal.SIGKILL)
@@ -298,9 +303,8 @@ def test_after_a_chroot_a_worker_keeps_its_ring_and_nothing_is_made_in_the_new_r
     from forksafe_prof._worker import lifecycle
     flight = lifecycle.current_worker().flight
     os.chroot("jail")
-    for _ in range(2):
-        checked_ns = flight._checked_ns
-        wait_for(lambda: flight._checked_ns != checked_ns)
+    wait_for(flight._ring.is_lost)
+    set_role("so that the settings are looked at again")
     instant("jailed")
     if not os.fork():
         tell(*(problem["name"] for problem in forksafe_prof.status()["problems"]))

@@ -13,7 +13,7 @@ from forksafe_prof._export.scope import Scope
 from forksafe_prof._export.timeline import Timeline
 from forksafe_prof._spool import layout
 from forksafe_prof._spool.capture import Capture, Loss
-from forksafe_prof._spool.collector_states import OK, OPS_NOTHING_TO_RECORD
+from forksafe_prof._spool.collector_states import NO_PYTHON, OK, OPS_NOTHING_TO_RECORD
 
 _LATE_NS = 100 * MS_NS
 
@@ -128,6 +128,9 @@ def describe_recording(
         process.distributed["backend"] = fields.get("backend", "")
     process.role = fields.get("role", "forked child")
     process.job, process.command = fields.get("job", ""), fields.get("command", "")
+    if "before_python" in fields and "collector.gc" not in fields:
+        for name in ("gc", "gpu", *(() if fields.get("python") == "sample" else ("python",))):
+            fields.setdefault(f"collector.{name}", NO_PYTHON)
     process.collectors = {k.partition(".")[2]: v for k, v in fields.items() if k.startswith("collector.")}
     process.dropped = timeline.unreadable
     process.reasons += timeline.damage + ([fields["remark"]] if "remark" in fields else [])

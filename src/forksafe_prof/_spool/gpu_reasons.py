@@ -1,5 +1,7 @@
 """Why a process has no GPU activity, or less than all. _native/cupti/ adds CUPTI's own failures."""
 
+from forksafe_prof._spool.collector_states import NO_PYTHON
+
 SWITCHED_OFF = "switched off by the gpu option"
 NO_DRIVER = "this host has no NVIDIA driver"
 NO_CUDA = "it did not use CUDA"
@@ -13,4 +15,4 @@ TORCH_PROFILER = "it gave way to the program's own torch.profiler for part or al
 INJECTED_TOOL = "it gave way to the tool in CUDA_INJECTION64_PATH, such as Nsight"
 
 # A process in one of these states lost nothing. The most informative comes first.
-NOTHING_TO_RECORD = (POISONED, POISONED_WHILE_LOADING, NO_CUDA, NO_DRIVER, SWITCHED_OFF)
+NOTHING_TO_RECORD = (POISONED, POISONED_WHILE_LOADING, NO_CUDA, NO_DRIVER, SWITCHED_OFF, NO_PYTHON)

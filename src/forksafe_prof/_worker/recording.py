@@ -58,10 +58,6 @@ class Recording:
     def states(self) -> Fields:
         return self._context.states.copy()
 
-    @property
-    def is_finished(self) -> bool:
-        return self._context.is_finished
-
     def begin(self, current: Fields) -> None:
         self.has_begun = True
         # Before the collectors, so that this process is in the trace however soon it ends.
@@ -110,6 +106,7 @@ class Recording:
         self._note_leaving("steps")
         self._recorder.close()
         self._context.is_finished = True
+        core.leave_capture(os.fsencode(self.capture.id), b"")
         core.call_work_by(0)
 
     def end(self, why: str) -> None:

@@ -110,8 +110,6 @@ class Worker:
 
     def _follow(self, inherited: Recording | None = None) -> None:
         """Makes `recording` that of the capture which the monitor has joined."""
-        if self.recording and self.recording.is_finished:
-            core.leave_capture(fsencode(self.recording.capture.id), b"")
         capture_id, control = core.follow_capture() or ("", None)
         if self.recording and self.recording.capture.id != capture_id:
             self._leave("end")

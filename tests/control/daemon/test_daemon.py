@@ -13,7 +13,7 @@ from forksafe_prof._control.daemon.registry import Registry
 from forksafe_prof._control.daemon.remote import listening_pid
 from forksafe_prof._control.daemon.service import Peer, Service
 from forksafe_prof._spool import messages
-from forksafe_prof._worker.ipc import zmtp
+from tests import zmtp
 from tests.programs import Puppet
 from tests.support import wait_for
 

@@ -3,8 +3,8 @@
 import json
 
 from tests.cli.test_main_job import await_everyone
-from tests.programs import Puppet
-from tests.support import complaints, wait_for, within
+from tests.programs import AWAIT_WORK, Puppet, capture, end_capture
+from tests.support import complaints, within
 from tests.worker.collectors.test_samples import SAMPLED_TWICE
 
 LOOP = """
@@ -122,15 +122,14 @@ def test_a_torch_that_lacks_what_we_use_loses_features_and_never_the_job(lab):
 
 def test_a_lazily_loaded_torch_stays_unloaded(lab):
     (lab.folder / "torch.py").write_text("print('loaded')")
-    program = """
+    program = f"""{AWAIT_WORK}
         import importlib.util, sys, forksafe_prof as fp
-        from forksafe_prof._worker.fork.hooks import protocol
         spec = importlib.util.find_spec("torch")
         spec.loader = importlib.util.LazyLoader(spec.loader)
         sys.modules["torch"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["torch"])
         fp.start()
-        wait_for(next(iter(protocol.threads._wanted)).callbacks_done)
+        await_work(1)
     """
     assert lab.run(program) == ""
 
@@ -145,4 +144,6 @@ def test_a_torch_that_comes_onto_the_path_after_arming_is_noticed(lab):
     (lab.folder / "vendored/torch.py").touch()
     puppet = Puppet(lab)
     puppet("_sys.path.insert(0, 'vendored'), __import__('torch') and 0")
-    assert "does not support" in wait_for(puppet.problems)["torch"]
+    command = capture(lab)
+    puppet("recording()")
+    assert "does not support" in end_capture(lab, command).processes[puppet.pid]["collectors"]["torch"]

@@ -4,27 +4,27 @@ PROGRAM = """
     from unittest.mock import Mock
     from forksafe_prof._worker.integrations.torch.operators import Ops, operators
 
+    due = []
     no = Mock(return_value=False)
     context = Mock(is_finished=False, awaits_step=False, spool_prefix="w", capture=Mock(has_ended=no))
     context.integrations = ()
     profiler = Mock(is_in_backward=no, is_wanted_elsewhere=no, is_taken=no, records=lambda *args: [])
     operators._profiler, operators._fault, operators._restart_after_ns = profiler, "", 0
     operators.request(ops := Ops(context))
-    poll = context.threads.add.call_args.args[1]
+    poll = context.polls.add.call_args.args[0]
     operators.safe_point()
 
-    profiler.stop.side_effect = lambda: [ops.stop(), poll()]
+    profiler.stop.side_effect = lambda: [ops.stop(), due.append(poll())]
     operators.safe_point()
-    tell(profiler.start.call_count, context.threads.remove.called)
+    tell(profiler.start.call_count, due == [None])
 
     profiler.stop.side_effect = lambda: []
     operators.safe_point()
-    poll()
-    tell(profiler.stop.call_count, context.threads.remove.called)
+    tell(profiler.stop.call_count, poll() is None)
 """
 
 
-def test_the_polling_thread_stays_until_a_profiler_that_was_restarted_has_stopped(lab):
+def test_the_poll_stays_until_a_profiler_that_was_restarted_has_stopped(lab):
     assert lab.run(PROGRAM) == "2 False\n2 True\n"
 
 

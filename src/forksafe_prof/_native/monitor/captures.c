@@ -189,6 +189,7 @@ void captures_set_going(void) {
     fields_begin(&facts);
     fields_add_all(&facts, worker.identity);
     fields_add(&facts, "python", python);
+    if (!capture->is_followed) fields_add_text(&facts, "before_python", "1");
     if (period_ns) fields_add_number(&facts, "rate", Py_MAX(1000 * MS_NS / period_ns, 1));
     if (period_ns) fields_add_text(&facts, "collector.python", "ok");
     char prefix[PATH_MAX];

@@ -81,7 +81,14 @@ PyThreadState *door_enter(void) {
 void door_leave(PyThreadState *state) {
     PyThreadState_Clear(state);
     swap_own_state(state, NULL); /* last, since a fork waits longer for a state that is known to be ours */
+#if PY_VERSION_HEX < 0x030C0000
+    /* Early 3.11 releases run finalizers with the list of threads locked, so waiting for it with the GIL could hang. */
+    ADD(in_locks, 1);
+    PyThreadState_Delete(PyEval_SaveThread());
+    count_out(&in_locks);
+#else
     PyThreadState_DeleteCurrent();
+#endif
     is_inside = false;
     count_out(&inside);
 }

@@ -24,10 +24,15 @@ bool process_runs_a_program(pid_t pid) {
     return readlink(path, &target, 1) > 0;
 }
 
-/* How long the machine has been suspended since it booted. Never less than the truth. */
+/* How long the machine has been suspended since it booted. A stall between the two readings can only add to it, so the
+ * least of a few tries is the best, and is never less than the truth. */
 static uint64_t suspended_ns(void) {
-    uint64_t before_ns = now_ns();
-    return clock_ns(CLOCK_BOOTTIME) - before_ns;
+    uint64_t least_ns = NEVER_NS;
+    for (int tries = 0; tries < 3; tries++) {
+        uint64_t before_ns = now_ns(), lead_ns = clock_ns(CLOCK_BOOTTIME) - before_ns;
+        if (lead_ns < least_ns) least_ns = lead_ns;
+    }
+    return least_ns;
 }
 
 typedef struct {

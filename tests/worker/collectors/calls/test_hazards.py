@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.programs import AWAIT_WORK
 from tests.worker.collectors.calls.support import EVERY_CALL, calls, tree_of
 from tests.worker.collectors.calls.test_neighbours import HAS_MONITORING, compare, state
 
@@ -86,11 +87,10 @@ def test_a_new_thread_that_outlives_the_capture_has_its_name(lab):
 
 @pytest.mark.skipif(HAS_MONITORING, reason="only 3.11 has one hook for all profilers")
 def test_a_hook_lost_just_before_the_end_is_reported(lab):
-    lab.run("""
+    lab.run(f"""{AWAIT_WORK}
         import sys, forksafe_prof as fp
         with fp.trace("t.json", python="calls", min_call=0):
-            thread = list(fp._worker.fork.hooks.protocol.threads._wanted)[-1]
-            wait_for(lambda: thread.callbacks_done() > 4)  # by now its callbacks are far apart
+            await_work(5)  # by now its polls are far apart
             sys.setprofile(None)
     """)
     trace = lab.trace("t.json")
@@ -119,14 +119,12 @@ def test_a_program_that_frees_every_tool_number_keeps_the_one_that_it_takes(lab,
 
 def test_a_child_of_a_fork_from_c_has_one_row_for_its_thread(lab):
     trace = lab.record(
-        """
+        f"""{AWAIT_WORK}
         import ctypes, os, forksafe_prof as fp
         def leaf(): pass
         def child():
             with fp.span("wakes us"): pass
-            thread = wait_for(lambda: list(fp._worker.fork.hooks.protocol.threads._wanted))[-1]
-            enough = thread.callbacks_done() + 2
-            wait_for(lambda: thread.callbacks_done() >= enough)
+            await_work(2)
             leaf(); os._exit(0)
         if not ctypes.PyDLL(None).fork(): child()
         os.wait()
@@ -140,19 +138,16 @@ def test_a_child_of_a_fork_from_c_has_one_row_for_its_thread(lab):
 @pytest.mark.parametrize("mode", ["calls", "sample"])
 def test_a_finalizer_may_wait_while_the_program_lists_its_threads_frames(lab, mode):
     """On 3.11.7 it runs with the list of threads locked. Making each frame object may start it."""
-    lab.run(f"""
+    lab.run(f"""{AWAIT_WORK}
         import gc, sys, threading, forksafe_prof as fp
-        from forksafe_prof._worker.fork.hooks import protocol
         class Slow:
             def __del__(self):
-                enough = thread.callbacks_done() + 2
-                wait_for(lambda: thread.callbacks_done() >= enough)
+                await_work(2)
         def sleeper(): ready.release(); never.acquire()
         ready, never = threading.Semaphore(0), threading.Semaphore(0)
         for _ in range(30):
             threading.Thread(target=sleeper, daemon=True).start(); ready.acquire()
         with fp.trace("t.json", python="{mode}", rate=4):
-            thread = list(protocol.threads._wanted)[-1]
             gc.collect()
             cycle = Slow(); cycle.me = cycle; del cycle
             gc.set_threshold(15)

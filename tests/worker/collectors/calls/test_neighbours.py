@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 
+from tests.programs import AWAIT_WORK
 from tests.worker.collectors.calls.support import calls, tree_of
 
 HAS_MONITORING = sys.version_info >= (3, 12)
@@ -60,9 +61,8 @@ def test_the_programs_profilers_see_what_they_would_without_us(lab):
 
 @pytest.mark.skipif(HAS_MONITORING, reason="only 3.11 has one hook for all profilers")
 def test_a_thread_is_traced_again_once_the_programs_profiler_has_left(lab):
-    lab.run("""
+    lab.run(f"""{AWAIT_WORK}
         import cProfile, forksafe_prof as fp
-        from forksafe_prof._worker.fork.hooks import protocol
         def during(): pass
         def after(): pass
         profiler = cProfile.Profile()
@@ -70,9 +70,7 @@ def test_a_thread_is_traced_again_once_the_programs_profiler_has_left(lab):
         with fp.trace("t.json", python="calls", min_call=0):
             during()
             profiler.disable()
-            thread = list(protocol.threads._wanted)[-1]
-            enough = thread.callbacks_done() + 2
-            wait_for(lambda: thread.callbacks_done() >= enough)
+            await_work(2)
             after()
         assert any(getattr(row.code, "co_name", "") == "during" for row in profiler.getstats())
     """)

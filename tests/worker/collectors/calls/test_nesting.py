@@ -265,7 +265,7 @@ def test_a_process_that_dies_while_the_tracer_starts_says_so(lab):
 _DIES_WITH_A_SPAN_AND_NO_NOTE = """
     import os, forksafe_prof as fp
     from forksafe_prof._worker.recording import Recording
-    def begin(self):
+    def begin(self, current):
         with fp.span("only"): os._exit(0)
     Recording.begin = begin
     os.fork() and os.wait()

@@ -180,8 +180,8 @@ def test_a_child_can_import_what_was_half_done_when_the_capture_ended(gpu):
     from forksafe_prof._worker import lifecycle, worker
     from forksafe_prof._spool import layout
     worker._CHILD_DELAY_NS = 10**15
-    lifecycle._worker.captures.recording.capture.control.stop(layout.STOP_OWNER)
-    wait_for(lambda: not lifecycle._worker.captures.recording)
+    lifecycle._worker.recording.capture.control.stop(layout.STOP_OWNER)
+    wait_for(lambda: not lifecycle._worker.recording)
     hear()
     in_child(child)
     os.write(forked[1], b".")
