@@ -7,9 +7,10 @@ import sys
 import threading
 import time
 
+from forksafe_prof._worker.collectors.samples import Samples
+
 import forksafe_prof
 from forksafe_prof._base.config_file import ConfigFile
-from forksafe_prof._worker.collectors.samples import Samples
 from stress.job import child, ledger
 
 _CALLBACKS = {"config": (ConfigFile, "refresh"), "sampler": (Samples, "_on_due")}

@@ -1,7 +1,6 @@
 """The monitor works whatever the interpreter is doing, and Python's part follows it."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -133,18 +132,3 @@ def test_a_command_learns_of_a_new_name_from_a_worker_that_has_blocked_since(lab
     program.tell("setattr(__import__('multiprocessing').current_process(), 'name', 'renamed')")
     program.hear()
     wait_for(lambda: lab.ps()[program.pid]["role"] == "renamed")
-
-
-def test_an_armed_worker_that_nobody_watches_runs_none_of_our_python(lab):
-    puppet = Puppet(lab)
-    puppet("setattr(fp._worker.worker.Worker, 'work', lambda self: os._exit(1))")
-    (monitor,) = set(os.listdir(f"/proc/{puppet.pid}/task")) - {str(puppet.pid)}
-
-    def sleeps():
-        return int(
-            Path(f"/proc/{puppet.pid}/task/{monitor}/status").read_text().split("_switches:")[1].split()[0]
-        )
-
-    enough = sleeps() + 3
-    wait_for(lambda: puppet("1") and sleeps() >= enough)
-    puppet.finish()

@@ -3,7 +3,7 @@
 import json
 
 from tests.cli.test_main_job import await_everyone
-from tests.programs import AWAIT_WORK, Puppet, capture, end_capture
+from tests.programs import AWAIT_WORK, Puppet
 from tests.support import complaints, within
 from tests.worker.collectors.test_samples import SAMPLED_TWICE
 
@@ -144,6 +144,4 @@ def test_a_torch_that_comes_onto_the_path_after_arming_is_noticed(lab):
     (lab.folder / "vendored/torch.py").touch()
     puppet = Puppet(lab)
     puppet("_sys.path.insert(0, 'vendored'), __import__('torch') and 0")
-    command = capture(lab)
-    puppet("recording()")
-    assert "does not support" in end_capture(lab, command).processes[puppet.pid]["collectors"]["torch"]
+    assert "does not support" in wait_for(puppet.problems)["torch"]

@@ -6,11 +6,12 @@
 #include <unistd.h>
 
 #define TICK_NS (250 * MS_NS) /* how often it checks FSPROF_DIR, the config file and the connection */
+#define FIRST_REFRESH_NS (1000 * MS_NS)
 #define LOCK_WAIT_NS (5 * MS_NS)
 #define DEAF_NS (20 * MS_NS) /* how often it reads the socket if it has no pipe, and so cannot poll */
 
 static Thread *const self = &threads[MONITOR_THREAD];
-static uint64_t tick_ns;
+static uint64_t tick_ns, started_ns, refresh_ns;
 static Descriptor wake_pipe[2] = {{.fd = -1}, {.fd = -1}}; /* ends a poll of the socket */
 static bool is_polling;
 static bool state_is_torn; /* in a child: the lock was held at the fork */
@@ -50,8 +51,12 @@ static void tick(void) {
     captures_check_owners();
     if (captures_look(false) != HOME_UNUSABLE) client_connect();
     if (watch_config_has_changed()) work_ask(true);
-    /* A library may rename this process at any time. That matters to its records, and to a capture by role. */
-    if (captures_are_open() || has_ring()) work_ask(false);
+    /* The program may rename itself, or import a library that we know, at any time. While it is being recorded that
+     * matters at once. Otherwise Python looks each time that the process has doubled its age. */
+    if (captures_are_open() || has_ring() || tick_ns >= refresh_ns) {
+        refresh_ns = 2 * tick_ns - started_ns;
+        work_ask(false);
+    }
     leave_if_alone(threads_count());
 }
 
@@ -99,7 +104,10 @@ static void run(void) {
     }
 }
 
-void monitor_set_tick(uint64_t due_ns) { tick_ns = due_ns; }
+void monitor_set_tick(uint64_t due_ns) {
+    tick_ns = started_ns = due_ns;
+    refresh_ns = due_ns + FIRST_REFRESH_NS;
+}
 
 int monitor_start(void) {
     thread_wake(self); /* the last one may not have left yet */

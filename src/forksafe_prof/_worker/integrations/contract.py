@@ -30,7 +30,7 @@ class Integration:
         """Attaches to the library. `on_new_role` makes the worker check which captures select it now."""
 
     def poll(self) -> None:
-        """Whenever the monitor has Python code run, which is at least at the start of each capture."""
+        """Whenever the monitor has Python code run, as at the start of a capture."""
 
     def uninstall(self) -> None:
         """In stop()."""
