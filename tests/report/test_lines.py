@@ -154,7 +154,7 @@ def test_speedscope_gets_the_line_that_ran_in_each_frame(lab):
     lab.fsprof("report", "t.json", "--speedscope", "s.json")
     data = json.loads((lab.folder / "s.json").read_text())
     frames, (main, _) = data["shared"]["frames"], data["profiles"]
-    found = [[frames[number]["line"] for number in stack] for stack in main["cut_us"]]
+    found = [[frames[number]["line"] for number in stack] for stack in main["samples"]]
     assert found == [[2, 5], [2, 6], [3, 8, 90], [4, 10, 70]] and main["weights"] == [1e8, 3e8, 2e8, 4e8]
 
 
@@ -179,7 +179,7 @@ def test_both_formats_a_merge_and_any_order_of_events_give_the_same_tables(lab):
 
 @pytest.mark.parametrize("odd", [None, "x", "1 2 3 4 5", "\0", -1, 1.5, True, [1], {"a": 1}, 10**400])
 def test_states_with_values_of_the_wrong_type_do_not_stop_the_report(tmp_path, odd):
-    for key in ("lines", "cpu_us", "native_us", "wait", "subject", "holds_gil", "file", "sha256", "samples"):
+    for key in ("lines", "cpu_us", "native_us", "wait", "subject", "holds_gil", "file", "sha256", "cut_us"):
         data = Trace(busy_job().save(tmp_path / "t.json")).data
         for holder in [event["args"] for event in data["traceEvents"]] + data["fsprof"]["processes"]:
             holder[key] = odd
