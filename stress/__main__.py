@@ -17,7 +17,12 @@ from stress.pytorch.storms import STORMS as TORCH_STORMS
 from stress.supervisor import RunOptions, opened
 from stress.tally import Tally
 
-_TIMINGS = {"stuck-config": ("armed", "whole"), "stuck-sampler": ("whole",), "cadence": ("windows",)}
+_TIMINGS = {
+    "stuck-monitor": ("armed", "whole"),
+    "stuck-config": ("armed", "whole"),
+    "stuck-sampler": ("whole",),
+    "cadence": ("windows",),
+}
 _PLANTS = "hang crash lost duplicated phantom descriptor thread file memory process stderr stalls".split()  # noqa: SIM905
 _TORCH_PLANTS = ["result"]  # compile-pool has none
 _QUICK_SCALE = 0.015

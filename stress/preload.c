@@ -15,7 +15,7 @@ enum { OTHER, MONITOR, SAMPLER, CONFIG, KINDS };
 static const char *const names[KINDS] = {"", "fsprof-monitor", "fsprof-sampler", "fsprof-config"};
 
 static struct {
-    atomic_int starts, rounds;
+    atomic_int starts, rounds, id;
     atomic_int held_in, caught_in; /* pids, so that a child inherits no trap */
 } threads[KINDS];
 static __thread int own_kind;
@@ -26,12 +26,25 @@ int trap_has_caught(int kind) { return threads[kind].caught_in == getpid(); }
 void trap_set(int kind) { threads[kind].caught_in = 0, threads[kind].held_in = getpid(); }
 void trap_release(int kind) { threads[kind].held_in = 0; }
 
+static void pause_briefly(void) { nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL); }
+
+/* These two are for a caller that must run no bytecode, and keep the GIL, while it waits. */
+void trap_await_round(int kind) {
+    for (int enough = threads[kind].rounds + 2; threads[kind].rounds < enough;) pause_briefly();
+}
+
+/* It spins, since an idle process gets no config thread. */
+void trap_await_thread(int kind) {
+    int starts = threads[kind].starts;
+    while (threads[kind].starts == starts && syscall(SYS_tgkill, getpid(), threads[kind].id, 0) != 0) continue;
+}
+
 static void meet(int kind) {
     if (own_kind != kind) return;
     threads[kind].rounds++;
     while (threads[kind].held_in == getpid()) {
         threads[kind].caught_in = getpid();
-        nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+        pause_briefly();
     }
 }
 
@@ -42,7 +55,10 @@ int prctl(int option, ...) {
     for (int i = 0; i < 4; i++) rest[i] = va_arg(list, unsigned long);
     va_end(list);
     for (int kind = MONITOR; option == PR_SET_NAME && kind < KINDS; kind++) {
-        if (strcmp((const char *)rest[0], names[kind]) == 0) threads[own_kind = kind].starts++;
+        if (strcmp((const char *)rest[0], names[kind]) != 0) continue;
+        own_kind = kind;
+        threads[kind].id = (int)syscall(SYS_gettid);
+        threads[kind].starts++;
     }
     return (int)syscall(SYS_prctl, option, rest[0], rest[1], rest[2], rest[3]);
 }

@@ -8,6 +8,7 @@ import json
 import signal
 import time
 
+from stress import preload
 from stress.audit import Ledger
 from stress.job.cadence import PHASE_NS
 from stress.supervisor import Supervisor
@@ -28,7 +29,7 @@ def stuck(supervisor: Supervisor, thread: str) -> None:
     tally = supervisor.tally
     if tally.mode == "armed":
         supervisor.start_daemon()
-    supervisor.start_job("stuck", thread, mode=tally.mode)
+    supervisor.start_job("stuck", thread, mode=tally.mode, LD_PRELOAD=str(preload.build(supervisor.folder)))
     supervisor.finish_job()
     figures = json.loads((supervisor.folder / "figures").read_text())
     tally.miss("crashes", "a child of the stuck parent did not exit cleanly", figures.pop("crashes"))

@@ -77,7 +77,7 @@ def test_a_hang_is_counted_with_the_stack_of_every_process():
     _, daemon, parent, child = dump.split("--- process")
     assert "in serve" in daemon
     assert "in reap" in parent
-    assert "fsprof-config" in parent
+    assert "fsprof-monitor" in parent
     assert "in hang" in child
     assert "in reap" not in child
 

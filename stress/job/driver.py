@@ -10,7 +10,8 @@ import warnings
 from collections.abc import Callable
 
 import forksafe_prof
-from forksafe_prof._worker.fork.hooks import protocol
+from forksafe_prof._base.units import NEVER_NS
+from forksafe_prof._native import core
 from stress import libc
 from stress.job import child, ledger
 from stress.job.plan import Plan
@@ -27,8 +28,10 @@ def _load(name: str) -> Callable[[Plan], None]:
 
 def _rest(announce: str, until: str, has_daemon: bool) -> None:
     """Holds still while the harness counts descriptors, threads and memory."""
-    # A thread that never comes out of a stall is a hang.
-    while protocol.threads.stuck_keys() or (has_daemon and not forksafe_prof.status()["connected"]):
+    core.halt_threads(NEVER_NS)  # a thread that never comes out of a stall is a hang
+    core.reopen_threads()
+    core.resume_threads()
+    while has_daemon and not forksafe_prof.status()["connected"]:
         time.sleep(0.005)
     gc.collect()
     ledger.write(("objects", sys.getallocatedblocks()))
@@ -44,24 +47,27 @@ def _await(marker: str) -> None:
 def _count_overrun_warnings() -> None:
     """A fork that gives up on a starved thread gets Python's warning by design. Any other is a fault.
 
-    Later forks do not wait for a thread that is still in that callback, so they belong to the same overrun.
+    Later forks do not wait for a thread that is still in that stall, so they belong to the same overrun.
     """
-    show, explained, last_stuck = warnings.showwarning, {}, {}
+    show, halt, explained, has_waited = warnings.showwarning, core.halt_threads, {}, False
+
+    def noting_halt(deadline_ns: int) -> bool:
+        nonlocal has_waited
+        is_in_time = halt(deadline_ns)
+        has_waited = is_in_time or core.now_ns() >= deadline_ns
+        return is_in_time
 
     def count_or_show(message: Warning | str, *details: object) -> None:
-        nonlocal last_stuck
         problems = forksafe_prof.status()["problems"]
         overruns = sum(problem["count"] for problem in problems if problem["name"] == "fork-overrun")
         if "multi-threaded" in str(message) and overruns > explained.get(os.getpid(), 0):
             explained[os.getpid()] = overruns
-            stuck = protocol.threads._stuck_at.copy()  # each thread's callback number, or 0 if it is in none
-            if not (stuck and stuck == last_stuck and all(stuck.values())):
+            if has_waited:
                 ledger.write(("done", "overruns"))
-            last_stuck = stuck
         else:
             show(message, *details)
 
-    warnings.showwarning = count_or_show
+    warnings.showwarning, core.halt_threads = count_or_show, noting_halt
 
 
 def main(

@@ -6,8 +6,7 @@ import threading
 import time
 
 from forksafe_prof import instant, span
-from forksafe_prof._worker.fork.hooks import protocol
-from stress.job import child, ledger
+from stress.job import child, ledger, traps
 from stress.job.plan import Plan, settle
 
 _kept: list[object] = []
@@ -80,21 +79,11 @@ def stderr(plan: Plan) -> None:
 
 
 def _stall() -> None:
-    has_begun, may_end = threading.Event(), threading.Event()
-
-    def callback() -> int:
-        has_begun.set()
-        may_end.wait()
-        return 2**62
-
-    stalled = protocol.threads.add("stall", callback, 0)
-    protocol.threads.resume()
-    has_begun.wait()
+    trap = traps.Trap(traps.CONFIG)
+    trap.wait()
     for _ in range(10):
         child.reap(child.fork() or os._exit(0))
-    may_end.set()
-    protocol.threads.remove(stalled)
-    protocol.threads.join_removed(2**62)
+    trap.release()
 
 
 def stalls(plan: Plan) -> None:

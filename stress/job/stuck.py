@@ -4,16 +4,11 @@ import json
 import os
 import subprocess
 import sys
-import threading
 import time
 
-from forksafe_prof._worker.collectors.samples import Samples
-
 import forksafe_prof
-from forksafe_prof._base.config_file import ConfigFile
-from stress.job import child, ledger
+from stress.job import child, ledger, traps
 
-_CALLBACKS = {"config": (ConfigFile, "refresh"), "sampler": (Samples, "_on_due")}
 _LATER_FORKS = 20
 
 
@@ -26,19 +21,7 @@ def _timed_fork() -> tuple[float, int]:
 
 
 def _subject(thread: str) -> None:
-    owner, name = _CALLBACKS[thread]
-    callback, stuck, pid = getattr(owner, name), threading.Event(), os.getpid()
-
-    def never_return(self: object) -> object:
-        if os.getpid() == pid != threading.get_native_id():
-            stuck.set()
-            threading.Event().wait()
-        return callback(self)
-
-    forksafe_prof.stop()  # a running thread already has the old callback
-    setattr(owner, name, never_return)
-    forksafe_prof.start()
-    stuck.wait()
+    traps.Trap(f"fsprof-{thread}").wait()
     times_ms, statuses = zip(*(_timed_fork() for _ in range(1 + _LATER_FORKS)), strict=True)
     figures = {
         "deadline_ms": forksafe_prof.status()["settings"]["fork_deadline"] * 1000,

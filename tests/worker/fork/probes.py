@@ -109,3 +109,32 @@ def fork_is_waiting():
 def in_our_work():
     """Whether the caller was called from our work, on the main thread or the config thread."""
     return core.work_thread_key() == core.thread_key()
+
+
+def queue_work():
+    """Calls to make with no bytecode in between. They keep the GIL, and leave a pending call queued."""
+    return _ask_for_work("trap_await_round", MONITOR)
+
+
+def summon_config_thread():
+    """The same, for a thread beside a blocked main one. They leave the config thread asking for the GIL."""
+    return _ask_for_work("trap_await_thread", CONFIG)
+
+
+def _ask_for_work(wait, thread):
+    from ctypes import PyDLL
+    from functools import partial
+
+    libc = PyDLL(None)
+    wait = partial(getattr(libc, wait), THREADS.index(thread) + 1)
+    # The last is not for order: it is longer than the GIL's switch interval.
+    return [partial(core.call_work_by, 0), wait, partial(libc.usleep, 10_000)]
+
+
+def on_another_thread(function):
+    """This thread is blocked meanwhile."""
+    from threading import Thread
+
+    thread = Thread(target=function)
+    thread.start()
+    thread.join()

@@ -13,7 +13,7 @@ def test_a_child_does_not_wait_for_a_thread_that_did_not_come_along(lab, holder)
     out = lab.run(
         f"""
         import threading, forksafe_prof as fp, probes
-        from forksafe_prof._worker.captures import Captures
+        from forksafe_prof._worker.worker import Worker
         holding, forked = probes.Latch(), probes.Latch()
 
         def hold():
@@ -27,7 +27,7 @@ def test_a_child_does_not_wait_for_a_thread_that_did_not_come_along(lab, holder)
                 with fp.fork_guard():
                     hold()
             elif {holder!r} == "a call of ours":
-                probes.precede(Captures, "reconsider", hold)
+                probes.precede(Worker, "reconsider", hold)
                 fp.set_role("holder")
             else:
                 probes.precede(probes.protocol.guard, "release_exclusive", hold)
@@ -125,12 +125,12 @@ def test_a_child_does_not_hang_on_a_module_that_we_were_importing(lab, call, mod
 
 
 def test_a_burst_of_children_does_not_wait_for_runtime_threads(lab):
-    """Their threads never get through a callback. All twenty still run, and are recorded."""
+    """Their threads never get through a round of work. All twenty still run, and are recorded."""
     out = lab.run("""
         import os, forksafe_prof as fp, probes
 
         def hold_threads():
-            probes.Trap(probes.CONFIG), probes.Trap(probes.SAMPLER)
+            list(map(probes.Trap, probes.THREADS))
 
         def check_no_thread_began():
             assert probes.thread_count() == 1
@@ -169,20 +169,23 @@ def test_events_appear_once_and_under_their_own_ids(lab):
     assert trace.processes[pids["grandchild"]]["ppid"] == pids["child"]
 
 
-@pytest.mark.parametrize("next_comes", ["a callback", "a fork", "stop"])
+@pytest.mark.parametrize("next_comes", ["a tick", "a message", "a fork", "stop"])
 def test_descriptors_that_a_daemoniser_reused_are_left_alone(lab, next_comes):
-    """1. The config thread is held. 2. The program closes every descriptor, and puts its own socket on each
+    """1. The monitor is held. 2. The program closes every descriptor, and puts its own socket on each
     of our numbers. 3. Nothing may be written to that socket or read from it, and no number closed.
     """
     lab.start_daemon()
     lab.run(f"""
         import os, select, socket, forksafe_prof.auto, forksafe_prof as fp, probes
         wait_for(probes.connected)
-        trap = probes.Trap(probes.CONFIG)
-        trap.wait()
+        if {next_comes!r} == "a message":
+            probes.core.halt_threads(2**62)
+            fp.set_role("news for the daemon")
+        else:
+            trap = probes.Trap(probes.MONITOR)
+            trap.wait()
         numbers = [fd for fd in probes.descriptors() if fd > 2]
         assert len(numbers) == 3  # the socket, and the pipe that wakes the thread
-        fp._worker.lifecycle._worker.client._outgoing = b"unsent"
         os.closerange(3, 1024)
         near, far = socket.socketpair()
         for fd in numbers:
@@ -199,13 +202,15 @@ def test_descriptors_that_a_daemoniser_reused_are_left_alone(lab, next_comes):
             wait_for(lambda: probes.connected() and len(probes.sockets()) > len(programs))
             check()
 
-        if {next_comes!r} == "a callback":
+        if {next_comes!r} == "a tick":
             trap.release()
             check_once_reconnected()
+        elif {next_comes!r} == "a message":
+            probes.core.reopen_threads()
+            probes.core.resume_threads()
+            check_once_reconnected()
         elif {next_comes!r} == "a fork":
-            probes.precede(probes.protocol.threads, "_is_stuck", lambda: released or release())
-            released = []
-            release = lambda: released.append(trap.release())
+            probes.precede(probes.core, "halt_threads", trap.release)
             probes.reap(probes.fork(check_once_reconnected))
         else:
             trap.release()
@@ -225,7 +230,7 @@ def test_a_child_does_not_keep_its_parents_connection(lab):
             assert connection not in probes.sockets().values()
             sys.exit()
         probes.reap(pid)
-        probes.await_callbacks(probes.CONFIG)
+        probes.await_callbacks(probes.MONITOR)
         assert list(probes.sockets().values()) == [connection]
         if os.fork() == 0:
             wait_for(probes.connected)
@@ -268,6 +273,7 @@ def test_a_child_forked_by_another_thread_ends_with_its_last_thread(lab, state, 
 
         def outlive_the_forker():
             wait_for(lambda: b") Z" in open("/proc/self/stat", "rb", buffering=0).read())
+            probes.await_callbacks(probes.MONITOR)
             probes.await_callbacks(probes.CONFIG)
             tell("child")
 

@@ -163,7 +163,7 @@ def test_after_stop_a_child_has_no_thread_of_ours_and_can_be_armed(lab):
         assert probes.thread_count() == 1 and fp.status()["state"] == "off"
         fp.start()
         assert fp.status()["state"] == "armed"
-        wait_for(lambda: probes.runtime_threads() == [probes.CONFIG])
+        wait_for(lambda: probes.runtime_threads() == [probes.MONITOR])
 
     fp.start()
     fp.stop()

@@ -8,12 +8,16 @@ from tests.support import FREE_THREADED
 
 
 @pytest.mark.parametrize("library", ["CDLL", "PyDLL"])
-def test_a_fork_from_c_while_recording_hangs_nothing_and_mixes_nothing_up(lab, library):
-    """CDLL gives up the GIL for the call, and PyDLL keeps it. The sampler is asking for it by then."""
+@pytest.mark.parametrize("forker", ["the main thread", "another thread"])
+def test_a_fork_from_c_while_recording_hangs_nothing_and_mixes_nothing_up(lab, library, forker):
+    """CDLL gives up the GIL for the call, and PyDLL keeps it. By then the monitor is queueing a call for the
+    main thread or, if that is blocked, the config thread is asking for the GIL.
+    """
     out = lab.run(f"""
         import ctypes, functools, operator, os, forksafe_prof as fp, probes
-        # No bytecode runs between the two, so a request for the GIL stays unanswered until the fork.
-        keep_gil_then_fork = [functools.partial(sum, range(20_000)), ctypes.{library}(None).fork]
+        is_main = {forker!r} == "the main thread"
+        # No bytecode runs between these, so a request for the GIL stays unanswered until the fork.
+        ask = [functools.partial(probes.core.call_work_by, 0)] if is_main else probes.summon_config_thread()
 
         def child(number):
             if number % 2:
@@ -22,15 +26,19 @@ def test_a_fork_from_c_while_recording_hangs_nothing_and_mixes_nothing_up(lab, l
             else:
                 sum(n for n in range(10_000))  # it never calls us, so we get no chance to mend anything
 
-        with fp.trace("t.json", rate=10_000):
+        def forks():
             for number in range(60):
+                calls = [*ask, functools.partial(sum, range(number * 200)), ctypes.{library}(None).fork]
                 with fp.span("parent"):
-                    _, pid = map(operator.call, keep_gil_then_fork)
+                    *_, pid = map(operator.call, calls)
                 if not pid:
                     probes.finish_child(child, number)
                 probes.reap(pid)
                 if number % 2:
                     tell(pid)
+
+        with fp.trace("t.json", rate=10_000):
+            forks() if is_main else probes.on_another_thread(forks)
         tell(os.getpid())
     """)
     *children, parent = map(int, out.split())
@@ -52,7 +60,7 @@ def test_a_child_forked_from_c_gets_through_sys_exit(lab, library):
                 if (pid := ctypes.{library}(None).fork()) == 0:
                     sys.exit(7)
                 probes.reap(pid, 7)
-            probes.await_callbacks(probes.CONFIG)
+            probes.await_callbacks(probes.MONITOR)
             assert probes.sockets() == connection
             probes.mark("afterwards")
         tell(os.getpid())
@@ -85,7 +93,7 @@ def test_threads_that_a_fork_from_c_left_behind_are_never_looked_at(lab, python)
             probes.mark("child")
             if {python!r} == "sample":
                 probes.await_callbacks(probes.SAMPLER)
-            assert json.loads(core.describe_threads())["threads"] == []
+            assert [each["tid"] for each in json.loads(core.describe_threads())["threads"]] == [libc.getpid()]
 
         # So many that a wake-up of ours shares a slot with one of them in Python's table of waiters.
         threading.stack_size(1 << 20)
@@ -113,7 +121,7 @@ def test_a_c_server_that_runs_only_the_child_hooks_has_its_workers_recorded(lab)
         def worker():
             ctypes.pythonapi.PyOS_AfterFork_Child()
             probes.await_callbacks(probes.SAMPLER)
-            wait_for(lambda: probes.runtime_threads() == [probes.CONFIG, probes.SAMPLER])
+            wait_for(lambda: probes.runtime_threads() == [probes.MONITOR, probes.SAMPLER])
             probes.mark("worker")
 
         with fp.trace("t.json"):
@@ -128,7 +136,7 @@ def test_a_c_server_that_runs_only_the_child_hooks_has_its_workers_recorded(lab)
 
 @pytest.mark.skipif(FREE_THREADED, reason="it needs a GIL")
 def test_a_child_does_not_hand_the_gil_to_a_waiter_that_was_left_behind(lab):
-    """Without us nobody would ask for the GIL there, so the waiter would do no harm."""
+    """The child's config thread asks for the GIL, where without us nobody might have."""
     out = lab.run("""
         import ctypes, sys, threading, forksafe_prof as fp, probes
         libc, woken = ctypes.PyDLL(None), probes.Latch()
@@ -142,11 +150,8 @@ def test_a_child_does_not_hand_the_gil_to_a_waiter_that_was_left_behind(lab):
 
         def child():
             sys.setswitchinterval(0.005)
-            calls = []
-            probes.precede(*probes.CALLBACKS[probes.SAMPLER], lambda: calls.append(1))
-            with fp.trace("t.json", rate=1000):
-                while len(calls) < 20:
-                    pass
+            fp.start()
+            probes.await_callbacks(probes.CONFIG, 20)
 
         fp.start(), fp.stop()  # no thread of ours is at the door, and the hooks stay
         sys.setswitchinterval(1000)  # so the waiter asks for nothing, and this thread keeps the GIL
@@ -197,7 +202,7 @@ def test_a_child_can_collect_garbage_once_our_threads_have_reused_the_lost_stack
     assert out == "done\n"
 
 
-# From 3.14, one of our threads takes this lock without the GIL, at the start of each callback.
+# From 3.14, the config thread takes this lock without the GIL, to make its state.
 THREAD_LIST_LIBRARY = """
 #define Py_BUILD_CORE_MODULE 1
 #include <Python.h>
@@ -262,3 +267,66 @@ def test_a_child_of_another_thread_keeps_our_threads_when_it_forks_and_is_not_wa
         """,
     )
     assert out == "child\n"
+
+
+@pytest.mark.parametrize("library", ["CDLL", "PyDLL"])
+def test_a_child_forked_while_the_monitor_holds_its_lock_registers_and_records(lab, library):
+    lab.start_daemon()
+    out = lab.run(f"""
+        import ctypes, forksafe_prof as fp, probes
+
+        def child():
+            probes.mark("child")
+            wait_for(probes.connected)
+            probes.await_callbacks(probes.SAMPLER)
+            fp.stop()
+            assert probes.thread_count() == 1 and probes.problems() == {{}}
+
+        with fp.trace("t.json"):
+            wait_for(probes.connected)
+            trap = probes.Trap(probes.MONITOR)
+            trap.wait()
+            tell(probes.reap(ctypes.{library}(None).fork() or probes.finish_child(child)))
+            trap.release()
+    """)
+    assert [span["pid"] for span in lab.trace("t.json").spans()] == [int(out)]
+
+
+SLOW_UNLOCK_LIBRARY = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+static _Atomic int is_wanted, has_begun;
+void slow_down(void) { is_wanted = 1; }
+void await_slowness(void) { while (!has_begun) usleep(1000); }
+int UNLOCK(void *lock) {
+    char name[16] = "";
+    if (is_wanted) prctl(PR_GET_NAME, name);
+    if (strcmp(name, "fsprof-monitor") == 0) is_wanted = 0, has_begun = 1, usleep(200000);
+    return ((int (*)(void *))dlsym(RTLD_NEXT, "UNLOCK"))(lock);
+}
+"""
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="from 3.13 those locks make no call to be held in")
+@pytest.mark.parametrize("unlock", ["sem_post", "pthread_mutex_unlock"], ids=["the queue's", "the GIL's"])
+def test_a_child_does_not_inherit_a_lock_that_the_monitor_took_to_queue_a_call(lab, unlock):
+    lab.compile_library(SLOW_UNLOCK_LIBRARY.replace("UNLOCK", unlock))
+    lab.run(
+        """
+        import ctypes, functools, operator, time, forksafe_prof.auto, probes
+        libc = ctypes.PyDLL(None)
+
+        def child():
+            time.sleep(0)
+            probes.mark("rebuilds the child")
+            probes.in_work(bool)
+
+        calls = [libc.slow_down, functools.partial(probes.core.call_work_by, 0), libc.await_slowness]
+        *_, pid = map(operator.call, [*calls, libc.fork])
+        probes.reap(pid or probes.finish_child(child))
+        """,
+        env={"LD_PRELOAD": f"{lab.env['LD_PRELOAD']}:{lab.folder}/library.so"},
+    )

@@ -24,7 +24,7 @@ def test_a_child_does_not_hang_on_a_dict_of_ours_that_a_stopped_thread_was_hande
     output = lab.run("""
         import ctypes, os
         def strand():
-            parts = (protocol, protocol.guard, protocol.threads, lifecycle._lock)
+            parts = (protocol, protocol.guard, lifecycle._lock)
             shared = [value for part in parts for value in vars(part).values() if isinstance(value, dict)]
             for container in (*shared, diagnostics._problems):
                 ctypes.c_uint8.from_address(id(container) + 10).value = 1  # PyObject.ob_mutex

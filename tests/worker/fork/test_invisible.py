@@ -22,6 +22,7 @@ def test_a_signal_that_the_program_blocks_is_not_taken_by_a_runtime_thread(lab):
             for number in numbers:
                 os.kill(os.getpid(), number)
             probes.await_callbacks(probes.SAMPLER)
+            probes.await_callbacks(probes.CONFIG)
             assert signal.sigpending() == numbers
             assert {signal.sigwait(numbers) for _ in numbers} == numbers
             signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
@@ -102,13 +103,13 @@ def test_the_programs_global_state_is_as_it_was(lab, state):
             changed = [name for name, value in snapshot().items() if value != before[name]]
             assert not changed, changed
 
-        def check_in_a_callback():
+        def check_with_threads_held():
             wait_for(probes.connected)
-            # All are held: with no GIL, one that ran could have the next descriptor open for a moment.
-            threads = probes.CALLBACKS if {state!r} == "recording" else [probes.CONFIG]
-            traps = [probes.Trap(thread) for thread in threads]
-            for trap in traps:
-                trap.wait()
+            # All are held: one that ran could have the next descriptor open for a moment.
+            traps = []
+            for thread in [probes.CONFIG, probes.MONITOR] + [probes.SAMPLER] * ({state!r} == "recording"):
+                traps.append(probes.Trap(thread))
+                traps[-1].wait()
             check()
             for trap in traps:
                 trap.release()
@@ -116,8 +117,8 @@ def test_the_programs_global_state_is_as_it_was(lab, state):
         before, random_state = snapshot(), random.getstate()
         import forksafe_prof as fp, probes
         probes.enter({state!r})
-        check_in_a_callback()
-        probes.reap(probes.fork(check_in_a_callback))
+        check_with_threads_held()
+        probes.reap(probes.fork(check_with_threads_held))
         fp.stop()
         check()
         assert random.getstate() == random_state
@@ -125,12 +126,13 @@ def test_the_programs_global_state_is_as_it_was(lab, state):
 
 
 FINALIZED = """
-        import gc, operator, time, probes
+        import gc, operator, probes
         places = []
 
         class Cycle:
             def __del__(self):
-                places.append("ours" if probes.on_runtime_thread() or in_hook else "host")
+                is_ours = probes.on_runtime_thread() or probes.in_our_work() or in_hook
+                places.append("ours" if is_ours else "host")
 
         def make_garbage():
             cycle = Cycle()
@@ -145,16 +147,10 @@ FINALIZED = """
 """
 
 
-@pytest.mark.parametrize("thread", ["fsprof-config", "fsprof-sampler"])
-def test_our_allocations_do_not_run_the_programs_finalizers_on_a_runtime_thread(lab, thread):
-    """1. The thread is held in a callback. 2. The program makes garbage. 3. The callback allocates."""
+@pytest.mark.parametrize("thread", [None, "fsprof-config"], ids=["the main thread", "the config thread"])
+def test_our_allocations_do_not_run_the_programs_finalizers_in_our_work(lab, thread):
     lab.run(f"""{FINALIZED}
-        done = probes.Latch()
-        trap = probes.Trap({thread!r}, then=lambda: (allocate(), done.open()))
-        trap.wait()
-        make_garbage()
-        trap.release()
-        done.wait()
+        probes.in_work(lambda: (make_garbage(), len(allocate())), {thread!r})
         wait_for(lambda: allocate() and places)  # and collections still come by themselves
         assert places == ["host"], places
     """)
@@ -169,7 +165,7 @@ def test_our_allocations_do_not_run_the_programs_finalizers_in_a_fork_hook(lab):
             allocate()
             in_hook = False
 
-        probes.precede(probes.protocol.threads, "halt", allocate_in_hook)
+        probes.precede(probes.core, "halt_threads", allocate_in_hook)
         probes.reap(probes.fork())
         wait_for(lambda: allocate() and places)
         assert places == ["host"], places
@@ -181,16 +177,22 @@ def test_a_collection_that_the_program_made_due_does_not_run_on_a_runtime_thread
     lab.run(f"""{FINALIZED}
         from functools import partial
         from itertools import repeat
+        from queue import SimpleQueue
+        from threading import Thread
+        from forksafe_prof._worker.worker import Worker
         actions = [partial(list, map(list, repeat((), 20_000))) for _ in range(10)]
         gc.set_threshold(100, 0)  # the middle generation is due too
-        threads = probes.protocol.threads
+        Thread(target=probes.Latch().wait, daemon=True).start()  # or there would be no config thread
+        probes.precede(Worker, "work", lambda: probes.on_runtime_thread() and runs.put(1))
+        # Work that is merely due waits until the process has used some CPU time.
+        ask = [partial(sum, range(2_000_000)), partial(probes.core.call_work_by, 0)]
+        restart = [probes.core.reopen_threads, probes.core.resume_threads]
         for action in actions:
-            threads.halt(2**62)  # a collection would end the hold of a thread that is in a callback
+            probes.core.halt_threads(2**62)  # a collection would end the hold of a thread that is in our work
             gc.collect(0)
-            threads.reopen()
-            threads.resume()
+            runs = SimpleQueue()
             make_garbage()
-            list(map(operator.call, [action, partial(time.sleep, 0.005)]))
+            list(map(operator.call, [*restart, action, *ask, runs.get]))
         gc.collect()
         assert places == ["host"] * 10, places
     """)
@@ -226,8 +228,10 @@ def test_faulthandler_still_prints_the_programs_stack(lab, process):
 
         fp.start()
         if {process!r} == "the armed parent":
-            probes.protocol.threads.halt(2**62)  # so that their states are idle
+            trap = probes.Trap(probes.CONFIG)
+            trap.wait()
             dump()
+            trap.release()
         else:
             done = probes.Latch()
             (thread := threading.Thread(target=done.wait)).start()
@@ -240,3 +244,27 @@ def test_faulthandler_still_prints_the_programs_stack(lab, process):
             done.open()
     """)
     assert " in dump\n" in out
+
+
+def test_the_numbers_that_a_program_gets_for_its_files_are_undisturbed_by_sampling(lab):
+    """The sampler opens files all the time, and more of them for each new thread."""
+    lab.start_daemon()
+    lab.run("""
+        import os, forksafe_prof as fp, probes
+        numbers = set()
+
+        def open_files():
+            for _ in range(200):
+                numbers.add(fd := os.dup(0))
+                os.close(fd)
+
+        open_files()
+        with fp.trace("t.json", rate=10_000):
+            wait_for(probes.connected)
+            probes.await_callbacks(probes.MONITOR, 2)  # it lists FSPROF_DIR when that has changed
+            looks, ticks = probes.rounds(probes.SAMPLER) + 500, probes.rounds(probes.MONITOR) + 3
+            while probes.rounds(probes.SAMPLER) < looks or probes.rounds(probes.MONITOR) < ticks:
+                open_files()
+                probes.on_another_thread(open_files)
+        assert len(numbers) == 1, numbers
+    """)

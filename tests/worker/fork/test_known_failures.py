@@ -6,7 +6,7 @@ import pytest
 
 from tests.programs import capture, end_capture
 from tests.support import wait_for
-from tests.worker.fork import OVERRUNNING
+from tests.worker.fork import OVERRUNNING, THREADS
 
 
 def test_threads_that_start_at_once_build_one_client(lab):
@@ -17,10 +17,9 @@ def test_threads_that_start_at_once_build_one_client(lab):
     lab.run("""
         import threading
         import forksafe_prof as fp, probes
-        from forksafe_prof._worker.ipc.client import Client
         from forksafe_prof._worker import lifecycle
 
-        halted, builders, connectors = set(), [], []
+        halted, builders = set(), []
 
         class WatchedEvent:
             def __init__(self, event):
@@ -34,7 +33,6 @@ def test_threads_that_start_at_once_build_one_client(lab):
         lifecycle._lock._changed = WatchedEvent(lifecycle._lock._changed)
         probes.precede(lifecycle._lock._changed, "wait", lambda: halted.add(threading.get_ident()))
         probes.precede(lifecycle.Worker, "__init__", build)
-        probes.precede(Client, "connect", lambda: connectors.append(probes.thread_name()))
         barrier, states = threading.Barrier(16), []
 
         def start():
@@ -50,8 +48,8 @@ def test_threads_that_start_at_once_build_one_client(lab):
         assert len(builders) == 1, builders
         assert states == ["armed"] * 16, states
         wait_for(probes.connected)
-        assert connectors == [probes.CONFIG], connectors
-        assert probes.runtime_threads() == [probes.CONFIG]
+        assert probes.starts(probes.MONITOR) == 1
+        wait_for(lambda: probes.runtime_threads() == [probes.MONITOR])
         assert len(probes.sockets()) == 1
         assert probes.problems() == {}
     """)
@@ -79,7 +77,7 @@ def test_a_process_armed_late_by_another_thread_is_matched(lab, first):
 
         def arm():
             import forksafe_prof.auto, probes
-            probes.await_callbacks(probes.CONFIG)  # it has looked for a daemon by now
+            probes.await_callbacks(probes.MONITOR)  # it has looked for a daemon by now
             tell("armed")
 
         threading.Thread(target=arm).start()
@@ -135,9 +133,9 @@ def test_exit_is_clean_while_connected(lab, state):
     ends_quietly(program)
 
 
-@pytest.mark.parametrize("thread", ["fsprof-config", "fsprof-sampler"])
+@pytest.mark.parametrize("thread", THREADS)
 @pytest.mark.parametrize("wakes", ["never", "in our exit handler", "in a later handler", "in teardown"])
-def test_exit_is_clean_with_a_runtime_thread_in_a_callback(lab, thread, wakes):
+def test_exit_is_clean_with_a_runtime_thread_at_work(lab, thread, wakes):
     program = lab.start(f"""
         import atexit, os, sys, time
         import probes
@@ -153,16 +151,15 @@ def test_exit_is_clean_with_a_runtime_thread_in_a_callback(lab, thread, wakes):
         class LateWaker(Waker):
             __del__ = Waker.wake
 
-        wakes = {wakes!r}
-        trap = probes.Trap({thread!r})
+        wakes, release = {wakes!r}, lambda: trap.release()
         if wakes == "in our exit handler":
-            probes.precede(probes.protocol.threads, "join_removed",
-                           lambda: probes.on_runtime_thread() or trap.release())
+            probes.precede(probes.core, "stop_monitor", release)
         elif wakes == "in a later handler":
-            atexit.register(Waker(trap.release).wake)
+            atexit.register(Waker(release).wake)
         elif wakes == "in teardown":
-            sys.last_value = LateWaker(trap.release)
+            sys.last_value = LateWaker(release)
         probes.enter("recording" if {thread!r} == probes.SAMPLER else "armed")
+        trap = probes.Trap({thread!r})
         trap.wait()
         print("buffered")
         sys.exit(7)
@@ -170,9 +167,10 @@ def test_exit_is_clean_with_a_runtime_thread_in_a_callback(lab, thread, wakes):
     ends_quietly(program)
 
 
-def test_a_child_forked_in_a_callback_registers_and_gets_through_sys_exit(lab):
-    """1. The config thread is held with the runtime's lock and the guard. 2. The fork gives up on it.
-    3. The child inherits both as held, by a thread that it does not have.
+@pytest.mark.parametrize("thread", ["fsprof-config", "fsprof-monitor"])
+def test_a_child_forked_past_a_stuck_thread_registers_and_gets_through_sys_exit(lab, thread):
+    """1. The config thread is held with the worker's lock and the guard, or the monitor with its own lock.
+    2. The fork gives up on it. 3. The child inherits them as held, by a thread that it does not have.
     """
     lab.start_daemon()
     program = lab.start(
@@ -180,7 +178,7 @@ def test_a_child_forked_in_a_callback_registers_and_gets_through_sys_exit(lab):
         import os, sys
         import forksafe_prof.auto, probes
         wait_for(probes.connected)
-        trap = probes.Trap(probes.CONFIG)
+        trap = probes.Trap(sys.argv[1])
         trap.wait()
         pid = os.fork()
         if not pid:
@@ -193,6 +191,7 @@ def test_a_child_forked_in_a_callback_registers_and_gets_through_sys_exit(lab):
         trap.release()
         probes.reap(pid, 7)
     """,
+        thread,
         env=OVERRUNNING,
     )
     child = int(program.hear())

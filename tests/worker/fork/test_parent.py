@@ -7,7 +7,7 @@ from tests.worker.fork import OVERRUNNING, THREADED
 
 @pytest.mark.parametrize("order", ["ours first", "theirs first"])
 def test_a_fork_does_not_hang_on_locks_that_other_hooks_hold(lab, order):
-    """The config thread has a callback to finish, and a problem to report, while the `before` hooks run."""
+    """The config thread has its work to finish, and a problem to report, while the `before` hooks run."""
     lab.run(f"""
         import os, forksafe_prof as fp, probes
         if {order!r} == "ours first":
@@ -18,13 +18,13 @@ def test_a_fork_does_not_hang_on_locks_that_other_hooks_hold(lab, order):
 
         trap = probes.Trap(probes.CONFIG, then=lambda: 1 / 0)
         trap.wait()
-        probes.precede(probes.protocol.threads, "halt", trap.release)
+        probes.precede(probes.core, "halt_threads", trap.release)
         probes.reap(probes.fork(logging.getLogger, "child"))
         assert probes.problems() == {{"internal": 1}}, probes.problems()
     """)
 
 
-def test_hooks_and_runtime_threads_never_import_log_warn_or_print(lab):
+def test_hooks_and_our_work_never_import_log_warn_or_print(lab):
     """Through a connection, a broken config file, a whole capture, and forks with and without an overrun."""
     config = lab.folder / "config.toml"
     config.write_text("rate = 500\n")
@@ -38,7 +38,7 @@ def test_hooks_and_runtime_threads_never_import_log_warn_or_print(lab):
 
         def forbid(owner, name):
             def check():
-                if forking or probes.on_runtime_thread():
+                if forking or probes.in_our_work():
                     os.write(2, f"{name} from {sys._getframe(2)}\\n".encode())
             probes.precede(owner, name, check)
 
@@ -75,7 +75,7 @@ def test_hooks_and_runtime_threads_never_import_log_warn_or_print(lab):
         trap.release()
         assert "fork-overrun" in probes.problems()
         tell("forked")
-        wait_for(lambda: probes.runtime_threads() == [probes.CONFIG])
+        wait_for(lambda: probes.runtime_threads() == [probes.MONITOR])
         """,
         env=OVERRUNNING | {"FSPROF_CONFIG": config},
     )
@@ -96,7 +96,9 @@ def test_two_threads_inside_the_hooks_at_once_both_fork(lab):
     out = lab.run(
         """
         import threading, forksafe_prof as fp, probes
-        fp._worker.fork.threads._TURN_NS = 2**62  # or a second thread that came late would wait for the first
+        # A thread that comes late stands back for half of this deadline, so that our threads get a turn.
+        halt = probes.core.halt_threads
+        probes.core.halt_threads = lambda _: halt(probes.core.now_ns() + 200_000_000) or True
         guard, both_inside = probes.protocol.guard, threading.Barrier(2)
         acquire = guard.acquire_exclusive
 
@@ -115,7 +117,7 @@ def test_two_threads_inside_the_hooks_at_once_both_fork(lab):
             fork()
             thread.join()
             probes.await_callbacks(probes.SAMPLER)
-            wait_for(lambda: probes.runtime_threads() == [probes.CONFIG, probes.SAMPLER])
+            wait_for(lambda: probes.runtime_threads() == [probes.MONITOR, probes.SAMPLER])
             assert probes.problems() == {}
         """,
         env=THREADED,
@@ -131,7 +133,7 @@ PLACES = {
     """,
     "the handler of a signal that came in our hook": """
         signal.signal(signal.SIGUSR1, fork)
-        probes.precede(probes.protocol.threads, "halt", once(signal.raise_signal, signal.SIGUSR1))
+        probes.precede(probes.core, "halt_threads", once(signal.raise_signal, signal.SIGUSR1))
         if os.fork() == 0:
             os._exit(0)
     """,
@@ -150,16 +152,22 @@ PLACES = {
             pass
     """,
     "a call that holds the runtime's lock": """
-        probes.precede(Captures, "reconsider", once(fork))
+        probes.precede(Worker, "reconsider", once(fork))
         fp.set_role("forker")
     """,
     "our own hook": """
-        probes.precede(probes.protocol.threads, "reopen", once(fork))
+        probes.precede(probes.core, "reopen_threads", once(fork))
         probes.reap(probes.fork())
     """,
     "the config thread": """
-        trap = probes.Trap(probes.CONFIG, then=fork)
-        trap.release()
+        probes.in_work(fork, probes.CONFIG)
+    """,
+    "our work on the main thread": """
+        probes.in_work(fork)
+    """,
+    "the handler of a signal that came in our work": """
+        signal.signal(signal.SIGUSR1, fork)
+        probes.in_work(lambda: signal.raise_signal(signal.SIGUSR1))
     """,
 }
 
@@ -169,7 +177,7 @@ def test_a_fork_from_an_awkward_place_neither_hangs_nor_loses_its_child(lab, pla
     out = lab.run(
         f"""
         import gc, os, signal, forksafe_prof as fp, probes
-        from forksafe_prof._worker.captures import Captures
+        from forksafe_prof._worker.worker import Worker
         children = []
 
         def fork(*ignored):
@@ -177,7 +185,7 @@ def test_a_fork_from_an_awkward_place_neither_hangs_nor_loses_its_child(lab, pla
 
         def once(function, *args):
             left = [function]
-            return lambda: left and not probes.on_runtime_thread() and left.pop()(*args)
+            return lambda: left and not probes.in_our_work() and left.pop()(*args)
 
         capture = fp.trace("t.json").__enter__()
         {PLACES[place]}
@@ -260,14 +268,14 @@ def test_the_guard_stays_usable_after_an_exception_in_a_before_hook(lab, raiser)
     )
 
 
-@pytest.mark.parametrize("method", ["halt", "reopen", "resume"])
+@pytest.mark.parametrize("method", ["halt_threads", "reopen_threads", "resume_threads"])
 def test_ctrl_c_in_one_of_our_hooks_reaches_the_program(lab, method):
     out = lab.run(f"""
         import os, signal, probes
         signal.signal(signal.SIGINT, signal.default_int_handler)
         probes.enter("recording")
         parent, left = os.getpid(), [signal.SIGINT]
-        probes.precede(probes.protocol.threads, {method!r},
+        probes.precede(probes.core, {method!r},
                        lambda: left and os.getpid() == parent and os.kill(parent, left.pop()))
         try:
             if os.fork() == 0:
@@ -287,7 +295,7 @@ def test_a_handler_that_exits_during_the_child_hook_ends_the_child(lab):
     lab.run("""
         import os, signal, sys, forksafe_prof.auto, probes
         signal.signal(signal.SIGTERM, lambda *args: sys.exit(7))
-        probes.precede(probes.protocol.threads, "reset_in_child", lambda: signal.raise_signal(signal.SIGTERM))
+        probes.precede(probes.protocol.guard, "reset_in_child", lambda: signal.raise_signal(signal.SIGTERM))
         if pid := os.fork():
             probes.reap(pid, 7)
         else:

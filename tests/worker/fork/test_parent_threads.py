@@ -5,19 +5,17 @@ import sys
 import pytest
 
 from forksafe_prof._base.units import MS_NS
-from tests.worker.fork import OVERRUNNING, THREADED
+from tests.worker.fork import OVERRUNNING, THREADED, THREADS
 
 
 @pytest.mark.parametrize("forkers", [1, 4])
-def test_constant_forking_starves_neither_the_config_thread_nor_the_sampler(lab, forkers):
-    """It has to connect, join a capture and take samples, all between forks."""
+def test_constant_forking_starves_neither_the_monitor_nor_the_sampler(lab, forkers):
+    """It has to connect, join a capture, take samples and have our work done, all between forks."""
     lab.start_daemon()
     program = lab.start(
         f"""
         import os, select, threading, forksafe_prof as fp, probes
-        from forksafe_prof._worker.collectors.samples import Samples
-        samples, done = [], []
-        probes.precede(Samples, "_on_due", lambda: samples.append(1))
+        done = []
 
         def storm():
             for _ in range(20_000):
@@ -30,7 +28,8 @@ def test_constant_forking_starves_neither_the_config_thread_nor_the_sampler(lab,
             fp.start()
             wait_for(probes.connected)
             tell("connected")
-            wait_for(lambda: len(samples) > 10)
+            probes.await_callbacks(probes.SAMPLER, 10)
+            wait_for(lambda: fp.status()["collectors"].get("gc"))
             tell("sampled")
             select.select([0], [], [])
             done.append(1)
@@ -58,28 +57,29 @@ def test_forks_that_always_overlap_do_not_starve_the_sampler(lab):
     """Each fork ends only when the next has begun, or when the next is standing back for the threads."""
     lab.run(
         """
-        import threading, probes
-        from forksafe_prof._worker.fork import threads as module
-        threads, forkers, standing_back, done = probes.protocol.threads, [], set(), []
-        halt, reopen, wait_until = threads.halt, threads.reopen, module.wait_until
-
-        def noting_wait_until(*args):
-            me = threading.get_ident()
-            if me not in threads._forkers:
-                standing_back.add(me)
-            result = wait_until(*args)
-            standing_back.discard(me)
-            return result
+        import contextlib, threading, probes
+        forkers, halting, done = [], set(), []
+        halt, reopen = probes.core.halt_threads, probes.core.reopen_threads
 
         def noting_halt(deadline_ns):
+            halting.add(me := threading.get_native_id())
             in_time = halt(deadline_ns)
-            forkers.append(threading.get_ident())
+            forkers.append(me)
+            halting.remove(me)
             overlapped.extend(forkers[1:])
             return in_time
 
+        def is_standing_back(thread):
+            # Our threads have gone, so it has nothing else to wait for.
+            with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/stat", "rb") as file:
+                return b") S" in file.read()
+
+        def may_end(me):
+            return forkers[0] == me and (forkers[1:] or any(map(is_standing_back, halting.copy())))
+
         def late_reopen():
-            me = threading.get_ident()
-            wait_for(lambda: done or (forkers[0] == me and (forkers[1:] or standing_back)))
+            me = threading.get_native_id()
+            wait_for(lambda: done or may_end(me))
             forkers.remove(me)
             reopen()
 
@@ -92,7 +92,7 @@ def test_forks_that_always_overlap_do_not_starve_the_sampler(lab):
 
         overlapped = []
         probes.enter("recording")
-        threads.halt, threads.reopen, module.wait_until = noting_halt, late_reopen, noting_wait_until
+        probes.core.halt_threads, probes.core.reopen_threads = noting_halt, late_reopen
         for _ in range(2):
             threading.Thread(target=storm).start()
         wait_for(lambda: overlapped)
@@ -109,7 +109,7 @@ def test_hooks_do_not_pile_up_over_starts_and_stops(lab):
         calls = []
         probes.precede(os, "register_at_fork", lambda: calls.append("register_at_fork"))
         probes.precede(atexit, "register", lambda: calls.append("atexit"))
-        probes.precede(probes.protocol.threads, "halt", lambda: calls.append("before"))
+        probes.precede(probes.core, "halt_threads", lambda: calls.append("before"))
         for _ in range(20):
             fp.start()
             fp.start()
@@ -196,26 +196,25 @@ def test_a_thread_that_ends_in_a_fork_hook_is_finalized_once(lab):
     assert output == "finalized\n"
 
 
-@pytest.mark.parametrize("thread", ["fsprof-config", "fsprof-sampler"])
+@pytest.mark.parametrize("thread", THREADS)
 def test_only_the_first_fork_waits_for_a_stuck_thread(lab, thread):
     """Deadlines are recorded, not timed: a stall of the machine can only make what is left of one shorter."""
     program = lab.start(
         f"""
         import atexit, os, sys, forksafe_prof as fp, probes
         from forksafe_prof._native import core
-        waits, parent = [], os.getpid()
+        parent, halts, guard_deadlines, exit_waits = os.getpid(), [], [], []
+        halt, acquire = core.halt_threads, probes.protocol.guard.acquire_exclusive
 
-        class WatchedThread:
-            def __init__(self, name, *args, real=core.BackgroundThread):
-                self.name, self.real = name, real(name, *args)
+        def noting_halt(deadline_ns):
+            left_ns = deadline_ns - core.now_ns()
+            in_time = halt(deadline_ns)
+            halts.append(dict(deadline_ns=deadline_ns, left_ns=left_ns, waited=core.now_ns() >= deadline_ns))
+            return in_time
 
-            def __getattr__(self, name):
-                return getattr(self.real, name)
-
-            def wait_gone(self, deadline_ns):
-                if deadline_ns and self.name == {thread!r}:
-                    waits.append((deadline_ns, deadline_ns - core.now_ns()))
-                return self.real.wait_gone(deadline_ns)
+        def note_wait(name):
+            wait = getattr(core, name)
+            setattr(core, name, lambda ns: exit_waits.append((ns, ns - core.now_ns())) or wait(ns))
 
         def child():
             assert fp.status()["state"] == "recording"
@@ -226,23 +225,24 @@ def test_only_the_first_fork_waits_for_a_stuck_thread(lab, thread):
         @atexit.register  # before ours, so it runs after it
         def report():
             if os.getpid() == parent:
-                tell(*(left_ns for _, left_ns in waits))
+                assert len({{deadline_ns for deadline_ns, _ in exit_waits}}) == 1
+                tell(halts[0]["left_ns"], exit_waits[0][1])
 
-        core.BackgroundThread = WatchedThread
         probes.enter("recording")
         probes.Trap({thread!r}).wait()
-        guard, guard_deadlines = probes.protocol.guard, []
-        acquire = guard.acquire_exclusive
+        core.halt_threads, guard = noting_halt, probes.protocol.guard
         guard.acquire_exclusive = lambda *args: guard_deadlines.append(args[0]) or acquire(*args)
         probes.reap(probes.fork(child))
-        assert len(waits) == 1 and probes.problems() == {{"fork-overrun": 1}}
-        assert guard_deadlines == [waits[0][0]]  # one deadline for the whole fork
+        assert halts[0]["waited"] and probes.problems() == {{"fork-overrun": 1}}
+        assert guard_deadlines == [halts[0]["deadline_ns"]]  # one deadline for the whole fork
 
-        # The stuck thread holds the guard too. With no end to it, a wait for that would be a hang.
+        # A stuck config thread holds the guard too. With no end to it, a wait for that would be a hang.
         guard.acquire_exclusive = lambda deadline_ns, *args: acquire(2**62, *args)
-        for _ in range(10):
+        # A stall can make a fork look as if it had waited, but never the reverse.
+        while sum(not each["waited"] for each in halts) < 10:
+            assert len(halts) < 100
             probes.reap(probes.fork())
-        assert len(waits) == 1
+        note_wait("stop_monitor"), note_wait("join_threads")
         assert probes.runtime_threads().count({thread!r}) == 1
         sys.exit(7)
         """,
@@ -254,17 +254,19 @@ def test_only_the_first_fork_waits_for_a_stuck_thread(lab, thread):
     assert program.finish(7).stderr == ""
 
 
-def test_a_thread_that_a_fork_gave_up_on_goes_back_to_work(lab):
+@pytest.mark.parametrize("thread", THREADS)
+def test_a_thread_that_a_fork_gave_up_on_goes_back_to_work(lab, thread):
     lab.run(
-        """
+        f"""
         import probes
         probes.enter("recording")
-        trap = probes.Trap(probes.SAMPLER)
+        trap = probes.Trap({thread!r})
         trap.wait()
         probes.reap(probes.fork())
         trap.release()
-        probes.await_callbacks(probes.SAMPLER, 3)
-        assert probes.runtime_threads().count(probes.SAMPLER) == 1
+        for thread in probes.THREADS:
+            probes.await_callbacks(thread, 2)
+        wait_for(lambda: probes.runtime_threads() == [probes.MONITOR, probes.SAMPLER])
         """,
         env=OVERRUNNING,
     )

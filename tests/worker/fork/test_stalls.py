@@ -1,12 +1,15 @@
 """A runtime thread loses its core at a fork, as it does in a container that has used up its CPU quota."""
 
-from tests.worker.fork import THREADED
+import pytest
+
+from tests.worker.fork import THREADED, THREADS
 
 
 def test_a_child_forked_from_c_does_not_wait_for_a_thread_that_stalled_in_the_interpreter(lab):
     """It would for the GIL, or without one, for that thread to stop for a collection."""
     out = lab.run("""
         import ctypes, functools, gc, operator, probes
+        from forksafe_prof._worker.worker import Worker
         with_gil, without_gil = ctypes.PyDLL(None), ctypes.CDLL(None)
         stalls = []
 
@@ -14,23 +17,27 @@ def test_a_child_forked_from_c_does_not_wait_for_a_thread_that_stalled_in_the_in
             if stalls:
                 with_gil.usleep(stalls.pop())
 
+        def forks():
+            # The config thread is asking for the GIL, and gets it as the fork begins.
+            calls = [functools.partial(stalls.append, 300_000), *probes.summon_config_thread()]
+            for _ in range(3):
+                *_, pid = map(operator.call, [*calls, without_gil.fork])
+                probes.reap(pid or probes.finish_child(gc.collect))
+
         probes.enter("recording")
-        probes.precede(probes.Samples, "_random_below", stall)
-        # The sampler asks for the GIL during the second call, and gets it as the third begins.
-        calls = [functools.partial(stalls.append, 300_000), functools.partial(with_gil.usleep, 20_000)]
-        for _ in range(3):
-            *_, pid = map(operator.call, [*calls, without_gil.fork])
-            probes.reap(pid or probes.finish_child(gc.collect))
+        probes.precede(Worker, "work", stall)
+        probes.on_another_thread(forks)
         tell("done")
     """)
     assert out == "done\n"
 
 
-def test_a_fork_from_c_goes_ahead_of_a_thread_that_is_stuck_without_the_gil(lab):
-    out = lab.run("""
+@pytest.mark.parametrize("thread", THREADS)
+def test_a_fork_from_c_goes_ahead_of_a_thread_that_is_stuck_without_the_gil(lab, thread):
+    out = lab.run(f"""
         import ctypes, os, probes
         probes.enter("recording")
-        trap = probes.Trap(probes.CONFIG)
+        trap = probes.Trap({thread!r})
         trap.wait()
         probes.reap(ctypes.CDLL(None).fork() or os._exit(0))
         trap.release()
@@ -41,12 +48,7 @@ def test_a_fork_from_c_goes_ahead_of_a_thread_that_is_stuck_without_the_gil(lab)
 
 def test_a_thread_that_was_only_slow_to_leave_is_waited_for_by_later_forks(lab):
     program = """
-    import time, forksafe_prof as fp, probes
-    from forksafe_prof._worker import lifecycle, worker
-    worker._TICK_NS = worker._QUIET_TICK_NS = 10**15
-    fp.start()
-    config = lifecycle._worker._thread
-    wait_for(lambda: lifecycle._worker._tick_ns > time.monotonic_ns() + 10**14 and config.callbacks_done())
+    import forksafe_prof.auto, probes
 
     def overruns_of(forks, deadline_ns):
         probes.protocol.deadline_ns = deadline_ns
