@@ -88,6 +88,10 @@ static void resume_later(void) {
     if (!forker.queued) call_protocol(RESUME);
 }
 
+/* Python runs no pending call inside another, and on 3.11 a child that was forked during one may be inside it for good.
+ * That version gives no fork warning, so our threads need not wait. */
+static bool pending_calls_may_be_lost(void) { return PY_VERSION_HEX < 0x030C0000 && pending_calls_in_progress; }
+
 static bool program_has_other_threads(void) {
     PyThreadState *own = PyThreadState_Get();
     bool found = false;
@@ -151,7 +155,8 @@ static PyObject *after_in_parent(PyObject *module, PyObject *unused) {
     call_protocol(AFTER_IN_PARENT);
     /* A program with threads of its own gets Python's warning anyway, so ours can restart now. A pending call would
      * be unsafe there: if another thread forked while it ran, that child would never run a pending call again. */
-    if (thread_id() != (uint32_t)known_pid || program_has_other_threads()) call_protocol(RESUME);
+    if (thread_id() != (uint32_t)known_pid || program_has_other_threads() || pending_calls_may_be_lost())
+        call_protocol(RESUME);
     else resume_later();
     keep_signals_from_other_hooks();
     Py_RETURN_NONE;
