@@ -1,7 +1,6 @@
 /* A reader's life, and the check at import that it reads this interpreter truly. */
 #include "cpython/reader_parts.h"
 
-#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -38,7 +37,7 @@ void reader_enter_thread(Reader *reader, bool keeps_descriptors) {
 
 void reader_enter_fork(Reader *reader) { reader->copier.way = DIRECTLY; }
 
-void reader_reset_in_child(ForkFacts fork) { first_pthread = (uintptr_t)pthread_self(); }
+void reader_reset_in_child(ForkFacts fork) { threads_note_first(); }
 
 static bool text_is(ReadText text, PyObject *string) {
     if (!PyUnicode_IS_ASCII(string) || PyUnicode_GET_LENGTH(string) > MAX_CHARACTERS) return true; /* not comparable */
@@ -75,10 +74,11 @@ static bool own_thread_agrees(Reader *reader) {
 int reader_setup(PyObject *module) {
     static bool is_checked; /* a second import must not change the layout under a running reader */
     if (!SWAP_IF(is_checked, false, true)) return 0;
-    if (own_thread() == getpid()) first_pthread = (uintptr_t)pthread_self();
+    threads_note_first();
     bool is_known = layout_setup();
     Reader *reader = is_known ? reader_new(getpid()) : NULL;
     if (reader) is_known = own_thread_agrees(reader) || reader->copier.fault;
+    if (reader && is_known) names_check(reader);
     reader_free(reader);
     if (!is_known) layout_fault = "this Python is laid out otherwise than the one that forksafe-prof was built for";
     return 0;

@@ -4,6 +4,8 @@
  * lookups trust the cache, and `codes_confirm` then checks all that a stack used in one copy. */
 #include "cpython/reader_parts.h"
 
+#include "opcode.h"
+
 #define UNIT_BYTES 2
 
 static uint64_t mix(uint64_t hash, const void *data, size_t size) {
@@ -68,7 +70,7 @@ static uint64_t digest_contents(const Piece *pieces) {
 static bool load_text(Reader *reader, uintptr_t string, ReadText *text, Extent *source) {
     Codes *codes = &reader->codes;
     if (codes->text_size + MAX_TEXT_BYTES > CODE_TEXT_BYTES) return false;
-    int size = copy_text(&reader->copier, string, codes->text + codes->text_size, source);
+    int size = copy_text(reader, string, codes->text + codes->text_size, source);
     if (size < 0) return false;
     *text = (ReadText){codes->text + codes->text_size, (uint32_t)size};
     codes->text_size += text->size;
@@ -193,6 +195,26 @@ static uintptr_t find_bytecode(Reader *reader, Code *code, uintptr_t instruction
     return is_within(code, bytecode, instruction) ? code->last_bytecode = bytecode : 0;
 }
 
+static uint8_t effect_of(Reader *reader, uintptr_t instruction) {
+    uint8_t opcode;
+    if (!copy_bytes(&reader->copier, &opcode, instruction, sizeof opcode)) return STAYS_IN_FRAME;
+    switch (opcode) {
+#ifdef RETURN_CONST
+    case RETURN_CONST:
+    case INSTRUMENTED_RETURN_CONST:
+#endif
+#ifdef INSTRUMENTED_RETURN_VALUE
+    case INSTRUMENTED_RETURN_VALUE:
+#endif
+    case RETURN_VALUE: return RETURNS;
+#ifdef FOR_ITER_GEN
+    case FOR_ITER_GEN:
+    case SEND_GEN: return RESUMES_GENERATOR;
+#endif
+    default: return STAYS_IN_FRAME;
+    }
+}
+
 /* False if the instruction is not one of this code's. */
 bool code_place(Reader *reader, Code *code, uintptr_t instruction, int bytecode_index, Place *place) {
     Place *known = &reader->codes.places[slot_of(instruction, MAX_PLACES)];
@@ -202,8 +224,9 @@ bool code_place(Reader *reader, Code *code, uintptr_t instruction, int bytecode_
         int index = (int)((intptr_t)(instruction - bytecode) / UNIT_BYTES), first_line = (int)code->fields.first_line;
         int line = index < 0 ? 0 : line_in_table(&reader->copier, code->line_table, first_line, index);
         if (line < 0) return false;
-        *known = (Place){instruction, code->serial, (uint32_t)(line ? line : first_line),
-                         index >= code->fields.first_traceable};
+        *known =
+            (Place){instruction, code->serial, (uint32_t)(line ? line : first_line),
+                    index >= code->fields.first_traceable, index < 0 ? STAYS_IN_FRAME : effect_of(reader, instruction)};
     }
     *place = *known;
     return true;

@@ -12,7 +12,8 @@
 
 #define MAX_STEPS (1u << 21)
 #define MAX_STEPS_OUTSIDE (1u << 16) /* each of these may take a system call */
-#define MAX_LOOKS 12
+#define MAX_LOOKS 4
+#define MAX_DRAWS 12
 #define MAX_ATTEMPTS 3
 #define KEPT_INNER (READER_MAX_FRAMES * 3 / 4)
 #define KEPT_OUTER (READER_MAX_FRAMES - KEPT_INNER)
@@ -31,6 +32,10 @@ typedef struct {
     const Chunk *chunk;
     uintptr_t floor; /* the outermost ordinary frame so far, which is in `chunk`; 0 before the first */
     uint32_t depth, steps_outside, looks;
+    uintptr_t outside[MAX_CHAIN]; /* the last frames that were not in the data stack */
+    Frame generator; /* the outermost since `floor`, if `chain_length` is not 0 */
+    uint32_t chain_length;
+    Code *chain[MAX_CHAIN]; /* all of those */
 } Walk;
 
 static bool chunk_has(const Chunk *chunk, uintptr_t address) { return address >= chunk->first && address < chunk->end; }
@@ -74,19 +79,29 @@ static Frame read_frame(Walk *walk, uintptr_t address) {
     return is_read ? parse_frame(walk, address, bytes) : (Frame){address};
 }
 
-/* Ordinary frames must go down the data stack, which rules out a cycle among them. */
-static Frame follow(Walk *walk, uintptr_t address) {
-    if (!chunk_has(walk->chunk, address) && ++walk->steps_outside > MAX_STEPS_OUTSIDE) return (Frame){address};
-    Frame frame = read_frame(walk, address);
-    if (frame.kind != ORDINARY) return frame;
-    if (!chunk_has(walk->chunk, address)) {
-        bool is_in_older = false;
-        _PyStackChunk head;
-        uintptr_t older = walk->chunk->older;
-        if (copy_bytes(&walk->reader->copier, &head, older, sizeof head)) is_in_older = address - older < head.size;
-        if (!is_in_older || !enter_older_chunk(walk)) return (Frame){address};
+/* Links that were read at different moments can form a ring. A long one is ended by the count. */
+static bool may_step_outside(Walk *walk, uintptr_t address) {
+    for (uint32_t i = 0; i < Py_MIN(walk->steps_outside, MAX_CHAIN); i++) {
+        if (walk->outside[i] == address) return false;
     }
-    if (walk->floor && address >= walk->floor) return (Frame){address};
+    walk->outside[walk->steps_outside++ % MAX_CHAIN] = address;
+    return walk->steps_outside < MAX_STEPS_OUTSIDE;
+}
+
+static bool older_chunk_has(Walk *walk, uintptr_t address) {
+    _PyStackChunk head;
+    uintptr_t older = walk->chunk->older;
+    return copy_bytes(&walk->reader->copier, &head, older, sizeof head) && address - older < head.size;
+}
+
+/* Ordinary frames must go down the data stack, which rules out a ring among them. */
+static Frame follow(Walk *walk, uintptr_t address) {
+    bool is_in_chunk = chunk_has(walk->chunk, address);
+    Frame frame = read_frame(walk, address);
+    if (frame.kind == BAD) return frame;
+    if (frame.kind != ORDINARY) return !is_in_chunk && may_step_outside(walk, address) ? frame : (Frame){0};
+    if (!is_in_chunk && !(older_chunk_has(walk, address) && enter_older_chunk(walk))) return (Frame){0};
+    if (walk->floor && address >= walk->floor) return (Frame){0};
     walk->floor = address;
     return frame;
 }
@@ -123,10 +138,41 @@ static Frame await_caller(Walk *walk, const Frame *generator) {
     return (Frame){0};
 }
 
+static bool is_under_way(const Frame *frame) {
+    return frame->kind != BAD && frame->kind != ENTRY && frame->place.has_begun && frame->place.effect != RETURNS &&
+           (frame->kind == ORDINARY || frame->previous);
+}
+
+/* `above` is what lies where a frame that it called would. */
+static bool is_innermost(const Frame *frame, const Frame *above) {
+    return is_under_way(frame) && frame->place.effect != RESUMES_GENERATOR && !is_under_way(above);
+}
+
+/* The thread's state says which frame is innermost, and that frame is copied some hundred nanoseconds later. A short
+ * function has by then returned, yielded or made a call, and its time would go to the line that does so. Code that
+ * moves so fast comes round again. So the function stays, and its line is that of a moment when it is found running. */
+static void redraw_line(Walk *walk, Frame *frame) {
+    uintptr_t above = frame->kind == ORDINARY ? frame->address + frame->code->fields.frame_bytes : floor_of(walk);
+    bool has_room = chunk_has(walk->chunk, above) && chunk_has(walk->chunk, above + layout.frame.size);
+    Frame now = *frame, callee = has_room ? read_frame(walk, above) : (Frame){0};
+    char own[MAX_FRAME_BYTES], its[MAX_FRAME_BYTES];
+    for (int draws = 0, unmoved = 0; now.code != frame->code || !is_innermost(&now, &callee); draws++) {
+        /* A callee that ended by an exception looks alive for ever, but it never moves. */
+        if (draws == MAX_DRAWS || unmoved == 2) return;
+        Piece pieces[] = {{own, frame->address, layout.frame.size}, {its, above, layout.frame.size}};
+        copy_pieces(&walk->reader->copier, pieces, has_room ? 2 : 1);
+        Place last = callee.place;
+        now = pieces[0].is_copied ? parse_frame(walk, frame->address, own) : (Frame){0};
+        callee = pieces[1].is_copied ? parse_frame(walk, above, its) : (Frame){0};
+        unmoved = is_under_way(&callee) && callee.place.instruction == last.instruction ? unmoved + 1 : 0;
+    }
+    frame->place = now.place;
+}
+
 /* Frames come innermost first. The outer ones go round a ring, which ends up with the outermost. */
-static void keep(Walk *walk, const Frame *frame) {
+static void keep(Walk *walk, ReadFrame frame) {
     uint32_t depth = walk->depth++, slot = depth < KEPT_INNER ? depth : KEPT_INNER + (depth - KEPT_INNER) % KEPT_OUTER;
-    walk->stack->frames[slot] = (ReadFrame){&frame->code->function, frame->place.line};
+    walk->stack->frames[slot] = frame;
 }
 
 static void reverse(ReadFrame *first, ReadFrame *end) {
@@ -145,30 +191,60 @@ static void put_in_order(ReadStack *stack, uint32_t depth) {
     reverse(stack->frames, stack->frames + stack->count);
 }
 
-/* False if not even the innermost frame could be made out. */
-static bool walk_frames(Reader *reader, ReadStack *stack) {
+static void remember_chain(Walk *walk, const Frame *base) {
+    uint32_t length = walk->chain_length;
+    if (length > MAX_CHAIN || walk->depth > KEPT_INNER || walk->reader->copier.way == DIRECTLY) return;
+    const ReadFrame *frames = walk->stack->frames + walk->depth - length;
+    for (uint32_t i = 0; i < length; i++)
+        callers_remember(walk->reader, walk->chain[i], base->code, frames + i + 1, length - i - 1);
+}
+
+static void visit(Walk *walk, const Frame *frame) {
+    if (frame->kind == ORDINARY) {
+        remember_chain(walk, frame);
+        walk->chain_length = 0;
+    } else {
+        snapshot_hint(&walk->reader->snapshot, frame->address, frame->kind == ENTRY ? HINT_ENTRY : HINT_GENERATOR);
+    }
+    if (frame->kind == GENERATOR) {
+        walk->generator = *frame;
+        if (walk->chain_length++ < MAX_CHAIN) walk->chain[walk->chain_length - 1] = frame->code;
+    }
+    if (frame->kind == GENERATOR || (frame->kind == ORDINARY && frame->place.has_begun))
+        keep(walk, (ReadFrame){&frame->code->function, frame->place.line});
+}
+
+/* Where a link leads nowhere, finds the frame to go on from. */
+static Frame mend(Walk *walk) {
+    Frame frame = walk->chain_length ? await_caller(walk, &walk->generator) : (Frame){0};
+    if (frame.kind != BAD || (frame = next_in_data_stack(walk)).kind == BAD || !walk->chain_length) return frame;
+    const Callers *callers = callers_recall(walk->reader, walk->generator.code, frame.code);
+    for (uint32_t i = 0; callers && i < callers->count; i++) keep(walk, callers->frames[i]);
+    walk->chain_length = 0; /* only what was seen is remembered */
+    return frame;
+}
+
+/* False if the innermost frame is gone without a trace, and `must_answer` is false. */
+static bool walk_frames(Reader *reader, ReadStack *stack, bool must_answer) {
     Snapshot *snapshot = &reader->snapshot;
     Walk walk = {reader, stack, &snapshot->chunk};
-    Frame frame = follow(&walk, snapshot->frame), generator = {0};
-    bool is_whole = !snapshot->frame && is_at_bottom(&walk);
-    for (uint32_t steps = 0; frame.kind != BAD && steps < MAX_STEPS; steps++) {
-        if (frame.kind == GENERATOR || (frame.kind == ORDINARY && frame.place.has_begun)) keep(&walk, &frame);
-        if (frame.kind != ORDINARY)
-            snapshot_hint(snapshot, frame.address, frame.kind == ENTRY ? HINT_ENTRY : HINT_GENERATOR);
-        if (frame.kind != ENTRY) generator = frame;
-        /* Only a generator's link is ever cleared. Frames below an unbroken chain are those of another greenlet. */
-        if (!frame.previous && (frame.kind == ORDINARY || is_at_bottom(&walk))) {
-            is_whole = true;
-            break;
-        }
+    Frame frame = follow(&walk, snapshot->frame);
+    if (frame.kind == BAD) {
+        bool was_ordinary = chunk_has(walk.chunk, snapshot->frame);
+        /* A _PyCFrame is garbage just as a call from C begins, and once it has ended. The data stack is right then. */
+        if (!must_answer && snapshot->frame && (was_ordinary || !HAS_CFRAMES)) return false;
+        if (was_ordinary) walk.floor = snapshot->frame;
+    } else if (frame.kind != ENTRY && reader->copier.way != DIRECTLY) {
+        redraw_line(&walk, &frame);
+    }
+    for (uint32_t steps = 0; steps < MAX_STEPS; steps++) {
+        if (frame.kind == BAD && (is_at_bottom(&walk) || (frame = mend(&walk)).kind == BAD)) break;
+        visit(&walk, &frame);
         frame = follow(&walk, frame.previous);
-        if (frame.kind == BAD && generator.kind == GENERATOR) frame = await_caller(&walk, &generator);
-        if (frame.kind == BAD && (is_whole = is_at_bottom(&walk))) break;
-        if (frame.kind == BAD) frame = next_in_data_stack(&walk);
     }
     put_in_order(stack, walk.depth);
-    stack->is_torn = !is_whole;
-    return is_whole || walk.depth;
+    stack->is_torn = !is_at_bottom(&walk);
+    return true;
 }
 
 static bool read_stack(Reader *reader, const ReadThread *thread, ReadStack *stack) {
@@ -177,7 +253,7 @@ static bool read_stack(Reader *reader, const ReadThread *thread, ReadStack *stac
         if (!snapshot_take(reader, thread)) return false;
         /* A second walk is of the same snapshot, without the code objects that the cache had wrong. */
         for (int walks = 0; walks < MAX_ATTEMPTS; walks++) {
-            bool has_innermost = walk_frames(reader, stack);
+            bool has_innermost = walk_frames(reader, stack, attempt == MAX_ATTEMPTS - 1);
             if (!codes_confirm(reader)) continue;
             if (has_innermost) return true;
             break;

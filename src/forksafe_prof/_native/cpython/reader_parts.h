@@ -1,4 +1,4 @@
-/* What the reader's files share. None of their functions needs the GIL, but for the two that run at import.
+/* What the reader's files share. None of their functions needs the GIL, but for those that run at import.
  *
  * An address in the target is a uintptr_t, and is never followed. Whatever is copied from there may be garbage, since
  * the target goes on running: check each size before it is used, and bound each loop. */
@@ -81,14 +81,14 @@ typedef struct {
     uint32_t size;
 } Extent;
 /* Writes a str as UTF-8, and returns the size, or -1. `source` says which of its bytes were read. */
-int copy_text(Copier *copier, uintptr_t string, char to[MAX_TEXT_BYTES], Extent *source);
+int copy_text(Reader *reader, uintptr_t string, char to[MAX_TEXT_BYTES], Extent *source);
 
 /* reader_lines.c. The line of the instruction with this index; 0 if there is none, and -1 if the table is bad. */
 int line_in_table(Copier *copier, Extent table, int first_line, int index);
 
 /* reader_code.c */
 #define MAX_CODES 4096
-#define MAX_PLACES 2048
+#define MAX_PLACES 1024
 #define CODE_TEXT_BYTES (2u << 20)
 #define COMPARED_BYTES 128
 typedef struct {
@@ -106,11 +106,13 @@ typedef struct {
     uint16_t next; /* in its bucket, counted from 1 */
     ReadFunction function;
 } Code;
+enum { STAYS_IN_FRAME, RETURNS, RESUMES_GENERATOR }; /* an instruction's effect */
 typedef struct {
     uintptr_t instruction;
     uint32_t serial;
-    uint32_t line : 31;
-    uint32_t has_begun : 1; /* false while the frame is being set up */
+    uint32_t line;
+    bool has_begun; /* false while the frame is being set up */
+    uint8_t effect;
 } Place;
 typedef struct {
     uint32_t count, used_count, text_size, serial, round;
@@ -125,6 +127,17 @@ Code *code_at(Reader *reader, uintptr_t address);
 Code *code_around(Reader *reader, uintptr_t instruction);
 bool code_place(Reader *reader, Code *code, uintptr_t instruction, int bytecode_index, Place *place);
 bool codes_confirm(Reader *reader);
+
+/* reader_callers.c */
+#define MAX_CHAIN 32
+#define REMEMBERED_CHAINS 128
+typedef struct {
+    uint32_t generator, base; /* serials: of a generator's code, and of the nearest ordinary frame's below it */
+    uint32_t count;
+    ReadFrame frames[MAX_CHAIN]; /* innermost first */
+} Callers;
+void callers_remember(Reader *reader, const Code *generator, const Code *base, const ReadFrame *between, size_t count);
+const Callers *callers_recall(const Reader *reader, const Code *generator, const Code *base); /* or NULL */
 
 /* reader_snapshot.c */
 #define CHUNK_BYTES (16u << 10)
@@ -176,7 +189,7 @@ typedef struct {
     KnownState known[2][MAX_THREADS]; /* those of the last call, and of this one, newest first */
     ReadThread found[MAX_THREADS];
 } Threads;
-extern uintptr_t first_pthread; /* the pthread_t of this process's first thread; 0 if it is not known */
+void threads_note_first(void);
 
 /* reader_objects.c. Each returns 0 for what is missing. `position` remembers where the key was found last time. */
 uintptr_t dict_item_by_name(Reader *reader, uintptr_t dict, const char *name, size_t *position);
@@ -189,6 +202,7 @@ typedef struct {
     size_t module, table, thread, name; /* positions */
     char text[MAX_TEXT_BYTES];
 } Names;
+void names_check(Reader *reader); /* at import */
 
 /* Pages that are never touched cost nothing, so what every call uses comes first in each part. */
 struct Reader {
@@ -197,6 +211,7 @@ struct Reader {
     Names names;
     Snapshot snapshot;
     Chunk older_chunk;
+    Callers callers[REMEMBERED_CHAINS];
     Threads threads;
     Codes codes;
 };

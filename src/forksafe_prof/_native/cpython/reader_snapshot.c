@@ -84,7 +84,9 @@ static bool is_same_thread(const char *state, const ReadThread *thread) {
            POINTER(state, layout.state.interpreter) == thread->interpreter_state;
 }
 
-/* Copies `state` again, and with it the chunk that it named. What changes fastest comes soonest after the state. */
+/* Copies `state` again, and with it the chunk that it named. The pointer to the innermost frame comes first and alone:
+ * to read a cache line holds the thread up at its next write there, which would favour the code before that write.
+ * What changes fastest comes next. */
 static bool copy_all(Reader *reader, const ReadThread *thread, char *state) {
     Snapshot *snapshot = &reader->snapshot;
     Chunk *chunk = &snapshot->chunk;
@@ -94,12 +96,14 @@ static bool copy_all(Reader *reader, const ReadThread *thread, char *state) {
     uintptr_t to = Py_MIN(top + NEAR_TOP_BYTES, limit), from = to - Py_MIN(to - address, CHUNK_BYTES);
     uintptr_t near = top - Py_MIN(top - from, NEAR_TOP_BYTES);
     char head[CHUNK_HEAD_BYTES];
+    uintptr_t frame = 0;
 
-    Piece pieces[MAX_HINTS + 4], *next = pieces, *of_chunk[3];
-    *next++ = (Piece){state, thread->state, layout.state.size};
+    Piece pieces[MAX_HINTS + 5], *next = pieces, *of_state, *of_chunk[3];
+    *next++ = (Piece){&frame, thread->state + layout.state.frame, sizeof frame};
     next = list_hints(reader, HINT_CFRAME, next);
     if (has_chunk) *(of_chunk[0] = next++) = (Piece){chunk->bytes + (near - from), near, to - near};
     next = list_hints(reader, HINT_GENERATOR, next);
+    *(of_state = next++) = (Piece){state, thread->state, layout.state.size};
     next = list_hints(reader, HINT_ENTRY, next);
     if (has_chunk) *(of_chunk[1] = next++) = (Piece){chunk->bytes, from, near - from};
     if (has_chunk) *(of_chunk[2] = next++) = (Piece){head, address, sizeof head};
@@ -111,7 +115,8 @@ static bool copy_all(Reader *reader, const ReadThread *thread, char *state) {
         parse_chunk_head(chunk, address, head);
         chunk->copied_from = from, chunk->copied_to = to;
     }
-    return pieces[0].is_copied;
+    memcpy(state + layout.state.frame, &frame, sizeof frame);
+    return of_state->is_copied;
 }
 
 bool snapshot_take(Reader *reader, const ReadThread *thread) {

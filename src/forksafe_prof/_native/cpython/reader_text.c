@@ -19,16 +19,19 @@ static uintptr_t find_characters(Copier *copier, uintptr_t string, const PyASCII
     return string + (head->state.ascii ? sizeof(PyASCIIObject) : sizeof(PyCompactUnicodeObject));
 }
 
+static bool is_str(Reader *reader, uintptr_t object) {
+    uintptr_t type = copy_pointer(&reader->copier, object + offsetof(PyObject, ob_type));
+    return type == reader->addresses.str_type ||
+           copy_pointer(&reader->copier, type + offsetof(PyTypeObject, tp_flags)) & Py_TPFLAGS_UNICODE_SUBCLASS;
+}
+
 /* A long one keeps its end, where a path has its file name. */
-int copy_text(Copier *copier, uintptr_t string, char to[MAX_TEXT_BYTES], Extent *source) {
+int copy_text(Reader *reader, uintptr_t string, char to[MAX_TEXT_BYTES], Extent *source) {
+    Copier *copier = &reader->copier;
     PyASCIIObject head;
-    unsigned long flags;
-    if (!copy_bytes(copier, &head, string, sizeof head)) return -1;
-    if (!copy_bytes(copier, &flags, (uintptr_t)head.ob_base.ob_type + offsetof(PyTypeObject, tp_flags), sizeof flags))
-        return -1;
+    if (!is_str(reader, string) || !copy_bytes(copier, &head, string, sizeof head)) return -1;
     size_t width = head.state.kind;
-    if (!(flags & Py_TPFLAGS_UNICODE_SUBCLASS) || head.length < 0 || (width != 1 && width != 2 && width != 4))
-        return -1;
+    if (head.length < 0 || (width != 1 && width != 2 && width != 4)) return -1;
 
     size_t length = Py_MIN((size_t)head.length, MAX_CHARACTERS), skipped = (size_t)head.length - length;
     Py_UCS4 characters[MAX_CHARACTERS];

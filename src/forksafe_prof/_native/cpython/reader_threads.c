@@ -4,13 +4,23 @@
 
 #include "internal/pycore_interp.h"
 
+#include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #define MAX_INTERPRETERS 1024
 #define MAX_ATTEMPTS 8
 
-uintptr_t first_pthread;
+/* Which pthread_t a process's first thread has. A fork that runs no handlers leaves it out of date, hence the pid. */
+static struct {
+    pid_t pid;
+    uintptr_t pthread;
+} first_thread;
+
+void threads_note_first(void) {
+    pid_t pid = getpid();
+    if (syscall(SYS_gettid) == pid) first_thread.pthread = (uintptr_t)pthread_self(), STORE(first_thread.pid, pid);
+}
 
 typedef struct {
     Reader *reader;
@@ -49,7 +59,7 @@ static const char *copy_state(Listing *listing, uintptr_t state, const KnownStat
 }
 
 static bool is_first_thread(Copier *copier, uintptr_t pthread) {
-    if (copier->is_own && first_pthread) return pthread == first_pthread;
+    if (copier->pid == LOAD(first_thread.pid)) return pthread == first_thread.pthread;
     pid_t thread; /* the C library keeps it up to date. A lost thread's record may be unmapped. */
     return copier->way != DIRECTLY && layout.pthread_thread &&
            copy_bytes(copier, &thread, pthread + layout.pthread_thread, sizeof thread) && thread == copier->pid;
@@ -79,12 +89,11 @@ static void drop_unstarted(Listing *listing, size_t first, const bool *has_run) 
 
 /* Adds one interpreter's threads, newest first. False if a state was freed under us. Ids fall along the list, which
  * tells a state from garbage and rules out a cycle. */
-static bool list_states(Listing *listing, ReadThread common, uintptr_t holder) {
+static bool list_states(Listing *listing, ReadThread common, uintptr_t state, uintptr_t holder) {
     Copier *copier = &listing->reader->copier;
     bool *has_run = listing->reader->threads.has_run, has_forker = false;
     size_t first = listing->found_count;
     uint64_t newer_id = UINT64_MAX;
-    uintptr_t state = copy_pointer(copier, common.interpreter_state + layout.interpreter.threads);
     while (state && listing->known_count < MAX_THREADS) {
         const KnownState *last = find_last(listing, state);
         const char *copy = copy_state(listing, state, last);
@@ -122,21 +131,24 @@ static uintptr_t find_holder(Reader *reader, uintptr_t address) {
 
 static bool list_interpreters(Listing *listing) {
     Reader *reader = listing->reader;
-    uintptr_t address = copy_pointer(&reader->copier, reader->addresses.interpreters), next;
+    uintptr_t address = copy_pointer(&reader->copier, reader->addresses.interpreters), next, newest;
     bool is_whole = true;
     for (int count = 0; address && count < MAX_INTERPRETERS; count++, address = next) {
         ReadThread common = {.interpreter_state = address, .gil = reader->addresses.gil};
         Piece pieces[] = {
             {&next, address + layout.interpreter.next, sizeof next},
+            {&newest, address + layout.interpreter.threads, sizeof newest},
             {&common.interpreter, address + layout.interpreter.id, sizeof common.interpreter},
             {&common.gil, address + layout.interpreter.gil, common.gil ? 0 : sizeof common.gil},
         };
         copy_pieces(&reader->copier, pieces, Py_ARRAY_LENGTH(pieces));
-        if (!pieces[0].is_copied || !pieces[1].is_copied || !pieces[2].is_copied) return false;
+        for (size_t i = 0; i < Py_ARRAY_LENGTH(pieces); i++) {
+            if (!pieces[i].is_copied) return false;
+        }
         if (reader->copier.way == DIRECTLY && common.interpreter)
             continue; /* it may have its own GIL, and be running */
         common.gil_end = common.gil + sizeof(struct _gil_runtime_state);
-        is_whole &= list_states(listing, common, find_holder(reader, common.gil));
+        is_whole &= list_states(listing, common, newest, find_holder(reader, common.gil));
     }
     return is_whole;
 }
