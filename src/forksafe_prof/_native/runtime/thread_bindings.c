@@ -2,6 +2,7 @@
 #include "runtime/runtime.h"
 
 #define RETRY_NS (MS_NS / 2)
+#define RESTART_CHECK_NS (5 * MS_NS)
 
 static Thread *const importer = &threads[IMPORT_THREAD];
 static PyObject *import_function;
@@ -30,12 +31,24 @@ static PyObject *reopen_threads(PyObject *module, PyObject *unused) {
 
 static PyObject *resume_threads(PyObject *module, PyObject *unused) { return none_or_os_error(threads_resume()); }
 
-/* The monitor first, since it starts the others. One that is wanted was started again by another thread. */
+static bool is_restarted(void) { return LOAD(threads[MONITOR_THREAD].is_wanted); }
+
+/* Another thread of the program may call start() meanwhile, and then the place is not going to empty. */
+static bool join_unless_restarted(Thread *thread, uint64_t deadline_ns) {
+    do {
+        uint64_t check_ns = now_ns() + RESTART_CHECK_NS;
+        if (thread_join(thread, Py_MIN(check_ns, deadline_ns))) return true;
+        if (check_ns >= deadline_ns || now_ns() < check_ns) return false; /* the second: it is the caller */
+    } while (!is_restarted());
+    return true;
+}
+
+/* The monitor first, since it starts the others. */
 static bool join_dismissed(uint64_t deadline_ns) {
     bool have_gone = true;
-    for (Thread *thread = threads; thread != importer && !LOAD(threads[MONITOR_THREAD].is_wanted); thread++) {
+    for (Thread *thread = threads; thread != importer && !is_restarted(); thread++) {
         if (thread == &threads[CONFIG_THREAD]) thread_dismiss(thread);
-        have_gone &= thread_join(thread, deadline_ns);
+        have_gone &= join_unless_restarted(thread, deadline_ns);
     }
     return have_gone;
 }
