@@ -95,7 +95,9 @@ static PyObject *start_monitor(PyObject *module, PyObject *argument) {
     monitor_set_tick(first_tick_ns);
     monitor_unlock();
     if (door_is_closed()) return PyErr_Format(PyExc_OSError, "the interpreter's exit handlers have run");
-    return none_or_os_error(monitor_start());
+    int code = monitor_start();
+    if (door_is_closed()) thread_dismiss(&threads[MONITOR_THREAD]); /* the exit came between, and may have missed it */
+    return none_or_os_error(code);
 }
 
 /* If the monitor is stuck, it is still dismissed, and so are the others. */

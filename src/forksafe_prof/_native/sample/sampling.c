@@ -137,7 +137,9 @@ static PyObject *sample_into_ring(PyObject *module, PyObject *args) {
     Feed *feed = file ? malloc(sizeof *feed) : NULL;
     if (feed) *feed = (Feed){.period_ns = FLIGHT_PERIOD_NS, .since_ns = now_ns(), .ring = file, .keep_ns = keep_ns};
     else if (file) ring_file_release(file);
-    return none_or_os_error(offer(FLIGHT, feed ? feed : &no_feed));
+    int code = offer(FLIGHT, feed ? feed : &no_feed);
+    if (door_is_closed()) sampling_end_flight(); /* the exit came between, and may have missed this feed */
+    return none_or_os_error(code);
 }
 
 static void wake(Thread *thread) { sampler_wake(&thread->wakeups); }
