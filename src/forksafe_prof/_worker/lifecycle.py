@@ -115,22 +115,34 @@ def _call(action: Callable[[], None]) -> None:
 
 
 def _run_exclusively(action: Callable[[], None]) -> None:
-    """The lock first and the guard second, so that nobody waits while holding the guard."""
-    deadline_ns = core.now_ns() + _CALL_DEADLINE_NS
-    if not _lock.acquire(deadline_ns):
+    if not _acquire_lock_and_guard(core.now_ns() + _CALL_DEADLINE_NS):
         diagnostics.report("stuck", "a call was skipped because a runtime thread is stuck")
         return
     try:
-        if not protocol.guard.acquire_shared(deadline_ns):
-            protocol.guard.force_shared()
-        try:
-            action()
-        finally:
-            protocol.guard.release_shared()
+        action()
     except Exception as error:
         _report_failure(error)
     finally:
+        protocol.guard.release_shared()
         _lock.release()
+
+
+def _acquire_lock_and_guard(deadline_ns: int) -> bool:
+    """Never waits for one while holding the other.
+
+    A fork waits for whoever holds the guard. And a fork_guard() block that the fork is waiting for may make
+    a call of ours, which needs the lock.
+    """
+    while _lock.acquire(deadline_ns):
+        if protocol.guard.acquire_shared(0):
+            return True
+        _lock.release()
+        if not protocol.guard.acquire_shared(deadline_ns):
+            protocol.guard.force_shared()
+        if _lock.acquire(0):
+            return True
+        protocol.guard.release_shared()
+    return False
 
 
 def _report_failure(error: Exception) -> None:
