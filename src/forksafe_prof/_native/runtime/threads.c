@@ -2,7 +2,7 @@
  *
  * There is no lock that a fork could leave held. A starter takes the thread's place and then looks for a fork; a fork
  * counts itself and then looks at the place. So when two arrive together, at least one sees the other.
- * tests/native/interleavings runs this very file under a controlled scheduler. */
+ * tests/worker/fork/interleavings runs this very file under a controlled scheduler. */
 #include "runtime/threads.h"
 
 /* Forks from several threads can overlap without end, and our threads would then never run. Once they have been stopped

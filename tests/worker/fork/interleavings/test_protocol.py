@@ -1,184 +1,181 @@
-"""Explores interleavings of the shipped guard, lock, thread and protocol code.
+"""Explores interleavings of the shipped fork protocol, its Python and its C together. See world.py.
 
-Each cast runs under every schedule that departs once from round-robin order, and under seeded random ones.
-The clock stands still while anyone can run, so a deadline that passes is a lost wake-up or a deadlock.
+Each cast runs under every schedule that departs once from the usual order, and under seeded random ones:
+FSPROF_TEST_SCHEDULES of them. The clock stands still while anyone can run, so a wait that only a deadline
+can end is a lost wake-up or a deadlock.
 """
 
 import os
-import random
 
 import pytest
 
-from forksafe_prof._base import diagnostics
-from forksafe_prof._base.units import MS_NS, NEVER_NS
-from forksafe_prof._worker.fork import guard, lock, protocol, threads
-from tests.worker.fork.interleavings.scheduler import Core, Scheduler, Violation
+from tests.worker.fork.interleavings.build import Edit, NativeBuilder
+from tests.worker.fork.interleavings.scheduler import Violation, as_usual, at_random, departing_at
+from tests.worker.fork.interleavings.world import World
 
-# Thousands of threads start and are traced, which is slow on a free-threaded build.
-pytestmark = pytest.mark.timeout(900)
+RANDOM_SCHEDULES = int(os.environ.get("FSPROF_TEST_SCHEDULES", "150"))
 
-MODULES = (guard, lock, protocol, threads)
-RANDOM_SCHEDULES = int(os.environ.get("FSPROF_TEST_SCHEDULES", "100"))
+pytestmark = pytest.mark.timeout(120 + RANDOM_SCHEDULES // 10)
 
-
-class World:
-    """A process with a config thread. Each public method is what one thread of the program does."""
-
-    def __init__(self, choose, monkeypatch, protocol_class):
-        self._scheduler = Scheduler({module.__file__ for module in MODULES}, choose)
-        self._core = Core(self._scheduler)
-        for module in MODULES:
-            monkeypatch.setattr(module, "core", self._core)
-        self._protocol, self._lock = protocol_class(self._core.FutexEvent()), lock.Lock()
-        self._in_guard, self._in_lock = set(), set()
-        self._callbacks_left = 2
-        self._is_stuck = False
-        self._thread = self._protocol.threads.add("config", self._callback, 0)
-        self._wanted = {self._thread}
-        self._thread.start()
-
-    def _play(self, cast):
-        self._is_stuck = "stuck" in cast
-        for number, part in enumerate(cast):
-            if part != "stuck":
-                self._scheduler.spawn(f"{part} {number}", getattr(self, part))
-        self._scheduler.run()
-        allowed = 0 if not self._is_stuck else 1 + ("exit" in cast)
-        if len(self._scheduler.timeouts) > allowed + (self._is_stuck and cast.count("fork") > 1):
-            raise Violation(f"only a deadline ended the wait of {self._scheduler.timeouts}")
-        for thread in self._core.threads if not self._is_stuck else ():
-            expected = "running" if thread in self._wanted and "exit" not in cast else "idle"
-            if thread.state != expected:
-                raise Violation(f"a thread ended up {thread.state}, not {expected}")
-
-    def _callback(self):
-        self._section(self._in_guard, stuck=self._is_stuck)
-        self._callbacks_left -= 1
-        return 0 if self._callbacks_left > 0 else NEVER_NS
-
-    def _section(self, occupants, stuck=False):
-        me = self._scheduler.current
-        occupants.add(me)
-        self._scheduler.wait(lambda: not stuck)
-        occupants.remove(me)
-
-    def fork(self):
-        self._protocol.before()
-        for _ in range(2):
-            if not self._scheduler.timeouts:
-                others = self._in_guard - {self._scheduler.current}
-                self._scheduler.check(not others, "a fork cut a guarded callback")
-                self._scheduler.check(
-                    all(j.state == "idle" for j in self._core.threads), "a thread saw the fork"
-                )
-            self._scheduler.wait()
-        self._protocol.after_in_parent()
-        self._protocol.resume()
-
-    def fork_twice(self):
-        self.fork()
-        self.fork()
-
-    def slow_fork(self):
-        """Long enough that the next forker gives the threads a turn."""
-        self._protocol.before()
-        self._scheduler.now_ns += 25 * MS_NS
-        self._scheduler.wait()
-        self._protocol.after_in_parent()
-        self._protocol.resume()
-
-    def read(self, inside=None):
-        assert self._protocol.guard.acquire_shared(NEVER_NS)
-        inside() if inside else self._section(self._in_guard)
-        self._protocol.guard.release_shared()
-
-    def fork_inside_guard(self):
-        self.read(self.fork)
-
-    def _call(self, action):
-        assert self._lock.acquire(NEVER_NS)
-        self._scheduler.check(not self._in_lock, "two threads hold the lock")
-        self._section(self._in_lock)
-        self.read(action)
-        self._lock.release()
-
-    def start(self):
-        def add_sampler():
-            self._wanted.add(self._protocol.threads.add("sampler", self._callback, 0))
-            self._protocol.threads.resume()
-
-        self._call(add_sampler)
-
-    def stop(self):
-        self._wanted.discard(self._thread)
-        self._call(lambda: self._protocol.threads.remove(self._thread))
-        assert self._protocol.threads.join_removed(NEVER_NS)
-        self._scheduler.check(self._thread.state == "idle", "stop() left a thread")
-
-    def exit(self):
-        self._protocol.at_exit()
-        self._scheduler.check(self._is_stuck or self._thread.state == "idle", "exit left a thread")
+# Before the colon, parts that are done in turn. After it, parts that are done at once, by a thread each.
+# The value is what must happen under some schedule, or the cast would not test what it is for.
+CASTS = {
+    "start: fork fork guarded": "",
+    "start no_daemon: fork_twice fork": "",
+    "start: fork_in_guard fork set_role": "",
+    "start: set_role_in_guard set_role fork": "",
+    "start capture fork_unresumed: resume fork": "",
+    "start capture fork_unresumed: resume stop": "",
+    ": fork start": "",
+    "creation_fails: fork start": "no monitor thread",
+    "start ask main_thread_is_late creation_fails: fork take_call": "no config thread",
+    "start capture: fork stop": "",
+    "start: fork stop_then_start": "",
+    "start capture: stop start": "",
+    "start capture: stop stop_then_start flight": "",
+    "start flight: stop set_role": "",
+    "start capture: stop exit": "",
+    "start capture: fork exit": "",
+    ": start exit": "",
+    "start: flight exit": "",
+    "start: capture fork": "sampling",
+    "start: capture stop": "sampling",
+    "start capture: end_capture flight": "sampling",
+    "start flight: end_flight capture fork": "sampling",
+    "start ask main_thread_is_late: fork fork set_role": "work by the config thread",
+    "start ask main_thread_is_late: take_call stop": "work by the config thread",
+    "start ask main_thread_is_late: take_call ask fork": "work by the main thread",
+    "start ask work_forks: take_call fork": "a fork inside work",
+    "start: slow_fork late_fork late_fork": "a turn between forks",
+    "start stuck_config: fork_thrice_past_stuck guarded": "fork-overrun",
+    "start stuck_monitor: fork stop": "stuck",
+    "start creation_fails: fork capture": "no sampler thread",
+}
 
 
-def explore(cast, monkeypatch, protocol_class=protocol.ForkProtocol):
-    def play(choose, schedule):
-        with monkeypatch.context() as patch:
-            try:
-                World(choose, patch, protocol_class)._play(cast)
-            except Violation as violation:
-                raise Violation(f"{violation}, under {schedule}") from None
-            finally:
-                diagnostics.clear()
+@pytest.fixture(scope="module")
+def builder(tmp_path_factory):
+    return NativeBuilder(tmp_path_factory.mktemp("interleavings"))
 
+
+def explore(world, cast, random_schedules):
+    """Returns how many schedules it tried."""
+    given, parts = (half.split() for half in cast.split(":"))
     widths = []
-    play(lambda width: widths.append(width) or 0, "round-robin")
-    for point, width in enumerate(widths):
-        for choice in range(1, width):
-            choices = iter([0] * point + [choice])
-            play(lambda width, choices=choices: next(choices, 0), f"choice {choice} at point {point}")
-    for seed in range(RANDOM_SCHEDULES):
-        dice = random.Random(seed)
-        rate = dice.choice([0.02, 0.1, 0.4])
-        play(lambda width, d=dice, r=rate: d.randrange(width) if d.random() < r else 0, f"seed {seed}")
+    world.play(given, parts, as_usual, widths)
+    departures = [(step, rank) for step, width in widths for rank in range(1, width)]
+    for step, rank in departures:
+        world.play(given, parts, departing_at(step, rank))
+    for seed in range(random_schedules):
+        world.play(given, parts, at_random(seed))
+    return 1 + len(departures) + random_schedules
 
 
-@pytest.mark.parametrize(
-    "cast",
-    [
-        "fork fork read",
-        "fork fork stop",
-        "fork fork exit",
-        "fork_twice start stop",
-        "fork_inside_guard read start",
-        "slow_fork fork fork",
-        "fork fork read stop exit",
-        "stuck fork_twice read exit",
-    ],
-)
-def test_no_interleaving_deadlocks_cuts_a_callback_or_loses_a_thread(cast, monkeypatch):
-    explore(cast.split(), monkeypatch)
+@pytest.mark.parametrize("cast", CASTS)
+def test_no_interleaving_breaks_the_protocol(cast, builder, record_property):
+    world = World(builder.load())
+    record_property("schedules", explore(world, cast, RANDOM_SCHEDULES))
+    assert not CASTS[cast] or CASTS[cast] in world.seen
 
 
-class JoinsUnderTheGuard(protocol.ForkProtocol):
-    def before(self):
-        self.guard.acquire_exclusive(NEVER_NS)
-        for thread in list(self.threads._wanted):
-            thread.signal()
-            thread.wait_gone(NEVER_NS)
+THREADS, SAMPLING, MONITOR = "runtime/threads.c", "sample/sampling.c", "monitor/monitor.c"
+PROTOCOL, GUARD = "fork/protocol.py", "fork/guard.py"
+TAKE_GUARD = "self.guard.acquire_exclusive(deadline_ns, core.work_thread_key())"
+NO_WAKE_UP = "only a deadline can end the wait"
+
+# The edits, a cast, and what the check must then say.
+BUGS = {
+    "the fork takes no guard": (
+        [Edit(PROTOCOL, TAKE_GUARD, "True")],
+        "start: fork fork guarded",
+        "guarded work",
+    ),
+    "a reader does not look for a writer again": (
+        [
+            Edit(
+                GUARD,
+                "if not self._writers:\n                    return",
+                "if True:\n                    return",
+            )
+        ],
+        "start: fork fork guarded",
+        "guarded work",
+    ),
+    "the lock wakes nobody": (
+        [Edit("fork/lock.py", "self._changed.notify()", "pass")],
+        "start flight: stop set_role",
+        NO_WAKE_UP,
+    ),
+    "the fork joins under the guard, which the work waits for": (
+        [
+            Edit(PROTOCOL, TAKE_GUARD, "True"),
+            Edit(PROTOCOL, "threads_left = ", f"{TAKE_GUARD}; threads_left = "),
+            Edit(
+                "lifecycle.py",
+                "not protocol.guard.acquire_shared(0)",
+                "not protocol.guard.acquire_shared(NEVER_NS)",
+            ),
+        ],
+        "start ask main_thread_is_late: fork fork set_role",
+        NO_WAKE_UP,
+    ),
+    "a call waits for the guard while it holds the lock": (
+        [
+            Edit(
+                "lifecycle.py",
+                "if protocol.guard.acquire_shared(0)",
+                "if protocol.guard.acquire_shared(deadline_ns)",
+            )
+        ],
+        "start: set_role_in_guard set_role fork",
+        NO_WAKE_UP,
+    ),
+    "a starter does not look for a fork again": (
+        [Edit(THREADS, "if (!thread_must_leave(thread)) return true;", "return true;")],
+        "start capture fork_unresumed: resume fork",
+        "a fork saw|started during a fork",
+    ),
+    "a thread that leaves does not look whether it is wanted again": (
+        [Edit(THREADS, "while (take_if_needed(thread));", "while (false);")],
+        "start capture: end_capture flight",
+        "in the end",
+    ),
+    "a fork does not wait for the kernel": (
+        [Edit(THREADS, "if (id && os_thread_exists(id)) return false;", "")],
+        "start: capture fork",
+        "a fork saw",
+    ),
+    "the main thread stands in without taking the place": (
+        [Edit(THREADS, "if (!SWAP_IF(thread->is_taken, 0, 1)) return;", "")],
+        "start ask main_thread_is_late: take_call stop",
+        "two threads are in the config",
+    ),
+    "each fork waits for a stuck thread": (
+        [Edit(THREADS, "STORE(thread->given_up_ns, LOAD(thread->busy_ns));", "")],
+        "start stuck_config: fork_thrice_past_stuck guarded",
+        "the same stuck thread",
+    ),
+    "a failed creation keeps the place": (
+        [Edit(THREADS, "if (code) release(thread);", "")],
+        "start creation_fails: fork capture",
+        NO_WAKE_UP,
+    ),
+    "the sampler does not look for a late offer": (
+        [Edit(SAMPLING, "if (LOAD(offered[CAPTURE]) || LOAD(offered[FLIGHT]))", "if (false)")],
+        "start capture: end_capture flight",
+        "in the end",
+    ),
+    "the monitor polls without looking for a wake-up": (
+        [Edit(MONITOR, "if (LOAD(self->wakeups) == wakeups) ppoll", "ppoll")],
+        "start: capture fork",
+        NO_WAKE_UP,
+    ),
+}
 
 
-class TakesNoGuard(protocol.ForkProtocol):
-    def before(self):
-        self.threads.halt(NEVER_NS)
-
-
-@pytest.mark.parametrize(
-    ("broken", "cast", "found"),
-    [
-        (JoinsUnderTheGuard, "fork", "only a deadline ended the wait"),
-        (TakesNoGuard, "fork read", "cut a guarded callback"),
-    ],
-)
-def test_the_check_finds_a_bug_that_is_put_back(broken, cast, found, monkeypatch):
+@pytest.mark.parametrize("name", BUGS)
+def test_the_check_finds_a_bug_that_is_put_back(name, builder):
+    bug, cast, found = BUGS[name]
+    assert cast in CASTS
     with pytest.raises(Violation, match=found):
-        explore(cast.split(), monkeypatch, broken)
+        explore(World(builder.load(bug), bug), cast, random_schedules=5000)  # it stops at the first find
