@@ -177,6 +177,7 @@ static void look_now(Sampler *self, uint64_t now, bool is_woken) {
     self->looked_ns = Py_MIN(self->looked_ns, now - 1);
     look.interval_ns = now - self->looked_ns;
     log->written_bytes = 0;
+    observer->threads.was_idle = self->pace.is_idle;
     observer->threads.is_look_on_time = late_ns < ON_TIME_NS;
 
     if (log->sink.begin_chunk && now >= self->new_tick_due_ns) {

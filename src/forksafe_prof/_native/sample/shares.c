@@ -93,6 +93,11 @@ uint16_t running_share(ThreadTable *threads, SampledThread *thread, bool is_runn
     }
     bool was_runnable = thread->wait.kind == WAIT_FOR_CORE;
     bool has_kept_place = count_queue_time(thread, times, is_runnable && was_runnable, interval_ns);
+    if (threads->was_idle) { /* its state will stand for the length of its burst, not for the interval */
+        thread->owed_ns = threads->owed_to_new_ns = 0;
+        uint64_t burst_ns = thread->ran_ns + thread->unseen_ns;
+        return is_runnable && thread->ran_ns ? share_of(burst_ns, burst_ns + thread->queued_ns) : 0;
+    }
     /* Short threads are seen once or never, so they have one account between them. */
     int64_t *owed_ns = thread->is_new ? &threads->owed_to_new_ns : &thread->owed_ns;
     if (!thread->is_new) *owed_ns += (int64_t)Py_MIN(thread->ran_ns, interval_ns);

@@ -45,7 +45,7 @@ typedef struct {
     uint64_t process_ns; /* the process's CPU clock */
     int64_t owed_to_new_ns; /* as a thread's `owed_ns`, for time before its first look and after its last */
     TaskFile own_sched;
-    bool is_look_on_time;
+    bool is_look_on_time, was_idle;
     uint8_t lacks; /* what the kernel has not told */
 } ThreadTable;
 
