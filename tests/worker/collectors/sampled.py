@@ -1,0 +1,88 @@
+"""Reads a worker's samples from its spool while it runs, so that a test can wait for one."""
+
+import contextlib
+import time
+from collections import Counter
+
+from forksafe_prof._spool import bodies, layout
+from forksafe_prof._spool.sample_records import SampleDecoder
+from forksafe_prof._spool.segments import Segment, segments_by_worker
+from tests.support import wait_for
+
+# For a program: `work` is counted out, so it cannot fall into step with the sampler.
+WORK = """
+    import itertools
+    def work(count):
+        for _ in itertools.repeat(None, count): pass
+"""
+
+
+class Sampled:
+    def __init__(self, records):
+        self.samples, self.names, self.kinds, self.size = [], {}, Counter(), 0
+        self.decoder = SampleDecoder(self.samples.append, self.names)
+        for kind, thread, time_ns, body in records:
+            self.kinds[kind] += 1
+            self.size += layout.RECORD.size + len(body)
+            if kind == layout.THREAD:
+                self.names[thread] = bodies.text_at(body, 0)[0]
+            elif kind in self.decoder.handlers:
+                self.decoder.handlers[kind](thread, time_ns, body)
+        self.decoder.finish()
+
+    def inside(self, function):
+        return [sample for sample in self.samples if any(frame.name == function for frame in sample.frames)]
+
+    def running_s(self, function):
+        return sum(sample.running_ns for sample in self.inside(function)) / 1e9
+
+    def latest(self):
+        """What each thread was doing at the last look, by its name."""
+        samples = (sample for sample in self.samples if sample.until_ns == self.decoder.latest_ns)
+        return {self.names.get(sample.tid): sample for sample in samples}
+
+    @property
+    def is_idle(self):
+        """The sampler has backed off to looking a few times a second."""
+        return self.decoder.due_ns - self.decoder.latest_ns > 200_000_000
+
+
+class Job:
+    """A program in a capture of its own. It ends with `hear()`, so its spool is there until `finish`."""
+
+    def __init__(self, lab, code, rate=100, prefix=(), env=None):
+        self._lab = lab
+        start = f"\n    import forksafe_prof\n    _capture = forksafe_prof.trace('t.json', rate={rate})"
+        code = f"{start}\n    _capture.__enter__()\n{code}\n    hear()\n    _capture.__exit__(None, None, None)\n"
+        self.program = lab.spawn(*prefix, lab.python, lab.script(code), env=env)
+        self.pid, self.hear, self.tell = self.program.pid, self.program.hear, self.program.tell
+
+    def _records(self):
+        for spool in self._lab.spools():
+            for worker, paths in segments_by_worker(str(spool)).items():
+                for path in paths if layout.split_worker_id(worker)[0] == self.pid else ():
+                    with open(path, "rb") as file:
+                        segment = Segment(file.read())
+                    if segment.writer == layout.SAMPLE_WRITER:
+                        yield from segment.records()
+
+    def until(self, condition):
+        """The samples so far, once they meet the condition."""
+
+        def check():
+            assert self.program.process.poll() is None, self.program.stderr
+            with contextlib.suppress(KeyError):  # the segment grew while it was being copied
+                sampled = Sampled(self._records())
+                return condition(sampled) and sampled
+
+        return wait_for(check)
+
+    def now(self):
+        """The samples up to this moment."""
+        now_ns = time.monotonic_ns()
+        return self.until(lambda sampled: sampled.decoder.latest_ns > now_ns)
+
+    def finish(self):
+        self.tell()
+        assert self.program.finish().stderr == ""
+        return self._lab.trace("t.json")

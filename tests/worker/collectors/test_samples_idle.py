@@ -1,0 +1,187 @@
+"""The sampler costs an idle worker next to nothing, gives way on a busy machine, and cannot be noticed."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from forksafe_prof._spool import layout
+from tests.support import ROOT
+from tests.worker.collectors.sampled import WORK, Job
+
+MS_NS = 1_000_000
+
+
+def sampler_task(pid):
+    (task,) = (
+        task
+        for task in Path(f"/proc/{pid}/task").iterdir()
+        if (task / "comm").read_text() == "fsprof-sampler\n"
+    )
+    return task
+
+
+def test_idle_threads_write_nothing_and_are_not_asked_about(lab):
+    program = """
+    import threading
+    for _ in range(500): threading.Thread(target=threading.Event().wait, daemon=True).start()
+    tell()
+    """
+    job = Job(lab, program)
+    job.hear()
+    before = job.until(lambda sampled: sampled.is_idle and len(sampled.latest()) == 501)
+    io = sampler_task(job.pid) / "io"
+    reads_before = int(io.read_text().split()[5])
+    after = job.until(lambda sampled: sampled.decoder.latest_ns > before.decoder.latest_ns + 1000 * MS_NS)
+    assert after.size == before.size < 300_000
+    assert int(io.read_text().split()[5]) - reads_before < 50
+
+
+@pytest.mark.parametrize("bystanders", [0, 100])
+def test_a_burst_after_long_idleness_has_its_own_stack_and_length(lab, bystanders):
+    program = f"""
+    import threading, time
+    for _ in range({bystanders}): threading.Thread(target=threading.Event().wait, daemon=True).start()
+    def burst():
+        end = time.thread_time() + 0.05
+        while time.thread_time() < end: work(50_000)
+    def serve():
+        for _ in range(3):
+            hear()
+            burst()
+            tell()
+    thread = threading.Thread(target=serve)
+    thread.start()
+    thread.join()
+    """
+    job = Job(lab, WORK + program)
+    for _ in range(3):
+        job.until(lambda sampled: sampled.is_idle)
+        job.tell()
+        job.hear()
+        sampled = job.now()
+    assert sampled.running_s("burst") == pytest.approx(0.15, rel=0.35)
+
+
+def test_an_idle_workers_state_holds_to_the_end_of_the_window(lab):
+    worker = lab.start("import forksafe_prof.auto\ntell()\nhear()")
+    worker.hear()
+    lab.fsprof("trace", "-d", "2", "-o", "t.json")
+    trace = lab.trace("t.json")
+    last, process = trace.samples(name="hear")[-1], trace.processes[worker.pid]
+    if "no samples" not in process["reason"]:
+        assert last["ts"] + last["dur"] > process["end_us"] - 300_000
+
+
+def test_the_last_stretch_of_a_killed_worker_survives(lab):
+    job = Job(lab, "")
+    waited = job.until(lambda sampled: sampled.is_idle).inside("hear")[-1]
+    os.kill(job.pid, signal.SIGKILL)
+    job.program.finish(-signal.SIGKILL)
+    lab.fsprof("recover", "-o", "t.json")
+    assert (
+        lab.trace("t.json").samples(name="hear")[-1]["dur"]
+        >= (waited.until_ns - waited.since_ns) // 1000
+        > 1e6
+    )
+
+
+def test_watching_idle_threads_neither_sends_the_program_a_signal_nor_takes_one(lab):
+    program = """
+    import signal
+    sent = set(signal.valid_signals()) - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT}
+    signal.pthread_sigmask(signal.SIG_BLOCK, sent)
+    hear()
+    work(5_000_000)
+    tell(signal.sigpending() == set())
+    for number in sent: _os.kill(_os.getpid(), number)
+    hear()
+    work(5_000_000)
+    tell(signal.sigpending() == sent)
+    """
+    job = Job(lab, WORK + program)
+    for _ in range(2):
+        job.now()
+        job.until(lambda sampled: sampled.is_idle)
+        job.tell()
+        assert job.hear() == "True"
+
+
+def test_the_sampler_takes_no_descriptor_of_the_programs_and_holds_none_open(lab):
+    program = """
+    numbers = set()
+    for _ in range(200_000):
+        numbers.add(fd := _os.dup(1))
+        _os.close(fd)
+    tell(len(numbers))
+    """
+    job = Job(lab, "    hear()" + program, rate=2000)
+    job.until(lambda sampled: sampled.inside("hear"))
+    job.tell()
+    assert int(job.hear()) <= 2  # the monitor opens a file now and then
+    job.until(lambda sampled: sampled.is_idle)
+    held = {os.readlink(link) for link in (sampler_task(job.pid) / "fd").iterdir()}
+    assert held and not held & {os.readlink(f"/proc/{job.pid}/fd/{fd}") for fd in range(3)}
+
+
+STEPPED_PACE = """
+#include "sample/pace.c"
+/* Returns the mean of the last gaps, and the cause of any slowing. `own_ns` and `ran_ns` are for 10 ms. */
+uint64_t mean_gap(uint64_t late_ns, uint64_t own_ns, uint64_t ran_ns, uint64_t queued_ns, uint64_t keep_ns, int *cause) {
+    Pace pace;
+    uint64_t now = 1, gaps_ns = 0;
+    pace_begin(&pace, 10 * MS_NS, keep_ns, now);
+    for (int i = 0; i < 2000; i++) {
+        uint64_t interval_ns = pace.due_ns + late_ns - now;
+        now += interval_ns;
+        Look look = {now, interval_ns, late_ns, ran_ns * interval_ns / (10 * MS_NS), queued_ns * interval_ns / (10 * MS_NS), own_ns, 80, ran_ns > 0};
+        pace_after_look(&pace, &look);
+        if (i >= 1000) gaps_ns += interval_ns;
+    }
+    *cause = pace.slowed_by;
+    return gaps_ns / 1000;
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def mean_gap_ms(tmp_path_factory):
+    library = tmp_path_factory.mktemp("pace") / "pace.so"
+    includes = [f"-I{sysconfig.get_path('include')}", f"-I{ROOT}/src/forksafe_prof/_native"]
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", *includes, "-xc", "-", "-o", library],
+        input=STEPPED_PACE,
+        text=True,
+        check=True,
+    )
+    mean_gap = ctypes.CDLL(str(library)).mean_gap
+    mean_gap.restype = ctypes.c_uint64
+
+    def step(late_ms=0, own_ms=0.05, ran_ms=10, queued_ms=0, keep_ms=0):
+        cause = ctypes.c_int()
+        times = (ctypes.c_uint64(round(ms * MS_NS)) for ms in (late_ms, own_ms, ran_ms, queued_ms, keep_ms))
+        return mean_gap(*times, ctypes.byref(cause)) / MS_NS, cause.value
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("conditions", "least_ms", "most_ms", "cause"),
+    [
+        ({}, 9.5, 10.5, 0),
+        ({"late_ms": 2, "ran_ms": 3, "queued_ms": 7}, 9.5, 11.5, 0),
+        ({"ran_ms": 0}, 240, 260, 0),
+        ({"late_ms": 60, "ran_ms": 1, "queued_ms": 9}, 100, 400, layout.SLOWED_BY_LOAD),
+        ({"ran_ms": 0.1, "queued_ms": 9.9}, 40, 400, layout.SLOWED_BY_LOAD),
+        ({"own_ms": 8}, 35, 170, layout.SLOWED_BY_COST),
+        ({"keep_ms": 600_000}, 130, 230, layout.SLOWED_BY_RING),
+    ],
+    ids=["busy", "some rivals", "idle", "late wake-ups", "starved", "costly", "long ring"],
+)
+def test_the_gap_between_looks_follows_the_conditions(mean_gap_ms, conditions, least_ms, most_ms, cause):
+    gap_ms, slowed_by = mean_gap_ms(**conditions)
+    assert least_ms < gap_ms < most_ms and slowed_by == cause

@@ -1,0 +1,224 @@
+"""What a sampled thread is doing, and whose CPU time that is."""
+
+import json
+import os
+
+import pytest
+
+from forksafe_prof._spool import layout
+from tests.support import FREE_THREADED
+from tests.worker.collectors.sampled import WORK, Job
+
+# Each thread is named for its wait, and waits for ever. The program tells what each should be found to wait for.
+WAITERS = """
+    import json, multiprocessing, select, socket, subprocess, threading, time
+    expected = {}
+    def start(name, wait, subject, call, *args):
+        expected[name] = [wait, subject]
+        threading.Thread(target=call, args=args, name=name, daemon=True).start()
+    def polled(poller, fd):
+        poller.register(fd, select.POLLIN)
+        return poller.poll
+    def inode(fd): return _os.fstat(fd).st_ino
+    def semaphore_inode():
+        (row,) = (row for row in open("/proc/self/maps") if "/dev/shm/sem." in row)
+        return row.split()[4]
+
+    pipe, _ = _os.pipe()
+    _os.mkfifo("fifo")
+    fifo = _os.open("fifo", _os.O_RDWR)
+    ours, theirs = socket.socketpair()
+    on_pipe, on_socket = ("pipe", f"pipe {inode(pipe)}"), ("socket", f"socket {inode(ours.fileno())}")
+    lock, shared = threading.Lock(), multiprocessing.get_context("fork").Lock()
+    lock.acquire(), shared.acquire()
+    child = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+    start("read", *on_pipe, _os.read, pipe, 1)
+    start("fifo", "pipe", f"pipe {inode(fifo)}", _os.read, fifo, 1)
+    start("recv", *on_socket, ours.recv, 1)
+    start("poll", *on_pipe, polled(select.poll(), pipe))
+    start("epoll", *on_socket, polled(select.epoll(), ours))
+    start("select", *on_socket, select.select, [ours], [], [])
+    start("two sockets", "socket", "", select.select, [ours, theirs], [], [])
+    start("empty select", "sleep", "", select.select, [], [], [], 1000)
+    start("sleep", "sleep", "", time.sleep, 1000)
+    start("waitpid", "child", f"pid {child.pid}", _os.waitpid, child.pid, 0)
+    start("lock", "lock", "lock 0x", lock.acquire)
+    start("shared lock", "lock", f"semaphore {semaphore_inode()}", shared.acquire)
+    start("eventfd", "other", "", _os.read, _os.eventfd(0), 8)
+    tell(json.dumps(expected))
+"""
+
+# Makes the files in /proc/self/task whose paths contain $REFUSED look forbidden.
+REFUSING = """
+#define _GNU_SOURCE
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+int open64(const char *path, int flags, int mode) {
+    if (strstr(path, "/proc/self/task") && strstr(path, getenv("REFUSED"))) return errno = EACCES, -1;
+    return syscall(SYS_openat, -100, path, flags, mode);
+}
+"""
+
+NATIVE_POOL = """
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <time.h>
+static void *crunch(void *unused) {
+    pthread_setname_np(pthread_self(), "cruncher");
+    for (struct timespec used = {0}; used.tv_nsec < 600000000; clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used))
+        for (volatile int i = 0; i < 1000000; i++) {}
+    return 0;
+}
+void run(int joins_in) {
+    pthread_t threads[2];
+    for (int i = 0; i < 2; i++) pthread_create(&threads[i], 0, crunch, 0);
+    if (joins_in) for (int i = 0; i < 2; i++) while (pthread_tryjoin_np(threads[i], 0)) {}
+    else for (int i = 0; i < 2; i++) pthread_join(threads[i], 0);
+}
+"""
+
+
+def refusing(lab, part):
+    lab.compile_library(REFUSING)
+    return {"LD_PRELOAD": f"{lab.env.get('LD_PRELOAD', '')} {lab.folder}/library.so", "REFUSED": part}
+
+
+def waits_of(sampled, names):
+    latest = sampled.latest()
+    found = {name: [latest[name].wait, latest[name].subject] for name in names if name in latest}
+    return {
+        name: [wait, "lock 0x" if subject.startswith("lock 0x") else subject]
+        for name, (wait, subject) in found.items()
+    }
+
+
+def test_each_kind_of_wait_is_told_apart_with_what_it_is_for(lab):
+    job = Job(lab, WAITERS)
+    expected = json.loads(job.hear())
+    assert waits_of(job.until(lambda sampled: sampled.is_idle), expected) == expected
+
+
+def test_without_the_system_call_a_wait_is_named_or_unknown_but_never_wrong(lab):
+    """As after setuid."""
+    job = Job(lab, WAITERS, env=refusing(lab, "/syscall"))
+    expected = json.loads(job.hear())
+    found = waits_of(job.until(lambda sampled: sampled.is_idle), expected)
+    assert {name: wait for name, (wait, _) in found.items() if wait not in (expected[name][0], "other")} == {}
+    assert found.keys() == expected.keys()
+    assert "did not tell what some of its waits were for" in job.finish().processes[job.pid]["reason"]
+
+
+def test_without_proc_there_are_stacks_and_running_time_and_the_rest_is_said_to_be_missing(lab):
+    program = """
+    import time
+    def busy():
+        while time.thread_time() < 0.6: work(100_000)
+    busy()
+    tell()
+    """
+    job = Job(lab, WORK + program, env=refusing(lab, ""))
+    job.hear()
+    sampled = job.until(lambda sampled: sampled.is_idle)
+    assert sampled.running_s("busy") > 0.2 and sampled.latest()["MainThread"].wait == "other"
+    assert (
+        sampled.decoder.lacks == layout.LACKS_WAITS | layout.LACKS_QUEUE_TIMES | layout.LACKS_NATIVE_THREADS
+    )
+
+
+@pytest.mark.skipif(FREE_THREADED, reason="there is no GIL")
+def test_a_wait_for_the_gil_names_its_holder(lab):
+    program = """
+    import ctypes, threading
+    def hold(): ctypes.PyDLL(None).pause()
+    threading.Thread(target=hold, name="holder").start()
+    while True: pass
+    """
+    expected = {"MainThread": ["gil", "holder"], "holder": ["sleep", ""]}
+    latest = Job(lab, program).until(lambda sampled: waits_of(sampled, expected) == expected).latest()
+    assert (latest["holder"].holds_gil, latest["MainThread"].holds_gil) == (True, False)
+
+
+def test_threads_that_share_a_core_wait_for_it(lab):
+    program = """
+    import hashlib, threading
+    _os.sched_setaffinity(0, [min(_os.sched_getaffinity(0))])
+    data = bytes(10_000_000)
+    def crunch():
+        for _ in range(40): hashlib.sha512(data).digest()
+        used.append(_time.thread_time())
+    used, threads = [], [threading.Thread(target=crunch) for _ in range(3)]
+    for thread in threads: thread.start()
+    for thread in threads: thread.join()
+    tell(sum(used))
+    """
+    job = Job(lab, program)
+    used_s, sampled = float(job.hear()), job.now()
+    queued_ns = sum(
+        s.until_ns - s.since_ns - s.running_ns for s in sampled.inside("crunch") if s.wait == "core"
+    )
+    assert sampled.running_s("crunch") == pytest.approx(used_s, rel=0.25)
+    assert queued_ns / 1e9 > used_s
+
+
+def test_the_usable_cores_are_recorded(lab):
+    job = Job(lab, "", prefix=("taskset", "-c", str(min(os.sched_getaffinity(0)))))
+    job.now()
+    assert 0 < job.finish().processes[job.pid]["cores"] <= 1
+
+
+def test_work_is_not_charged_to_the_sleep_that_follows_it(lab):
+    program = """
+    import time
+    def rest(): time.sleep(0.007)
+    def toil(): work(400_000)
+    began = time.thread_time()
+    for _ in range(300): toil(), rest()
+    tell(time.thread_time() - began)
+    """
+    job = Job(lab, WORK + program)
+    used_s, sampled = float(job.hear()), job.now()
+    assert sampled.running_s("rest") < 0.15 * used_s
+    assert sampled.running_s("toil") == pytest.approx(used_s, rel=0.4)
+
+
+def test_threads_that_live_for_a_few_milliseconds_add_up(lab):
+    program = """
+    import threading, time
+    def handle():
+        while time.thread_time() < 0.005: work(20_000)
+    for _ in range(300):
+        thread = threading.Thread(target=handle)
+        thread.start()
+        thread.join()
+    tell()
+    """
+    job = Job(lab, WORK + program)
+    job.hear()
+    assert job.now().running_s("handle") == pytest.approx(1.5, rel=0.3)
+
+
+@pytest.mark.parametrize("joins_in", [0, 1], ids=["waiting for them", "working beside them"])
+def test_the_time_of_native_threads_goes_to_the_line_that_uses_them(lab, joins_in):
+    lab.compile_library(NATIVE_POOL)
+    program = f"""
+    import ctypes, threading, time
+    def bystander():
+        while not threading.Event().wait(0.05): pass
+    threading.Thread(target=bystander, daemon=True).start()
+    def heavy(): ctypes.CDLL("./library.so").run({joins_in})
+    began = time.process_time()
+    heavy()
+    tell(time.process_time() - began)
+    """
+    job = Job(lab, program)
+    used_s, sampled = float(job.hear()), job.now()
+    native = [sample for sample in sampled.samples if sample.is_native and sample.running_ns]
+    assert "cruncher" in {sampled.names[sample.tid] for sample in native}
+    assert not any(sample.frames for sample in native)
+    native_s = sum(sample.native_ns for sample in sampled.inside("heavy")) / 1e9
+    assert native_s == pytest.approx(sum(sample.running_ns for sample in native) / 1e9, rel=0.1)
+    assert native_s == pytest.approx(1.2, rel=0.25)
+    assert native_s + sampled.running_s("heavy") == pytest.approx(used_s, rel=0.25)
