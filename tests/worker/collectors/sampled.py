@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections import Counter
 
 from forksafe_prof._spool import bodies, layout
 from forksafe_prof._spool.sample_records import SampleDecoder
@@ -15,14 +14,21 @@ WORK = """
     def work(count):
         for _ in itertools.repeat(None, count): pass
 """
+_CAPTURED = """
+    import forksafe_prof
+    _capture = forksafe_prof.trace("t.json", rate={rate})
+    _capture.__enter__()
+{code}
+    hear()
+    _capture.__exit__(None, None, None)
+"""
 
 
 class Sampled:
     def __init__(self, records):
-        self.samples, self.names, self.kinds, self.size = [], {}, Counter(), 0
+        self.samples, self.names, self.size = [], {}, 0
         self.decoder = SampleDecoder(self.samples.append, self.names)
         for kind, thread, time_ns, body in records:
-            self.kinds[kind] += 1
             self.size += layout.RECORD.size + len(body)
             if kind == layout.THREAD:
                 self.names[thread] = bodies.text_at(body, 0)[0]
@@ -52,8 +58,7 @@ class Job:
 
     def __init__(self, lab, code, rate=100, prefix=(), env=None):
         self._lab = lab
-        start = f"\n    import forksafe_prof\n    _capture = forksafe_prof.trace('t.json', rate={rate})"
-        code = f"{start}\n    _capture.__enter__()\n{code}\n    hear()\n    _capture.__exit__(None, None, None)\n"
+        code = _CAPTURED.format(rate=rate, code=code)
         self.program = lab.spawn(*prefix, lab.python, lab.script(code), env=env)
         self.pid, self.hear, self.tell = self.program.pid, self.program.hear, self.program.tell
 

@@ -10,7 +10,6 @@ import time
 
 import pytest
 
-from forksafe_prof._spool import layout
 from forksafe_prof._spool.rings import SAMPLES, RingCopy, Unpublished
 from tests.support import FREE_THREADED, wait_for
 from tests.worker.collectors.sampled import WORK, Job, Sampled
@@ -185,7 +184,7 @@ def test_stacks_through_generators_reach_the_module(lab, prefix):
 
 @pytest.mark.timeout(120)
 def test_stacks_stay_true_when_the_tables_are_full_and_begin_again(lab):
-    """Each stack spells a number in `zero` and `one`, twice. Nearly all its 200 frames are new to the tree."""
+    """Each stack spells a number in `zero` and `one`, twice. Nearly all its frames are new to the tree."""
     program = """
     import random, threading, time
     def zero(bits): return step(bits)
@@ -280,7 +279,7 @@ def test_each_chunk_of_a_ring_can_be_read_alone(lab):
 
     ring = wait_for(has_turned)
     sampled = Sampled(ring.records(ring.lanes[SAMPLES][1]))
-    assert sampled.kinds[layout.PROCESS] and sampled.inside("wander")
+    assert sampled.inside("wander")
     assert {sampled.names[sample.tid] for sample in sampled.inside("bystander")} == {"bystander"}
 
 

@@ -130,15 +130,17 @@ def test_the_sampler_takes_no_descriptor_of_the_programs_and_holds_none_open(lab
 
 STEPPED_PACE = """
 #include "sample/pace.c"
-/* Returns the mean of the last gaps, and the cause of any slowing. `own_ns` and `ran_ns` are for 10 ms. */
-uint64_t mean_gap(uint64_t late_ns, uint64_t own_ns, uint64_t ran_ns, uint64_t queued_ns, uint64_t keep_ns, int *cause) {
+/* Returns the mean of the last gaps, and the cause of any slowing. The threads' times are for 10 ms. */
+uint64_t mean_gap(uint64_t late_ns, uint64_t own_ns, uint64_t ran_ns, uint64_t queued_ns,
+                  uint64_t keep_ns, int *cause) {
     Pace pace;
     uint64_t now = 1, gaps_ns = 0;
     pace_begin(&pace, 10 * MS_NS, keep_ns, now);
     for (int i = 0; i < 2000; i++) {
         uint64_t interval_ns = pace.due_ns + late_ns - now;
         now += interval_ns;
-        Look look = {now, interval_ns, late_ns, ran_ns * interval_ns / (10 * MS_NS), queued_ns * interval_ns / (10 * MS_NS), own_ns, 80, ran_ns > 0};
+        double scale = interval_ns / 1e7;
+        Look look = {now, interval_ns, late_ns, ran_ns * scale, queued_ns * scale, own_ns, 80, ran_ns > 0};
         pace_after_look(&pace, &look);
         if (i >= 1000) gaps_ns += interval_ns;
     }

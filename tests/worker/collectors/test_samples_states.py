@@ -9,7 +9,7 @@ from forksafe_prof._spool import layout
 from tests.support import FREE_THREADED
 from tests.worker.collectors.sampled import WORK, Job
 
-# Each thread is named for its wait, and waits for ever. The program tells what each should be found to wait for.
+# Each thread is named for its wait, and waits for ever. The program tells what should be found.
 WAITERS = """
     import json, multiprocessing, select, socket, subprocess, threading, time
     expected = {}

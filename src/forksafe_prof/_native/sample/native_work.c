@@ -12,9 +12,12 @@ static bool is_candidate(const SampledThread *thread) {
 
 static int involvement(const SampledThread *thread, uint64_t began_ns) {
     if (!thread->state.node) return IS_BYSTANDER - 1;
-    if (thread->wait.kind == WAIT_FOR_CORE)
-        return thread->state.flags & STATE_HOLDS_GIL ? RUNS_PYTHON : WORKS_WITH_THEM;
-    bool waits_in_c = thread->state.wait == WAIT_FOR_LOCK && !thread->is_in_library_wait;
+    if (thread->is_in_library_wait) return IS_BYSTANDER;
+    if (thread->wait.kind == WAIT_FOR_CORE) {
+        bool is_only_woken = thread->is_where_it_blocks && !thread->state.running_share;
+        return is_only_woken || thread->state.flags & STATE_HOLDS_GIL ? RUNS_PYTHON : WORKS_WITH_THEM;
+    }
+    bool waits_in_c = thread->state.wait == WAIT_FOR_LOCK;
     return waits_in_c && thread->moved_ns >= began_ns ? AWAITS_THEM : IS_BYSTANDER;
 }
 

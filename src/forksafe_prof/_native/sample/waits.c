@@ -81,10 +81,11 @@ static Wait wait_by_channel(uint32_t tid) {
         const char *part;
         uint8_t kind;
     } channels[] = {
-        {"futex", WAIT_FOR_LOCK},    {"nanosleep", WAIT_FOR_SLEEP}, {"pipe_", WAIT_FOR_PIPE},
-        {"do_wait", WAIT_FOR_CHILD}, {"unix_", WAIT_FOR_SOCKET},    {"sk_", WAIT_FOR_SOCKET},
-        {"skb_", WAIT_FOR_SOCKET},   {"inet_", WAIT_FOR_SOCKET},    {"clone", WAIT_FOR_CHILD},
-        {"vfork", WAIT_FOR_CHILD},   {"rwsem", WAIT_FOR_OTHER},     {"lock_inode_wait", WAIT_FOR_LOCK},
+        {"futex", WAIT_FOR_LOCK},           {"nanosleep", WAIT_FOR_SLEEP}, {"pipe_", WAIT_FOR_PIPE},
+        {"do_wait_intr", WAIT_FOR_OTHER},   {"do_wait", WAIT_FOR_CHILD},   {"unix_", WAIT_FOR_SOCKET},
+        {"sk_", WAIT_FOR_SOCKET},           {"skb_", WAIT_FOR_SOCKET},     {"inet_", WAIT_FOR_SOCKET},
+        {"clone", WAIT_FOR_CHILD},          {"vfork", WAIT_FOR_CHILD},     {"rwsem", WAIT_FOR_OTHER},
+        {"lock_inode_wait", WAIT_FOR_LOCK},
     };
     char name[96];
     task_read(tid, "wchan", NULL, name, sizeof name);
