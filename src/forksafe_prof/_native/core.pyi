@@ -3,6 +3,11 @@ from typing import Any, Self, TypeVar, final, overload
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
+# cpython/checks.c
+
+def features_off() -> dict[str, str]:
+    """What a failed check has turned off, and why: "arming", "config-thread", "calls" or "stacks"."""
+
 # runtime/futex_event.c
 
 def now_ns() -> int:

@@ -9,8 +9,9 @@
 /* Each kind of callback is called from the first row to the last; runtime.h says when. A part that keeps state has
  * its reset here, unless the state is of no harm in a child or is checked against the pid before each use. */
 static const Part table[] = {
-    {.setup = internals_setup, .reset_in_child = internals_reset_in_child},
-    {.reset_in_child = internals_note_lost_threads},
+    {.setup = checks_setup},
+    {.reset_in_child = states_reset_in_child},
+    {.reset_in_child = writes_reset_in_child},
     {.setup = reader_setup, .reset_in_child = reader_reset_in_child},
     {.setup = main_thread_setup, .reset_in_child = main_thread_reset_in_child},
 

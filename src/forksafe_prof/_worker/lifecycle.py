@@ -14,7 +14,7 @@ from forksafe_prof._base.settings import is_switched_off
 from forksafe_prof._base.units import NEVER_NS, SECOND_NS
 from forksafe_prof._native import core
 from forksafe_prof._spool import messages
-from forksafe_prof._worker import environment
+from forksafe_prof._worker import checks, environment
 from forksafe_prof._worker.collectors.gpu.session import session as gpu
 from forksafe_prof._worker.fork import hooks
 from forksafe_prof._worker.fork.hooks import protocol
@@ -42,7 +42,7 @@ _polls = Polls()  # they outlast a worker: CUPTI or torch's profiler may still b
 
 def start() -> None:
     """Arm this process and its future Python descendants. Idempotent and thread-safe; it never raises."""
-    if _worker is not None or not is_switched_off():
+    if _worker is not None or not (is_switched_off() or checks.ARMING_FAULT):
         _call(_start)
 
 
@@ -65,7 +65,7 @@ def status() -> dict[str, Any]:
     recording = worker.recording if worker else None
     if recording and recording.capture.has_ended():
         recording = None
-    problems = worker.problems() + _home_problems(worker.home) if worker else diagnostics.recent()
+    problems = worker.problems() + _home_problems(worker.home) if worker else _unarmed_problems()
     config = worker.config if worker else None
     return {
         "state": "recording" if recording else "armed" if worker else "off",
@@ -97,6 +97,10 @@ def look_for_captures() -> None:
 def _reconsider() -> None:
     """For when the role has changed: a capture may select the new one."""
     _call(lambda: _worker.reconsider() if _worker and _worker.is_launched else None)
+
+
+def _unarmed_problems() -> list[tuple[str, str, int]]:
+    return checks.PROBLEMS + diagnostics.recent()
 
 
 def _home_problems(home: str) -> list[tuple[str, str, int]]:

@@ -8,14 +8,14 @@ import sys
 from forksafe_prof._base import diagnostics, procfs
 from forksafe_prof._base.errors import FsprofError, UsageError, describe
 from forksafe_prof._base.output import check_output, default_output
-from forksafe_prof._base.settings import CAPTURE_OPTIONS, Settings
+from forksafe_prof._base.settings import CAPTURE_OPTIONS, Settings, is_switched_off
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._native import core
 from forksafe_prof._spool import owner
 from forksafe_prof._spool.descendants import DescendantScan
 from forksafe_prof._spool.observed import Observed
 from forksafe_prof._spool.selection import Selection
-from forksafe_prof._worker import lifecycle
+from forksafe_prof._worker import checks, lifecycle
 from forksafe_prof._worker.fork.hooks import fork_guard
 
 TYPE_CHECKING = False
@@ -74,6 +74,8 @@ class trace:
         try:
             if worker := lifecycle.current_worker():
                 self._begin(worker)
+            elif checks.ARMING_FAULT and not is_switched_off():
+                self._fail(checks.ARMING_FAULT)
         except (FsprofError, OSError) as error:
             self._fail(f"not tracing: {describe(error)}")
             self._discard()

@@ -17,6 +17,7 @@ from forksafe_prof._base.fields import Fields, pack_fields, unpack_fields
 from forksafe_prof._base.units import MS_NS, NEVER_NS
 from forksafe_prof._native import core
 from forksafe_prof._spool.capture import Capture, spool_path
+from forksafe_prof._worker import checks
 from forksafe_prof._worker.integrations.table import INTEGRATIONS
 from forksafe_prof._worker.recording import Recording
 
@@ -140,7 +141,8 @@ class Worker:
                 self.recording.note_lack_of_samples(message)
 
     def _own_problems(self) -> list[tuple[str, str, int]]:
-        return diagnostics.recent() + ([("config", self.config.error, 1)] if self.config.error else [])
+        config = [("config", self.config.error, 1)] if self.config.error else []
+        return checks.PROBLEMS + diagnostics.recent() + config
 
     def problems(self) -> list[tuple[str, str, int]]:
         monitors = unpack_fields(core.monitor_problems())

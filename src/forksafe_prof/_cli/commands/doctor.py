@@ -86,15 +86,21 @@ def _probe(directory: str, code: str, *args: str, armed: bool = False) -> str:
 
 def _python(directory: str) -> Iterator[CheckResult]:
     yield CheckResult("ok", f"{sys.version.split()[0]} at {sys.executable}")
-    if not core.SAMPLES_ARE_UNBIASED:
-        yield CheckResult(
-            "warning", "built for another release of Python, so samples are biased; reinstall from source"
-        )
+    features_off = core.features_off()
+    if "arming" in features_off:
+        raise FsprofError(features_off["arming"])
+    # The reader also fails where a sandbox refuses every way of copying memory, which only a read can show.
+    if fault := json.loads(core.describe_threads()).get("fault"):
+        features_off.setdefault("stacks", f"no stack can be read: {fault}")
+    for reason in features_off.values():
+        yield CheckResult("warning", reason)
     if is_switched_off():
         yield CheckResult("warning", "FSPROF=0 is set, which turns everything off in jobs started from here")
 
 
 def _pth(directory: str) -> Iterator[CheckResult]:
+    if "arming" in core.features_off():
+        return  # the first check has said why no interpreter is armed
     if _probe(directory, _PTH_PROBE, armed=True) == "off":
         raise FsprofError(
             "FSPROF=1 does not arm a new interpreter, so spawned workers would be missed: "

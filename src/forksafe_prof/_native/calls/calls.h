@@ -138,7 +138,7 @@ static inline bool tracing_is_on(void) {
 }
 
 CallLane *tracing_lane_for(uint32_t thread);
-void on_function_entry(const void *subject); /* as for internals_running */
+void on_function_entry(const void *subject); /* as for frame_running */
 void on_function_exit(const void *subject);
 void on_builtin_entry(PyMethodDef *definition, PyObject *callable);
 void on_builtin_exit(PyMethodDef *definition, PyObject *callable);
@@ -164,7 +164,7 @@ void unhook_all(void);
 
 /* setprofile.c */
 extern PyObject *setprofile;
-void setprofile_find(void);
+bool setprofile_find(void);
 void setprofile_begin_detour(void);
 void setprofile_end_detour(void);
 

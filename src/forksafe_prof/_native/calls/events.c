@@ -70,10 +70,10 @@ static inline bool is_innermost(CallLane *lane, void *frame) {
 void on_function_entry(const void *subject) {
     uint64_t now;
     PyThreadState *state = PyThreadState_Get();
-    Running running = internals_running(state, subject);
+    Running running = frame_running(state, subject);
     CallLane *lane = LIKELY(running.frame) ? begin_event(state, &now) : NULL;
     if (!lane) return;
-    void *caller = internals_caller(running.frame);
+    void *caller = frame_caller(running.frame);
     if (!LIKELY(lane_top(lane)->frame == caller)) now = catch_up(lane, caller, true);
     lane_push(lane, (StackEntry){running.frame, running.code, {now, names_of_code(&lane->names, running.code)}});
     /* `threading` knows a new thread by the time that it calls run(). Last, since looking may let go of the GIL. */
@@ -86,10 +86,10 @@ void on_function_entry(const void *subject) {
 void on_function_exit(const void *subject) {
     uint64_t now;
     PyThreadState *state = PyThreadState_Get();
-    void *frame = internals_running(state, subject).frame;
+    void *frame = frame_running(state, subject).frame;
     CallLane *lane = LIKELY(frame) ? begin_event(state, &now) : NULL;
     if (!lane) return;
-    if (!LIKELY(is_innermost(lane, frame))) now = catch_up(lane, internals_first_complete(frame), false);
+    if (!LIKELY(is_innermost(lane, frame))) now = catch_up(lane, frame_first_complete(frame), false);
     if (LIKELY(lane_top(lane)->frame == frame)) lane_pop(lane, now, 0);
     if (!LIKELY(lane->depth)) {
         own.lane = NULL;
@@ -102,7 +102,7 @@ void on_builtin_entry(PyMethodDef *definition, PyObject *callable) {
     uint64_t now;
     CallLane *lane = begin_event(PyThreadState_Get(), &now);
     if (!lane) return;
-    void *frame = internals_own_frame();
+    void *frame = frame_own();
     if (!LIKELY(is_innermost(lane, frame))) now = catch_up(lane, frame, false);
     uint32_t function =
         lane_top(lane)->stored.function == HIDDEN ? HIDDEN : names_of_builtin(&lane->names, definition, callable);
@@ -114,7 +114,7 @@ void on_builtin_exit(PyMethodDef *definition, PyObject *callable) {
     uint64_t now;
     CallLane *lane = begin_event(PyThreadState_Get(), &now);
     if (!lane) return;
-    void *frame = internals_own_frame();
+    void *frame = frame_own();
     if (!LIKELY(lane_top(lane)->frame == frame)) now = catch_up(lane, frame, true);
     if (LIKELY(lane_top(lane)->what == definition)) lane_pop(lane, now, 0);
 }

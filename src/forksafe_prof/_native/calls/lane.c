@@ -77,7 +77,7 @@ void lane_start_batch(CallLane *lane, const CallRow *row) {
 void lane_follow(CallLane *lane, void *frame, bool may_be_in_c) {
     Payload real;
     payload_init(&real);
-    for (; frame; frame = internals_caller(frame)) payload_put(&real, &frame, sizeof frame);
+    for (; frame; frame = frame_caller(frame)) payload_put(&real, &frame, sizeof frame);
     void **frames = (void **)real.data;
     size_t left = real.failed ? 0 : real.size / sizeof frame;
     bool is_first = lane->depth == 0;
@@ -85,7 +85,7 @@ void lane_follow(CallLane *lane, void *frame, bool may_be_in_c) {
     for (uint32_t i = 1; i <= lane->depth && left; i++) {
         const StackEntry *entry = &lane->entries[i];
         if (entry->is_builtin) continue;
-        if (entry->frame != frames[left - 1] || entry->what != internals_code(entry->frame)) break;
+        if (entry->frame != frames[left - 1] || entry->what != frame_code(entry->frame)) break;
         kept = i;
         left--;
     }
@@ -93,7 +93,7 @@ void lane_follow(CallLane *lane, void *frame, bool may_be_in_c) {
     /* A generator that is no longer there has merely yielded. */
     while (lane->depth > kept) lane_pop(lane, clock_read(&lane->clock), lane_top(lane)->is_generator ? 0 : UNFINISHED);
     while (left--) {
-        PyCodeObject *code = internals_code(frames[left]);
+        PyCodeObject *code = frame_code(frames[left]);
         bool is_generator = code->co_flags & GENERATORS;
         uint32_t function = names_of_code(&lane->names, code), flags = is_generator && !is_first ? 0 : BEGAN_EARLIER;
         lane_push(lane,

@@ -18,7 +18,7 @@ static int profile_hook(PyObject *object, PyFrameObject *frame, int what, PyObje
     } else {
         if ((definition = definition_of(argument))) on_builtin_exit(definition, argument);
         /* A thread that this call started is still waiting for the GIL, so it is hooked before its first line. */
-        uint64_t newest = internals_newest_thread();
+        uint64_t newest = states_newest();
         if (!LIKELY(newest == newest_thread)) {
             newest_thread = newest;
             tracer->on_new_thread();
@@ -33,37 +33,37 @@ int hook_interpreter(const HookCallbacks *callbacks) {
 }
 
 static void set_hook(PyThreadState *thread, Py_tracefunc hook) {
-    *profile_hook_of(thread) = hook;
+    profile_hook_set(thread, hook);
     PyThreadState_EnterTracing(thread); /* this pair makes the thread look at its hooks again */
     PyThreadState_LeaveTracing(thread);
 }
 
 Hooking hook_thread(PyThreadState *thread) {
-    if (*profile_hook_of(thread)) return *profile_hook_of(thread) == profile_hook ? ALREADY_OURS : TAKEN;
+    if (profile_hook_of(thread)) return profile_hook_of(thread) == profile_hook ? ALREADY_OURS : TAKEN;
     set_hook(thread, profile_hook);
     return NEWLY_OURS;
 }
 
 bool hook_is_lost(void) {
     bool is_lost = false;
-    internals_lock_threads();
+    writes_stop_threads();
     PyThreadState *head = PyInterpreterState_ThreadHead(PyInterpreterState_Main());
     for (PyThreadState *thread = head; thread; thread = thread->next) {
-        if (*profile_hook_of(thread) == profile_hook) continue;
+        if (profile_hook_of(thread) == profile_hook) continue;
         for (CallLane *lane = tracing.lanes; lane; lane = lane->next)
-            is_lost |= lane->depth && lane->thread == thread->native_thread_id;
+            is_lost |= lane->depth && lane->thread == state_thread_id(thread);
     }
-    internals_unlock_threads();
+    writes_start_threads();
     return is_lost;
 }
 
 void unhook_all(void) {
-    internals_lock_threads();
+    writes_stop_threads();
     PyThreadState *head = PyInterpreterState_ThreadHead(PyInterpreterState_Main());
     for (PyThreadState *thread = head; thread; thread = thread->next) {
-        if (*profile_hook_of(thread) == profile_hook) set_hook(thread, NULL);
+        if (profile_hook_of(thread) == profile_hook) set_hook(thread, NULL);
     }
-    internals_unlock_threads();
+    writes_start_threads();
 }
 
 #endif

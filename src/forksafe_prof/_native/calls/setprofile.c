@@ -8,7 +8,7 @@ static __thread bool is_awaited;
 static __thread Py_tracefunc hook_of_program;
 
 static int skip_return(PyObject *object, PyFrameObject *frame, int what, PyObject *argument) {
-    PyThreadState_Get()->c_profilefunc = hook_of_program;
+    writes_set_profile_hook(PyThreadState_Get(), hook_of_program);
     return what == PyTrace_C_RETURN ? 0 : hook_of_program(object, frame, what, argument);
 }
 
@@ -19,7 +19,7 @@ static PyObject *set_quietly(PyObject *module, PyObject *function) {
     PyThreadState *thread = PyThreadState_Get();
     if (result && was_awaited && function != Py_None) {
         hook_of_program = thread->c_profilefunc;
-        thread->c_profilefunc = skip_return;
+        writes_set_profile_hook(thread, skip_return);
     }
     return result;
 }
@@ -27,15 +27,16 @@ static PyObject *set_quietly(PyObject *module, PyObject *function) {
 /* For one call only, since a built-in function's hash comes from its definition. */
 void setprofile_begin_detour(void) {
     is_awaited = !PyThreadState_Get()->c_profileobj;
-    if (is_awaited) STORE(((PyCFunctionObject *)setprofile)->m_ml, &detour);
+    if (is_awaited) writes_redirect_builtin(setprofile, &detour);
 }
 
 void setprofile_end_detour(void) {
     is_awaited = false;
-    STORE(((PyCFunctionObject *)setprofile)->m_ml, plain);
+    writes_redirect_builtin(setprofile, plain);
 }
 
-void setprofile_find(void) {
+/* False if the program has replaced it. */
+bool setprofile_find(void) {
     PyObject *function = setprofile ? NULL : loaded_attribute("sys", "setprofile");
     if (function && PyCFunction_CheckExact(function) && PyCFunction_GET_FLAGS(function) == METH_O) {
         plain = definition_of(function);
@@ -44,4 +45,5 @@ void setprofile_find(void) {
         setprofile = Py_NewRef(function);
     }
     Py_XDECREF(function);
+    return setprofile;
 }

@@ -20,11 +20,11 @@ static bool hook_each_thread(Payload *hooked, bool is_start) {
     for (CallLane *lane = tracing.lanes; lane; lane = lane->next) lane->is_hooked = false;
     PyThreadState *head = PyInterpreterState_ThreadHead(PyInterpreterState_Main());
     for (PyThreadState *thread = head; thread; thread = thread->next) {
-        if (!internals_thread_is_ready(thread) || door_owns_state(thread)) continue;
+        if (!state_is_ready(thread) || door_owns_state(thread)) continue;
         Hooking hooking = hook_thread(thread);
         displaced |= hooking == TAKEN;
-        void *frame = internals_top_frame(thread);
-        CallLane *lane = frame && hooking != TAKEN ? tracing_lane_for((uint32_t)thread->native_thread_id) : NULL;
+        void *frame = frame_top(thread);
+        CallLane *lane = frame && hooking != TAKEN ? tracing_lane_for(state_thread_id(thread)) : NULL;
         if (!lane) continue;
         lane->is_hooked = true;
         if (hooking == ALREADY_OURS && !is_start) continue;
@@ -45,17 +45,17 @@ static bool hook_each_thread(Payload *hooked, bool is_start) {
 
 /* Hooks each thread that has no hook yet, and opens the calls that it is in. */
 static void hook_threads(Tracing *starting) {
-    internals_put_off_async_exception();
+    writes_put_off_async_exception();
     Payload hooked;
     payload_init(&hooked);
     LOCK_STATE();
-    internals_lock_threads();
+    writes_stop_threads();
     if (starting) {
         starting->epoch = tracing.epoch;
         tracing = *starting;
     }
     bool displaced = tracing_is_on() && now_ns() < LOAD(*tracing.end_ns) && hook_each_thread(&hooked, starting);
-    internals_unlock_threads();
+    writes_start_threads();
     UNLOCK_STATE();
     for (HookedThread *one = (HookedThread *)hooked.data; (char *)one < hooked.data + hooked.size; one++)
         recorder_name_thread(NULL, one->key, one->thread);
@@ -69,9 +69,9 @@ static void stop(bool cut_off) {
     LOCK_STATE();
     Tracing stopped = tracing;
     bool is_ours = stopped.recorder && !recorder_is_inherited(stopped.recorder);
-    if (is_ours) internals_lock_threads();
+    if (is_ours) writes_stop_threads();
     tracing = (Tracing){.epoch = stopped.epoch + 1};
-    if (is_ours) internals_unlock_threads();
+    if (is_ours) writes_start_threads();
     UNLOCK_STATE();
     /* A child has no such mappings, and would copy many pages merely to let go of its parent's names. */
     for (CallLane *lane = is_ours ? stopped.lanes : NULL, *next; lane; lane = next) {
@@ -99,10 +99,11 @@ static PyObject *start_calls(PyObject *module, PyObject *args) {
     int uses_counter;
     if (!PyArg_ParseTuple(args, "OKpUO", &recorder, &min_call_ns, &uses_counter, &own_folder, &on_displaced))
         return NULL;
-    if (!internals_frames_are_known()) return PyErr_Format(PyExc_NotImplementedError, "unknown frame layout");
+    const char *fault = feature_fault(FEATURE_CALLS);
+    if (!fault && !setprofile_find()) fault = "the program has replaced sys.setprofile; use --python sample";
+    if (fault) return PyErr_Format(PyExc_NotImplementedError, "%s", fault);
     stop(false);
     if ((Recorder *)recorder != LOAD(*active_recorder)) Py_RETURN_TRUE; /* the recording has ended already */
-    setprofile_find();
     int hooked = hook_interpreter(&hook_callbacks);
     if (hooked <= 0) return hooked ? NULL : Py_NewRef(Py_False);
     hook_threads(&(Tracing){
@@ -137,4 +138,7 @@ static PyMethodDef functions[] = {
     {NULL},
 };
 
-int call_tracer_setup(PyObject *module) { return PyModule_AddFunctions(module, functions); }
+int call_tracer_setup(PyObject *module) {
+    setprofile_find(); /* before the program can replace it */
+    return PyModule_AddFunctions(module, functions);
+}

@@ -1,68 +1,85 @@
-/* Access to CPython's private state. No other folder includes its internal headers. */
+/* Access to CPython's private state. No other folder includes its internal headers, and only writes.c changes it. */
 #ifndef FSPROF_CPYTHON_H
 #define FSPROF_CPYTHON_H
 
 #include "native.h"
 
-/* For a new child. Free-threaded Python can hand an object's lock to a waiting thread while a fork has that thread
- * stopped. The thread does not exist in the child, so the lock would stay held for ever. */
-static inline void free_lock(PyObject *object) {
-#ifdef Py_GIL_DISABLED
-    if (object) object->ob_mutex = (PyMutex){0};
-#endif
-}
+/* checks.c; no GIL is needed for the first two. A failed check turns off each feature that rests on it. */
+typedef enum {
+    CHECK_RUNTIME,
+    CHECK_HOOK_LISTS,
+    CHECK_GIL,
+    CHECK_GC,
+    CHECK_FRAMES,
+    CHECK_TRACEMALLOC,
+    CHECK_COUNT
+} Check;
+typedef enum { FEATURE_ARMING, FEATURE_ENTERING, FEATURE_CALLS, FEATURE_COUNT } Feature;
+bool check_passed(Check check);
+const char *feature_fault(Feature feature); /* NULL if it is on; else the reason, for users */
+void check_fail(Check check); /* at import only */
+int checks_setup(PyObject *module);
 
-/* internals.c */
-extern int pending_calls_in_progress; /* ours; pending.c counts them */
-bool internals_gil_is_in_use(void);
-PyThreadState *internals_gil_holder(void);
-void internals_forget_gil_waiters(void);
-int internals_hold_gc(void);
-void internals_release_gc(int hold);
-void internals_lend_depth(PyThreadState *thread, int frames);
-bool internals_settle_breaker(void);
-void internals_put_off_async_exception(void);
-bool internals_defer_signals(void);
-void internals_resume_signals(void);
-int internals_add_pending_call(int (*call)(void *), void *argument);
-int internals_add_pending_call_from_outside(int (*call)(void *), void *argument); /* these three need no GIL */
-bool internals_main_thread_is_receptive(void);
-void internals_alert(PyThreadState *state);
-bool internals_is_main_state(PyThreadState *state);
-bool internals_hide_signals(void);
-void internals_reset_in_child(ForkFacts fork);
-bool internals_forget_pending_call(void);
-int internals_setup(PyObject *module);
+/* gil.c; no GIL is needed. */
+bool gil_is_in_use(void);
+PyThreadState *gil_holding_state(void);
 
-/* internals_threads.c */
-bool internals_check_threads(void);
-void internals_lock_threads(void);
-void internals_unlock_threads(void);
-bool internals_thread_is_ready(PyThreadState *thread);
-void internals_clear_ids(PyThreadState *thread); /* for a state that no OS thread is running */
-bool internals_has_ids(PyThreadState *thread);
-void internals_walk_stack(PyThreadState *thread, void (*visit)(PyCodeObject *, void *), void *context);
-void internals_while_fork_holds_threads(void (*read)(void));
-bool internals_frames_are_known(void); /* the next six may be used */
+/* states.c */
+bool state_is_ready(PyThreadState *state);
+bool state_has_thread(PyThreadState *state);
+uint32_t state_thread_id(PyThreadState *state);
+uint64_t states_newest(void);
+void states_reset_in_child(ForkFacts fork);
+
+/* frames.c; only if CHECK_FRAMES passed. */
 typedef struct {
     void *frame;
     PyCodeObject *code;
 } Running;
-Running internals_running(PyThreadState *thread, const void *subject);
-void *internals_own_frame(void);
-void *internals_top_frame(PyThreadState *thread);
-void *internals_first_complete(void *frame);
-void *internals_caller(void *frame);
-PyCodeObject *internals_code(void *frame);
-uint64_t internals_newest_thread(void);
-void internals_note_lost_threads(ForkFacts fork); /* in the child, inside fork() */
-void internals_empty_lost_threads(void);
+Running frame_running(PyThreadState *thread, const void *subject);
+void *frame_own(void);
+void *frame_top(PyThreadState *thread);
+void *frame_first_complete(void *frame);
+void *frame_caller(void *frame);
+PyCodeObject *frame_code(void *frame);
 
-/* main_thread.c; the first four need no GIL, and their answers may be out of date at once. */
-extern PyThreadState
-    *main_thread_state; /* to compare, not to follow. NULL if it may be freed while the process lives. */
+/* writes.c, in the order of docs/private-state.md */
+bool writes_defer_signals(void);
+void writes_resume_signals(void);
+bool writes_hide_signals(void);
+void writes_show_signals(void);
+int writes_hold_gc(void);
+void writes_release_gc(int hold);
+void writes_lend_depth(PyThreadState *thread, int frames);
+
+extern int pending_calls_in_progress; /* ours; pending.c counts them */
+typedef int (*QueuedCall)(void *argument);
+bool writes_queue_call(QueuedCall call, void *argument);
+bool writes_queue_call_without_gil(QueuedCall call, void *argument, PyThreadState *main_state, bool may_refuse);
+void writes_alert(PyThreadState *main_state); /* for the monitor */
+void writes_settle_breaker(void);
+void writes_put_off_async_exception(void);
+
+void writes_lock_thread_list(void);
+void writes_unlock_thread_list(void);
+void writes_stop_threads(void);
+void writes_start_threads(void);
+void writes_while_fork_holds_threads(void (*read)(void));
+void writes_clear_ids(PyThreadState *state);
+
+void writes_reset_in_child(ForkFacts fork);
+void writes_forget_gil_waiters(void);
+bool writes_forget_pending_call(void);
+void writes_free_lock(PyObject *object);
+void writes_empty_lost_threads(void);
+
+void writes_set_profile_hook(PyThreadState *thread, Py_tracefunc hook);
+void writes_redirect_builtin(PyObject *function, PyMethodDef *definition);
+
+/* main_thread.c; the first three need no GIL, and their answers may be out of date at once. */
+extern PyThreadState *main_thread_state; /* NULL if it may be freed while the process lives */
 static inline bool main_thread_takes_calls(void) { return LOAD(main_thread_state) != NULL; }
-bool main_thread_holds_gil(void);
+bool main_thread_will_take_calls_first(void); /* before another thread could get the GIL */
 bool main_thread_has_company(void); /* there may be another Python thread */
 void main_thread_reset_in_child(ForkFacts fork);
 int main_thread_setup(PyObject *module);
@@ -71,9 +88,11 @@ int main_thread_setup(PyObject *module);
 typedef bool (*PendingCall)(void); /* false if it has put itself off */
 bool pending_add(PendingCall call);
 bool pending_add_without_gil(PendingCall call); /* it may come late */
-bool pending_add_for_main_thread(PendingCall call); /* from a thread with no state */
+bool pending_add_for_main_thread(PendingCall call); /* for the monitor, which must then call the next until it runs */
+void pending_remind_main_thread(void);
 bool pending_put_off(PendingCall call); /* from within a pending call */
-Py_tracefunc *profile_hook_of(PyThreadState *thread); /* 3.11 only */
+Py_tracefunc profile_hook_of(PyThreadState *thread); /* these two are for 3.11 only */
+void profile_hook_set(PyThreadState *thread, Py_tracefunc hook);
 
 /* loaded.c */
 PyObject *loaded_attribute(const char *module, const char *name);

@@ -1,16 +1,18 @@
 /* Which state is the main thread's, for a monitor that has none and so cannot ask. */
-#include "cpython/cpython.h"
+#include "cpython/private.h"
 
 PyThreadState *main_thread_state;
 
-bool main_thread_holds_gil(void) {
-    return main_thread_takes_calls() && internals_gil_holder() == LOAD(main_thread_state);
+/* Python runs no pending call inside another, and a signal handler may stay inside one of ours for ever. */
+bool main_thread_will_take_calls_first(void) {
+    return main_thread_takes_calls() && gil_holding_state() == LOAD(main_thread_state) &&
+           !LOAD(pending_calls_in_progress);
 }
 
-/* The list has the newest first. */
+/* The lists have the newest first. The main interpreter's memory is static, so it can be read even after its end. */
 bool main_thread_has_company(void) {
-    return PyInterpreterState_ThreadHead(PyInterpreterState_Main()) != LOAD(main_thread_state) ||
-           PyInterpreterState_Head() != PyInterpreterState_Main();
+    return PyInterpreterState_ThreadHead(found.interpreter) != LOAD(main_thread_state) ||
+           PyInterpreterState_Head() != found.interpreter;
 }
 
 /* If another thread forked, some releases go on alerting the main thread that was left behind. And the forker's own
@@ -19,12 +21,20 @@ void main_thread_reset_in_child(ForkFacts fork) {
     if (!Py_IsInitialized() || PyGILState_GetThisThreadState() != main_thread_state) main_thread_state = NULL;
 }
 
+/* Whether it is the interpreter's first state, and Python's main thread is still the one that made it. That may not be
+ * so after a fork that came before our import. */
+static bool is_main_state(PyThreadState *state) {
+    if (state->id != 1 || state->thread_id != _PyRuntime.main_thread) return false;
+    return (state == PyThreadState_Get()) == (PyThread_get_thread_native_id() == (unsigned long)getpid());
+}
+
 int main_thread_setup(PyObject *module) {
+    if (!check_passed(CHECK_RUNTIME)) return 0;
     PyThreadState *oldest = NULL;
-    internals_lock_threads();
-    for (PyThreadState *state = PyInterpreterState_ThreadHead(PyInterpreterState_Main()); state; state = state->next)
+    writes_lock_thread_list();
+    for (PyThreadState *state = PyInterpreterState_ThreadHead(found.interpreter); state; state = state->next)
         oldest = state;
-    main_thread_state = oldest && internals_is_main_state(oldest) ? oldest : NULL;
-    internals_unlock_threads();
+    main_thread_state = oldest && is_main_state(oldest) ? oldest : NULL;
+    writes_unlock_thread_list();
     return 0;
 }

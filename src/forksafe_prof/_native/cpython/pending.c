@@ -5,37 +5,26 @@
 #include "cpython/cpython.h"
 
 static int run(void *call) {
-    pending_calls_in_progress++;
-    internals_settle_breaker();
+    ADD(pending_calls_in_progress, 1);
+    writes_settle_breaker();
     /* The interpreter has had its look at signals, and the program's next call may block. */
     int status = ((PendingCall)call)() ? PyErr_CheckSignals() : 0;
-    pending_calls_in_progress--;
-    internals_settle_breaker();
+    ADD(pending_calls_in_progress, -1);
+    writes_settle_breaker();
     return status;
 }
 
-bool pending_add(PendingCall call) {
-    bool added = internals_add_pending_call(run, (void *)call) == 0;
-    internals_settle_breaker();
-    return added;
-}
+bool pending_add(PendingCall call) { return writes_queue_call(run, (void *)call); }
 
-/* The main thread may be in a pending call, or may begin or end one meanwhile. */
 bool pending_add_without_gil(PendingCall call) {
-    bool added = Py_AddPendingCall(run, (void *)call) == 0;
-    for (int seen = 0; seen != LOAD(pending_calls_in_progress); internals_settle_breaker())
-        seen = LOAD(pending_calls_in_progress);
-    return added;
+    return writes_queue_call_without_gil(run, (void *)call, LOAD(main_thread_state), false);
 }
 
 bool pending_add_for_main_thread(PendingCall call) {
-    bool added = internals_add_pending_call_from_outside(run, (void *)call) == 0;
-    /* The main thread settles the breaker each time that it becomes receptive, so only the other change needs us. */
-    if (internals_main_thread_is_receptive()) internals_alert(LOAD(main_thread_state));
-    while (!internals_main_thread_is_receptive() && internals_settle_breaker() && internals_main_thread_is_receptive())
-        internals_alert(LOAD(main_thread_state));
-    return added;
+    return writes_queue_call_without_gil(run, (void *)call, LOAD(main_thread_state), true);
 }
+
+void pending_remind_main_thread(void) { writes_alert(LOAD(main_thread_state)); }
 
 #if PY_VERSION_HEX < 0x030C0000
 
@@ -43,7 +32,8 @@ static Py_tracefunc covered_hook;
 static PendingCall waiting[2];
 
 static int add_at_event(PyObject *object, PyFrameObject *frame, int what, PyObject *argument) {
-    Py_tracefunc hook = PyThreadState_Get()->c_profilefunc = covered_hook;
+    Py_tracefunc hook = covered_hook;
+    writes_set_profile_hook(PyThreadState_Get(), hook);
     for (size_t i = 0; i < Py_ARRAY_LENGTH(waiting); i++) {
         if (waiting[i]) pending_add(waiting[i]);
         waiting[i] = NULL;
@@ -51,8 +41,13 @@ static int add_at_event(PyObject *object, PyFrameObject *frame, int what, PyObje
     return hook ? hook(object, frame, what, argument) : 0;
 }
 
-Py_tracefunc *profile_hook_of(PyThreadState *thread) {
-    return thread->c_profilefunc == add_at_event ? &covered_hook : &thread->c_profilefunc;
+Py_tracefunc profile_hook_of(PyThreadState *thread) {
+    return thread->c_profilefunc == add_at_event ? covered_hook : thread->c_profilefunc;
+}
+
+void profile_hook_set(PyThreadState *thread, Py_tracefunc hook) {
+    if (thread->c_profilefunc == add_at_event) covered_hook = hook;
+    else writes_set_profile_hook(thread, hook);
 }
 
 /* Waits for the thread's next call or return, by standing in front of its profile hook for that one event. */
@@ -61,8 +56,8 @@ bool pending_put_off(PendingCall call) {
     if (!thread->cframe->use_tracing) return pending_add(call);
     if (waiting[1] && waiting[0] != call && waiting[1] != call) return false;
     if (waiting[1] != call) waiting[waiting[0] && waiting[0] != call] = call;
-    covered_hook = *profile_hook_of(thread);
-    thread->c_profilefunc = add_at_event;
+    covered_hook = profile_hook_of(thread);
+    writes_set_profile_hook(thread, add_at_event);
     return true;
 }
 

@@ -70,9 +70,9 @@ static PyObject *instant(PyObject *module, PyObject *args, PyObject *keywords) {
 /* NumPy scalars and one-element tensors plot as numbers. Anything else is kept as it is. */
 static PyObject *as_number(PyObject *value) {
     if (PyLong_CheckExact(value) || PyFloat_Check(value) || PyUnicode_Check(value)) return Py_NewRef(value);
-    bool deferred = internals_defer_signals();
+    bool deferred = writes_defer_signals();
     double number = PyFloat_AsDouble(value);
-    if (deferred) internals_resume_signals();
+    if (deferred) writes_resume_signals();
     if (!PyErr_Occurred()) return PyFloat_FromDouble(number);
     if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) return NULL;
     PyErr_Clear();

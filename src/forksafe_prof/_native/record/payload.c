@@ -45,9 +45,9 @@ void payload_put_text(Payload *payload, PyObject *text) {
 
 static int put_rendered(Payload *payload, PyObject *object, PyObject *(*render)(PyObject *)) {
     /* Or what a signal handler raised would pass for the object's own failure, and be discarded. */
-    bool deferred = render && internals_defer_signals();
+    bool deferred = render && writes_defer_signals();
     PyObject *text = render ? render(object) : NULL;
-    if (deferred) internals_resume_signals();
+    if (deferred) writes_resume_signals();
     if (text) {
         payload_put_text(payload, text);
         Py_DECREF(text);

@@ -34,14 +34,16 @@ static PyObject *barred_stop(PyObject *module, PyObject *unused) {
     return result;
 }
 
-/* In the function object itself, so that references taken earlier are covered and it stays the same builtin. */
 static void redirect(PyObject *module, const char *name, int flags, Swapper *swapper, PyCFunction barred) {
-    PyObject *found = swapper->original ? NULL : PyObject_GetAttrString(module, name);
+    if (swapper->original) return; /* done at an earlier import */
+    PyObject *found = PyObject_GetAttrString(module, name);
     if (found && PyCFunction_CheckExact(found) && PyCFunction_GET_FLAGS(found) == flags) {
-        PyCFunctionObject *function = (PyCFunctionObject *)found;
-        *swapper = (Swapper){*function->m_ml, function->m_ml->ml_meth};
+        const PyMethodDef *plain = ((PyCFunctionObject *)found)->m_ml;
+        *swapper = (Swapper){*plain, plain->ml_meth};
         swapper->barred.ml_meth = barred;
-        STORE(function->m_ml, &swapper->barred);
+        writes_redirect_builtin(found, &swapper->barred);
+    } else {
+        check_fail(CHECK_TRACEMALLOC);
     }
     Py_XDECREF(found);
     PyErr_Clear();

@@ -14,13 +14,15 @@
 #else
 #define BAR_WAITS 20
 #endif
+#define QUEUE_WAITS 2000 /* it needs nothing but a core to leave */
 #define BAR_WAIT_NS (5 * MS_NS)
 #define BAR_DEADLINE_NS (10000 * MS_NS)
 #define SLOTS 4
 
-/* `inside` counts threads that hold or want the GIL, and `in_locks` those that may hold one of CPython's own locks
- * without it. None enters while a fork or tracemalloc bars the door. */
-static uint32_t inside, in_locks, bars;
+/* `inside` counts threads that hold or want the GIL, `in_locks` those that may hold the lock on the list of threads
+ * without it, and `in_queue` those that may hold the lock on the pending calls, or the GIL's mutex. None enters while a
+ * fork or tracemalloc bars the door. */
+static uint32_t inside, in_locks, in_queue, bars;
 static uint32_t entries, entries_when_stuck;
 static bool is_closed;
 static PyThreadState *own_states[SLOTS];
@@ -59,14 +61,14 @@ static PyThreadState *new_state(void) {
 /* In a child that was forked by a thread other than the main one, the forker's state goes when its function returns.
  * This one stays, with no thread, so that a config thread which starts just then does not find the list empty. */
 void door_keep_a_state(void) {
-    PyThreadState *state = NEEDS_ANOTHER_STATE ? new_state() : NULL;
-    if (state) internals_clear_ids(state); /* it was made with our ids, and would get what is meant for this thread */
+    PyThreadState *state = NEEDS_ANOTHER_STATE && !feature_fault(FEATURE_ENTERING) ? new_state() : NULL;
+    if (state) writes_clear_ids(state); /* it was made with our ids, and would get what is meant for this thread */
 }
 
 PyThreadState *door_enter(void) {
     ADD(inside, 1);
     ADD(in_locks, 1);
-    PyThreadState *state = is_open() ? new_state() : NULL;
+    PyThreadState *state = is_open() && !feature_fault(FEATURE_ENTERING) ? new_state() : NULL;
     count_out(&in_locks);
     if (!state) {
         count_out(&inside);
@@ -94,10 +96,16 @@ void door_leave(PyThreadState *state) {
 }
 
 bool door_add_pending_call(PendingCall call) {
-    ADD(in_locks, 1);
+    ADD(in_queue, 1);
     bool is_added = is_open() && pending_add_for_main_thread(call);
-    count_out(&in_locks);
+    count_out(&in_queue);
     return is_added;
+}
+
+void door_remind_main_thread(void) {
+    ADD(in_queue, 1);
+    if (is_open()) pending_remind_main_thread();
+    count_out(&in_queue);
 }
 
 /* Waits for a count of our threads to reach 0. If none holds the GIL, it gives up after `waits` waits of 5 ms. It
@@ -106,7 +114,7 @@ bool door_add_pending_call(PendingCall call) {
 static void await_none(uint32_t *count, int waits) {
     uint64_t deadline_ns = now_ns() + BAR_DEADLINE_NS, wait_end_ns = 0;
     for (uint32_t seen; (seen = LOAD(*count)) && now_ns() < deadline_ns;) {
-        PyThreadState *holder = internals_gil_holder();
+        PyThreadState *holder = gil_holding_state();
         bool is_new_wait = now_ns() >= wait_end_ns; /* a thread that is turned away wakes us in the middle of one */
         if (holder && door_owns_state(holder)) waits = BAR_WAITS;
         else if (is_new_wait && waits-- <= 0) return;
@@ -120,12 +128,15 @@ static void await_none(uint32_t *count, int waits) {
  * now; its child forgets the waiters instead. */
 void door_bar(bool wait) {
     ADD(bars, 1);
+    /* Even a fork that has gone ahead at its deadline: from 3.12, Python's hooks leave that lock as it is in a child.
+     */
+    if (LOAD(in_queue)) await_none(&in_queue, QUEUE_WAITS);
     if (!wait) return;
     if (LOAD(in_locks)) await_none(&in_locks, 20 * BAR_WAITS);
     if (is_inside || !LOAD(inside)) return;
     PyThreadState *own = PyGILState_GetThisThreadState();
     bool attached = own && own == PyThreadState_GetUnchecked();
-    if (attached && internals_gil_is_in_use()) return;
+    if (attached && gil_is_in_use()) return;
     if (attached) PyEval_SaveThread();
     await_none(&inside, LOAD(entries) == LOAD(entries_when_stuck) ? 0 : BAR_WAITS);
     if (LOAD(inside)) STORE(entries_when_stuck, LOAD(entries));
@@ -143,9 +154,9 @@ void door_unbar(void) { ADD(bars, -1); }
 
 /* A lost waiter of the program's matters too, since the child's own config thread will ask for the GIL. */
 void door_reset_in_child(ForkFacts fork) {
-    if (!fork.hooks_ran || inside > is_inside || in_locks) internals_forget_gil_waiters();
+    if (!fork.hooks_ran || inside > is_inside || in_locks || in_queue) writes_forget_gil_waiters();
     inside = is_inside;
-    in_locks = bars = 0;
+    in_locks = in_queue = bars = 0;
     memset(own_states, 0, sizeof own_states);
 }
 

@@ -44,10 +44,10 @@ static struct {
 static bool is_still_forking(void) {
     PyFrameObject *top = PyEval_GetFrame();
     if (!forker.frame || !top || top == forker.frame || now_ns() >= forker.deadline_ns) return false;
-    int hold = internals_hold_gc();
+    int hold = writes_hold_gc();
     PyFrameObject *frame = PyFrame_GetBack(top);
     while (frame && frame != forker.frame) Py_SETREF(frame, PyFrame_GetBack(frame));
-    internals_release_gc(hold);
+    writes_release_gc(hold);
     PyErr_Clear();
     bool forking = frame && PyFrame_GetLasti(frame) == forker.instruction;
     Py_XDECREF(frame);
@@ -62,9 +62,9 @@ static bool resume_once_returned(void) {
 }
 
 static void note_forker(void) {
-    int hold = internals_hold_gc();
+    int hold = writes_hold_gc();
     PyFrameObject *frame = PyEval_GetFrame();
-    internals_release_gc(hold);
+    writes_release_gc(hold);
     forker.frame = frame;
     forker.instruction = frame ? PyFrame_GetLasti(frame) : 0;
     forker.deadline_ns = now_ns() + RETURN_DEADLINE_NS;
@@ -77,9 +77,9 @@ static bool handle_signals_once_returned(void) {
 /* A signal that came while we made the fork wait would be handled in the next hook that is written in Python,
  * such as logging's, and what its handler raised would be discarded. Keep it until fork() has returned. */
 static void keep_signals_from_other_hooks(void) {
-    if (!internals_hide_signals()) return;
+    if (!writes_hide_signals()) return;
     note_forker();
-    if (!pending_add(handle_signals_once_returned)) internals_resume_signals();
+    if (!pending_add(handle_signals_once_returned)) writes_show_signals();
 }
 
 static void resume_later(void) {
@@ -98,10 +98,10 @@ static bool program_has_other_threads(void) {
 #ifdef Py_GIL_DISABLED
     found = LOAD(own->next) || LOAD(own->prev); /* a closer look would stop the world */
 #else
-    internals_lock_threads();
+    writes_lock_thread_list();
     for (PyThreadState *thread = PyInterpreterState_ThreadHead(own->interp); thread && !found; thread = thread->next)
-        found = thread != own && internals_has_ids(thread) && !door_owns_state(thread);
-    internals_unlock_threads();
+        found = thread != own && state_has_thread(thread) && !door_owns_state(thread);
+    writes_unlock_thread_list();
 #endif
     return found;
 }
@@ -128,7 +128,7 @@ static void prepare_fork(void) {
 
 static void rebuild_child(void) {
     reset_once_in_child();
-    internals_empty_lost_threads();
+    writes_empty_lost_threads();
     fork_skipped_hooks = false;
     hooks_in_progress = 0;
     if (!forker_is_first_thread) fork_main_thread_is_lost = true;
@@ -164,7 +164,7 @@ static PyObject *after_in_parent(PyObject *module, PyObject *unused) {
 
 static PyObject *after_in_child(PyObject *module, PyObject *unused) {
     rebuild_child();
-    if (internals_forget_pending_call() || !pending_calls_in_progress) resume_later();
+    if (writes_forget_pending_call() || !pending_calls_in_progress) resume_later();
     else call_protocol(RESUME);
     Py_RETURN_NONE;
 }
@@ -194,13 +194,13 @@ static PyObject *hooks_are_installed(PyObject *module, PyObject *unused) {
 }
 
 static PyObject *catch_up(PyObject *module, PyObject *unused) {
-    internals_empty_lost_threads(); /* the fork may have come before the hooks were installed */
+    writes_empty_lost_threads(); /* the fork may have come before the hooks were installed */
     if (fork_skipped_hooks) fork_catch_up();
     Py_RETURN_NONE;
 }
 
 static PyObject *free_locks(PyObject *module, PyObject *const *objects, Py_ssize_t count) {
-    for (Py_ssize_t i = 0; i < count; i++) free_lock(objects[i]);
+    for (Py_ssize_t i = 0; i < count; i++) writes_free_lock(objects[i]);
     Py_RETURN_NONE;
 }
 

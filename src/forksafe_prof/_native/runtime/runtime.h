@@ -64,6 +64,7 @@ int files_setup(PyObject *module);
 /* door.c; only the first and door_leave need the GIL. */
 void door_keep_a_state(void);
 bool door_add_pending_call(PendingCall call);
+void door_remind_main_thread(void); /* of that call */
 bool door_owns_state(PyThreadState *state);
 PyThreadState *door_enter(void); /* takes the GIL, or returns NULL */
 void door_leave(PyThreadState *state);

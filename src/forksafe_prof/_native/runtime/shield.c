@@ -16,10 +16,10 @@ static PyObject *set_compiler(PyObject *compiler) {
 
 PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count) {
     PyThreadState *thread = PyThreadState_Get();
-    bool deferred = internals_defer_signals();
-    int hold = internals_hold_gc();
+    bool deferred = writes_defer_signals();
+    int hold = writes_hold_gc();
     PyThreadState_EnterTracing(thread);
-    internals_lend_depth(thread, SPARE_FRAMES);
+    writes_lend_depth(thread, SPARE_FRAMES);
     PyObject *compiler = swap_compiler && !door_is_inside() ? set_compiler(Py_None) : NULL;
     PyObject *result = PyObject_Vectorcall(function, args, (size_t)count, NULL);
     if (compiler && compiler != Py_None) {
@@ -29,10 +29,10 @@ PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t co
         PyErr_Restore(type, value, traceback);
     }
     Py_XDECREF(compiler);
-    internals_lend_depth(thread, -SPARE_FRAMES);
+    writes_lend_depth(thread, -SPARE_FRAMES);
     PyThreadState_LeaveTracing(thread);
-    internals_release_gc(hold);
-    if (deferred) internals_resume_signals();
+    writes_release_gc(hold);
+    if (deferred) writes_resume_signals();
     return result;
 }
 

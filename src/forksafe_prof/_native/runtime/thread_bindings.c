@@ -70,6 +70,7 @@ static void run_import_thread(void) {
 
 static PyObject *start_import_thread(PyObject *module, PyObject *function) {
     if (door_is_closed()) return PyErr_Format(PyExc_OSError, "the interpreter's exit handlers have run");
+    if (feature_fault(FEATURE_ENTERING)) return PyErr_Format(PyExc_OSError, "%s", feature_fault(FEATURE_ENTERING));
     Py_XDECREF(__atomic_exchange_n(&import_function, Py_NewRef(function), __ATOMIC_SEQ_CST));
     return none_or_os_error(thread_want(importer));
 }

@@ -15,7 +15,7 @@
 static Thread *const monitor = &threads[MONITOR_THREAD], *const config = &threads[CONFIG_THREAD];
 
 static PyObject *callback; /* for the life of the process. It returns when to call it again. */
-static bool is_queued; /* a child inherits this, as it does Python's queue */
+static bool is_queued; /* our pending call has yet to run */
 
 /* Any thread raises the first three, and the thread that does the work clears them before it begins. */
 static struct {
@@ -95,7 +95,15 @@ static bool needs_config_thread(uint64_t now) {
            clock_ns(CLOCK_PROCESS_CPUTIME_ID) > LOAD(work.process_cpu_ns) + IDLE_CPU_NS;
 }
 
+/* A main thread that has the GIL gets to the work sooner than another thread could. If the work is being done now,
+ * the main thread has yet to have its chance at the next run. */
+static bool may_start_config_thread(void) {
+    return !feature_fault(FEATURE_ENTERING) && !main_thread_will_take_calls_first() && !LOAD(config->is_taken);
+}
+
 uint64_t work_advance(void) {
+    if (LOAD(is_queued)) door_remind_main_thread();
+    if (LOAD(work.is_asked) && !main_thread_takes_calls()) call_by(0); /* only the config thread can do it */
     uint64_t now = now_ns(), due_ns = LOAD(work.due_ns);
     bool is_urgent = LOAD(work.is_urgent);
     if (!work.waiting_ns || work.waiting_for != LOAD(work.begun))
@@ -105,12 +113,16 @@ uint64_t work_advance(void) {
         STORE(is_queued, false);
     if (!is_urgent && now < due_ns) return work.waiting_ns = 0, due_ns;
     uint64_t waited_ns = now - work.waiting_ns;
-    /* While the main thread has the GIL, it will get to the work sooner than another thread could. */
-    if (waited_ns >= MAIN_THREAD_NS && !main_thread_holds_gil() && needs_config_thread(now)) thread_want(config);
+    if (waited_ns >= MAIN_THREAD_NS && may_start_config_thread() && needs_config_thread(now)) thread_want(config);
     return now + Py_MIN(Py_MAX(waited_ns, MAIN_THREAD_NS), LONGEST_RETRY_NS);
 }
 
-void work_reset_in_child(ForkFacts fork) { work = (__typeof__(work)){.due_ns = NEVER_NS}; }
+/* The fork may have come between the raising of `is_queued` and the queueing. A second call in the queue is harmless.
+ */
+void work_reset_in_child(ForkFacts fork) {
+    work = (__typeof__(work)){.due_ns = NEVER_NS};
+    is_queued = false;
+}
 
 static PyObject *set_work(PyObject *module, PyObject *function) {
     if (!callback) callback = Py_NewRef(function);

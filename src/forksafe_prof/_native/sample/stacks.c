@@ -188,7 +188,7 @@ static void write_note(void) {
 void stacks_note_fork(bool hooks_ran) {
     fork_is_noted = false;
     PyThreadState *own = hooks_ran ? PyGILState_GetThisThreadState() : NULL;
-    if (own && own == PyThreadState_GetUnchecked()) internals_while_fork_holds_threads(write_note);
+    if (own && own == PyThreadState_GetUnchecked()) writes_while_fork_holds_threads(write_note);
 }
 
 static void swap(Note *one, Note *other) {

@@ -17,10 +17,6 @@ _CLOCK_SOURCE = "/sys/devices/system/clocksource/clocksource0/current_clocksourc
 _FIRST_PAUSE_NS, _LONGEST_PAUSE_NS = 4 * MS_NS, 50 * MS_NS
 _NOTE_WRITER = layout.FIRST_CALL_WRITER - 1
 
-_UNKNOWN_LAYOUT = (
-    "this Python is laid out differently from the one that forksafe-prof was built for; "
-    "reinstall it from source"
-)
 _NO_TOOL = "other tools hold both spare places in sys.monitoring; use --python sample"
 _DISPLACED = (
     "calls are missing after the program asked for our place in sys.monitoring"
@@ -53,8 +49,8 @@ class Calls(Collector):
         try:
             if not core.start_calls(context.recorder, *options, self._on_displaced):
                 return _NO_TOOL
-        except NotImplementedError:
-            return _UNKNOWN_LAYOUT
+        except NotImplementedError as error:
+            return str(error)
         context.polls.add(self._poll, core.now_ns() + self._pause_ns)
         return None if self._was_displaced else OK
 

@@ -9,6 +9,7 @@ from forksafe_prof._base import diagnostics
 from forksafe_prof._base.settings import is_switched_off
 from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._native import core
+from forksafe_prof._worker import checks
 from forksafe_prof._worker.fork.guard import DepthByThread
 from forksafe_prof._worker.fork.protocol import ForkProtocol
 
@@ -35,7 +36,7 @@ class fork_guard:
 
     @core.shielded_method
     def __enter__(self) -> None:
-        if not core.hooks_are_installed() and not is_switched_off():
+        if not core.hooks_are_installed() and not (is_switched_off() or checks.ARMING_FAULT):
             install()
         # A fork waits for the guard until its deadline, and then has the fork itself to do.
         if not protocol.guard.acquire_shared(core.now_ns() + protocol.deadline_ns + 2 * SECOND_NS):
