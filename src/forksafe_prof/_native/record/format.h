@@ -2,7 +2,7 @@
 #ifndef FSPROF_FORMAT_H
 #define FSPROF_FORMAT_H
 
-#include <stdint.h>
+#include "native.h"
 
 #define FORMAT_VERSION 2
 #define CONTROL_MAGIC "FSPRCTL"
