@@ -76,10 +76,12 @@ void writes_empty_lost_threads(void);
 void writes_set_profile_hook(PyThreadState *thread, Py_tracefunc hook);
 void writes_redirect_builtin(PyObject *function, PyMethodDef *definition);
 
-/* main_thread.c; the first three need no GIL, and their answers may be out of date at once. */
+/* main_thread.c; the questions need no GIL, and their answers may be out of date at once. */
 extern PyThreadState *main_thread_state; /* NULL if it may be freed while the process lives */
+extern uint64_t main_thread_in_handlers_ns; /* since when a pending call of ours has been running them; or 0 */
 static inline bool main_thread_takes_calls(void) { return LOAD(main_thread_state) != NULL; }
-bool main_thread_will_take_calls_first(void); /* before another thread could get the GIL */
+bool main_thread_is_in_long_handler(void);
+bool main_thread_holds_gil(void);
 bool main_thread_has_company(void); /* there may be another Python thread */
 void main_thread_reset_in_child(ForkFacts fork);
 int main_thread_setup(PyObject *module);
@@ -90,6 +92,7 @@ bool pending_add(PendingCall call);
 bool pending_add_without_gil(PendingCall call); /* it may come late */
 bool pending_add_for_main_thread(PendingCall call); /* for the monitor, which must then call the next until it runs */
 void pending_remind_main_thread(void);
+bool pending_calls_can_run_in_child(void);
 bool pending_put_off(PendingCall call); /* from within a pending call */
 Py_tracefunc profile_hook_of(PyThreadState *thread); /* these two are for 3.11 only */
 void profile_hook_set(PyThreadState *thread, Py_tracefunc hook);

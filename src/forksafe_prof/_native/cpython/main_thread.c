@@ -1,13 +1,18 @@
 /* Which state is the main thread's, for a monitor that has none and so cannot ask. */
 #include "cpython/private.h"
 
+#define LONG_HANDLER_NS (1000 * MS_NS)
+
 PyThreadState *main_thread_state;
+uint64_t main_thread_in_handlers_ns;
 
 /* Python runs no pending call inside another, and a signal handler may stay inside one of ours for ever. */
-bool main_thread_will_take_calls_first(void) {
-    return main_thread_takes_calls() && gil_holding_state() == LOAD(main_thread_state) &&
-           !LOAD(pending_calls_in_progress);
+bool main_thread_is_in_long_handler(void) {
+    uint64_t since_ns = LOAD(main_thread_in_handlers_ns);
+    return since_ns && now_ns() >= since_ns + LONG_HANDLER_NS;
 }
+
+bool main_thread_holds_gil(void) { return main_thread_takes_calls() && gil_holding_state() == LOAD(main_thread_state); }
 
 /* The lists have the newest first. The main interpreter's memory is static, so it can be read even after its end. */
 bool main_thread_has_company(void) {

@@ -4,11 +4,18 @@
  * itself off, or one that is queued while another runs, would hang the program. */
 #include "cpython/cpython.h"
 
+/* The interpreter has had its look at signals, and the program's next call may block. */
+static int run_signal_handlers(void) {
+    STORE(main_thread_in_handlers_ns, now_ns());
+    int status = PyErr_CheckSignals();
+    STORE(main_thread_in_handlers_ns, 0);
+    return status;
+}
+
 static int run(void *call) {
     ADD(pending_calls_in_progress, 1);
     writes_settle_breaker();
-    /* The interpreter has had its look at signals, and the program's next call may block. */
-    int status = ((PendingCall)call)() ? PyErr_CheckSignals() : 0;
+    int status = ((PendingCall)call)() ? run_signal_handlers() : 0;
     ADD(pending_calls_in_progress, -1);
     writes_settle_breaker();
     return status;
@@ -25,6 +32,13 @@ bool pending_add_for_main_thread(PendingCall call) {
 }
 
 void pending_remind_main_thread(void) { writes_alert(LOAD(main_thread_state)); }
+
+/* The fork may have come in the middle of one of ours. */
+bool pending_calls_can_run_in_child(void) {
+    if (!writes_forget_pending_call()) return !pending_calls_in_progress;
+    STORE(main_thread_in_handlers_ns, 0);
+    return true;
+}
 
 #if PY_VERSION_HEX < 0x030C0000
 

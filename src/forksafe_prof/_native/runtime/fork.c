@@ -164,7 +164,7 @@ static PyObject *after_in_parent(PyObject *module, PyObject *unused) {
 
 static PyObject *after_in_child(PyObject *module, PyObject *unused) {
     rebuild_child();
-    if (writes_forget_pending_call() || !pending_calls_in_progress) resume_later();
+    if (pending_calls_can_run_in_child()) resume_later();
     else call_protocol(RESUME);
     Py_RETURN_NONE;
 }

@@ -91,14 +91,15 @@ bool work_may_be_outdated(void) { return main_thread_has_company() || main_cpu_n
 /* A blocked program with one thread runs no Python, so nothing that is merely due can have anything to do. */
 static bool needs_config_thread(uint64_t now) {
     if (LOAD(work.is_urgent)) return true;
-    return now >= LOAD(work.due_ns) && main_thread_has_company() &&
+    return now >= LOAD(work.due_ns) && (main_thread_has_company() || main_thread_is_in_long_handler()) &&
            clock_ns(CLOCK_PROCESS_CPUTIME_ID) > LOAD(work.process_cpu_ns) + IDLE_CPU_NS;
 }
 
 /* A main thread that has the GIL gets to the work sooner than another thread could. If the work is being done now,
  * the main thread has yet to have its chance at the next run. */
 static bool may_start_config_thread(void) {
-    return !feature_fault(FEATURE_ENTERING) && !main_thread_will_take_calls_first() && !LOAD(config->is_taken);
+    if (feature_fault(FEATURE_ENTERING) || LOAD(config->is_taken)) return false;
+    return !main_thread_holds_gil() || main_thread_is_in_long_handler();
 }
 
 uint64_t work_advance(void) {
