@@ -10,7 +10,7 @@
  * its reset here, unless the state is of no harm in a child or is checked against the pid before each use. */
 static const Part table[] = {
     {.setup = checks_setup},
-    {.reset_in_child = states_reset_in_child},
+    {.setup = states_setup, .reset_in_child = states_reset_in_child},
     {.reset_in_child = writes_reset_in_child},
     {.setup = reader_setup, .reset_in_child = reader_reset_in_child},
     {.setup = main_thread_setup, .reset_in_child = main_thread_reset_in_child},

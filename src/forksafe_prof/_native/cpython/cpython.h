@@ -29,6 +29,7 @@ bool state_is_ready(PyThreadState *state);
 bool state_has_thread(PyThreadState *state);
 uint32_t state_thread_id(PyThreadState *state);
 uint64_t states_newest(void);
+int states_setup(PyObject *module);
 void states_reset_in_child(ForkFacts fork);
 
 /* frames.c; only if CHECK_FRAMES passed. */
