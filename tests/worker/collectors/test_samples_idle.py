@@ -135,7 +135,7 @@ uint64_t mean_gap(uint64_t late_ns, uint64_t own_ns, uint64_t ran_ns, uint64_t q
                   uint64_t keep_ns, int *cause) {
     Pace pace;
     uint64_t now = 1, gaps_ns = 0;
-    pace_begin(&pace, 10 * MS_NS, keep_ns, now);
+    pace_begin(&pace, 10 * MS_NS, keep_ns, false, now);
     for (int i = 0; i < 2000; i++) {
         uint64_t interval_ns = pace.due_ns + late_ns - now;
         now += interval_ns;

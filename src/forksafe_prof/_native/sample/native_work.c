@@ -24,12 +24,16 @@ static int involvement(const SampledThread *thread, uint64_t began_ns) {
 void share_native_work(ThreadTable *threads, NativeSpell *spell, uint64_t now, uint64_t interval_ns) {
     SampledThread *end = threads->all + threads->count, *latest = NULL;
     uint32_t total = 0, equals = 0;
+    bool is_any_at_work = false;
     for (SampledThread *thread = threads->all; thread != end; thread++) {
         thread->state.native_share = 0;
-        if (!thread->is_python && !thread->is_ours && !thread->has_ended) total += thread->state.running_share;
+        if (thread->is_python || thread->is_ours || thread->has_ended) continue;
+        total += thread->state.running_share;
+        is_any_at_work |= thread->wait.kind == WAIT_FOR_CORE;
     }
-    if (!total) return;
-    if (now - spell->seen_ns > interval_ns + SPELL_GAP_NS) spell->began_ns = now - Py_MIN(2 * interval_ns, now);
+    if (!is_any_at_work) return;
+    uint64_t margin_ns = Py_MIN(interval_ns + SPELL_GAP_NS, now);
+    if (now - spell->seen_ns > margin_ns) spell->began_ns = now - margin_ns;
     spell->seen_ns = now;
 
     int most = IS_BYSTANDER - 2;

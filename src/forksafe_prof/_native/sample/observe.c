@@ -105,9 +105,10 @@ static void observe_thread(Observer *self, SampledThread *thread, uint64_t now, 
     TaskState task = task_state(thread->tid, &thread->syscall, &call);
     bool is_runnable = task == TASK_RUNNABLE || (task == TASK_UNKNOWN && seems_runnable(thread, interval_ns));
     bool was_runnable = thread->wait.kind == WAIT_FOR_CORE;
-    if (!is_runnable && !was_runnable && !thread->ran_ns && thread->has_stack) return;
+    bool has_stood_still = !thread->ran_ns && thread->has_stack;
+    if (has_stood_still && !is_runnable && !was_runnable) return;
     uint32_t node_before = thread->state.node;
-    read_stack(self, thread);
+    if (!has_stood_still || !is_runnable || !was_runnable) read_stack(self, thread);
     Sightings *sightings = &self->log.tables->nodes[thread->state.node].sightings;
     Wait wait = is_runnable ? (Wait){WAIT_FOR_CORE} : explain_wait(thread->tid, task, &call);
     /* Any line can lose the GIL. */
@@ -128,9 +129,9 @@ static void observe_thread(Observer *self, SampledThread *thread, uint64_t now, 
         thread->state.flags &= ~STATE_IS_NATIVE;
         thread->has_stack = false;
     }
-    /* Any other thread may have ended since its clock was read. */
-    if (thread->tid == (uint32_t)getpid() && thread->wait.kind == WAIT_FOR_OTHER && task != TASK_IN_CALL &&
-        !task_read(thread->tid, "syscall", NULL, (char[8]){0}, 8))
+    /* The first thread's file tells whether they are refused. Any other may have ended since its clock was read. */
+    if (!is_runnable && task != TASK_IN_CALL && !(self->threads.lacks & LACKS_WAITS) &&
+        !task_read((uint32_t)getpid(), "syscall", NULL, (char[8]){0}, 8))
         self->threads.lacks |= LACKS_WAITS;
 }
 

@@ -20,8 +20,9 @@ static uint64_t random_below(Pace *pace, uint64_t limit) {
     return (uint64_t)((double)(pace->noise >> 11) * 0x1p-53 * (double)limit);
 }
 
-void pace_begin(Pace *pace, uint64_t period_ns, uint64_t keep_ns, uint64_t now) {
+void pace_begin(Pace *pace, uint64_t period_ns, uint64_t keep_ns, bool is_in_crowd, uint64_t now) {
     *pace = (Pace){.asked_ns = period_ns, .keep_ns = keep_ns, .period_ns = period_ns, .stretch = 1};
+    pace->is_in_crowd = is_in_crowd;
     pace->active_ns = pace->noise = now;
     pace->due_ns = now + random_below(pace, period_ns);
 }
@@ -71,8 +72,13 @@ void pace_after_look(Pace *pace, const Look *look) {
     if (pace->is_idle) pace->stretch = 1;
     else give_way(pace, look);
     choose_period(pace, look);
-    if (look->is_active || look->ran_ns > look->interval_ns / 50) pace->active_ns = look->at_ns;
+    if (look->is_runnable || look->has_changed || look->ran_ns > look->interval_ns / 50) {
+        pace->active_ns = look->at_ns;
+        pace->is_in_crowd &= !pace->is_idle;
+    }
     uint64_t idle_gap_ns = (look->at_ns - pace->active_ns) / IDLE_FRACTION;
+    /* Most of a large new pool only waits for work. Backing off by degrees would cost more than starting it did. */
+    if (pace->is_in_crowd && !look->is_runnable) idle_gap_ns = LONGEST_IDLE_GAP_NS;
     idle_gap_ns = Py_MIN(idle_gap_ns, Py_MAX(LONGEST_IDLE_GAP_NS, 2 * pace->period_ns));
     pace->is_idle =
         idle_gap_ns >= Py_MAX(2 * pace->period_ns, SHORTEST_IDLE_GAP_NS) && idle_gap_ns <= LONGEST_PERIOD_NS;

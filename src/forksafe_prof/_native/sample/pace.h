@@ -11,7 +11,7 @@ typedef struct {
     uint64_t ran_ns, queued_ns; /* of all the program's threads, in the interval */
     uint64_t own_ns; /* the sampler thread's CPU time in it */
     uint64_t written_bytes;
-    bool is_active; /* a thread was runnable, or had changed */
+    bool is_runnable, has_changed; /* of any thread */
 } Look;
 
 typedef struct {
@@ -21,13 +21,14 @@ typedef struct {
     uint64_t due_ns;
     bool is_idle; /* the next look is far off, so threads have to be watched */
 
+    bool is_in_crowd; /* until it has come back from its first idleness */
     uint64_t active_ns, noise, bytes_per_look;
     uint32_t stretch, looks;
     uint8_t stretched_by;
     Look recent; /* the sum of the last `looks` */
 } Pace;
 
-void pace_begin(Pace *pace, uint64_t period_ns, uint64_t keep_ns, uint64_t now);
+void pace_begin(Pace *pace, uint64_t period_ns, uint64_t keep_ns, bool is_in_crowd, uint64_t now);
 void pace_after_look(Pace *pace, const Look *look);
 
 #endif

@@ -13,6 +13,7 @@
 #define GAP_NS (500 * MS_NS)
 #define ON_TIME_NS 150000
 #define CORES_KEPT_NS (1000 * MS_NS)
+#define CROWD_PER_CORE 8
 #define SAME_SHARE (WHOLE_SHARE / 100)
 
 struct Sampler {
@@ -43,7 +44,9 @@ Sampler *sampler_new(SampleSink sink, uint64_t period_ns, uint64_t since_ns, uin
     self->observer.log.tables = &self->tables;
     self->observer.threads = (ThreadTable){.all = self->threads, .limit = MAX_SAMPLED_THREADS};
     self->looked_ns = since_ns;
-    pace_begin(&self->pace, period_ns, keep_ns, now_ns());
+    self->millicores = usable_millicores();
+    bool is_in_crowd = wakeups_recent_forks() > CROWD_PER_CORE * Py_MAX(self->millicores / 1000, 1u);
+    pace_begin(&self->pace, period_ns, keep_ns, is_in_crowd, now_ns());
     return self;
 }
 
@@ -138,7 +141,7 @@ static void sum_up(Sampler *self, Look *look, bool is_woken) {
     for (SampledThread *thread = threads->all; thread != threads->all + threads->count; thread++) {
         if (thread->is_ours || thread->has_ended) continue;
         follow_burst(self, thread, is_woken);
-        look->is_active |= thread->wait.kind == WAIT_FOR_CORE;
+        look->is_runnable |= thread->wait.kind == WAIT_FOR_CORE;
         if (!self->has_looked) continue; /* its clocks count from its birth */
         look->ran_ns += thread->ran_ns;
         look->queued_ns += thread->queued_ns;
@@ -189,7 +192,7 @@ static void look_now(Sampler *self, uint64_t now, bool is_woken) {
     bool starts_again = self->has_looked && (follows_gap || log->has_failed);
     observe_threads(observer, now, look.interval_ns);
     if (starts_again) write_all_again(self, now);
-    else look.is_active = write_states(self, now);
+    else look.has_changed = write_states(self, now);
     sum_up(self, &look, is_woken);
     if (self->has_looked) look.written_bytes = log->written_bytes + (log->tick ? 0 : 32);
     bool was_idle = self->pace.is_idle;

@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <linux/futex.h>
+#include <sys/ioctl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -29,10 +30,17 @@ TaskState task_state(uint32_t tid, TaskFile *kept, BlockedCall *call) {
     return TASK_IN_CALL;
 }
 
-/* The inode of the file that is mapped from `start`; 0 if there is none. */
-static uint64_t find_mapped_inode(uint64_t start) {
-    int fd = open("/proc/self/maps", O_RDONLY | O_CLOEXEC);
-    if (fd < 0) return 0;
+/* Asks for one mapping, which Linux can from 6.11. */
+static bool query_inode(int maps, uint64_t address, uint64_t *inode) {
+    struct {
+        uint64_t size, flags, address, start, end, permissions, page_size, offset, inode, unused[4];
+    } query = {.size = sizeof query, .address = address};
+    if (ioctl(maps, _IOWR('f', 17, query), &query)) return false;
+    *inode = query.inode;
+    return true;
+}
+
+static uint64_t scan_for_inode(int fd, uint64_t start) {
     char block[4096], line[96]; /* a line's start has every field but the path */
     size_t used = 0;
     unsigned long long from = 0, inode = 0;
@@ -46,7 +54,16 @@ static uint64_t find_mapped_inode(uint64_t start) {
             if (from == start) sscanf(line, "%*s %*s %*s %*s %llu", &inode);
         }
     }
-    close(fd);
+    return inode;
+}
+
+/* The inode of the file that is mapped from `start`; 0 if there is none. */
+static uint64_t find_mapped_inode(uint64_t start) {
+    int maps = open("/proc/self/maps", O_RDONLY | O_CLOEXEC);
+    if (maps < 0) return 0;
+    uint64_t inode;
+    if (!query_inode(maps, start, &inode)) inode = scan_for_inode(maps, start);
+    close(maps);
     return inode;
 }
 

@@ -21,6 +21,7 @@
 #define MAX_WATCHES 1024
 #define FEW_WATCHES 8
 #define SHORTEST_SLICE_NS 100000
+#define FORK_PAUSE_NS (1000 * MS_NS)
 #define NO_TIMER (-1)
 
 typedef struct {
@@ -33,6 +34,8 @@ static const uint64_t signal_mask = 1ULL << (TIMER_SIGNAL - 1);
 static Watch watches[MAX_WATCHES];
 static size_t watch_count, watch_limit; /* the limit is 0 until it is needed */
 static uint32_t fired_count;
+static uint32_t recent_forks; /* each ends the sampler thread, and a child inherits the count */
+static uint64_t ended_ns;
 /* `sampler_wake` sets this timer off. Unlike a thread's id, a timer's is not soon reused, so a late call cannot signal
  * a thread of the program. While there is none, the sampler thread waits on the futex. */
 static int wake_timer = NO_TIMER;
@@ -70,7 +73,11 @@ static void forget_timers(void) {
     watch_count = watch_limit = 0;
 }
 
+uint32_t wakeups_recent_forks(void) { return now_ns() - ended_ns < FORK_PAUSE_NS ? recent_forks : 0; }
+
 void sampler_thread_end(void) {
+    recent_forks = wakeups_recent_forks() + 1;
+    ended_ns = now_ns();
     for (size_t i = 0; i < watch_count; i++) syscall(SYS_timer_delete, watches[i].timer);
     if (wake_timer != NO_TIMER) syscall(SYS_timer_delete, wake_timer);
     forget_timers();

@@ -9,5 +9,7 @@ void wakeups_watch(uint32_t tid);
 void wakeups_forget(uint32_t tid);
 /* Changes when a watched thread has run, or a watch has been lost. */
 uint32_t wakeups_count(void);
+/* How many forks in quick succession led up to this process, if it is new. */
+uint32_t wakeups_recent_forks(void);
 
 #endif
