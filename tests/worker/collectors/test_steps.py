@@ -4,7 +4,7 @@ import json
 
 from tests.cli.test_main_job import await_everyone
 from tests.programs import AWAIT_WORK, Puppet
-from tests.support import complaints, within
+from tests.support import complaints, wait_for, within
 from tests.worker.collectors.test_samples import SAMPLED_TWICE
 
 LOOP = """
