@@ -89,6 +89,25 @@ def test_a_child_stuck_on_a_lock_shows_the_waiter_and_the_thread_that_held_it(la
     assert '"refresher", at the fork' in then and "refresh_cache (" in then
 
 
+def test_a_worker_that_is_stuck_in_c_answers_and_is_said_to_hold_the_gil(lab):
+    program = """
+    import ctypes
+
+    def stuck():
+        ctypes.PyDLL(None).system(b"echo inside; read line")
+
+    await_frame(run_thread("bystander", lambda: never.acquire()), "<lambda>")
+    stuck()
+    """
+    worker = lab.start(HELPERS + program, env=ARMED | {"PYTHON_GIL": "1"})
+    worker.hear()
+    main, bystander = stacks(lab)[0][worker.pid]["threads"]
+    assert (names(main), main["holds_gil"], bystander["holds_gil"]) == (["<module>", "stuck"], True, False)
+    assert ".system(" in source(main["frames"][-1])
+    text = lab.fsprof("stacks", "--timeout", "10s").stdout
+    assert ['"MainThread"' in line for line in text.splitlines() if "holding the GIL" in line] == [True]
+
+
 def test_the_note_is_of_the_fork_itself_and_not_of_an_earlier_hook(lab):
     program = """
     def moved_on():
@@ -141,6 +160,7 @@ def test_a_fork_by_a_thread_is_remembered_through_a_later_one_and_a_fork_from_c_
     assert (names(latest["forker"])[-1], latest["other_threads"]) == ("second_fork", [])
     assert (earlier["parent"], earlier["forker"]["name"]) == (parent.pid, "forker")
     assert [thread["name"] for thread in earlier["other_threads"]] == ["MainThread"]
+    assert [(t["tid"], "second_fork" in names(t)) for t in workers[foreign]["threads"]] == [(foreign, True)]
     assert [fork["forker"] and fork["forker"]["name"] for fork in workers[foreign]["forks"]] == [
         None,
         "forker",

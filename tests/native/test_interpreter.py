@@ -223,15 +223,17 @@ def test_waiting_for_the_list_of_threads_keeps_the_gil(lab):
     """Else we get the list's lock without the GIL, while a thread that has the GIL waits for that lock."""
     lab.compile_library(THREAD_LIST_LIBRARY)
     program = """
-        import ctypes, sys, threading
-        from forksafe_prof._native import core
+        import ctypes, os, sys, threading, warnings, forksafe_prof.auto
+        warnings.simplefilter("ignore", DeprecationWarning)
         library, done = ctypes.PyDLL("./library.so"), threading.Event()
+        def fork():  # our hook looks for other threads
+            os.waitpid(os.fork() or os._exit(0), 0)
         def use_the_list():
             while not done.is_set():
                 sys._current_frames()
         threading.Thread(target=use_the_list).start()
         for _ in range(5):
-            library.call_while_held(ctypes.py_object(core.describe_threads))
+            library.call_while_held(ctypes.py_object(fork))
         done.set()
     """
     assert lab.run(program) == ""

@@ -173,14 +173,6 @@ def catch_up() -> None:
 def sample_into_ring(ring: Ring, keep_ns: int, /) -> None:
     """Has the sampler thread feed this ring and no other; none, if it is closed."""
 
-# sample/stacks.c
-
-def describe_threads() -> str:
-    """The stack of every thread of the program, as JSON of bounded size. docs/formats.md describes it."""
-
-def describe_forks() -> str:
-    """A JSON list: the parent's threads at this process's fork, then at the last before that had several."""
-
 # record/control.c
 
 @final

@@ -34,7 +34,7 @@ static const Part table[] = {
     {.setup = span_setup, .reset_in_child = spans_reset_in_child, .replay = spans_replay},
 
     {.setup = sampling_setup, .reset_in_child = sampler_reset_in_child, .rebuild_in_child = sampling_rebuild_in_child},
-    {.setup = stacks_setup, .prepare_fork = stacks_note_fork, .reset_in_child = stacks_reset_in_child},
+    {.prepare_fork = stacks_note_fork, .reset_in_child = stacks_reset_in_child},
 
     {.setup = monitor_setup, .reset_in_child = monitor_reset_in_child, .rebuild_in_child = monitor_rebuild_in_child},
     {.setup = monitor_bindings_setup},

@@ -72,8 +72,7 @@ def test_a_child_forked_from_c_gets_through_sys_exit(lab, library):
 def test_threads_that_a_fork_from_c_left_behind_are_never_looked_at(lab, python):
     """Python still lists them, but their C stacks are given to new threads, or unmapped."""
     out = lab.run(f"""
-        import ctypes, json, sys, threading, forksafe_prof as fp, probes
-        from forksafe_prof._native import core
+        import ctypes, os, sys, threading, forksafe_prof as fp, probes
         entered, done = threading.Semaphore(0), threading.Event()
 
         def left_behind():
@@ -93,7 +92,7 @@ def test_threads_that_a_fork_from_c_left_behind_are_never_looked_at(lab, python)
             probes.mark("child")
             if {python!r} == "sample":
                 probes.await_callbacks(probes.SAMPLER)
-            assert [each["tid"] for each in json.loads(core.describe_threads())["threads"]] == [libc.getpid()]
+            probes.reap(os.fork() or os._exit(0))  # the note of a fork reads every thread's frames
 
         # So many that a wake-up of ours shares a slot with one of them in Python's table of waiters.
         threading.stack_size(1 << 20)

@@ -134,7 +134,7 @@ static size_t confirm_some(Reader *reader, size_t first, bool by_contents, bool 
 bool codes_confirm(Reader *reader) {
     Codes *codes = &reader->codes;
     bool all_hold = true;
-    for (int by_contents = 0; by_contents <= 1; by_contents++) {
+    for (int by_contents = 0; by_contents <= 1 && reader->copier.way != DIRECTLY; by_contents++) {
         for (size_t done = 0; done < codes->used_count;) done += confirm_some(reader, done, by_contents, &all_hold);
     }
     next_round(codes);

@@ -74,6 +74,12 @@ static uint32_t true_thread(Copier *copier, uint32_t noted, uintptr_t pthread) {
     return is_first_thread(copier, pthread) ? (uint32_t)copier->pid : 0;
 }
 
+/* Whether to go by what the last call found. A thread can end and leave its state behind, whose frames a direct copy
+ * must not follow. And from outside, a new child's forker looks lost until it has first run. */
+static bool still_holds(const Copier *copier, const KnownState *last) {
+    return last->thread ? copier->way != DIRECTLY : copier->is_own;
+}
+
 /* On 3.11, a state has its starter's ids until its own thread runs. It has no data stack until then either. */
 static void drop_unstarted(Listing *listing, size_t first, const bool *has_run) {
     ReadThread *found = listing->reader->threads.found;
@@ -102,8 +108,9 @@ static bool list_states(Listing *listing, ReadThread common, uintptr_t state, ui
         if (now.id >= newer_id) break;
         newer_id = now.id;
         bool is_same = last && last->id == now.id && last->noted_thread == now.noted_thread;
-        now.thread =
-            is_same ? last->thread : true_thread(copier, now.noted_thread, POINTER(copy, layout.state.pthread));
+        now.thread = is_same && still_holds(copier, last)
+                         ? last->thread
+                         : true_thread(copier, now.noted_thread, POINTER(copy, layout.state.pthread));
         /* A pthread_t is reused, so a thread that an earlier fork lost can have had the forker's. */
         if (now.thread && now.thread != now.noted_thread && has_forker) now.thread = 0;
         has_run[listing->found_count] = POINTER(copy, layout.state.chunk) != 0;

@@ -18,6 +18,5 @@ char *stacks_describe_threads(size_t *size);
 char *stacks_describe_forks(size_t *size);
 void stacks_note_fork(bool hooks_ran);
 void stacks_reset_in_child(ForkFacts fork);
-int stacks_setup(PyObject *module);
 
 #endif

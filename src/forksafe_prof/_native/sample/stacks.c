@@ -224,23 +224,3 @@ char *stacks_describe_forks(size_t *size) {
     *size = text.size;
     return text.data;
 }
-
-static PyObject *as_str(char *(*describe_as_json)(size_t *)) {
-    size_t size;
-    char *json = describe_as_json(&size);
-    PyObject *result = json ? PyUnicode_DecodeASCII(json, (Py_ssize_t)size, NULL) : PyErr_NoMemory();
-    free(json);
-    return result;
-}
-
-static PyObject *describe_threads(PyObject *module, PyObject *unused) { return as_str(stacks_describe_threads); }
-
-static PyObject *describe_forks(PyObject *module, PyObject *unused) { return as_str(stacks_describe_forks); }
-
-static PyMethodDef functions[] = {
-    {"describe_threads", describe_threads, METH_NOARGS, NULL},
-    {"describe_forks", describe_forks, METH_NOARGS, NULL},
-    {NULL},
-};
-
-int stacks_setup(PyObject *module) { return PyModule_AddFunctions(module, functions); }
