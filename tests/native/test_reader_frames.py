@@ -160,7 +160,7 @@ def test_an_interpreter_of_another_layout_gives_a_reason_and_no_stacks(reader_la
     program = """
     import ctypes
     table = (ctypes.c_uint64 * 16).in_dll(ctypes.pythonapi, "_PyRuntime")
-    table[9] += 8  # where an interpreter's threads are said to start
+    table[9] -= 8  # where an interpreter's threads are said to start
     from reader_driver import Reader
     assert Reader().threads() == []
     tell(Reader().fault().decode())

@@ -28,7 +28,6 @@ const char *reader_fault(const Reader *reader) { return layout_fault ? layout_fa
 
 void reader_enter_thread(Reader *reader, bool keeps_descriptors) {
     Copier *copier = &reader->copier;
-    if (copier->caller == own_thread()) copier_close(copier);
     *copier = (Copier){copier->pid, own_thread(), .is_own = copier->is_own, .keeps_descriptors = keeps_descriptors};
     copier_begin(copier);
     copy_pointer(copier, reader->addresses.interpreters); /* so that reader_fault can tell */
