@@ -10,6 +10,7 @@
 #define SHORTEST_IDLE_GAP_NS (10 * MS_NS) /* timers on CPU clocks are no finer than the kernel's tick */
 #define LONGEST_IDLE_GAP_NS (250 * MS_NS)
 #define LONGEST_PERIOD_NS (1000 * MS_NS)
+#define CROWD_NS (20 * MS_NS) /* of CPU time; each return from idleness counts as a quarter */
 #define LOOKS_TO_JUDGE 8
 #define MOST_STRETCH 32
 #define RING_BYTES_KEPT (320u << 10) /* a ring's full chunks, less what each repeats at its start */
@@ -22,7 +23,7 @@ static uint64_t random_below(Pace *pace, uint64_t limit) {
 
 void pace_begin(Pace *pace, uint64_t period_ns, uint64_t keep_ns, bool is_in_crowd, uint64_t now) {
     *pace = (Pace){.asked_ns = period_ns, .keep_ns = keep_ns, .period_ns = period_ns, .stretch = 1};
-    pace->is_in_crowd = is_in_crowd;
+    pace->crowd_ns = is_in_crowd ? CROWD_NS : 0;
     pace->active_ns = pace->noise = now;
     pace->due_ns = now + random_below(pace, period_ns);
 }
@@ -74,11 +75,11 @@ void pace_after_look(Pace *pace, const Look *look) {
     choose_period(pace, look);
     if (look->is_runnable || look->has_changed || look->ran_ns > look->interval_ns / 50) {
         pace->active_ns = look->at_ns;
-        pace->is_in_crowd &= !pace->is_idle;
+        pace->crowd_ns -= (int64_t)(look->ran_ns + (pace->is_idle ? CROWD_NS / 4 : 0));
     }
     uint64_t idle_gap_ns = (look->at_ns - pace->active_ns) / IDLE_FRACTION;
     /* Most of a large new pool only waits for work. Backing off by degrees would cost more than starting it did. */
-    if (pace->is_in_crowd && !look->is_runnable) idle_gap_ns = LONGEST_IDLE_GAP_NS;
+    if (pace->crowd_ns > 0 && !look->is_runnable) idle_gap_ns = LONGEST_IDLE_GAP_NS;
     idle_gap_ns = Py_MIN(idle_gap_ns, Py_MAX(LONGEST_IDLE_GAP_NS, 2 * pace->period_ns));
     pace->is_idle =
         idle_gap_ns >= Py_MAX(2 * pace->period_ns, SHORTEST_IDLE_GAP_NS) && idle_gap_ns <= LONGEST_PERIOD_NS;

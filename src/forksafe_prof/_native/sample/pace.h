@@ -21,7 +21,7 @@ typedef struct {
     uint64_t due_ns;
     bool is_idle; /* the next look is far off, so threads have to be watched */
 
-    bool is_in_crowd; /* until it has come back from its first idleness */
+    int64_t crowd_ns; /* a new worker of a large pool is taken to be unused until this is spent */
     uint64_t active_ns, noise, bytes_per_look;
     uint32_t stretch, looks;
     uint8_t stretched_by;
