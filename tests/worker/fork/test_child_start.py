@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tests.control.dynolog.peers import unshared
 from tests.programs import capture, end_capture
-from tests.support import wait_for
+from tests.support import FREE_THREADED, wait_for
 
 FORKING = """
     import gc, multiprocessing, os, forksafe_prof as fp, probes
@@ -110,7 +110,9 @@ def test_a_child_in_a_new_pid_namespace_does_not_pass_for_pid_1_of_its_parents(l
 
 
 def test_a_parent_that_forked_and_then_blocks_lets_go_of_the_capture(lab):
-    """Free-threaded Python frees an object only once the thread that made it runs again."""
+    """Free-threaded Python frees an object only once the thread that made it runs again. So there the main
+    thread, which joined the capture, keeps the small control file mapped until then.
+    """
     job = lab.start("""
         import os, forksafe_prof.auto, forksafe_prof as fp, probes
         tell()
@@ -118,12 +120,21 @@ def test_a_parent_that_forked_and_then_blocks_lets_go_of_the_capture(lab):
         probes.reap(probes.fork())
         tell()
         hear()
+        hear()
     """)
+
+    def mapped():
+        paths = Path(f"/proc/{job.pid}/maps").read_text().split()
+        return {Path(path).name for path in paths if path.startswith(f"{lab.home}/spools")}
+
     job.hear()
     command = capture(lab)
     job.hear()
     end_capture(lab, command)
-    wait_for(lambda: f"{lab.home}/spools" not in Path(f"/proc/{job.pid}/maps").read_text())
+    if FREE_THREADED:
+        wait_for(lambda: mapped() <= {"control"})
+        job.tell()
+    wait_for(lambda: not mapped())
 
 
 def test_another_fork_hook_can_begin_a_capture_in_the_middle_of_a_fork(lab):

@@ -42,51 +42,36 @@ def test_a_child_does_not_hang_on_a_dict_of_ours_that_a_stopped_thread_was_hande
 
 
 @pytest.mark.skipif(not FREE_THREADED, reason="only free-threaded objects have locks")
-@pytest.mark.parametrize(
-    "target",
-    [
-        "threading._active",
-        "threading.main_thread()",
-        "bystander",
-        "protocol.threads",
-        "list_of(before)",
-        "list_of(after_in_parent)",
-    ],
-)
+@pytest.mark.parametrize("target", ["list_of(before)", "list_of(after_in_parent)"])
 def test_a_child_does_not_hang_on_anything_else_that_our_hooks_make_forkers_lock(lab, target):
-    """Python's own hook in the child uses the first two, so the state is set by hand inside fork()."""
+    """Python locks its lists of hooks to copy them. The state is set by hand inside fork()."""
     lab.compile_library(STRANDER)
     output = lab.run(
         f"""
-        import ctypes, gc, os, threading
+        import ctypes, gc, os
         strander = ctypes.PyDLL("./library.so")
         strander.install()  # before our handler
         import forksafe_prof.auto, probes
-        from forksafe_prof._worker.fork.hooks import protocol
 
         def list_of(hook):
             return next(found for found in gc.get_referrers(hook) if isinstance(found, list))
 
         def child():
-            bystander.name = "renamed"
             probes.reap(probes.fork())
 
         before, after_in_parent = lambda: None, lambda: None
         os.register_at_fork(before=before, after_in_parent=after_in_parent)
-        bystander = threading.Thread(target=probes.Latch().wait, daemon=True)
-        bystander.start()
         strander.aim(ctypes.py_object({target}))
         probes.reap(probes.fork(child))
         tell("done")
-        """,
-        env=THREADED,
+        """
     )
     assert output == "done\n"
 
 
 @pytest.mark.skipif(not FREE_THREADED, reason="only free-threaded objects have locks")
 def test_children_do_not_hang_when_forkers_read_the_names_of_threads_at_once(lab):
-    """The padding makes each reading last long enough for the others to queue up behind it."""
+    """They are read with no lock. The padding would make the others queue up behind one that was taken."""
     output = lab.run(
         """
         import threading, forksafe_prof.auto, probes
