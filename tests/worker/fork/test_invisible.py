@@ -172,6 +172,21 @@ def test_our_allocations_do_not_run_the_programs_finalizers_in_a_fork_hook(lab):
     """)
 
 
+def test_a_collection_that_the_program_made_due_does_not_run_in_our_work_on_the_main_thread(lab):
+    """From 3.12 an allocation only asks for a collection, and Python runs pending calls before it."""
+    lab.run(f"""{FINALIZED}
+        from functools import partial
+        from itertools import repeat
+        calls = [*probes.queue_work(), partial(list, map(list, repeat((), 20_000)))]
+        gc.set_threshold(100, 0)  # the middle generation is due too
+        gc.collect(0)
+        make_garbage()
+        list(map(operator.call, calls))
+        wait_for(lambda: allocate() and places)
+        assert places == ["host"], places
+    """)
+
+
 def test_a_collection_that_the_program_made_due_does_not_run_on_a_runtime_thread(lab):
     """From 3.12 an allocation only asks for a collection. Here C code allocates and then gives up the GIL."""
     lab.run(f"""{FINALIZED}

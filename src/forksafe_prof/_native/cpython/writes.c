@@ -84,6 +84,9 @@ int writes_hold_gc(void) {
 #if PY_VERSION_HEX >= 0x030C0000 && PY_VERSION_HEX < 0x030D0000
     /* Here any thread serves the program's request for a collection. Its next allocation asks again. */
     if (breaker_is_known()) _Py_atomic_store_relaxed(&found.interpreter->ceval.gc_scheduled, 0);
+#elif PY_VERSION_HEX >= 0x030D0000
+    /* Here the thread that asked does, even inside a pending call, and an older generation may be due too. */
+    if (breaker_is_known()) _Py_unset_eval_breaker_bit(PyThreadState_Get(), _PY_GC_SCHEDULED_BIT);
 #endif
     return hold;
 }
