@@ -66,7 +66,7 @@ def test_a_child_forked_past_a_main_thread_that_is_stuck_in_our_work_lacks_nothi
     """It was in a pending call, with the worker's lock, and was holding off signals and collections."""
     out = lab.run(
         """
-        import gc, signal, weakref, forksafe_prof as fp, probes
+        import gc, os, signal, weakref, forksafe_prof as fp, probes
 
         def child():
             handled, cycle = [], lambda: None
@@ -78,7 +78,9 @@ def test_a_child_forked_past_a_main_thread_that_is_stuck_in_our_work_lacks_nothi
             wait_for(lambda: [[] for _ in range(5000)] and not reference())
             probes.be_patient()
             probes.await_callbacks(probes.CONFIG)
+            probes.precede(probes.core, "halt_threads", lambda: os.kill(os.getpid(), signal.SIGUSR1))
             probes.reap(probes.fork())
+            wait_for(lambda: len(handled) == 2)
             probes.await_callbacks(probes.SAMPLER)
             probes.mark("child")
             assert probes.problems() == {}, probes.problems()

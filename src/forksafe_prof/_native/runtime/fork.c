@@ -74,10 +74,14 @@ static bool handle_signals_once_returned(void) {
     return !(is_still_forking() && pending_put_off(handle_signals_once_returned));
 }
 
+/* Python runs no pending call inside another, and on 3.11 a child that was forked during one may be inside it for good.
+ * Then nothing can be put off. That version gives no fork warning, so our threads need not be. */
+static bool pending_calls_may_be_lost(void) { return PY_VERSION_HEX < 0x030C0000 && pending_calls_in_progress; }
+
 /* A signal that came while we made the fork wait would be handled in the next hook that is written in Python,
  * such as logging's, and what its handler raised would be discarded. Keep it until fork() has returned. */
 static void keep_signals_from_other_hooks(void) {
-    if (!writes_hide_signals()) return;
+    if (pending_calls_may_be_lost() || !writes_hide_signals()) return;
     note_forker();
     if (!pending_add(handle_signals_once_returned)) writes_show_signals();
 }
@@ -87,10 +91,6 @@ static void resume_later(void) {
     if (!forker.queued) forker.queued = pending_add(resume_once_returned);
     if (!forker.queued) call_protocol(RESUME);
 }
-
-/* Python runs no pending call inside another, and on 3.11 a child that was forked during one may be inside it for good.
- * That version gives no fork warning, so our threads need not wait. */
-static bool pending_calls_may_be_lost(void) { return PY_VERSION_HEX < 0x030C0000 && pending_calls_in_progress; }
 
 static bool program_has_other_threads(void) {
     PyThreadState *own = PyThreadState_Get();
