@@ -65,7 +65,7 @@ def within(outer, inner):
 
 def complaints(process):
     """Its reasons, less those that a busy machine can give any process."""
-    delays = r"it joined .* late|no samples in its last .*"
+    delays = r"it joined .* late|no samples (in its last|for) .*|for .* it was sampled less often.*"
     return [reason for reason in process["reason"].split("; ") if reason and not re.fullmatch(delays, reason)]
 
 

@@ -53,6 +53,29 @@ def test_a_stored_spool_gives_all_that_its_stored_trace_held(lab, just_booted, s
         assert process.items() <= now.processes[pid].items()
 
 
+def states_of(trace):
+    return [event for event in trace.events if event.get("cat") in ("python_state", "native_state")]
+
+
+def test_a_stored_spool_of_version_2_gives_its_lines_and_states(lab, just_booted):
+    shutil.copytree(SAMPLES / "spool-v2", lab.folder / "spool")
+    lab.fsprof("recover", "spool", "-o", "t.json", env=just_booted)
+    now, then = lab.trace("t.json"), Trace(SAMPLES / "trace-v2.json.gz")
+    assert {state["args"]["wait"] for state in states_of(then)} >= {"core", "lock", "pipe", "sleep"}
+    assert [event for event in then.samples() + states_of(then) if event not in now.events] == []
+    for pid, process in then.processes.items():
+        assert process.items() <= now.processes[pid].items()
+
+
+def test_a_stored_ring_of_version_2_gives_its_workers_last_moments(lab, just_booted):
+    lab.home.mkdir(0o700)
+    shutil.unpack_archive(SAMPLES / "flight-v2.zip", lab.home)
+    (worker,) = json.loads(lab.fsprof("snapshot", "-o", "t.json", "--json").stdout)["vanished"]
+    last = {thread["name"]: (thread["frames"][-1]["line"], thread["state"]) for thread in worker["threads"]}
+    assert last == {"MainThread": (16, "sleep"), "reader": (3, "pipe"), "deep": (5, "lock")}
+    assert {state["cat"] for state in states_of(lab.trace("t.json"))} == {"python_state", "native_state"}
+
+
 def test_a_timed_capture_that_a_crash_cut_short_does_not_claim_its_whole_window(lab, just_booted):
     spool = shutil.copytree(SAMPLES / "spool-v1-calls", lab.folder / "spool")
     with open(spool / "control", "r+b") as control:
