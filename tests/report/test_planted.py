@@ -88,26 +88,18 @@ def test_a_trace_of_a_running_job_ends_with_its_top_finding(lab):
     assert "% in download (program0.py:" in title
 
 
-def test_running_and_waiting_are_told_apart(lab):
-    # Time goes to the next sample, so each function stays until the sampler has seen it.
-    lab.record("""
+def test_running_and_waiting_are_told_apart_line_by_line(lab):
+    trace = lab.record("""
         import time
-        from forksafe_prof._worker.fork.hooks import protocol
-        samples_taken = list(protocol.threads._wanted)[-1].callbacks_done
-        def spin():
-            end = time.thread_time() + 0.3
-            while time.thread_time() < end: pass
-            enough = samples_taken() + 2
-            while samples_taken() < enough: time.sleep(0.002)
-        def rest():
-            time.sleep(0.6)
-            enough = samples_taken() + 2
-            while samples_taken() < enough: time.sleep(0.002)
-        wait_for(samples_taken)
-        spin()
-        rest()
+        def work():
+            end = time.thread_time() + 0.5
+            while time.thread_time() < end: sum(range(1000))
+            time.sleep(1)
+        work()
     """)
-    (role,) = json.loads(lab.fsprof("report", "run.json", "--json").stdout)["roles"]
-    times = {row["name"]: row["self"] for row in role["by_self"]}
-    assert 0.2 < times["spin"]["running_s"] < 0.4
-    assert times["rest"]["running_s"] < 0.1 and times["rest"]["waiting_s"] > 0.4
+    (role,) = json.loads(lab.fsprof("report", "run.json", "--json", "--top", "100").stdout)["roles"]
+    times = {row["source"]: row["self"] for row in role["by_line"]}
+    spin, rest = times["while time.thread_time() < end: sum(range(1000))"], times["time.sleep(1)"]
+    assert 0.3 < spin["running_s"] < 0.7 and spin["waits_s"]["sleep"] == 0
+    assert rest["running_s"] < 0.1 and rest["waits_s"]["sleep"] > 0.6
+    assert trace.processes[role["pids"][0]]["cores"] > 0

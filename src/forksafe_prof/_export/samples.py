@@ -10,7 +10,7 @@ from forksafe_prof._formats.sink import Sink, Track
 from forksafe_prof._spool.sample import RUNNING, Sample, SampledFrame
 
 _IMPORTLIB = "<frozen importlib."
-_TORN = SampledFrame("(callers unknown: torn stack)", "", 0)
+_TORN = SampledFrame("(torn stack)", "", 0)
 _WAIT_NAMES = {
     "core": "waiting for a core",
     "gil": "waiting for the GIL",

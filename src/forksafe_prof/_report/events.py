@@ -177,7 +177,9 @@ class EventReader:
                 if not is_native:
                     seen.slices[model.SAMPLES, tid] = Rows(self._store)
             rows = by_thread[tid] = Rows(self._store)
-        cpu_ns = min(_as_ns(args.get("cpu_us")), end - start)
+        cpu_ns = _as_ns(args.get("cpu_us"))
+        if cpu_ns and cpu_ns > end - start - 1000:  # the rest is only the rounding to microseconds
+            cpu_ns = end - start
         lines = str(args.get("lines", ""))[:_LONGEST_TEXT]
         wait = _WAITS.get(str(args.get("wait")), "other")
         subject = str(args.get("subject", ""))[:_LONGEST_SUBJECT]

@@ -152,15 +152,16 @@ def _seconds(time: Time) -> dict[str, Any]:
 def _describe_lines(role: Role, profile: Profile, count: int, with_source: bool) -> list[dict[str, Any]]:
     """First the lines where time was spent, then the user's lines that only led to those.
 
-    For this order, the time in a library is also spent at the user's line that called it.
+    For this order, the time in a library is spent at the user's line that called it, which they can change.
+    The library's own line tells of that time again, so it counts half.
     """
     own, total, owned = profile.by_self(), profile.by_total(), profile.by_owner()
     least_ns = profile.total().wall_ns / 100
 
-    def rank(line: Function) -> tuple[int, int, bool]:
+    def rank(line: Function) -> tuple[int, int]:
         is_users = line.is_own_code()
-        spent_ns = _weight_ns(owned.get(line, Time()) if is_users else own[line])
-        return spent_ns * (spent_ns >= least_ns), _weight_ns(total[line]) if is_users else spent_ns, is_users
+        spent_ns = _weight_ns(owned.get(line, Time())) if is_users else _weight_ns(own[line]) // 2
+        return spent_ns * (spent_ns >= least_ns), _weight_ns(total[line]) if is_users else spent_ns
 
     known = (line for line in total if line.line and (line in own or line.is_own_code()))
     lines = sorted(known, key=rank, reverse=True)[:count]
