@@ -13,6 +13,7 @@ from forksafe_prof._report.report import Report
 _NARROWEST = 40
 _MOST_GPUS = 8
 _LONGEST_SOURCE = 80
+_LEAST_NATIVE_S = 0.005  # of CPU time, to be shown
 
 
 def _seconds(seconds: float) -> str:
@@ -68,7 +69,7 @@ def _show_role(role: dict[str, Any], file: IO[str]) -> None:
         _paragraph(", ".join(parts), "Step split: ", file)
     else:
         terminal.write_line(f"{heading}, {_seconds(role['time_s'])} in all", file)
-    if busy := [thread for thread in role["native_threads"] if thread["running_s"]]:
+    if busy := [thread for thread in role["native_threads"] if thread["running_s"] >= _LEAST_NATIVE_S]:
         parts = (
             f"{terminal.shorten(thread['name'], 40)} ({thread['count']}) {_seconds(thread['running_s'])}"
             for thread in busy
@@ -89,7 +90,7 @@ def _show_times(role: dict[str, Any], table: str, kinds: list[str], file: IO[str
     times = [row[kinds[-1]] for row in rows]
     columns = {f"{kind.upper():>5}": [f"{_share(row[kind], role):>5}" for row in rows] for kind in kinds}
     columns[" RUNNING"] = [f"{_seconds(time['running_s']):>8}" for time in times]
-    if role["native_running_s"]:
+    if role["native_running_s"] >= _LEAST_NATIVE_S:
         columns["  NATIVE"] = [f"{_seconds(time['native_running_s']):>8}" for time in times]
     columns[" WAITING"] = [f"{_seconds(time['waiting_s']):>8}" for time in times]
     if any(waits := [_main_waits(time) for time in times]):

@@ -3,6 +3,7 @@
 
 const byId = (id) => document.getElementById(id);
 const { report, flames, functions, processes, left_out, served } = JSON.parse(byId("data").textContent);
+const LEAST_NATIVE_S = 0.005; // of CPU time, for a column
 const PART_COLOURS = ["#d1603d", "#3d7dd1", "#3fa672", "#c9a227", "#8d62c9", "#35a5b5", "#c9609c", "#7c8f3a"];
 const FRAME_COLOURS = { running: ["#f29a4a", "#f9d2ad"], both: ["#e6cb4f", "#f3e8b5"], waiting: ["#86b6ec", "#c9def6"] };
 
@@ -239,7 +240,7 @@ function timesOf(caption, role, rows, kinds) {
     rows.some((row) => row.source) && ["source", (row) => row.source ?? "", "source"],
     ...kinds.map((kind) => [kinds.length > 1 ? kind : "share", share(kind)]),
     ["running", (row) => duration(time(row).running_s)],
-    role.native_running_s && ["native", (row) => duration(time(row).native_running_s)],
+    role.native_running_s >= LEAST_NATIVE_S && ["native", (row) => duration(time(row).native_running_s)],
     ["waiting", (row) => duration(time(row).waiting_s)],
     rows.some((row) => mainWaits(time(row))) && ["for", (row) => mainWaits(time(row)), "waits"],
   ].filter(Boolean);
