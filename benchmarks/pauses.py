@@ -47,8 +47,10 @@ def default_capture(rounds: int, folder: str) -> None:
             for name, prefix in ways.items():
                 slowdowns[name].append(harness.fresh(code, *limit, *prefix))
         bare = slowdowns.pop(BARE)
-        for name, found in slowdowns.items():
-            percents = [100 * (ratio - 1) for ratio in ratios(found, bare)]
+        factors = {name: ratios(found, bare) for name, found in slowdowns.items()}
+        factors["(pauses with no tool: the machine's noise)"] = bare
+        for name, found in factors.items():
+            percents = [100 * (factor - 1) for factor in found]
             rows.append((cores, name, harness.spread(percents), mean_and_error(percents, 2)))
-    heads = ("", "", "% slower than with no tool", "the mean, and twice its standard error")
+    heads = ("", "", "% slower", "the mean, and twice its standard error")
     harness.table("A CPU-bound Python job in a default capture", heads, rows)
