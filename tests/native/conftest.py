@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import ROOT
+from tests.worker.fork.conftest import add_probes
 
 HERE = Path(__file__).parent
 NATIVE = ROOT / "src/forksafe_prof/_native"
@@ -26,3 +27,8 @@ def reader_lab(lab, reader_library):
     (lab.site / "reader_driver.py").symlink_to(HERE / "reader_driver.py")
     lab.env |= {"READER_LIBRARY": str(reader_library), "PYTHONWARNINGS": "ignore::DeprecationWarning"}
     return lab
+
+
+@pytest.fixture
+def probes(lab, tmp_path_factory):
+    add_probes(lab, tmp_path_factory)

@@ -7,18 +7,15 @@ import pytest
 
 from tests.support import FREE_THREADED
 
+pytestmark = pytest.mark.usefixtures("probes")
+
 # The body runs under a capture that samples as often as it can.
 RECORDING = """
-import forksafe_prof as fp
+import forksafe_prof as fp, probes
 from forksafe_prof._worker.fork.hooks import protocol
 
-def samples_taken():
-    return list(protocol.threads._wanted)[-1].callbacks_done()
-
 def spin_until_sampled():
-    enough = samples_taken() + 2
-    while samples_taken() < enough:
-        pass
+    probes.await_callbacks(probes.SAMPLER)
 
 capture = fp.trace("t.json", rate=10_000).__enter__()
 """
@@ -33,42 +30,38 @@ def run(lab, body):
 
 
 @pytest.mark.timeout(0)
-def test_tracemalloc_can_be_stopped_while_we_sample(lab):
+def test_tracemalloc_can_be_stopped_while_our_threads_come_and_go(lab):
     body = """
-        import time, tracemalloc
-        for _ in range(300):
-            tracemalloc.start()
-            enough = samples_taken() + 2
-            while samples_taken() < enough:
-                time.sleep(0.0001)
-            sum(range(2_000))  # keeps the GIL while the sampler comes to ask for it
-            tracemalloc.stop()
-            tell()
+        import tracemalloc
+        def swap():
+            for _ in range(50):
+                tracemalloc.start()
+                starts = probes.starts(probes.CONFIG)
+                while probes.starts(probes.CONFIG) == starts:
+                    probes.core.call_work_by(0)
+                    sum(range(20_000))
+                tracemalloc.stop()
+                tell()
+        probes.on_another_thread(swap)
     """
-    assert lab.run_long(source(body), beats=300) == ""
+    assert lab.run_long(source(body), beats=50) == ""
 
 
 @pytest.mark.skipif(not FREE_THREADED, reason="with a GIL, a stall of 100 ms rightly ends the wait")
-def test_tracemalloc_swaps_the_allocators_only_between_our_callbacks(lab):
+def test_tracemalloc_swaps_the_allocators_only_while_the_config_thread_is_outside(lab):
     program = """
         from tracemalloc import is_tracing, start, stop
-        import time, forksafe_prof as fp
-        from forksafe_prof._worker.fork.hooks import protocol
-        fp.start()
-        def callback():
+        import threading, time, forksafe_prof.auto, probes
+        def work():
             seen.append(is_tracing())
+            swapper.start()
             end = time.monotonic() + 0.3  # the chance for a swap to come too early
             while is_tracing() == seen[0] and time.monotonic() < end: pass
             seen.append(is_tracing())
-            return 2**62
-        for _ in range(4):  # always due, so each keeps knocking at the barred door and waking the waiter
-            protocol.threads.add("eager", lambda: time.monotonic_ns() + 10**6, 1)
         for swap in (start, stop):
-            seen = []
-            protocol.threads.add("probe", callback, 1), protocol.threads.resume()
-            while not seen: pass
-            swap()
-            while len(seen) < 2: pass
+            seen, swapper = [], threading.Thread(target=swap)
+            probes.in_work(work, probes.CONFIG)
+            swapper.join()
             tell(swap, *seen, is_tracing())
     """
     assert lab.run(program).splitlines() == [
@@ -77,26 +70,18 @@ def test_tracemalloc_swaps_the_allocators_only_between_our_callbacks(lab):
     ]
 
 
-def test_our_threads_run_in_a_child_forked_inside_tracemalloc_start(lab):
+def test_our_work_is_done_in_a_child_forked_inside_tracemalloc_start(lab):
     program = """
-        import os, tracemalloc, forksafe_prof as fp
-        from forksafe_prof._worker.fork.hooks import protocol
-        fp.start()
+        import os, tracemalloc, forksafe_prof.auto, probes
         class Forking:
             def __index__(self):
                 global pid
                 pid = os.fork()
                 return 1
         tracemalloc.start(Forking())
-        if not pid:
-            fp.status()  # finishes the child's rebuild
-            probe = protocol.threads.add("probe", lambda: 2**62, 1)
-            protocol.threads.resume()
-            while not probe.callbacks_done(): pass
-            os._exit(7)
-        tell(os.waitstatus_to_exitcode(os.wait()[1]))
+        probes.reap(pid or probes.finish_child(probes.in_work, bool, probes.CONFIG))
     """
-    assert lab.run(program) == "7\n"
+    assert lab.run(program) == ""
 
 
 def test_a_signal_handler_that_raises_during_a_repr_reaches_the_program(lab):
@@ -138,11 +123,14 @@ def test_the_programs_profiler_and_mocks_see_nothing_of_our_threads_or_hooks(lab
     body = """
         import cProfile, os
         from unittest import mock
-        config = next(iter(protocol.threads._wanted))
+        from forksafe_prof._worker.worker import Worker
+        works = []
+        probes.precede(Worker, "work", lambda: works.append(1))
         with mock.patch("os.lstat") as lstat, cProfile.Profile() as profile:
             os.waitpid(os.fork() or os._exit(0), 0)
-            enough = config.callbacks_done() + 2
-            wait_for(lambda: config.callbacks_done() >= enough)
+            works.clear()
+            while len(works) < 2:
+                probes.core.call_work_by(0)
         assert not lstat.called
         tell([e.code for e in profile.getstats() if "/forksafe_prof/" in getattr(e.code, "co_filename", "")])
     """
@@ -223,17 +211,17 @@ def test_waiting_for_the_list_of_threads_keeps_the_gil(lab):
     """Else we get the list's lock without the GIL, while a thread that has the GIL waits for that lock."""
     lab.compile_library(THREAD_LIST_LIBRARY)
     program = """
-        import ctypes, os, sys, threading, warnings, forksafe_prof.auto
-        warnings.simplefilter("ignore", DeprecationWarning)
+        import ctypes, sys, threading
+        from forksafe_prof._native import core
+        import forksafe_prof as fp
         library, done = ctypes.PyDLL("./library.so"), threading.Event()
-        def fork():  # our hook looks for other threads
-            os.waitpid(os.fork() or os._exit(0), 0)
         def use_the_list():
             while not done.is_set():
                 sys._current_frames()
         threading.Thread(target=use_the_list).start()
         for _ in range(5):
-            library.call_while_held(ctypes.py_object(fork))
+            with fp.trace("t.json", python="calls"):
+                library.call_while_held(ctypes.py_object(core.stop_calls))  # which takes that lock
         done.set()
     """
     assert lab.run(program) == ""

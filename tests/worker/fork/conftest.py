@@ -13,10 +13,15 @@ def _preloaded(folder):
     return preload.build(folder)
 
 
-@pytest.fixture
-def lab(lab, tmp_path_factory):
-    """Its programs can import `probes`."""
+def add_probes(lab, tmp_path_factory):
+    """Lets its programs import `probes`."""
     shutil.copy(Path(__file__).with_name("probes.py"), lab.folder)
     shutil.copy(ROOT / "stress/job/traps.py", lab.folder)
-    lab.env["LD_PRELOAD"] = str(_preloaded(tmp_path_factory.getbasetemp()))
+    library = _preloaded(tmp_path_factory.getbasetemp())
+    lab.env["LD_PRELOAD"] = f"{lab.env.get('LD_PRELOAD', '')} {library}".strip()  # a sanitizer must be first
+
+
+@pytest.fixture
+def lab(lab, tmp_path_factory):
+    add_probes(lab, tmp_path_factory)
     return lab
