@@ -8,6 +8,9 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 def features_off() -> dict[str, str]:
     """What a failed check has turned off, and why: "arming", "config-thread", "calls" or "stacks"."""
 
+def try_reader() -> str | None:
+    """Why no stack of this process can be read, as in a sandbox that refuses every copy of memory."""
+
 # runtime/futex_event.c
 
 def now_ns() -> int:

@@ -89,8 +89,7 @@ def _python(directory: str) -> Iterator[CheckResult]:
     features_off = core.features_off()
     if "arming" in features_off:
         raise FsprofError(features_off["arming"])
-    # The reader also fails where a sandbox refuses every way of copying memory, which only a read can show.
-    if fault := json.loads(core.describe_threads()).get("fault"):
+    if fault := core.try_reader():
         features_off.setdefault("stacks", f"no stack can be read: {fault}")
     for reason in features_off.values():
         yield CheckResult("warning", reason)

@@ -174,7 +174,17 @@ static PyObject *features_off(PyObject *module, PyObject *unused) {
     return result;
 }
 
+static PyObject *try_reader(PyObject *module, PyObject *unused) {
+    Reader *reader = reader_new(getpid());
+    if (!reader) return PyErr_NoMemory();
+    reader_enter_thread(reader, false);
+    PyObject *fault = Py_BuildValue("z", reader_fault(reader));
+    reader_free(reader);
+    return fault;
+}
+
 static PyMethodDef functions[] = {
+    {"try_reader", try_reader, METH_NOARGS, NULL},
     {"features_off", features_off, METH_NOARGS, NULL},
     {NULL},
 };
