@@ -4,7 +4,7 @@ export FSPROF_WERROR=1 FSPROF_TESTS_MUST_RUN=1
 unset PYTHONDONTWRITEBYTECODE # or each of thousands of interpreters compiles the package again
 
 # Each name is an environment. X.Y-patched has a wheel that was built on X.Y.0, in the newest X.Y.
-versions=(3.11 3.13-patched 3.12 3.14 3.14t 3.15)
+versions=(3.11 3.13-patched 3.12 3.14-patched 3.14t 3.15)
 main_version=3.13-patched # runs the tests that no version changes
 torch_version=3.11        # has PyTorch and the linters
 sanitized_version=3.13.0  # so that the first release is run too

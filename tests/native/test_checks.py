@@ -81,7 +81,9 @@ def doctors_view(lab, code):
     "before", ["", "gc.set_threshold(0)", "gc.disable()", "sys.setswitchinterval(0.000123)", "gc.freeze()"]
 )
 def test_every_check_passes_whatever_the_program_has_set(lab, before):
-    program = f"import gc, sys; {before}\nimport forksafe_prof as fp\nfp.start(), tell(fp.status()['problems'])"
+    program = (
+        f"import gc, sys; {before}\nimport forksafe_prof as fp\nfp.start(), tell(fp.status()['problems'])"
+    )
     assert lab.run(program) == "[]\n"
 
 

@@ -13,7 +13,9 @@ WRITES = NATIVE / "cpython/writes.c"
 TYPES = "PyThreadState|PyInterpreterState|PyFrameObject|_PyRuntimeState|PyCFunctionObject|_PyInterpreterFrame"
 STRUCTS = "gc_generation|_gil_runtime_state|_stoptheworld_state|_ceval_state|_pending_calls"
 # Private names that change nothing, or that Python's documentation gives.
-HARMLESS = r"_Py(Runtime|RuntimeState|InterpreterFrame|CFrame|CStackRef|ThreadStateImpl|Frame_\w+|Bytes_Resize)"
+HARMLESS = (
+    r"_Py(Runtime|RuntimeState|InterpreterFrame|CFrame|CStackRef|ThreadStateImpl|Frame_\w+|Bytes_Resize)"
+)
 HARMLESS += r"|_PyThreadState_UncheckedGet|_Py_(IsFinalizing|ALIGN_UP)"
 
 
@@ -33,7 +35,9 @@ def test_no_other_file_writes_to_cpythons_structs(tmp_path):
     command = ["gcc", "-fsyntax-only", "-ftrack-macro-expansion=0", f"-I{headers}", f"-I{native}", *suspects]
     messages = subprocess.run(command, capture_output=True, text=True, env={"PATH": "/usr/bin:/bin"}).stderr
     write = r"read-only|of '(?:__atomic|pthread)_\w+' discards 'const'|operand type 'const"
-    writers = re.findall(rf"^{re.escape(str(native))}/([\w/.]+):\d+:\d+: .*(?:{write})", messages, re.MULTILINE)
+    writers = re.findall(
+        rf"^{re.escape(str(native))}/([\w/.]+):\d+:\d+: .*(?:{write})", messages, re.MULTILINE
+    )
     assert set(writers) == {"cpython/writes.c"}
 
 
