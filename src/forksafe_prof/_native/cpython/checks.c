@@ -13,7 +13,6 @@
 #define OTHER_LAYOUT(what) \
     "this Python keeps " what " elsewhere than the one that forksafe-prof was built for; reinstall it from source"
 
-struct Found found;
 static unsigned passed;
 
 static const char *const faults[CHECK_COUNT] = {
