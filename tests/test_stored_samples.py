@@ -76,6 +76,23 @@ def test_a_stored_ring_of_version_2_gives_its_workers_last_moments(lab, just_boo
     assert {state["cat"] for state in states_of(lab.trace("t.json"))} == {"python_state", "native_state"}
 
 
+def role_in(lab, name):
+    return json.loads(lab.fsprof("report", SAMPLES / name, "--json").stdout)["roles"][0]
+
+
+@pytest.mark.parametrize("name", ["trace-v1.json", "trace-v1.pftrace"])
+def test_a_stored_trace_of_version_1_gives_its_functions(lab, name):
+    role = role_in(lab, name)
+    assert role["by_self"] and role["by_total"] and role["by_line"] == []
+
+
+@pytest.mark.parametrize("name", ["trace-v2.json.gz", "trace-v2.pftrace"])
+def test_a_stored_trace_of_version_2_gives_its_lines_and_waits(lab, name):
+    waits = {row["line"]: row["self"]["waits_s"] for row in role_in(lab, name)["by_line"]}
+    longest = {line: max(seconds, key=seconds.get) for line, seconds in waits.items()}
+    assert longest.items() >= {3: "pipe", 5: "lock", 14: "core", 16: "sleep"}.items()
+
+
 def test_a_timed_capture_that_a_crash_cut_short_does_not_claim_its_whole_window(lab, just_booted):
     spool = shutil.copytree(SAMPLES / "spool-v1-calls", lab.folder / "spool")
     with open(spool / "control", "r+b") as control:
