@@ -38,18 +38,18 @@ def test_a_stall_does_not_shift_a_captures_time_of_day(lab):
 
 
 def test_a_stall_does_not_make_a_program_outlive_its_end(lab, monkeypatch):
-    program, scan, ended_ns = lab.spawn("cat"), procfs.children_by_parent, []
+    program, scan, ended_ns = lab.spawn("cat"), procfs.ProcessTree.descendants, []
     program.tell(), program.hear()
     programs = Programs()
     programs.look({os.getpid()})
 
-    def scan_and_stall():
-        found = scan()
+    def scan_and_stall(*args, **keywords):
+        found = scan(*args, **keywords)
         program.finish()
         ended_ns.append(core.now_ns())
         return found
 
-    monkeypatch.setattr(procfs, "children_by_parent", scan_and_stall)
+    monkeypatch.setattr(procfs.ProcessTree, "descendants", scan_and_stall)
     programs.look({os.getpid()})
     (seen,) = (each for each in programs.all() if each["pid"] == str(program.pid))
     assert int(seen["start_ns"]) < int(seen["end_ns"]) < ended_ns[0]

@@ -11,6 +11,10 @@ from forksafe_prof._base.clocks import suspended_ns
 from forksafe_prof._base.units import NEVER_NS, SECOND_NS
 from forksafe_prof._native import core
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Collection
+
 _TICK_NS = SECOND_NS // os.sysconf("SC_CLK_TCK")
 _MARKER = b"fsprof-armed:"
 _MAX_MARKER_BYTES = 249
@@ -58,20 +62,37 @@ def ancestors(pid: int) -> list[int]:
     return chain
 
 
-def children_by_parent() -> dict[int, list[Stat]]:
-    children: dict[int, list[Stat]] = {}
-    for name in os.listdir("/proc"):
-        if name.isdigit() and (found := stat(int(name))) and not found.has_ended:
-            children.setdefault(found.ppid, []).append(found)
-    return children
+class ProcessTree:
+    """Who is whose child. After the first look it reads only new processes, and those that it is asked for.
 
+    Reading every process of the machine at each look would take a large part of a core from the job.
+    """
 
-def descendants(root: int) -> list[Stat]:
-    children = children_by_parent()
-    family = children.pop(root, [])
-    for member in family:
-        family += children.pop(member.pid, [])
-    return family
+    def __init__(self) -> None:
+        self._parents: dict[tuple[int, int], int] = {}  # by pid and inode, which differs once a pid is reused
+        self._children: dict[int, list[int]] = {}
+
+    def look(self) -> None:
+        with os.scandir("/proc") as entries:
+            keys = [(int(entry.name), entry.inode()) for entry in entries if entry.name.isdigit()]
+        known, living = self._parents, {pid for pid, _ in keys} | {0}
+        self._parents, self._children = {}, {}
+        for key in keys:
+            if (ppid := known.get(key)) not in living:  # it is new, or has had to find another parent
+                ppid = found.ppid if (found := stat(key[0])) else None
+            if ppid is not None:
+                self._parents[key] = ppid
+                self._children.setdefault(ppid, []).append(key[0])
+
+    def descendants(self, root: int, but: Collection[int] = ()) -> list[Stat]:
+        """Those that still run, less the pids in `but` and all below them. A look gives each only once."""
+        family = []
+        pids = self._children.pop(root, [])
+        for pid in pids:
+            if pid not in but and (found := stat(pid)) and not found.has_ended:
+                family.append(found)
+                pids += self._children.pop(pid, ())
+        return family
 
 
 def pid_namespace() -> int:

@@ -31,6 +31,7 @@ class DescendantScan:
         self._directory = directory
         self._capture = capture
         self._python_only = python_only
+        self._tree = procfs.ProcessTree()
         self._unarmed: dict[int, Fields] = {}
         self._silent: dict[int, tuple[Fields, int]] = {}
 
@@ -39,8 +40,9 @@ class DescendantScan:
         joined = {layout.split_worker_id(worker)[0] for worker in segments_by_worker(self._capture.path)}
         joined |= {loss.pid for loss in self._capture.losses()[0]} | {os.getpid()}
         self._silent = {}
+        self._tree.look()
         for root, _ in self._capture.selection.roots:
-            for process in procfs.descendants(root):
+            for process in self._tree.descendants(root):
                 if process.pid not in joined:
                     self._look_at(process)
         return len(self._silent)

@@ -12,6 +12,7 @@ _MOST = 100_000
 class Programs:
     def __init__(self) -> None:
         self._seen: dict[tuple[int, int], Fields] = {}  # by pid and start time
+        self._tree = procfs.ProcessTree()
 
     def all(self) -> list[Fields]:
         return list(self._seen.values())
@@ -19,13 +20,10 @@ class Programs:
     def look(self, workers: set[int]) -> None:
         # Read the time before the scan: a process that the scan finds was alive then, and may not be after.
         now_ns = core.now_ns()
-        children = procfs.children_by_parent()
+        self._tree.look()
         for worker in workers:
-            family = list(children.get(worker, ()))
-            for member in family:
-                if member.pid not in workers:
-                    self._note(member, worker, now_ns)
-                    family += children.pop(member.pid, ())
+            for member in self._tree.descendants(worker, but=workers):
+                self._note(member, worker, now_ns)
 
     def _note(self, process: procfs.Stat, worker: int, now_ns: int) -> None:
         key = (process.pid, process.start_ticks)

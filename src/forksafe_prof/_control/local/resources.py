@@ -1,5 +1,8 @@
 """Measures each recording process's CPU, memory and I/O, at no cost to the process."""
 
+import os
+import time
+
 import psutil
 
 from forksafe_prof._base import procfs
@@ -11,8 +14,15 @@ from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.segments import namespace_of, segments_by_worker
 
 _PERIOD_NS = 100 * MS_NS
-# Measure at most once in this many times a measurement's length, to stay under a tenth of a core.
-_REST_FACTOR = 10
+_SLOW_PERIOD_NS = SECOND_NS
+# Measuring takes CPU time that the job may need. Its period grows, up to the slow one, to keep it under the
+# first share of all the cores that we may use; and further, to keep it under the second share of one core.
+_SHARE_OF_ALL_CORES, _SHARE_OF_ONE_CORE = 0.003, 0.1
+
+
+def _period_ns(cost_ns: int) -> int:
+    frugal_ns = min(cost_ns / _SHARE_OF_ALL_CORES / len(os.sched_getaffinity(0)), _SLOW_PERIOD_NS)
+    return round(max(_PERIOD_NS, frugal_ns, cost_ns / _SHARE_OF_ONE_CORE))
 
 
 class ResourceMonitor:
@@ -35,11 +45,12 @@ class ResourceMonitor:
         """Returns the next due time."""
         began_ns = core.now_ns()
         if began_ns >= self._due_ns:
+            began_cpu_ns = time.thread_time_ns()
             try:
                 self._measure_all()
             except OSError:
                 pass  # the disk is full or the spool has gone; the export says which
-            self._due_ns = began_ns + max(_PERIOD_NS, _REST_FACTOR * (core.now_ns() - began_ns))
+            self._due_ns = began_ns + _period_ns(time.thread_time_ns() - began_cpu_ns)
         return self._due_ns
 
     def _measure_all(self) -> None:
