@@ -57,6 +57,8 @@ void reader_enter_fork(Reader *reader);
 
 /* The threads of every interpreter, oldest first. The array lasts until the next call of this function. */
 const ReadThread *reader_threads(Reader *reader, size_t *count);
+/* Brings only `holds_gil` in that array up to date, which is much quicker with many threads. */
+void reader_update_gil_holders(Reader *reader, size_t count);
 /* False if the thread has gone. A thread with no Python frames has a count of 0. */
 bool reader_stack(Reader *reader, const ReadThread *thread, ReadStack *stack);
 /* Its name in `threading`; empty if it has none. */

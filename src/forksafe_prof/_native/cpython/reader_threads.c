@@ -180,3 +180,13 @@ const ReadThread *reader_threads(Reader *reader, size_t *count) {
     }
     return threads->found;
 }
+
+void reader_update_gil_holders(Reader *reader, size_t count) {
+    uintptr_t gil = 0, holder = 0;
+    copier_begin(&reader->copier);
+    for (ReadThread *thread = reader->threads.found; count--; thread++) {
+        if (thread->gil != gil) holder = find_holder(reader, gil = thread->gil);
+        thread->holds_gil = thread->state == holder;
+    }
+    copier_end(&reader->copier);
+}

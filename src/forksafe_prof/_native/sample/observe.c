@@ -3,18 +3,17 @@
 
 #include "runtime/runtime.h"
 
-#include <unistd.h>
-
 #define MAX_STILL_THREADS 32
 #define MAX_MISLEADING_LOOKS 30 /* for which the stack before them stands in */
+#define LIST_KEPT_NS (200 * MS_NS)
 #define NAME_KEPT_NS (1000 * MS_NS)
 
 static bool is_reported(const SampledThread *thread) { return !thread->is_ours && !thread->has_ended; }
 
 static void match_states(Observer *self, uint64_t now) {
     ThreadTable *threads = &self->threads;
-    self->state_count = 0;
-    self->states = self->reader ? reader_threads(self->reader, &self->state_count) : NULL;
+    self->states = reader_threads(self->reader, &self->state_count);
+    self->listed_ns = now;
     for (size_t i = 0; i < threads->count; i++) threads->all[i].state_count = 0;
     for (size_t i = 0; i < self->state_count; i++) {
         SampledThread *thread = threads_find(threads, self->states[i].thread, now);
@@ -46,14 +45,17 @@ static void read_stack(Observer *self, SampledThread *thread) {
     thread->state.node = thread->state.flags = 0;
     for (const ReadThread *state = NULL; (state = next_state(self, thread, state));) {
         if (state->holds_gil) thread->state.flags |= STATE_HOLDS_GIL;
-        if (!reader_stack(self->reader, state, stack)) continue;
+        if (!reader_stack(self->reader, state, stack)) {
+            self->listed_ns = 0;
+            continue;
+        }
         if (stack->is_torn) thread->state.flags |= STATE_IS_TORN;
         if (!stack->count) continue;
         thread->is_in_library_wait = ends_with(stack->frames[stack->count - 1].function->file, "/threading.py");
         thread->state.node = log_stack(&self->log, thread->state.node, stack);
     }
     thread->has_stack = true;
-    thread->is_python = thread->state_count || thread->has_python_name || thread->tid == (uint32_t)getpid();
+    thread->is_python = thread->state_count || thread->has_python_name || thread->tid == proc_first_tid();
     if (!thread->is_python) thread->state.flags |= STATE_IS_NATIVE;
 }
 
@@ -62,9 +64,9 @@ static void read_name(Observer *self, SampledThread *thread, uint64_t now) {
     ReadText name = {0};
     if (thread->state_count) name = reader_thread_name(self->reader, next_state(self, thread, NULL));
     thread->has_python_name |= name.size != 0;
-    if (!thread->state_count && !thread->has_python_name && thread->tid != (uint32_t)getpid()) {
+    if (!thread->has_python_name && thread->tid != proc_first_tid()) {
         size_t length = task_read(thread->tid, "comm", NULL, comm, sizeof comm);
-        name = (ReadText){comm, length ? (uint32_t)length - 1 : 0};
+        if (!thread->state_count) name = (ReadText){comm, length ? (uint32_t)length - 1 : 0};
         thread->is_ours = !strncmp(comm, "fsprof-", 7);
     }
     /* A thread is often named just after it starts. */
@@ -131,20 +133,30 @@ static void observe_thread(Observer *self, SampledThread *thread, uint64_t now, 
     }
     /* The first thread's file tells whether they are refused. Any other may have ended since its clock was read. */
     if (!is_runnable && task != TASK_IN_CALL && !(self->threads.lacks & LACKS_WAITS) &&
-        !task_read((uint32_t)getpid(), "syscall", NULL, (char[8]){0}, 8))
+        !task_read(proc_first_tid(), "syscall", NULL, (char[8]){0}, 8))
         self->threads.lacks |= LACKS_WAITS;
+}
+
+/* Listing many states is slow. Unless a thread begins, ends or is called into Python, the list hardly ever changes. */
+static void refresh_states(Observer *self, uint64_t now) {
+    ThreadTable *threads = &self->threads;
+    bool has_any_run = false, may_have_changed = !threads->count;
+    for (SampledThread *thread = threads->all; thread != threads->all + threads->count; thread++) {
+        if (thread->ran_ns && !thread->is_ours) thread->is_ours = thread_is_ours(thread->tid);
+        if (thread->is_ours) continue;
+        has_any_run |= thread->ran_ns != 0;
+        may_have_changed |= thread->is_new || thread->has_ended || (thread->ran_ns && !thread->state_count);
+    }
+    bool is_due = self->state_count <= FEW_THREADS || now - self->listed_ns > LIST_KEPT_NS;
+    if (may_have_changed || (has_any_run && is_due)) match_states(self, now);
+    else if (has_any_run) reader_update_gil_holders(self->reader, self->state_count);
 }
 
 void observe_threads(Observer *self, uint64_t now, uint64_t interval_ns) {
     ThreadTable *threads = &self->threads;
     self->is_first_look = !threads->count;
     threads_update(threads, now);
-    bool has_any_moved = !threads->count;
-    for (SampledThread *thread = threads->all; thread != threads->all + threads->count; thread++) {
-        if (thread->ran_ns && !thread->is_ours) thread->is_ours = thread_is_ours(thread->tid);
-        has_any_moved |= !thread->is_ours && (thread->ran_ns || thread->is_new || thread->has_ended);
-    }
-    if (has_any_moved) match_states(self, now);
+    refresh_states(self, now);
     SampledThread *end = threads->all + threads->count;
     size_t still_count = 0;
     for (SampledThread *thread = threads->all; thread != end; thread++) {

@@ -12,6 +12,7 @@ typedef struct {
     NativeSpell native_spell;
     const ReadThread *states; /* the reader's latest list */
     size_t state_count;
+    uint64_t listed_ns;
     float odds_of_interrupting;
     bool is_first_look;
     ReadStack stack;

@@ -21,7 +21,7 @@
 #endif
 #define MAX_KEPT_FILES 256
 
-static uint32_t thread_number, own_tid;
+static uint32_t thread_number, own_tid, first_tid;
 static pthread_t owner;
 static int kept_below; /* descriptors under this number may stay open; 0 in a shared table */
 static bool shows_our_tids; /* false if /proc is missing, or belongs to another pid namespace */
@@ -62,10 +62,11 @@ void proc_enter_thread(void) {
         syscall(SYS_close_range, 0u, ~0u, CLOSE_RANGE_UNSHARE) == 0 || unshare_and_close_copies(limit.rlim_cur);
     kept_below = has_own_table ? (int)Py_MIN(limit.rlim_cur / 2, (rlim_t)MAX_KEPT_FILES) : 0;
     owner = pthread_self();
+    first_tid = (uint32_t)getpid();
     own_tid = (uint32_t)syscall(SYS_gettid);
     thread_number++;
     char pid[16] = "";
-    shows_our_tids = readlink("/proc/self", pid, sizeof pid - 1) > 0 && atoi(pid) == getpid();
+    shows_our_tids = readlink("/proc/self", pid, sizeof pid - 1) > 0 && atoi(pid) == (int)first_tid;
 }
 
 void proc_leave_thread(void) {
@@ -74,6 +75,8 @@ void proc_leave_thread(void) {
 }
 
 bool proc_keeps_descriptors(void) { return kept_below && pthread_equal(owner, pthread_self()); }
+
+uint32_t proc_first_tid(void) { return first_tid; }
 
 uint32_t proc_own_tid(void) { return own_tid; }
 

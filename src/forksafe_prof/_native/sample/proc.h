@@ -31,6 +31,7 @@ size_t proc_count_threads(void); /* 0 if /proc does not show them */
 void proc_list_threads(void (*visit)(void *context, uint32_t tid), void *context);
 bool task_queue_times(uint32_t tid, TaskFile *kept, QueueTimes *times);
 bool task_last_on_core(uint32_t tid, TaskFile *kept, uint64_t *time_ns); /* by that core's own clock */
+uint32_t proc_first_tid(void); /* the same as the pid */
 uint32_t proc_own_tid(void); /* the sampler thread's */
 
 static inline clockid_t task_cpu_clock(uint32_t tid) { return (clockid_t)(~tid << 3 | 6); }

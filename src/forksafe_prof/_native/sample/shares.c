@@ -4,8 +4,6 @@
  * work to the sleep that follows it, or to the system call in which the thread lost its core. */
 #include "sample/thread_table.h"
 
-#include <unistd.h>
-
 #define MOST_OWED_NS (50 * MS_NS)
 #define WAKING_NS 50000 /* from when our thread gets its core until it reads the time */
 
@@ -88,7 +86,7 @@ uint16_t running_share(ThreadTable *threads, SampledThread *thread, bool is_runn
     if (!is_runnable && !thread->ran_ns) return 0;
     QueueTimes times;
     if (!task_queue_times(thread->tid, &thread->schedstat, &times)) {
-        if (thread->tid == (uint32_t)getpid()) threads->lacks |= LACKS_QUEUE_TIMES; /* any other may just have ended */
+        if (thread->tid == proc_first_tid()) threads->lacks |= LACKS_QUEUE_TIMES; /* any other may just have ended */
         return is_runnable && thread->ran_ns ? WHOLE_SHARE : 0;
     }
     bool was_runnable = thread->wait.kind == WAIT_FOR_CORE;

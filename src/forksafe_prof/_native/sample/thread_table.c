@@ -4,7 +4,6 @@
 #include "runtime/runtime.h"
 #include "sample/wakeups.h"
 
-#define FEW_THREADS 24 /* up to this many, every clock is read at every look */
 #define COLD_PER_LOOK 4
 #define WARM_NS (200 * MS_NS)
 #define CLOCK_NOISE_NS 10000

@@ -7,6 +7,7 @@
 #include "sample/waits.h"
 
 #define MAX_SAMPLED_THREADS 8192
+#define FEW_THREADS 16 /* up to this many, every clock and thread state is read at every look */
 
 typedef struct {
     uint32_t tid;
