@@ -6,6 +6,7 @@
 #define MAX_STILL_THREADS 32
 #define MAX_MISLEADING_LOOKS 30 /* for which the stack before them stands in */
 #define LIST_KEPT_NS (200 * MS_NS)
+#define EARLY_NAME_READS 4
 #define NAME_KEPT_NS (1000 * MS_NS)
 
 static bool is_reported(const SampledThread *thread) { return !thread->is_ours && !thread->has_ended; }
@@ -70,7 +71,9 @@ static void read_name(Observer *self, SampledThread *thread, uint64_t now) {
         thread->is_ours = !strncmp(comm, "fsprof-", 7);
     }
     /* A thread is often named just after it starts. */
-    thread->name_due_ns = now + (thread->is_new ? 0 : NAME_KEPT_NS);
+    thread->name_due_ns = now + (thread->name_reads < EARLY_NAME_READS ? 0 : NAME_KEPT_NS);
+    thread->name_reads += thread->name_reads < EARLY_NAME_READS;
+    thread->may_be_renamed = false;
     uint64_t hash = 0;
     for (uint32_t i = 0; i < name.size; i++) hash = (hash + (uint8_t)name.data[i] + 1) * 0x100000001B3ULL;
     if (!name.size || hash == thread->name_hash || thread->is_ours) return;
@@ -166,8 +169,10 @@ void observe_threads(Observer *self, uint64_t now, uint64_t interval_ns) {
         if (has_news || still_count++ < MAX_STILL_THREADS) observe_thread(self, thread, now, interval_ns);
     }
     for (SampledThread *thread = threads->all; thread != end; thread++) {
-        if (!is_reported(thread) || !thread->is_warm) continue;
-        if ((thread->ran_ns || thread->is_new) && now >= thread->name_due_ns) read_name(self, thread, now);
+        if (!is_reported(thread)) continue;
+        thread->may_be_renamed |= thread->ran_ns || thread->is_new;
+        if (thread->may_be_renamed && now >= thread->name_due_ns) read_name(self, thread, now);
+        if (!thread->is_warm) continue;
         Wait wait = tell_gil_from_lock(self, thread, thread->wait);
         thread->state.wait = wait.kind;
         thread->state.subject_kind = wait.subject_kind;

@@ -36,6 +36,8 @@ typedef struct {
     uint64_t unseen_ns; /* CPU time that it used between the rare looks at an idle process */
     bool is_bursting; /* it has been runnable at every look since the process was idle */
 
+    bool may_be_renamed; /* it has run since its name was read */
+    uint8_t name_reads;
     uint64_t name_hash, name_due_ns;
 } SampledThread;
 
