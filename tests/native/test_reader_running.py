@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import pytest
 
@@ -63,8 +64,10 @@ def test_torn_stacks_are_mended_to_the_shares_of_a_run_on_one_core(reader_lab, w
     assert all(stack.startswith("<module> sample") for stack in still)
     assert sum(share for stack, share in moving.items() if not stack.startswith("<module> sample")) < 0.005
     assert sum(share for stack, share in moving.items() if stack not in still) < 0.05
-    # To drop or retry torn stacks is wrong by 20 points and more.
-    assert max(abs(still.get(stack, 0) - moving.get(stack, 0)) for stack in still | moving) < 0.13
+    # To drop or retry torn stacks is wrong by 20 points and more. Up to 3.12, the innermost frame takes two
+    # reads to find, and these change between them.
+    tolerance = 0.19 if sys.version_info < (3, 13) and work != "short_functions" else 0.13
+    assert max(abs(still.get(stack, 0) - moving.get(stack, 0)) for stack in still | moving) < tolerance
 
 
 @pytest.mark.parametrize("keeps_descriptors", [False, True])

@@ -13,7 +13,6 @@
 #define MAX_STEPS (1u << 21)
 #define MAX_STEPS_OUTSIDE (1u << 16) /* each of these may take a system call */
 #define MAX_LOOKS 4
-#define MAX_DRAWS 12
 #define MAX_ATTEMPTS 3
 #define KEPT_INNER (READER_MAX_FRAMES * 3 / 4)
 #define KEPT_OUTER (READER_MAX_FRAMES - KEPT_INNER)

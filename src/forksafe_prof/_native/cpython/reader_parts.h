@@ -142,6 +142,7 @@ const Callers *callers_recall(const Reader *reader, const Code *generator, const
 /* reader_snapshot.c */
 #define CHUNK_BYTES (16u << 10)
 #define MAX_HINTS 12
+#define MAX_DRAWS 12 /* later looks for what had changed by the time it was read */
 #define HINTED_THREADS 16
 typedef struct {
     uintptr_t address, first, end, older; /* `first` is its first frame, and `older` the chunk before it */
@@ -152,6 +153,7 @@ typedef enum { HINT_CFRAME, HINT_GENERATOR, HINT_ENTRY } HintKind;
 typedef struct {
     uintptr_t state;
     uint32_t round;
+    uint32_t cframe_changes; /* a bit for each recent snapshot: its _PyCFrame was not that of its first look */
     struct {
         uintptr_t address;
         uint32_t used_in;

@@ -7,6 +7,7 @@
 #include "cpython/reader_parts.h"
 
 #define NEAR_TOP_BYTES 384
+#define BESIDE_BYTES 1024
 #define HINT_ROUNDS 64
 #define CHUNK_HEAD_BYTES offsetof(_PyStackChunk, data)
 
@@ -84,10 +85,21 @@ static bool is_same_thread(const char *state, const ReadThread *thread) {
            POINTER(state, layout.state.interpreter) == thread->interpreter_state;
 }
 
+/* On 3.12, one generator resumes another by writing to the state and then to the _PyCFrame, which has the innermost
+ * frame. Reading them in that order would favour the resumer. The other order needs the _PyCFrame of the first look to
+ * be the right one still, so it is for a thread in which that has mostly been so. */
+static bool reads_cframe_first(const Hints *hints) {
+    if (!HAS_CFRAMES || PY_VERSION_HEX < 0x030C0000 || __builtin_popcount(hints->cframe_changes) > 4) return false;
+    for (size_t i = 0; i < MAX_HINTS; i++) {
+        if (hints->all[i].address && hints->all[i].kind == HINT_GENERATOR) return true;
+    }
+    return false;
+}
+
 /* Copies `state` again, and with it the chunk that it named. The pointer to the innermost frame comes first and alone:
  * to read a cache line holds the thread up at its next write there, which would favour the code before that write.
  * What changes fastest comes next. */
-static bool copy_all(Reader *reader, const ReadThread *thread, char *state) {
+static bool copy_all(Reader *reader, const ReadThread *thread, char *state, uintptr_t *early_frame) {
     Snapshot *snapshot = &reader->snapshot;
     Chunk *chunk = &snapshot->chunk;
     uintptr_t address = POINTER(state, layout.state.chunk), top = POINTER(state, layout.state.top);
@@ -98,7 +110,9 @@ static bool copy_all(Reader *reader, const ReadThread *thread, char *state) {
     char head[CHUNK_HEAD_BYTES];
     uintptr_t frame = 0;
 
-    Piece pieces[MAX_HINTS + 5], *next = pieces, *of_state, *of_chunk[3];
+    Piece pieces[MAX_HINTS + 6], *next = pieces, *of_state, *of_chunk[3];
+    if (reads_cframe_first(snapshot->hints))
+        *next++ = (Piece){early_frame, POINTER(state, layout.state.frame) + layout.cframe_frame, sizeof *early_frame};
     *next++ = (Piece){&frame, thread->state + layout.state.frame, sizeof frame};
     next = list_hints(reader, HINT_CFRAME, next);
     if (has_chunk) *(of_chunk[0] = next++) = (Piece){chunk->bytes + (near - from), near, to - near};
@@ -119,6 +133,33 @@ static bool copy_all(Reader *reader, const ReadThread *thread, char *state) {
     return of_state->is_copied;
 }
 
+static bool is_entry_frame(uintptr_t frame, uintptr_t cframe) {
+    return frame + BESIDE_BYTES - cframe <= 2 * BESIDE_BYTES;
+}
+
+static bool is_familiar_frame(const Snapshot *snapshot, uintptr_t frame) {
+    for (size_t i = 0; i < MAX_HINTS && frame; i++) {
+        if (snapshot->outside[i].address == frame) return snapshot->hints->all[i].kind == HINT_GENERATOR;
+    }
+    return frame >= snapshot->chunk.copied_from && frame < snapshot->chunk.copied_to;
+}
+
+/* On 3.12, a call from C that has ended leaves only its entry frame in its _PyCFrame. The state said that it was under
+ * way, so its time must not go to the caller. A call so short is soon made again, and that one stands in. */
+static uintptr_t frame_in_cframe(Reader *reader, uintptr_t cframe, uintptr_t early_frame) {
+    Snapshot *snapshot = &reader->snapshot;
+    char bytes[MAX_FRAME_BYTES];
+    snapshot_hint(snapshot, cframe, HINT_CFRAME);
+    if (early_frame && !is_entry_frame(early_frame, cframe)) return early_frame;
+    if (!snapshot_read(reader, &snapshot->chunk, cframe, bytes, layout.cframe_frame + sizeof(void *))) return 0;
+    uintptr_t frame = POINTER(bytes, layout.cframe_frame);
+    for (int draws = 0; draws < MAX_DRAWS && is_entry_frame(frame, cframe); draws++) {
+        uintptr_t later = copy_pointer(&reader->copier, cframe + layout.cframe_frame);
+        if (is_familiar_frame(snapshot, later)) return later;
+    }
+    return frame;
+}
+
 bool snapshot_take(Reader *reader, const ReadThread *thread) {
     Snapshot *snapshot = &reader->snapshot;
     char state[MAX_STATE_BYTES];
@@ -130,16 +171,14 @@ bool snapshot_take(Reader *reader, const ReadThread *thread) {
     if (HAS_CFRAMES) snapshot_hint(snapshot, frame, HINT_CFRAME);
     else if (frame < POINTER(state, layout.state.chunk) || frame > POINTER(state, layout.state.limit))
         snapshot_hint(snapshot, frame, HINT_GENERATOR);
-    if (!copy_all(reader, thread, state) || !is_same_thread(state, thread)) return false;
+    uintptr_t early_frame = 0;
+    if (!copy_all(reader, thread, state, &early_frame) || !is_same_thread(state, thread)) return false;
 
     snapshot->top = POINTER(state, layout.state.top);
-    snapshot->frame = frame = POINTER(state, layout.state.frame);
-    if (HAS_CFRAMES) {
-        char cframe[MAX_FRAME_BYTES];
-        bool is_read = snapshot_read(reader, &snapshot->chunk, frame, cframe, layout.cframe_frame + sizeof(void *));
-        snapshot->frame = is_read ? POINTER(cframe, layout.cframe_frame) : 0;
-        snapshot_hint(snapshot, frame, HINT_CFRAME);
-    }
+    snapshot->frame = POINTER(state, layout.state.frame);
+    snapshot->hints->cframe_changes = snapshot->hints->cframe_changes << 1 | (snapshot->frame != frame);
+    if (HAS_CFRAMES)
+        snapshot->frame = frame_in_cframe(reader, snapshot->frame, snapshot->frame == frame ? early_frame : 0);
     uintptr_t chunk = POINTER(state, layout.state.chunk);
     if (chunk != snapshot->chunk.address) chunk_load(&reader->copier, &snapshot->chunk, chunk);
     return true;
