@@ -16,7 +16,7 @@ STRUCTS = "gc_generation|_gil_runtime_state|_stoptheworld_state|_ceval_state|_pe
 HARMLESS = (
     r"_Py(Runtime|RuntimeState|InterpreterFrame|CFrame|CStackRef|ThreadStateImpl|Frame_\w+|Bytes_Resize)"
 )
-HARMLESS += r"|_PyThreadState_UncheckedGet|_Py_(IsFinalizing|ALIGN_UP)"
+HARMLESS += r"|_PyThreadState_UncheckedGet|_Py_(IsFinalizing|ALIGN_UP|THREAD_ATTACHED)"
 
 
 def make_const(text):

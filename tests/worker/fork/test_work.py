@@ -179,7 +179,7 @@ def test_a_running_program_with_one_thread_never_gets_a_config_thread(lab, pytho
         def tell_and_run_until(line, condition):
             libc.write(1, line, len(line))  # os.write would let go of the GIL, and so count as blocked
             while not condition():
-                pass
+                libc.usleep(30_000)  # like a long operation, or the loss of its core
 
         wait_for(probes.connected)
         signal.signal(signal.SIGUSR1, lambda *args: ended.append(1))

@@ -12,7 +12,14 @@ bool main_thread_is_in_long_handler(void) {
     return since_ns && now_ns() >= since_ns + LONG_HANDLER_NS;
 }
 
-bool main_thread_holds_gil(void) { return main_thread_takes_calls() && gil_holding_state() == LOAD(main_thread_state); }
+/* With no GIL, a thread that is attached and alone counts as holding it. The first state's memory is static. */
+bool main_thread_holds_gil(void) {
+    PyThreadState *state = LOAD(main_thread_state);
+#ifdef Py_GIL_DISABLED
+    if (state && LOAD(state->state) == _Py_THREAD_ATTACHED && !main_thread_has_company()) return true;
+#endif
+    return state && gil_holding_state() == state;
+}
 
 /* The lists have the newest first. The main interpreter's memory is static, so it can be read even after its end. */
 bool main_thread_has_company(void) {
