@@ -166,3 +166,20 @@ def test_the_work_is_done_while_a_signal_handler_stays_in_our_pending_call(lab):
         tell(*wait_for(lambda: done))
     """
     assert run(lab, "setprofile", body) == "False\n"
+
+
+def test_a_thread_that_waits_for_the_gil_does_not_keep_the_monitors_lock(lab):
+    """1. A call of ours waits for the lock. 2. C takes the GIL and keeps it. 3. The lock comes free."""
+    body = """
+        sys.setswitchinterval(1000)  # so the caller keeps the GIL until it waits
+        run_until_work_is_done()
+        calls, trap, waiting = probes.queue_work(), probes.Trap(probes.MONITOR), probes.Latch()
+        trap.wait()
+        probes.precede(core, "describe_worker", lambda: threading.current_thread() is caller and waiting.open())
+        caller = threading.Thread(target=fp.set_role, args=["caller"])
+        caller.start()
+        waiting.wait()
+        in_one_go(partial(libc.trap_release, 1), *calls, *calls)
+        caller.join()
+    """
+    assert run(lab, "none", body) == ""

@@ -3,15 +3,15 @@
 
 static uint64_t lock_wait_ns = 2000 * MS_NS;
 
-/* The monitor never needs the GIL, so it is safe to wait for the GIL again with the lock held. */
 static bool lock_within(uint64_t wait_ns) {
-    bool is_locked = monitor_lock(0);
-    if (!is_locked) {
+    for (uint64_t deadline_ns = now_ns() + wait_ns; !monitor_lock(0);) {
+        if (now_ns() >= deadline_ns) return false;
         Py_BEGIN_ALLOW_THREADS
-        is_locked = monitor_lock(now_ns() + wait_ns);
+        /* Do not keep it while waiting for the GIL, or C code that holds the GIL would hold up the monitor. */
+        if (monitor_lock(deadline_ns)) monitor_unlock();
         Py_END_ALLOW_THREADS
     }
-    return is_locked;
+    return true;
 }
 
 static bool lock(void) {
