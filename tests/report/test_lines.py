@@ -87,6 +87,11 @@ def test_the_users_line_comes_with_the_library_that_it_called_and_before_the_lin
     assert lines(role, "self")["load:8"] == {}
 
 
+def test_a_wait_for_a_batch_is_at_the_line_of_the_users_loop(tmp_path):
+    job = Sampled().add("main:2;_BaseDataLoaderIter.__next__:70;SimpleQueue.get:90", 900, wait="pipe")
+    assert next(iter(lines(job.add("main:3", 100, 100).role(tmp_path), "total"))) == "main:2"
+
+
 def test_recursion_counts_once_and_a_comprehension_gives_its_function_its_line(tmp_path):
     job = Sampled().add("main:2;walk:5;walk:5;walk:6;walk.<locals>.<genexpr>:7", 100, 100)
     job.add("main:3;consume:9;main.<locals>.<genexpr>:3", 50, 50)

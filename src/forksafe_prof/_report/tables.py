@@ -12,7 +12,7 @@ from forksafe_prof._report.findings import gpu, starvation
 from forksafe_prof._report.frames import NATIVE_THREADS, Function
 from forksafe_prof._report.model import Device, Job, Process, Thread
 from forksafe_prof._report.sources import source_of
-from forksafe_prof._report.stacks import Profile, Time, combined, native_left_over
+from forksafe_prof._report.stacks import Profile, Stack, Time, combined, native_left_over
 from forksafe_prof._spool.sample import WAITS
 
 MOST_ROLES = 40
@@ -155,7 +155,7 @@ def _describe_lines(role: Role, profile: Profile, count: int, with_source: bool)
     For this order, the time in a library is spent at the user's line that called it, which they can change.
     The library's own line tells of that time again, so it counts half.
     """
-    own, total, owned = profile.by_self(), profile.by_total(), profile.by_owner()
+    own, total, owned = profile.by_self(), profile.by_total(), profile.by(_users_line)
     least_ns = profile.total().wall_ns / 100
 
     def rank(line: Function) -> tuple[int, int]:
@@ -167,6 +167,13 @@ def _describe_lines(role: Role, profile: Profile, count: int, with_source: bool)
     lines = sorted(known, key=rank, reverse=True)[:count]
     texts = source_of(lines, role.processes) if with_source else {}
     return [_row(line, own, total) | {"source": texts.get(line)} for line in lines]
+
+
+def _users_line(stack: Stack) -> list[Function]:
+    """The innermost, if any. `Stack.own` alone would give a wait for a batch to the loader's frame."""
+    while stack.parent and stack.own and not stack.own.is_own_code():
+        stack = stack.parent
+    return [stack.own] if stack.own else []
 
 
 def _native_threads(role: Role, steps_only: bool) -> dict[str, Time]:
