@@ -69,8 +69,8 @@ def test_each_instruction_that_runs_has_the_interpreters_line(reader_lab):
 
     def trace(frame, event, argument):
         frame.f_trace_opcodes = True
-        if event == "opcode" and frame.f_lineno and (frame.f_code, frame.f_lasti) not in seen:
-            seen.add((frame.f_code, frame.f_lasti))
+        if event == "opcode" and frame.f_lineno and (id(frame.f_code), frame.f_lasti) not in seen:
+            seen.add((id(frame.f_code), frame.f_lasti))
             read = reader.own().frames[-2]
             assert (read.name, read.line) == (frame.f_code.co_qualname, frame.f_lineno), (read, frame)
         return trace

@@ -115,9 +115,9 @@ static void put_stack(Text *text, Seen *seen, const ReadStack *stack) {
 static void put_thread(Text *text, Seen *seen, Reader *reader, const ReadThread *thread) {
     size_t start = text->size;
     ReadStack stack;
+    if (!reader_stack(reader, thread, &stack)) return;
+    if (thread->interpreter && !stack.count) return; /* an idle interpreter keeps a state of its maker's */
     if (!text->is_full) {
-        if (!reader_stack(reader, thread, &stack)) return;
-        if (thread->interpreter && !stack.count) return; /* an idle interpreter keeps a state of its maker's */
         put_number(text, seen->threads ? ",{\"tid\":" : "{\"tid\":", thread->thread);
         put_stack(text, seen, &stack);
         put_string(text, ",\"name\":", reader_thread_name(reader, thread));
