@@ -3,7 +3,7 @@
  * It is apart from the monitor because it opens files in /proc all the time, and so must have a descriptor table of its
  * own. The monitor cannot: its socket has to outlive it at each fork, and the config thread inherits its table.
  *
- * A feed is handed over by one atomic exchange, and belongs to this thread from then on. So nobody waits for it. */
+ * A feed is handed over by one atomic exchange, and belongs to this thread from then on. So no lock is needed. */
 #include "sample/sample.h"
 #include "sample/sampler.h"
 
@@ -25,13 +25,18 @@ typedef struct {
 static Thread *const self = &threads[SAMPLER_THREAD];
 static Feed no_feed; /* offered to end the present one */
 static Feed *offered[KINDS], *feeds[KINDS];
+static uint32_t captures_begun, captures_to_end, captures_ended; /* counts of feeds */
 
 /* What its sampler and its segment mapped is not inherited, so a child frees a feed with this alone. */
 static void free_feed(Feed *feed, bool is_inherited) {
     if (!feed || feed == &no_feed) return;
     if (!is_inherited) writer_close(&feed->writer);
     if (feed->ring && !is_inherited) ring_file_release(feed->ring);
-    if (feed->writer.control) control_release(feed->writer.control);
+    if (feed->writer.control) {
+        control_release(feed->writer.control);
+        ADD(captures_ended, 1);
+        futex_wake(&captures_ended);
+    }
     free(feed);
 }
 
@@ -115,10 +120,14 @@ int sampling_begin_capture(Control *control, const char *prefix, SegmentHeader o
     owner.writer = SAMPLE_WRITER;
     writer_init(&feed->writer, control_keep(control), strcpy(feed->texts + facts->size, prefix), owner);
     if (is_first) write_facts(feed);
+    ADD(captures_begun, 1);
     return offer(CAPTURE, feed);
 }
 
-void sampling_end_capture(void) { offer(CAPTURE, &no_feed); }
+void sampling_end_capture(void) {
+    STORE(captures_to_end, LOAD(captures_begun));
+    offer(CAPTURE, &no_feed);
+}
 
 void sampling_end_flight(void) { offer(FLIGHT, &no_feed); }
 
@@ -127,6 +136,7 @@ void sampling_rebuild_in_child(void) {
         free_feed(exchange(&offered[kind], NULL), true);
         free_feed(exchange(&feeds[kind], NULL), true);
     }
+    captures_begun = captures_to_end = captures_ended = 0;
 }
 
 static PyObject *sample_into_ring(PyObject *module, PyObject *args) {
@@ -142,10 +152,21 @@ static PyObject *sample_into_ring(PyObject *module, PyObject *args) {
     return none_or_os_error(code);
 }
 
+static PyObject *await_last_samples(PyObject *module, PyObject *argument) {
+    uint64_t deadline_ns = PyLong_AsUnsignedLongLong(argument);
+    if (PyErr_Occurred()) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    for (uint32_t seen; (seen = LOAD(captures_ended)) < LOAD(captures_to_end) && now_ns() < deadline_ns;)
+        futex_wait(&captures_ended, seen, deadline_ns);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 static void wake(Thread *thread) { sampler_wake(&thread->wakeups); }
 
 static PyMethodDef functions[] = {
     {"sample_into_ring", sample_into_ring, METH_VARARGS, NULL},
+    {"await_last_samples", await_last_samples, METH_O, NULL},
     {NULL},
 };
 
