@@ -93,10 +93,13 @@ static uint32_t gil_holder(const Observer *self, uintptr_t gil) {
     return 0;
 }
 
-/* The GIL's holder changes while a waiter stands still, so this is done for every thread at every look. */
+/* The GIL's holder changes while a waiter stands still, so this is done again at each look. Without the futex's
+ * address, a wait can be for either whenever another thread has the GIL. */
 static Wait tell_gil_from_lock(const Observer *self, const SampledThread *thread, Wait wait) {
     if (wait.kind != WAIT_FOR_LOCK) return wait;
     for (const ReadThread *state = NULL; (state = next_state(self, thread, state));) {
+        bool lacks_address = wait.subject_kind == SUBJECT_NONE && self->threads.lacks & LACKS_WAITS;
+        if (lacks_address && !state->holds_gil && gil_holder(self, state->gil)) return (Wait){WAIT_FOR_OTHER};
         if (wait.subject_kind != SUBJECT_ADDRESS || wait.subject < state->gil || wait.subject >= state->gil_end)
             continue;
         uint32_t holder = gil_holder(self, state->gil);
