@@ -119,8 +119,9 @@ static void observe_thread(Observer *self, SampledThread *thread, uint64_t now, 
     if (!has_stood_still || !is_runnable || !was_runnable) read_stack(self, thread);
     Sightings *sightings = &self->log.tables->nodes[thread->state.node].sightings;
     Wait wait = is_runnable ? (Wait){WAIT_FOR_CORE} : explain_wait(thread->tid, task, &call);
-    /* Any line can lose the GIL. */
-    bool blocks_here = !is_runnable && tell_gil_from_lock(self, thread, wait).kind != WAIT_FOR_GIL;
+    /* Any line can lose the GIL, or have a page fault. */
+    bool blocks_here = !is_runnable && (task == TASK_IN_CALL || wait.kind != WAIT_FOR_DISK) &&
+                       wait.kind != WAIT_FOR_OTHER && tell_gil_from_lock(self, thread, wait).kind != WAIT_FOR_GIL;
     thread->is_where_it_blocks = thread->state.node && (sightings->has_blocked |= blocks_here);
     thread->state.running_share = running_share(&self->threads, thread, is_runnable, now, interval_ns);
     thread->wait = wait;

@@ -5,6 +5,7 @@
 #include "sample/thread_table.h"
 
 #define MOST_OWED_NS (50 * MS_NS)
+#define YOUNG_NS (50 * MS_NS)
 #define WAKING_NS 50000 /* from when our thread gets its core until it reads the time */
 
 static uint16_t share_of(uint64_t part_ns, uint64_t whole_ns) {
@@ -50,13 +51,16 @@ static bool count_queue_time(SampledThread *thread, QueueTimes times, bool was_a
     return has_kept_place;
 }
 
+/* Short threads are seen a few times or never, so they have one account between them. */
+static int64_t *account_of(ThreadTable *threads, SampledThread *thread, uint64_t now) {
+    return now - thread->found_ns < YOUNG_NS ? &threads->owed_to_young_ns : &thread->owed_ns;
+}
+
 /* On a busy machine the sampler gets in mostly when some thread gives up its core, so it finds too few threads running.
  * Their CPU clocks correct that: what is owed goes first to samples on a core, and what those cannot hold to samples
  * that were preempted. A thread that is queued where it is known to block has been woken, and has yet to run. */
-static uint16_t pay_owed_time(const ThreadTable *threads, const SampledThread *thread, bool is_on_core,
-                              uint64_t interval_ns) {
-    int64_t owed_ns = thread->is_new ? threads->owed_to_new_ns : thread->owed_ns,
-            slack_ns = (int64_t)Py_MIN(interval_ns, MOST_OWED_NS / 4);
+static uint16_t pay_owed_time(const SampledThread *thread, int64_t owed_ns, bool is_on_core, uint64_t interval_ns) {
+    int64_t slack_ns = (int64_t)Py_MIN(interval_ns, MOST_OWED_NS / 4);
     bool is_between_jobs = thread->is_where_it_blocks || (!thread->state.node && (thread->is_new || thread->is_python));
     if (!is_on_core && is_between_jobs) return 0;
     owed_ns += is_on_core ? 2 * slack_ns : -slack_ns;
@@ -76,8 +80,9 @@ static uint16_t find_share(ThreadTable *threads, SampledThread *thread, bool has
         is_on_core = was_displaced(threads, last_on_core_ns, now);
     bool is_fair = is_elsewhere || (is_on_core && threads->is_look_on_time);
     thread->sighting = is_fair ? SEEN_INTERRUPTED : SEEN_PREEMPTED;
-    return is_on_core && seldom_waits && !thread->is_new ? WHOLE_SHARE
-                                                         : pay_owed_time(threads, thread, is_on_core, interval_ns);
+    return is_on_core && seldom_waits && !thread->is_new
+               ? WHOLE_SHARE
+               : pay_owed_time(thread, *account_of(threads, thread, now), is_on_core, interval_ns);
 }
 
 uint16_t running_share(ThreadTable *threads, SampledThread *thread, bool is_runnable, uint64_t now,
@@ -92,12 +97,11 @@ uint16_t running_share(ThreadTable *threads, SampledThread *thread, bool is_runn
     bool was_runnable = thread->wait.kind == WAIT_FOR_CORE;
     bool has_kept_place = count_queue_time(thread, times, is_runnable && was_runnable, interval_ns);
     if (threads->was_idle) { /* its state will stand for the length of its burst, not for the interval */
-        thread->owed_ns = threads->owed_to_new_ns = 0;
+        thread->owed_ns = threads->owed_to_young_ns = 0;
         uint64_t burst_ns = thread->ran_ns + thread->unseen_ns;
         return is_runnable && thread->ran_ns ? share_of(burst_ns, burst_ns + thread->queued_ns) : 0;
     }
-    /* Short threads are seen once or never, so they have one account between them. */
-    int64_t *owed_ns = thread->is_new ? &threads->owed_to_new_ns : &thread->owed_ns;
+    int64_t *owed_ns = account_of(threads, thread, now);
     if (!thread->is_new) *owed_ns += (int64_t)Py_MIN(thread->ran_ns, interval_ns);
     uint16_t share = is_runnable ? find_share(threads, thread, has_kept_place, now, interval_ns) : 0;
     *owed_ns -= (int64_t)(interval_ns * share / WHOLE_SHARE);

@@ -36,7 +36,8 @@ SampledThread *threads_find(ThreadTable *threads, uint32_t tid, uint64_t now) {
         return NULL;
     }
     SampledThread *thread = &threads->all[threads->count];
-    *thread = (SampledThread){.tid = tid, .is_new = true, .is_warm = true, .moved_ns = now, .wait = {WAIT_FOR_OTHER}};
+    *thread = (SampledThread){
+        .tid = tid, .is_new = true, .is_warm = true, .found_ns = now, .moved_ns = now, .wait = {WAIT_FOR_OTHER}};
     thread->is_ours = thread_is_ours(tid) || tid == proc_own_tid();
     if (tid) read_clock(thread, now);
     if (!tid || thread->has_ended) return NULL;
@@ -95,9 +96,9 @@ void threads_update(ThreadTable *threads, uint64_t now) {
         }
         has_lost_one |= thread->has_ended;
         known_ns += thread->ran_ns;
-        if (thread->has_ended) threads->owed_to_new_ns += thread->owed_ns;
+        if (thread->has_ended) threads->owed_to_young_ns += thread->owed_ns;
     }
-    if (process_before_ns) threads->owed_to_new_ns += (int64_t)(threads->process_ns - process_before_ns - known_ns);
+    if (process_before_ns) threads->owed_to_young_ns += (int64_t)(threads->process_ns - process_before_ns - known_ns);
     size_t count = proc_count_threads();
     if (!count) threads->lacks |= LACKS_NATIVE_THREADS;
     else if (has_lost_one || count != threads->count) proc_list_threads(on_listed, &(Listing){threads, now});

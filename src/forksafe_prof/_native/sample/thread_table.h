@@ -15,7 +15,7 @@ typedef struct {
     bool is_warm; /* it has run lately, so it is asked about at every look */
 
     /* By the kernel's clocks. `ran_ns` and `queued_ns` are since the look before. */
-    uint64_t cpu_ns, ran_ns, queued_ns, moved_ns;
+    uint64_t cpu_ns, ran_ns, queued_ns, found_ns, moved_ns;
     QueueTimes queue;
     uint64_t queued_ahead_ns; /* of a wait for a core that the kernel will count when it ends */
     uint64_t recent_ran_ns, recent_queued_ns;
@@ -46,7 +46,7 @@ typedef struct {
     size_t count, limit, last_found, next_cold;
     uint64_t unexplained_ns; /* the process's CPU time less its threads', when all were last asked */
     uint64_t process_ns; /* the process's CPU clock */
-    int64_t owed_to_new_ns; /* as a thread's `owed_ns`, for time before its first look and after its last */
+    int64_t owed_to_young_ns; /* as a thread's `owed_ns`, for those just found and those never seen */
     TaskFile own_sched;
     bool is_look_on_time, was_idle;
     uint8_t lacks; /* what the kernel has not told */
