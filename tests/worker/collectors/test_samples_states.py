@@ -62,6 +62,17 @@ int open64(const char *path, int flags, int mode) {
 }
 """
 
+# Looks for the files of cgroups under the current folder.
+OWN_CGROUPS = """
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+int open64(const char *path, int flags, int mode) {
+    int is_ours = !strcmp(path, "/proc/self/cgroup") || !strncmp(path, "/sys/fs/cgroup", 14);
+    return syscall(SYS_openat, -100, path + is_ours, flags, mode);
+}
+"""
+
 NATIVE_POOL = """
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -81,9 +92,13 @@ void run(int joins_in) {
 """
 
 
+def preloading(lab, code):
+    lab.compile_library(code)
+    return {"LD_PRELOAD": f"{lab.env.get('LD_PRELOAD', '')} {lab.folder}/library.so"}
+
+
 def refusing(lab, part):
-    lab.compile_library(REFUSING)
-    return {"LD_PRELOAD": f"{lab.env.get('LD_PRELOAD', '')} {lab.folder}/library.so", "REFUSED": part}
+    return preloading(lab, REFUSING) | {"REFUSED": part}
 
 
 def waits_of(sampled, names):
@@ -167,6 +182,28 @@ def test_the_usable_cores_are_recorded(lab):
     job = Job(lab, "", prefix=("taskset", "-c", str(min(os.sched_getaffinity(0)))))
     job.now()
     assert 0 < job.finish().processes[job.pid]["cores"] <= 1
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"proc/self/cgroup": "0::/a/b", "a/b/cpu.max": "max 100000", "a/cpu.max": "50000 100000"},
+        {"proc/self/cgroup": "0::/outside/the/container", "cpu.max": "25000 50000"},
+        {
+            "proc/self/cgroup": "3:cpuset:/\n2:cpu,cpuacct:/a\n0::/",
+            "cpu/cpu.cfs_quota_us": "-1",
+            "cpu/a/cpu.cfs_quota_us": "50000",
+            "cpu/a/cpu.cfs_period_us": "100000",
+        },
+    ],
+    ids=["an ancestor's", "a container's", "version 1"],
+)
+def test_a_cgroups_quota_limits_the_usable_cores(lab, files):
+    for name, text in files.items():
+        path = lab.folder / (name if name.startswith("proc/") else f"sys/fs/cgroup/{name}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text + "\n")
+    assert Job(lab, "", env=preloading(lab, OWN_CGROUPS)).now().decoder.cores == 0.5
 
 
 def test_work_is_not_charged_to_the_sleep_that_follows_it(lab):
