@@ -11,21 +11,23 @@ from forksafe_prof._spool.segments import Segment
 from tests.support import HANG_S, wait_for
 
 LONG_S = 600
-SPAN, SAMPLE = layout.SPAN_BEGIN, layout.SAMPLE
+SPAN, SAMPLE = layout.SPAN_BEGIN, layout.STATE
 _END = 3  # which 8 bytes of the control file hold the deadline
 
 
 def await_records(home, pids, kind=SPAN, timeout_s=HANG_S):
-    """The capture under way, once each of these processes has two records of that kind inside its window."""
+    """The capture under way, once each of these processes has records of that kind inside its window."""
+    # An idle thread writes only one state.
+    writer, least = (layout.SAMPLE_WRITER, 1) if kind == SAMPLE else (0, 2)
 
     def find(pid):
-        for path in home.glob(f"spools/*/{pid}-*-0-*.seg"):
+        for path in home.glob(f"spools/*/{pid}-*-{writer}-*.seg"):
             try:
                 capture, records = Capture(str(path.parent)), list(Segment(path.read_bytes()).records())
             except (FileNotFoundError, FormatError):
                 continue  # it is being made, or removed
             inside = [ns for found, _, ns, _ in records if found == kind and ns > capture.start_ns]
-            if len(inside) >= 2 and not capture.has_ended():
+            if len(inside) >= least and not capture.has_ended():
                 return capture
         return None
 
