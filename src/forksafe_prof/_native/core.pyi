@@ -176,6 +176,9 @@ def catch_up() -> None:
 def sample_into_ring(ring: Ring, keep_ns: int, /) -> None:
     """Has the sampler thread feed this ring and no other; none, if it is closed."""
 
+def await_last_samples(deadline_ns: int, /) -> None:
+    """Waits until the sampler has let go of each capture that this process has left."""
+
 # record/control.c
 
 @final

@@ -90,6 +90,7 @@ def current_worker() -> Worker | None:
 def look_for_captures() -> None:
     """Joins or leaves a capture now, and waits until its collectors have followed. trace() calls it."""
     _call(lambda: _worker.reconsider(must_read_home=True) if _worker else None)
+    core.await_last_samples(core.now_ns() + _CALL_DEADLINE_NS)
     core.shielded(gpu.settle)()
     core.shielded(_tell_safe_point)()
 
