@@ -181,3 +181,21 @@ def test_after_stop_a_child_has_no_thread_of_ours_and_can_be_armed(lab):
     in_child(work)
     """
     lab.run(FORKING + program)
+
+
+def test_a_child_forked_by_the_handler_of_a_signal_that_came_in_a_fork_starts_its_collectors(lab):
+    """The handler runs in one of our pending calls, and the call that restarts our threads is behind it."""
+    program = """
+    import signal
+
+    def work():
+        assert fp.status()["collectors"].get("gc") == "ok"
+
+    children, left = [], [signal.SIGUSR1]
+    signal.signal(signal.SIGUSR1, lambda *args: children.append(in_child(work)))
+    with fp.trace("t.json", python="calls"):
+        probes.precede(probes.core, "halt_threads", lambda: left and os.kill(os.getpid(), left.pop()))
+        in_child(bool)
+        wait_for(lambda: children)
+    """
+    lab.run(FORKING + program)

@@ -164,6 +164,8 @@ static PyObject *after_in_parent(PyObject *module, PyObject *unused) {
 
 static PyObject *after_in_child(PyObject *module, PyObject *unused) {
     rebuild_child();
+    /* An inherited call may be queued behind one that this child never returns from. Only a new one alerts Python. */
+    forker.queued = false;
     if (pending_calls_can_run_in_child()) resume_later();
     else call_protocol(RESUME);
     Py_RETURN_NONE;
