@@ -110,7 +110,7 @@ static bool copy_all(Reader *reader, const ReadThread *thread, char *state, uint
     char head[CHUNK_HEAD_BYTES];
     uintptr_t frame = 0;
 
-    Piece pieces[MAX_HINTS + 6], *next = pieces, *of_state, *of_chunk[3];
+    Piece pieces[MAX_HINTS + 6], *next = pieces, *of_state, *of_chunk[3] = {0};
     if (reads_cframe_first(snapshot->hints))
         *next++ = (Piece){early_frame, POINTER(state, layout.state.frame) + layout.cframe_frame, sizeof *early_frame};
     *next++ = (Piece){&frame, thread->state + layout.state.frame, sizeof frame};
