@@ -6,7 +6,7 @@ import pytest
 
 from tests.programs import capture, end_capture
 from tests.support import ROOT, wait_for
-from tests.worker.collectors.test_samples import SAMPLED_TWICE
+from tests.worker.collectors.sampled import AWAIT_OWN_SAMPLE
 
 METHODS = ["fork", "spawn", "forkserver"]
 
@@ -132,14 +132,14 @@ def test_the_example_pool_loads_in_perfetto_with_every_worker_and_its_arrow(lab,
 
 def test_the_trace_has_the_documented_summary(lab):
     trace = lab.record(
-        SAMPLED_TWICE
+        AWAIT_OWN_SAMPLE
         + """
     import glob, os, forksafe_prof
     if os.fork():
         os.wait()
     else:
         forksafe_prof.status()
-        sampled_twice()
+        await_own_sample()
         wait_for(lambda: glob.glob(f"{os.environ['FSPROF_DIR']}/spools/*/{os.getpid()}-*.res"))
     """
     )

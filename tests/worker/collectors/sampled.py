@@ -1,18 +1,24 @@
 """Reads a worker's samples from its spool while it runs, so that a test can wait for one."""
 
 import contextlib
+import os
 import time
+from pathlib import Path
 
 from forksafe_prof._spool import bodies, layout
 from forksafe_prof._spool.sample_records import SampleDecoder
 from forksafe_prof._spool.segments import Segment, segments_by_worker
-from tests.support import wait_for
+from tests.support import ROOT, wait_for
 
 # For a program: `work` is counted out, so it cannot fall into step with the sampler.
 WORK = """
     import itertools
     def work(count):
         for _ in itertools.repeat(None, count): pass
+"""
+AWAIT_OWN_SAMPLE = f"""
+    _sys.path.append({str(ROOT)!r})
+    from tests.worker.collectors.sampled import await_own_sample
 """
 _CAPTURED = """
     import forksafe_prof
@@ -53,6 +59,34 @@ class Sampled:
         return self.decoder.due_ns - self.decoder.latest_ns > 200_000_000
 
 
+def _records(home, pid):
+    for spool in sorted(Path(home).glob("spools/*")):
+        for worker, paths in segments_by_worker(str(spool)).items():
+            for path in paths if layout.split_worker_id(worker)[0] == pid else ():
+                with open(path, "rb") as file:
+                    segment = Segment(file.read())
+                if segment.writer == layout.SAMPLE_WRITER:
+                    yield from segment.records()
+
+
+def _samples_if(condition, home, pid):
+    with contextlib.suppress(KeyError):  # the segment grew while it was being copied
+        sampled = Sampled(_records(home, pid))
+        return condition(sampled) and sampled
+
+
+def await_own_sample():
+    """For a program. It never sleeps, so it yields to no greenlet."""
+    for _ in range(2):  # a look that was under way may have read the stack before the call
+        now_ns = time.monotonic_ns()
+        while not _samples_if(
+            lambda sampled: sampled.decoder.latest_ns > now_ns,  # noqa: B023 - it is called at once
+            os.environ["FSPROF_DIR"],
+            os.getpid(),
+        ):
+            pass
+
+
 class Job:
     """A program in a capture of its own. It ends with `hear()`, so its spool is there until `finish`."""
 
@@ -62,23 +96,12 @@ class Job:
         self.program = lab.spawn(*prefix, lab.python, lab.script(code), env=env)
         self.pid, self.hear, self.tell = self.program.pid, self.program.hear, self.program.tell
 
-    def _records(self):
-        for spool in self._lab.spools():
-            for worker, paths in segments_by_worker(str(spool)).items():
-                for path in paths if layout.split_worker_id(worker)[0] == self.pid else ():
-                    with open(path, "rb") as file:
-                        segment = Segment(file.read())
-                    if segment.writer == layout.SAMPLE_WRITER:
-                        yield from segment.records()
-
     def until(self, condition):
         """The samples so far, once they meet the condition."""
 
         def check():
             assert self.program.process.poll() is None, self.program.stderr
-            with contextlib.suppress(KeyError):  # the segment grew while it was being copied
-                sampled = Sampled(self._records())
-                return condition(sampled) and sampled
+            return _samples_if(condition, self._lab.home, self.pid)
 
         return wait_for(check)
 

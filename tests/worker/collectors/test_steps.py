@@ -5,7 +5,7 @@ import json
 from tests.cli.test_main_job import await_everyone
 from tests.programs import AWAIT_WORK, Puppet
 from tests.support import complaints, wait_for, within
-from tests.worker.collectors.test_samples import SAMPLED_TWICE
+from tests.worker.collectors.sampled import AWAIT_OWN_SAMPLE
 
 LOOP = """
     import os, signal, sys, time, forksafe_prof.auto, forksafe_prof as fp
@@ -25,7 +25,7 @@ HELPED_LOOP = """
     asked, answered = os.pipe(), os.pipe()
     if (helper := os.fork()) == 0:
         while os.read(asked[0], 1):
-            sampled_twice()
+            await_own_sample()
             os.write(answered[1], b".")
     fp.step()
     tell(helper)
@@ -39,7 +39,7 @@ HELPED_LOOP = """
 
 
 def test_each_stepping_process_gives_exactly_that_many_whole_steps(lab):
-    fast, slow = (lab.start(SAMPLED_TWICE + HELPED_LOOP, pause_s) for pause_s in (0, 0.1))
+    fast, slow = (lab.start(AWAIT_OWN_SAMPLE + HELPED_LOOP, pause_s) for pause_s in (0, 0.1))
     helpers = [int(job.hear()) for job in (fast, slow)]
     command = lab.start_fsprof("trace", "--steps", "5", "-o", "t.json")
     await_everyone(lab)

@@ -1,7 +1,10 @@
 """The real gevent, which replaces threads and locks, and starts a subprocess with a plain fork."""
 
+import textwrap
+
 import pytest
 
+from tests.worker.collectors.sampled import AWAIT_OWN_SAMPLE
 from tests.worker.integrations.test_frameworks import require
 
 
@@ -21,15 +24,13 @@ def test_under_gevent_a_process_that_never_yields_is_sampled_and_so_is_its_child
     out = lab.run(f"""
         {gevent_start}
         import gc, os, gevent, greenlet, forksafe_prof as fp, probes
-        from forksafe_prof._worker.collectors.samples import Samples
-        samples = []
-        probes.precede(Samples, "_on_due", lambda: samples.append(1))
+{textwrap.indent(AWAIT_OWN_SAMPLE, "    ")}
 
         def never_yields():
-            samples.clear()
-            while len(samples) < 5 or not probes.connected():
+            await_own_sample()
+            while not probes.connected():
                 pass
-            assert probes.runtime_threads() == [probes.CONFIG, probes.SAMPLER]
+            assert probes.runtime_threads() == [probes.MONITOR, probes.SAMPLER]
 
         def task(name):
             with fp.span(name):
