@@ -78,6 +78,16 @@ def test_a_link_that_was_switched_while_the_program_ran_hides_it(program, tmp_pa
     assert source_in(trace_of(link / "job.py", started_ns=link.lstat().st_ctime_ns)) is None
 
 
+def test_a_folder_that_was_moved_into_place_while_the_program_ran_hides_it(tmp_path):
+    (release := tmp_path / "release").mkdir()
+    (release / "job.py").write_bytes(PROGRAM)
+    started_ns = (release / "job.py").stat().st_ctime_ns + 1
+    while release.stat().st_ctime_ns < started_ns:  # the file system's clock is coarse
+        release = release.rename(tmp_path / release.name.swapcase())
+    trace = Sampled(release / "job.py").add("main:2", 10, 10).save(tmp_path / "t.json", started_ns=started_ns)
+    assert source_in(trace) is None
+
+
 def test_processes_that_ran_different_versions_of_a_file_show_neither(program, tmp_path):
     earlier = trace_of(program).rename(tmp_path / "earlier.json")
     program.write_bytes(PROGRAM.replace(b"the line", b"another"))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from forksafe_prof._spool import layout
 from tests.programs import PUPPET, Puppet, capture, end_capture
 from tests.support import FREE_THREADED, complaints, wait_for
 
@@ -132,3 +133,61 @@ def test_a_command_learns_of_a_new_name_from_a_worker_that_has_blocked_since(lab
     program.tell("setattr(__import__('multiprocessing').current_process(), 'name', 'renamed')")
     program.hear()
     wait_for(lambda: lab.ps()[program.pid]["role"] == "renamed")
+
+
+def test_a_worker_is_not_selected_by_a_name_that_it_no_longer_has(lab):
+    renamed, other = Puppet(lab), Puppet(lab)
+    rename = "setattr(__import__('multiprocessing').current_process(), 'name', {!r})".format
+    renamed(rename("old")), other(rename("old"))
+    wait_for(lambda: [worker["role"] for worker in lab.ps().values()] == ["old", "old"])
+    renamed(rename("new"))
+    command = capture(lab, "--role", "old")
+    other("recording()")
+    assert list(end_capture(lab, command).processes) == [other.pid]
+
+
+COMES_AND_GOES = """
+#include <pthread.h>
+#include <unistd.h>
+static void *call_back(void *callback) {
+    while (!((int (*)(void))callback)()) usleep(20000);
+    return 0;
+}
+void run(void *callback) {
+    pthread_t thread;
+    pthread_create(&thread, 0, call_back, callback);
+    pthread_join(thread, 0);
+}
+"""
+
+
+def test_python_that_runs_only_in_callbacks_from_a_native_thread_is_recorded(lab):
+    """It has a thread state for microseconds, so the process looks like one blocked thread."""
+    lab.compile_library(COMES_AND_GOES)
+    program = lab.start("""
+        import ctypes, forksafe_prof.auto, forksafe_prof as fp
+        @ctypes.CFUNCTYPE(ctypes.c_int)
+        def callback():
+            is_recorded = "gc" in fp.status()["collectors"]
+            fp.instant("called back")
+            return is_recorded
+        tell()
+        ctypes.CDLL("./library.so").run(callback)
+        tell(), hear()
+    """)
+    program.hear()
+    command = capture(lab)
+    program.hear()
+    assert end_capture(lab, command).find(name="called back")
+
+
+def test_a_blocked_worker_gets_a_ring_once_it_can(lab):
+    lab.home.mkdir(0o700)
+    (pool := lab.home / layout.RING_POOL).touch()
+    program = lab.start(
+        "import forksafe_prof.auto, forksafe_prof as fp; tell(fp.status()['flight']); hear()",
+        env={"FSPROF_FLIGHT": "10s"},
+    )
+    assert program.hear() == "0"
+    pool.unlink()
+    await_sampler(program.pid)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from forksafe_prof._base.errors import describe
+from forksafe_prof._native import core
 
 # At most one entry for each problem name in docs/reference.md, so it cannot grow. It is used only through
 # single dict operations, which need no lock.
@@ -15,7 +16,8 @@ def report(name: str, message: str) -> None:
 
 
 def report_bug(where: str, error: BaseException) -> None:
-    report("internal", f"{where}: {describe(error)}")
+    if not core.pass_on_if_sent(error):
+        report("internal", f"{where}: {describe(error)}")
 
 
 def resolve(name: str) -> None:

@@ -27,6 +27,9 @@ def sampled_until(decoder: SampleDecoder, end_ns: int) -> int:
 
 def sample_shortfalls(decoder: SampleDecoder, first_ns: int, end_ns: int, rate_hz: float) -> Iterator[str]:
     """Call it once the decoder has finished."""
+    if decoder.fault and not decoder.due_ns:
+        yield f"no samples: {decoder.fault}"
+        return
     latest_ns = max(decoder.latest_ns, first_ns)
     if end_ns > (decoder.due_ns or latest_ns + 2 * SECOND_NS / rate_hz) + _NOTABLE_NS:
         is_version_1 = decoder.latest_ns and not decoder.due_ns

@@ -27,8 +27,14 @@ class SourceExporter:
 def _inspect(file: str) -> tuple[str, int]:
     if not (source := read_source(file)):
         return "", 0
-    try:  # a deployment can switch a link to other files, which may be older than the program
-        links = [path.lstat().st_ctime_ns for path in (Path(file), *Path(file).parents) if path.is_symlink()]
+    try:  # a deployment can switch a link or a folder to other files, which may be older than the program
+        switches = [_switched_ns(path) for path in (Path(file), *Path(file).parents)]
     except OSError:
         return "", 0
-    return source.sha256(), max([source.changed_ns, *links])
+    return source.sha256(), max(source.changed_ns, *switches)
+
+
+def _switched_ns(path: Path) -> int:
+    """A new entry sets both of a folder's times. Its own renaming sets only the one."""
+    status = path.lstat()
+    return status.st_ctime_ns if path.is_symlink() or status.st_ctime_ns != status.st_mtime_ns else 0

@@ -145,6 +145,9 @@ def shielded(function: _F, /) -> _F:
 def shielded_method(function: _F, /) -> _F:
     """The same, for a class body."""
 
+def pass_on_if_sent(error: BaseException, /) -> bool:
+    """If another thread sent it, it is raised again once the shielded call has returned."""
+
 def shield_from_compiler(swap: Callable[[Any], Any], /) -> None:
     """`swap` sets this thread's frame compiler and returns the last. Shielded calls then run with none."""
 

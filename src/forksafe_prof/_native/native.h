@@ -10,11 +10,13 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include <fcntl.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <sys/types.h>
 #include <time.h>
+#include <unistd.h>
 
 #define NEVER_NS ((uint64_t)INT64_MAX)
 #define MS_NS 1000000ULL
@@ -40,6 +42,13 @@ static inline uint64_t now_ns(void) { return clock_ns(CLOCK_MONOTONIC); }
 
 static inline struct timespec to_timespec(uint64_t ns) {
     return (struct timespec){.tv_sec = (time_t)(ns / 1000000000ULL), .tv_nsec = (long)(ns % 1000000000ULL)};
+}
+
+/* A user's pipes have a quota of pages, and past it the program's own would be made smaller. No GIL is needed. */
+static inline bool small_pipe(int ends[2], int bytes) {
+    if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) < 0) return false;
+    fcntl(ends[1], F_SETPIPE_SZ, bytes);
+    return true;
 }
 
 /* What a new child knows of the fork that made it. */

@@ -69,6 +69,8 @@ class Flight:
         self._window_ns = wanted_ns or self._window_ns
         if self._ring and (not wanted_ns or (self._ring.is_lost() and _root() == _FIRST_ROOT)):
             self.close("off")
+        if not wanted_ns and self.due_ns != NEVER_NS:
+            diagnostics.resolve("flight")
         current = current | {"flight_ns": str(self._window_ns)}
         if wanted_ns and not self._ring:
             self._noted = current

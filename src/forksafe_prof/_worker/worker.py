@@ -55,8 +55,9 @@ class Worker:
             try:
                 core.start_monitor(self.identity.birth_ns + (_CHILD_DELAY_NS if in_child else 0))
             except OSError as error:
-                diagnostics.report("thread-start", f"cannot start a thread: {describe(error)}")
-                self._note_lack_of_sampler()
+                diagnostics.report("thread-start", reason := f"cannot start a thread: {describe(error)}")
+                if self.recording:
+                    self.recording.note_lack_of_samples(reason)
 
     def for_child(self, identity: Identity) -> Worker:
         """In a forked child: abandons this copy of the parent's worker, and returns the child's own."""
@@ -84,6 +85,7 @@ class Worker:
             self.recording.begin(current)
         if self.flight:
             self.flight.reconsider(current)
+            self._describe()  # the monitor has to know if it got no ring
 
     def work(self) -> int:
         """What the monitor asks for. Returns when it is next due."""
@@ -136,9 +138,8 @@ class Worker:
             recording.end(why)
 
     def _note_lack_of_sampler(self) -> None:
-        for name, message, _ in self.problems() if self.recording else ():
-            if name == "thread-start" and self.recording:
-                self.recording.note_lack_of_samples(message)
+        if self.recording and (reason := unpack_fields(core.monitor_problems()).get("thread-start")):
+            self.recording.note_lack_of_samples(reason)
 
     def _own_problems(self) -> list[tuple[str, str, int]]:
         config = [("config", self.config.error, 1)] if self.config.error else []

@@ -1,7 +1,9 @@
 """The sampler costs an idle worker next to nothing, gives way on a busy machine, and cannot be noticed."""
 
 import ctypes
+import fcntl
 import os
+import resource
 import signal
 import subprocess
 import sysconfig
@@ -10,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from forksafe_prof._spool import layout
-from tests.support import ROOT
+from tests.programs import Puppet, capture, end_capture
+from tests.support import ROOT, wait_for
 from tests.worker.collectors.sampled import WORK, Job
 
 MS_NS = 1_000_000
@@ -187,3 +190,42 @@ def mean_gap_ms(tmp_path_factory):
 def test_the_gap_between_looks_follows_the_conditions(mean_gap_ms, conditions, least_ms, most_ms, cause):
     gap_ms, slowed_by = mean_gap_ms(**conditions)
     assert least_ms < gap_ms < most_ms and slowed_by == cause
+
+
+def test_threads_that_come_and_go_in_an_idle_process_are_seen(lab):
+    """Their starter is too brief to set off its timer."""
+    program = """
+    import _thread, time
+    def brief():
+        while time.thread_time() < 0.02: work(20_000)
+    hear()
+    for _ in range(20):
+        _thread.start_new_thread(brief, ())
+        time.sleep(0.15)
+    tell()
+    """
+    job = Job(lab, WORK + program)
+    job.until(lambda sampled: sampled.is_idle)
+    job.tell(), job.hear()
+    assert job.now().running_s("brief") > 0.2
+
+
+def test_the_last_of_the_users_timers_and_pipe_space_are_left_to_the_program(lab):
+    job = Job(lab, "", prefix=("prlimit", "--sigpending=3"))
+    job.until(lambda sampled: sampled.is_idle)
+    assert Path(f"/proc/{job.pid}/timers").read_text() == ""
+    pipes = [link for link in (sampler_task(job.pid) / "fd").iterdir() if "pipe:" in os.readlink(link)]
+    with open(os.open(pipes[0], os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+        assert fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ) <= max(16384, os.sysconf("SC_PAGESIZE"))
+
+
+def test_a_worker_with_no_memory_left_for_the_sampler_says_so(lab):
+    puppet = Puppet(lab)
+    lab.start_daemon()
+    puppet("connected()")
+    stack_bytes = resource.prlimit(puppet.pid, resource.RLIMIT_STACK)[0]
+    used_bytes = int(Path(f"/proc/{puppet.pid}/statm").read_text().split()[0]) * os.sysconf("SC_PAGESIZE")
+    resource.prlimit(puppet.pid, resource.RLIMIT_AS, (used_bytes + stack_bytes + (2 << 20),) * 2)
+    command = capture(lab)
+    wait_for(lambda: any(b"no memory" in path.read_bytes() for path in lab.home.glob("spools/*/*-3-*.seg")))
+    assert "no memory left for the sampler" in end_capture(lab, command).processes[puppet.pid]["reason"]

@@ -259,3 +259,58 @@ def test_the_time_of_native_threads_goes_to_the_line_that_uses_them(lab, joins_i
     assert native_s == pytest.approx(sum(sample.running_ns for sample in native) / 1e9, rel=0.1)
     assert native_s == pytest.approx(1.2, rel=0.25)
     assert native_s + sampled.running_s("heavy") == pytest.approx(used_s, rel=0.25)
+
+
+def test_an_event_loop_does_not_wait_for_the_socket_that_wakes_it(lab):
+    program = """
+    import asyncio, socket, threading
+    ours, theirs = socket.socketpair()
+    ours.setblocking(False)
+    async def receive(): await asyncio.get_running_loop().sock_recv(ours, 1)
+    for name, work in ("timer", asyncio.sleep(1000)), ("socket", receive()), ("event", asyncio.Event().wait()):
+        threading.Thread(target=asyncio.run, args=(work,), name=name, daemon=True).start()
+    tell(_os.fstat(ours.fileno()).st_ino)
+    """
+    job = Job(lab, program)
+    expected = {"timer": ["sleep", ""], "socket": ["socket", f"socket {job.hear()}"], "event": ["other", ""]}
+    job.now()
+    assert waits_of(job.until(lambda sampled: sampled.is_idle), expected) == expected
+
+
+def test_the_time_in_a_fork_goes_to_the_line_that_forked(lab):
+    """The sampler is away meanwhile. The hook stands for the copying of a large process's tables."""
+    program = """
+    import time
+    def slow():
+        end = time.thread_time() + 0.04
+        while time.thread_time() < end: work(50_000)
+    _os.register_at_fork(after_in_parent=slow)
+    def forks(): return _os.fork()
+    def waits(): _os.wait(), time.sleep(0.03)
+    hear()
+    for _ in range(10):
+        forks() or _os._exit(0)
+        waits()
+    tell()
+    """
+    job = Job(lab, WORK + program)
+    job.until(lambda sampled: sampled.inside("hear"))
+    job.tell(), job.hear()
+    sampled = job.now()
+    assert sampled.running_s("forks") > 0.2 > 3 * sampled.running_s("waits")
+
+
+def test_a_thread_of_the_programs_may_have_a_name_like_ours(lab):
+    program = """
+    import ctypes, threading
+    def wait():
+        ctypes.CDLL(None).prctl(15, b"fsprof-mine")  # PR_SET_NAME
+        tell(), threading.Event().wait()
+    hear()
+    __import__("_thread").start_new_thread(wait, ())
+    """
+    job = Job(lab, program)
+    job.tell(), job.hear()
+    job.now()
+    latest = job.until(lambda sampled: sampled.is_idle).latest()
+    assert any(frame.name == "wait" for sample in latest.values() for frame in sample.frames)

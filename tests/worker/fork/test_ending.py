@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from tests.programs import capture, end_capture
+from tests.worker.fork import THREADED
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
@@ -152,3 +153,24 @@ def test_a_shell_a_zombie_and_a_stopped_worker_do_not_fail_a_capture(lab):
     assert processes[stopped]["outcome"] == "unresponsive"
     assert "stopped" in processes[stopped]["reason"]
     assert not [process for process in processes.values() if process["outcome"] == "failed"]
+
+
+def test_a_child_that_ends_with_its_last_thread_flushes_what_c_has_printed(lab):
+    """A child that a thread forked. One of our threads is then the last, and calls exit()."""
+    out = lab.run(
+        """
+        import ctypes, os, probes
+
+        def fork():
+            if pid := os.fork():
+                return probes.reap(pid)
+            probes.await_callbacks(probes.SAMPLER)
+            ctypes.CDLL(None).puts(b"printed")
+
+        probes.enter("recording")
+        for _ in range(5):
+            probes.on_another_thread(fork)
+        """,
+        env=THREADED | {"PYTHONUNBUFFERED": None},
+    )
+    assert out == "printed\n" * 5

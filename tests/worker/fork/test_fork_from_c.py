@@ -329,3 +329,22 @@ def test_a_child_does_not_inherit_a_lock_that_the_monitor_took_to_queue_a_call(l
         """,
         env={"LD_PRELOAD": f"{lab.env['LD_PRELOAD']}:{lab.folder}/library.so"},
     )
+
+
+@pytest.mark.parametrize("then", ["probes.reap(probes.fork(probes.mark, 'grandchild'))", "sys.exit()"])
+def test_a_child_of_a_fork_that_calls_no_handler_at_all_can_fork_and_exit(lab, then):
+    """_Fork() skips pthread_atfork's handlers too. The first fork maps what the child then lacks."""
+    lab.run(f"""
+        import ctypes, os, sys, forksafe_prof as fp, probes
+        libc = ctypes.PyDLL(None)
+        fork = getattr(libc, "_Fork", libc.fork)
+        probes.enter("recording")
+        probes.reap(probes.fork())
+        probes.core.halt_threads(2**62)  # or one of ours could hold a lock of libc's
+        if not (pid := fork()):
+            {then}
+            os._exit(0)
+        probes.core.reopen_threads()
+        probes.reap(pid)
+        assert probes.problems() == {{}}, probes.problems()
+    """)

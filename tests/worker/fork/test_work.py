@@ -215,3 +215,25 @@ def test_a_program_with_one_thread_never_gets_a_config_thread_under_fsprof_run(l
         live()
     """
     assert len(lab.record(program, "--python", python).spans(name="open")) == 3
+
+
+@pytest.mark.parametrize("kind", ["TimeoutError", "KeyboardInterrupt"])
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_an_exception_sent_to_the_main_thread_is_not_lost_in_our_work(lab, kind, when):
+    """Timeout libraries send them from a thread. Python runs pending calls first."""
+    out = lab.run(f"""
+        import ctypes, functools, operator, threading, forksafe_prof.auto, probes
+        main = ctypes.c_ulong(threading.get_ident())
+        send = functools.partial(ctypes.pythonapi.PyThreadState_SetAsyncExc, main, ctypes.py_object({kind}))
+        try:
+            if {when!r} == "before":
+                list(map(operator.call, [*probes.queue_work(), send]))
+            else:
+                probes.in_work(lambda: (send(), sum(n for n in range(1000))))
+            sum(n for n in range(1000))
+        except {kind}:
+            tell("raised")
+        probes.in_work(bool)
+        assert probes.problems() == {{}}, probes.problems()
+    """)
+    assert out == "raised\n"

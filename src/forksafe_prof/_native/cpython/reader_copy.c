@@ -6,7 +6,6 @@
  * the program would have had, so there it is the last resort, and lasts for one call. */
 #include "cpython/reader_parts.h"
 
-#include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -15,7 +14,7 @@
 static bool is_filtered(void) { return prctl(PR_GET_SECCOMP, 0, 0, 0, 0) > 0; }
 
 static void open_pipe(Copier *copier) {
-    if (!copier->has_pipe) copier->has_pipe = pipe2(copier->pipe, O_CLOEXEC | O_NONBLOCK) == 0;
+    if (!copier->has_pipe) copier->has_pipe = small_pipe(copier->pipe, CHUNK_BYTES);
     copier->way = BY_PIPE;
     copier->fault = copier->has_pipe ? NULL : "it has no file descriptors left to read its own memory with";
 }

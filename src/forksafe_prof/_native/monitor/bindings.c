@@ -104,6 +104,7 @@ static PyObject *start_monitor(PyObject *module, PyObject *argument) {
 static PyObject *stop_monitor(PyObject *module, PyObject *argument) {
     uint64_t deadline_ns = PyLong_AsUnsignedLongLong(argument), now = now_ns();
     if (PyErr_Occurred()) return NULL;
+    if (fork_is_unnoticed()) Py_RETURN_NONE; /* at its exit; what we have is the parent's, and not all mapped here */
     thread_dismiss(&threads[MONITOR_THREAD]);
     bool is_locked = lock_within(deadline_ns > now ? deadline_ns - now : 0);
     if (is_locked) monitor_forget();

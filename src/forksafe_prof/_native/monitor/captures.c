@@ -140,6 +140,7 @@ static void join(Capture *capture) {
         return decide(capture, "busy", "it is recording capture ", current_capture->id);
     }
     decide(capture, "traced", "", "");
+    problem_resolve(PROBLEM_CAPTURE);
     STORE(marks_were_missed, false);
     capture->joined_ns = now_ns();
     current_capture = capture;
@@ -151,7 +152,21 @@ void captures_leave(void) {
     current_capture = NULL;
     if (capture->is_sampled) sampling_end_capture();
     if (capture->is_followed) work_ask(true);
+    problem_resolve(PROBLEM_THREAD);
     close_control(capture);
+}
+
+/* A library may have renamed this process without telling us. Python knows, and has just told us if it is the caller.
+ */
+static bool awaits_role(Capture *capture) {
+    if (!fields_get(capture->fields, "select.role").size || thread_id() != LOAD(threads[MONITOR_THREAD].id))
+        return false;
+    if (!capture->role_due_ns) {
+        if (!work_may_be_outdated()) return false;
+        capture->role_due_ns = now_ns() + NAME_WAIT_NS;
+        capture->role_work = work_ask(true);
+    }
+    return now_ns() < capture->role_due_ns && !work_is_done(capture->role_work);
 }
 
 void captures_reconsider(void) {
@@ -160,7 +175,8 @@ void captures_reconsider(void) {
         if (capture == current_capture) continue;
         if (!capture->owner_is_checked) end_if_orphaned(capture);
         if (has_ended(capture)) close_control(capture);
-        else if (!capture->outcome && selection_includes(capture->fields, worker.identity)) join(capture);
+        else if (!capture->outcome && selection_includes(capture->fields, worker.identity) && !awaits_role(capture))
+            join(capture);
     }
 }
 
@@ -179,9 +195,14 @@ static bool needs_python_now(void) {
 /* On the monitor thread: tells Python and the sampler of a capture that has been joined. */
 void captures_set_going(void) {
     Capture *capture = current_capture;
-    if (!capture || capture->is_sampled) return;
+    if (!capture) return;
+    /* Python code may come to run later, and on a thread that is gone again before we look. */
+    if (!capture->is_followed && now_ns() >= capture->ask_due_ns) {
+        capture->ask_due_ns = now_ns() + NAME_WAIT_NS;
+        work_ask(needs_python_now() || LOAD(marks_were_missed));
+    }
+    if (capture->is_sampled) return;
     capture->is_sampled = true;
-    if (!capture->is_followed) work_ask(needs_python_now());
     Bytes python = setting("setting.python"), period = setting("setting.period_ns");
     uint64_t period_ns = bytes_are(python, "sample") ? bytes_take_number(&period) : 0;
     if (!period_ns && capture->is_followed) return; /* Python has put this process in the spool */
@@ -195,8 +216,7 @@ void captures_set_going(void) {
     char prefix[PATH_MAX];
     Bytes id = fields_get(worker.identity, "worker");
     snprintf(prefix, sizeof prefix, "%s/spools/%s/%.*s", worker.home, capture->id, (int)id.size, id.data);
-    int code = sampling_begin_capture(capture->control, prefix, own_segment(), &facts, period_ns, capture->joined_ns,
-                                      !capture->is_followed);
+    int code = sampling_begin_capture(capture->control, prefix, own_segment(), &facts, period_ns, capture->joined_ns);
     payload_free(&facts);
     if (!code) return;
     problem_report(PROBLEM_THREAD, "cannot start a thread: %s", strerror(code));
@@ -229,7 +249,8 @@ void captures_rebuild_in_child(void) {
     current_capture = NULL;
     for (Capture *capture = known; capture; capture = capture->next) {
         capture->is_followed = capture->is_sampled = false;
-        capture->outcome = NULL;
+        capture->role_due_ns = 0;
+        if (capture->control) capture->outcome = NULL; /* the child cannot read the others either */
     }
 }
 

@@ -5,7 +5,7 @@
 
 #define MAGIC "FSPR"
 #define ENVELOPE_BYTES 6
-#define NAME_WAIT_NS (50 * MS_NS)
+#define SPOOL_WAIT_NS (500 * MS_NS)
 #define MESSAGES_IN_A_ROW 16 /* so that a daemon which never stops talking cannot keep us from leaving for a fork */
 
 bool client_is_registered;
@@ -15,7 +15,7 @@ static struct {
     uint32_t home_changes; /* at the last try to connect */
     Bytes look; /* the fields of an order that awaits its answer. No more is read until then. */
     uint32_t work; /* the answer waits for this run of Python's work, or until `answer_ns` */
-    uint64_t answer_ns;
+    uint64_t answer_ns, asked_ns;
 } client;
 
 bool client_is_listening(void) { return !client.look.data; }
@@ -89,12 +89,13 @@ static void answer_look(void) {
     send_message(&fields);
 }
 
-/* The capture is joined at once. But a library may have renamed this process without telling us, and only Python can
+/* A library may have renamed this process without telling us, and only Python can
  * find that out, so the answer waits a little for it. */
 static void begin_look(Bytes fields) {
     captures_look(true);
     captures_set_going();
     client.look = fields;
+    client.asked_ns = now_ns();
     client.answer_ns = work_may_be_outdated() ? now_ns() + NAME_WAIT_NS : 0;
     if (client.answer_ns) client.work = work_ask(true);
 }
@@ -123,9 +124,20 @@ static void take_message(Bytes message) {
     }
 }
 
+/* 0 if the answer need not wait. Whoever hears "traced" may end the capture, and must find this process in it. */
+static uint64_t answer_waits_until(void) {
+    if (now_ns() < client.answer_ns && !work_is_done(client.work)) return client.answer_ns;
+    captures_reconsider();
+    captures_set_going();
+    uint64_t deadline_ns = client.asked_ns + SPOOL_WAIT_NS;
+    bool is_absent = current_capture && !current_capture->is_followed && sampling_has_yet_to_begin();
+    return is_absent && now_ns() < deadline_ns ? deadline_ns : 0;
+}
+
 static uint64_t serve(void) {
     for (int count = 0; count < MESSAGES_IN_A_ROW; count++) {
-        if (client.look.data && now_ns() < client.answer_ns && !work_is_done(client.work)) return client.answer_ns;
+        uint64_t until_ns = client.look.data ? answer_waits_until() : 0;
+        if (until_ns) return until_ns;
         if (client.look.data) answer_look();
         if (client.is_ready && worker.identity_is_new) say_hello();
         Bytes message;

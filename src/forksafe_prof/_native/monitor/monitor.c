@@ -1,17 +1,17 @@
 /* The monitor thread. It has no thread state and never takes the GIL, so it works whatever the interpreter is doing. */
 #include "monitor/monitor.h"
 
-#include <fcntl.h>
 #include <poll.h>
 #include <unistd.h>
 
 #define TICK_NS (250 * MS_NS) /* how often it checks FSPROF_DIR, the config file and the connection */
 #define FIRST_REFRESH_NS (1000 * MS_NS)
+#define LONGEST_FLIGHT_PAUSE_NS (30000 * MS_NS)
 #define LOCK_WAIT_NS (5 * MS_NS)
-#define DEAF_NS (20 * MS_NS) /* how often it reads the socket if it has no pipe, and so cannot poll */
+#define DEAF_NS (20 * MS_NS) /* how often it reads the socket if it cannot poll */
 
 static Thread *const self = &threads[MONITOR_THREAD];
-static uint64_t tick_ns, started_ns, refresh_ns;
+static uint64_t tick_ns, started_ns, refresh_ns, flight_pause_ns, flight_retry_ns;
 static Descriptor wake_pipe[2] = {{.fd = -1}, {.fd = -1}}; /* ends a poll of the socket */
 static bool is_polling;
 static bool state_is_torn; /* in a child: the lock was held at the fork */
@@ -27,7 +27,7 @@ static bool ensure_pipe(void) {
     if (has_pipe()) return true;
     close_pipe();
     int ends[2];
-    if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) < 0) return false;
+    if (!small_pipe(ends, 1)) return false;
     int failed = descriptor_adopt(&wake_pipe[0], ends[0]);
     return (descriptor_adopt(&wake_pipe[1], ends[1]) | failed) == 0;
 }
@@ -43,7 +43,19 @@ static void leave_if_alone(unsigned own_threads) {
     if (!fork_main_thread_is_lost || !process_has_only(own_threads)) return;
     captures_leave();
     sampling_end_flight();
-    thread_dismiss(self);
+    /* The last thread flushes C's streams, which the sampler could not: it has none of their descriptors. */
+    if (thread_join(&threads[SAMPLER_THREAD], now_ns() + LOCK_WAIT_NS)) thread_dismiss(self);
+    else tick_ns = now_ns() + DEAF_NS;
+}
+
+/* A blocked program would never try again for a ring, and it is the one whose past is wanted. */
+static void retry_flight(void) {
+    if (!fields_get(worker.python_problems, "problem.flight").data || has_ring()) flight_pause_ns = flight_retry_ns = 0;
+    else if (tick_ns >= flight_retry_ns) {
+        if (flight_pause_ns) work_ask(true);
+        flight_pause_ns = Py_MIN(2 * flight_pause_ns + TICK_NS, LONGEST_FLIGHT_PAUSE_NS);
+        flight_retry_ns = tick_ns + flight_pause_ns;
+    }
 }
 
 static void tick(void) {
@@ -57,6 +69,7 @@ static void tick(void) {
         refresh_ns = 2 * tick_ns - started_ns;
         work_ask(false);
     }
+    retry_flight();
     leave_if_alone(threads_count());
 }
 
@@ -75,8 +88,9 @@ static void poll_until(struct pollfd fds[2], uint32_t wakeups, uint64_t due_ns) 
     uint64_t now = now_ns();
     struct timespec timeout = to_timespec(due_ns > now ? due_ns - now : 0);
     STORE(is_polling, true);
-    if (LOAD(self->wakeups) == wakeups) ppoll(fds, 2, &timeout, NULL);
+    bool is_refused = LOAD(self->wakeups) == wakeups && ppoll(fds, 2, &timeout, NULL) < 0 && errno != EINTR;
     STORE(is_polling, false);
+    if (is_refused) futex_wait(&self->wakeups, wakeups, Py_MIN(due_ns, now + DEAF_NS));
 }
 
 static void run(void) {

@@ -55,13 +55,16 @@ void watch_home_again(void);
 bool watch_config_has_changed(void);
 
 /* captures.c */
+#define NAME_WAIT_NS (50 * MS_NS) /* for Python to say whether the role has changed */
 typedef struct Capture {
     struct Capture *next;
     Control *control; /* NULL once it has ended, or if it cannot be read */
     Bytes fields; /* in the control file */
     const char *outcome; /* NULL unless it selects this worker */
     char reason[160];
-    uint64_t joined_ns;
+    uint64_t joined_ns, ask_due_ns;
+    uint32_t role_work; /* if it selects by role, joining waits for this run of Python's work, or until `role_due_ns` */
+    uint64_t role_due_ns;
     bool is_announced, is_unread, owner_is_checked;
     bool is_followed, is_sampled; /* Python has heard of it; the sampler has */
     char id[];

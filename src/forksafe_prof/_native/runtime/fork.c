@@ -118,9 +118,16 @@ static void reset_once_in_child(void) {
     if (fork_skipped_hooks) marker_remove();
 }
 
+/* _Fork() and a bare clone call nothing in the child, so only the pid tells. */
+bool fork_is_unnoticed(void) {
+    reset_once_in_child();
+    return fork_skipped_hooks;
+}
+
 static __thread bool forker_is_first_thread;
 
 static void prepare_fork(void) {
+    reset_once_in_child();
     forker_is_first_thread = thread_id() == (uint32_t)known_pid;
     door_bar(!hooks_in_progress);
     CALL_PARTS(prepare_fork, hooks_in_progress);
@@ -143,7 +150,7 @@ void fork_catch_up(void) {
 }
 
 static PyObject *before(PyObject *module, PyObject *unused) {
-    if (fork_skipped_hooks) rebuild_child();
+    if (fork_is_unnoticed()) rebuild_child();
     hooks_in_progress++;
     call_protocol(BEFORE);
     keep_signals_from_other_hooks();
@@ -196,8 +203,8 @@ static PyObject *hooks_are_installed(PyObject *module, PyObject *unused) {
 }
 
 static PyObject *catch_up(PyObject *module, PyObject *unused) {
-    writes_empty_lost_threads(); /* the fork may have come before the hooks were installed */
-    if (fork_skipped_hooks) fork_catch_up();
+    if (fork_is_unnoticed()) fork_catch_up();
+    else writes_empty_lost_threads(); /* the fork may have come before the hooks were installed */
     Py_RETURN_NONE;
 }
 

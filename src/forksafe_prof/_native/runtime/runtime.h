@@ -78,6 +78,7 @@ int door_setup(PyObject *module);
 
 /* shield.c */
 PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count);
+PyObject *ask_quietly(PyObject *function);
 void call_quietly(PyObject *function, PyObject *argument); /* the argument may be NULL */
 int shield_setup(PyObject *module);
 
@@ -96,6 +97,7 @@ int thread_bindings_setup(PyObject *module);
 /* fork.c */
 extern bool fork_main_thread_is_lost; /* this process, or an ancestor, was forked by another thread */
 extern bool fork_skipped_hooks; /* this is a child of a fork from C, and `fork_catch_up` has yet to run */
+bool fork_is_unnoticed(void); /* the same, and surer, for the price of a system call */
 void fork_catch_up(void);
 int fork_setup(PyObject *module);
 

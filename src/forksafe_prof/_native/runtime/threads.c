@@ -11,6 +11,7 @@
 #define PREDECESSOR_NS (1000 * MS_NS)
 
 Thread threads[THREAD_COUNT];
+uint32_t threads_forker;
 
 static uint32_t halts; /* forks under way */
 static __thread uint32_t own_halts;
@@ -159,6 +160,7 @@ bool threads_halt(uint64_t deadline_ns) {
     uint64_t began_ns = now_ns();
     give_threads_a_turn(deadline_ns);
     own_halts++;
+    __atomic_store_n(&threads_forker, thread_id(), __ATOMIC_RELAXED);
     ADD(halts, 1);
     FOR_THOSE_THAT_FORKS_STOP(thread) thread_wake(thread);
     bool is_in_time = true;

@@ -34,6 +34,7 @@ bool thread_join(Thread *thread, uint64_t deadline_ns);
 bool thread_is_ours(uint32_t id); /* not the import thread, which runs a library's code */
 unsigned threads_count(void);
 
+extern uint32_t threads_forker; /* the id of the thread that last halted ours */
 bool threads_halt(uint64_t deadline_ns);
 void threads_reopen(void);
 int threads_resume(void);

@@ -91,7 +91,16 @@ Wait wait_in_select(uint32_t tid, uint64_t count, const uint64_t addresses[2]) {
     return wait_on_any(tid, &set);
 }
 
-Wait wait_in_epoll(uint32_t tid, uint64_t fd) {
+/* asyncio's loop makes a socket to wake itself with just after its epoll, so that has the next number that was free. */
+static void leave_out_own_socket(Descriptors *set, uint32_t epoll) {
+    uint32_t *own = NULL;
+    for (uint32_t *fd = set->fds; fd != set->fds + set->count; fd++) {
+        if (set->count == 1 || (*fd > epoll && (!own || *fd < *own))) own = fd;
+    }
+    if (own) *own = set->fds[--set->count];
+}
+
+Wait wait_in_epoll(uint32_t tid, uint64_t fd, bool is_in_event_loop, bool has_timeout) {
     char name[24], text[1024];
     snprintf(name, sizeof name, "fdinfo/%u", (uint32_t)fd);
     size_t length = task_read(tid, name, NULL, text, sizeof text);
@@ -99,5 +108,6 @@ Wait wait_in_epoll(uint32_t tid, uint64_t fd) {
     Descriptors set = {0};
     for (const char *row = text; (row = strstr(row, "tfd:")) && strchr(row, '\n'); row += 4)
         add(&set, (uint32_t)strtoul(row + 4, NULL, 10));
-    return wait_on_any(tid, &set);
+    if (is_in_event_loop) leave_out_own_socket(&set, (uint32_t)fd);
+    return set.count || has_timeout || !is_in_event_loop ? wait_on_any(tid, &set) : (Wait){WAIT_FOR_OTHER};
 }

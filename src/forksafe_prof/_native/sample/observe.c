@@ -44,20 +44,30 @@ static bool ends_with(ReadText text, const char *ending) {
 static void read_stack(Observer *self, SampledThread *thread) {
     ReadStack *stack = &self->stack;
     thread->state.node = thread->state.flags = 0;
+    thread->has_stack = true;
     for (const ReadThread *state = NULL; (state = next_state(self, thread, state));) {
         if (state->holds_gil) thread->state.flags |= STATE_HOLDS_GIL;
         if (!reader_stack(self->reader, state, stack)) {
-            self->listed_ns = 0;
+            self->listed_ns = 0; /* it may have a new state by now, and block with that */
+            thread->has_stack = false;
             continue;
         }
         if (stack->is_torn) thread->state.flags |= STATE_IS_TORN;
         if (!stack->count) continue;
         thread->is_in_library_wait = ends_with(stack->frames[stack->count - 1].function->file, "/threading.py");
+        thread->is_in_event_loop =
+            stack->count > 1 && ends_with(stack->frames[stack->count - 2].function->file, "/asyncio/base_events.py");
         thread->state.node = log_stack(&self->log, thread->state.node, stack);
     }
-    thread->has_stack = true;
     thread->is_python = thread->state_count || thread->has_python_name || thread->tid == proc_first_tid();
     if (!thread->is_python) thread->state.flags |= STATE_IS_NATIVE;
+}
+
+static bool is_our_name(ReadText name) {
+    for (const Thread *ours = threads; ours != threads + THREAD_COUNT; ours++) {
+        if (name.size == strlen(ours->name) && ends_with(name, ours->name)) return true;
+    }
+    return false;
 }
 
 static void read_name(Observer *self, SampledThread *thread, uint64_t now) {
@@ -68,7 +78,7 @@ static void read_name(Observer *self, SampledThread *thread, uint64_t now) {
     if (!thread->has_python_name && thread->tid != proc_first_tid()) {
         size_t length = task_read(thread->tid, "comm", NULL, comm, sizeof comm);
         if (!thread->state_count) name = (ReadText){comm, length ? (uint32_t)length - 1 : 0};
-        thread->is_ours = !strncmp(comm, "fsprof-", 7);
+        thread->is_ours = is_our_name((ReadText){comm, length ? (uint32_t)length - 1 : 0});
     }
     /* A thread is often named just after it starts. */
     thread->name_due_ns = now + (thread->name_reads < EARLY_NAME_READS ? 0 : NAME_KEPT_NS);
@@ -118,7 +128,7 @@ static void observe_thread(Observer *self, SampledThread *thread, uint64_t now, 
     uint32_t node_before = thread->state.node;
     if (!has_stood_still || !is_runnable || !was_runnable) read_stack(self, thread);
     Sightings *sightings = &self->log.tables->nodes[thread->state.node].sightings;
-    Wait wait = is_runnable ? (Wait){WAIT_FOR_CORE} : explain_wait(thread->tid, task, &call);
+    Wait wait = is_runnable ? (Wait){WAIT_FOR_CORE} : explain_wait(thread->tid, task, &call, thread->is_in_event_loop);
     /* Any line can lose the GIL, or have a page fault. */
     bool blocks_here = !is_runnable && (task == TASK_IN_CALL || wait.kind != WAIT_FOR_DISK) &&
                        wait.kind != WAIT_FOR_OTHER && tell_gil_from_lock(self, thread, wait).kind != WAIT_FOR_GIL;
@@ -144,10 +154,31 @@ static void observe_thread(Observer *self, SampledThread *thread, uint64_t now, 
         self->threads.lacks |= LACKS_WAITS;
 }
 
+void observe_forker(Observer *self, uint32_t tid, uint64_t now) {
+    SampledThread *thread = threads_find(&self->threads, tid, now);
+    if (!thread) return;
+    if (!thread->state_count) match_states(self, now);
+    SampledThread copy = *thread;
+    read_stack(self, &copy);
+    self->fork_node = copy.state.node;
+    self->forker = copy.state.node ? tid : 0;
+}
+
+/* The look fell due during the fork, and the line after it must not get that time. */
+static void recall_fork(Observer *self, SampledThread *thread, uint64_t now, uint64_t interval_ns) {
+    read_stack(self, thread);
+    thread->state.node = self->fork_node;
+    thread->has_stack = thread->is_where_it_blocks = false;
+    thread->state.running_share = share_by_clock(&self->threads, thread, now, interval_ns);
+    bool was_runnable = self->threads.was_idle || thread->ran_ns + thread->queued_ns >= interval_ns / 2;
+    thread->wait = (Wait){was_runnable ? WAIT_FOR_CORE : WAIT_FOR_OTHER};
+    if (!was_runnable) thread->state.running_share = 0;
+}
+
 /* Listing many states is slow. Unless a thread begins, ends or is called into Python, the list hardly ever changes. */
 static void refresh_states(Observer *self, uint64_t now) {
     ThreadTable *threads = &self->threads;
-    bool has_any_run = false, may_have_changed = !threads->count;
+    bool has_any_run = false, may_have_changed = !threads->count || !self->listed_ns;
     for (SampledThread *thread = threads->all; thread != threads->all + threads->count; thread++) {
         if (thread->ran_ns && !thread->is_ours) thread->is_ours = thread_is_ours(thread->tid);
         if (thread->is_ours) continue;
@@ -170,7 +201,8 @@ void observe_threads(Observer *self, uint64_t now, uint64_t interval_ns) {
         if (!is_reported(thread) || !thread->is_warm) continue;
         /* One that has not run can only have been woken, and be waiting for a core. */
         bool has_news = thread->ran_ns || thread->wait.kind == WAIT_FOR_CORE || !thread->has_stack;
-        if (has_news || still_count++ < MAX_STILL_THREADS) observe_thread(self, thread, now, interval_ns);
+        if (thread->tid == self->forker) recall_fork(self, thread, now, interval_ns);
+        else if (has_news || still_count++ < MAX_STILL_THREADS) observe_thread(self, thread, now, interval_ns);
     }
     for (SampledThread *thread = threads->all; thread != end; thread++) {
         if (!is_reported(thread)) continue;

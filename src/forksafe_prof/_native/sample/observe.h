@@ -13,6 +13,7 @@ typedef struct {
     const ReadThread *states; /* the reader's latest list */
     size_t state_count;
     uint64_t listed_ns;
+    uint32_t forker, fork_node; /* the thread whose fork has kept us away, or 0; and its stack then */
     float odds_of_interrupting;
     bool is_first_look;
     ReadStack stack;
@@ -20,6 +21,7 @@ typedef struct {
 
 /* Brings each thread's `state` up to date, but for its `since_ns`. Names, and what the stacks need, go to the log. */
 void observe_threads(Observer *observer, uint64_t now, uint64_t interval_ns);
+void observe_forker(Observer *observer, uint32_t tid, uint64_t now);
 /* For a log that has begun anew: gives it every stack and name again. */
 void observe_stacks_again(Observer *observer, uint64_t now);
 

@@ -6,7 +6,8 @@
 
 /* sampling.c; no GIL is needed. Each `begin` ends the one before, and nothing waits. */
 int sampling_begin_capture(Control *control, const char *prefix, SegmentHeader owner, const Payload *facts,
-                           uint64_t period_ns, uint64_t since_ns, bool is_first); /* returns an errno value */
+                           uint64_t period_ns, uint64_t since_ns); /* returns an errno value */
+bool sampling_has_yet_to_begin(void); /* the capture has no file of the sampler's yet. The monitor is woken then. */
 void sampling_end_capture(void);
 void sampling_end_flight(void);
 void sampling_rebuild_in_child(void);

@@ -13,6 +13,7 @@
 #define GAP_NS (500 * MS_NS)
 #define ON_TIME_NS 150000
 #define CORES_KEPT_NS (1000 * MS_NS)
+#define MOST_NOISE_NS 500000
 #define CROWD_PER_CORE 8
 #define SAME_SHARE (WHOLE_SHARE / 100)
 
@@ -29,16 +30,22 @@ struct Sampler {
     LogTables tables;
 };
 
+static Sampler *say_there_is_no_memory(SampleSink sink, uint64_t period_ns, uint64_t since_ns) {
+    SamplingBody sampling = {.since_ns = since_ns, .period_ns = period_ns, .begins_anew = true};
+    log_sampling(&(SampleLog){.sink = sink}, &sampling, "it had no memory left for the sampler");
+    return NULL;
+}
+
 Sampler *sampler_new(SampleSink sink, uint64_t period_ns, uint64_t since_ns, uint64_t keep_ns) {
     Sampler *self =
         mmap(NULL, sizeof *self, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (self == MAP_FAILED) return NULL;
+    if (self == MAP_FAILED) return say_there_is_no_memory(sink, period_ns, since_ns);
     madvise(self, sizeof *self, MADV_DONTFORK);
     madvise(self, sizeof *self, MADV_NOHUGEPAGE); /* few of its pages are ever touched */
     self->observer.reader = reader_new(getpid());
     if (!self->observer.reader) {
         munmap(self, sizeof *self);
-        return NULL;
+        return say_there_is_no_memory(sink, period_ns, since_ns);
     }
     self->observer.log.sink = sink;
     self->observer.log.tables = &self->tables;
@@ -146,6 +153,8 @@ static void sum_up(Sampler *self, Look *look, bool is_woken) {
         look->ran_ns += thread->ran_ns;
         look->queued_ns += thread->queued_ns;
     }
+    /* A process whose work is done by threads that come and go between two looks is not idle. */
+    if (self->pace.is_idle && threads->strangers_ns > MOST_NOISE_NS) look->has_changed = true;
     uint64_t before_ns = self->own_cpu_ns;
     read_cpu_clock(CLOCK_THREAD_CPUTIME_ID, &self->own_cpu_ns);
     if (before_ns) look->own_ns = self->own_cpu_ns - before_ns;
@@ -161,16 +170,21 @@ static void watch_threads(ThreadTable *threads) {
     }
 }
 
+/* Returns whether the sampler thread has been replaced since the last call. */
+static bool enter_thread(Sampler *self) {
+    if (self->thread_number == proc_thread_number()) return false;
+    self->thread_number = proc_thread_number();
+    reader_enter_thread(self->observer.reader, proc_keeps_descriptors());
+    self->own_cpu_ns = 0;
+    return true;
+}
+
 static void look_now(Sampler *self, uint64_t now, bool is_woken) {
     Observer *observer = &self->observer;
     SampleLog *log = &observer->log;
     uint64_t late_ns = now - Py_MIN(self->pace.due_ns, now);
     Look look = {.at_ns = now, .late_ns = late_ns};
-    if (self->thread_number != proc_thread_number()) {
-        self->thread_number = proc_thread_number();
-        reader_enter_thread(observer->reader, proc_keeps_descriptors());
-        self->own_cpu_ns = look.late_ns = 0;
-    }
+    if (enter_thread(self)) look.late_ns = 0;
     if (now >= self->cores_due_ns && !self->pace.is_idle) {
         self->millicores = usable_millicores();
         self->cores_due_ns = now + CORES_KEPT_NS;
@@ -219,7 +233,14 @@ uint64_t sampler_run(Sampler *self) {
     bool is_woken = self->pace.is_idle && self->wakeups_seen != wakeups_count();
     self->wakeups_seen = wakeups_count();
     if (is_woken || now >= self->pace.due_ns) look_now(self, now, is_woken);
+    self->observer.forker = 0;
     return self->pace.due_ns;
+}
+
+void sampler_note_fork(Sampler *self, uint32_t forker) {
+    if (!self->has_looked) return;
+    enter_thread(self);
+    observe_forker(&self->observer, forker, now_ns());
 }
 
 void sampler_end(Sampler *self, uint64_t end_ns) {

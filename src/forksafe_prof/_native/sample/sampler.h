@@ -20,6 +20,8 @@ typedef struct Sampler Sampler;
 Sampler *sampler_new(SampleSink sink, uint64_t period_ns, uint64_t since_ns, uint64_t keep_ns);
 /* Samples if one is due, or a thread has woken from idleness. Returns when to call again. */
 uint64_t sampler_run(Sampler *sampler);
+/* Before the thread leaves for a fork. If a look falls due meanwhile, it finds `forker` where that is now. */
+void sampler_note_fork(Sampler *sampler, uint32_t forker);
 /* Writes that the last sample holds until now, or until `end_ns` if that is earlier, and frees the sampler. */
 void sampler_end(Sampler *sampler, uint64_t end_ns);
 

@@ -14,10 +14,11 @@ enum { CAPTURE, FLIGHT, KINDS };
 typedef struct {
     Sampler *sampler; /* NULL until it is first run, and if it takes no samples */
     uint64_t period_ns, since_ns;
-    bool has_begun, has_facts;
+    bool has_begun;
     RingFile *ring;
     uint64_t keep_ns;
     SegmentWriter writer;
+    uint32_t number; /* among captures */
     size_t facts_size;
     char texts[]; /* a capture's process record, and then the prefix of its paths */
 } Feed;
@@ -26,6 +27,7 @@ static Thread *const self = &threads[SAMPLER_THREAD];
 static Feed no_feed; /* offered to end the present one */
 static Feed *offered[KINDS], *feeds[KINDS];
 static uint32_t captures_begun, captures_to_end, captures_ended; /* counts of feeds */
+static uint32_t capture_in_spool; /* the number of the latest */
 
 /* What its sampler and its segment mapped is not inherited, so a child frees a feed with this alone. */
 static void free_feed(Feed *feed, bool is_inherited) {
@@ -59,15 +61,19 @@ static void *append_to_capture(void *context, uint8_t type, uint32_t thread, con
     return writer_append(&feed->writer, type, thread, Py_MIN(now, end_ns), body, size);
 }
 
+/* On this thread, because a descriptor in the program's table could be closed and reused before we had written to it.
+ */
 static void write_facts(Feed *feed) {
-    feed->has_facts = writer_append(&feed->writer, RECORD_PROCESS, 0, feed->since_ns, feed->texts, feed->facts_size);
+    writer_append(&feed->writer, RECORD_PROCESS, 0, feed->since_ns, feed->texts, feed->facts_size);
+    STORE(capture_in_spool, feed->number);
+    thread_wake(&threads[MONITOR_THREAD]);
 }
 
 static void begin_feed(Feed *feed) {
     feed->has_begun = true;
     SampleSink sink = {append_to_capture, NULL, feed};
     if (feed->ring) sink = (SampleSink){ring_file_append, ring_file_begin_chunk, feed->ring};
-    else if (!feed->has_facts) write_facts(feed);
+    else write_facts(feed);
     if (feed->period_ns) feed->sampler = sampler_new(sink, feed->period_ns, feed->since_ns, feed->keep_ns);
 }
 
@@ -99,6 +105,8 @@ static void run(void) {
         sampler_wait(&self->wakeups, wakeups, Py_MIN(capture_ns, flight_ns));
         thread_set_busy(self, true);
     }
+    Feed *feed = feeds[CAPTURE];
+    if (feed && feed->sampler) sampler_note_fork(feed->sampler, LOAD(threads_forker));
     sampler_thread_end();
 }
 
@@ -110,19 +118,19 @@ static int offer(int kind, Feed *feed) {
     return code;
 }
 
-/* With `is_first`, this process is in the spool by the time that it returns. */
 int sampling_begin_capture(Control *control, const char *prefix, SegmentHeader owner, const Payload *facts,
-                           uint64_t period_ns, uint64_t since_ns, bool is_first) {
+                           uint64_t period_ns, uint64_t since_ns) {
     Feed *feed = facts->failed ? NULL : malloc(sizeof *feed + facts->size + strlen(prefix) + 1);
     if (!feed) return ENOMEM;
     *feed = (Feed){.period_ns = period_ns, .since_ns = since_ns, .facts_size = facts->size};
     memcpy(feed->texts, facts->data, facts->size);
     owner.writer = SAMPLE_WRITER;
     writer_init(&feed->writer, control_keep(control), strcpy(feed->texts + facts->size, prefix), owner);
-    if (is_first) write_facts(feed);
-    ADD(captures_begun, 1);
+    feed->number = ADD(captures_begun, 1);
     return offer(CAPTURE, feed);
 }
+
+bool sampling_has_yet_to_begin(void) { return LOAD(capture_in_spool) != LOAD(captures_begun); }
 
 void sampling_end_capture(void) {
     STORE(captures_to_end, LOAD(captures_begun));
@@ -136,7 +144,7 @@ void sampling_rebuild_in_child(void) {
         free_feed(exchange(&offered[kind], NULL), true);
         free_feed(exchange(&feeds[kind], NULL), true);
     }
-    captures_begun = captures_to_end = captures_ended = 0;
+    captures_begun = captures_to_end = captures_ended = capture_in_spool = 0;
 }
 
 static PyObject *sample_into_ring(PyObject *module, PyObject *args) {

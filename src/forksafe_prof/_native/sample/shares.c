@@ -110,3 +110,11 @@ uint16_t running_share(ThreadTable *threads, SampledThread *thread, bool is_runn
     *owed_ns = Py_MAX(Py_MIN(*owed_ns, most_ns), -(int64_t)MOST_OWED_NS);
     return share;
 }
+
+/* For a thread that is known to have been in one call for the interval. */
+uint16_t share_by_clock(ThreadTable *threads, SampledThread *thread, uint64_t now, uint64_t interval_ns) {
+    int64_t *owed_ns = account_of(threads, thread, now), before_ns = *owed_ns;
+    running_share(threads, thread, false, now, interval_ns);
+    *owed_ns = before_ns;
+    return share_of(thread->ran_ns, threads->was_idle ? thread->ran_ns + thread->queued_ns + 1 : interval_ns);
+}

@@ -98,7 +98,8 @@ void threads_update(ThreadTable *threads, uint64_t now) {
         known_ns += thread->ran_ns;
         if (thread->has_ended) threads->owed_to_young_ns += thread->owed_ns;
     }
-    if (process_before_ns) threads->owed_to_young_ns += (int64_t)(threads->process_ns - process_before_ns - known_ns);
+    threads->strangers_ns = process_before_ns ? (int64_t)(threads->process_ns - process_before_ns - known_ns) : 0;
+    threads->owed_to_young_ns += threads->strangers_ns;
     size_t count = proc_count_threads();
     if (!count) threads->lacks |= LACKS_NATIVE_THREADS;
     else if (has_lost_one || count != threads->count) proc_list_threads(on_listed, &(Listing){threads, now});

@@ -28,6 +28,7 @@ typedef struct {
 
     Wait wait; /* at its last look */
     bool is_in_library_wait; /* it waits for a lock in `threading`, so not for native threads */
+    bool is_in_event_loop; /* asyncio's */
     bool is_where_it_blocks; /* some thread has been seen blocked with the stack that it has now */
     Sighting sighting;
     uint8_t misleading_looks; /* in a row */
@@ -46,6 +47,7 @@ typedef struct {
     size_t count, limit, last_found, next_cold;
     uint64_t unexplained_ns; /* the process's CPU time less its threads', when all were last asked */
     uint64_t process_ns; /* the process's CPU clock */
+    int64_t strangers_ns; /* its CPU time since the look before, less that of the threads which that look knew */
     int64_t owed_to_young_ns; /* as a thread's `owed_ns`, for those just found and those never seen */
     TaskFile own_sched;
     bool is_look_on_time, was_idle;
@@ -62,6 +64,7 @@ void thread_close_files(SampledThread *thread);
 /* shares.c: the part of the interval that a thread had a core, given whether it is runnable now. */
 uint16_t running_share(ThreadTable *threads, SampledThread *thread, bool is_runnable, uint64_t now,
                        uint64_t interval_ns);
+uint16_t share_by_clock(ThreadTable *threads, SampledThread *thread, uint64_t now, uint64_t interval_ns);
 bool thread_is_on_another_core(const SampledThread *thread);
 
 /* native_work.c: sets each Python thread's `native_share`. */

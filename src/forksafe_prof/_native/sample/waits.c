@@ -113,7 +113,7 @@ static Wait wait_by_channel(uint32_t tid) {
     return (Wait){state_letter(tid) == 'D' ? WAIT_FOR_DISK : WAIT_FOR_OTHER};
 }
 
-Wait explain_wait(uint32_t tid, TaskState state, const BlockedCall *call) {
+Wait explain_wait(uint32_t tid, TaskState state, const BlockedCall *call, bool is_in_event_loop) {
     if (state != TASK_IN_CALL) return wait_by_channel(tid);
     const uint64_t *args = call->args;
     switch (call->number) {
@@ -133,7 +133,7 @@ Wait explain_wait(uint32_t tid, TaskState state, const BlockedCall *call) {
 #ifdef SYS_epoll_pwait2
     case SYS_epoll_pwait2:
 #endif
-    case SYS_epoll_pwait: return wait_in_epoll(tid, args[0]);
+    case SYS_epoll_pwait: return wait_in_epoll(tid, args[0], is_in_event_loop, (int32_t)args[3] != -1);
     case SYS_ppoll: return wait_in_poll(tid, args[0], args[1]);
     case SYS_pselect6: return wait_in_select(tid, args[0], args + 1);
 

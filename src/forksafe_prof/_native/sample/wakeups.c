@@ -20,6 +20,7 @@
 #define TIMER_SIGNAL 32
 #define MAX_WATCHES 1024
 #define FEW_WATCHES 8
+#define UNKNOWN_LIMIT SIZE_MAX
 #define SHORTEST_SLICE_NS 100000
 #define FORK_PAUSE_NS (1000 * MS_NS)
 #define NO_TIMER (-1)
@@ -32,7 +33,7 @@ typedef struct {
 
 static const uint64_t signal_mask = 1ULL << (TIMER_SIGNAL - 1);
 static Watch watches[MAX_WATCHES];
-static size_t watch_count, watch_limit; /* the limit is 0 until it is needed */
+static size_t watch_count, watch_limit = UNKNOWN_LIMIT;
 static uint32_t fired_count;
 static uint32_t recent_forks; /* each ends the sampler thread, and a child inherits the count */
 static uint64_t ended_ns;
@@ -70,7 +71,8 @@ void sampler_thread_begin(void) {
 
 static void forget_timers(void) {
     STORE(wake_timer, NO_TIMER);
-    watch_count = watch_limit = 0;
+    watch_count = 0;
+    watch_limit = UNKNOWN_LIMIT;
 }
 
 uint32_t wakeups_recent_forks(void) { return now_ns() - ended_ns < FORK_PAUSE_NS ? recent_forks : 0; }
@@ -106,8 +108,8 @@ static size_t find_watch_limit(void) {
     char text[2048];
     const char *row = task_read(proc_own_tid(), "status", NULL, text, sizeof text) ? strstr(text, "SigQ:") : NULL;
     unsigned long long used, most;
-    if (!row || sscanf(row, "SigQ: %llu/%llu", &used, &most) != 2 || used >= most / 4) return FEW_WATCHES;
-    return (size_t)Py_MIN(FEW_WATCHES + (most / 4 - used) / 4, (unsigned long long)MAX_WATCHES);
+    if (!row || sscanf(row, "SigQ: %llu/%llu", &used, &most) != 2) return FEW_WATCHES;
+    return used >= most / 4 ? 0 : (size_t)Py_MIN((most / 4 - used) / 4, (unsigned long long)MAX_WATCHES);
 }
 
 static Watch *find_watch(uint32_t tid) {
@@ -120,8 +122,8 @@ static Watch *find_watch(uint32_t tid) {
 }
 
 static Watch *add_watch(uint32_t tid) {
-    if (watch_count >= FEW_WATCHES && !watch_limit) watch_limit = find_watch_limit();
-    if (watch_count >= Py_MAX(watch_limit, (size_t)FEW_WATCHES)) return NULL;
+    if (watch_limit == UNKNOWN_LIMIT) watch_limit = find_watch_limit();
+    if (watch_count >= watch_limit) return NULL;
     if (wake_timer == NO_TIMER) STORE(wake_timer, new_timer(CLOCK_MONOTONIC, 0));
     int timer = wake_timer == NO_TIMER ? NO_TIMER : new_timer(task_cpu_clock(tid), tid);
     if (timer == NO_TIMER) return NULL;
@@ -153,7 +155,10 @@ void sampler_wait(uint32_t *word, uint32_t seen, uint64_t deadline_ns) {
     if (LOAD(*word) != seen || now >= deadline_ns) return;
     struct timespec timeout = to_timespec(deadline_ns - now);
     siginfo_t info;
-    if (syscall(SYS_rt_sigtimedwait, &signal_mask, &info, &timeout, sizeof signal_mask) != TIMER_SIGNAL) return;
+    if (syscall(SYS_rt_sigtimedwait, &signal_mask, &info, &timeout, sizeof signal_mask) != TIMER_SIGNAL) {
+        if (errno != EAGAIN && errno != EINTR) futex_wait(word, seen, deadline_ns); /* a sandbox refuses it */
+        return;
+    }
     Watch *watch = info.si_code == SI_TIMER ? find_watch((uint32_t)info.si_value.sival_int) : NULL;
     if (!watch) return;
     watch->is_set = false;

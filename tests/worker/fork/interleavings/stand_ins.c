@@ -65,9 +65,7 @@ bool door_is_closed(void) { return PASS_ON(); }
 PyThreadState *door_enter(void) { return door_is_closed() ? NULL : PyThreadState_Get(); }
 bool door_add_pending_call(PendingCall added) { return pending_call = added, PASS_ON(); }
 
-PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count) {
-    return PyLong_FromUnsignedLongLong(PASS_ON());
-}
+PyObject *ask_quietly(PyObject *function) { return PyLong_FromUnsignedLongLong(PASS_ON()); }
 
 /* The monitor's duties */
 
@@ -144,7 +142,7 @@ FUNCTION(begin_capture) {
     Payload facts;
     payload_init(&facts);
     controls[NUMBER].header = &endless;
-    return PyLong_FromLong(sampling_begin_capture(&controls[NUMBER], "", (SegmentHeader){0}, &facts, 1, NUMBER, false));
+    return PyLong_FromLong(sampling_begin_capture(&controls[NUMBER], "", (SegmentHeader){0}, &facts, 1, NUMBER));
 }
 
 static PyMethodDef functions[] = {
