@@ -151,7 +151,7 @@ def _acquire_lock_and_guard(deadline_ns: int) -> bool:
 
 
 def _report_failure(error: Exception) -> None:
-    if isinstance(error, TimeoutError):
+    if isinstance(error, TimeoutError) and error.args:  # one that a thread has sent has none
         diagnostics.report("stuck", "a call was cut short because the monitor thread is stuck")
     else:
         diagnostics.report_bug("a call", error)

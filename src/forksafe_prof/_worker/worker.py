@@ -136,6 +136,7 @@ class Worker:
         recording, self.recording = self.recording, None
         if recording:
             recording.end(why)
+            core.call_work_by(self._polls.run())  # now, so that those which have finished let go of the spool
 
     def _note_lack_of_sampler(self) -> None:
         if self.recording and (reason := unpack_fields(core.monitor_problems()).get("thread-start")):

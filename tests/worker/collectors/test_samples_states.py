@@ -267,7 +267,8 @@ def test_an_event_loop_does_not_wait_for_the_socket_that_wakes_it(lab):
     ours, theirs = socket.socketpair()
     ours.setblocking(False)
     async def receive(): await asyncio.get_running_loop().sock_recv(ours, 1)
-    for name, work in ("timer", asyncio.sleep(1000)), ("socket", receive()), ("event", asyncio.Event().wait()):
+    works = {"timer": asyncio.sleep(1000), "socket": receive(), "event": asyncio.Event().wait()}
+    for name, work in works.items():
         threading.Thread(target=asyncio.run, args=(work,), name=name, daemon=True).start()
     tell(_os.fstat(ours.fileno()).st_ino)
     """
@@ -283,7 +284,7 @@ def test_the_time_in_a_fork_goes_to_the_line_that_forked(lab):
     import time
     def slow():
         end = time.thread_time() + 0.04
-        while time.thread_time() < end: work(50_000)
+        while time.thread_time() < end: sum(range(50_000))
     _os.register_at_fork(after_in_parent=slow)
     def forks(): return _os.fork()
     def waits(): _os.wait(), time.sleep(0.03)
@@ -293,7 +294,7 @@ def test_the_time_in_a_fork_goes_to_the_line_that_forked(lab):
         waits()
     tell()
     """
-    job = Job(lab, WORK + program)
+    job = Job(lab, program)
     job.until(lambda sampled: sampled.inside("hear"))
     job.tell(), job.hear()
     sampled = job.now()

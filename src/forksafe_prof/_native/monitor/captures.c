@@ -163,7 +163,7 @@ static bool awaits_role(Capture *capture) {
         return false;
     if (!capture->role_due_ns) {
         if (!work_may_be_outdated()) return false;
-        capture->role_due_ns = now_ns() + NAME_WAIT_NS;
+        capture->role_due_ns = now_ns() + PYTHON_WAIT_NS;
         capture->role_work = work_ask(true);
     }
     return now_ns() < capture->role_due_ns && !work_is_done(capture->role_work);
@@ -198,10 +198,14 @@ void captures_set_going(void) {
     if (!capture) return;
     /* Python code may come to run later, and on a thread that is gone again before we look. */
     if (!capture->is_followed && now_ns() >= capture->ask_due_ns) {
-        capture->ask_due_ns = now_ns() + NAME_WAIT_NS;
+        capture->ask_due_ns = now_ns() + PYTHON_WAIT_NS;
         work_ask(needs_python_now() || LOAD(marks_were_missed));
+        work_advance();
     }
-    if (capture->is_sampled) return;
+    /* The owner goes ahead once this process has a file in the spool. By then its spans must be recorded: the main
+     * thread has the call queued, and other threads get a moment for Python to follow. */
+    bool awaits_python = !capture->is_followed && now_ns() < capture->joined_ns + PYTHON_WAIT_NS;
+    if (capture->is_sampled || (awaits_python && needs_python_now())) return;
     capture->is_sampled = true;
     Bytes python = setting("setting.python"), period = setting("setting.period_ns");
     uint64_t period_ns = bytes_are(python, "sample") ? bytes_take_number(&period) : 0;

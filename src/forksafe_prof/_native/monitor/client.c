@@ -96,7 +96,7 @@ static void begin_look(Bytes fields) {
     captures_set_going();
     client.look = fields;
     client.asked_ns = now_ns();
-    client.answer_ns = work_may_be_outdated() ? now_ns() + NAME_WAIT_NS : 0;
+    client.answer_ns = work_may_be_outdated() ? now_ns() + PYTHON_WAIT_NS : 0;
     if (client.answer_ns) client.work = work_ask(true);
 }
 
@@ -130,7 +130,8 @@ static uint64_t answer_waits_until(void) {
     captures_reconsider();
     captures_set_going();
     uint64_t deadline_ns = client.asked_ns + SPOOL_WAIT_NS;
-    bool is_absent = current_capture && !current_capture->is_followed && sampling_has_yet_to_begin();
+    bool is_absent = current_capture && !current_capture->is_followed &&
+                     (!current_capture->is_sampled || sampling_has_yet_to_begin());
     return is_absent && now_ns() < deadline_ns ? deadline_ns : 0;
 }
 

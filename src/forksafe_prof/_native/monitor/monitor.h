@@ -55,7 +55,7 @@ void watch_home_again(void);
 bool watch_config_has_changed(void);
 
 /* captures.c */
-#define NAME_WAIT_NS (50 * MS_NS) /* for Python to say whether the role has changed */
+#define PYTHON_WAIT_NS (50 * MS_NS) /* for Python's work, which C code with the GIL can hold up for ever */
 typedef struct Capture {
     struct Capture *next;
     Control *control; /* NULL once it has ended, or if it cannot be read */

@@ -9,7 +9,7 @@
 
 #define MAIN_THREAD_NS (5 * MS_NS) /* how long the main thread has to take the work */
 #define LONGEST_RETRY_NS (250 * MS_NS)
-#define STUCK_MONITOR_NS (50 * MS_NS)
+#define STUCK_NS (50 * MS_NS)
 #define IDLE_CPU_NS (2 * MS_NS) /* a process that has used less is taken for idle; our own threads use some */
 
 static Thread *const monitor = &threads[MONITOR_THREAD], *const config = &threads[CONFIG_THREAD];
@@ -66,13 +66,19 @@ static void run_config_thread(void) {
 /* The work would wait for its lock, and the program with it. It queues the call again once it is back. */
 static bool monitor_seems_stuck(void) {
     uint64_t busy_ns = LOAD(monitor->busy_ns);
-    return busy_ns && now_ns() > busy_ns + STUCK_MONITOR_NS;
+    return busy_ns && now_ns() > busy_ns + STUCK_NS;
 }
 
 /* With no monitor, this is the middle of a fork, or a child that has inherited the call and has no worker yet. */
 static bool run_on_main_thread(void) {
     STORE(is_queued, false);
-    if (LOAD(monitor->is_taken) && !monitor_seems_stuck() && !door_is_closed()) thread_stand_in(config, do_work);
+    if (!LOAD(monitor->is_taken) || monitor_seems_stuck() || door_is_closed()) return true;
+    if (LOAD(config->is_taken)) { /* the program's next line may begin a span, so it must not overtake that thread */
+        Py_BEGIN_ALLOW_THREADS
+        thread_join(config, now_ns() + STUCK_NS);
+        Py_END_ALLOW_THREADS
+    }
+    thread_stand_in(config, do_work);
     return true;
 }
 

@@ -189,7 +189,7 @@ static void look_now(Sampler *self, uint64_t now, bool is_woken) {
         self->millicores = usable_millicores();
         self->cores_due_ns = now + CORES_KEPT_NS;
     }
-    bool follows_gap = late_ns > GAP_NS;
+    bool follows_gap = late_ns > GAP_NS && !observer->forker;
     if (follows_gap) self->looked_ns = now - Py_MIN(self->pace.period_ns, GAP_NS);
     self->looked_ns = Py_MIN(self->looked_ns, now - 1);
     look.interval_ns = now - self->looked_ns;

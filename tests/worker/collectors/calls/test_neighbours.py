@@ -165,7 +165,7 @@ def test_afterwards_no_hook_is_left_and_code_is_specialised_again(lab):
             with fp.trace("t.json", python="calls"):
                 assert warmed(function) != expected
         assert warmed(function) == expected
-        assert "spools" not in open("/proc/self/maps").read()
+        assert not (mapped := [row for row in open("/proc/self/maps") if "spools" in row]), mapped
         if hasattr(sys, "monitoring"):
             assert not any(map(sys.monitoring.get_tool, range(6)))
     """)

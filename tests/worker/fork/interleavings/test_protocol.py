@@ -166,7 +166,7 @@ BUGS = {
         "in the end",
     ),
     "the monitor polls without looking for a wake-up": (
-        [Edit(MONITOR, "if (LOAD(self->wakeups) == wakeups) ppoll", "ppoll")],
+        [Edit(MONITOR, "LOAD(self->wakeups) == wakeups && ppoll", "ppoll")],
         "start: capture fork",
         NO_WAKE_UP,
     ),

@@ -32,7 +32,7 @@ class World:
         scheduler.reset()
         core.set_world(self._dispatch)
         core.set_switch_point(scheduler.switch_point)
-        core.set_work(nothing)  # `call_shielded` below calls the real one
+        core.set_work(nothing)  # `ask_quietly` below calls the real one
         for name in ("catch_up", "set_marker", "install_hooks"):
             setattr(core, name, nothing)
         core.shielded = core.shielded_method = lambda function: function
@@ -399,7 +399,7 @@ class World:
         self._has_pending_call = True
         return True
 
-    def call_shielded(self):
+    def ask_quietly(self):
         stands_in = not self.scheduler.current.is_ours
         if stands_in:
             self.enter_place(CONFIG)
