@@ -154,15 +154,14 @@ static bool flush_until_the_end(char *reason) {
 
 static void *run(void *unused) {
     prctl(PR_SET_NAME, "fsprof-cupti");
-    /* After a late start Python has its part to do, even if the main thread is waiting for the device. */
-    bool is_late = !session.is_started;
-    if (is_late) {
+    /* However the start ends, Python has its part to do, even if the main thread is waiting for the device. */
+    if (!session.is_started) {
         if (!start()) return work_ask(true), NULL;
         buffers_note_number("gpu.late_ns", now_ns() - session.watched_ns);
     }
     buffers_expect_probes();
     enter(GPU_RUNNING);
-    if (is_late) work_ask(true);
+    work_ask(true);
     char reason[REASON_SIZE] = "";
     if (!flush_until_the_end(reason) || !tracing_stop(LOAD(session.grace_ns), reason)) strcpy(session.failure, reason);
     finish(*reason ? reason : LOAD(session.parting));
