@@ -21,9 +21,11 @@ while "forksafe_prof" in sys.modules and not sys.modules["forksafe_prof"].status
 parent_cpu_clock = ~os.getppid() << 3 | 2  # as clock_getcpuclockid(3) makes it
 clocks = (time.CLOCK_PROCESS_CPUTIME_ID, parent_cpu_clock)
 time.sleep(0.5)
-began = list(map(time.clock_gettime, clocks))
-time.sleep(3)
-percents = [(time.clock_gettime(clock) - start) / 3 * 100 for clock, start in zip(clocks, began)]
+percents = []
+for seconds in 3, 6:
+    began = list(map(time.clock_gettime, clocks))
+    time.sleep(seconds)
+    percents += [(time.clock_gettime(clock) - start) / seconds * 100 for clock, start in zip(clocks, began)]
 print([*percents, int(open("/proc/self/status").read().partition("VmRSS:")[2].split()[0]) / 1024])
 """
 _FORKS = """
@@ -67,13 +69,13 @@ def idle(rounds: int, folder: str) -> None:
     for _ in range(max(rounds // 10, 2)):
         for name, prefix in ways.items():
             runs[name].append(fresh(_IDLE, *prefix))
-    bare_mib = statistics.median(mib for _, _, mib in runs.pop(BARE))
+    bare_mib = statistics.median(mib for *_, mib in runs.pop(BARE))
     rows = []
     for name, found in runs.items():
-        worker, parent, mib = zip(*found, strict=True)
+        early, _, later, parent, mib = zip(*found, strict=True)
         outside = spread(parent, 3) if name in captures else ""
-        rows.append((name, spread(worker, 3), outside, spread([one - bare_mib for one in mib])))
-    heads = ("", "% of a core", "% in the profiler's process", "resident MiB added")
+        rows.append((name, spread(early, 3), spread(later, 3), outside, spread([one - bare_mib for one in mib])))
+    heads = ("", "% of a core for 3 s", "for the next 6 s", "% in the profiler's process", "resident MiB added")
     harness.table("An idle worker, after half a second of idleness", heads, rows)
 
 

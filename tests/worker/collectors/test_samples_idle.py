@@ -179,7 +179,7 @@ def mean_gap_ms(tmp_path_factory):
     [
         ({}, 9.5, 10.5, 0),
         ({"late_ms": 2, "ran_ms": 3, "queued_ms": 7}, 9.5, 11.5, 0),
-        ({"ran_ms": 0}, 240, 260, 0),
+        ({"ran_ms": 0}, 990, 1010, 0),
         ({"late_ms": 60, "ran_ms": 1, "queued_ms": 9}, 100, 400, layout.SLOWED_BY_LOAD),
         ({"ran_ms": 0.1, "queued_ms": 9.9}, 40, 400, layout.SLOWED_BY_LOAD),
         ({"own_ms": 8}, 35, 170, layout.SLOWED_BY_COST),

@@ -159,8 +159,8 @@ void writes_settle_breaker(void) {
 
 /* After another thread's fork from C, Python's main thread is still the one that was left behind. */
 static bool stands_in_for_main_thread(void) {
-    if (PyThread_get_thread_native_id() != (unsigned long)getpid()) return false;
-    return (_PyRuntime.main_thread ? _PyRuntime.main_thread : deferring_thread) != PyThread_get_thread_ident();
+    return (_PyRuntime.main_thread ? _PyRuntime.main_thread : deferring_thread) != PyThread_get_thread_ident() &&
+           PyThread_get_thread_native_id() == (unsigned long)getpid();
 }
 
 /* Py_AddPendingCall, which alone does not reach the first thread of a child that another thread forked. */
