@@ -74,8 +74,16 @@ def idle(rounds: int, folder: str) -> None:
     for name, found in runs.items():
         early, _, later, parent, mib = zip(*found, strict=True)
         outside = spread(parent, 3) if name in captures else ""
-        rows.append((name, spread(early, 3), spread(later, 3), outside, spread([one - bare_mib for one in mib])))
-    heads = ("", "% of a core for 3 s", "for the next 6 s", "% in the profiler's process", "resident MiB added")
+        rows.append(
+            (name, spread(early, 3), spread(later, 3), outside, spread([one - bare_mib for one in mib]))
+        )
+    heads = (
+        "",
+        "% of a core for 3 s",
+        "for the next 6 s",
+        "% in the profiler's process",
+        "resident MiB added",
+    )
     harness.table("An idle worker, after half a second of idleness", heads, rows)
 
 

@@ -134,6 +134,8 @@ static void observe_thread(Observer *self, SampledThread *thread, uint64_t now, 
                        wait.kind != WAIT_FOR_OTHER && tell_gil_from_lock(self, thread, wait).kind != WAIT_FOR_GIL;
     thread->is_where_it_blocks = thread->state.node && (sightings->has_blocked |= blocks_here);
     thread->state.running_share = running_share(&self->threads, thread, is_runnable, now, interval_ns);
+    if (blocks_here) sightings->wait = wait.kind;
+    if (!self->threads.was_idle && was_woken_during_look(thread, is_runnable, interval_ns)) wait.kind = sightings->wait;
     thread->wait = wait;
     if (thread->state.node && sighting_is_misleading(sightings, thread->sighting, &self->odds_of_interrupting) &&
         was_runnable && node_before && thread->misleading_looks < MAX_MISLEADING_LOOKS) {

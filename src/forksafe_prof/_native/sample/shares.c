@@ -20,11 +20,10 @@ static void remember(SampledThread *thread, uint64_t interval_ns) {
     thread->recent_queued_ns = thread->recent_queued_ns * 3 / 4 + (uint64_t)(weight * (double)thread->queued_ns);
 }
 
+/* At any moment since this look began: it may have blocked again by now. */
 bool thread_is_on_another_core(const SampledThread *thread) {
-    uint64_t first_ns = 0, second_ns = 0;
-    read_cpu_clock(task_cpu_clock(thread->tid), &first_ns);
-    read_cpu_clock(task_cpu_clock(thread->tid), &second_ns);
-    return second_ns != first_ns;
+    uint64_t cpu_ns;
+    return read_cpu_clock(task_cpu_clock(thread->tid), &cpu_ns) && cpu_ns != thread->cpu_ns;
 }
 
 /* Whether we took its core: it was on one until our look began at `now`. */
@@ -117,4 +116,17 @@ uint16_t share_by_clock(ThreadTable *threads, SampledThread *thread, uint64_t no
     running_share(threads, thread, false, now, interval_ns);
     *owed_ns = before_ns;
     return share_of(thread->ran_ns, threads->was_idle ? thread->ran_ns + thread->queued_ns + 1 : interval_ns);
+}
+
+/* A wait of microseconds often ends while we have the thread's core, and is then seen as a wait for that. The kernel's
+ * count of the time in the queue says how many of those sightings can be true. */
+bool was_woken_during_look(SampledThread *thread, bool is_runnable, uint64_t interval_ns) {
+    uint16_t share = thread->state.running_share;
+    int64_t *owed_ns = &thread->owed_queue_ns;
+    *owed_ns = Py_MIN(*owed_ns + (int64_t)Py_MIN(thread->queued_ns, interval_ns), (int64_t)MOST_OWED_NS);
+    if (!is_runnable) return false;
+    if (!share && thread->is_where_it_blocks && thread->ran_ns && *owed_ns < -(int64_t)interval_ns) return true;
+    *owed_ns -= (int64_t)(interval_ns * (WHOLE_SHARE - share) / WHOLE_SHARE);
+    *owed_ns = Py_MAX(*owed_ns, -3 * (int64_t)interval_ns);
+    return false;
 }

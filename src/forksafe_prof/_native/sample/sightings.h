@@ -12,6 +12,7 @@ typedef enum {
 
 typedef struct {
     bool has_blocked;
+    uint8_t wait; /* the kind, when it last did */
     /* How often it was seen interrupted, and how often it would have been if it were like other stacks. */
     float interrupted, expected;
 } Sightings;

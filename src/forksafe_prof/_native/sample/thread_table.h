@@ -20,6 +20,7 @@ typedef struct {
     uint64_t queued_ahead_ns; /* of a wait for a core that the kernel will count when it ends */
     uint64_t recent_ran_ns, recent_queued_ns;
     int64_t owed_ns; /* its CPU time, less the running time of its samples */
+    int64_t owed_queue_ns; /* the same for its waits for a core */
     TaskFile schedstat, sched, syscall;
 
     /* Its states in the reader's list of threads: the first, and how many. */
@@ -65,6 +66,7 @@ void thread_close_files(SampledThread *thread);
 uint16_t running_share(ThreadTable *threads, SampledThread *thread, bool is_runnable, uint64_t now,
                        uint64_t interval_ns);
 uint16_t share_by_clock(ThreadTable *threads, SampledThread *thread, uint64_t now, uint64_t interval_ns);
+bool was_woken_during_look(SampledThread *thread, bool is_runnable, uint64_t interval_ns);
 bool thread_is_on_another_core(const SampledThread *thread);
 
 /* native_work.c: sets each Python thread's `native_share`. */
