@@ -18,7 +18,9 @@ SOURCES = sorted(path.relative_to(NATIVE) for path in NATIVE.glob("*/*.c"))
 def calls(tmp_path_factory):
     """For each file, the files whose functions or variables it uses."""
     built = tmp_path_factory.mktemp("objects") / "file.o"
-    includes = [f"-I{sysconfig.get_path('include')}", f"-I{NATIVE}"]
+    includes = [f"-I{built.parent}", f"-I{sysconfig.get_path('include')}", f"-I{NATIVE}"]
+    # Most of the time would go to reading Python.h again for each file.
+    subprocess.run(["gcc", *includes, NATIVE / "native.h", "-o", built.parent / "native.h.gch"], check=True)
     defined_in, needs = {}, {}
     for source in SOURCES:
         subprocess.run(["gcc", "-c", *includes, NATIVE / source, "-o", built], check=True)

@@ -38,6 +38,7 @@ class Timeline:
         self.decoder = SampleDecoder(samples.add, tracks.thread_names)
         self._step: tuple[int, int, bool] | None = None  # number, start, whether it began earlier
         self.fields: Fields = {}
+        self._named_by_python: set[int] = set()
         self._field_times_ns: dict[str, int] = {}
         self._writer = 0
         self.gpu = GpuExporter(sink, tracks, self.fields)
@@ -118,7 +119,13 @@ class Timeline:
         self.samples.own_folder = self.fields.get("package", "")
 
     def _on_thread(self, thread: int, time_ns: int, body: bytes) -> None:
-        self._tracks.thread_names[thread] = bodies.text_at(body, 0)[0]
+        """A thread of Python's that is seen as it starts or ends has only the kernel's name."""
+        name, end = bodies.text_at(body, 0)
+        if not any(body[end : end + 1]):
+            self._named_by_python.add(thread)
+        elif thread in self._named_by_python:
+            return
+        self._tracks.thread_names[thread] = name
 
     def _on_span_begin(self, thread: int, time_ns: int, body: bytes) -> None:
         key, task, flags, count = bodies.SPAN_BEGIN.unpack_from(body)

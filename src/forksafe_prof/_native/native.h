@@ -55,6 +55,7 @@ static inline bool small_pipe(int ends[2], int bytes) {
 typedef struct {
     pid_t parent;
     bool hooks_ran; /* false after a fork from C, which skips Python's fork hooks */
+    bool is_late; /* no handler ran either, so the child has been running, and may have threads of its own */
 } ForkFacts;
 
 #endif

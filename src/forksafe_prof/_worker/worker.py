@@ -104,11 +104,14 @@ class Worker:
     def _describe(self) -> Fields:
         """Tells the monitor what has changed. Returns the part of the identity that can."""
         current, settings, problems = self.identity.current(), self.config.settings, self._own_problems()
-        if (current, settings, problems) != self._described:
+        lacks_ring = self.flight is not None and self.flight.due_ns != NEVER_NS
+        if (current, settings, problems, lacks_ring) != self._described:
             fields = self.identity.fixed | current | settings.for_monitor()
             named = {f"problem.{name}": message for name, message, _ in problems}
+            if lacks_ring:
+                named["lacks_ring"] = "1"
             core.describe_worker(pack_fields(fields), pack_fields(named))
-            self._described = (current, settings, problems)
+            self._described = (current, settings, problems, lacks_ring)
         return current
 
     def _follow(self, inherited: Recording | None = None) -> None:

@@ -331,13 +331,22 @@ def test_a_child_does_not_inherit_a_lock_that_the_monitor_took_to_queue_a_call(l
     )
 
 
-@pytest.mark.parametrize("then", ["probes.reap(probes.fork(probes.mark, 'grandchild'))", "sys.exit()"])
+@pytest.mark.parametrize(
+    "then", ["probes.reap(probes.fork(probes.mark, 'grandchild'))", "sys.exit()", "call_beside_a_thread()"]
+)
 def test_a_child_of_a_fork_that_calls_no_handler_at_all_can_fork_and_exit(lab, then):
     """_Fork() skips pthread_atfork's handlers too. The first fork maps what the child then lacks."""
     lab.run(f"""
         import ctypes, os, sys, forksafe_prof as fp, probes
         libc = ctypes.PyDLL(None)
         fork = getattr(libc, "_Fork", libc.fork)
+
+        def call_beside_a_thread():
+            import threading
+            (thread := threading.Thread(target=threading.Event().wait)).start()
+            fp.status()
+            os._exit(thread.ident not in sys._current_frames())
+
         probes.enter("recording")
         probes.reap(probes.fork())
         probes.core.halt_threads(2**62)  # or one of ours could hold a lock of libc's

@@ -234,7 +234,7 @@ def test_the_guard_stays_usable_after_an_exception_in_a_before_hook(lab, raiser)
         def interrupt():
             if not raised:
                 raised.append(1)
-                raise BaseException("no Exception, so that nothing of ours catches it")
+                raise KeyboardInterrupt
 
         sys.unraisablehook = lambda report: None
         if raiser == "a later hook":

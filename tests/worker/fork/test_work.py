@@ -237,3 +237,38 @@ def test_an_exception_sent_to_the_main_thread_is_not_lost_in_our_work(lab, kind,
         assert probes.problems() == {{}}, probes.problems()
     """)
     assert out == "raised\n"
+
+
+def test_an_exception_sent_during_a_fork_is_raised_after_it_and_in_the_parent_alone(lab):
+    """In logging's hook it would be lost, and leave logging's lock held."""
+    out = lab.run("""
+        import ctypes, os, threading, forksafe_prof.auto, logging, probes
+        main, parent = ctypes.c_ulong(threading.get_ident()), os.getpid()
+
+        def send(*args):
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(main, ctypes.py_object(TimeoutError))
+            sum(n for n in range(1000))
+
+        probes.protocol.listener.after_fork_in_parent = probes.protocol.listener.before_fork = send
+        try:
+            os.fork()
+            sum(n for n in range(1000))
+        except TimeoutError:
+            tell("raised", os.getpid() == parent)
+        if os.getpid() != parent:
+            os._exit(0)
+        os.wait()
+        probes.on_another_thread(lambda: logging.getLogger("it takes the lock"))
+    """)
+    assert out == "raised True\n"
+
+
+def test_a_fault_in_our_work_is_not_taken_for_an_exception_that_was_sent(lab):
+    lab.run("""
+        import forksafe_prof.auto, probes
+        def fail():
+            raise TimeoutError
+        probes.in_work(fail)
+        sum(n for n in range(1000))
+        assert list(probes.problems()) == ["internal"]
+    """)

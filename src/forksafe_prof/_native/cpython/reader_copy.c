@@ -76,7 +76,7 @@ uintptr_t copy_pointer(Copier *copier, uintptr_t from) {
 
 /* Returns how many of the first pieces were copied whole. */
 static size_t copy_together(Copier *copier, Piece *pieces, size_t count) {
-    struct iovec to[MAX_PIECES], from[MAX_PIECES];
+    struct iovec to[MAX_PIECES] = {0}, from[MAX_PIECES] = {0};
     for (size_t i = 0; i < count; i++) {
         to[i] = (struct iovec){pieces[i].to, pieces[i].size};
         from[i] = (struct iovec){(void *)pieces[i].from, pieces[i].size};

@@ -37,7 +37,7 @@ int states_setup(PyObject *module) {
 }
 
 void states_reset_in_child(ForkFacts fork) {
-    if (!check_passed(CHECK_RUNTIME) || !Py_IsInitialized()) return;
+    if (!check_passed(CHECK_RUNTIME) || !Py_IsInitialized() || fork.is_late) return;
     PyThreadState *own = PyGILState_GetThisThreadState();
     first_id = own ? own->id : 0;
     newest_lost_state = fork.hooks_ran ? 0 : states_newest(); /* Python's own hooks remove them */

@@ -326,7 +326,7 @@ void writes_clear_ids(PyThreadState *state) {
 
 /* Inside fork(). */
 void writes_reset_in_child(ForkFacts fork) {
-    if (!Py_IsInitialized()) return;
+    if (!Py_IsInitialized() || fork.is_late) return;
     /* The threads that held collections off did not come along. Check: CHECK_GC. */
     if (found.young_objects && found.young_objects->count < 0) found.young_objects->count = 0;
 #ifdef Py_GIL_DISABLED

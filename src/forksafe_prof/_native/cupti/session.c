@@ -153,7 +153,7 @@ static bool flush_until_the_end(char *reason) {
 }
 
 static void *run(void *unused) {
-    prctl(PR_SET_NAME, "fsprof-cupti");
+    prctl(PR_SET_NAME, CUPTI_THREAD_NAME);
     /* However the start ends, Python has its part to do, even if the main thread is waiting for the device. */
     if (!session.is_started) {
         if (!start()) return work_ask(true), NULL;

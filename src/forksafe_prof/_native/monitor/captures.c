@@ -224,7 +224,20 @@ void captures_set_going(void) {
     payload_free(&facts);
     if (!code) return;
     problem_report(PROBLEM_THREAD, "cannot start a thread: %s", strerror(code));
-    work_ask(true); /* which notes that in the capture */
+    work_ask(true); /* which notes that in the capture, but may need a thread too */
+    SegmentHeader own = own_segment();
+    if (!capture->is_followed)
+        ADD(control_claim_slot(capture->control, own.pid, own.ppid, own.birth_ns, code)->dropped, 1);
+}
+
+uint64_t captures_due_ns(void) {
+    uint64_t now = now_ns(), due_ns = NEVER_NS;
+    for (Capture *capture = known; capture; capture = capture->next) {
+        if (!capture->outcome && capture->role_due_ns > now) due_ns = Py_MIN(due_ns, capture->role_due_ns);
+    }
+    if (!current_capture) return due_ns;
+    if (!current_capture->is_sampled) due_ns = Py_MIN(due_ns, current_capture->joined_ns + PYTHON_WAIT_NS);
+    return Py_MIN(due_ns, LOAD(current_capture->control->header->end_ns));
 }
 
 bool captures_are_open(void) {

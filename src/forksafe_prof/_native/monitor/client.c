@@ -130,7 +130,7 @@ static uint64_t answer_waits_until(void) {
     captures_reconsider();
     captures_set_going();
     uint64_t deadline_ns = client.asked_ns + SPOOL_WAIT_NS;
-    bool is_absent = current_capture && !current_capture->is_followed &&
+    bool is_absent = current_capture && !current_capture->is_followed && !worker.problems[PROBLEM_THREAD] &&
                      (!current_capture->is_sampled || sampling_has_yet_to_begin());
     return is_absent && now_ns() < deadline_ns ? deadline_ns : 0;
 }

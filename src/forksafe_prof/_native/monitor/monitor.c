@@ -50,7 +50,7 @@ static void leave_if_alone(unsigned own_threads) {
 
 /* A blocked program would never try again for a ring, and it is the one whose past is wanted. */
 static void retry_flight(void) {
-    if (!fields_get(worker.python_problems, "problem.flight").data || has_ring()) flight_pause_ns = flight_retry_ns = 0;
+    if (!fields_get(worker.python_problems, "lacks_ring").data) flight_pause_ns = flight_retry_ns = 0;
     else if (tick_ns >= flight_retry_ns) {
         if (flight_pause_ns) work_ask(true);
         flight_pause_ns = Py_MIN(2 * flight_pause_ns + TICK_NS, LONGEST_FLIGHT_PAUSE_NS);
@@ -79,7 +79,7 @@ static uint64_t do_what_is_due(void) {
     else captures_reconsider();
     uint64_t due_ns = client_serve();
     captures_set_going();
-    if (current_capture) due_ns = Py_MIN(due_ns, LOAD(current_capture->control->header->end_ns));
+    due_ns = Py_MIN(due_ns, captures_due_ns());
     uint64_t work_ns = work_advance();
     return Py_MIN(Py_MIN(due_ns, work_ns), tick_ns);
 }

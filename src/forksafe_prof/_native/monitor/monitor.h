@@ -75,6 +75,7 @@ void captures_check_owners(void);
 void captures_reconsider(void);
 void captures_leave(void);
 void captures_set_going(void);
+uint64_t captures_due_ns(void);
 bool captures_are_open(void);
 const Capture *captures_find(Bytes id);
 void captures_forget(bool may_free);

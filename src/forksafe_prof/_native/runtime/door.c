@@ -154,7 +154,7 @@ void door_unbar(void) { ADD(bars, -1); }
 
 /* A lost waiter of the program's matters too, since the child's own config thread will ask for the GIL. */
 void door_reset_in_child(ForkFacts fork) {
-    if (!fork.hooks_ran || inside > is_inside || in_locks || in_queue) writes_forget_gil_waiters();
+    if (!fork.is_late && (!fork.hooks_ran || inside > is_inside || in_locks || in_queue)) writes_forget_gil_waiters();
     inside = is_inside;
     in_locks = in_queue = bars = 0;
     memset(own_states, 0, sizeof own_states);

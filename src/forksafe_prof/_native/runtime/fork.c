@@ -26,8 +26,12 @@ bool fork_skipped_hooks;
 
 enum { BEFORE, AFTER_IN_PARENT, AFTER_IN_CHILD, RESUME };
 
+/* One that another thread sent to the forker. Raised in another library's hook, it would be lost, and leave that
+ * library's lock held. */
+static __thread PyObject *sent_exception;
+
 static void call_protocol(int hook) {
-    if (protocol && Py_IsInitialized()) call_quietly(PyTuple_GET_ITEM(protocol, hook), NULL);
+    if (protocol && Py_IsInitialized()) call_keeping_sent(PyTuple_GET_ITEM(protocol, hook), &sent_exception);
 }
 
 /* Our threads must not restart in the after-fork hooks. Some versions of Python count threads after those, and would
@@ -58,6 +62,7 @@ static bool resume_once_returned(void) {
     if (is_still_forking() && pending_put_off(resume_once_returned)) return false;
     forker.queued = false;
     call_protocol(RESUME);
+    send_exception_again(&sent_exception);
     return true;
 }
 
@@ -108,26 +113,28 @@ static bool program_has_other_threads(void) {
 
 /* This runs inside fork(), so it only changes plain memory. It is called again from Python's child hook, and the first
  * call does the work: uvloop runs Python's hooks inside fork() too, before or after this one. */
-static void reset_once_in_child(void) {
+static void reset_if_new(bool is_late) {
     pid_t pid = getpid();
     if (pid == known_pid) return;
-    ForkFacts fork = {.parent = known_pid, .hooks_ran = hooks_in_progress};
+    ForkFacts fork = {.parent = known_pid, .hooks_ran = hooks_in_progress, .is_late = is_late};
     known_pid = pid;
     CALL_PARTS(reset_in_child, fork);
     fork_skipped_hooks = protocol && !hooks_in_progress;
     if (fork_skipped_hooks) marker_remove();
 }
 
+static void reset_once_in_child(void) { reset_if_new(false); }
+
 /* _Fork() and a bare clone call nothing in the child, so only the pid tells. */
 bool fork_is_unnoticed(void) {
-    reset_once_in_child();
+    reset_if_new(true);
     return fork_skipped_hooks;
 }
 
 static __thread bool forker_is_first_thread;
 
 static void prepare_fork(void) {
-    reset_once_in_child();
+    reset_if_new(true);
     forker_is_first_thread = thread_id() == (uint32_t)known_pid;
     door_bar(!hooks_in_progress);
     CALL_PARTS(prepare_fork, hooks_in_progress);
@@ -147,6 +154,7 @@ static void rebuild_child(void) {
 void fork_catch_up(void) {
     rebuild_child();
     call_protocol(RESUME);
+    send_exception_again(&sent_exception);
 }
 
 static PyObject *before(PyObject *module, PyObject *unused) {
@@ -165,6 +173,9 @@ static PyObject *after_in_parent(PyObject *module, PyObject *unused) {
     if (thread_id() != (uint32_t)known_pid || program_has_other_threads() || pending_calls_may_be_lost())
         call_protocol(RESUME);
     else resume_later();
+    /* Only the main thread gets a pending call. Another loses it, as it would in any hook that is written in Python. */
+    if (sent_exception && thread_id() == (uint32_t)known_pid && !pending_calls_may_be_lost()) resume_later();
+    else Py_CLEAR(sent_exception);
     keep_signals_from_other_hooks();
     Py_RETURN_NONE;
 }
@@ -175,6 +186,7 @@ static PyObject *after_in_child(PyObject *module, PyObject *unused) {
     forker.queued = false;
     if (pending_calls_can_run_in_child()) resume_later();
     else call_protocol(RESUME);
+    Py_CLEAR(sent_exception); /* it was for the parent */
     Py_RETURN_NONE;
 }
 

@@ -77,8 +77,9 @@ void door_reset_in_child(ForkFacts fork);
 int door_setup(PyObject *module);
 
 /* shield.c */
-PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count);
-PyObject *ask_quietly(PyObject *function);
+PyObject *ask_quietly(PyObject *function, PyObject *const *args, Py_ssize_t count);
+void call_keeping_sent(PyObject *function, PyObject **sent);
+void send_exception_again(PyObject **type); /* to the calling thread, unless it is NULL; and clears it */
 void call_quietly(PyObject *function, PyObject *argument); /* the argument may be NULL */
 int shield_setup(PyObject *module);
 

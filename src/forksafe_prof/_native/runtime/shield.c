@@ -1,6 +1,8 @@
 /* Calls Python as if it were C: no signal handler, collection, tracer or frame compiler gets in between. */
 #include "runtime/runtime.h"
 
+#include <opcode.h>
+
 #define SPARE_FRAMES 50
 
 /* Dynamo's set_eval_frame, once torch is there. It would compile our callbacks, and recompile them at each training
@@ -25,18 +27,34 @@ static void take_sent_exception(PyThreadState *thread) {
     PyThreadState_SetAsyncExc(thread->thread_id, NULL);
 }
 
-static void send_exception_again(PyThreadState *thread) {
-    if (!sent_exception) return;
-    PyThreadState_SetAsyncExc(thread->thread_id, sent_exception);
-    Py_CLEAR(sent_exception);
+void send_exception_again(PyObject **type) {
+    if (!*type) return;
+    PyThreadState_SetAsyncExc(PyThreadState_Get()->thread_id, *type);
+    Py_CLEAR(*type);
 }
 
-/* For one that came in the middle of our code. Python makes it with no arguments, and ours always say what is wrong. */
+static bool comes_from_raise(PyObject *error) {
+    PyObject *first = PyException_GetTraceback(error);
+    PyTracebackObject *last = (PyTracebackObject *)first;
+    while (last && last->tb_next) last = last->tb_next;
+    PyCodeObject *code = last && last->tb_lasti >= 0 ? PyFrame_GetCode(last->tb_frame) : NULL;
+    PyObject *bytecode = code ? PyCode_GetCode(code) : NULL;
+    bool is_raise = !bytecode || (uint8_t)PyBytes_AS_STRING(bytecode)[last->tb_lasti] == RAISE_VARARGS;
+    PyErr_Clear();
+    Py_XDECREF(bytecode), Py_XDECREF(code), Py_XDECREF(first);
+    return is_raise;
+}
+
+/* For one that came in the middle of our code. Python makes it with no arguments, and no statement raises it. To send
+ * the program a fault of ours would be worse than to lose its own, so one that C may have raised is left out. */
 static bool keep_if_sent(PyObject *error) {
     PyObject *arguments = PyExceptionInstance_Check(error) ? ((PyBaseExceptionObject *)error)->args : NULL;
     if (!arguments || PyTuple_GET_SIZE(arguments) || !depth || door_is_inside()) return false;
-    if (Py_IS_TYPE(error, (PyTypeObject *)PyExc_MemoryError) || Py_IS_TYPE(error, (PyTypeObject *)PyExc_AssertionError))
-        return false;
+    PyObject *raised_by_c[] = {PyExc_MemoryError, PyExc_StopIteration, PyExc_NotImplementedError};
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(raised_by_c); i++) {
+        if (PyErr_GivenExceptionMatches(error, raised_by_c[i])) return false;
+    }
+    if (comes_from_raise(error)) return false;
     Py_XSETREF(sent_exception, Py_NewRef(Py_TYPE(error)));
     return true;
 }
@@ -45,7 +63,7 @@ static void discard_error(void) {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     PyErr_NormalizeException(&type, &value, &traceback);
-    if (value) keep_if_sent(value);
+    if (value && traceback && PyException_SetTraceback(value, traceback) == 0) keep_if_sent(value);
     Py_XDECREF(type), Py_XDECREF(value), Py_XDECREF(traceback);
 }
 
@@ -71,16 +89,27 @@ static PyObject *call(PyObject *function, PyObject *const *args, Py_ssize_t coun
     PyThreadState_LeaveTracing(thread);
     writes_release_gc(hold);
     if (deferred) writes_resume_signals();
-    if (!--depth) send_exception_again(thread);
+    if (!--depth) send_exception_again(&sent_exception);
     return result;
 }
 
-PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count) {
+static PyObject *call_shielded(PyObject *function, PyObject *const *args, Py_ssize_t count) {
     return call(function, args, count, false);
 }
 
-/* These two are for callbacks that report their own errors. This returns NULL for one, with nothing raised. */
-PyObject *ask_quietly(PyObject *function) { return call(function, NULL, 0, true); }
+/* The rest are for callbacks that report their own errors. This returns NULL for one, with nothing raised. */
+PyObject *ask_quietly(PyObject *function, PyObject *const *args, Py_ssize_t count) {
+    return call(function, args, count, true);
+}
+
+/* For where the program's own code does not come next. An exception that was sent is left in `sent`. */
+void call_keeping_sent(PyObject *function, PyObject **sent) {
+    depth++;
+    call_quietly(function, NULL);
+    if (--depth || !sent_exception) return;
+    Py_XSETREF(*sent, sent_exception);
+    sent_exception = NULL;
+}
 
 void call_quietly(PyObject *function, PyObject *argument) {
     Py_XDECREF(call(function, &argument, argument != NULL, true));

@@ -39,7 +39,7 @@ static void do_work(void) {
     bool was_urgent = __atomic_exchange_n(&work.is_urgent, false, __ATOMIC_SEQ_CST);
     STORE(work.due_ns, NEVER_NS);
     uint32_t number = ADD(work.begun, 1);
-    PyObject *due = ask_quietly(callback);
+    PyObject *due = ask_quietly(callback, NULL, 0);
     uint64_t due_ns = due ? PyLong_AsUnsignedLongLong(due) : now_ns() + LONGEST_RETRY_NS;
     PyErr_Clear();
     Py_XDECREF(due);

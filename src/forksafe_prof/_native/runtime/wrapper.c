@@ -11,8 +11,7 @@ typedef struct {
 
 /* Nothing that an observer does or raises reaches the caller. */
 static PyObject *observe(PyObject *observer, PyObject *const *args, Py_ssize_t count) {
-    PyObject *result = observer == Py_None ? NULL : call_shielded(observer, args, count);
-    if (!result) PyErr_Clear();
+    PyObject *result = observer == Py_None ? NULL : ask_quietly(observer, args, count);
     return result ? result : Py_NewRef(Py_None);
 }
 

@@ -67,7 +67,7 @@ static bool is_our_name(ReadText name) {
     for (const Thread *ours = threads; ours != threads + THREAD_COUNT; ours++) {
         if (name.size == strlen(ours->name) && ends_with(name, ours->name)) return true;
     }
-    return false;
+    return name.size == strlen(CUPTI_THREAD_NAME) && ends_with(name, CUPTI_THREAD_NAME);
 }
 
 static void read_name(Observer *self, SampledThread *thread, uint64_t now) {
@@ -88,7 +88,7 @@ static void read_name(Observer *self, SampledThread *thread, uint64_t now) {
     for (uint32_t i = 0; i < name.size; i++) hash = (hash + (uint8_t)name.data[i] + 1) * 0x100000001B3ULL;
     if (!name.size || hash == thread->name_hash || thread->is_ours) return;
     thread->name_hash = hash;
-    log_name(&self->log, thread->tid, name);
+    log_name(&self->log, thread->tid, name, name.data == comm);
 }
 
 /* Where /proc says nothing. A thread whose core we took cannot be seen to run, so its CPU time has to tell. */

@@ -8,6 +8,7 @@
  * to within half of that. */
 #define IDLE_FRACTION 8
 #define SHORTEST_IDLE_GAP_NS (10 * MS_NS) /* timers on CPU clocks are no finer than the kernel's tick */
+#define UNWATCHED_GAP_NS (250 * MS_NS)
 #define CROWD_GAP_NS (250 * MS_NS)
 #define LONGEST_PERIOD_NS (1000 * MS_NS)
 #define CROWD_NS (20 * MS_NS) /* of CPU time; each return from idleness counts as a quarter */
@@ -80,7 +81,7 @@ void pace_after_look(Pace *pace, const Look *look) {
     uint64_t idle_gap_ns = (look->at_ns - pace->active_ns) / IDLE_FRACTION;
     /* Most of a large new pool only waits for work. Backing off by degrees would cost more than starting it did. */
     if (pace->crowd_ns > 0 && !look->is_runnable) idle_gap_ns = Py_MAX(idle_gap_ns, CROWD_GAP_NS);
-    idle_gap_ns = Py_MIN(idle_gap_ns, LONGEST_PERIOD_NS);
+    idle_gap_ns = Py_MIN(idle_gap_ns, pace->lacks_timers ? UNWATCHED_GAP_NS : LONGEST_PERIOD_NS);
     pace->is_idle = idle_gap_ns >= Py_MAX(2 * pace->period_ns, SHORTEST_IDLE_GAP_NS);
     /* Vary the gap, or samples could keep hitting one phase of a periodic program. A missed sample is not made up for:
      * the next one stands for more time. */

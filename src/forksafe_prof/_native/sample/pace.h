@@ -20,6 +20,7 @@ typedef struct {
     uint8_t slowed_by; /* why that is longer than was asked */
     uint64_t due_ns;
     bool is_idle; /* the next look is far off, so threads have to be watched */
+    bool lacks_timers; /* some cannot be */
 
     int64_t crowd_ns; /* a new worker of a large pool is taken to be unused until this is spent */
     uint64_t active_ns, noise, bytes_per_look;

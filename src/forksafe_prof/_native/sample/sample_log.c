@@ -95,9 +95,10 @@ uint32_t log_stack(SampleLog *log, uint32_t parent, const ReadStack *stack) {
     return node;
 }
 
-void log_name(SampleLog *log, uint32_t tid, ReadText name) {
-    char body[sizeof(uint32_t) + MAX_NAME_BYTES];
-    append(log, RECORD_THREAD, tid, body, (size_t)(put_text(body, name, MAX_NAME_BYTES) - body));
+void log_name(SampleLog *log, uint32_t tid, ReadText name, bool is_kernels) {
+    char body[sizeof(uint32_t) + MAX_NAME_BYTES + 1], *end = put_text(body, name, MAX_NAME_BYTES);
+    *end++ = is_kernels;
+    append(log, RECORD_THREAD, tid, body, (size_t)(end - body));
 }
 
 void log_state(SampleLog *log, uint32_t tid, const StateBody *state) {

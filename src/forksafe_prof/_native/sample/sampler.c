@@ -11,6 +11,7 @@
 
 /* A look that is this late says nothing of the time before it: the process was stopped, or we got no core. */
 #define GAP_NS (500 * MS_NS)
+#define LONGEST_FORK_NS (5000 * MS_NS)
 #define ON_TIME_NS 150000
 #define CORES_KEPT_NS (1000 * MS_NS)
 #define MOST_NOISE_NS 500000
@@ -160,14 +161,17 @@ static void sum_up(Sampler *self, Look *look, bool is_woken) {
     if (before_ns) look->own_ns = self->own_cpu_ns - before_ns;
 }
 
-static void watch_threads(ThreadTable *threads) {
+/* False if some thread got no timer. */
+static bool watch_threads(ThreadTable *threads) {
+    bool are_all_watched = true;
     /* Timers may run short, so those that are likelier to run get theirs first. */
     for (int wanted = 2; wanted >= 0; wanted--) {
         for (SampledThread *thread = threads->all; thread != threads->all + threads->count; thread++) {
             int rank = thread->is_warm || thread == threads->all ? 2 : thread->is_python;
-            if (rank == wanted && !thread->is_ours) wakeups_watch(thread->tid);
+            if (rank == wanted && !thread->is_ours) are_all_watched &= wakeups_watch(thread->tid);
         }
     }
+    return are_all_watched;
 }
 
 /* Returns whether the sampler thread has been replaced since the last call. */
@@ -189,7 +193,7 @@ static void look_now(Sampler *self, uint64_t now, bool is_woken) {
         self->millicores = usable_millicores();
         self->cores_due_ns = now + CORES_KEPT_NS;
     }
-    bool follows_gap = late_ns > GAP_NS && !observer->forker;
+    bool follows_gap = late_ns > (observer->forker ? LONGEST_FORK_NS : GAP_NS);
     if (follows_gap) self->looked_ns = now - Py_MIN(self->pace.period_ns, GAP_NS);
     self->looked_ns = Py_MIN(self->looked_ns, now - 1);
     look.interval_ns = now - self->looked_ns;
@@ -223,7 +227,8 @@ static void look_now(Sampler *self, uint64_t now, bool is_woken) {
     write_sampling(self, now, false);
     log_tick(log, now, next.due_ns);
     threads_drop_ended(&observer->threads);
-    if (next.is_idle && (!was_idle || is_woken || look.ran_ns)) watch_threads(&observer->threads);
+    if (next.is_idle && (!was_idle || is_woken || look.ran_ns))
+        self->pace.lacks_timers = !watch_threads(&observer->threads);
     self->looked_ns = now;
     self->has_looked = true;
 }

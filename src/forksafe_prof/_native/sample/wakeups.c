@@ -131,10 +131,11 @@ static Watch *add_watch(uint32_t tid) {
     return &watches[watch_count++];
 }
 
-void wakeups_watch(uint32_t tid) {
+bool wakeups_watch(uint32_t tid) {
     Watch *watch = find_watch(tid);
     if (!watch) watch = add_watch(tid);
     if (watch && !watch->is_set) watch->is_set = set_off_soonest(watch->timer);
+    return watch;
 }
 
 void wakeups_forget(uint32_t tid) {

@@ -4,8 +4,8 @@
 
 #include "native.h"
 
-/* Holds until the thread has run. It does nothing where the kernel has no timer to spare. */
-void wakeups_watch(uint32_t tid);
+/* Holds until the thread has run. False where the kernel has no timer to spare. */
+bool wakeups_watch(uint32_t tid);
 void wakeups_forget(uint32_t tid);
 /* Changes when a watched thread has run, or a watch has been lost. */
 uint32_t wakeups_count(void);

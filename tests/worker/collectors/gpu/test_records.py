@@ -168,7 +168,7 @@ def test_holistic_trace_analysis_computes_a_temporal_breakdown(gpu):
         with fp.trace("traces/t.json"):
             for _ in range(4):
                 fp.step()
-                device.run(5, "gemm", 2_000_000)
+                device.run(32, "gemm", 1_000_000)  # see docs/pytorch.md for why there are over 127 in all
                 device.run(1, "ncclDevKernel_AllReduce", 1_000_000)
             fp.step()
     """)
@@ -180,7 +180,7 @@ def test_holistic_trace_analysis_computes_a_temporal_breakdown(gpu):
     (row,) = json.loads(done.stdout.splitlines()[-1])
     works = gpu.trace("traces/t.json").find(cat="kernel")
     whole_us = works[-1]["ts"] + works[-1]["dur"] - works[0]["ts"]
-    # It rounds each of the 24 kernels inwards to whole microseconds.
-    assert row["compute_time(us)"] == pytest.approx(40_000, abs=48)
-    assert row["non_compute_time(us)"] == pytest.approx(4_000, abs=48)
-    assert row["idle_time(us)"] == pytest.approx(whole_us - 44_000, abs=48)
+    # It rounds each kernel inwards to whole microseconds.
+    assert row["compute_time(us)"] == pytest.approx(128_000, abs=2 * 128)
+    assert row["non_compute_time(us)"] == pytest.approx(4_000, abs=2 * 4)
+    assert row["idle_time(us)"] == pytest.approx(whole_us - 132_000, abs=2 * 132)

@@ -65,7 +65,9 @@ bool door_is_closed(void) { return PASS_ON(); }
 PyThreadState *door_enter(void) { return door_is_closed() ? NULL : PyThreadState_Get(); }
 bool door_add_pending_call(PendingCall added) { return pending_call = added, PASS_ON(); }
 
-PyObject *ask_quietly(PyObject *function) { return PyLong_FromUnsignedLongLong(PASS_ON()); }
+PyObject *ask_quietly(PyObject *function, PyObject *const *args, Py_ssize_t count) {
+    return PyLong_FromUnsignedLongLong(PASS_ON());
+}
 
 /* The monitor's duties */
 
@@ -75,6 +77,7 @@ Recorder **active_recorder = no_recorders;
 int zmtp_descriptor(void) { return 0; }
 bool client_is_listening(void) { return PASS_ON(); }
 uint64_t client_serve(void) { return PASS_ON(), NEVER_NS; }
+uint64_t captures_due_ns(void) { return NEVER_NS; }
 void captures_set_going(void) { PASS_ON(); }
 void captures_forget(bool may_free) { PASS_ON(); }
 

@@ -147,6 +147,7 @@ class TorchIntegration(Integration):
             try:
                 attach(module)
             except Exception as error:
+                core.pass_on_if_sent(error)
                 self._faults[feature] = f"this torch does not support {feature} ({describe(error)})"
                 diagnostics.report("torch", "; ".join(self._faults.values()))
             self._state = "; ".join(self._faults.values()) or OK

@@ -245,6 +245,7 @@ class Operators:
             if may_run and (ops := self._wanted) and not self._running:
                 self._start(profiler, ops)
         except Exception as error:
+            core.pass_on_if_sent(error)  # torch's profiler is in an unknown state even so
             self._fault = f"torch's profiler failed: {describe(error)}"
             for ops in filter(None, (self._running, self._wanted)):
                 ops.set_state(self._fault)
