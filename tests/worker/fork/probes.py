@@ -133,8 +133,20 @@ def _ask_for_work(wait, thread):
 
 def on_another_thread(function):
     """This thread is blocked meanwhile."""
-    from threading import Thread
+    from operator import call
+    from threading import Lock, Thread
 
-    thread = Thread(target=function)
+    def run():
+        blocked.acquire()
+        try:
+            function()
+        finally:
+            done.release()
+
+    blocked, done, thread = Lock(), Lock(), Thread(target=run)
+    blocked.acquire(), done.acquire()
     thread.start()
+    list(
+        map(call, [blocked.release, done.acquire])
+    )  # with no bytecode in between, it keeps the GIL until it blocks
     thread.join()
