@@ -34,12 +34,12 @@ while line := hear():
 
 # For the start of a program. `await_work` returns once the monitor has had Python's work run that often.
 AWAIT_WORK = """
-        def await_work(count):
+        def await_work(count, unless=lambda: False):
             from forksafe_prof._native import core
             from forksafe_prof._worker.worker import Worker
             work, runs = Worker.work, []
             Worker.work = lambda self: (work(self), runs.append(1))[0]
-            wait_for(lambda: len(runs) >= count or core.call_work_by(0))
+            wait_for(lambda: len(runs) >= count or unless() or core.call_work_by(0))
             Worker.work = work
 """
 

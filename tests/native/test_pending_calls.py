@@ -8,6 +8,8 @@ import textwrap
 
 import pytest
 
+from tests.support import FREE_THREADED
+
 pytestmark = pytest.mark.usefixtures("probes")
 
 PRELUDE = """
@@ -184,3 +186,26 @@ def test_a_thread_that_waits_for_the_gil_does_not_keep_the_monitors_lock(lab):
         caller.join()
     """
     assert run(lab, "none", body) == ""
+
+
+@pytest.mark.skipif(FREE_THREADED, reason="it sees the waits by the GIL")
+def test_a_busy_main_thread_does_not_wait_again_and_again_for_a_stuck_config_thread(lab):
+    """A wait lets go of the GIL, which a thread that is ready to run then gets."""
+    body = """
+        sys.setswitchinterval(1000)
+        stuck, turns, go_on = [], [], threading.Event()
+        probes.precede(Worker, "work", lambda: core.is_main_thread() or (stuck.append(1), go_on.wait()))
+        probes.on_another_thread(lambda: wait_for(lambda: stuck or core.call_work_by(0)))
+        def take_turns():
+            while not go_on.wait(0.001):
+                turns.append(1)
+        threading.Thread(target=take_turns).start()
+        calls = probes.queue_work()
+        in_one_go(*calls)
+        turns.clear()
+        for _ in range(3):
+            in_one_go(*calls)
+        tell(len(turns))
+        go_on.set()
+    """
+    assert run(lab, "none", body) == "0\n"

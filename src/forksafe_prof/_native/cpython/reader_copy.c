@@ -7,6 +7,7 @@
 #include "cpython/reader_parts.h"
 
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -36,7 +37,8 @@ void copier_end(Copier *copier) {
 }
 
 static ssize_t through_pipe(Copier *copier, const struct iovec *to, const struct iovec *from, int count) {
-    ssize_t size = copier->has_pipe ? writev(copier->pipe[1], from, count) : -1;
+    /* Not libc's writev: a sanitizer wraps that, and aborts when the source has been freed, as ours may have been. */
+    ssize_t size = copier->has_pipe ? syscall(SYS_writev, copier->pipe[1], from, count) : -1;
     if (size <= 0 || readv(copier->pipe[0], to, count) == size) return size;
     copier_close(copier); /* what is left in it would be taken for the next copy */
     return -1;

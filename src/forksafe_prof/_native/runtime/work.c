@@ -25,6 +25,7 @@ static struct {
     uint64_t process_cpu_ns, main_cpu_ns; /* when it was last done */
     uint64_t waiting_ns; /* the monitor's: since when it has been waiting for `begun` to change */
     uint32_t waiting_for;
+    uint64_t given_up_ns; /* the main thread's: when the config thread's run began that it last waited for in vain */
 } work = {.due_ns = NEVER_NS};
 
 static uint64_t main_cpu_ns(void) { return clock_ns((clockid_t)(~(unsigned)getpid() << 3 | 6)); }
@@ -69,15 +70,19 @@ static bool monitor_seems_stuck(void) {
     return busy_ns && now_ns() > busy_ns + STUCK_NS;
 }
 
+/* The program's next line may begin a span, so it must not overtake that thread. One that is stuck costs one wait. */
+static void await_config_thread(void) {
+    if (work.given_up_ns && work.given_up_ns == LOAD(config->busy_ns)) return;
+    Py_BEGIN_ALLOW_THREADS
+    if (!thread_join(config, now_ns() + STUCK_NS)) work.given_up_ns = LOAD(config->busy_ns);
+    Py_END_ALLOW_THREADS
+}
+
 /* With no monitor, this is the middle of a fork, or a child that has inherited the call and has no worker yet. */
 static bool run_on_main_thread(void) {
     STORE(is_queued, false);
     if (!LOAD(monitor->is_taken) || monitor_seems_stuck() || door_is_closed()) return true;
-    if (LOAD(config->is_taken)) { /* the program's next line may begin a span, so it must not overtake that thread */
-        Py_BEGIN_ALLOW_THREADS
-        thread_join(config, now_ns() + STUCK_NS);
-        Py_END_ALLOW_THREADS
-    }
+    if (LOAD(config->is_taken)) await_config_thread();
     thread_stand_in(config, do_work);
     return true;
 }

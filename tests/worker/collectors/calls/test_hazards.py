@@ -137,12 +137,21 @@ def test_a_child_of_a_fork_from_c_has_one_row_for_its_thread(lab):
 
 @pytest.mark.parametrize("mode", ["calls", "sample"])
 def test_a_finalizer_may_wait_while_the_program_lists_its_threads_frames(lab, mode):
-    """On 3.11.7 it runs with the list of threads locked. Making each frame object may start it."""
+    """On 3.11.7 it runs with the list of threads locked. Making each frame object may start it.
+
+    Our work is done on the main thread, unless the config thread gets to it first. That one has to wait for
+    the list, and must leave the GIL to the finalizer meanwhile."""
     lab.run(f"""{AWAIT_WORK}
         import gc, sys, threading, forksafe_prof as fp
+        from forksafe_prof._native import core
+        def config_thread_waits():
+            if key := core.work_thread_key():
+                sightings.append(key)
+            return len(sightings) >= 5
+        sightings = []
         class Slow:
             def __del__(self):
-                await_work(2)
+                await_work(2, unless=config_thread_waits)
         def sleeper(): ready.release(); never.acquire()
         ready, never = threading.Semaphore(0), threading.Semaphore(0)
         for _ in range(30):
