@@ -245,3 +245,21 @@ def test_odd_names_stay_text_and_too_much_is_counted(lab):
     assert len(fork["other_threads"]) + fork["threads_left_out"] == 40
     text = lab.fsprof("stacks", "--timeout", "10s").stdout
     assert "\x1b" not in text and "too many to show" in text and "... 48 more frames" in text
+
+
+def test_the_config_thread_is_never_shown(lab):
+    """A question starts it in a blocked worker with two threads, and is answered just as it leaves."""
+    program = """
+    for _ in range(23):
+        if not os.fork():
+            break
+    run_thread("bystander", never.acquire)
+    tell("ready")
+    never.acquire()
+    """
+    parent = lab.start(HELPERS + program, env=ARMED)
+    for _ in range(24):
+        parent.hear()
+    for _ in range(12):
+        workers, _ = stacks(lab)
+        assert [len(worker["threads"]) for worker in workers.values()] == [2] * 24

@@ -128,6 +128,14 @@ static void put_thread(Text *text, Seen *seen, Reader *reader, const ReadThread 
     else seen->threads++;
 }
 
+/* A state of ours is in Python's list a moment before the door knows of it, and a moment after. The id covers those. */
+static bool is_ours(const ReadThread *thread) {
+    for (const Thread *ours = threads; ours != threads + THREAD_COUNT; ours++) {
+        if (LOAD(ours->id) == thread->thread) return true;
+    }
+    return door_owns_state((PyThreadState *)thread->state);
+}
+
 /* Returns how many threads there are. A forker comes first; then the oldest, so that the main one has room. */
 static unsigned describe(Text *text, size_t capacity, Reader *reader, PyThreadState *forker) {
     size_t count;
@@ -140,8 +148,8 @@ static unsigned describe(Text *text, size_t capacity, Reader *reader, PyThreadSt
         if (threads[i].state == (uintptr_t)forker) put_thread(text, &seen, reader, &threads[i]);
     }
     for (size_t i = 0; i < count; i++) {
-        PyThreadState *state = (PyThreadState *)threads[i].state;
-        if (state != forker && !door_owns_state(state)) put_thread(text, &seen, reader, &threads[i]);
+        if (threads[i].state != (uintptr_t)forker && !is_ours(&threads[i]))
+            put_thread(text, &seen, reader, &threads[i]);
     }
     text->limit = capacity, text->is_full = false;
     put_number(text, "],\"left_out\":", seen.left_out);
