@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import signal
 import subprocess
 import sys
 import time
@@ -129,6 +130,8 @@ def main() -> None:
     options = parser.parse_args()
     if not find_spec("test") or not find_spec("test.libregrtest"):
         parser.error(f"{sys.executable} lacks CPython's test package; set PYTHON to one that has it")
+    # A shell's background job inherits SIGINT as ignored, and test_threading then hangs, even bare.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     options.logs.mkdir(parents=True, exist_ok=True)
     print(f"Python {platform.python_version()}, {len(os.sched_getaffinity(0))} cores. Logs: {options.logs}")
     if failures := sum(_compare(suite, options) for suite in options.suites):
