@@ -24,6 +24,7 @@ static const Part table[] = {
     {.setup = shield_setup},
     {.setup = wrapper_setup},
     {.setup = work_setup, .reset_in_child = work_reset_in_child},
+    {.reset_in_child = pause_reset_in_child},
 
     {.setup = control_setup},
     {.setup = active_setup, .reset_in_child = active_reset_in_child},

@@ -79,6 +79,7 @@ static void drop_withdrawn(void) {
 
 /* False if it failed in a way that may pass. */
 static bool list_announcements(void) {
+    pause_main_thread();
     int fd = open(worker.home, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd < 0) return errno == ENOENT;
     /* All at once, so that the descriptor is open for as short a time as can be. */

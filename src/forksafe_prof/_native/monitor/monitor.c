@@ -26,6 +26,7 @@ static void close_pipe(void) {
 static bool ensure_pipe(void) {
     if (has_pipe()) return true;
     close_pipe();
+    pause_main_thread();
     int ends[2];
     if (!small_pipe(ends, 1)) return false;
     int failed = descriptor_adopt(&wake_pipe[0], ends[0]);
@@ -108,6 +109,7 @@ static void run(void) {
                 if (zmtp_has_backlog()) fds[0].events |= POLLOUT;
             }
             monitor_unlock();
+            pause_end();
         }
         if (thread_must_leave(self)) return;
         thread_set_busy(self, false);

@@ -62,6 +62,7 @@ static int connect_to_own_user(const char *path) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     if (strlen(path) >= sizeof address.sun_path) return ENAMETOOLONG;
     strcpy(address.sun_path, path);
+    pause_main_thread();
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (fd < 0 || descriptor_adopt(&connection.socket, fd) < 0) return errno;
     struct ucred peer;

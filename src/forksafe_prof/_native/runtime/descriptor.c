@@ -10,16 +10,24 @@
  * the descriptor table of a process with two threads stalls it for milliseconds. */
 #define FIRST_NUMBER 58
 
+/* We make each one non-blocking and close-on-exec. What dup2 puts in its place is not the second, as a rule. */
+static bool looks_like_ours(int fd) { return fcntl(fd, F_GETFD) == FD_CLOEXEC && fcntl(fd, F_GETFL) & O_NONBLOCK; }
+
+/* Another thread of the program's can replace the new descriptor at any step. What it put there is left alone. */
 int descriptor_adopt(Descriptor *descriptor, int fd) {
-    int moved = fd < FIRST_NUMBER ? fcntl(fd, F_DUPFD_CLOEXEC, FIRST_NUMBER) : fd;
-    if (moved != fd) close(fd);
     struct stat status;
-    if (moved < 0 || fstat(moved, &status) < 0) {
-        if (errno == EINVAL) errno = EMFILE; /* so few are allowed that the program needs them all */
-        descriptor->fd = -1;
-        return -1;
+    descriptor->fd = -1;
+    if (fstat(fd, &status) < 0 || !looks_like_ours(fd)) return errno = EBUSY, -1;
+    Descriptor made = {fd, status.st_dev, status.st_ino}, moved = made;
+    if (fd < FIRST_NUMBER) {
+        moved.fd = fcntl(fd, F_DUPFD_CLOEXEC, FIRST_NUMBER);
+        int code = errno == EINVAL ? EMFILE : errno; /* so few are allowed that the program needs them all */
+        bool was_replaced = !descriptor_is_ours(&made);
+        descriptor_close(&made);
+        if (moved.fd < 0) return errno = code, -1;
+        if (was_replaced) return close(moved.fd), errno = EBUSY, -1;
     }
-    *descriptor = (Descriptor){moved, status.st_dev, status.st_ino};
+    *descriptor = moved;
     return 0;
 }
 

@@ -43,6 +43,7 @@ typedef struct {
 static bool read_stat(pid_t pid, ProcessStat *found) {
     char path[32], line[1024];
     snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    pause_main_thread();
     const char *rest = read_small_file(path, line, sizeof line) > 0 ? strrchr(line, ')') : NULL;
     const char *format = ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %llu %*s %llu";
     return rest && sscanf(rest, format, &found->state, &found->threads, &found->start_ticks) == 3;

@@ -91,6 +91,11 @@ uint64_t work_advance(void); /* for the monitor; returns when to call it again *
 void work_reset_in_child(ForkFacts fork);
 int work_setup(PyObject *module);
 
+/* pause.c */
+void pause_main_thread(void); /* before making a descriptor; it does nothing on any thread but the monitor */
+void pause_end(void); /* for the monitor, at the end of each round */
+void pause_reset_in_child(ForkFacts fork);
+
 /* thread_bindings.c */
 PyObject *none_or_os_error(int code);
 int thread_bindings_setup(PyObject *module);

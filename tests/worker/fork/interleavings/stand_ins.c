@@ -74,6 +74,8 @@ PyObject *ask_quietly(PyObject *function, PyObject *const *args, Py_ssize_t coun
 static Recorder *no_recorders[2];
 Recorder **active_recorder = no_recorders;
 
+void pause_main_thread(void) {}
+void pause_end(void) {}
 int zmtp_descriptor(void) { return 0; }
 bool client_is_listening(void) { return PASS_ON(); }
 uint64_t client_serve(void) { return PASS_ON(), NEVER_NS; }
