@@ -10,11 +10,12 @@ LIBRARY = """
 #include <sys/syscall.h>
 #include <unistd.h>
 
-volatile int steps, verdict, intruder, replaced;
+volatile int steps, tries, verdict, intruder, replaced;
 
 static void step_in(const char *call, int fd) {
     if (syscall(SYS_gettid) == getpid() || strcmp(call, getenv("CALL"))) return;
     if (intruder && !replaced) replaced = dup2(intruder, fd);
+    tries++;
     int before = steps;
     usleep(1000);
     verdict = steps == before ? 1 : 2;
@@ -32,9 +33,8 @@ int pipe2(int ends[2], int flags) {
 """
 PRELUDE = """
         import ctypes, os, socket, forksafe_prof as fp
-        steps, verdict, intruder, replaced = (
-            ctypes.c_int.in_dll(ctypes.CDLL(None), name) for name in "steps verdict intruder replaced".split()
-        )
+        names = "steps tries verdict intruder replaced".split()
+        steps, tries, verdict, intruder, replaced = (ctypes.c_int.in_dll(ctypes.CDLL(None), n) for n in names)
 """
 
 
@@ -72,5 +72,20 @@ def test_a_file_that_the_program_puts_in_its_place_stays_the_programs(lab, env):
         fp.stop()
         assert os.path.sameopenfile(replaced.value, near.fileno())
         assert near.recv(100, socket.MSG_DONTWAIT) == b"for the program"
+    """
+    lab.run(PRELUDE + program, env=env)
+
+
+@pytest.mark.parametrize("env", ["pipe2"], indirect=True)
+def test_a_pipe_that_cannot_be_made_is_tried_again_only_at_each_tick(lab, env):
+    """Each try pauses the program. Its one free number of 58 or more goes to the socket."""
+    program = """
+        import resource, time
+        resource.setrlimit(resource.RLIMIT_NOFILE, (59, 59))
+        began = time.monotonic()
+        fp.start()
+        while tries.value < 4:
+            pass
+        assert time.monotonic() - began > 0.5
     """
     lab.run(PRELUDE + program, env=env)

@@ -88,7 +88,8 @@ void main_thread_reset_in_child(ForkFacts fork);
 int main_thread_setup(PyObject *module);
 
 /* pending.c */
-typedef bool (*PendingCall)(void); /* false if it has put itself off */
+/* Returns whether to run signal handlers after it. One that did nothing must not: it may be in another's fork hook. */
+typedef bool (*PendingCall)(void);
 bool pending_add(PendingCall call);
 bool pending_add_without_gil(PendingCall call); /* it may come late */
 bool pending_add_for_main_thread(PendingCall call); /* for the monitor, which must then call the next until it runs */

@@ -46,6 +46,7 @@ typedef struct {
 /* Its memory is one mapping of fixed size, which a child does not inherit. NULL if there is no memory. */
 Reader *reader_new(pid_t pid);
 void reader_free(Reader *reader);
+bool reader_is_filtered(void); /* by seccomp, so that reading this process takes two descriptors */
 /* NULL if it can read; else the reason, for users. */
 const char *reader_fault(const Reader *reader);
 /* Call it on each OS thread before that uses the reader. With `keeps_descriptors`, the thread has a descriptor table of

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 /* Asked each time, since the program can install a filter for all its threads at any moment. */
-static bool is_filtered(void) { return prctl(PR_GET_SECCOMP, 0, 0, 0, 0) > 0; }
+bool reader_is_filtered(void) { return prctl(PR_GET_SECCOMP, 0, 0, 0, 0) > 0; }
 
 static void open_pipe(Copier *copier) {
     if (!copier->has_pipe) copier->has_pipe = small_pipe(copier->pipe, CHUNK_BYTES);
@@ -24,7 +24,8 @@ void copier_begin(Copier *copier) {
     if (copier->way == DIRECTLY) return;
     copier->way = BY_SYSTEM_CALL;
     copier->fault = NULL;
-    if (copier->is_own && (copier->keeps_descriptors || copier->call_is_refused || is_filtered())) open_pipe(copier);
+    if (copier->is_own && (copier->keeps_descriptors || copier->call_is_refused || reader_is_filtered()))
+        open_pipe(copier);
 }
 
 void copier_close(Copier *copier) {

@@ -11,7 +11,7 @@
 #define DEAF_NS (20 * MS_NS) /* how often it reads the socket if it cannot poll */
 
 static Thread *const self = &threads[MONITOR_THREAD];
-static uint64_t tick_ns, started_ns, refresh_ns, flight_pause_ns, flight_retry_ns;
+static uint64_t tick_ns, started_ns, refresh_ns, flight_pause_ns, flight_retry_ns, pipe_retry_ns;
 static Descriptor wake_pipe[2] = {{.fd = -1}, {.fd = -1}}; /* ends a poll of the socket */
 static bool is_polling;
 static bool state_is_torn; /* in a child: the lock was held at the fork */
@@ -26,11 +26,16 @@ static void close_pipe(void) {
 static bool ensure_pipe(void) {
     if (has_pipe()) return true;
     close_pipe();
+    if (now_ns() < pipe_retry_ns) return false; /* each try pauses the program */
     pause_main_thread();
     int ends[2];
-    if (!small_pipe(ends, 1)) return false;
-    int failed = descriptor_adopt(&wake_pipe[0], ends[0]);
-    return (descriptor_adopt(&wake_pipe[1], ends[1]) | failed) == 0;
+    bool is_made = small_pipe(ends, 1);
+    if (is_made) {
+        int failed = descriptor_adopt(&wake_pipe[0], ends[0]);
+        is_made = (descriptor_adopt(&wake_pipe[1], ends[1]) | failed) == 0;
+    }
+    if (!is_made) pipe_retry_ns = now_ns() + TICK_NS;
+    return is_made;
 }
 
 /* It checks both ends, because a write with no reader would raise SIGPIPE in the program. */

@@ -17,7 +17,7 @@ static uint64_t queued_ns; /* 0 unless our pending call has yet to run */
 
 static bool wait_on_main_thread(void) {
     STORE(queued_ns, 0);
-    if (!SWAP_IF(state, ASKED, PAUSED)) return true;
+    if (!SWAP_IF(state, ASKED, PAUSED)) return false;
     thread_wake(monitor);
     uint64_t deadline_ns = now_ns() + LONGEST_NS;
     while (LOAD(state) == PAUSED && now_ns() < deadline_ns) futex_wait(&state, PAUSED, deadline_ns);
@@ -33,7 +33,7 @@ void pause_main_thread(void) {
         STORE(queued_ns, since_ns = now_ns());
         if (!door_add_pending_call(wait_on_main_thread)) return STORE(queued_ns, 0);
     }
-    /* In another call of ours, or in a fork, it runs none of the program's code, and may be waiting for the monitor. */
+    /* It cannot come from another call of ours, or from a fork, and may be waiting there for the monitor. */
     for (uint32_t wakeups; wakeups = LOAD(monitor->wakeups), now_ns() < since_ns + ARRIVAL_NS;) {
         if (LOAD(state) == PAUSED || LOAD(pending_calls_in_progress) || thread_must_leave(monitor)) return;
         futex_wait(&monitor->wakeups, wakeups, since_ns + ARRIVAL_NS);
@@ -42,6 +42,7 @@ void pause_main_thread(void) {
 
 void pause_end(void) {
     if (LOAD(state) && __atomic_exchange_n(&state, NOT_ASKED, __ATOMIC_SEQ_CST) == PAUSED) futex_wake(&state);
+    if (LOAD(queued_ns)) door_remind_main_thread();
 }
 
 /* A second call in the queue is harmless. */

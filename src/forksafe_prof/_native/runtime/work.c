@@ -81,7 +81,7 @@ static void await_config_thread(void) {
 /* With no monitor, this is the middle of a fork, or a child that has inherited the call and has no worker yet. */
 static bool run_on_main_thread(void) {
     STORE(is_queued, false);
-    if (!LOAD(monitor->is_taken) || monitor_seems_stuck() || door_is_closed()) return true;
+    if (!LOAD(monitor->is_taken) || monitor_seems_stuck() || door_is_closed()) return false;
     if (LOAD(config->is_taken)) await_config_thread();
     thread_stand_in(config, do_work);
     return true;

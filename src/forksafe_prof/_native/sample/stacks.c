@@ -160,6 +160,7 @@ static unsigned describe(Text *text, size_t capacity, Reader *reader, PyThreadSt
 }
 
 char *stacks_describe_threads(size_t *size) {
+    if (reader_is_filtered()) pause_main_thread();
     Reader *reader = reader_new(getpid());
     Text text = {.data = reader ? calloc(1, LIVE_BYTES) : NULL};
     if (text.data) describe(&text, LIVE_BYTES, reader, NULL);
