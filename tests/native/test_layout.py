@@ -23,7 +23,7 @@ def calls(tmp_path_factory):
     subprocess.run(["gcc", *includes, NATIVE / "native.h", "-o", built.parent / "native.h.gch"], check=True)
     defined_in, needs = {}, {}
     for source in SOURCES:
-        subprocess.run(["gcc", "-c", *includes, NATIVE / source, "-o", built], check=True)
+        subprocess.run(["gcc", "-c", *includes, NATIVE / source, "-o", built], check=True, timeout=100)
         listing = subprocess.check_output(["nm", "--extern-only", "--portability", built], text=True)
         symbols = [line.split()[:2] for line in listing.splitlines()]
         defined_in |= {name: source for name, kind in symbols if kind != "U"}
@@ -31,6 +31,7 @@ def calls(tmp_path_factory):
     return {source: {defined_in[name] for name in needs[source] if name in defined_in} for source in SOURCES}
 
 
+@pytest.mark.timeout(0)  # it compiles every file, and each has its own limit
 def test_a_folder_calls_only_those_before_it_and_no_files_call_each_other_in_a_cycle(calls):
     between_folders = {
         (FOLDERS.index(caller.parts[0]), FOLDERS.index(called.parts[0]), caller.name, called.name)

@@ -49,10 +49,10 @@ def test_the_main_thread_stands_still_while_the_monitor_makes_one(lab, env):
     """A stall can use up the pause's deadline, or pass for a pause. So it takes several children in a row."""
     program = """
         fp.start()
-        verdicts = []
+        wait_for(lambda: fp.status()["connected"])
+        verdicts, verdict.value = [], 0
         while verdicts[-5:] != [1] * 5:
             if not (pid := os.fork()):
-                verdict.value = 0
                 while not verdict.value:
                     steps.value += 1
                 os._exit(verdict.value)
