@@ -359,6 +359,15 @@ def system_calls() -> None:
         began = lap(began)
 
 
+def clock_reads() -> None:
+    """Each lap reads the thread's CPU clock, where the kernel tends to notice that a slice is over."""
+    began = start()
+    spin(3000)
+    began = lap(began, spin)
+    call_often(500)
+    lap(began, call_often)
+
+
 def short_sleeps() -> None:
     began = start()
     spin(60_000)
@@ -410,6 +419,7 @@ PROGRAMS = {
     "short-functions": Program(partial(repeat, short_functions)),
     "tiny-functions": Program(partial(repeat, tiny_functions)),
     "system-calls": Program(partial(repeat, system_calls)),
+    "clock-reads": Program(partial(repeat, clock_reads), on_cpu=True),
     "short-sleeps": Program(partial(repeat, short_sleeps), on_cpu=True),
     "bursts": Program(partial(repeat, bursts), on_cpu=True),
 }

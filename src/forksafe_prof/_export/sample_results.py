@@ -17,6 +17,10 @@ _LACKS = {
     layout.LACKS_QUEUE_TIMES: "/proc did not tell its waits for a core, which count as running",
     layout.LACKS_NATIVE_THREADS: "/proc did not list its native threads",
     layout.LACKS_SOME_THREADS: "it had too many threads to sample them all",
+    layout.LACKS_FAIR_LOOKS: (
+        "lines that make system calls may have too much of its running time: "
+        "the scheduler seldom let the sampler in on time"
+    ),
 }
 
 

@@ -1,7 +1,10 @@
 """Reads a worker's samples from its spool while it runs, so that a test can wait for one."""
 
 import contextlib
+import ctypes
 import os
+import subprocess
+import sysconfig
 import time
 from pathlib import Path
 
@@ -10,6 +13,7 @@ from forksafe_prof._spool.sample_records import SampleDecoder
 from forksafe_prof._spool.segments import Segment, segments_by_worker
 from tests.support import ROOT, wait_for
 
+ONE_CORE = ("taskset", "-c", str(min(os.sched_getaffinity(0))))
 # For a program: `work` is counted out, so it cannot fall into step with the sampler.
 WORK = """
     import itertools
@@ -21,6 +25,7 @@ AWAIT_OWN_SAMPLE = f"""
     from tests.worker.collectors.sampled import await_own_sample
 """
 _CAPTURED = """
+{prelude}
     import forksafe_prof
     _capture = forksafe_prof.trace("t.json", rate={rate})
     _capture.__enter__()
@@ -90,9 +95,9 @@ def await_own_sample():
 class Job:
     """A program in a capture of its own. It ends with `hear()`, so its spool is there until `finish`."""
 
-    def __init__(self, lab, code, rate=100, prefix=(), env=None):
+    def __init__(self, lab, code, rate=100, prefix=(), env=None, prelude=""):
         self._lab = lab
-        code = _CAPTURED.format(rate=rate, code=code)
+        code = _CAPTURED.format(rate=rate, code=code, prelude=prelude)
         self.program = lab.spawn(*prefix, lab.python, lab.script(code), env=env)
         self.pid, self.hear, self.tell = self.program.pid, self.program.hear, self.program.tell
 
@@ -114,3 +119,38 @@ class Job:
         self.tell()
         assert self.program.finish().stderr == ""
         return self._lab.trace("t.json")
+
+
+def assert_work_gets_its_time_beside_a_clock_read(lab, prelude=""):
+    """Reading a CPU clock makes the kernel notice that a slice is over. It takes under 1% of the time.
+
+    Before Linux 6.12, or under a seccomp filter, the sampler may seldom get in. It must then say so.
+    """
+    program = """
+    import time
+    def main():
+        end = time.thread_time() + 2
+        while time.thread_time() < end: work(50_000)
+    main()
+    tell()
+    """
+    job = Job(lab, WORK + program, rate=500, prefix=ONE_CORE, prelude=prelude)
+    job.program.hear(timeout_s=100)
+    sampled = job.now()
+    is_old = tuple(map(int, os.uname().release.split(".")[:2])) < (6, 12)
+    is_filtered = "Seccomp:\t0" not in Path(f"/proc/{job.pid}/status").read_text()
+    says_so = (is_old or is_filtered) and sampled.decoder.lacks & layout.LACKS_FAIR_LOOKS
+    assert sampled.running_s("work") > 0.9 * sampled.running_s("main") or says_so
+
+
+def load_with_sampler_source(folder, code):
+    """Builds C code that includes a part of the sampler, to step that by hand."""
+    includes = [f"-I{sysconfig.get_path('include')}", f"-I{ROOT}/src/forksafe_prof/_native"]
+    command = ["cc", "-shared", "-fPIC", *includes, "-xc", "-", "-o", folder / "stepped.so"]
+    subprocess.run(command, input=code, text=True, check=True)
+    return ctypes.CDLL(str(folder / "stepped.so"))
+
+
+def preloading(lab, code):
+    lab.compile_library(code)
+    return {"LD_PRELOAD": f"{lab.env.get('LD_PRELOAD', '')} {lab.folder}/library.so"}

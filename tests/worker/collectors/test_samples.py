@@ -13,9 +13,14 @@ import pytest
 
 from forksafe_prof._spool.rings import SAMPLES, RingCopy, Unpublished
 from tests.support import FREE_THREADED, wait_for
-from tests.worker.collectors.sampled import WORK, Job, Sampled
+from tests.worker.collectors.sampled import (
+    ONE_CORE,
+    WORK,
+    Job,
+    Sampled,
+    assert_work_gets_its_time_beside_a_clock_read,
+)
 
-ONE_CORE = ("taskset", "-c", str(min(os.sched_getaffinity(0))))
 on_any_cores = pytest.mark.parametrize("prefix", [(), ONE_CORE], ids=["all cores", "one core"])
 
 
@@ -114,22 +119,8 @@ def test_sampled_shares_match_measured_ones_beside_a_call_that_releases_the_gil(
 
 
 def test_a_line_where_the_scheduler_likes_to_stop_a_thread_does_not_get_its_time(lab):
-    """Reading a CPU clock makes the kernel notice that a slice is over. It takes about 1% of the time."""
-    if tuple(map(int, os.uname().release.split(".")[:2])) < (6, 12):
-        return  # no thread is let in at once there, so no sample is fair
-    program = """
-    import time
-    def main():
-        end = time.thread_time() + 2
-        while time.thread_time() < end: work(50_000)
-    main()
-    tell()
-    """
     lab.spawn(*ONE_CORE, lab.python, "-c", "import time\nwhile time.process_time() < 30: pass")
-    job = Job(lab, WORK + program, rate=500, prefix=ONE_CORE)
-    job.program.hear(timeout_s=100)
-    sampled = job.now()
-    assert sampled.running_s("work") > 0.7 * sampled.running_s("main")
+    assert_work_gets_its_time_beside_a_clock_read(lab)
 
 
 def test_a_thread_that_holds_the_gil_in_c_is_seen_at_its_line(lab):

@@ -5,16 +5,14 @@ import fcntl
 import os
 import resource
 import signal
-import subprocess
-import sysconfig
 from pathlib import Path
 
 import pytest
 
 from forksafe_prof._spool import layout
 from tests.programs import Puppet, capture, end_capture
-from tests.support import ROOT, wait_for
-from tests.worker.collectors.sampled import WORK, Job
+from tests.support import wait_for
+from tests.worker.collectors.sampled import WORK, Job, load_with_sampler_source
 
 MS_NS = 1_000_000
 
@@ -155,15 +153,7 @@ uint64_t mean_gap(uint64_t late_ns, uint64_t own_ns, uint64_t ran_ns, uint64_t q
 
 @pytest.fixture(scope="module")
 def mean_gap_ms(tmp_path_factory):
-    library = tmp_path_factory.mktemp("pace") / "pace.so"
-    includes = [f"-I{sysconfig.get_path('include')}", f"-I{ROOT}/src/forksafe_prof/_native"]
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", *includes, "-xc", "-", "-o", library],
-        input=STEPPED_PACE,
-        text=True,
-        check=True,
-    )
-    mean_gap = ctypes.CDLL(str(library)).mean_gap
+    mean_gap = load_with_sampler_source(tmp_path_factory.mktemp("pace"), STEPPED_PACE).mean_gap
     mean_gap.restype = ctypes.c_uint64
 
     def step(late_ms=0, own_ms=0.05, ran_ms=10, queued_ms=0, keep_ms=0):
@@ -180,7 +170,7 @@ def mean_gap_ms(tmp_path_factory):
         ({}, 9.5, 10.5, 0),
         ({"late_ms": 2, "ran_ms": 3, "queued_ms": 7}, 9.5, 11.5, 0),
         ({"ran_ms": 0}, 990, 1010, 0),
-        ({"late_ms": 60, "ran_ms": 1, "queued_ms": 9}, 100, 400, layout.SLOWED_BY_LOAD),
+        ({"late_ms": 60, "ran_ms": 1, "queued_ms": 9}, 80, 400, layout.SLOWED_BY_LOAD),
         ({"ran_ms": 0.1, "queued_ms": 9.9}, 40, 400, layout.SLOWED_BY_LOAD),
         ({"own_ms": 8}, 35, 170, layout.SLOWED_BY_COST),
         ({"keep_ms": 600_000}, 130, 230, layout.SLOWED_BY_RING),

@@ -1,13 +1,12 @@
 """What a sampled thread is doing, and whose CPU time that is."""
 
 import json
-import os
 
 import pytest
 
 from forksafe_prof._spool import layout
 from tests.support import FREE_THREADED
-from tests.worker.collectors.sampled import WORK, Job
+from tests.worker.collectors.sampled import ONE_CORE, WORK, Job, preloading
 
 # Each thread is named for its wait, and waits for ever. The program tells what should be found.
 WAITERS = """
@@ -92,11 +91,6 @@ void run(int joins_in) {
 """
 
 
-def preloading(lab, code):
-    lab.compile_library(code)
-    return {"LD_PRELOAD": f"{lab.env.get('LD_PRELOAD', '')} {lab.folder}/library.so"}
-
-
 def refusing(lab, part):
     return preloading(lab, REFUSING) | {"REFUSED": part}
 
@@ -179,7 +173,7 @@ def test_threads_that_share_a_core_wait_for_it(lab):
 
 
 def test_the_usable_cores_are_recorded(lab):
-    job = Job(lab, "", prefix=("taskset", "-c", str(min(os.sched_getaffinity(0)))))
+    job = Job(lab, "", prefix=ONE_CORE)
     job.now()
     assert 0 < job.finish().processes[job.pid]["cores"] <= 1
 

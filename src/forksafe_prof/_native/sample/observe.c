@@ -4,7 +4,7 @@
 #include "runtime/runtime.h"
 
 #define MAX_STILL_THREADS 32
-#define MAX_MISLEADING_LOOKS 30 /* for which the stack before them stands in */
+#define MAX_MISLEADING_LOOKS 100 /* for which the stack before them stands in */
 #define LIST_KEPT_NS (200 * MS_NS)
 #define EARLY_NAME_READS 4
 #define NAME_KEPT_NS (1000 * MS_NS)
@@ -118,6 +118,25 @@ static Wait tell_gil_from_lock(const Observer *self, const SampledThread *thread
     return wait;
 }
 
+/* A thread waits where it was found. But it may not have run there. */
+static void place_running_time(Observer *self, SampledThread *thread) {
+    StackNode *nodes = self->log.tables->nodes;
+    Sightings *found = &nodes[thread->state.node].sightings;
+    bool is_misleading = thread->sighting == SEEN_PREEMPTED && thread->running_node &&
+                         thread->misleading_looks < MAX_MISLEADING_LOOKS &&
+                         sighting_is_misleading(&self->sightings, found, &nodes[thread->running_node].sightings);
+    sighting_count(&self->sightings, found, thread->sighting);
+    if (self->sightings.were_too_few) self->threads.lacks |= LACKS_FAIR_LOOKS;
+    if (is_misleading) {
+        thread->state.node = thread->running_node;
+        thread->has_stack = false;
+        thread->misleading_looks++;
+    } else {
+        thread->running_node = thread->state.node;
+        thread->misleading_looks = 0;
+    }
+}
+
 static void observe_thread(Observer *self, SampledThread *thread, uint64_t now, uint64_t interval_ns) {
     BlockedCall call;
     TaskState task = task_state(thread->tid, &thread->syscall, &call);
@@ -125,7 +144,6 @@ static void observe_thread(Observer *self, SampledThread *thread, uint64_t now, 
     bool was_runnable = thread->wait.kind == WAIT_FOR_CORE;
     bool has_stood_still = !thread->ran_ns && thread->has_stack;
     if (has_stood_still && !is_runnable && !was_runnable) return;
-    uint32_t node_before = thread->state.node;
     if (!has_stood_still || !is_runnable || !was_runnable) read_stack(self, thread);
     Sightings *sightings = &self->log.tables->nodes[thread->state.node].sightings;
     Wait wait = is_runnable ? (Wait){WAIT_FOR_CORE} : explain_wait(thread->tid, task, &call, thread->is_in_event_loop);
@@ -137,13 +155,7 @@ static void observe_thread(Observer *self, SampledThread *thread, uint64_t now, 
     if (blocks_here) sightings->wait = wait.kind;
     if (!self->threads.was_idle && was_woken_during_look(thread, is_runnable, interval_ns)) wait.kind = sightings->wait;
     thread->wait = wait;
-    if (thread->state.node && sighting_is_misleading(sightings, thread->sighting, &self->odds_of_interrupting) &&
-        was_runnable && node_before && thread->misleading_looks < MAX_MISLEADING_LOOKS) {
-        thread->state.node = node_before;
-        thread->misleading_looks++;
-    } else {
-        thread->misleading_looks = 0;
-    }
+    if (thread->state.node && thread->state.running_share) place_running_time(self, thread);
     /* A thread of Python's has no state just as it starts and ends. The next look tells, unless this one has CPU time
      * to account for. */
     if (!thread->is_python && thread->is_new && !self->is_first_look && !thread->state.running_share) {
@@ -224,7 +236,7 @@ void observe_stacks_again(Observer *self, uint64_t now) {
     for (SampledThread *thread = self->threads.all; thread != self->threads.all + self->threads.count; thread++) {
         if (!is_reported(thread)) continue;
         read_stack(self, thread);
-        thread->name_hash = 0;
+        thread->name_hash = thread->running_node = 0;
         read_name(self, thread, now);
     }
 }

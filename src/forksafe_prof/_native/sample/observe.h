@@ -14,7 +14,7 @@ typedef struct {
     size_t state_count;
     uint64_t listed_ns;
     uint32_t forker, fork_node; /* the thread whose fork has kept us away, or 0; and its stack then */
-    float odds_of_interrupting;
+    SightingTotals sightings;
     bool is_first_look;
     ReadStack stack;
 } Observer;

@@ -88,5 +88,8 @@ void pace_after_look(Pace *pace, const Look *look) {
     uint64_t gap_ns = (pace->is_idle ? idle_gap_ns : pace->period_ns) - pace->period_ns / 2;
     uint64_t from_ns = Py_MIN(pace->due_ns, look->at_ns);
     pace->due_ns = from_ns + gap_ns + random_below(pace, pace->period_ns);
-    if (pace->due_ns < look->at_ns + pace->period_ns / 2) pace->due_ns += look->at_ns - from_ns;
+    /* A late look tends to come just as a thread gets its turn on a core. With a full gap after it, none would ever
+     * fall within such a turn. */
+    uint64_t soonest_ns = look->at_ns + pace->period_ns / 16;
+    if (pace->due_ns < soonest_ns) pace->due_ns = soonest_ns + random_below(pace, pace->period_ns);
 }

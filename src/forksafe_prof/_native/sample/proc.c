@@ -158,12 +158,18 @@ bool task_queue_times(uint32_t tid, TaskFile *kept, QueueTimes *times) {
     return times->turns || times->queued_ns; /* a kernel that does not count them shows zeros */
 }
 
-bool task_last_on_core(uint32_t tid, TaskFile *kept, uint64_t *time_ns) {
-    char text[256], *point;
-    const char *row = task_read(tid, "sched", kept, text, sizeof text) ? strstr(text, "\nse.exec_start") : NULL;
-    const char *colon = row ? strchr(row, ':') : NULL;
+static bool find_time(const char *text, const char *name, uint64_t *time_ns) {
+    const char *row = strstr(text, name), *colon = row ? strchr(row, ':') : NULL;
     if (!colon) return false;
+    char *point;
     *time_ns = strtoull(colon + 1, &point, 10) * MS_NS; /* milliseconds, to six places */
     if (*point == '.') *time_ns += strtoull(point + 1, NULL, 10);
     return true;
+}
+
+bool task_core_times(uint32_t tid, TaskFile *kept, CoreTimes *times) {
+    char text[512];
+    task_read(tid, "sched", kept, text, sizeof text);
+    return find_time(text, "\nse.exec_start", &times->last_on_core_ns) &&
+           find_time(text, "\nse.sum_exec_runtime", &times->cpu_ns);
 }

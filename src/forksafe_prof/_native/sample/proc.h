@@ -15,6 +15,11 @@ typedef struct {
     uint64_t turns; /* how often it has been put on one */
 } QueueTimes;
 
+typedef struct {
+    uint64_t last_on_core_ns; /* by that core's own clock */
+    uint64_t cpu_ns; /* its CPU clock then */
+} CoreTimes;
+
 /* Gives the calling thread an empty descriptor table of its own, if it can. The table ends with the thread. */
 void proc_enter_thread(void);
 void proc_leave_thread(void);
@@ -30,7 +35,7 @@ void task_file_close(TaskFile *file);
 size_t proc_count_threads(void); /* 0 if /proc does not show them */
 void proc_list_threads(void (*visit)(void *context, uint32_t tid), void *context);
 bool task_queue_times(uint32_t tid, TaskFile *kept, QueueTimes *times);
-bool task_last_on_core(uint32_t tid, TaskFile *kept, uint64_t *time_ns); /* by that core's own clock */
+bool task_core_times(uint32_t tid, TaskFile *kept, CoreTimes *times);
 uint32_t proc_first_tid(void); /* the same as the pid */
 uint32_t proc_own_tid(void); /* the sampler thread's */
 

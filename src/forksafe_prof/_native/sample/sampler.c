@@ -12,7 +12,6 @@
 /* A look that is this late says nothing of the time before it: the process was stopped, or we got no core. */
 #define GAP_NS (500 * MS_NS)
 #define LONGEST_FORK_NS (5000 * MS_NS)
-#define ON_TIME_NS 150000
 #define CORES_KEPT_NS (1000 * MS_NS)
 #define MOST_NOISE_NS 500000
 #define CROWD_PER_CORE 8
@@ -199,7 +198,6 @@ static void look_now(Sampler *self, uint64_t now, bool is_woken) {
     look.interval_ns = now - self->looked_ns;
     log->written_bytes = 0;
     observer->threads.was_idle = self->pace.is_idle;
-    observer->threads.is_look_on_time = late_ns < ON_TIME_NS;
 
     if (log->sink.begin_chunk && now >= self->new_tick_due_ns) {
         /* The ring puts its own rows in our chunk, and only an append of ours can find it full and begin the next. */
@@ -257,7 +255,6 @@ void sampler_end(Sampler *self, uint64_t end_ns) {
         thread_close_files(&threads->all[i]);
         wakeups_forget(threads->all[i].tid);
     }
-    task_file_close(&threads->own_sched);
     reader_free(self->observer.reader);
     munmap(self, sizeof *self);
 }

@@ -6,6 +6,7 @@
  * A feed is handed over by one atomic exchange, and belongs to this thread from then on. So no lock is needed. */
 #include "sample/sample.h"
 #include "sample/sampler.h"
+#include "sample/turn.h"
 
 #define FLIGHT_PERIOD_NS (100 * MS_NS)
 
@@ -92,6 +93,7 @@ static uint64_t run_feed(int kind) {
 
 static void run(void) {
     sampler_thread_begin();
+    turn_reset();
     for (;;) {
         uint32_t wakeups = LOAD(self->wakeups);
         uint64_t capture_ns = run_feed(CAPTURE), flight_ns = run_feed(FLIGHT);
@@ -102,7 +104,9 @@ static void run(void) {
         }
         if (thread_must_leave(self)) break;
         thread_set_busy(self, false);
+        turn_end();
         sampler_wait(&self->wakeups, wakeups, Py_MIN(capture_ns, flight_ns));
+        turn_begin();
         thread_set_busy(self, true);
     }
     Feed *feed = feeds[CAPTURE];

@@ -3,10 +3,10 @@
  * What holds at the instant stands for the whole interval. Giving a sample the interval's CPU time instead would charge
  * work to the sleep that follows it, or to the system call in which the thread lost its core. */
 #include "sample/thread_table.h"
+#include "sample/turn.h"
 
 #define MOST_OWED_NS (50 * MS_NS)
 #define YOUNG_NS (50 * MS_NS)
-#define WAKING_NS 50000 /* from when our thread gets its core until it reads the time */
 
 static uint16_t share_of(uint64_t part_ns, uint64_t whole_ns) {
     return part_ns >= whole_ns ? WHOLE_SHARE : (uint16_t)((double)part_ns / (double)whole_ns * WHOLE_SHARE);
@@ -26,12 +26,18 @@ bool thread_is_on_another_core(const SampledThread *thread) {
     return read_cpu_clock(task_cpu_clock(thread->tid), &cpu_ns) && cpu_ns != thread->cpu_ns;
 }
 
-/* Whether we took its core: it was on one until our look began at `now`. */
-static bool was_displaced(ThreadTable *threads, uint64_t last_on_core_ns, uint64_t now) {
-    uint64_t own_ns;
-    read_cpu_clock(CLOCK_THREAD_CPUTIME_ID, &own_ns); /* which brings our own file up to date */
-    return task_last_on_core(proc_own_tid(), &threads->own_sched, &own_ns) &&
-           own_ns - last_on_core_ns <= now_ns() - now + WAKING_NS;
+/* Sets the sighting of a runnable thread. Returns whether it has a core, or would have but for us. */
+static bool find_place(SampledThread *thread) {
+    thread->sighting = SEEN_PREEMPTED;
+    if (thread_is_on_another_core(thread)) { /* or it has had ours in the middle of this look */
+        if (turn_is_unbroken()) thread->sighting = SEEN_INTERRUPTED;
+        return true;
+    }
+    CoreTimes times;
+    if (!task_core_times(thread->tid, &thread->sched, &times)) return false;
+    Leaving leaving = turn_explain_leaving(times.last_on_core_ns);
+    if (leaving == LEFT_AS_WE_WOKE) thread->sighting = SEEN_INTERRUPTED;
+    return leaving != LEFT_OTHERWISE;
 }
 
 /* Brings `queued_ns` up to date. Returns whether the thread has kept its place, on a core or in the queue for one. */
@@ -68,17 +74,16 @@ static uint16_t pay_owed_time(const SampledThread *thread, int64_t owed_ns, bool
 
 static uint16_t find_share(ThreadTable *threads, SampledThread *thread, bool has_kept_place, uint64_t now,
                            uint64_t interval_ns) {
-    if (has_kept_place && !thread->ran_ns) return thread->sighting = SEEN_PREEMPTED, 0;
-    uint64_t recent_ns = thread->recent_ran_ns + thread->recent_queued_ns, last_on_core_ns;
+    if (has_kept_place && !thread->ran_ns) return 0;
+    uint64_t recent_ns = thread->recent_ran_ns + thread->recent_queued_ns;
     uint16_t usual = recent_ns ? share_of(thread->recent_ran_ns, recent_ns) : 0;
     bool seldom_waits = usual >= WHOLE_SHARE * 9 / 10;
-    if (seldom_waits && thread->ran_ns >= interval_ns * 9 / 10 && !thread->is_new)
+    if (seldom_waits && thread->ran_ns >= interval_ns * 9 / 10 && !thread->is_new) {
+        if (turn_came_at_once()) thread->sighting = SEEN_INTERRUPTED;
+        else find_place(thread);
         return has_kept_place ? share_of(thread->ran_ns, interval_ns) : usual;
-    bool is_elsewhere = thread_is_on_another_core(thread), is_on_core = is_elsewhere;
-    if (!is_on_core && task_last_on_core(thread->tid, &thread->sched, &last_on_core_ns))
-        is_on_core = was_displaced(threads, last_on_core_ns, now);
-    bool is_fair = is_elsewhere || (is_on_core && threads->is_look_on_time);
-    thread->sighting = is_fair ? SEEN_INTERRUPTED : SEEN_PREEMPTED;
+    }
+    bool is_on_core = find_place(thread);
     return is_on_core && seldom_waits && !thread->is_new
                ? WHOLE_SHARE
                : pay_owed_time(thread, *account_of(threads, thread, now), is_on_core, interval_ns);
@@ -86,7 +91,7 @@ static uint16_t find_share(ThreadTable *threads, SampledThread *thread, bool has
 
 uint16_t running_share(ThreadTable *threads, SampledThread *thread, bool is_runnable, uint64_t now,
                        uint64_t interval_ns) {
-    thread->sighting = SEEN_FREELY;
+    thread->sighting = SEEN_UNJUDGED;
     if (!is_runnable && !thread->ran_ns) return 0;
     QueueTimes times;
     if (!task_queue_times(thread->tid, &thread->schedstat, &times)) {

@@ -5,7 +5,7 @@
 #include "native.h"
 
 typedef enum {
-    SEEN_FREELY, /* it had no rival for its core, or was not runnable */
+    SEEN_UNJUDGED, /* it was not runnable, or the kernel did not say */
     SEEN_INTERRUPTED, /* on a core, at an instant of our choosing */
     SEEN_PREEMPTED, /* where the scheduler had stopped it */
 } Sighting;
@@ -13,12 +13,21 @@ typedef enum {
 typedef struct {
     bool has_blocked;
     uint8_t wait; /* the kind, when it last did */
-    /* How often it was seen interrupted, and how often it would have been if it were like other stacks. */
+    /* How often it was seen interrupted, and how often it should have been, to judge by how often it was preempted. */
     float interrupted, expected;
 } Sightings;
 
-/* Counts the sighting, and returns whether it says more about the scheduler than about the program. `odds` is kept for
- * it between calls. */
-bool sighting_is_misleading(Sightings *stack, Sighting sighting, float *odds);
+/* Of all stacks. All zeros is a beginning. */
+typedef struct {
+    float interrupted, preempted; /* lately */
+    float belief; /* in doubtful sightings, which adds up until one is believed */
+    uint32_t in_round, interrupted_in_round;
+    bool were_too_few; /* in some round, to judge the others by */
+} SightingTotals;
+
+/* For a sighting that has running time to give. */
+void sighting_count(SightingTotals *totals, Sightings *stack, Sighting sighting);
+/* Whether the time of a thread that was found preempted at `stack` should stay with the stack that got it last. */
+bool sighting_is_misleading(SightingTotals *totals, const Sightings *stack, const Sightings *last);
 
 #endif

@@ -32,6 +32,7 @@ typedef struct {
     bool is_in_event_loop; /* asyncio's */
     bool is_where_it_blocks; /* some thread has been seen blocked with the stack that it has now */
     Sighting sighting;
+    uint32_t running_node; /* the stack that last got running time */
     uint8_t misleading_looks; /* in a row */
     StateBody state, written;
     bool is_written, has_stack;
@@ -50,8 +51,7 @@ typedef struct {
     uint64_t process_ns; /* the process's CPU clock */
     int64_t strangers_ns; /* its CPU time since the look before, less that of the threads which that look knew */
     int64_t owed_to_young_ns; /* as a thread's `owed_ns`, for those just found and those never seen */
-    TaskFile own_sched;
-    bool is_look_on_time, was_idle;
+    bool was_idle;
     uint8_t lacks; /* what the kernel has not told */
 } ThreadTable;
 

@@ -42,8 +42,8 @@ static uint64_t ended_ns;
 static int wake_timer = NO_TIMER;
 
 /* With no free core, a thread that wakes is let in when the running one's slice ends, which the kernel tends to notice
- * in a system call. Samples would favour those calls. From Linux 6.12, a thread with a shorter slice gets in at once.
- */
+ * in a system call. Samples would favour those calls. From Linux 6.12, a thread with a shorter slice mostly gets in
+ * at once. */
 static void ask_for_short_slice(void) {
     struct {
         uint32_t size, policy;
