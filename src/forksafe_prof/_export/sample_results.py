@@ -19,7 +19,7 @@ _LACKS = {
     layout.LACKS_SOME_THREADS: "it had too many threads to sample them all",
     layout.LACKS_FAIR_LOOKS: (
         "lines that make system calls may have too much of its running time: "
-        "the scheduler seldom let the sampler in on time"
+        "at times, few of its samples were known to be on time"
     ),
 }
 

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from forksafe_prof._export.sample_results import sample_shortfalls
+from forksafe_prof._spool import layout
 from tests.seccomp import FILTER, REFUSE
 from tests.worker.collectors.sampled import (
     ONE_CORE,
@@ -52,7 +53,7 @@ int open64(const char *path, int flags, int mode) {
 def test_a_process_with_no_look_that_is_known_to_be_fair_says_so(lab):
     program = "    work(10**12)"
     job = Job(lab, WORK + program, rate=1000, prefix=ONE_CORE, env=preloading(lab, NO_WORD_OF_OUR_WAITS))
-    sampled = job.until(lambda sampled: sampled.decoder.lacks)
+    sampled = job.until(lambda sampled: sampled.decoder.lacks & layout.LACKS_FAIR_LOOKS)
     shortfalls = sample_shortfalls(sampled.decoder, 0, sampled.decoder.latest_ns, 1000)
     assert "system calls may have too much of its running time" in "; ".join(shortfalls)
 
@@ -60,21 +61,42 @@ def test_a_process_with_no_look_that_is_known_to_be_fair_says_so(lab):
 STEPPED_SIGHTINGS = """
 #include "sample/sightings.c"
 static SightingTotals totals;
+static RecentSightings recent;
 static Sightings stacks[64];
-static int last;
-void begin(void) { totals = (SightingTotals){0}, memset(stacks, 0, sizeof stacks), last = 0; }
-/* Returns the stack that gets the time. */
-int see(int stack, bool is_fair) {
-    if (is_fair || !sighting_is_misleading(&totals, &stacks[stack], &stacks[last])) last = stack;
-    sighting_count(&totals, &stacks[stack], is_fair ? SEEN_INTERRUPTED : SEEN_PREEMPTED);
-    return last;
+void begin(void) {
+    totals = (SightingTotals){0};
+    recent = (RecentSightings){0};
+    memset(stacks, 0, sizeof stacks);
+}
+bool are_too_few(void) { return totals.are_too_few; }
+int see(int stack, int is_fair) {
+    SeenStack found = {stack, 0, &stacks[stack]};
+    return sighting_place(&totals, &recent, found, is_fair ? SEEN_INTERRUPTED : SEEN_PREEMPTED).node;
 }
 """
 
 
 @pytest.fixture(scope="module")
-def sightings(tmp_path_factory):
-    return load_with_sampler_source(tmp_path_factory.mktemp("sightings"), STEPPED_SIGHTINGS)
+def stepped(tmp_path_factory):
+    library = load_with_sampler_source(tmp_path_factory.mktemp("sightings"), STEPPED_SIGHTINGS)
+    library.are_too_few.restype = ctypes.c_bool
+    return library
+
+
+@pytest.fixture
+def sightings(stepped):
+    stepped.begin()
+    return stepped
+
+
+def percents(sightings, count, fair_share, truth, preempted):
+    """What each stack gets, where fair looks and the others find the stacks in these proportions."""
+    chance, found = random.Random(0), Counter()
+    for _ in range(count):
+        is_fair = chance.random() < fair_share
+        (stack,) = chance.choices(range(len(truth)), truth if is_fair else preempted)
+        found[sightings.see(stack, is_fair)] += 100 / count
+    return [found[stack] for stack in range(len(truth))]
 
 
 @pytest.mark.parametrize("fair_share", [0.2, 0.5, 0.9])
@@ -89,18 +111,32 @@ def sightings(tmp_path_factory):
     ids=["a brief call", "a call that also takes time", "two calls and the tick", "the tick alone"],
 )
 def test_stacks_get_their_true_shares_wherever_threads_are_stopped(sightings, truth, preempted, fair_share):
-    sightings.begin()
-    chance, found = random.Random(0), Counter()
-    for _ in range(20_000):
-        is_fair = chance.random() < fair_share
-        (stack,) = chance.choices(range(len(truth)), truth if is_fair else preempted)
-        found[sightings.see(stack, ctypes.c_bool(is_fair))] += 100 / 20_000
-    assert [found[stack] for stack in range(len(truth))] == pytest.approx(truth, abs=3)
+    assert percents(sightings, 20_000, fair_share, truth, preempted) == pytest.approx(truth, abs=3)
+
+
+@pytest.mark.parametrize("fair_share", [0, 0.02, 0.15])
+def test_the_code_that_runs_when_cores_become_scarce_keeps_its_time(sightings, fair_share):
+    percents(sightings, 500, 1, [100], [100])
+    truth = [0, 98, 1, 1]
+    assert percents(sightings, 1000, fair_share, truth, truth) == pytest.approx(truth, abs=3)
 
 
 def test_a_stack_that_is_new_is_shown_though_it_was_found_preempted(sightings):
-    sightings.begin()
-    for stack in range(1, 64):
-        for _ in range(20):
-            sightings.see(0, ctypes.c_bool(True))
-        assert sightings.see(stack, ctypes.c_bool(False)) == stack
+    percents(sightings, 1000, 0.5, [100, 0], [0, 100])
+    for stack in range(2, 64):
+        sightings.see(0, True)
+        assert sightings.see(stack, False) == stack
+
+
+def test_a_thread_that_stays_at_a_doubted_stack_is_shown_there_in_the_end(sightings):
+    percents(sightings, 1000, 0.5, [100, 0], [0, 100])
+    sightings.see(0, True)
+    assert [sightings.see(1, False) for _ in range(101)] == [0] * 100 + [1]
+
+
+def test_fair_looks_are_said_to_be_too_few_only_while_they_are(sightings):
+    verdicts = []
+    for fair_share in (0.5, 0.02, 0.5):
+        percents(sightings, 256, fair_share, [100], [100])
+        verdicts.append(sightings.are_too_few())
+    assert verdicts == [False, True, False]

@@ -4,7 +4,7 @@
 #include "runtime/runtime.h"
 
 #define MAX_STILL_THREADS 32
-#define MAX_MISLEADING_LOOKS 100 /* for which the stack before them stands in */
+#define SAME_WORK_NS (50 * MS_NS) /* after a longer wait, no earlier stack stands in for what a thread does */
 #define LIST_KEPT_NS (200 * MS_NS)
 #define EARLY_NAME_READS 4
 #define NAME_KEPT_NS (1000 * MS_NS)
@@ -118,23 +118,21 @@ static Wait tell_gil_from_lock(const Observer *self, const SampledThread *thread
     return wait;
 }
 
-/* A thread waits where it was found. But it may not have run there. */
-static void place_running_time(Observer *self, SampledThread *thread) {
-    StackNode *nodes = self->log.tables->nodes;
-    Sightings *found = &nodes[thread->state.node].sightings;
-    bool is_misleading = thread->sighting == SEEN_PREEMPTED && thread->running_node &&
-                         thread->misleading_looks < MAX_MISLEADING_LOOKS &&
-                         sighting_is_misleading(&self->sightings, found, &nodes[thread->running_node].sightings);
-    sighting_count(&self->sightings, found, thread->sighting);
-    if (self->sightings.were_too_few) self->threads.lacks |= LACKS_FAIR_LOOKS;
-    if (is_misleading) {
-        thread->state.node = thread->running_node;
+/* A runnable thread waits where it was found. But it may not have run there. */
+static void place_running_time(Observer *self, SampledThread *thread, uint64_t now, uint64_t interval_ns) {
+    StateBody *state = &thread->state;
+    if (now - thread->runnable_ns > interval_ns + SAME_WORK_NS) thread->recent = (RecentSightings){0};
+    thread->runnable_ns = now;
+    if (!state->node || !state->running_share) return;
+    SeenStack found = {state->node, state->flags, &self->log.tables->nodes[state->node].sightings};
+    SeenStack placed = sighting_place(&self->sightings, &thread->recent, found, thread->sighting);
+    if (placed.node != found.node) {
+        state->node = placed.node;
+        state->flags = placed.flags;
         thread->has_stack = false;
-        thread->misleading_looks++;
-    } else {
-        thread->running_node = thread->state.node;
-        thread->misleading_looks = 0;
     }
+    self->threads.lacks &= ~LACKS_FAIR_LOOKS;
+    if (self->sightings.are_too_few) self->threads.lacks |= LACKS_FAIR_LOOKS;
 }
 
 static void observe_thread(Observer *self, SampledThread *thread, uint64_t now, uint64_t interval_ns) {
@@ -155,7 +153,7 @@ static void observe_thread(Observer *self, SampledThread *thread, uint64_t now, 
     if (blocks_here) sightings->wait = wait.kind;
     if (!self->threads.was_idle && was_woken_during_look(thread, is_runnable, interval_ns)) wait.kind = sightings->wait;
     thread->wait = wait;
-    if (thread->state.node && thread->state.running_share) place_running_time(self, thread);
+    if (is_runnable) place_running_time(self, thread, now, interval_ns);
     /* A thread of Python's has no state just as it starts and ends. The next look tells, unless this one has CPU time
      * to account for. */
     if (!thread->is_python && thread->is_new && !self->is_first_look && !thread->state.running_share) {
@@ -236,7 +234,8 @@ void observe_stacks_again(Observer *self, uint64_t now) {
     for (SampledThread *thread = self->threads.all; thread != self->threads.all + self->threads.count; thread++) {
         if (!is_reported(thread)) continue;
         read_stack(self, thread);
-        thread->name_hash = thread->running_node = 0;
+        thread->recent = (RecentSightings){0};
+        thread->name_hash = 0;
         read_name(self, thread, now);
     }
 }

@@ -26,18 +26,14 @@ bool thread_is_on_another_core(const SampledThread *thread) {
     return read_cpu_clock(task_cpu_clock(thread->tid), &cpu_ns) && cpu_ns != thread->cpu_ns;
 }
 
-/* Sets the sighting of a runnable thread. Returns whether it has a core, or would have but for us. */
-static bool find_place(SampledThread *thread) {
-    thread->sighting = SEEN_PREEMPTED;
-    if (thread_is_on_another_core(thread)) { /* or it has had ours in the middle of this look */
-        if (turn_is_unbroken()) thread->sighting = SEEN_INTERRUPTED;
-        return true;
-    }
+/* For a runnable thread. It also sets the sighting. */
+static Place find_place(SampledThread *thread) {
     CoreTimes times;
-    if (!task_core_times(thread->tid, &thread->sched, &times)) return false;
-    Leaving leaving = turn_explain_leaving(times.last_on_core_ns);
-    if (leaving == LEFT_AS_WE_WOKE) thread->sighting = SEEN_INTERRUPTED;
-    return leaving != LEFT_OTHERWISE;
+    Place place = PLACE_QUEUED;
+    if (thread_is_on_another_core(thread)) place = turn_is_unbroken() ? PLACE_ON_CORE : PLACE_MADE_WAY;
+    else if (task_core_times(thread->tid, &thread->sched, &times)) place = turn_place_of(times.last_on_core_ns);
+    thread->sighting = place == PLACE_ON_CORE ? SEEN_INTERRUPTED : SEEN_PREEMPTED;
+    return place;
 }
 
 /* Brings `queued_ns` up to date. Returns whether the thread has kept its place, on a core or in the queue for one. */
@@ -83,10 +79,14 @@ static uint16_t find_share(ThreadTable *threads, SampledThread *thread, bool has
         else find_place(thread);
         return has_kept_place ? share_of(thread->ran_ns, interval_ns) : usual;
     }
-    bool is_on_core = find_place(thread);
-    return is_on_core && seldom_waits && !thread->is_new
-               ? WHOLE_SHARE
-               : pay_owed_time(thread, *account_of(threads, thread, now), is_on_core, interval_ns);
+    Place place = find_place(thread);
+    bool is_on_core = place == PLACE_ON_CORE || place == PLACE_MADE_WAY;
+    if (is_on_core && seldom_waits && !thread->is_new) return WHOLE_SHARE;
+    int64_t owed_ns = *account_of(threads, thread, now);
+    /* A call that blocks for microseconds at a time is seldom caught on a core, but it has just been on one. */
+    if (place == PLACE_JUST_LEFT && thread->is_where_it_blocks && owed_ns > 2 * (int64_t)interval_ns)
+        return thread->sighting = SEEN_UNJUDGED, WHOLE_SHARE;
+    return pay_owed_time(thread, owed_ns, is_on_core, interval_ns);
 }
 
 uint16_t running_share(ThreadTable *threads, SampledThread *thread, bool is_runnable, uint64_t now,
@@ -108,6 +108,7 @@ uint16_t running_share(ThreadTable *threads, SampledThread *thread, bool is_runn
     int64_t *owed_ns = account_of(threads, thread, now);
     if (!thread->is_new) *owed_ns += (int64_t)Py_MIN(thread->ran_ns, interval_ns);
     uint16_t share = is_runnable ? find_share(threads, thread, has_kept_place, now, interval_ns) : 0;
+    if (share && !turn_is_timed()) thread->sighting = SEEN_UNJUDGED;
     *owed_ns -= (int64_t)(interval_ns * share / WHOLE_SHARE);
     /* Chance makes it drift, and an old debt must not land on other code. */
     int64_t most_ns = (int64_t)Py_MAX(MOST_OWED_NS, 4 * interval_ns);

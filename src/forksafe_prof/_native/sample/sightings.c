@@ -10,33 +10,51 @@
  * Stacks then get it in the proportions of the fair samples. */
 #include "sample/sightings.h"
 
-#define RECENT_SIGHTINGS 32
-#define ROUND_SIGHTINGS 256
-#define FEWEST_FAIR (ROUND_SIGHTINGS / 8)
 #define MOST_COUNTED 128 /* for one stack, so that an earlier phase of the program is forgotten */
-
-void sighting_count(SightingTotals *totals, Sightings *stack, Sighting sighting) {
-    if (sighting == SEEN_UNJUDGED) return;
-    bool is_fair = sighting == SEEN_INTERRUPTED;
-    totals->interrupted += is_fair - totals->interrupted / RECENT_SIGHTINGS;
-    totals->preempted += !is_fair - totals->preempted / RECENT_SIGHTINGS;
-    if (is_fair) stack->interrupted++;
-    else stack->expected += totals->interrupted / totals->preempted;
-    if (Py_MAX(stack->interrupted, stack->expected) > MOST_COUNTED) stack->interrupted /= 2, stack->expected /= 2;
-
-    totals->interrupted_in_round += is_fair;
-    if (++totals->in_round < ROUND_SIGHTINGS) return;
-    totals->were_too_few |= totals->interrupted_in_round < FEWEST_FAIR;
-    totals->in_round = totals->interrupted_in_round = 0;
-}
+#define MOST_DOUBTED 100
+#define ROUND_SIGHTINGS 128
+#define FEWEST_FAIR (ROUND_SIGHTINGS / 8)
 
 /* 1 while little is known, and near 0 for a stack that only attracts preemption. */
-static float weight(const Sightings *stack) { return (stack->interrupted + 1) / (stack->expected + 1); }
+static float weight(const Sightings *stack) { return (stack->interrupted + 1.0f) / (stack->preempted + 1.0f); }
 
-bool sighting_is_misleading(SightingTotals *totals, const Sightings *stack, const Sightings *last) {
-    if (!stack->expected) return false; /* so every stack is shown, and one that has ended for good does not return */
-    totals->belief += Py_MIN(weight(stack) / weight(last), 1);
+static bool is_doubted(SightingTotals *totals, const RecentSightings *recent, const Sightings *found) {
+    /* A stack that nothing speaks against is believed, so a new phase of the program shows at once. */
+    if (!found->preempted || !recent->last.sightings || recent->doubted == MOST_DOUBTED) return false;
+    totals->belief += Py_MIN(weight(found) / weight(recent->last.sightings), 1);
     if (totals->belief < 1) return true;
     totals->belief--;
     return false;
+}
+
+static void forget_half_if_full(Sightings *stack) {
+    if (Py_MAX(stack->interrupted, stack->preempted) > MOST_COUNTED) stack->interrupted /= 2, stack->preempted /= 2;
+}
+
+/* Only neighbours in time are compared, so a change in the machine's load does not count against the code that ran. */
+static void count_in_pairs(RecentSightings *recent, Sightings *found, bool is_fair) {
+    if (is_fair && recent->unpaired) {
+        found->interrupted++;
+        recent->unpaired->preempted++;
+        forget_half_if_full(found);
+        forget_half_if_full(recent->unpaired);
+    }
+    recent->unpaired = is_fair ? NULL : found;
+}
+
+static void count_in_round(SightingTotals *totals, bool is_fair) {
+    totals->interrupted_in_round += is_fair;
+    if (++totals->in_round < ROUND_SIGHTINGS) return;
+    totals->are_too_few = totals->interrupted_in_round < FEWEST_FAIR;
+    totals->in_round = totals->interrupted_in_round = 0;
+}
+
+SeenStack sighting_place(SightingTotals *totals, RecentSightings *recent, SeenStack found, Sighting sighting) {
+    if (sighting == SEEN_PREEMPTED && is_doubted(totals, recent, found.sightings)) recent->doubted++;
+    else recent->last = found, recent->doubted = 0;
+    if (sighting != SEEN_UNJUDGED) {
+        count_in_pairs(recent, found.sightings, sighting == SEEN_INTERRUPTED);
+        count_in_round(totals, sighting == SEEN_INTERRUPTED);
+    }
+    return recent->last;
 }

@@ -5,29 +5,37 @@
 #include "native.h"
 
 typedef enum {
-    SEEN_UNJUDGED, /* it was not runnable, or the kernel did not say */
+    SEEN_UNJUDGED, /* there was nothing to judge it by */
     SEEN_INTERRUPTED, /* on a core, at an instant of our choosing */
-    SEEN_PREEMPTED, /* where the scheduler had stopped it */
+    SEEN_PREEMPTED, /* where the scheduler had stopped it, for all we know */
 } Sighting;
 
 typedef struct {
     bool has_blocked;
     uint8_t wait; /* the kind, when it last did */
-    /* How often it was seen interrupted, and how often it should have been, to judge by how often it was preempted. */
-    float interrupted, expected;
+    uint8_t interrupted, preempted; /* of the pairs of sightings, one of each kind, that have been counted */
 } Sightings;
 
-/* Of all stacks. All zeros is a beginning. */
 typedef struct {
-    float interrupted, preempted; /* lately */
+    uint32_t node, flags;
+    Sightings *sightings; /* NULL if there is no stack */
+} SeenStack;
+
+/* Of one thread. All zeros is a beginning. */
+typedef struct {
+    SeenStack last; /* the one that last got running time */
+    Sightings *unpaired; /* where it was found preempted, if that was after it was last interrupted */
+    uint8_t doubted; /* sightings in a row */
+} RecentSightings;
+
+/* Of all threads. All zeros is a beginning. */
+typedef struct {
     float belief; /* in doubtful sightings, which adds up until one is believed */
     uint32_t in_round, interrupted_in_round;
-    bool were_too_few; /* in some round, to judge the others by */
+    bool are_too_few; /* the fair ones of the last round, to judge the others by */
 } SightingTotals;
 
-/* For a sighting that has running time to give. */
-void sighting_count(SightingTotals *totals, Sightings *stack, Sighting sighting);
-/* Whether the time of a thread that was found preempted at `stack` should stay with the stack that got it last. */
-bool sighting_is_misleading(SightingTotals *totals, const Sightings *stack, const Sightings *last);
+/* For a sighting that has running time to give. Returns the stack that should get it. */
+SeenStack sighting_place(SightingTotals *totals, RecentSightings *recent, SeenStack found, Sighting sighting);
 
 #endif

@@ -32,8 +32,8 @@ typedef struct {
     bool is_in_event_loop; /* asyncio's */
     bool is_where_it_blocks; /* some thread has been seen blocked with the stack that it has now */
     Sighting sighting;
-    uint32_t running_node; /* the stack that last got running time */
-    uint8_t misleading_looks; /* in a row */
+    RecentSightings recent;
+    uint64_t runnable_ns; /* when it was last found so */
     StateBody state, written;
     bool is_written, has_stack;
     uint64_t unseen_ns; /* CPU time that it used between the rare looks at an idle process */

@@ -7,25 +7,27 @@
 #include <sched.h>
 
 #define AT_ONCE_NS 5000
+#define MOMENT_NS 100000
 #define SHORT_WAIT_NS 500000
 
 static TaskFile schedstat, sched;
-static bool is_watched; /* a process in which nothing runs never pays for these files */
+static bool is_wanted, is_timed;
 static QueueTimes when_asleep, so_far;
 static uint64_t asleep_cpu_ns, awake_cpu_ns; /* our CPU clock, just before and just after the sleep */
 
 void turn_reset(void) {
-    is_watched = false;
+    is_wanted = is_timed = false;
     when_asleep = so_far = (QueueTimes){0};
     asleep_cpu_ns = awake_cpu_ns = 0;
 }
 
 void turn_begin(void) {
-    if (is_watched) read_cpu_clock(CLOCK_THREAD_CPUTIME_ID, &awake_cpu_ns);
+    if (is_timed) read_cpu_clock(CLOCK_THREAD_CPUTIME_ID, &awake_cpu_ns);
 }
 
 void turn_end(void) {
-    if (!is_watched) return;
+    if (!is_wanted) return;
+    is_timed = true;
     /* Linux lets a waking thread in at once if it has waited longer than it has run. Beside a thread that keeps making
      * system calls our waits are too short for that to come about, so we wait once for the length of a slice. */
     if (so_far.turns == 1 && so_far.queued_ns > AT_ONCE_NS && so_far.queued_ns < SHORT_WAIT_NS) sched_yield();
@@ -34,9 +36,10 @@ void turn_end(void) {
     task_queue_times(proc_own_tid(), &schedstat, &when_asleep);
 }
 
+bool turn_is_timed(void) { return is_wanted = true, is_timed; }
+
 bool turn_is_unbroken(void) {
     QueueTimes times;
-    is_watched = true;
     if (!task_queue_times(proc_own_tid(), &schedstat, &times)) return false;
     so_far = (QueueTimes){times.queued_ns - when_asleep.queued_ns, times.turns - when_asleep.turns};
     return so_far.turns <= 1;
@@ -45,15 +48,16 @@ bool turn_is_unbroken(void) {
 /* With no new turn we have not slept: the look was due by the time that the scheduler let us finish the last. */
 bool turn_came_at_once(void) { return turn_is_unbroken() && so_far.turns && so_far.queued_ns <= AT_ONCE_NS; }
 
-Leaving turn_explain_leaving(uint64_t left_core_ns) {
-    CoreTimes own; /* our CPU clock is not read: that could end our slice before the other stacks have been read */
+Place turn_place_of(uint64_t left_core_ns) {
     bool came_at_once = turn_came_at_once();
-    if (!task_core_times(proc_own_tid(), &sched, &own)) return LEFT_OTHERWISE;
-    /* Had we not waited, we would have got our core between these two times. */
-    uint64_t earliest_ns = own.last_on_core_ns - (own.cpu_ns - asleep_cpu_ns);
+    CoreTimes own; /* our CPU clock is not read: that could end our slice before the other stacks have been read */
+    if (!task_core_times(proc_own_tid(), &sched, &own) || left_core_ns > own.last_on_core_ns) return PLACE_QUEUED;
+    /* We got our core between these two times. */
+    uint64_t earliest_ns = own.last_on_core_ns - (own.cpu_ns - asleep_cpu_ns) - AT_ONCE_NS;
     uint64_t latest_ns = own.last_on_core_ns - (own.cpu_ns - awake_cpu_ns);
-    if (left_core_ns > own.last_on_core_ns) return LEFT_OTHERWISE; /* another core's clock */
-    if (left_core_ns + AT_ONCE_NS >= earliest_ns) return came_at_once ? LEFT_AS_WE_WOKE : LEFT_FOR_US;
-    uint64_t handed_over_ns = left_core_ns + so_far.queued_ns; /* if another had the core all the time that we waited */
-    return handed_over_ns + AT_ONCE_NS >= earliest_ns && handed_over_ns <= latest_ns ? LEFT_AS_WE_WOKE : LEFT_OTHERWISE;
+    if (left_core_ns >= earliest_ns) return came_at_once ? PLACE_ON_CORE : PLACE_MADE_WAY;
+    /* Our waking can also hand the core to a third thread, which keeps it for as long as we wait. */
+    uint64_t after_wait_ns = left_core_ns + so_far.queued_ns;
+    if (after_wait_ns >= earliest_ns && after_wait_ns <= latest_ns) return PLACE_ON_CORE;
+    return left_core_ns + MOMENT_NS >= earliest_ns ? PLACE_JUST_LEFT : PLACE_QUEUED;
 }

@@ -4,20 +4,25 @@
 
 #include "sample/proc.h"
 
-/* How a thread that is queued for a core came to leave one. */
+/* Where a runnable thread of the program was. */
 typedef enum {
-    LEFT_AS_WE_WOKE, /* our waking interrupted it */
-    LEFT_FOR_US, /* it ran on after that, until the scheduler gave us its core */
-    LEFT_OTHERWISE,
-} Leaving;
+    PLACE_ON_CORE, /* at the instant that we woke, and it has not run on since if that core was ours */
+    PLACE_MADE_WAY, /* it ran on after that, until the scheduler gave us its core */
+    PLACE_JUST_LEFT, /* it gave up a core microseconds before we got ours */
+    PLACE_QUEUED,
+} Place;
 
 void turn_reset(void); /* for a new sampler thread */
 void turn_begin(void);
 void turn_end(void);
 
+/* False until the turn after the one in which it is first called, so that an idle process pays for nothing. Till then,
+ * the others count from the thread's birth. */
+bool turn_is_timed(void);
+
 /* These are about the turn so far, and so cover every stack that has been read in it. */
 bool turn_is_unbroken(void); /* the thread has kept its core since it got one */
 bool turn_came_at_once(void); /* and it did not wait for that */
-Leaving turn_explain_leaving(uint64_t left_core_ns);
+Place turn_place_of(uint64_t left_core_ns); /* of a thread that is not on a core now */
 
 #endif
