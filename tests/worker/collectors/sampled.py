@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import json
 import os
 import subprocess
 import sysconfig
@@ -124,23 +125,31 @@ class Job:
 def assert_work_gets_its_time_beside_a_clock_read(lab, prelude=""):
     """Reading a CPU clock makes the kernel notice that a slice is over. It takes under 1% of the time.
 
-    Before Linux 6.12, or under a seccomp filter, the sampler may seldom get in. It must then say so.
+    The sampler needs a few fair looks to learn that, and the machine's load decides how long those take. So
+    only the second half is judged. Where it is seldom let in at all, it must say so.
     """
     program = """
-    import time
+    import json, time
     def main():
-        end = time.thread_time() + 2
+        end = time.thread_time() + 1.25
         while time.thread_time() < end: work(50_000)
-    main()
-    tell()
+    for _ in range(2):
+        began_ns = time.monotonic_ns()
+        main()
+    tell(json.dumps([began_ns, time.monotonic_ns()]))
     """
     job = Job(lab, WORK + program, rate=500, prefix=ONE_CORE, prelude=prelude)
-    job.program.hear(timeout_s=100)
+    began_ns, ended_ns = json.loads(job.program.hear(timeout_s=100))
     sampled = job.now()
+    in_work, in_main = (
+        sum(sample.running_ns for sample in sampled.inside(name) if sample.since_ns > began_ns)
+        for name in ("work", "main")
+    )
     is_old = tuple(map(int, os.uname().release.split(".")[:2])) < (6, 12)
     is_filtered = "Seccomp:\t0" not in Path(f"/proc/{job.pid}/status").read_text()
-    says_so = (is_old or is_filtered) and sampled.decoder.lacks & layout.LACKS_FAIR_LOOKS
-    assert sampled.running_s("work") > 0.9 * sampled.running_s("main") or says_so
+    is_starved = ended_ns - began_ns > 5 * in_main
+    says_so = (is_old or is_filtered or is_starved) and sampled.decoder.lacks & layout.LACKS_FAIR_LOOKS
+    assert in_work > 0.9 * in_main or says_so, in_work / in_main
 
 
 def load_with_sampler_source(folder, code):

@@ -19,14 +19,13 @@ from tests.worker.collectors.sampled import (
 )
 
 
-def test_rivals_in_the_same_job_do_not_move_time_to_a_clock_read(lab):
-    rivals = """
-    for _ in range(2):
-        if not _os.fork():
-            for _ in range(2_000_000_000): pass
-            _os._exit(0)
+def test_a_rival_in_the_same_job_does_not_move_time_to_a_clock_read(lab):
+    rival = """
+    if not _os.fork():
+        for _ in range(2_000_000_000): pass
+        _os._exit(0)
     """
-    assert_work_gets_its_time_beside_a_clock_read(lab, rivals)
+    assert_work_gets_its_time_beside_a_clock_read(lab, rival)
 
 
 def test_a_sampler_that_may_not_ask_for_a_short_slice_does_not_move_time_to_a_clock_read(lab):

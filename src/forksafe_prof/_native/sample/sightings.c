@@ -5,9 +5,9 @@
  * gets in there too. So a call that takes 1% of the time can be in most samples. Only those that interrupt a running
  * thread are fair.
  *
- * The others are still worth having, since most programs have no such call. They are thinned by the Metropolis rule:
- * the time moves to the new stack with a chance that is the ratio of the two stacks' weights, and otherwise stays.
- * Stacks then get it in the proportions of the fair samples. */
+ * The others are still worth having, since most programs have no such call. They are doubted only at a stack that is
+ * seen to attract them, and then thinned by the Metropolis rule: it gets the time with a chance that is its weight over
+ * that of the last trusted stack, which gets it otherwise. That keeps the proportions of the fair samples. */
 #include "sample/sightings.h"
 
 #define MOST_COUNTED 128 /* for one stack, so that an earlier phase of the program is forgotten */
@@ -18,13 +18,17 @@
 /* 1 while little is known, and near 0 for a stack that only attracts preemption. */
 static float weight(const Sightings *stack) { return (stack->interrupted + 1.0f) / (stack->preempted + 1.0f); }
 
-static bool is_doubted(SightingTotals *totals, const RecentSightings *recent, const Sightings *found) {
-    /* A stack that nothing speaks against is believed, so a new phase of the program shows at once. */
-    if (!found->preempted || !recent->last.sightings || recent->doubted == MOST_DOUBTED) return false;
-    totals->belief += Py_MIN(weight(found) / weight(recent->last.sightings), 1);
-    if (totals->belief < 1) return true;
+/* By more than chance would explain. */
+static bool attracts_preemption(const Sightings *stack) {
+    int excess = stack->preempted - stack->interrupted;
+    return excess > 0 && excess * excess >= 3 * (stack->preempted + stack->interrupted);
+}
+
+static bool is_believed(SightingTotals *totals, const Sightings *found, const Sightings *trusted) {
+    totals->belief += Py_MIN(weight(found) / weight(trusted), 1);
+    if (totals->belief < 1) return false;
     totals->belief--;
-    return false;
+    return true;
 }
 
 static void forget_half_if_full(Sightings *stack) {
@@ -50,11 +54,15 @@ static void count_in_round(SightingTotals *totals, bool is_fair) {
 }
 
 SeenStack sighting_place(SightingTotals *totals, RecentSightings *recent, SeenStack found, Sighting sighting) {
-    if (sighting == SEEN_PREEMPTED && is_doubted(totals, recent, found.sightings)) recent->doubted++;
-    else recent->last = found, recent->doubted = 0;
+    const Sightings *trusted = recent->trusted.sightings;
+    bool is_doubted =
+        sighting == SEEN_PREEMPTED && attracts_preemption(found.sightings) && trusted && recent->doubted < MOST_DOUBTED;
+    if (is_doubted) recent->doubted++;
+    else recent->trusted = found, recent->doubted = 0;
+    SeenStack placed = is_doubted && !is_believed(totals, found.sightings, trusted) ? recent->trusted : found;
     if (sighting != SEEN_UNJUDGED) {
         count_in_pairs(recent, found.sightings, sighting == SEEN_INTERRUPTED);
         count_in_round(totals, sighting == SEEN_INTERRUPTED);
     }
-    return recent->last;
+    return placed;
 }

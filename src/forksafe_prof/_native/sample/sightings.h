@@ -23,9 +23,9 @@ typedef struct {
 
 /* Of one thread. All zeros is a beginning. */
 typedef struct {
-    SeenStack last; /* the one that last got running time */
+    SeenStack trusted; /* the latest; it gets the time of those that are not believed */
     Sightings *unpaired; /* where it was found preempted, if that was after it was last interrupted */
-    uint8_t doubted; /* sightings in a row */
+    uint8_t doubted; /* sightings since then */
 } RecentSightings;
 
 /* Of all threads. All zeros is a beginning. */
