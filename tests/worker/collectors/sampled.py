@@ -2,8 +2,11 @@
 
 import contextlib
 import ctypes
+import itertools
 import json
+import math
 import os
+import statistics
 import subprocess
 import sysconfig
 import time
@@ -51,8 +54,12 @@ class Sampled:
     def inside(self, function):
         return [sample for sample in self.samples if any(frame.name == function for frame in sample.frames)]
 
-    def running_s(self, function):
-        return sum(sample.running_ns for sample in self.inside(function)) / 1e9
+    def running_s(self, function, since_ns=0, until_ns=math.inf):
+        def part(sample):
+            overlap_ns = min(sample.until_ns, until_ns) - max(sample.since_ns, since_ns)
+            return max(overlap_ns, 0) / (sample.until_ns - sample.since_ns)
+
+        return sum(sample.running_ns * part(sample) for sample in self.inside(function)) / 1e9
 
     def latest(self):
         """What each thread was doing at the last look, by its name."""
@@ -123,33 +130,34 @@ class Job:
 
 
 def assert_work_gets_its_time_beside_a_clock_read(lab, prelude=""):
-    """Reading a CPU clock makes the kernel notice that a slice is over. It takes under 1% of the time.
+    """Reading a CPU clock makes the kernel notice that a slice is over. It takes about 1% of the time.
 
-    The sampler needs a few fair looks to learn that, and the machine's load decides how long those take. So
-    only the second half is judged. Where it is seldom let in at all, it must say so.
+    The first rounds go to learning that. On a busy machine one sample can stand for much of a round, which
+    the median ignores. Where the sampler is seldom let in at all, it must say so.
     """
     program = """
     import json, time
     def main():
-        end = time.thread_time() + 1.25
-        while time.thread_time() < end: work(50_000)
-    for _ in range(2):
-        began_ns = time.monotonic_ns()
+        end = time.thread_time() + 0.15
+        while time.thread_time() < end: work(15_000)
+    edges_ns = [time.monotonic_ns()]
+    for _ in range(18):
         main()
-    tell(json.dumps([began_ns, time.monotonic_ns()]))
+        edges_ns.append(time.monotonic_ns())
+    tell(json.dumps(edges_ns))
     """
     job = Job(lab, WORK + program, rate=500, prefix=ONE_CORE, prelude=prelude)
-    began_ns, ended_ns = json.loads(job.program.hear(timeout_s=100))
+    edges_ns = json.loads(job.program.hear(timeout_s=100))
     sampled = job.now()
-    in_work, in_main = (
-        sum(sample.running_ns for sample in sampled.inside(name) if sample.since_ns > began_ns)
-        for name in ("work", "main")
-    )
+    shares = [
+        sampled.running_s("work", *edges) / (sampled.running_s("main", *edges) or 1)
+        for edges in itertools.pairwise(edges_ns[7:])
+    ]
     is_old = tuple(map(int, os.uname().release.split(".")[:2])) < (6, 12)
     is_filtered = "Seccomp:\t0" not in Path(f"/proc/{job.pid}/status").read_text()
-    is_starved = ended_ns - began_ns > 5 * in_main
+    is_starved = (edges_ns[-1] - edges_ns[0]) / 1e9 > 5 * sampled.running_s("main")
     says_so = (is_old or is_filtered or is_starved) and sampled.decoder.lacks & layout.LACKS_FAIR_LOOKS
-    assert in_work > 0.9 * in_main or says_so, in_work / in_main
+    assert statistics.median(shares) > 0.9 or says_so, shares
 
 
 def load_with_sampler_source(folder, code):

@@ -2,6 +2,7 @@
 
 import ctypes
 import random
+import statistics
 from collections import Counter
 
 import pytest
@@ -57,6 +58,7 @@ def test_a_process_with_no_look_that_is_known_to_be_fair_says_so(lab):
     assert "system calls may have too much of its running time" in "; ".join(shortfalls)
 
 
+INTERRUPTED, PREEMPTED = 1, 2
 STEPPED_SIGHTINGS = """
 #include "sample/sightings.c"
 static SightingTotals totals;
@@ -68,9 +70,9 @@ void begin(void) {
     memset(stacks, 0, sizeof stacks);
 }
 bool are_too_few(void) { return totals.are_too_few; }
-int see(int stack, int is_fair) {
+int see(int stack, Sighting sighting) {
     SeenStack found = {stack, 0, &stacks[stack]};
-    return sighting_place(&totals, &recent, found, is_fair ? SEEN_INTERRUPTED : SEEN_PREEMPTED).node;
+    return sighting_place(&totals, &recent, found, sighting, 1).node;
 }
 """
 
@@ -88,13 +90,13 @@ def sightings(stepped):
     return stepped
 
 
-def percents(sightings, count, fair_share, truth, preempted):
+def percents(sightings, count, fair_share, truth, preempted, seed=0):
     """What each stack gets, where fair looks and the others find the stacks in these proportions."""
-    chance, found = random.Random(0), Counter()
+    chance, found = random.Random(seed), Counter()
     for _ in range(count):
         is_fair = chance.random() < fair_share
         (stack,) = chance.choices(range(len(truth)), truth if is_fair else preempted)
-        found[sightings.see(stack, is_fair)] += 100 / count
+        found[sightings.see(stack, INTERRUPTED if is_fair else PREEMPTED)] += 100 / count
     return [found[stack] for stack in range(len(truth))]
 
 
@@ -113,6 +115,14 @@ def test_stacks_get_their_true_shares_wherever_threads_are_stopped(sightings, tr
     assert percents(sightings, 20_000, fair_share, truth, preempted) == pytest.approx(truth, abs=3)
 
 
+def test_a_hot_line_among_many_rare_ones_loses_nothing_in_a_short_capture(sightings):
+    truth, found = [30] + [70 / 60] * 60, []
+    for seed in range(50):
+        sightings.begin()
+        found.append(percents(sightings, 150, 0.3, truth, truth, seed)[0])
+    assert statistics.mean(found) == pytest.approx(30, abs=2)
+
+
 @pytest.mark.parametrize("fair_share", [0, 0.02, 0.15])
 def test_the_code_that_runs_when_cores_become_scarce_keeps_its_time(sightings, fair_share):
     percents(sightings, 500, 1, [100], [100])
@@ -123,14 +133,14 @@ def test_the_code_that_runs_when_cores_become_scarce_keeps_its_time(sightings, f
 def test_a_stack_that_is_new_is_shown_though_it_was_found_preempted(sightings):
     percents(sightings, 1000, 0.5, [100, 0], [0, 100])
     for stack in range(2, 64):
-        sightings.see(0, True)
-        assert sightings.see(stack, False) == stack
+        sightings.see(0, INTERRUPTED)
+        assert sightings.see(stack, PREEMPTED) == stack
 
 
 def test_a_thread_that_stays_at_a_doubted_stack_is_shown_there_in_the_end(sightings):
     percents(sightings, 1000, 0.5, [100, 0], [0, 100])
-    sightings.see(0, True)
-    assert [sightings.see(1, False) for _ in range(101)] == [0] * 100 + [1]
+    sightings.see(0, INTERRUPTED)
+    assert [sightings.see(1, PREEMPTED) for _ in range(101)] == [0] * 100 + [1]
 
 
 def test_fair_looks_are_said_to_be_too_few_only_while_they_are(sightings):

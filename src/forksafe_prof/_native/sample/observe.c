@@ -123,9 +123,10 @@ static void place_running_time(Observer *self, SampledThread *thread, uint64_t n
     StateBody *state = &thread->state;
     if (now - thread->runnable_ns > interval_ns + SAME_WORK_NS) thread->recent = (RecentSightings){0};
     thread->runnable_ns = now;
-    if (!state->node || !state->running_share) return;
+    if (!state->node || (!state->running_share && thread->sighting != SEEN_INTERRUPTED)) return;
     SeenStack found = {state->node, state->flags, &self->log.tables->nodes[state->node].sightings};
-    SeenStack placed = sighting_place(&self->sightings, &thread->recent, found, thread->sighting);
+    SeenStack placed = sighting_place(&self->sightings, &thread->recent, found, thread->sighting,
+                                      interval_ns * state->running_share / WHOLE_SHARE);
     if (placed.node != found.node) {
         state->node = placed.node;
         state->flags = placed.flags;

@@ -36,6 +36,8 @@ static Place find_place(SampledThread *thread) {
     return place;
 }
 
+static bool had_core(Place place) { return place == PLACE_ON_CORE || place == PLACE_MADE_WAY; }
+
 /* Brings `queued_ns` up to date. Returns whether the thread has kept its place, on a core or in the queue for one. */
 static bool count_queue_time(SampledThread *thread, QueueTimes times, bool was_always_runnable, uint64_t interval_ns) {
     bool has_kept_place = was_always_runnable && times.turns == thread->queue.turns;
@@ -60,11 +62,11 @@ static int64_t *account_of(ThreadTable *threads, SampledThread *thread, uint64_t
 /* On a busy machine the sampler gets in mostly when some thread gives up its core, so it finds too few threads running.
  * Their CPU clocks correct that: what is owed goes first to samples on a core, and what those cannot hold to samples
  * that were preempted. A thread that is queued where it is known to block has been woken, and has yet to run. */
-static uint16_t pay_owed_time(const SampledThread *thread, int64_t owed_ns, bool is_on_core, uint64_t interval_ns) {
+static uint16_t pay_owed_time(const SampledThread *thread, int64_t owed_ns, Place place, uint64_t interval_ns) {
     int64_t slack_ns = (int64_t)Py_MIN(interval_ns, MOST_OWED_NS / 4);
     bool is_between_jobs = thread->is_where_it_blocks || (!thread->state.node && (thread->is_new || thread->is_python));
-    if (!is_on_core && is_between_jobs) return 0;
-    owed_ns += is_on_core ? 2 * slack_ns : -slack_ns;
+    if (!had_core(place) && is_between_jobs) return 0;
+    owed_ns += place == PLACE_ON_CORE ? 2 * slack_ns : place == PLACE_MADE_WAY ? 0 : -slack_ns;
     return share_of((uint64_t)Py_MAX(owed_ns, 0), interval_ns);
 }
 
@@ -80,13 +82,12 @@ static uint16_t find_share(ThreadTable *threads, SampledThread *thread, bool has
         return has_kept_place ? share_of(thread->ran_ns, interval_ns) : usual;
     }
     Place place = find_place(thread);
-    bool is_on_core = place == PLACE_ON_CORE || place == PLACE_MADE_WAY;
-    if (is_on_core && seldom_waits && !thread->is_new) return WHOLE_SHARE;
+    if (had_core(place) && seldom_waits && !thread->is_new) return WHOLE_SHARE;
     int64_t owed_ns = *account_of(threads, thread, now);
     /* A call that blocks for microseconds at a time is seldom caught on a core, but it has just been on one. */
     if (place == PLACE_JUST_LEFT && thread->is_where_it_blocks && owed_ns > 2 * (int64_t)interval_ns)
         return thread->sighting = SEEN_UNJUDGED, WHOLE_SHARE;
-    return pay_owed_time(thread, owed_ns, is_on_core, interval_ns);
+    return pay_owed_time(thread, owed_ns, place, interval_ns);
 }
 
 uint16_t running_share(ThreadTable *threads, SampledThread *thread, bool is_runnable, uint64_t now,
@@ -108,7 +109,7 @@ uint16_t running_share(ThreadTable *threads, SampledThread *thread, bool is_runn
     int64_t *owed_ns = account_of(threads, thread, now);
     if (!thread->is_new) *owed_ns += (int64_t)Py_MIN(thread->ran_ns, interval_ns);
     uint16_t share = is_runnable ? find_share(threads, thread, has_kept_place, now, interval_ns) : 0;
-    if (share && !turn_is_timed()) thread->sighting = SEEN_UNJUDGED;
+    if (thread->sighting && !turn_is_timed()) thread->sighting = SEEN_UNJUDGED;
     *owed_ns -= (int64_t)(interval_ns * share / WHOLE_SHARE);
     /* Chance makes it drift, and an old debt must not land on other code. */
     int64_t most_ns = (int64_t)Py_MAX(MOST_OWED_NS, 4 * interval_ns);

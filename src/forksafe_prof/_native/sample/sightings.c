@@ -5,8 +5,8 @@
  * gets in there too. So a call that takes 1% of the time can be in most samples. Only those that interrupt a running
  * thread are fair.
  *
- * The others are still worth having, since most programs have no such call. They are doubted only at a stack that is
- * seen to attract them, and then thinned by the Metropolis rule: it gets the time with a chance that is its weight over
+ * The others are still worth having, since most programs have no such call. At a stack that is
+ * seen to attract them, they are thinned by the Metropolis rule: it gets the time with a chance that is its weight over
  * that of the last trusted stack, which gets it otherwise. That keeps the proportions of the fair samples. */
 #include "sample/sightings.h"
 
@@ -36,14 +36,15 @@ static void forget_half_if_full(Sightings *stack) {
 }
 
 /* Only neighbours in time are compared, so a change in the machine's load does not count against the code that ran. */
-static void count_in_pairs(RecentSightings *recent, Sightings *found, bool is_fair) {
+static void count_in_pairs(RecentSightings *recent, Sightings *found, bool is_fair, uint64_t running_ns) {
     if (is_fair && recent->unpaired) {
         found->interrupted++;
         recent->unpaired->preempted++;
         forget_half_if_full(found);
         forget_half_if_full(recent->unpaired);
     }
-    recent->unpaired = is_fair ? NULL : found;
+    if (is_fair) recent->unpaired = NULL, recent->unpaired_ns = 0;
+    else if (running_ns >= recent->unpaired_ns) recent->unpaired = found, recent->unpaired_ns = running_ns;
 }
 
 static void count_in_round(SightingTotals *totals, bool is_fair) {
@@ -53,16 +54,22 @@ static void count_in_round(SightingTotals *totals, bool is_fair) {
     totals->in_round = totals->interrupted_in_round = 0;
 }
 
-SeenStack sighting_place(SightingTotals *totals, RecentSightings *recent, SeenStack found, Sighting sighting) {
-    const Sightings *trusted = recent->trusted.sightings;
-    bool is_doubted =
-        sighting == SEEN_PREEMPTED && attracts_preemption(found.sightings) && trusted && recent->doubted < MOST_DOUBTED;
-    if (is_doubted) recent->doubted++;
-    else recent->trusted = found, recent->doubted = 0;
-    SeenStack placed = is_doubted && !is_believed(totals, found.sightings, trusted) ? recent->trusted : found;
+static SeenStack choose_stack(SightingTotals *totals, RecentSightings *recent, SeenStack found, Sighting sighting) {
+    bool can_doubt = recent->trusted.sightings && sighting == SEEN_PREEMPTED;
+    if (can_doubt && recent->doubted < MOST_DOUBTED && attracts_preemption(found.sightings)) {
+        recent->doubted++;
+        return is_believed(totals, found.sightings, recent->trusted.sightings) ? found : recent->trusted;
+    }
+    recent->doubted = 0;
+    return recent->trusted = found;
+}
+
+SeenStack sighting_place(SightingTotals *totals, RecentSightings *recent, SeenStack found, Sighting sighting,
+                         uint64_t running_ns) {
+    SeenStack chosen = choose_stack(totals, recent, found, sighting);
     if (sighting != SEEN_UNJUDGED) {
-        count_in_pairs(recent, found.sightings, sighting == SEEN_INTERRUPTED);
+        count_in_pairs(recent, found.sightings, sighting == SEEN_INTERRUPTED, running_ns);
         count_in_round(totals, sighting == SEEN_INTERRUPTED);
     }
-    return placed;
+    return chosen;
 }

@@ -24,7 +24,9 @@ typedef struct {
 /* Of one thread. All zeros is a beginning. */
 typedef struct {
     SeenStack trusted; /* the latest; it gets the time of those that are not believed */
-    Sightings *unpaired; /* where it was found preempted, if that was after it was last interrupted */
+    /* Of the sightings since it was last interrupted, the one with the most running time. */
+    Sightings *unpaired;
+    uint64_t unpaired_ns;
     uint8_t doubted; /* sightings since then */
 } RecentSightings;
 
@@ -35,7 +37,8 @@ typedef struct {
     bool are_too_few; /* the fair ones of the last round, to judge the others by */
 } SightingTotals;
 
-/* For a sighting that has running time to give. Returns the stack that should get it. */
-SeenStack sighting_place(SightingTotals *totals, RecentSightings *recent, SeenStack found, Sighting sighting);
+/* Returns the stack that should get the running time of this sighting. */
+SeenStack sighting_place(SightingTotals *totals, RecentSightings *recent, SeenStack found, Sighting sighting,
+                         uint64_t running_ns);
 
 #endif

@@ -32,8 +32,8 @@ void turn_end(void) {
      * system calls our waits are too short for that to come about, so we wait once for the length of a slice. */
     if (so_far.turns == 1 && so_far.queued_ns > AT_ONCE_NS && so_far.queued_ns < SHORT_WAIT_NS) sched_yield();
     so_far = (QueueTimes){0};
-    read_cpu_clock(CLOCK_THREAD_CPUTIME_ID, &asleep_cpu_ns);
     task_queue_times(proc_own_tid(), &schedstat, &when_asleep);
+    read_cpu_clock(CLOCK_THREAD_CPUTIME_ID, &asleep_cpu_ns);
 }
 
 bool turn_is_timed(void) { return is_wanted = true, is_timed; }
