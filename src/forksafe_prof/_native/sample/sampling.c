@@ -103,11 +103,11 @@ static void run(void) {
             if (LOAD(offered[CAPTURE]) || LOAD(offered[FLIGHT])) STORE(self->is_wanted, true);
         }
         if (thread_must_leave(self)) break;
-        thread_set_busy(self, false);
         turn_end();
+        thread_set_busy(self, false);
         sampler_wait(&self->wakeups, wakeups, Py_MIN(capture_ns, flight_ns));
-        turn_begin();
         thread_set_busy(self, true);
+        turn_begin();
     }
     Feed *feed = feeds[CAPTURE];
     if (feed && feed->sampler) sampler_note_fork(feed->sampler, LOAD(threads_forker));
