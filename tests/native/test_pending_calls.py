@@ -50,10 +50,16 @@ def run(lab, tracer, body):
 
 @TRACERS
 def test_it_reaches_a_main_thread_that_never_lets_go_of_the_gil(lab, tracer):
+    """The set-up blocks, and so may get a config thread. That has left once the main thread does the work."""
     body = """
+        in_one_go(*probes.queue_work(), works.clear)
+        while True not in works:
+            run_until_work_is_done()
+        before = probes.starts(probes.CONFIG)
         for _ in range(20):
             run_until_work_is_done()
-        tell(probes.starts(probes.CONFIG))
+            assert all(works)
+        tell(probes.starts(probes.CONFIG) - before)
     """
     assert run(lab, tracer, body) == "0\n"
 
