@@ -11,7 +11,7 @@ from forksafe_prof._base import diagnostics, fsprof_dir, procfs
 from forksafe_prof._base.config_file import ConfigFile
 from forksafe_prof._base.errors import describe
 from forksafe_prof._base.settings import is_switched_off
-from forksafe_prof._base.units import NEVER_NS, SECOND_NS
+from forksafe_prof._base.units import MS_NS, NEVER_NS, SECOND_NS
 from forksafe_prof._native import core
 from forksafe_prof._spool import messages
 from forksafe_prof._worker import checks, environment
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _CALL_DEADLINE_NS = 2 * SECOND_NS
+_PYTHON_WAIT_NS = 50 * MS_NS
 
 # Protects the variables below and everything in the worker. Fork hooks never wait for it, so a child
 # may inherit it held, and frees it.
@@ -195,7 +196,11 @@ def _start() -> None:
     home, config = fsprof_dir.locate(), ConfigFile()
     core.set_work(_work)
     core.prepare_monitor(
-        os.fsencode(home), os.fsencode(config.path or ""), messages.VERSION, _CALL_DEADLINE_NS
+        os.fsencode(home),
+        os.fsencode(config.path or ""),
+        messages.VERSION,
+        _CALL_DEADLINE_NS,
+        _PYTHON_WAIT_NS,
     )
     config.refresh()  # again, since the monitor notices changes only from now on
     _worker = Worker(home, identity, config, _polls)

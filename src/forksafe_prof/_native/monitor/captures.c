@@ -117,6 +117,7 @@ static void end_if_orphaned(Capture *capture) {
     /* The full check opens a file. Once it has passed, the pid cannot come to be another's between two ticks. */
     if (capture->owner_is_checked && process_runs_a_program(owner)) return;
     capture->owner_is_checked = true;
+    pause_main_thread();
     if (!process_is_alive(owner, seen_ns ? seen_ns : capture->control->header->start_ns))
         control_stop(capture->control, STOP_ORPHANED, now_ns());
 }
@@ -164,7 +165,7 @@ static bool awaits_role(Capture *capture) {
         return false;
     if (!capture->role_due_ns) {
         if (!work_may_be_outdated()) return false;
-        capture->role_due_ns = now_ns() + PYTHON_WAIT_NS;
+        capture->role_due_ns = now_ns() + worker.python_wait_ns;
         capture->role_work = work_ask(true);
     }
     return now_ns() < capture->role_due_ns && !work_is_done(capture->role_work);
@@ -199,13 +200,13 @@ void captures_set_going(void) {
     if (!capture) return;
     /* Python code may come to run later, and on a thread that is gone again before we look. */
     if (!capture->is_followed && now_ns() >= capture->ask_due_ns) {
-        capture->ask_due_ns = now_ns() + PYTHON_WAIT_NS;
+        capture->ask_due_ns = now_ns() + worker.python_wait_ns;
         work_ask(needs_python_now() || LOAD(marks_were_missed));
         work_advance();
     }
     /* The owner goes ahead once this process has a file in the spool. By then its spans must be recorded: the main
      * thread has the call queued, and other threads get a moment for Python to follow. */
-    bool awaits_python = !capture->is_followed && now_ns() < capture->joined_ns + PYTHON_WAIT_NS;
+    bool awaits_python = !capture->is_followed && now_ns() < capture->joined_ns + worker.python_wait_ns;
     if (capture->is_sampled || (awaits_python && needs_python_now())) return;
     capture->is_sampled = true;
     Bytes python = setting("setting.python"), period = setting("setting.period_ns");
@@ -237,7 +238,7 @@ uint64_t captures_due_ns(void) {
         if (!capture->outcome && capture->role_due_ns > now) due_ns = Py_MIN(due_ns, capture->role_due_ns);
     }
     if (!current_capture) return due_ns;
-    if (!current_capture->is_sampled) due_ns = Py_MIN(due_ns, current_capture->joined_ns + PYTHON_WAIT_NS);
+    if (!current_capture->is_sampled) due_ns = Py_MIN(due_ns, current_capture->joined_ns + worker.python_wait_ns);
     return Py_MIN(due_ns, LOAD(current_capture->control->header->end_ns));
 }
 

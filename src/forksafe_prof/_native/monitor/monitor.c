@@ -44,9 +44,10 @@ static void wake(Thread *thread) {
     else if (has_pipe()) (void)!write(wake_pipe[1].fd, "", 1);
 }
 
-/* A child that was forked by a thread ends when its last thread does. Ours must not keep it alive. */
+/* A child that was forked by a thread ends when its last thread does. Ours must not keep it alive. They are counted
+ * twice: if one ended in between, a thread of the program's would be taken for it. */
 static void leave_if_alone(unsigned own_threads) {
-    if (!fork_main_thread_is_lost || !process_has_only(own_threads)) return;
+    if (!fork_main_thread_is_lost || !process_has_only(own_threads) || threads_count() != own_threads) return;
     captures_leave();
     sampling_end_flight();
     /* The last thread flushes C's streams, which the sampler could not: it has none of their descriptors. */

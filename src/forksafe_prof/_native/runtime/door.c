@@ -84,9 +84,12 @@ void door_leave(PyThreadState *state) {
     PyThreadState_Clear(state);
     swap_own_state(state, NULL); /* last, since a fork waits longer for a state that is known to be ours */
 #if PY_VERSION_HEX < 0x030C0000
-    /* Early 3.11 releases run finalizers with the list of threads locked, so waiting for it with the GIL could hang. */
+    /* Early 3.11 releases run finalizers with the list of threads locked, so waiting for it with the GIL could hang.
+     * But without the GIL, an exit that no longer waits for us could free the state first. So that is left to it. */
     ADD(in_locks, 1);
-    PyThreadState_Delete(PyEval_SaveThread());
+    bool is_exiting = door_is_closed();
+    PyEval_SaveThread();
+    if (!is_exiting) PyThreadState_Delete(state);
     count_out(&in_locks);
 #else
     PyThreadState_DeleteCurrent();
@@ -108,15 +111,26 @@ void door_remind_main_thread(void) {
     count_out(&in_queue);
 }
 
-/* Waits for a count of our threads to reach 0. If none holds the GIL, it gives up after `waits` waits of 5 ms. It
- * counts them, so that SIGSTOP cannot use up the allowance. A thread that does hold the GIL is holding up the program
- * anyway, and gets until the deadline. */
+static bool is_runnable(Thread *thread) {
+    uint32_t id = LOAD(thread->id);
+    return id && id != thread_id() && process_thread_is_runnable(id);
+}
+
+static bool another_can_run(void) {
+    return is_runnable(&threads[CONFIG_THREAD]) || is_runnable(&threads[IMPORT_THREAD]);
+}
+
+/* Waits for a count of our threads to reach 0. If they are blocked without the GIL, it gives up after `waits` waits of
+ * 5 ms. It counts them, so that SIGSTOP cannot use up the allowance. A thread that holds the GIL gets until the
+ * deadline, and so does one that lacks only a core to take it. */
 static void await_none(uint32_t *count, int waits) {
     uint64_t deadline_ns = now_ns() + BAR_DEADLINE_NS, wait_end_ns = 0;
     for (uint32_t seen; (seen = LOAD(*count)) && now_ns() < deadline_ns;) {
-        PyThreadState *holder = gil_holding_state();
         bool is_new_wait = now_ns() >= wait_end_ns; /* a thread that is turned away wakes us in the middle of one */
-        if (holder && door_owns_state(holder)) waits = BAR_WAITS;
+        /* Asking who can run opens a file, so only a wait that is about to give up does. */
+        bool can_run = is_new_wait && waits <= 0 && another_can_run();
+        PyThreadState *holder = gil_holding_state(); /* second, since that thread may take the GIL and then block */
+        if (holder ? door_owns_state(holder) : can_run) waits = BAR_WAITS;
         else if (is_new_wait && waits-- <= 0) return;
         if (is_new_wait) wait_end_ns = now_ns() + BAR_WAIT_NS;
         futex_wait(count, seen, wait_end_ns);

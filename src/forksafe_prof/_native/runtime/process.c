@@ -40,10 +40,9 @@ typedef struct {
     unsigned long long threads, start_ticks;
 } ProcessStat;
 
-static bool read_stat(pid_t pid, ProcessStat *found) {
-    char path[32], line[1024];
-    snprintf(path, sizeof path, "/proc/%d/stat", pid);
-    pause_main_thread();
+static bool read_stat(const char *folder, pid_t id, ProcessStat *found) {
+    char path[48], line[1024];
+    snprintf(path, sizeof path, "%s/%d/stat", folder, id);
     const char *rest = read_small_file(path, line, sizeof line) > 0 ? strrchr(line, ')') : NULL;
     const char *format = ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %llu %*s %llu";
     return rest && sscanf(rest, format, &found->state, &found->threads, &found->start_ticks) == 3;
@@ -54,7 +53,7 @@ bool process_is_alive(pid_t pid, uint64_t seen_ns) {
     ProcessStat found;
     if (pid <= 0) return false;
     /* A chroot may lack /proc, and it may hide a process after a change of uid. */
-    if (!read_stat(pid, &found)) return kill(pid, 0) == 0 || errno != ESRCH;
+    if (!read_stat("/proc", pid, &found)) return kill(pid, 0) == 0 || errno != ESRCH;
     uint64_t tick_ns = 1000 * MS_NS / (uint64_t)sysconf(_SC_CLK_TCK);
     bool has_ended = (found.state == 'Z' || found.state == 'X') && found.threads <= 1;
     return !has_ended && found.start_ticks * tick_ns <= seen_ns + tick_ns + suspended_ns();
@@ -63,6 +62,12 @@ bool process_is_alive(pid_t pid, uint64_t seen_ns) {
 /* Whether this process's first thread has ended, and it has no more than `others` besides. */
 bool process_has_only(unsigned others) {
     ProcessStat found;
-    return !process_runs_a_program(getpid()) && read_stat(getpid(), &found) && found.state == 'Z' &&
+    return !process_runs_a_program(getpid()) && read_stat("/proc", getpid(), &found) && found.state == 'Z' &&
            found.threads <= 1 + others;
+}
+
+/* Whether a thread of this process is on a core, or waits for nothing but one. */
+bool process_thread_is_runnable(uint32_t id) {
+    ProcessStat found;
+    return read_stat("/proc/self/task", (pid_t)id, &found) && found.state == 'R';
 }

@@ -56,6 +56,7 @@ ssize_t read_small_file(const char *path, char *text, size_t capacity);
 bool process_runs_a_program(pid_t pid);
 bool process_is_alive(pid_t pid, uint64_t seen_ns);
 bool process_has_only(unsigned others);
+bool process_thread_is_runnable(uint32_t id);
 
 /* files.c */
 void marker_remove(void);
