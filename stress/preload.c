@@ -15,28 +15,33 @@ enum { OTHER, MONITOR, SAMPLER, CONFIG, KINDS };
 static const char *const names[KINDS] = {"", "fsprof-monitor", "fsprof-sampler", "fsprof-config"};
 
 static struct {
-    atomic_int starts, rounds, id;
+    atomic_int starts, rounds, id, noted_starts;
     atomic_int held_in, caught_in; /* pids, so that a child inherits no trap */
 } threads[KINDS];
 static __thread int own_kind;
 
 int trap_starts(int kind) { return threads[kind].starts; }
 int trap_rounds(int kind) { return threads[kind].rounds; }
+int trap_is_set(int kind) { return threads[kind].held_in == getpid(); }
 int trap_has_caught(int kind) { return threads[kind].caught_in == getpid(); }
 void trap_set(int kind) { threads[kind].caught_in = 0, threads[kind].held_in = getpid(); }
 void trap_release(int kind) { threads[kind].held_in = 0; }
 
 static void pause_briefly(void) { nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL); }
 
-/* These two are for a caller that must run no bytecode, and keep the GIL, while it waits. */
+/* These three are for a caller that must run no bytecode, and keep the GIL, while it waits. */
 void trap_await_round(int kind) {
     for (int enough = threads[kind].rounds + 2; threads[kind].rounds < enough;) pause_briefly();
 }
 
-/* It spins, since an idle process gets no config thread. */
-void trap_await_thread(int kind) {
+void trap_note_thread(int kind) {
     int starts = threads[kind].starts;
-    while (threads[kind].starts == starts && syscall(SYS_tgkill, getpid(), threads[kind].id, 0) != 0) continue;
+    threads[kind].noted_starts = syscall(SYS_tgkill, getpid(), threads[kind].id, 0) == 0 ? -1 : starts;
+}
+
+/* Until there has been one since the note. It spins, since an idle process gets no config thread. */
+void trap_await_thread(int kind) {
+    while (threads[kind].starts == threads[kind].noted_starts) continue;
 }
 
 static void meet(int kind) {

@@ -97,11 +97,12 @@ def in_work(action, thread=None):
 
     def call_once():
         if left and (thread_name() == CONFIG if thread else core.is_main_thread()):
+            result = None
             try:
-                results.append(left.pop()())
+                result = left.pop()()
             finally:
-                Worker.work = original
-                results.append(None)
+                Worker.work = original  # first, since the caller may put the next one there at once
+                results.append(result)
 
     precede(Worker, "work", call_once)
     if thread:
@@ -131,6 +132,9 @@ class Trap:
     def __init__(self, thread, then=bool):
         self._thread, self._then, self._pid = thread, then, os.getpid()
         self._is_caught, self._released = False, Latch()
+        if thread == MONITOR:  # work that it has asked for would wait for its lock, so that is put off
+            work = Worker.work
+            Worker.work = lambda worker: 0 if _call("is_set", MONITOR) else work(worker)
         if thread == CONFIG:
             precede(Worker, "work", self._hold)
         else:

@@ -74,6 +74,8 @@ static void *sample(void *unused) {
     sched_setaffinity(0, sizeof cores, &cores);
     Reader *reader = reader_new(getpid());
     reader_enter_thread(reader, sampler.keeps_descriptors);
+    /* Flat out, it could use up its rounds before the starter has started a thread. */
+    for (size_t count = 0; !sampler.pause_us && count < 2;) reader_threads(reader, &count);
     for (unsigned seed = 1; LOAD(driver_rounds_left); ADD(driver_rounds_left, -1)) {
         if (sampler.pause_us) pause_until_starter_moves(&seed);
         put_threads(sampler.out, reader, sampler.with_names);

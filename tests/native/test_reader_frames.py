@@ -62,6 +62,7 @@ def test_every_way_into_a_function_gives_the_interpreters_own_stack(reader_lab):
     reader_lab.run(AGREE + program)
 
 
+@pytest.mark.timeout(0)
 def test_each_instruction_that_runs_has_the_interpreters_line(reader_lab):
     program = r"""
     import argparse, ast, difflib, inspect, textwrap, threading
@@ -73,6 +74,7 @@ def test_each_instruction_that_runs_has_the_interpreters_line(reader_lab):
             seen.add((id(frame.f_code), frame.f_lasti))
             read = reader.own().frames[-2]
             assert (read.name, read.line) == (frame.f_code.co_qualname, frame.f_lineno), (read, frame)
+            len(seen) % 1000 or tell()
         return trace
 
     # Long jumps between lines, in both directions, and a table of many blocks.
@@ -91,7 +93,7 @@ def test_each_instruction_that_runs_has_the_interpreters_line(reader_lab):
     thread.start(), thread.join()
     tell(len(seen))
     """
-    assert int(reader_lab.run(AGREE + program)) > 5000
+    assert int(reader_lab.run_long(AGREE + program, beats=5)) > 5000
 
 
 def test_names_of_every_width_become_utf8_and_a_long_one_keeps_its_end(reader_lab):

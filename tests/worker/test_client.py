@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import select
 import socket
 
 import pytest
@@ -72,11 +73,14 @@ def test_mangled_orders_cost_the_connection_at_most(lab, server):
     program = lab.start("""
         import forksafe_prof as fp
         while hear():
-            fp.stop(), fp.start()
+            fp.stop(), tell(), hear(), fp.start()
         tell(*{problem["name"] for problem in fp.status()["problems"]} - {"daemon"})
     """)
     dice, answered = random.Random(4), set()
     for _ in range(150):
+        program.tell(), program.hear()
+        while select.select([server], [], [], 0)[0]:  # it had connected again before the stop
+            server.accept()[0].close()
         program.tell()
         with accepted(server) as (connection, reports):
             connection.sendall(mangle(dice, zmtp.OPENING + look(1) + look(2, ask="stacks")))

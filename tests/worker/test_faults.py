@@ -176,6 +176,7 @@ def test_at_a_resource_limit_events_are_counted_and_recording_resumes(lab, limit
 def test_with_no_thread_to_be_had_spans_are_still_recorded(lab):
     program = """
         import ctypes, os, forksafe_prof as fp
+        wait_for(lambda: len(os.listdir("/proc/self/task")) == 3)  # with the monitor and the sampler
         # No thread can get a stack of this size. Unlike RLIMIT_NPROC, that holds for root too.
         libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(128)
         libc.pthread_attr_init(attributes)

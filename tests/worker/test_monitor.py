@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from forksafe_prof._spool import layout
+from tests.patience import LONG_NS
 from tests.programs import PUPPET, Puppet, capture, end_capture
 from tests.support import FREE_THREADED, complaints, wait_for
+from tests.worker.collectors.sampled import await_samples
 
 # One C call says that it has begun and then blocks, so the GIL is never given up in between.
 STUCK = """
@@ -50,8 +52,7 @@ def test_a_worker_that_is_stuck_in_c_with_the_gil_is_traced_and_says_what_it_lac
     program = lab.start(STUCK)
     assert program.hear() == "stuck"
     command = capture(lab)
-    await_sampler(program.pid)
-    wait_for(lambda: any(b"clean" in path.read_bytes() for path in lab.home.glob("spools/*/*-3-*.seg")))
+    await_samples(lab, program.pid, lambda sampled: sampled.inside("clean"))
     trace = end_capture(lab, command)
     process = trace.processes[program.pid]
     assert (process["outcome"], process["role"], complaints(process)) == ("traced", "program0.py", [])
@@ -73,6 +74,7 @@ def test_a_worker_that_is_blocked_all_through_a_capture_shows_what_it_has_open(l
     command = capture(lab, *flags)
     wanted = b"hear" if flags else b"collector.gpu"  # the last thing that Python's part writes as it begins
     wait_for(lambda: any(wanted in path.read_bytes() for path in lab.home.glob("spools/*/*.seg")))
+    await_samples(lab, program.pid, lambda sampled: flags or sampled.inside("hear"))
     lab.ps()
     trace = end_capture(lab, command)
     assert [span["name"] for span in trace.spans()] == ["waiting"]
@@ -137,6 +139,7 @@ def test_a_command_learns_of_a_new_name_from_a_worker_that_has_blocked_since(lab
 
 def test_a_worker_is_not_selected_by_a_name_that_it_no_longer_has(lab):
     renamed, other = Puppet(lab), Puppet(lab)
+    renamed(f"setattr(fp._worker.lifecycle, '_PYTHON_WAIT_NS', {LONG_NS}), fp.stop(), fp.start()")
     rename = "setattr(__import__('multiprocessing').current_process(), 'name', {!r})".format
     renamed(rename("old")), other(rename("old"))
     wait_for(lambda: [worker["role"] for worker in lab.ps().values()] == ["old", "old"])

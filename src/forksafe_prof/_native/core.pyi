@@ -101,7 +101,8 @@ def work_thread_key() -> int:
 def prepare_monitor(
     home: bytes, config_path: bytes, message_version: int, wait_ns: int, python_wait_ns: int, /
 ) -> None:
-    """At arming; a child inherits it. The waits are of later calls for a busy monitor, and of it for Python's work."""
+    """At arming; a child inherits it. `wait_ns` is how long later calls wait for a busy monitor, and
+    `python_wait_ns` how long the monitor waits for Python's work."""
 
 def describe_worker(identity: bytes, problems: bytes, /) -> None:
     """Packed fields. In a child, the first call also continues its parent's capture, if that selects it."""

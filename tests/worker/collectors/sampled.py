@@ -2,11 +2,8 @@
 
 import contextlib
 import ctypes
-import itertools
-import json
 import math
 import os
-import statistics
 import subprocess
 import sysconfig
 import time
@@ -88,6 +85,10 @@ def _samples_if(condition, home, pid):
         return condition(sampled) and sampled
 
 
+def await_samples(lab, pid, condition):
+    return wait_for(lambda: _samples_if(condition, lab.home, pid))
+
+
 def await_own_sample():
     """For a program. It never sleeps, so it yields to no greenlet."""
     for _ in range(2):  # a look that was under way may have read the stack before the call
@@ -127,37 +128,6 @@ class Job:
         self.tell()
         assert self.program.finish().stderr == ""
         return self._lab.trace("t.json")
-
-
-def assert_work_gets_its_time_beside_a_clock_read(lab, prelude=""):
-    """Reading a CPU clock makes the kernel notice that a slice is over. It takes about 1% of the time.
-
-    The first rounds go to learning that. On a busy machine one sample can stand for much of a round, which
-    the median ignores. Where the sampler is seldom let in at all, it must say so.
-    """
-    program = """
-    import json, time
-    def main():
-        end = time.thread_time() + 0.15
-        while time.thread_time() < end: work(15_000)
-    edges_ns = [time.monotonic_ns()]
-    for _ in range(18):
-        main()
-        edges_ns.append(time.monotonic_ns())
-    tell(json.dumps(edges_ns))
-    """
-    job = Job(lab, WORK + program, rate=500, prefix=ONE_CORE, prelude=prelude)
-    edges_ns = json.loads(job.program.hear(timeout_s=100))
-    sampled = job.now()
-    shares = [
-        sampled.running_s("work", *edges) / (sampled.running_s("main", *edges) or 1)
-        for edges in itertools.pairwise(edges_ns[7:])
-    ]
-    is_old = tuple(map(int, os.uname().release.split(".")[:2])) < (6, 12)
-    is_filtered = "Seccomp:\t0" not in Path(f"/proc/{job.pid}/status").read_text()
-    is_starved = (edges_ns[-1] - edges_ns[0]) / 1e9 > 5 * sampled.running_s("main")
-    says_so = (is_old or is_filtered or is_starved) and sampled.decoder.lacks & layout.LACKS_FAIR_LOOKS
-    assert statistics.median(shares) > 0.9 or says_so, shares
 
 
 def load_with_sampler_source(folder, code):

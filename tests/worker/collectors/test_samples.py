@@ -13,13 +13,7 @@ import pytest
 
 from forksafe_prof._spool.rings import SAMPLES, RingCopy, Unpublished
 from tests.support import FREE_THREADED, wait_for
-from tests.worker.collectors.sampled import (
-    ONE_CORE,
-    WORK,
-    Job,
-    Sampled,
-    assert_work_gets_its_time_beside_a_clock_read,
-)
+from tests.worker.collectors.sampled import ONE_CORE, WORK, Job, Sampled
 
 on_any_cores = pytest.mark.parametrize("prefix", [(), ONE_CORE], ids=["all cores", "one core"])
 
@@ -116,11 +110,6 @@ def test_sampled_shares_match_measured_ones_beside_a_call_that_releases_the_gil(
         )
         errors.append(in_python / (in_python + in_hashlib or 1) - measured)
     assert abs(statistics.median(errors)) < 0.1, errors
-
-
-def test_a_line_where_the_scheduler_likes_to_stop_a_thread_does_not_get_its_time(lab):
-    lab.spawn(*ONE_CORE, lab.python, "-c", "import time\nwhile time.process_time() < 30: pass")
-    assert_work_gets_its_time_beside_a_clock_read(lab)
 
 
 def test_a_thread_that_holds_the_gil_in_c_is_seen_at_its_line(lab):

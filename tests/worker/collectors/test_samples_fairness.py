@@ -1,23 +1,56 @@
 """With no free core, running time goes to the lines that used it, not to where threads are stopped."""
 
 import ctypes
+import itertools
+import json
+import os
 import random
 import statistics
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from forksafe_prof._export.sample_results import sample_shortfalls
 from forksafe_prof._spool import layout
 from tests.seccomp import FILTER, REFUSE
-from tests.worker.collectors.sampled import (
-    ONE_CORE,
-    WORK,
-    Job,
-    assert_work_gets_its_time_beside_a_clock_read,
-    load_with_sampler_source,
-    preloading,
-)
+from tests.worker.collectors.sampled import ONE_CORE, WORK, Job, load_with_sampler_source, preloading
+
+
+def assert_work_gets_its_time_beside_a_clock_read(lab, prelude=""):
+    """Reading a CPU clock makes the kernel notice that a slice is over. It takes about 1% of the time.
+
+    The first rounds go to learning that. On a busy machine one sample can stand for much of a round, which
+    the median ignores. Where the sampler is seldom let in at all, it must say so.
+    """
+    program = """
+    import json, time
+    def main():
+        end = time.thread_time() + 0.15
+        while time.thread_time() < end: work(15_000)
+    edges_ns = [time.monotonic_ns()]
+    for _ in range(18):
+        main()
+        edges_ns.append(time.monotonic_ns())
+    tell(json.dumps(edges_ns))
+    """
+    job = Job(lab, WORK + program, rate=500, prefix=ONE_CORE, prelude=prelude)
+    edges_ns = json.loads(job.program.hear(timeout_s=100))
+    sampled = job.now()
+    shares = [
+        sampled.running_s("work", *edges) / (sampled.running_s("main", *edges) or 1)
+        for edges in itertools.pairwise(edges_ns[7:])
+    ]
+    is_old = tuple(map(int, os.uname().release.split(".")[:2])) < (6, 12)
+    is_filtered = "Seccomp:\t0" not in Path(f"/proc/{job.pid}/status").read_text()
+    is_starved = (edges_ns[-1] - edges_ns[0]) / 1e9 > 5 * sampled.running_s("main")
+    says_so = (is_old or is_filtered or is_starved) and sampled.decoder.lacks & layout.LACKS_FAIR_LOOKS
+    assert statistics.median(shares) > 0.9 or says_so, shares
+
+
+def test_a_line_where_the_scheduler_likes_to_stop_a_thread_does_not_get_its_time(lab):
+    lab.spawn(*ONE_CORE, lab.python, "-c", "import time\nwhile time.process_time() < 30: pass")
+    assert_work_gets_its_time_beside_a_clock_read(lab)
 
 
 def test_a_rival_in_the_same_job_does_not_move_time_to_a_clock_read(lab):

@@ -5,6 +5,7 @@ import fcntl
 import os
 import resource
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,8 @@ import pytest
 from forksafe_prof._spool import layout
 from tests.programs import Puppet, capture, end_capture
 from tests.support import wait_for
-from tests.worker.collectors.sampled import WORK, Job, load_with_sampler_source
+from tests.windows import SAMPLE, await_records, run_out
+from tests.worker.collectors.sampled import WORK, Job, await_samples, load_with_sampler_source
 
 MS_NS = 1_000_000
 
@@ -71,11 +73,15 @@ def test_a_burst_after_long_idleness_has_its_own_stack_and_length(lab, bystander
 def test_an_idle_workers_state_holds_to_the_end_of_the_window(lab):
     worker = lab.start("import forksafe_prof.auto\ntell()\nhear()")
     worker.hear()
-    lab.fsprof("trace", "-d", "2", "-o", "t.json")
-    trace = lab.trace("t.json")
+    command = capture(lab)
+    window = await_records(lab.home, [worker.pid], SAMPLE)
+    await_samples(lab, worker.pid, lambda sampled: sampled.decoder.due_ns > time.monotonic_ns() + 500 * MS_NS)
+    run_out(window)
+    command.finish()
+    trace = lab.trace("out.json")
     last, process = trace.samples(name="hear")[-1], trace.processes[worker.pid]
     if "no samples" not in process["reason"]:
-        assert last["ts"] + last["dur"] > process["end_us"] - 300_000
+        assert last["ts"] + last["dur"] == pytest.approx(process["end_us"], abs=1)
 
 
 def test_the_last_stretch_of_a_killed_worker_survives(lab):

@@ -113,22 +113,27 @@ def in_our_work():
 
 def queue_work():
     """Calls to make with no bytecode in between. They keep the GIL, and leave a pending call queued."""
-    return _ask_for_work("trap_await_round", MONITOR)
+    return _ask_for_work(_with_gil("trap_await_round", THREADS.index(MONITOR) + 1))
 
 
 def summon_config_thread():
     """The same, for a thread beside a blocked main one. They leave the config thread asking for the GIL."""
-    return _ask_for_work("trap_await_thread", CONFIG)
+    kind = THREADS.index(CONFIG) + 1
+    return [_with_gil("trap_note_thread", kind), *_ask_for_work(_with_gil("trap_await_thread", kind))]
 
 
-def _ask_for_work(wait, thread):
+def _with_gil(function, argument):
     from ctypes import PyDLL
     from functools import partial
 
-    libc = PyDLL(None)
-    wait = partial(getattr(libc, wait), THREADS.index(thread) + 1)
+    return partial(getattr(PyDLL(None), function), argument)
+
+
+def _ask_for_work(wait):
+    from functools import partial
+
     # The last is not for order: it is longer than the GIL's switch interval.
-    return [partial(core.call_work_by, 0), wait, partial(libc.usleep, 10_000)]
+    return [partial(core.call_work_by, 0), wait, _with_gil("usleep", 10_000)]
 
 
 def on_another_thread(function):

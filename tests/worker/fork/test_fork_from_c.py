@@ -89,6 +89,7 @@ def test_threads_that_a_fork_from_c_left_behind_are_never_looked_at(lab, python)
             libc, thread = ctypes.PyDLL(None), ctypes.c_ulong()
             assert libc.pthread_create(ctypes.byref(thread), None, libc.getpid, None) == 0
             assert libc.pthread_join(thread, None) == 0
+            wait_for(lambda: probes.thread_count() == 1)  # or Python's fork warning could count it
             probes.mark("child")
             if {python!r} == "sample":
                 probes.await_callbacks(probes.SAMPLER)

@@ -5,9 +5,9 @@
  * gets in there too. So a call that takes 1% of the time can be in most samples. Only those that interrupt a running
  * thread are fair.
  *
- * The others are still worth having, since most programs have no such call. At a stack that is
- * seen to attract them, they are thinned by the Metropolis rule: it gets the time with a chance that is its weight over
- * that of the last trusted stack, which gets it otherwise. That keeps the proportions of the fair samples. */
+ * The others are still worth having, since most programs have no such call. At a stack that is seen to attract them,
+ * they are thinned by the Metropolis rule: it gets the time with a chance that is its weight over that of the last
+ * trusted stack, which gets it otherwise. That keeps the proportions of the fair samples. */
 #include "sample/sightings.h"
 
 #define MOST_COUNTED 128 /* for one stack, so that an earlier phase of the program is forgotten */

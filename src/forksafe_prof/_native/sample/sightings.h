@@ -27,7 +27,7 @@ typedef struct {
     /* Of the sightings since it was last interrupted, the one with the most running time. */
     Sightings *unpaired;
     uint64_t unpaired_ns;
-    uint8_t doubted; /* sightings since then */
+    uint8_t doubted; /* sightings since `trusted` */
 } RecentSightings;
 
 /* Of all threads. All zeros is a beginning. */
