@@ -188,6 +188,14 @@ class Lab:
         with open(self.site / "sitecustomize.py", "a") as file:
             file.write(code)
 
+    def wait_long_for_work(self):
+        """For a test that counts on a blocked worker's Python work. Others need that wait to run out."""
+        self.at_start_up(
+            "from forksafe_prof._worker import lifecycle\n"
+            "lifecycle._WORK_WAIT_NS = LONG_NS\n"
+            "lifecycle.core.set_work(lifecycle._work, LONG_NS)  # the .pth entry may have armed it\n"
+        )
+
     def script(self, code):
         """Saves a program, after PRELUDE, and returns its path."""
         path = self.folder / f"program{len(list(self.folder.glob('program*.py')))}.py"

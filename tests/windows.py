@@ -11,13 +11,13 @@ from forksafe_prof._spool.segments import Segment
 from tests.support import HANG_S, wait_for
 
 LONG_S = 600
-SPAN, SAMPLE = layout.SPAN_BEGIN, layout.STATE
+SPAN, SAMPLE = layout.SPAN_BEGIN, layout.TICK
 _END = 3  # which 8 bytes of the control file hold the deadline
 
 
 def await_records(home, pids, kind=SPAN, timeout_s=HANG_S):
     """The capture under way, once each of these processes has records of that kind inside its window."""
-    # An idle thread writes only one state.
+    # A tick makes samples of the states before it. An idle process writes only one.
     writer, least = (layout.SAMPLE_WRITER, 1) if kind == SAMPLE else (0, 2)
 
     def find(pid):
@@ -34,6 +34,16 @@ def await_records(home, pids, kind=SPAN, timeout_s=HANG_S):
     captures = [wait_for(lambda pid=pid: find(pid), timeout_s) for pid in pids]
     assert len({capture.id for capture in captures}) == 1
     return captures[0]
+
+
+def await_reading(lab, pid):
+    """Until the owner next reads that process's resources. It begins to once workers have answered."""
+
+    def size():
+        return sum(path.stat().st_size for path in lab.home.glob(f"spools/*/{pid}-*.res"))
+
+    before = size()
+    wait_for(lambda: size() > before)
 
 
 def run_out(*captures, asked_s=LONG_S):

@@ -100,6 +100,7 @@ def test_trace_block_shows_a_pool_that_already_existed(lab, method):
                         pool.map(work, [name] * 3, 1)
             assert not {"zmq", "psutil", "click", "rich"} & set(sys.modules)
     """
+    lab.wait_long_for_work()
     workers = sorted(map(int, lab.run(program, method).split()))
     for name in ("first", "second"):
         spans = lab.trace(f"{name}.json").spans()

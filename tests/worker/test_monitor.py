@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from forksafe_prof._spool import layout
-from tests.patience import LONG_NS
 from tests.programs import PUPPET, Puppet, capture, end_capture
 from tests.support import FREE_THREADED, complaints, wait_for
 from tests.worker.collectors.sampled import await_samples
@@ -138,8 +137,8 @@ def test_a_command_learns_of_a_new_name_from_a_worker_that_has_blocked_since(lab
 
 
 def test_a_worker_is_not_selected_by_a_name_that_it_no_longer_has(lab):
+    lab.wait_long_for_work()
     renamed, other = Puppet(lab), Puppet(lab)
-    renamed(f"setattr(fp._worker.lifecycle, '_PYTHON_WAIT_NS', {LONG_NS}), fp.stop(), fp.start()")
     rename = "setattr(__import__('multiprocessing').current_process(), 'name', {!r})".format
     renamed(rename("old")), other(rename("old"))
     wait_for(lambda: [worker["role"] for worker in lab.ps().values()] == ["old", "old"])

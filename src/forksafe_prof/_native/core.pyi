@@ -87,8 +87,10 @@ def join_import_thread(deadline_ns: int, /) -> bool: ...
 
 # runtime/work.c
 
-def set_work(work: Callable[[], int], /) -> None:
-    """Run whenever the monitor needs Python. It returns when it is next due, or 0 if it could not run."""
+def set_work(work: Callable[[], int], wait_ns: int, /) -> None:
+    """Run whenever the monitor needs Python. It returns when it is next due, or 0 if it could not run.
+
+    Nothing waits longer than `wait_ns` for it, since C code with the GIL can hold it up for ever."""
 
 def call_work_by(due_ns: int, /) -> None:
     """Unless the program is idle."""
@@ -98,11 +100,8 @@ def work_thread_key() -> int:
 
 # monitor/bindings.c. Those that change the monitor's state raise TimeoutError if it is stuck.
 
-def prepare_monitor(
-    home: bytes, config_path: bytes, message_version: int, wait_ns: int, python_wait_ns: int, /
-) -> None:
-    """At arming; a child inherits it. `wait_ns` is how long later calls wait for a busy monitor, and
-    `python_wait_ns` how long the monitor waits for Python's work."""
+def prepare_monitor(home: bytes, config_path: bytes, message_version: int, wait_ns: int, /) -> None:
+    """At arming; a child inherits it. `wait_ns` is how long later calls wait for a busy monitor."""
 
 def describe_worker(identity: bytes, problems: bytes, /) -> None:
     """Packed fields. In a child, the first call also continues its parent's capture, if that selects it."""

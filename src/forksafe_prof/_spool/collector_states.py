@@ -5,7 +5,7 @@ These are the ones that the export must recognise. Spools store the texts, so th
 """
 
 OK = "ok"
-NO_PYTHON = "it ran no Python code during the capture, so this was never started"
+NO_PYTHON = "it ran no Python code during the capture, or none in time to start this"
 
 OPS_NO_TORCH = "torch is not imported"
 OPS_NOT_STARTED = "its main thread ran no torch work at which the profiler could start"

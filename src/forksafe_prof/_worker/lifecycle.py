@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _CALL_DEADLINE_NS = 2 * SECOND_NS
-_PYTHON_WAIT_NS = 50 * MS_NS
+_WORK_WAIT_NS = 50 * MS_NS
 
 # Protects the variables below and everything in the worker. Fork hooks never wait for it, so a child
 # may inherit it held, and frees it.
@@ -194,13 +194,9 @@ def _start() -> None:
     identity = Identity()
     identity.chosen_role = _chosen_role
     home, config = fsprof_dir.locate(), ConfigFile()
-    core.set_work(_work)
+    core.set_work(_work, _WORK_WAIT_NS)
     core.prepare_monitor(
-        os.fsencode(home),
-        os.fsencode(config.path or ""),
-        messages.VERSION,
-        _CALL_DEADLINE_NS,
-        _PYTHON_WAIT_NS,
+        os.fsencode(home), os.fsencode(config.path or ""), messages.VERSION, _CALL_DEADLINE_NS
     )
     config.refresh()  # again, since the monitor notices changes only from now on
     _worker = Worker(home, identity, config, _polls)

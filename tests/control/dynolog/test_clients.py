@@ -168,6 +168,7 @@ def test_trace_merges_clients_with_workers_and_names_those_that_give_nothing(lab
     assert {pid for pid in roles if roles[pid] == "kineto client"} == {c.pid for c in (*good, damaged, dying)}
     flags = ("-d", f"{WINDOW_MS}ms", "--record-shapes", "--pid", os.getpid(), "-o", "t.json", "--json")
     command = lab.start_fsprof("trace", *flags)
+    await_records(lab.home, [armed.pid], SAMPLE)
     run_out(await_records(lab.home, workers))
     result = json.loads(command.finish(3).stdout)
     trace = lab.trace("t.json")

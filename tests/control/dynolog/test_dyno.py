@@ -27,7 +27,7 @@ from tests.control.dynolog.peers import (
 )
 from tests.programs import Puppet, capture, end_capture
 from tests.support import wait_for
-from tests.windows import SAMPLE, await_records, run_out
+from tests.windows import SAMPLE, await_reading, await_records, run_out
 from tests.worker.collectors.test_steps import LOOP
 
 STATUS = framed('{"fn":"getStatus"}')
@@ -122,6 +122,7 @@ def test_children_born_in_the_window_get_the_room_that_the_limit_leaves(lab, dyn
     parent("connected()")
     dyno.gputrace("t.json.gz", LONG, "REQUEST_TRACE_ID=mine", limit=2)
     first, second = parent("recording(), [os.waitpid(child('mark(\"new\")'), 0)[0] for _ in 'ab']")[1]
+    await_reading(lab, parent.pid)
     dyno.daemon.process.kill()  # its child still finishes
     wait_for(lambda: re.search(f"process {second}: .*leaves no room", dyno.daemon.stderr))
     assert traces_in(lab) == sorted(f"t_{pid}.json.gz" for pid in (parent.pid, first))
@@ -220,6 +221,7 @@ def test_a_link_that_appears_during_the_capture_is_not_followed(lab, dyno):
     puppet("recording(), mark('kept')")
     (lab.folder / "out").rename(lab.folder / "elsewhere")
     (lab.folder / "out").symlink_to("elsewhere")
+    await_reading(lab, puppet.pid)
     lab.fsprof("daemon", "--stop")
     kept = wait_for(lambda: re.search(r"symbolic link. Its trace is kept as (\S+)", dyno.daemon.stderr))[1]
     assert lab.trace(kept).spans(name="kept") and not list((lab.folder / "elsewhere").iterdir())

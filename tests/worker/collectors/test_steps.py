@@ -5,6 +5,7 @@ import json
 from tests.cli.test_main_job import await_everyone
 from tests.programs import AWAIT_WORK, Puppet
 from tests.support import complaints, wait_for, within
+from tests.windows import await_reading
 from tests.worker.collectors.sampled import AWAIT_OWN_SAMPLE
 
 LOOP = """
@@ -61,7 +62,21 @@ def test_each_stepping_process_gives_exactly_that_many_whole_steps(lab):
     assert {sample["pid"] for sample in trace.samples(name="<module>")} == {fast.pid, slow.pid, *helpers}
 
 
+def test_a_stepping_process_whose_python_follows_late_is_waited_for(lab):
+    prompt, late = Puppet(lab), Puppet(lab)
+    prompt("fp.step()"), late("fp.step(), fp._worker.lifecycle._lock._owner.update({None: 0})")
+    command = lab.start_fsprof("trace", "--steps", "2", "--timeout", "10m", "-o", "t.json")
+    take_steps = "recording(), [fp.step() for _ in range(3)]"
+    prompt(take_steps)
+    for _ in range(2):  # the command looks at the steps before each reading of a process
+        await_reading(lab, late.pid)
+    late("fp._worker.lifecycle._lock._owner.clear()"), late(take_steps)
+    command.finish()
+    assert [len(lab.trace("t.json").steps(pid=each.pid)) for each in (prompt, late)] == [2, 2]
+
+
 def test_with_no_step_it_ends_at_the_timeout_with_what_it_has_and_says_so(lab):
+    lab.wait_long_for_work()
     puppet = Puppet(lab)
     puppet("(waiting := fp.span('waiting')).__enter__() and 0")
     result = json.loads(

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.support import FREE_THREADED
 from tests.worker.collectors.sampled import preloading
 from tests.worker.fork import THREADED, THREADS
 
@@ -35,22 +36,25 @@ def test_a_child_forked_from_c_does_not_wait_for_a_thread_that_stalled_in_the_in
     assert out == "done\n"
 
 
-STAYS_RUNNABLE = """
+STALL_S = 3 if FREE_THREADED else 0.6
+# To /proc, a thread that spins looks like one that lacks a core. It outlasts the waits for a blocked one.
+STAYS_RUNNABLE = f"""
+#define _GNU_SOURCE
 #include <time.h>
 _Atomic int has_begun, has_ended;
-void stall(void) {
+void stall(void) {{
     struct timespec now, began;
     has_begun = 1;
     clock_gettime(CLOCK_MONOTONIC, &began);
     do clock_gettime(CLOCK_MONOTONIC, &now);
-    while ((now.tv_sec - began.tv_sec) * 1e9 + (now.tv_nsec - began.tv_nsec) < 4e8);
+    while (!has_ended && now.tv_sec - began.tv_sec + (now.tv_nsec - began.tv_nsec) / 1e9 < {STALL_S});
     has_ended = 1;
-}
+}}
 """
 
 
 def test_a_fork_from_c_waits_for_a_thread_that_lacks_only_a_core_to_take_the_gil(lab):
-    """If it took the GIL just before the copy, the child would hang. /proc shows a spin as such a stall."""
+    """If it took the GIL just before the copy, the child would hang."""
     lab.compile_library(STAYS_RUNNABLE)
     lab.run("""
         import ctypes, os, probes
@@ -102,41 +106,46 @@ def test_a_thread_that_was_only_slow_to_leave_is_waited_for_by_later_forks(lab):
 
 
 STALLS_BEFORE_A_LOCK = """
-#define _GNU_SOURCE
 #include <dlfcn.h>
 #include <semaphore.h>
+#include <signal.h>
 #include <unistd.h>
-#include <Python.h>
-static __thread int is_chosen;
-static _Atomic int chosen, is_held;
-void choose(void) { is_chosen = 1, chosen = gettid(); }
+int PyGILState_Check(void);
+static _Atomic int chosen;
+void choose(void) { chosen = gettid(); }
 static int has_gone(void) { return chosen && tgkill(getpid(), chosen, 0) != 0; }
-void await_stall(void) { while (!is_held && !has_gone()) usleep(1000); }
-void end_stall(void) { for (is_held = 0; !has_gone();) usleep(1000); }
+void await_stall(void) { while (!has_begun && !has_gone()) usleep(1000); }
+void end_stall(void) { for (has_ended = 1; !has_gone();) usleep(1000); }
 int sem_wait(sem_t *lock) {
-    if (is_chosen && !PyGILState_Check()) for (is_chosen = 0, is_held = 1; is_held;) usleep(1000);
+    if (chosen == gettid() && !PyGILState_Check()) stall();
     return ((int (*)(sem_t *))dlsym(RTLD_NEXT, "sem_wait"))(lock);
 }
 """
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="from 3.12 a state is deleted with the GIL")
-def test_a_thread_that_stalls_as_it_leaves_does_not_delete_a_state_that_the_exit_has_freed(lab):
-    """1. Our exit handler gives up on it. 2. It lets go of the GIL. 3. Python frees its state."""
-    program = """
+@pytest.mark.parametrize("leaves", ["before our exit handler", "after it"])
+def test_a_thread_that_stalls_as_it_leaves_does_not_delete_a_state_that_the_exit_has_freed(lab, leaves):
+    program = f"""
         import atexit, ctypes, sys, probes
         library = ctypes.CDLL("./library.so")
 
         class InTeardown:
             __del__ = staticmethod(library.end_stall)
 
+        def leave():
+            trap.release(), library.await_stall()
+
         sys.last_value = InTeardown()
-        atexit.register(lambda: (trap.release(), library.await_stall()))
+        if {leaves!r} == "after it":
+            atexit.register(leave)
         probes.enter("armed")
         trap = probes.Trap(probes.CONFIG, then=library.choose)
         trap.wait()
+        if {leaves!r} != "after it":
+            atexit.register(leave)
     """
-    lab.run(program, env=preloading(lab, STALLS_BEFORE_A_LOCK) | {"PYTHONMALLOC": "debug"})
+    lab.run(program, env=preloading(lab, STAYS_RUNNABLE + STALLS_BEFORE_A_LOCK) | {"PYTHONMALLOC": "debug"})
 
 
 STALLS_AS_IT_ENDS = """

@@ -80,7 +80,7 @@ def take_capture(
                 owner.end(capture)
                 owner.remove(capture.path)
                 raise NoMatchError(window.everyone, python_processes)
-            watch = StepWatch(capture, window.monitor, request.step_timeout_ns)
+            watch = StepWatch(capture, window.monitor, window.everyone, request.step_timeout_ns)
             _sleep_until(capture.start_ns, lambda: False)  # a window cannot end before it starts
             window.wait(
                 lambda: is_cancelled() or (bool(request.steps) and watch.is_done(core.now_ns())),

@@ -4,6 +4,7 @@ import time
 from itertools import pairwise
 from typing import NamedTuple
 
+from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._control.daemon.remote import Daemon
 from forksafe_prof._control.local.resources import ResourceMonitor
@@ -16,7 +17,15 @@ _READINGS, _READING_PERIOD_S = 4, 0.1
 
 
 class StepWatch:
-    def __init__(self, capture: Capture, monitor: ResourceMonitor, timeout_ns: int) -> None:
+    def __init__(
+        self, capture: Capture, monitor: ResourceMonitor, reports: list[Fields], timeout_ns: int
+    ) -> None:
+        # A worker posts no notice until its Python runs, which a long C call can put off.
+        self._expected = {
+            report["worker"]: notices.Stretch()
+            for report in reports
+            if report["outcome"] == "traced" and _has_stepped(report)
+        }
         self._capture = capture
         self._monitor = monitor
         self._timeout_ns = timeout_ns
@@ -25,13 +34,17 @@ class StepWatch:
 
     def is_done(self, now_ns: int) -> bool:
         try:
-            stretches = notices.stretches(self._capture.path)
+            stretches = self._expected | notices.stretches(self._capture.path)
         except FileNotFoundError:
             return True
         self._progress_ns = max(self._progress_ns, *(stretch.end_ns for stretch in stretches.values()), 0)
         counts = [s.count for worker, s in stretches.items() if not self._monitor.has_ended(worker)]
         self.fewest = min(counts, default=self._capture.steps if stretches else 0)
         return self.fewest >= self._capture.steps or now_ns - self._progress_ns > self._timeout_ns
+
+
+def _has_stepped(report: Fields) -> bool:
+    return report.get("step", "0") != "0"
 
 
 def first_steps(capture: Capture) -> list[int]:
@@ -66,7 +79,7 @@ def watch_pace(daemon: Daemon, selection: Selection) -> tuple[int, int, float] |
 def _read_step_numbers(daemon: Daemon, selection: Selection) -> _StepNumbers:
     asked_ns = core.now_ns()
     reports = filter(selection.includes_report, daemon.poll(SECOND_NS))
-    numbers = {report["worker"]: int(report["step"]) for report in reports if report.get("step", "0") != "0"}
+    numbers = {report["worker"]: int(report["step"]) for report in reports if _has_stepped(report)}
     return _StepNumbers(asked_ns, numbers, core.now_ns())
 
 

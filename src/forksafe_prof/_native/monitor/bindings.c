@@ -33,15 +33,13 @@ static void keep_path(char **kept, const char *path) {
 static PyObject *prepare_monitor(PyObject *module, PyObject *args) {
     const char *home, *config_path;
     unsigned short version;
-    unsigned long long wait_ns, python_wait_ns;
-    if (!PyArg_ParseTuple(args, "yyHKK", &home, &config_path, &version, &wait_ns, &python_wait_ns) || !lock())
-        return NULL;
+    unsigned long long wait_ns;
+    if (!PyArg_ParseTuple(args, "yyHK", &home, &config_path, &version, &wait_ns) || !lock()) return NULL;
     lock_wait_ns = wait_ns;
     worker_forget(true);
     keep_path(&worker.home, home);
     keep_path(&worker.config_path, config_path);
     worker.message_version = version;
-    worker.python_wait_ns = python_wait_ns;
     bool has_memory = worker.home;
     watch_config_has_changed();
     monitor_unlock();

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #define ANNOUNCEMENT ".capture"
+#define ASK_AGAIN_NS (50 * MS_NS)
 
 Capture *current_capture;
 static Capture *known; /* in order of id, which is that of time */
@@ -165,7 +166,7 @@ static bool awaits_role(Capture *capture) {
         return false;
     if (!capture->role_due_ns) {
         if (!work_may_be_outdated()) return false;
-        capture->role_due_ns = now_ns() + worker.python_wait_ns;
+        capture->role_due_ns = now_ns() + LOAD(work_wait_ns);
         capture->role_work = work_ask(true);
     }
     return now_ns() < capture->role_due_ns && !work_is_done(capture->role_work);
@@ -200,13 +201,13 @@ void captures_set_going(void) {
     if (!capture) return;
     /* Python code may come to run later, and on a thread that is gone again before we look. */
     if (!capture->is_followed && now_ns() >= capture->ask_due_ns) {
-        capture->ask_due_ns = now_ns() + worker.python_wait_ns;
+        capture->ask_due_ns = now_ns() + ASK_AGAIN_NS;
         work_ask(needs_python_now() || LOAD(marks_were_missed));
         work_advance();
     }
     /* The owner goes ahead once this process has a file in the spool. By then its spans must be recorded: the main
      * thread has the call queued, and other threads get a moment for Python to follow. */
-    bool awaits_python = !capture->is_followed && now_ns() < capture->joined_ns + worker.python_wait_ns;
+    bool awaits_python = !capture->is_followed && now_ns() < capture->joined_ns + LOAD(work_wait_ns);
     if (capture->is_sampled || (awaits_python && needs_python_now())) return;
     capture->is_sampled = true;
     Bytes python = setting("setting.python"), period = setting("setting.period_ns");
@@ -238,7 +239,7 @@ uint64_t captures_due_ns(void) {
         if (!capture->outcome && capture->role_due_ns > now) due_ns = Py_MIN(due_ns, capture->role_due_ns);
     }
     if (!current_capture) return due_ns;
-    if (!current_capture->is_sampled) due_ns = Py_MIN(due_ns, current_capture->joined_ns + worker.python_wait_ns);
+    if (!current_capture->is_sampled) due_ns = Py_MIN(due_ns, current_capture->joined_ns + LOAD(work_wait_ns));
     return Py_MIN(due_ns, LOAD(current_capture->control->header->end_ns));
 }
 

@@ -96,7 +96,7 @@ static void begin_look(Bytes fields) {
     captures_set_going();
     client.look = fields;
     client.asked_ns = now_ns();
-    client.answer_ns = work_may_be_outdated() ? now_ns() + worker.python_wait_ns : 0;
+    client.answer_ns = work_may_be_outdated() ? now_ns() + LOAD(work_wait_ns) : 0;
     if (client.answer_ns) client.work = work_ask(true);
 }
 

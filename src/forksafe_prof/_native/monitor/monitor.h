@@ -32,7 +32,6 @@ enum { PROBLEM_DAEMON, PROBLEM_CAPTURE, PROBLEM_THREAD, PROBLEM_COUNT };
 typedef struct {
     char *home, *config_path; /* NULL while the process is not armed; and if it has no config file */
     uint16_t message_version;
-    uint64_t python_wait_ns; /* for Python's work, which C code with the GIL can hold up for ever */
     Bytes identity; /* fields: who this worker is, and its default settings. Empty in a child until it has its own. */
     Bytes python_problems; /* fields */
     bool identity_is_new; /* the daemon has yet to hear it */

@@ -122,7 +122,7 @@ static bool another_can_run(void) {
 
 /* Waits for a count of our threads to reach 0. If they are blocked without the GIL, it gives up after `waits` waits of
  * 5 ms. It counts them, so that SIGSTOP cannot use up the allowance. A thread that holds the GIL gets until the
- * deadline, and so does one that lacks only a core to take it. */
+ * deadline, and so does one that lacks only a core. */
 static void await_none(uint32_t *count, int waits) {
     uint64_t deadline_ns = now_ns() + BAR_DEADLINE_NS, wait_end_ns = 0;
     for (uint32_t seen; (seen = LOAD(*count)) && now_ns() < deadline_ns;) {
@@ -130,7 +130,7 @@ static void await_none(uint32_t *count, int waits) {
         /* Asking who can run opens a file, so only a wait that is about to give up does. */
         bool can_run = is_new_wait && waits <= 0 && another_can_run();
         PyThreadState *holder = gil_holding_state(); /* second, since that thread may take the GIL and then block */
-        if (holder ? door_owns_state(holder) : can_run) waits = BAR_WAITS;
+        if (can_run || (holder && door_owns_state(holder))) waits = BAR_WAITS;
         else if (is_new_wait && waits-- <= 0) return;
         if (is_new_wait) wait_end_ns = now_ns() + BAR_WAIT_NS;
         futex_wait(count, seen, wait_end_ns);
@@ -176,6 +176,7 @@ void door_reset_in_child(ForkFacts fork) {
 
 static PyObject *close_door(PyObject *module, PyObject *unused) {
     STORE(is_closed, true);
+    await_none(&in_locks, 0); /* it is making or deleting a state, in a list that the exit will free */
     Py_RETURN_NONE;
 }
 

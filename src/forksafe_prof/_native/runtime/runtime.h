@@ -85,6 +85,7 @@ void call_quietly(PyObject *function, PyObject *argument); /* the argument may b
 int shield_setup(PyObject *module);
 
 /* work.c; no GIL is needed. */
+extern uint64_t work_wait_ns; /* the longest wait for the work, or of the work for the monitor: either may be stuck */
 uint32_t work_ask(bool is_urgent); /* urgent work does not wait for a blocked main thread. Returns the run's number. */
 bool work_is_done(uint32_t number);
 bool work_may_be_outdated(void); /* the program has run since the work was last done */

@@ -9,11 +9,11 @@
 
 #define MAIN_THREAD_NS (5 * MS_NS) /* how long the main thread has to take the work */
 #define LONGEST_RETRY_NS (250 * MS_NS)
-#define STUCK_NS (50 * MS_NS)
 #define IDLE_CPU_NS (2 * MS_NS) /* a process that has used less is taken for idle; our own threads use some */
 
 static Thread *const monitor = &threads[MONITOR_THREAD], *const config = &threads[CONFIG_THREAD];
 
+uint64_t work_wait_ns;
 static PyObject *callback; /* for the life of the process. It returns when to call it again. */
 static bool is_queued; /* our pending call has yet to run */
 
@@ -67,14 +67,14 @@ static void run_config_thread(void) {
 /* The work would wait for its lock, and the program with it. It queues the call again once it is back. */
 static bool monitor_seems_stuck(void) {
     uint64_t busy_ns = LOAD(monitor->busy_ns);
-    return busy_ns && now_ns() > busy_ns + STUCK_NS;
+    return busy_ns && now_ns() > busy_ns + LOAD(work_wait_ns);
 }
 
 /* The program's next line may begin a span, so it must not overtake that thread. One that is stuck costs one wait. */
 static void await_config_thread(void) {
     if (work.given_up_ns && work.given_up_ns == LOAD(config->busy_ns)) return;
     Py_BEGIN_ALLOW_THREADS
-    if (!thread_join(config, now_ns() + STUCK_NS)) work.given_up_ns = LOAD(config->busy_ns);
+    if (!thread_join(config, now_ns() + LOAD(work_wait_ns))) work.given_up_ns = LOAD(config->busy_ns);
     Py_END_ALLOW_THREADS
 }
 
@@ -136,8 +136,12 @@ void work_reset_in_child(ForkFacts fork) {
     is_queued = false;
 }
 
-static PyObject *set_work(PyObject *module, PyObject *function) {
+static PyObject *set_work(PyObject *module, PyObject *args) {
+    PyObject *function;
+    unsigned long long wait_ns;
+    if (!PyArg_ParseTuple(args, "OK", &function, &wait_ns)) return NULL;
     if (!callback) callback = Py_NewRef(function);
+    STORE(work_wait_ns, wait_ns);
     Py_RETURN_NONE;
 }
 
@@ -154,7 +158,7 @@ static PyObject *work_thread_key(PyObject *module, PyObject *unused) {
 }
 
 static PyMethodDef functions[] = {
-    {"set_work", set_work, METH_O, NULL},
+    {"set_work", set_work, METH_VARARGS, NULL},
     {"call_work_by", call_work_by, METH_O, NULL},
     {"work_thread_key", work_thread_key, METH_NOARGS, NULL},
     {NULL},

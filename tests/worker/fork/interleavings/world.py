@@ -32,7 +32,7 @@ class World:
         scheduler.reset()
         core.set_world(self._dispatch)
         core.set_switch_point(scheduler.switch_point)
-        core.set_work(nothing)  # `ask_quietly` below calls the real one
+        core.set_work(nothing, 50_000_000)  # `ask_quietly` below calls the real one
         for name in ("catch_up", "set_marker", "install_hooks"):
             setattr(core, name, nothing)
         core.shielded = core.shielded_method = lambda function: function
