@@ -20,8 +20,9 @@ _SLOW_PERIOD_NS = SECOND_NS
 _SHARE_OF_ALL_CORES, _SHARE_OF_ONE_CORE = 0.003, 0.1
 
 
-def _period_ns(cost_ns: int) -> int:
-    frugal_ns = min(cost_ns / _SHARE_OF_ALL_CORES / len(os.sched_getaffinity(0)), _SLOW_PERIOD_NS)
+def _period_ns(cost_ns: int, age_ns: int) -> int:
+    # A rate needs two readings, so one costly reading must not leave a short capture without a second.
+    frugal_ns = min(cost_ns / _SHARE_OF_ALL_CORES / len(os.sched_getaffinity(0)), _SLOW_PERIOD_NS, age_ns)
     return round(max(_PERIOD_NS, frugal_ns, cost_ns / _SHARE_OF_ONE_CORE))
 
 
@@ -50,7 +51,8 @@ class ResourceMonitor:
                 self._measure_all()
             except OSError:
                 pass  # the disk is full or the spool has gone; the export says which
-            self._due_ns = began_ns + _period_ns(time.thread_time_ns() - began_cpu_ns)
+            cost_ns = time.thread_time_ns() - began_cpu_ns
+            self._due_ns = began_ns + _period_ns(cost_ns, began_ns - self._capture.start_ns)
         return self._due_ns
 
     def _measure_all(self) -> None:
