@@ -33,12 +33,12 @@ def wait_for(condition):
 """
 
 
-def _tries(timeout_s):
+def _tries(timeout_s, clock=time.monotonic):
     """Yields until the time is up. One try counts for a second at most, so a stall cannot use it all."""
     while timeout_s > 0:
-        began = time.monotonic()
+        began = clock()
         yield
-        timeout_s -= min(time.monotonic() - began, 1)
+        timeout_s -= min(clock() - began, 1)
 
 
 def wait_for(condition, timeout_s=HANG_S):
@@ -120,16 +120,22 @@ class Running:
             start_new_session=True,
         )
         self.pid = self.process.pid
-        self._unread = b""
+        self._unread, self._queued_s = b"", 0
 
     @property
     def stderr(self):
         return os.pread(self._stderr.fileno(), 1 << 22, 0).decode(errors="replace")
 
+    def _own_time_s(self):
+        """Stands still while its main thread waits for a core: to be slow on a crowded machine is no hang."""
+        with contextlib.suppress(OSError):  # it has ended, and a child may still hold its output
+            self._queued_s = int(Path(f"/proc/{self.pid}/schedstat").read_text().split()[1]) / 1e9
+        return time.monotonic() - self._queued_s
+
     def hear(self, timeout_s=None):
         """Its next line of output."""
         while b"\n" not in self._unread:
-            tries = _tries(timeout_s or self._hang_s)
+            tries = _tries(timeout_s or self._hang_s, self._own_time_s)
             if not any(select.select([self.process.stdout], [], [], 1)[0] for _ in tries):
                 raise TimeoutError(f"process {self.pid} hangs; its stderr:\n{self.stderr}")
             data = os.read(self.process.stdout.fileno(), 65536)
@@ -144,7 +150,7 @@ class Running:
 
     def finish(self, code=0, timeout_s=None):
         """Waits for its end, and checks its exit code unless `code` is None."""
-        for _ in _tries(timeout_s or self._hang_s):
+        for _ in _tries(timeout_s or self._hang_s, self._own_time_s):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 out, _ = self.process.communicate(timeout=1)
                 break

@@ -163,7 +163,6 @@ def test_stacks_through_generators_reach_the_module(lab, prefix):
     assert sampled.decoder.torn_ns < sampled.decoder.running_ns / 20
 
 
-@pytest.mark.timeout(120)
 def test_stacks_stay_true_when_the_tables_are_full_and_begin_again(lab):
     """Each stack spells a number in `zero` and `one`, twice. Nearly all its frames are new to the tree.
 
