@@ -8,7 +8,7 @@ import pytest
 
 # Each piece of work changes frames every few tens of nanoseconds, far faster than a stack is read.
 WORK = """
-    import asyncio, collections, json, os, sys
+    import asyncio, collections, itertools, json, os, sys
     from reader_driver import sample
 
     def numbers(n):
@@ -54,11 +54,14 @@ def test_torn_stacks_are_mended_to_the_shares_of_a_run_on_one_core(reader_lab, w
     os.sched_setaffinity(0, {own_core})
     counts = {own_core: collections.Counter(), other_core: collections.Counter()}
     for core in [own_core, other_core] * 4:
-        for thread in sample(globals()[sys.argv[1]], 500, core=core, pause_us=100):
+        read = sample(globals()[sys.argv[1]], 500, core=core, pause_us=100)
+        # On a virtual core that the host has taken away, a thread stands still although its CPU clock runs.
+        for thread, repeats in itertools.groupby(read):
             where = f":{thread.frames[-1].line}" if sys.argv[1] == "short_functions" else ""
-            counts[core][" ".join(["torn"] * thread.is_torn + thread.names) + where] += 1 / 2000
+            stack = " ".join(["torn"] * thread.is_torn + thread.names) + where
+            counts[core][stack] += min(len(list(repeats)), 15)
     loop.close()
-    tell(json.dumps(list(counts.values())))
+    tell(json.dumps([{stack: n / each.total() for stack, n in each.items()} for each in counts.values()]))
     """
     still, moving = json.loads(reader_lab.run(WORK + program, work))
     assert all(stack.startswith("<module> sample") for stack in still)
