@@ -22,16 +22,17 @@ static int calls;
 uint64_t XyThreadState_GetID(PyThreadState *state) { return PyThreadState_GetID(state) + (++calls == 1); }
 uint64_t YyThreadState_GetID(PyThreadState *state) { return PyThreadState_GetID(state) + (++calls > 1); }
 PyFrameObject *XyEval_GetFrame(void) { return ++calls == 1 ? NULL : PyEval_GetFrame(); }
+PyModuleDef *XyModule_GetDef(PyObject *module) { return ++calls == 1 ? NULL : PyModule_GetDef(module); }
 """
 C_LIES = {
     "threads and signals": "XyThreadState_GetID",
     "frames": "XyEval_GetFrame",
+    "tracemalloc": "XyModule_GetDef",
     "stack": "YyThreadState_GetID",
 }
 PYTHON_LIES = {
     "GIL": ["sys.getswitchinterval"],
     "garbage collector": ["gc.get_threshold"],
-    "tracemalloc": ["_tracemalloc.stop"],
     "fork hooks": ["_warnings._defaultaction", "_warnings._onceregistry"],
 }
 IMPORT = """

@@ -70,6 +70,21 @@ def test_tracemalloc_swaps_the_allocators_only_while_the_config_thread_is_outsid
     ]
 
 
+def test_a_second_copy_of_tracemalloc_gets_the_same_guarded_functions(lab):
+    program = """
+        import ctypes, sys, _tracemalloc
+        def code_of(function):
+            ctypes.pythonapi.PyCFunction_GetFunction.restype = ctypes.c_void_p
+            return ctypes.pythonapi.PyCFunction_GetFunction(ctypes.py_object(function))
+        plain = code_of(_tracemalloc.stop)
+        import forksafe_prof
+        del sys.modules["_tracemalloc"]
+        import _tracemalloc as second
+        tell(second.stop is _tracemalloc.stop, code_of(second.stop) == code_of(_tracemalloc.stop) != plain)
+    """
+    assert lab.run(program) == "False True\n"
+
+
 def test_our_work_is_done_in_a_child_forked_inside_tracemalloc_start(lab):
     program = """
         import os, tracemalloc, forksafe_prof.auto, probes

@@ -102,6 +102,21 @@ def pid_namespace() -> int:
         return 0
 
 
+def inner_pid(pid: int) -> tuple[int, int] | None:
+    """For a process in a pid namespace below ours: the pid that it knows itself by, and that namespace."""
+    try:
+        pids = (
+            core.read_file(f"/proc/{pid}/status", 1 << 20)
+            .partition(b"\nNSpid:")[2]
+            .partition(b"\n")[0]
+            .split()
+        )
+        namespace = os.stat(f"/proc/{pid}/ns/pid").st_ino
+    except OSError:
+        return None
+    return (int(pids[-1]), namespace) if pids and namespace != pid_namespace() else None
+
+
 def boot_id() -> str:
     try:
         return core.read_file("/proc/sys/kernel/random/boot_id", 64).decode().strip()

@@ -156,6 +156,16 @@ def shield_from_compiler(swap: Callable[[Any], Any], /) -> None:
 def call_on_main_thread(function: Callable[[], None], /) -> None:
     """Shielded, when the main thread next runs Python. Dropped if another call is waiting."""
 
+# runtime/process_key.c
+
+def process_key() -> int:
+    """Differs in every descendant, even one that has this process's pid in another namespace."""
+
+# runtime/namespaces.c
+
+def leave_for_namespace_calls(restart_threads: Callable[[], None], /) -> None:
+    """From now on our threads leave for os.unshare and os.setns. The callback follows each, shielded."""
+
 # runtime/fork.c
 
 def is_main_thread() -> bool: ...

@@ -9,7 +9,7 @@ from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import MS_NS
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout
-from forksafe_prof._spool.segments import segments_by_worker
+from forksafe_prof._spool.segments import namespace_of, segments_by_worker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,12 +32,14 @@ class DescendantScan:
         self._capture = capture
         self._python_only = python_only
         self._tree = procfs.ProcessTree()
+        self._segments: dict[str, list[str]] = {}
         self._unarmed: dict[int, Fields] = {}
         self._silent: dict[int, tuple[Fields, int]] = {}
 
     def scan(self) -> int:
         """Returns how many armed descendants have not joined yet."""
-        joined = {layout.split_worker_id(worker)[0] for worker in segments_by_worker(self._capture.path)}
+        self._segments = segments_by_worker(self._capture.path)
+        joined = {layout.split_worker_id(worker)[0] for worker in self._segments}
         joined |= {loss.pid for loss in self._capture.losses()[0]} | {os.getpid()}
         self._silent = {}
         self._tree.look()
@@ -55,13 +57,23 @@ class DescendantScan:
         entry = {"pid": str(process.pid), "ppid": str(process.ppid), "role": os.path.basename(info.argv[0])}
         entry["command"] = " ".join(info.argv)
         if info.is_armed_for(self._directory):
-            self._silent[process.pid] = (entry, process.start_ns)
+            inner = procfs.inner_pid(process.pid)
+            if inner and not self._capture.selection.run:
+                self._unarmed[process.pid] = entry | {"outcome": "skipped", "reason": _OTHER_NAMESPACE}
+            elif not (inner and self._has_joined(*inner)):
+                self._silent[process.pid] = (entry, process.start_ns)
         elif info.directory is not None:
             reason = f"it is armed with another FSPROF_DIR, {info.directory}"
             self._unarmed[process.pid] = entry | {"outcome": "skipped", "reason": reason}
         elif info.is_python or not self._python_only:
             reason = _NOT_ARMED if info.is_python else "it is not a Python process"
             self._unarmed[process.pid] = entry | {"outcome": "skipped", "reason": reason}
+
+    def _has_joined(self, pid: int, namespace: int) -> bool:
+        return any(
+            layout.split_worker_id(worker)[0] == pid and namespace_of(paths[0]) == namespace
+            for worker, paths in self._segments.items()
+        )
 
     def missing(self) -> list[Fields]:
         silent = [
@@ -72,6 +84,7 @@ class DescendantScan:
         return [*self._unarmed.values(), *silent]
 
 
+_OTHER_NAMESPACE = "it is in a pid namespace of its own; `fsprof run` and `fsprof trace --job` reach it there"
 _NOT_ARMED = (
     "it is not armed: it began before its parent was armed, or without FSPROF=1, "
     "or in a Python that lacks forksafe-prof"

@@ -60,14 +60,14 @@ class trace:
         self.processes: list[dict[str, Any]] = []
         self.error: str | None = None
         self._options = options
-        self._pid = 0
+        self._process = 0
         self._armed_here = False
         self._running: tuple[Capture, DescendantScan, Observed] | None = None
 
     def __enter__(self) -> Self:
-        if self._pid:
+        if self._process:
             raise UsageError("this trace() is already running")
-        self._pid = os.getpid()
+        self._process = core.process_key()
         self.processes, self.error = [], None
         self._armed_here = lifecycle.current_worker() is None
         lifecycle.start()
@@ -103,9 +103,9 @@ class trace:
 
     def __exit__(self, *exc_info: object) -> None:
         # A child that was forked inside the block passes here too. The capture is its parent's.
-        if self._pid != os.getpid():
+        if self._process != core.process_key():
             return
-        running, self._running, self._pid = self._running, None, 0
+        running, self._running, self._process = self._running, None, 0
         if running:
             owner.end(running[0])
             lifecycle.look_for_captures()

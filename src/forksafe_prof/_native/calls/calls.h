@@ -161,6 +161,7 @@ int hook_interpreter(const HookCallbacks *callbacks); /* 1; 0 if other tools hav
 Hooking hook_thread(PyThreadState *thread);
 bool hook_is_lost(void); /* the program has taken or removed one, unseen */
 void unhook_all(void);
+void hook_forget_interpreter(void);
 
 /* setprofile.c */
 extern PyObject *setprofile;
@@ -169,6 +170,7 @@ void setprofile_begin_detour(void);
 void setprofile_end_detour(void);
 
 /* tracer.c */
+void call_tracer_forget_interpreter(void);
 int call_tracer_setup(PyObject *module);
 
 #endif

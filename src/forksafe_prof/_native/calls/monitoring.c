@@ -107,7 +107,7 @@ int hook_interpreter(const HookCallbacks *callbacks) {
     if (!monitoring) {
         PyObject *found = loaded_attribute("sys", "monitoring");
         PyModuleDef *module = found ? PyModule_GetDef(found) : NULL;
-        if (!module || !module->m_methods || PyType_Ready(&CallbackType) < 0) return PyErr_Clear(), 0;
+        if (!module || !module->m_methods || type_ready(&CallbackType) < 0) return PyErr_Clear(), 0;
         its_functions = (uintptr_t)module->m_methods;
         for (PyMethodDef *function = module->m_methods; function->ml_name; function++) their_size += sizeof *function;
         monitoring = found;
@@ -124,6 +124,8 @@ int hook_interpreter(const HookCallbacks *callbacks) {
     }
     return 0;
 }
+
+void hook_forget_interpreter(void) { monitoring = NULL, their_size = 0, tool = -1; }
 
 Hooking hook_thread(PyThreadState *thread) { return ALREADY_OURS; }
 

@@ -32,6 +32,8 @@ int hook_interpreter(const HookCallbacks *callbacks) {
     return 1;
 }
 
+void hook_forget_interpreter(void) { newest_thread = 0; }
+
 static void set_hook(PyThreadState *thread, Py_tracefunc hook) {
     profile_hook_set(thread, hook);
     PyThreadState_EnterTracing(thread); /* this pair makes the thread look at its hooks again */

@@ -138,6 +138,12 @@ static PyMethodDef functions[] = {
     {NULL},
 };
 
+void call_tracer_forget_interpreter(void) {
+    tracing = (Tracing){.epoch = tracing.epoch + 1};
+    setprofile = NULL;
+    hook_forget_interpreter();
+}
+
 int call_tracer_setup(PyObject *module) {
     setprofile_find(); /* before the program can replace it */
     return PyModule_AddFunctions(module, functions);

@@ -21,7 +21,7 @@ static const char *const faults[CHECK_COUNT] = {
     [CHECK_GIL] = OTHER_LAYOUT("its GIL"),
     [CHECK_GC] = OTHER_LAYOUT("its garbage collector's counts"),
     [CHECK_FRAMES] = OTHER_LAYOUT("its frames"),
-    [CHECK_TRACEMALLOC] = "_tracemalloc's start or stop was replaced before forksafe-prof was imported",
+    [CHECK_TRACEMALLOC] = "_tracemalloc is not the module that forksafe-prof was built for",
 };
 
 /* A feature needs the check of every write that protects the program from it. */

@@ -31,6 +31,7 @@ uint32_t state_thread_id(PyThreadState *state);
 uint64_t states_newest(void);
 int states_setup(PyObject *module);
 void states_reset_in_child(ForkFacts fork);
+void states_forget_interpreter(void);
 
 /* frames.c; only if CHECK_FRAMES passed. */
 typedef struct {
@@ -76,6 +77,7 @@ void writes_empty_lost_threads(void);
 
 void writes_set_profile_hook(PyThreadState *thread, Py_tracefunc hook);
 void writes_redirect_builtin(PyObject *function, PyMethodDef *definition);
+void writes_replace_builtin(PyMethodDef *definition, PyCFunction code);
 
 /* main_thread.c; the questions need no GIL, and their answers may be out of date at once. */
 extern PyThreadState *main_thread_state; /* NULL if it may be freed while the process lives */

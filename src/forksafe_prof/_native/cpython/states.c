@@ -42,3 +42,5 @@ void states_reset_in_child(ForkFacts fork) {
     first_id = own ? own->id : 0;
     newest_lost_state = fork.hooks_ran ? 0 : states_newest(); /* Python's own hooks remove them */
 }
+
+void states_forget_interpreter(void) { first_id = newest_lost_state = 0; }

@@ -422,3 +422,6 @@ void writes_set_profile_hook(PyThreadState *thread, Py_tracefunc hook) { thread-
 void writes_redirect_builtin(PyObject *function, PyMethodDef *definition) {
     STORE(((PyCFunctionObject *)function)->m_ml, definition);
 }
+
+/* In a module's table of definitions, which all its copies share. Check: the caller's, that `code` fits its flags. */
+void writes_replace_builtin(PyMethodDef *definition, PyCFunction code) { STORE(definition->ml_meth, code); }

@@ -19,7 +19,7 @@
 #define LAST_WAIT_NS (200 * MS_NS)
 
 static struct Session {
-    pid_t pid;
+    uint64_t process; /* its key */
     uint32_t phase;
     uint32_t wake_ups, saves_asked, saves_done;
     bool uses_cuda, had_driver_thread, is_suspect;
@@ -57,13 +57,13 @@ static void wake_thread(void) {
     futex_wake(&session.wake_ups);
 }
 
-/* By pid, as well as from the fork handler, since some ways to fork run no handler. */
+/* By its key, as well as from the fork handler, since some ways to fork run no handler. */
 static void notice_fork(void) {
-    pid_t pid = getpid();
-    if (session.pid == pid) return;
+    uint64_t process = process_key();
+    if (session.process == process) return;
     bool poisoned = session.uses_cuda, suspect = session.is_suspect || session.had_driver_thread;
     session = (struct Session){
-        .pid = pid, .phase = poisoned ? GPU_POISONED : GPU_IDLE, .uses_cuda = poisoned, .is_suspect = suspect};
+        .process = process, .phase = poisoned ? GPU_POISONED : GPU_IDLE, .uses_cuda = poisoned, .is_suspect = suspect};
     cupti.is_off_limits = poisoned;
     state_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     state[0] = '\0';

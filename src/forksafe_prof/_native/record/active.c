@@ -1,14 +1,11 @@
 /* What a capture's recorder and the flight ring share: which of them are active, and what a fork does to them. */
 #include "record/record.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 Recorder **active_recorder; /* borrowed */
 uint64_t last_epoch;
 bool marks_were_missed;
 
-bool recorder_is_inherited(const Recorder *recorder) { return recorder->writer.next.pid != (uint32_t)getpid(); }
+bool recorder_is_inherited(const Recorder *recorder) { return recorder->process != process_key(); }
 
 void active_reset_in_child(ForkFacts fork) {
     if (is_recording()) *active_recorder = NULL; /* for kernels that do not wipe the page */
@@ -16,14 +13,6 @@ void active_reset_in_child(ForkFacts fork) {
 }
 
 int active_setup(PyObject *module) {
-    if (!active_recorder) {
-        void *page =
-            mmap(NULL, 2 * sizeof *active_recorder, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        if (page == MAP_FAILED) return PyErr_SetFromErrno(PyExc_OSError), -1;
-#ifdef MADV_WIPEONFORK
-        madvise(page, 2 * sizeof *active_recorder, MADV_WIPEONFORK);
-#endif
-        active_recorder = page;
-    }
-    return 0;
+    if (!active_recorder) active_recorder = map_wiped_by_fork(2 * sizeof *active_recorder);
+    return active_recorder ? 0 : (PyErr_SetFromErrno(PyExc_OSError), -1);
 }

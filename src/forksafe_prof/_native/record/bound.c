@@ -86,7 +86,7 @@ int bind_cheaply(PyTypeObject *type, const char *name) {
     PyObject *method = PyDict_GetItemString(type->tp_dict, name);
     if (!method || !Py_IS_TYPE(method, &PyMethodDescr_Type)) return 0; /* done at an earlier import */
     Binder *binder =
-        PyType_Ready(&BoundType) < 0 || PyType_Ready(&BinderType) < 0 ? NULL : PyObject_New(Binder, &BinderType);
+        type_ready(&BoundType) < 0 || type_ready(&BinderType) < 0 ? NULL : PyObject_New(Binder, &BinderType);
     if (!binder) return -1;
     binder->method = Py_NewRef(method);
     int status = PyDict_SetItemString(type->tp_dict, name, (PyObject *)binder);
@@ -95,8 +95,12 @@ int bind_cheaply(PyTypeObject *type, const char *name) {
     return status;
 }
 
+void bound_forget_interpreter(void) { spare_count = 0; }
+
 #else
 
 int bind_cheaply(PyTypeObject *type, const char *name) { return 0; }
+
+void bound_forget_interpreter(void) {}
 
 #endif

@@ -159,4 +159,4 @@ static PyTypeObject ControlType = {
     .tp_methods = control_methods,
 };
 
-int control_setup(PyObject *module) { return PyModule_AddType(module, &ControlType); }
+int control_setup(PyObject *module) { return type_add(module, &ControlType); }

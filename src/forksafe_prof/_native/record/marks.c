@@ -174,6 +174,11 @@ void marks_reset_in_child(ForkFacts fork) {
     steps_are_explicit = false;
 }
 
+void marks_forget_interpreter(void) {
+    marks_reset_in_child((ForkFacts){0});
+    step_observer = NULL;
+}
+
 static PyMethodDef functions[] = {
     {"instant", METHOD(instant), METH_VARARGS | METH_KEYWORDS, "instant(name)\n--\n\nMark this moment."},
     {"counter", METHOD(counter), METH_VARARGS | METH_KEYWORDS, "counter(name, value)\n--\n\nPlot a value over time."},

@@ -79,6 +79,7 @@ typedef struct Recorder {
     SegmentWriter writer;
     PyObject *path_prefix;
     uint64_t epoch; /* differs for every recorder of a process and its ancestors */
+    uint64_t process; /* the key of the one that made it */
     uint64_t gc_began_ns;
 } Recorder;
 
@@ -104,6 +105,7 @@ int active_setup(PyObject *module);
 /* ring.c */
 extern PyTypeObject RingType;
 bool ring_append(Recorder *ring, uint8_t type, uint32_t thread, const Payload *payload); /* under LOCK_STATE */
+void ring_forget_interpreter(void);
 int ring_setup(PyObject *module);
 
 /* ring_file.c: the mapped file, which lasts until both the Ring and the sampler have let go. No GIL is needed. */
@@ -120,6 +122,7 @@ bool recorder_append(Recorder *recorder, uint8_t type, uint32_t thread, const Pa
 void recorder_emit(uint8_t type, const Payload *payload);
 bool recorder_name_thread(Recorder *recorder, unsigned long key, uint32_t thread);
 uint32_t recorder_name_own_thread(void); /* returns its id */
+void recorder_forget_interpreter(void);
 int recorder_setup(PyObject *module);
 
 /* marks.c */
@@ -127,15 +130,18 @@ uint64_t current_task(void);
 uint64_t marks_steps_done(void); /* no GIL is needed */
 void marks_replay(Recorder *recorder);
 void marks_reset_in_child(ForkFacts fork);
+void marks_forget_interpreter(void);
 int marks_setup(PyObject *module);
 
 /* bound.c; for a static type */
 int bind_cheaply(PyTypeObject *type, const char *name);
+void bound_forget_interpreter(void);
 
 /* span.c */
 bool spans_are_open(void); /* no GIL is needed */
 void spans_replay(Recorder *recorder);
 void spans_reset_in_child(ForkFacts fork);
+void spans_forget_interpreter(void);
 int span_setup(PyObject *module);
 
 #endif

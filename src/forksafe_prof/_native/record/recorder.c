@@ -77,6 +77,7 @@ static PyObject *recorder_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     Recorder *self = (Recorder *)PyType_GenericAlloc(&RecorderType, 0);
     if (!self) return NULL;
     self->path_prefix = Py_NewRef(prefix);
+    self->process = process_key();
     SegmentHeader owner = {.pid = (uint32_t)getpid(),
                            .ppid = ppid,
                            .birth_ns = birth_ns,
@@ -100,6 +101,11 @@ static PyObject *recorder_close(Recorder *self, PyObject *unused) {
     writer_close(&self->writer);
     UNLOCK_STATE();
     Py_RETURN_NONE;
+}
+
+/* It stays on for the last exit handlers. If it had been freed since, it would not be active. */
+void recorder_forget_interpreter(void) {
+    if (is_recording()) Py_DECREF(recorder_close(*active_recorder, NULL));
 }
 
 static void recorder_dealloc(Recorder *self) {
@@ -164,4 +170,4 @@ PyTypeObject RecorderType = {
     .tp_methods = recorder_methods,
 };
 
-int recorder_setup(PyObject *module) { return PyModule_AddType(module, &RecorderType); }
+int recorder_setup(PyObject *module) { return type_add(module, &RecorderType); }

@@ -71,6 +71,7 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *keywords
     Ring *self = (Ring *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->facts = Py_NewRef(facts);
+    self->recorder.process = process_key();
     SegmentHeader owner = {
         .pid = (uint32_t)getpid(), .ppid = ppid, .birth_ns = birth_ns, .pid_namespace = pid_namespace};
     self->recorder.writer.next = owner;
@@ -98,6 +99,10 @@ static PyObject *ring_close(Ring *self, PyObject *unused) {
     self->file = NULL;
     UNLOCK_STATE();
     Py_RETURN_NONE;
+}
+
+void ring_forget_interpreter(void) {
+    if (has_ring()) Py_DECREF(ring_close((Ring *)*active_ring, NULL));
 }
 
 static void ring_dealloc(Ring *self) {
@@ -152,5 +157,5 @@ PyTypeObject RingType = {
 };
 
 int ring_setup(PyObject *module) {
-    return PyModule_AddType(module, &RingType) < 0 ? -1 : PyModule_AddIntMacro(module, RING_BYTES);
+    return type_add(module, &RingType) < 0 ? -1 : PyModule_AddIntMacro(module, RING_BYTES);
 }

@@ -40,6 +40,11 @@ void spans_reset_in_child(ForkFacts fork) {
     generation++;
 }
 
+void spans_forget_interpreter(void) {
+    spans_reset_in_child((ForkFacts){0});
+    decorate = NULL, spare = NULL;
+}
+
 static inline __attribute__((always_inline)) int build_beginning(Payload *payload, Span *span, uint64_t task,
                                                                  uint32_t flags) {
     /* Replay runs on another thread, where the program's __repr__ methods must not. */
@@ -254,7 +259,7 @@ static PyMethodDef functions[] = {
 };
 
 int span_setup(PyObject *module) {
-    if (PyModule_AddType(module, &SpanType) < 0) return -1;
+    if (type_add(module, &SpanType) < 0) return -1;
     if (bind_cheaply(&SpanType, "__enter__") < 0 || bind_cheaply(&SpanType, "__exit__") < 0) return -1;
     return PyModule_AddFunctions(module, functions);
 }

@@ -2,14 +2,7 @@
  * that allocates without a GIL can call the new function with the old context (CPython issue 126315). */
 #include "runtime/runtime.h"
 
-#include <unistd.h>
-
-typedef struct {
-    PyMethodDef barred;
-    PyCFunction original;
-} Swapper;
-
-static Swapper start, stop;
+static PyCFunction plain_start, plain_stop;
 
 static void bar(void) {
     if (door_bar_if_empty()) return;
@@ -19,34 +12,19 @@ static void bar(void) {
 }
 
 static PyObject *barred_start(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    pid_t pid = getpid();
+    uint64_t key = process_key();
     bar();
-    PyObject *result = ((PyObject * (*)(PyObject *, PyObject *const *, Py_ssize_t))(void (*)(void))start.original)(
-        module, args, count);
-    if (pid == getpid()) door_unbar(); /* the argument's __index__ can fork, and a child starts with no bars */
+    PyObject *result =
+        ((PyObject * (*)(PyObject *, PyObject *const *, Py_ssize_t))(void (*)(void))plain_start)(module, args, count);
+    if (key == process_key()) door_unbar(); /* the argument's __index__ can fork, and a child starts with no bars */
     return result;
 }
 
 static PyObject *barred_stop(PyObject *module, PyObject *unused) {
     bar();
-    PyObject *result = stop.original(module, unused);
+    PyObject *result = plain_stop(module, unused);
     door_unbar();
     return result;
-}
-
-static void redirect(PyObject *module, const char *name, int flags, Swapper *swapper, PyCFunction barred) {
-    if (swapper->original) return; /* done at an earlier import */
-    PyObject *found = PyObject_GetAttrString(module, name);
-    if (found && PyCFunction_CheckExact(found) && PyCFunction_GET_FLAGS(found) == flags) {
-        const PyMethodDef *plain = ((PyCFunctionObject *)found)->m_ml;
-        *swapper = (Swapper){*plain, plain->ml_meth};
-        swapper->barred.ml_meth = barred;
-        writes_redirect_builtin(found, &swapper->barred);
-    } else {
-        check_fail(CHECK_TRACEMALLOC);
-    }
-    Py_XDECREF(found);
-    PyErr_Clear();
 }
 
 int allocators_setup(PyObject *core) {
@@ -56,8 +34,9 @@ int allocators_setup(PyObject *core) {
         PyErr_Clear();
         return 0;
     }
-    redirect(module, "start", METH_FASTCALL, &start, METHOD(barred_start));
-    redirect(module, "stop", METH_NOARGS, &stop, barred_stop);
+    if (!builtin_replace("_tracemalloc", "start", METH_FASTCALL, METHOD(barred_start), &plain_start) ||
+        !builtin_replace("_tracemalloc", "stop", METH_NOARGS, barred_stop, &plain_stop))
+        check_fail(CHECK_TRACEMALLOC);
     Py_DECREF(module);
     return 0;
 }

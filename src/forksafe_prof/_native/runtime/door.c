@@ -174,9 +174,18 @@ void door_reset_in_child(ForkFacts fork) {
     memset(own_states, 0, sizeof own_states);
 }
 
-static PyObject *close_door(PyObject *module, PyObject *unused) {
+void door_close(void) {
     STORE(is_closed, true);
     await_none(&in_locks, 0); /* it is making or deleting a state, in a list that the exit will free */
+}
+
+void door_forget_interpreter(void) {
+    memset(own_states, 0, sizeof own_states);
+    STORE(is_closed, false);
+}
+
+static PyObject *close_door(PyObject *module, PyObject *unused) {
+    door_close();
     Py_RETURN_NONE;
 }
 

@@ -19,7 +19,8 @@
 #define RETURN_DEADLINE_NS (1000 * MS_NS)
 
 static PyObject *protocol; /* a tuple of its four functions, once the hooks are installed */
-static pid_t known_pid; /* differs from getpid() in a child that has not been reset yet */
+static uint64_t known_key; /* differs from process_key() in a child that has not been reset yet */
+static pid_t known_pid;
 static __thread unsigned hooks_in_progress; /* 0 inside fork() means that it was called from C */
 bool fork_main_thread_is_lost;
 bool fork_skipped_hooks;
@@ -114,10 +115,9 @@ static bool program_has_other_threads(void) {
 /* This runs inside fork(), so it only changes plain memory. It is called again from Python's child hook, and the first
  * call does the work: uvloop runs Python's hooks inside fork() too, before or after this one. */
 static void reset_if_new(bool is_late) {
-    pid_t pid = getpid();
-    if (pid == known_pid) return;
+    if (process_key() == known_key) return;
     ForkFacts fork = {.parent = known_pid, .hooks_ran = hooks_in_progress, .is_late = is_late};
-    known_pid = pid;
+    known_key = process_key(), known_pid = getpid();
     CALL_PARTS(reset_in_child, fork);
     fork_skipped_hooks = protocol && !hooks_in_progress;
     if (fork_skipped_hooks) marker_remove();
@@ -125,7 +125,7 @@ static void reset_if_new(bool is_late) {
 
 static void reset_once_in_child(void) { reset_if_new(false); }
 
-/* _Fork() and a bare clone call nothing in the child, so only the pid tells. */
+/* _Fork() and a bare clone call nothing in the child, so only its key tells. */
 bool fork_is_unnoticed(void) {
     reset_if_new(true);
     return fork_skipped_hooks;
@@ -238,11 +238,16 @@ static PyMethodDef functions[] = {
     {NULL},
 };
 
+void fork_forget_interpreter(void) {
+    protocol = sent_exception = NULL;
+    forker.queued = fork_skipped_hooks = false;
+}
+
 int fork_setup(PyObject *module) {
-    if (!known_pid) {
+    if (!known_key) {
         errno = pthread_atfork(prepare_fork, door_unbar, reset_once_in_child);
         if (errno) return PyErr_SetFromErrno(PyExc_OSError), -1;
-        known_pid = getpid();
+        known_key = process_key(), known_pid = getpid();
     }
     return PyModule_AddFunctions(module, functions);
 }

@@ -55,5 +55,5 @@ static PyMethodDef functions[] = {
 };
 
 int futex_event_setup(PyObject *module) {
-    return PyModule_AddType(module, &FutexEventType) < 0 ? -1 : PyModule_AddFunctions(module, functions);
+    return type_add(module, &FutexEventType) < 0 ? -1 : PyModule_AddFunctions(module, functions);
 }

@@ -47,3 +47,5 @@ void pause_end(void) {
 
 /* A second call in the queue is harmless. */
 void pause_reset_in_child(ForkFacts fork) { state = NOT_ASKED, queued_ns = 0; }
+
+void pause_forget_interpreter(void) { STORE(queued_ns, 0); }

@@ -19,6 +19,9 @@ typedef struct {
     /* Writes again whatever began earlier and is still going on, for a recorder that starts in the middle of it.
      * Under LOCK_STATE. */
     void (*replay)(struct Recorder *recorder);
+    /* Before `setup`, if an embedding program has finalised Python since the last import and started it again. The
+     * objects that a part kept are dropped, never released: their allocator has gone. */
+    void (*forget_interpreter)(void);
 } Part;
 extern const Part *parts, *parts_end;
 int parts_setup(const Part *table, size_t count, PyObject *module);
@@ -29,6 +32,16 @@ int parts_setup(const Part *table, size_t count, PyObject *module);
             if (part_->callback) part_->callback(__VA_ARGS__); \
         } \
     } while (0)
+
+/* types.c; in place of PyType_Ready and PyModule_AddType. */
+int type_ready(PyTypeObject *type);
+int type_add(PyObject *module, PyTypeObject *type);
+void types_forget_interpreter(void);
+
+/* process_key.c */
+void *map_wiped_by_fork(size_t size);
+uint64_t process_key(void);
+int process_key_setup(PyObject *module);
 
 /* state_lock.c. Stands in for the GIL on free-threaded builds. No Python code runs under it. A child gets a new one. */
 #ifdef Py_GIL_DISABLED
@@ -69,12 +82,14 @@ void door_remind_main_thread(void); /* of that call */
 bool door_owns_state(PyThreadState *state);
 PyThreadState *door_enter(void); /* takes the GIL, or returns NULL */
 void door_leave(PyThreadState *state);
+void door_close(void);
 bool door_is_closed(void);
 bool door_is_inside(void);
 void door_bar(bool wait);
 bool door_bar_if_empty(void);
 void door_unbar(void);
 void door_reset_in_child(ForkFacts fork);
+void door_forget_interpreter(void);
 int door_setup(PyObject *module);
 
 /* shield.c */
@@ -82,6 +97,7 @@ PyObject *ask_quietly(PyObject *function, PyObject *const *args, Py_ssize_t coun
 void call_keeping_sent(PyObject *function, PyObject **sent);
 void send_exception_again(PyObject **type); /* to the calling thread, unless it is NULL; and clears it */
 void call_quietly(PyObject *function, PyObject *argument); /* the argument may be NULL */
+void shield_forget_interpreter(void);
 int shield_setup(PyObject *module);
 
 /* work.c; no GIL is needed. */
@@ -91,12 +107,14 @@ bool work_is_done(uint32_t number);
 bool work_may_be_outdated(void); /* the program has run since the work was last done */
 uint64_t work_advance(void); /* for the monitor; returns when to call it again */
 void work_reset_in_child(ForkFacts fork);
+void work_forget_interpreter(void);
 int work_setup(PyObject *module);
 
 /* pause.c */
 void pause_main_thread(void); /* before making a descriptor; it does nothing on any thread but the monitor */
 void pause_end(void); /* for the monitor, at the end of each round */
 void pause_reset_in_child(ForkFacts fork);
+void pause_forget_interpreter(void);
 
 /* thread_bindings.c */
 PyObject *none_or_os_error(int code);
@@ -107,7 +125,15 @@ extern bool fork_main_thread_is_lost; /* this process, or an ancestor, was forke
 extern bool fork_skipped_hooks; /* this is a child of a fork from C, and `fork_catch_up` has yet to run */
 bool fork_is_unnoticed(void); /* the same, and surer, for the price of a system call */
 void fork_catch_up(void);
+void fork_forget_interpreter(void);
 int fork_setup(PyObject *module);
+
+/* builtins.c */
+bool builtin_replace(const char *module_name, const char *name, int flags, PyCFunction replacement, PyCFunction *plain);
+
+/* namespaces.c */
+void namespaces_forget_interpreter(void);
+int namespaces_setup(PyObject *module);
 
 int allocators_setup(PyObject *module);
 int futex_event_setup(PyObject *module);

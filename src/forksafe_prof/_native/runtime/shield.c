@@ -156,4 +156,6 @@ static PyMethodDef functions[] = {
     {NULL},
 };
 
+void shield_forget_interpreter(void) { swap_compiler = queued_call = sent_exception = NULL; }
+
 int shield_setup(PyObject *module) { return PyModule_AddFunctions(module, functions); }

@@ -14,7 +14,7 @@
 static Thread *const monitor = &threads[MONITOR_THREAD], *const config = &threads[CONFIG_THREAD];
 
 uint64_t work_wait_ns;
-static PyObject *callback; /* for the life of the process. It returns when to call it again. */
+static PyObject *callback; /* for the life of the interpreter. It returns when to call it again. */
 static bool is_queued; /* our pending call has yet to run */
 
 /* Any thread raises the first three, and the thread that does the work clears them before it begins. */
@@ -40,7 +40,7 @@ static void do_work(void) {
     bool was_urgent = __atomic_exchange_n(&work.is_urgent, false, __ATOMIC_SEQ_CST);
     STORE(work.due_ns, NEVER_NS);
     uint32_t number = ADD(work.begun, 1);
-    PyObject *due = ask_quietly(callback, NULL, 0);
+    PyObject *due = callback ? ask_quietly(callback, NULL, 0) : NULL;
     uint64_t due_ns = due ? PyLong_AsUnsignedLongLong(due) : now_ns() + LONGEST_RETRY_NS;
     PyErr_Clear();
     Py_XDECREF(due);
@@ -134,6 +134,11 @@ uint64_t work_advance(void) {
 void work_reset_in_child(ForkFacts fork) {
     work = (__typeof__(work)){.due_ns = NEVER_NS};
     is_queued = false;
+}
+
+void work_forget_interpreter(void) {
+    callback = NULL;
+    STORE(is_queued, false); /* its queue has gone with it */
 }
 
 static PyObject *set_work(PyObject *module, PyObject *args) {

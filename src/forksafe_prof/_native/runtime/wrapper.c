@@ -99,4 +99,4 @@ static PyTypeObject WrapperType = {
     .tp_getset = wrapper_attributes,
 };
 
-int wrapper_setup(PyObject *module) { return PyModule_AddType(module, &WrapperType); }
+int wrapper_setup(PyObject *module) { return type_add(module, &WrapperType); }

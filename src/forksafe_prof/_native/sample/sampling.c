@@ -168,8 +168,10 @@ static PyObject *await_last_samples(PyObject *module, PyObject *argument) {
     uint64_t deadline_ns = PyLong_AsUnsignedLongLong(argument);
     if (PyErr_Occurred()) return NULL;
     Py_BEGIN_ALLOW_THREADS
-    for (uint32_t seen; (seen = LOAD(captures_ended)) < LOAD(captures_to_end) && now_ns() < deadline_ns;)
+    for (uint32_t seen; (seen = LOAD(captures_ended)) < LOAD(captures_to_end) && now_ns() < deadline_ns;) {
+        if (threads_resume() && !LOAD(self->is_taken)) break; /* it left for a fork, and no thread can be started */
         futex_wait(&captures_ended, seen, deadline_ns);
+    }
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }

@@ -37,14 +37,14 @@ def _kernel_trusts_counter() -> bool:
 class Calls(Collector):
     name = "python"
     _is_on = _was_displaced = False
-    _pid = 0
+    _process = 0
     _pause_ns = _FIRST_PAUSE_NS
 
     def start(self) -> str | None:
         context = self._context
         if context.settings.python != "calls":
             return None
-        self._is_on, self._pid = True, os.getpid()
+        self._is_on, self._process = True, core.process_key()
         options = (context.settings.min_call_ns, _kernel_trusts_counter(), _OWN_FOLDER)
         try:
             if not core.start_calls(context.recorder, *options, self._on_displaced):
@@ -75,8 +75,8 @@ class Calls(Collector):
 
     def _on_displaced(self) -> None:
         """The program has taken our hook."""
-        # Check the pid, since a child that was forked from C still has its parent's collector.
-        if not self._was_displaced and os.getpid() == self._pid:
+        # Check the process, since a child that was forked from C still has its parent's collector.
+        if not self._was_displaced and core.process_key() == self._process:
             self._was_displaced = True
             writer = self._context.new_writer(_NOTE_WRITER)  # `stop` runs after the recorder is closed
             self._context.set_state(self.name, _DISPLACED, writer)

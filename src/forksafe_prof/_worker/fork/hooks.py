@@ -25,6 +25,7 @@ def install() -> None:
         protocol.after_in_child,
         protocol.resume,
     ):
+        core.leave_for_namespace_calls(protocol.restart_threads)
         atexit.register(core.shielded(protocol.at_exit))
 
 

@@ -78,6 +78,9 @@ class ForkProtocol:
     def resume(self) -> None:
         """The end of 5 and of 6. It runs once fork() has returned, since Python counts threads until then."""
         self._tell("after_fork_returned")
+        self.restart_threads()
+
+    def restart_threads(self) -> None:
         try:
             core.resume_threads()
         except OSError as error:

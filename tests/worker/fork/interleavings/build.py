@@ -21,6 +21,7 @@ C_FILES = (
     "runtime/thread_bindings.c",
     "runtime/work.c",
     "runtime/futex_event.c",
+    "runtime/types.c",
     "sample/sampling.c",
     "monitor/monitor.c",
     "monitor/state.c",
