@@ -1,5 +1,7 @@
 """A program that embeds Python may finalise it and start it again. Our library stays loaded meanwhile."""
 
+import sysconfig
+
 import pytest
 
 from tests.support import complaints
@@ -14,6 +16,7 @@ static int run_each_script(int count, char **words) {
     for (int i = 1; i < count; i++) {
         PyConfig config;
         PyConfig_InitPythonConfig(&config);
+        config.pathconfig_warnings = 0;
         PyConfig_SetBytesString(&config, &config.program_name, words[0]);
         if (PyStatus_Exception(Py_InitializeFromConfig(&config))) return 2;
         PyConfig_Clear(&config);
@@ -48,6 +51,8 @@ left_open = fp.span("open {number}").__enter__()
 def embedding(lab, *programs):
     """A command that runs each program in an interpreter of its own."""
     lab.compile_library(HOST)
+    # From 3.14, a virtual environment's second interpreter does not find the standard C modules by itself.
+    lab.env["PYTHONPATH"] = sysconfig.get_config_var("DESTSHARED")
     earlier = lab.env.get("LD_PRELOAD", "")
     variables = (f"EARLIER_PRELOAD={earlier}", f"LD_PRELOAD={earlier} {lab.folder}/library.so")
     return ("env", *variables, lab.python, *map(lab.script, programs))
@@ -115,12 +120,12 @@ def test_a_round_that_does_not_import_us_never_runs_the_python_of_an_earlier_one
         del os.environ["FSPROF"]
     """
     second = """
-        import os, sys, tracemalloc
+        import os, sys
         tell("ready")
         wait_for(lambda: os.path.exists("asked"))
-        tracemalloc.start(), tracemalloc.stop()
-        if hasattr(os, "unshare"):
-            os.unshare(0)
+        if sys.version_info >= (3, 12):  # these go through our code for the life of the process
+            import _tracemalloc
+            _tracemalloc.stop(), os.unshare(0)
         tell("forksafe_prof" in sys.modules)
     """
     host = lab.spawn(*embedding(lab, first, second))

@@ -30,7 +30,8 @@ static PyObject *barred_stop(PyObject *module, PyObject *unused) {
 int allocators_setup(PyObject *core) {
     PyObject *module = PyImport_ImportModule("_tracemalloc");
     if (!module) {
-        if (!PyErr_ExceptionMatches(PyExc_ImportError)) return -1;
+        /* Then the program cannot use it either. 3.11 raises the second once it has been finalised and restarted. */
+        if (!PyErr_ExceptionMatches(PyExc_ImportError) && !PyErr_ExceptionMatches(PyExc_RuntimeError)) return -1;
         PyErr_Clear();
         return 0;
     }
