@@ -72,7 +72,7 @@ def test_a_file_cut_at_any_byte_is_called_cut_off(read):
 
 
 def test_a_block_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(pftrace_reader, "LARGEST_BLOCK", 1_000_000)
+    monkeypatch.setattr(pftrace_reader, "LARGEST_VALUE", 1_000_000)
     with pytest.raises(FsprofError, match="over the limit of 1 MB"):
         read(holding(bytes(2_000_000)))
 

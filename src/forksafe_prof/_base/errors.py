@@ -16,4 +16,6 @@ class FormatError(FsprofError):
 def describe(error: BaseException) -> str:
     if isinstance(error, OSError):
         return error.strerror or str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory (is `ulimit -v` set?)"
     return str(error) if isinstance(error, FsprofError) else f"{type(error).__name__}: {error}"

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from forksafe_prof import stop
-from forksafe_prof._base.errors import FsprofError, UsageError
+from forksafe_prof._base.errors import FsprofError, UsageError, describe
 from forksafe_prof._cli.terminal import say
 
 _COMMANDS = (
@@ -46,6 +46,10 @@ class _Group(click.Group):
         except (FsprofError, OSError) as error:
             say(str(error))
             sys.exit(2 if isinstance(error, UsageError) else 1)
+        except MemoryError:
+            pass  # until this block ends, the traceback holds on to all that filled the memory
+        say(describe(MemoryError()))
+        sys.exit(1)
 
 
 @click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

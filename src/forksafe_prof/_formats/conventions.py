@@ -19,3 +19,7 @@ NATIVE_STATE = "native_state"
 SOURCE_FILE = "source_file"  # the name of a metadata event
 
 COLLECTOR_OK = collector_states.OK  # in a process's `collectors`; any other text says what is missing
+
+# The most that a reader takes as one value. Parsed, a value can need forty times its size in memory.
+LARGEST_VALUE = 16_000_000  # an event, or a top-level key
+LARGEST_SUMMARY = 64_000_000  # the `fsprof` object, which lists every process of every host

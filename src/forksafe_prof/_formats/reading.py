@@ -61,7 +61,7 @@ class TraceFile:
             raise FormatError(f"cannot read {self.path}: it is cut off: its gzip data ends early") from None
         except (gzip.BadGzipFile, zlib.error) as error:
             raise FormatError(f"cannot read {self.path}: its gzip data is damaged ({error})") from None
-        except (FormatError, OSError) as error:
+        except (FormatError, OSError, MemoryError) as error:
             raise FormatError(f"cannot read {self.path}: {describe(error)}") from None
 
     def _blocks(self) -> Iterator[bytes]:

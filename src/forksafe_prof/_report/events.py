@@ -78,7 +78,7 @@ class EventReader:
             if phase == "X":
                 self._on_slice(event, order)
             elif phase == "C" and event["name"] in (model.CPU, model.MEMORY):
-                if type(value := event.get("args", {}).get("value")) in (int, float) and 0 <= value < 1e15:
+                if (value := _as_reading(event.get("args", {}).get("value"))) is not None:
                     self._of(event).process.add(event["name"], (self._start_of(event), value))
             elif phase == "i" and event["name"].startswith("submit compile job "):
                 self._of(event).process.add(model.COMPILE_SUBMITS, (self._start_of(event),) * 2)
@@ -183,7 +183,7 @@ class EventReader:
         lines = str(args.get("lines", ""))[:_LONGEST_TEXT]
         wait = _WAITS.get(str(args.get("wait")), "other")
         subject = str(args.get("subject", ""))[:_LONGEST_SUBJECT]
-        rest = _as_ns(args.get("native_us")), wait, subject, args.get("holds_gil") is True
+        rest = _as_ns(args.get("native_us")), wait, subject, _is_true(args.get("holds_gil"))
         row = (start, end, 0, cpu_ns, 0, *rest) if is_native else (start, end, cpu_ns, lines, *rest)
         rows.add(row, 1 + len(lines) // _ROW_CHARACTERS)
 
@@ -214,7 +214,7 @@ class EventReader:
         elif category in _NOT_STACKS:
             process.is_python = process.is_python and category != "process"
         elif name.startswith("ProfilerStep#"):
-            if not args.get(BEGAN_EARLIER) and not args.get(UNFINISHED):
+            if not _is_true(args.get(BEGAN_EARLIER)) and not _is_true(args.get(UNFINISHED)):
                 process.add(model.STEPS, times)
                 seen.step_tid = event["tid"]
         else:
@@ -243,6 +243,19 @@ def _as_int(value: Any) -> int | None:
         return int(float(value))
     except (TypeError, ValueError, OverflowError):
         return None
+
+
+def _as_reading(value: Any) -> float | None:
+    try:
+        number = value if type(value) is int else float(value)
+    except (TypeError, ValueError):
+        return None
+    return number if 0 <= number < 1e15 else None
+
+
+def _is_true(value: Any) -> bool:
+    """A tool that rewrote the file may have put true and false in quotes."""
+    return value is True or (bool(value) and str(value).lower() in ("true", "1"))
 
 
 def _as_ns(microseconds: Any) -> int:

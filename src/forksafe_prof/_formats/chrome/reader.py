@@ -12,9 +12,10 @@ from itertools import chain
 from typing import Any
 
 from forksafe_prof._base.errors import FormatError
+from forksafe_prof._formats.chrome.top_keys import restore_types
+from forksafe_prof._formats.conventions import LARGEST_SUMMARY, LARGEST_VALUE
 from forksafe_prof._formats.sink import Event
 
-LARGEST_VALUE = 64_000_000  # characters of one event, or of one other top-level key
 _LATEST_US = 2**63 // 1000
 # A value or an error this near the end of the text may be a token that goes on in the next block.
 _LONGEST_TOKEN = 32
@@ -35,17 +36,17 @@ class _Text:
         self._lines_before = 0
         self._may_hold_many = True
 
-    def _extend(self) -> bool:
+    def _extend(self, largest: int) -> bool:
         """At least doubles what is unread, so that a long value is parsed only a few times."""
         unread = len(self._text) - self._at
-        if unread > LARGEST_VALUE:
-            limit = f"{LARGEST_VALUE // 10**6} MB"
+        if unread > largest:
+            limit = f"{largest // 10**6} MB"
             raise FormatError(f"the value at line {self._line(self._at)} is over the limit of {limit}")
         pieces, size = [self._text[self._at :]], 0
         for piece in self._pieces:
             pieces.append(piece)
             size += len(piece)
-            if size > min(unread, LARGEST_VALUE - unread):
+            if size > min(unread, largest - unread):
                 break
         if size:
             self._lines_before += self._text.count("\n", 0, self._at)
@@ -69,7 +70,7 @@ class _Text:
         """The next character that is not a space, or nothing at the end."""
         while not (found := _VISIBLE.search(self._text, self._at)):
             self._at = len(self._text)
-            if not self._extend():
+            if not self._extend(LARGEST_VALUE):
                 return ""
         self._at = found.start()
         return found[0]
@@ -82,7 +83,7 @@ class _Text:
         self._at += 1
         return found
 
-    def value(self) -> Any:
+    def value(self, largest: int) -> Any:
         self.peek()
         while True:
             try:
@@ -92,15 +93,16 @@ class _Text:
                 is_open = error.msg.startswith("Unterminated")
                 if not is_open and len(rest) == _LONGEST_TOKEN:
                     raise self.damage(error.msg.lower(), error.pos) from None
-                if not self._extend():
+                if not self._extend(largest):
                     is_cut = is_open or not rest.rstrip().endswith(("}", "]"))
                     raise (self._cut_off() if is_cut else self.damage(error.msg.lower(), error.pos)) from None
             except (RecursionError, ValueError):
                 raise self.damage("a value is nested too deeply, or a number is too long") from None
             else:
-                if end + _LONGEST_TOKEN <= len(self._text) or not self._extend():
+                if end + _LONGEST_TOKEN <= len(self._text) or not self._extend(largest):
                     self._at = end
                     return value
+                del value  # it is about to be parsed again
 
     def values(self) -> list[Any]:
         """One or more items of a list.
@@ -119,7 +121,7 @@ class _Text:
                 if end == len(guess):
                     self._at = gap.end()
                     return list(values)
-        return [self.value()]
+        return [self.value(LARGEST_VALUE)]
 
 
 def read(first: bytes, rest: Iterator[bytes], top: Event) -> Iterator[list[Event]]:
@@ -144,10 +146,10 @@ def _object(text: _Text, top: Event) -> Iterator[list[Event]]:
     while text.peek() != "}":
         if text.peek() not in ('"', ""):
             raise text.damage("expected a name in double quotes")
-        key = text.value()
+        key = text.value(LARGEST_VALUE)
         text.take(":")
         if key != "traceEvents":
-            top[key] = text.value()
+            top[key] = restore_types(key, text.value(LARGEST_SUMMARY if key == "fsprof" else LARGEST_VALUE))
         else:
             has_events = True
             yield from _events(text)

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from forksafe_prof._base.errors import FormatError
+from forksafe_prof._formats.conventions import LARGEST_SUMMARY, LARGEST_VALUE
 from forksafe_prof._formats.perfetto import schema
 from forksafe_prof._formats.perfetto.schema import (
     Annotation,
@@ -19,9 +20,11 @@ from forksafe_prof._formats.perfetto.schema import (
     Type,
 )
 from forksafe_prof._formats.sink import Event
-from forksafe_prof._native.core import decode_fields
+from forksafe_prof._native.core import decode_fields, encode_field
 
-LARGEST_BLOCK = 64_000_000
+# The name of the `fsprof` object, and the tag of its JSON.
+_SUMMARY_NAME = encode_field(schema.Metadata.NAME, b"fsprof") + encode_field(schema.Metadata.JSON, b"")[:1]
+_BEFORE_SUMMARY = 1_000_000  # a block is closed once it has far less than this
 _REMEMBERED_BYTES = 16_000_000
 _EVENT_BYTES = 600
 
@@ -65,8 +68,8 @@ def _packets(blocks: Iterator[bytes]) -> Iterator[bytes]:
         data += block
         while start := _PACKET_START.match(data):
             size = start.end() + sum((byte & 0x7F) << 7 * index for index, byte in enumerate(start[1]))
-            if size > LARGEST_BLOCK:
-                raise FormatError(f"it is damaged at byte {offset}")
+            if size > LARGEST_VALUE:
+                raise FormatError(f"it is damaged at byte {offset}, or {_over_limit(LARGEST_VALUE)}")
             if size > len(data):
                 break
             packet, data = bytes(data[:size]), data[size:]
@@ -81,12 +84,17 @@ def _packets(blocks: Iterator[bytes]) -> Iterator[bytes]:
 
 def _inflate(packet: bytes) -> bytes:
     inflater = zlib.decompressobj()
-    data = inflater.decompress(_message(_message(packet)[schema.PACKET])[Packet.COMPRESSED], LARGEST_BLOCK)
-    if len(data) == LARGEST_BLOCK:
-        raise FormatError(f"one of its values is over the limit of {LARGEST_BLOCK // 10**6} MB")
+    data = inflater.decompress(_message(_message(packet)[schema.PACKET])[Packet.COMPRESSED], LARGEST_SUMMARY)
+    largest = LARGEST_SUMMARY if _SUMMARY_NAME in data[:_BEFORE_SUMMARY] else LARGEST_VALUE
+    if len(data) >= largest:
+        raise FormatError(_over_limit(largest))
     if not inflater.eof:
         raise ValueError
     return data
+
+
+def _over_limit(largest: int) -> str:
+    return f"one of its values is over the limit of {largest // 10**6} MB"
 
 
 def _message(data: bytes) -> dict[int, Any]:

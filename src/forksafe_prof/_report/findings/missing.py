@@ -8,6 +8,7 @@ from forksafe_prof._report.findings.finding import Finding, counted, listed
 from forksafe_prof._report.model import Job, Process
 
 _MOST_LINES = 8
+_LONGEST_LINE = 2000
 _LOSS = re.compile(r"stopped|dropped|missing|no ring|did not finish")
 _ADVICE = {
     "skipped": "Arm the job before it starts its workers; `fsprof doctor` checks the set-up.",
@@ -31,6 +32,7 @@ def find(job: Job) -> Iterator[Finding]:
         evidence.append(f"{listed([f'{job.name_of(p)} (pid {p.pid})' for p in found], 3)}: {reason}")
     if len(evidence) > _MOST_LINES:
         evidence[_MOST_LINES:] = [f"and {len(evidence) - _MOST_LINES} more; see `fsprof` in the trace"]
+    evidence = [line[:_LONGEST_LINE] for line in evidence]
     parts = [counted(len(hosts), "host")] if hosts else []
     parts += [counted(len(processes), "process", "processes")] if processes else []
     outcome = str(processes[0].facts.get("outcome")) if processes and not hosts else ""
