@@ -16,6 +16,14 @@ def pytest_configure():
         signal.signal(signal.SIGHUP, lambda number, frame: None)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_fsprof_dir(tmp_path_factory):
+    """For tests that write a trace in this process: that leaves a note in FSPROF_DIR while it lasts."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FSPROF_DIR", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
 @pytest.fixture
 def lab(tmp_path):
     lab = Lab(tmp_path)

@@ -6,10 +6,12 @@ import os
 import time
 
 from forksafe_prof._base.errors import UsageError, describe
+from forksafe_prof._base.file_start import may_be_trace, read_start
 from forksafe_prof._base.placeholders import fill_in
 
 _ENDINGS = (".json.gz", ".json", ".pftrace")
 _NAME_ROOM = 235  # a file name's 255 bytes, less a per-process suffix
+_KERNEL_FOLDERS = ("proc", "sys")  # nobody can make a file there, although root passes the check of access
 
 
 def default_output() -> str:
@@ -43,14 +45,24 @@ def check_output(path: str) -> str:
         raise UsageError(f"cannot write {path!r}: the folder {folder} does not exist")
     if os.path.exists(target) and not os.access(target, os.W_OK):
         raise UsageError(f"cannot write {path!r}: the file is read-only")
-    probe = temporary_beside(target)
+    # No trial file is made, since a kill would leave it behind.
+    if not os.access(folder, os.W_OK | os.X_OK) or folder.split("/")[1] in _KERNEL_FOLDERS:
+        raise UsageError(f"cannot write {path!r}: {folder} is not writable")
     try:
-        open(probe, "xb").close()
-        os.unlink(probe)
+        check_replaceable(target)
     except OSError as error:
-        raise UsageError(f"cannot write {path!r}: {folder} is not writable ({describe(error)})") from None
+        raise UsageError(f"cannot write {path!r}: {describe(error)}") from None
     return absolute
 
 
-def temporary_beside(path: str) -> str:
-    return os.path.join(os.path.dirname(path), f".fsprof-{os.urandom(6).hex()}.tmp")
+def check_replaceable(path: str, folder: int | None = None) -> None:
+    """Raises OSError unless `path` is absent, empty or a trace. Check again just before replacing it."""
+    if not may_be_trace(read_start(path, folder)):
+        raise FileExistsError("it exists and is not a trace of ours or Kineto's")
+
+
+def has_content(path: str) -> bool:
+    try:
+        return os.path.getsize(path) > 0
+    except OSError:
+        return False

@@ -1,17 +1,17 @@
 """A trace of many hosts: Ctrl-C, and the table that says what became of each host and process."""
 
-import os
 import re
 import sys
 from collections import Counter
 from collections.abc import Callable
 
 from forksafe_prof._base.errors import FsprofError
-from forksafe_prof._base.units import format_duration, format_size
 from forksafe_prof._cli import hosts, signals, terminal, top_finding
+from forksafe_prof._cli.summary import show_files
 from forksafe_prof._control.cluster import agent_requests
 from forksafe_prof._control.cluster.fleet import Cluster, Fleet
-from forksafe_prof._control.cluster.gathering import Destination, Gathered, write_out
+from forksafe_prof._control.cluster.gathering import Destination, Gathered, has_recording, write_out
+from forksafe_prof._formats import temporaries
 
 _MOST_ROWS = 40
 _RANK = re.compile(r" *rank [0-9]+")
@@ -22,6 +22,7 @@ def take(cluster: Cluster, record: Callable[[Fleet], list[str]], path: str, per_
     """Records, fetches and merges. `record` makes every host record, and returns notes on the capture."""
     destination = Destination.checked(path, per_process, cluster.hosts)
     hosts.unwind_on_signals()
+    temporaries.prepare()
     with Fleet(cluster) as fleet, destination.scratch_folder() as folder:
         with signals.interruptions() as count_signals, hosts.progress_by_host() as show_hosts:
             interrupts = _Interrupts(count_signals)
@@ -31,14 +32,14 @@ def take(cluster: Cluster, record: Callable[[Fleet], list[str]], path: str, per_
         fleet.watchers = []
         with terminal.progress_bar() as show_bar:
             gathered = write_out(fleet, recordings, destination, lambda done: show_bar("merging", done))
-    gathered.notes = notes + ["the capture was ended early by a signal"] * interrupts.ended_early
+    gathered.notes += notes + ["the capture was ended early by a signal"] * interrupts.ended_early
     return gathered
 
 
 def exit_code(gathered: Gathered) -> int:
-    processes = [process for each in gathered.summaries.values() for process in each["processes"]]
-    if not any(process["start_us"] is not None for process in processes):
+    if not gathered.has_recording():
         return 1
+    processes = [process for each in gathered.summaries.values() for process in each["processes"]]
     return 3 if any(each["outcome"] in _TROUBLE for each in (*gathered.hosts, *processes)) else 0
 
 
@@ -80,7 +81,7 @@ def show(gathered: Gathered, as_json: bool, **more_data: object) -> None:
             "duration_s": gathered.duration_ns / 1e9,
             "notes": notes,
             "hosts": gathered.hosts,
-            "top_finding": top_finding.find(gathered.files).finding if gathered.files else None,
+            "top_finding": top_finding.find(gathered.files).finding if gathered.has_recording() else None,
             "programs": [p | {"host": name} for name, each in summaries.items() for p in each["programs"]],
             "processes": [process for each in summaries.values() for process in each["processes"]],
         }
@@ -88,14 +89,14 @@ def show(gathered: Gathered, as_json: bool, **more_data: object) -> None:
     _print_processes(rows)
     for note in notes:
         terminal.write_line(f"Note: {note}.", sys.stdout)
-    if gathered.files:
+    if gathered.has_recording():
         bound_us = max(entry.get("clock_uncertainty_us", 0) for entry in gathered.hosts)
         terminal.write_line(
-            f"Traced {len(summaries)} of {len(gathered.hosts)} hosts; "
+            f"Traced {sum(map(has_recording, summaries.values()))} of {len(gathered.hosts)} hosts; "
             f"each clock is corrected to within {bound_us / 1000:.2f} ms",
             sys.stdout,
         )
-        print_files(gathered.files, gathered.duration_ns)
+    show_files(gathered.files, gathered.duration_ns, gathered.has_recording(), sys.stdout)
     return None
 
 
@@ -112,10 +113,3 @@ def _print_processes(rows: list[tuple[str, ...]]) -> None:
     if hidden := Counter(rows[index][3] for index in ranked[_MOST_ROWS:]):
         counts = ", ".join(f"{count} {outcome}" for outcome, count in hidden.items())
         terminal.write_line(f"... and {counts}; the trace and --json list them all", sys.stdout)
-
-
-def print_files(files: list[str], duration_ns: int) -> None:
-    size = format_size(sum(map(os.path.getsize, files)))
-    others = f" and {len(files) - 1} more" if len(files) > 1 else ""
-    terminal.write_line(f"Wrote {files[0]}{others} ({format_duration(duration_ns)}, {size})", sys.stdout)
-    top_finding.show(files, sys.stdout)

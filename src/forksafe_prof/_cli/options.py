@@ -18,13 +18,13 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 no_source_option = click.option("--no-source", is_flag=True, help="Leave the program's source out.")
 
 
-def output_options(command: _Command) -> _Command:
+def output_options(command: _Command, default: str = "fsprof-<date>-<time>.json") -> _Command:
     command = click.option("--per-process", is_flag=True, help="Write FILE_<pid> for each process.")(command)
     return click.option(
         "-o",
         "--output",
         metavar="FILE",
-        help="The trace file, ending in .json, .json.gz or .pftrace.  [default: fsprof-<date>-<time>.json]",
+        help=f"The trace file, ending in .json, .json.gz or .pftrace.  [default: {default}]",
     )(command)
 
 

@@ -10,7 +10,7 @@ from forksafe_prof._base.errors import FsprofError
 from forksafe_prof._base.units import format_duration, format_size
 from forksafe_prof._cli import terminal, top_finding
 from forksafe_prof._export.export import finish
-from forksafe_prof._export.results import ProcessResult, Result
+from forksafe_prof._export.results import ProcessResult, Result, spared_note
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.top_functions import ProcessTop, TopFunctions
 from forksafe_prof._spool import owner
@@ -23,7 +23,7 @@ _TROUBLE = ("busy", "unresponsive", "failed")
 
 
 def exit_code(result: Result) -> int:
-    if not any(process.recorded_ns for process in result.processes):
+    if not result.has_recording():
         return 1
     return 3 if any(process.outcome in _TROUBLE for process in result.processes) else 0
 
@@ -57,7 +57,7 @@ class CaptureSummary:
         return {
             "files": result.files,
             "duration_s": result.duration_ns / 1e9,
-            "notes": result.notes,
+            "notes": _notes(result),
             "programs": result.programs,
             "processes": [
                 process.as_data() | {"file": process.file, "top": self._top_as_data(process)}
@@ -67,7 +67,7 @@ class CaptureSummary:
 
     def show(self, result: Result, as_json: bool, file: IO[str]) -> None:
         if as_json:
-            finding = top_finding.find(result.files).finding
+            finding = top_finding.find(result.files).finding if result.has_recording() else None
             terminal.print_json(self.as_data(result) | {"top_finding": finding}, file)
         else:
             self._show_processes(result.processes, file)
@@ -131,18 +131,29 @@ def _where(function: Function, hot_place: Function | None) -> str:
     return f" (under {terminal.shorten(hot_place.name, 40)}, line {hot_place.line})"
 
 
+def _notes(result: Result) -> list[str]:
+    # Kineto's clients may have recorded where no worker did, and then the file is written after all.
+    return result.notes + ([spared_note(result.spared)] if result.spared and not result.files else [])
+
+
 def _show_notes_and_files(result: Result, file: IO[str]) -> None:
     if programs := Counter(program["name"] for program in result.programs):
         counts = ", ".join(
             f"{terminal.shorten(name, 32)} ({count})" for name, count in programs.most_common(8)
         )
         terminal.write_line(f"Other programs that they ran: {counts}", file)
-    for note in result.notes:
+    for note in _notes(result):
         terminal.write_line(f"Note: {note}.", file)
-    if result.files:
-        size = format_size(sum(os.path.getsize(path) for path in result.files))
-        others = f" and {len(result.files) - 1} more" if len(result.files) > 1 else ""
-        terminal.write_line(
-            f"Wrote {result.files[0]}{others} ({format_duration(result.duration_ns)}, {size})", file
-        )
-        top_finding.show(result.files, file)
+    show_files(result.files, result.duration_ns, result.has_recording(), file)
+
+
+def show_files(files: list[str], duration_ns: int, has_recording: bool, file: IO[str]) -> None:
+    if not files:
+        return
+    written = files[0] + (f" and {len(files) - 1} more" if files[1:] else "")
+    if has_recording:
+        size = format_size(sum(map(os.path.getsize, files)))
+        terminal.write_line(f"Wrote {written} ({format_duration(duration_ns)}, {size})", file)
+        top_finding.show(files, file)
+    else:
+        terminal.write_line(f"Nothing was recorded, so there are no events in {written}", file)

@@ -7,9 +7,10 @@ import shlex
 from collections.abc import Callable, Iterator
 from itertools import count
 
+from forksafe_prof._base import procfs
 from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._base.fields import Fields
-from forksafe_prof._base.output import split_ending
+from forksafe_prof._base.output import check_replaceable, has_content, split_ending
 from forksafe_prof._export import gpu_results, results
 from forksafe_prof._export.clipping import ClippingSink
 from forksafe_prof._export.links import Links
@@ -22,12 +23,13 @@ from forksafe_prof._export.sources import SourceExporter
 from forksafe_prof._export.timeline import Timeline
 from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.conventions import FIRST_MADE_UP_ID, TRACE_VERSION
+from forksafe_prof._formats.free_space import Margin
 from forksafe_prof._formats.sink import Sink, Track
 from forksafe_prof._formats.writing import open_writer
 from forksafe_prof._spool import layout, owner
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.observed import Observed
-from forksafe_prof._spool.segments import segments_by_worker
+from forksafe_prof._spool.segments import namespace_of, segments_by_worker
 
 ExportProgress = Callable[[int, int], None]  # segments done, and in all
 
@@ -49,22 +51,15 @@ def finish(
         raise FsprofError(f"the spool {capture.path} was deleted during the capture") from None
     try:
         result = exporter.write_each(path) if per_process else exporter.write_all(path)
-    except OSError as error:
+    except (OSError, MemoryError) as error:
         owner.abandon(capture)
         raise FsprofError(
-            f"cannot write {path}: {describe(error)}. The recording is kept; "
-            f"get it with: fsprof recover {shlex.quote(capture.path)} -o FILE"
+            f"cannot write {exporter.current_file or path}: {describe(error)}. The recording is kept; get it "
+            f"with: fsprof recover {shlex.quote(capture.path)} -o FILE{' --per-process' * per_process}"
         ) from None
     if not keeps_spool:
         owner.remove(capture.path)
     return result
-
-
-def _move_files(processes: list[ProcessResult], folder: str) -> None:
-    for process in processes:
-        os.makedirs(folder, exist_ok=True)
-        written, process.file = process.file or "", os.path.join(folder, os.path.basename(process.file or ""))
-        os.replace(written, process.file)
 
 
 def _cores(fields: Fields) -> float | None:
@@ -103,8 +98,23 @@ class _Exporter:
         self._correlations = 0
         self._scope = Scope(capture, observed)
         self._notes = results.capture_notes(capture) + self._scope.notes()
+        self._margin = Margin(self._job_is_running)
+        self.current_file = ""  # for an error's message
+
+    def _job_is_running(self) -> bool:
+        def is_alive(worker: str) -> bool:
+            if namespace_of(self._segments[worker][0]) == procfs.pid_namespace():
+                return procfs.is_alive(*layout.split_worker_id(worker))
+            # We cannot see into a container. The owner heard from it, which is out of date in `recover`.
+            return worker in self._observed.alive and self._capture.owner == os.getpid()
+
+        return self._capture.is_this_boot and any(map(is_alive, self._segments))
 
     def write_all(self, path: str) -> Result:
+        if not self._segments and has_content(path):
+            result = self._result(self._unrecorded(), [])
+            result.spared = path
+            return result
         listed: list[ProcessResult] = []
         with self._trace_file(path, listed) as sink:
             for worker in self._segments:
@@ -126,9 +136,17 @@ class _Exporter:
         recorded = list(self._recorded.values())
         if any(process.distributed for process in recorded):
             # HolisticTraceAnalysis reads a whole folder, and takes any file with no rank for rank 0.
-            _move_files([process for process in recorded if not process.distributed], f"{stem}_others")
+            self._move_files([process for process in recorded if not process.distributed], f"{stem}_others")
         files = [process.file or "" for process in sorted(recorded, key=lambda p: not p.distributed)]
         return self._result([*recorded, *unrecorded], files)
+
+    def _move_files(self, processes: list[ProcessResult], folder: str) -> None:
+        for process in processes:
+            written = process.file or ""
+            self.current_file = process.file = os.path.join(folder, os.path.basename(written))
+            os.makedirs(folder, exist_ok=True)
+            check_replaceable(process.file)
+            os.replace(written, process.file)
 
     def _result(self, processes: list[ProcessResult], files: list[str]) -> Result:
         programs = describe_programs(self._observed.programs, self._capture.start_ns)
@@ -151,7 +169,8 @@ class _Exporter:
             "displayTimeUnit": "ms",
             "baseTimeNanoseconds": self._capture.wall_ns,
         }
-        with open_writer(path, header, self._capture.start_ns) as writer:
+        self.current_file = path
+        with open_writer(path, header, self._capture.start_ns, self._margin) as writer:
             sink = ClippingSink(writer, self._scope.start_ns, self._scope.end_ns)
             yield sink
             programs = write_programs(sink, self._observed.programs, listed, self._made_up_ids)

@@ -68,6 +68,19 @@ class Result:
     duration_ns: int
     notes: list[str]  # about the capture as a whole
     programs: list[dict[str, Any]] = field(default_factory=list)  # children that are not Python
+    spared: str = ""  # an existing file that was not replaced, because nothing was recorded
+
+    def has_recording(self) -> bool:
+        return any(process.recorded_ns for process in self.processes)
+
+    def why_spared(self) -> str:
+        """In one line, for `trace()`, which prints no table."""
+        reasons = dict.fromkeys(reason for process in self.processes for reason in process.reasons)
+        return spared_note(self.spared) + (f": {'; '.join(reasons)}" if reasons else "")
+
+
+def spared_note(path: str) -> str:
+    return f"nothing was recorded, so {path} is left as it was"
 
 
 def explain_cause(cause: int) -> str:

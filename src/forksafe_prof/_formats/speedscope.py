@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-_SCHEMA = "https://www.speedscope.app/file-format-schema.json"
+_ORIGIN = {"$schema": "https://www.speedscope.app/file-format-schema.json", "exporter": "forksafe-prof"}
 _ITEMS_AT_ONCE = 1000
 
 _NameFileLine = tuple[str, str, int]  # a C function or an operator has an empty file
@@ -20,11 +20,16 @@ class SpeedscopeProfile(NamedTuple):
     total_ns: int
 
 
+def recognises(start: bytes) -> bool:
+    """Whether a file that starts so is one that we wrote."""
+    return start.startswith(json.dumps(_ORIGIN)[:-1].encode())
+
+
 def write_profiles(
     write: Callable[[bytes], object], title: str, profiles: Iterable[SpeedscopeProfile]
 ) -> None:
     numbers: dict[_NameFileLine, int] = {}
-    write(_open_object({"$schema": _SCHEMA, "exporter": "forksafe-prof", "name": title}, "profiles"))
+    write(_open_object(_ORIGIN | {"name": title}, "profiles"))
     for index, profile in enumerate(profiles):
         head = {
             "type": "sampled",

@@ -58,6 +58,11 @@ def make_page(job: Job, served: dict[str, Any] | None = None, with_source: bool 
     return page.encode("utf-8", "replace")
 
 
+def is_page(start: bytes) -> bool:
+    """Whether a file that starts so is one that `make_page` made."""
+    return start.startswith(b"<!doctype html>") and b" - fsprof</title>\n<style>" in start
+
+
 def _asset(name: str) -> str:
     return (files("forksafe_prof._report") / "assets" / name).read_text("utf-8")
 

@@ -43,6 +43,7 @@ def begin(
     capture_id: str | None = None,
     steps: StepPlan | None = None,
     start_ns: int = 0,
+    per_process: bool = False,
 ) -> Capture:
     """Opens the window. `options` holds only what was asked for; each worker has its own defaults.
 
@@ -57,6 +58,7 @@ def begin(
         "boot": procfs.boot_id(),
         "host": os.uname().nodename,
         "output": output,
+        "per_process": str(int(per_process)),
     }
     fields |= (steps or StepPlan(0)).as_fields()
     fields |= {f"option.{name}": str(options[name]) for name in CAPTURE_OPTIONS if name in options}

@@ -123,8 +123,11 @@ class trace:
             observed.processes = descendants.missing()
             observed.note_survivors(capture)
             owner.wait_for_saves(capture)
-            self.processes = [process.as_data() for process in finish(capture, observed, self.path).processes]
-        except (FsprofError, OSError, ImportError) as error:
+            result = finish(capture, observed, self.path)
+            self.processes = [process.as_data() for process in result.processes]
+            if result.spared:
+                self._fail(result.why_spared())
+        except (FsprofError, OSError, ImportError, MemoryError) as error:
             self._fail(f"no trace was written: {describe(error)}")
 
     def _discard(self) -> None:

@@ -124,10 +124,10 @@ def test_a_merged_trace_keeps_its_gpu_work_apart_when_merged_again(lab):
     ],
 )
 def test_a_bad_file_is_named_and_an_older_result_is_kept(lab, content, cause):
-    for name, text in {"good.json": kineto(0, 0), "bad.json": content, "t.json": "older"}.items():
+    for name, text in {"good.json": kineto(0, 0), "bad.json": content, "t.json": kineto(1, 0)}.items():
         (lab.folder / name).write_text(text)
     said = lab.fsprof("merge", "good.json", "bad.json", "-o", "t.json", code=1).stderr
-    assert "bad.json" in said and cause in said and (lab.folder / "t.json").read_text() == "older"
+    assert "bad.json" in said and cause in said and (lab.folder / "t.json").read_text() == kineto(1, 0)
     assert "one of the files to merge" in lab.fsprof("merge", "good.json", "-o", "good.json", code=2).stderr
 
 

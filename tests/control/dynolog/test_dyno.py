@@ -191,7 +191,7 @@ def test_a_bad_value_or_path_refuses_the_whole_request(lab, dyno):
     (lab.folder / "precious").write_text("mine")
     (lab.folder / f"linked_{pids[1]}.json").symlink_to("precious")
     (lab.folder / f"folder_{pids[1]}.json").mkdir()
-    (lab.folder / f"settings_{pids[1]}.json").write_text('{"lr": 0.1}')
+    (lab.folder / f"settings_{pids[1]}.json").write_text('{"schemaVersion": 2, "lr": 0.1}')
     os.mkfifo(lab.folder / f"pipe_{pids[1]}.json")
     before = sorted(lab.folder.rglob("*"))
     for args, why in [

@@ -8,8 +8,10 @@ import click
 from forksafe_prof._base.errors import UsageError
 from forksafe_prof._base.output import check_output, default_output
 from forksafe_prof._base.units import format_duration
-from forksafe_prof._cli import cluster_trace, hosts, options, terminal, top_finding
+from forksafe_prof._cli import hosts, options, terminal, top_finding
+from forksafe_prof._cli.summary import show_files
 from forksafe_prof._control.cluster.merging import Part, SummaryData, merge
+from forksafe_prof._formats import temporaries
 
 
 @click.command("merge")
@@ -28,8 +30,9 @@ def command(files: tuple[str, ...], output: str | None, as_json: bool) -> None:
     if os.path.realpath(path) in distinct:
         raise UsageError(f"{output} is one of the files to merge; choose another name for the result")
     hosts.unwind_on_signals()
+    temporaries.prepare()
     with terminal.progress_bar() as show:
-        summary = merge(
+        summary, has_events = merge(
             [Part(file) for file in distinct.values()], path, (), lambda done: show("merging", done)
         )
     notes = _check_overlap(summary["processes"])
@@ -43,7 +46,7 @@ def command(files: tuple[str, ...], output: str | None, as_json: bool) -> None:
         terminal.write_line(f"Note: {note}.", sys.stdout)
     counts = f"{len(summary['processes'])} processes on {len(summary['hosts'])} hosts"
     terminal.write_line(f"Merged {len(distinct)} files: {counts}", sys.stdout)
-    return cluster_trace.print_files([path], round(summary["duration_us"] * 1000))
+    return show_files([path], round(summary["duration_us"] * 1000), has_events, sys.stdout)
 
 
 def _check_overlap(processes: list[SummaryData]) -> list[str]:

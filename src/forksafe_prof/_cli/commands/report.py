@@ -3,21 +3,27 @@
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 
 import click
 
 from forksafe_prof._base.errors import FsprofError, UsageError, describe
+from forksafe_prof._base.file_start import may_be_trace, read_start
 from forksafe_prof._base.units import format_size
 from forksafe_prof._cli import options, terminal
 from forksafe_prof._cli.progress import analysis_progress
 from forksafe_prof._cli.report_text import show_report
-from forksafe_prof._formats.reading import open_trace
+from forksafe_prof._formats import collapsed, speedscope, temporaries
+from forksafe_prof._formats.free_space import Margin
 from forksafe_prof._formats.writing import replacing
 from forksafe_prof._report.loading import open_job
 from forksafe_prof._report.model import Job
-from forksafe_prof._report.page import make_page
+from forksafe_prof._report.page import is_page, make_page
 from forksafe_prof._report.report import make_report
 from forksafe_prof._report.stack_files import Write, write_collapsed, write_speedscope
+
+# How each option knows, from the start of a file, one that it may replace.
+_IS_OF_KIND = {"html": is_page, "speedscope": speedscope.recognises, "collapsed": collapsed.recognises}
 
 
 @click.command("report")
@@ -37,6 +43,8 @@ def command(files: tuple[str, ...], top: int, no_source: bool, as_json: bool, **
     """
     wanted = {kind: path for kind, path in outputs.items() if path is not None}
     _check_outputs(files, wanted)
+    if wanted:
+        temporaries.prepare()
     writers: dict[str, Callable[[Job, Write], object]] = {
         "html": lambda job, write: write(make_page(job, with_source=not no_source)),
         "speedscope": write_speedscope,
@@ -46,7 +54,7 @@ def command(files: tuple[str, ...], top: int, no_source: bool, as_json: bool, **
         report = make_report(job, top, with_source=not no_source)
         for kind, path in wanted.items():
             try:
-                with replacing(path) as write:
+                with replacing(path, partial(_check_replaceable, kind), Margin()) as write:
                     writers[kind](job, write)
             except OSError as error:
                 raise FsprofError(f"cannot write {path}: {describe(error)}") from None
@@ -59,7 +67,7 @@ def command(files: tuple[str, ...], top: int, no_source: bool, as_json: bool, **
 
 
 def _check_outputs(files: tuple[str, ...], wanted: dict[str, str]) -> None:
-    """Before a long read, and before a slip of the hand replaces a trace."""
+    """Before a long read, and before a slip of the hand replaces another file."""
     taken = {os.path.realpath(file): "it is the trace" for file in files}
     for kind, path in wanted.items():
         target = os.path.realpath(path)
@@ -70,16 +78,19 @@ def _check_outputs(files: tuple[str, ...], wanted: dict[str, str]) -> None:
             problem = f"the folder {folder} does not exist"
         elif not os.access(target if os.path.exists(target) else folder, os.W_OK):
             problem = "it is read-only"
-        elif not problem and _is_a_trace(target):
-            problem = f"it holds a trace. --{kind} takes the name of the file to write"
+        elif not problem:
+            try:
+                _check_replaceable(kind, target)
+            except OSError as error:
+                problem = describe(error)
         if problem:
             raise UsageError(f"cannot write {path!r}: {problem}")
         taken[target] = f"--{kind} writes it"
 
 
-def _is_a_trace(path: str) -> bool:
-    try:
-        with open_trace(path):
-            return True
-    except FsprofError:
-        return False
+def _check_replaceable(kind: str, path: str) -> None:
+    start = read_start(path)
+    if start and may_be_trace(start):
+        raise FileExistsError(f"it holds a trace. --{kind} takes the name of the file to write")
+    if start and not _IS_OF_KIND[kind](start):
+        raise FileExistsError(f"it exists and is not a file that --{kind} wrote")

@@ -77,7 +77,14 @@ def command(
     selection = Selection(me, run=capture_id, namespace=procfs.pid_namespace())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON | {signal.SIGCHLD})
-    capture = owner.begin(directory, selection, options.with_defaults(given), path, capture_id=capture_id)
+    capture = owner.begin(
+        directory,
+        selection,
+        options.with_defaults(given),
+        path,
+        capture_id=capture_id,
+        per_process=per_process,
+    )
     try:
         # Not posix_spawn, which leaves glibc's own signals ignored in the command.
         child = subprocess.Popen(

@@ -61,7 +61,7 @@ def command(
         request = hosts.filters(cluster, pids, job, role) | {"last_ns": last}
         sys.exit(_take_on_hosts(cluster, request, path, per_process, as_json))
     path = check_output(path)
-    snapshot = take_snapshot(fsprof_dir.locate(), filters.select(pids, job, role), path, last)
+    snapshot = take_snapshot(fsprof_dir.locate(), filters.select(pids, job, role), path, last, per_process)
     summary = CaptureSummary()
     result = summary.export(snapshot.capture, snapshot.observed, path, per_process)
     if as_json:

@@ -102,11 +102,19 @@ def _trace(
         cluster_trace.show(gathered, as_json)
         return cluster_trace.exit_code(gathered)
     plan = StepPlan(steps) if steps else None
-    request = Request(filters.select(pids, job, role), chosen, check_output(path), duration, plan, timeout)
-    return _take_here(request, kineto_config, per_process, as_json)
+    request = Request(
+        filters.select(pids, job, role),
+        chosen,
+        check_output(path),
+        duration,
+        plan,
+        timeout,
+        per_process=per_process,
+    )
+    return _take_here(request, kineto_config, as_json)
 
 
-def _take_here(request: Request, kineto_config: "Config | None", per_process: bool, as_json: bool) -> int:
+def _take_here(request: Request, kineto_config: "Config | None", as_json: bool) -> int:
     def on_progress(progress: CaptureProgress) -> None:
         # The final table needs these. Import them while we only wait, so that the result shows sooner.
         for module in ("rich.console", "rich.table"):
@@ -128,9 +136,9 @@ def _take_here(request: Request, kineto_config: "Config | None", per_process: bo
         if as_json:
             summary.show(Result([], [], 0, [message]), as_json, sys.stdout)
         return 1
-    result = summary.export(*taken, request.output, per_process) if taken else Result([], [], 0, [])
+    result = summary.export(*taken, request.output, request.per_process) if taken else Result([], [], 0, [])
     if with_kineto:
-        with_kineto.complete(result, per_process, has_workers=bool(taken))
+        with_kineto.complete(result, has_workers=bool(taken))
     if count_signals():
         result.notes.append("the capture was ended early by a signal")
     summary.show(result, as_json, sys.stdout)

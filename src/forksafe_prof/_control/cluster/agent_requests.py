@@ -12,6 +12,7 @@ from forksafe_prof._base.units import MS_NS, format_size
 from forksafe_prof._control.cluster.clock import Offset
 from forksafe_prof._control.cluster.fleet import Conversation, Fleet, Host, HostError
 from forksafe_prof._control.cluster.wire import Message
+from forksafe_prof._formats.free_space import Margin
 from forksafe_prof._native import core
 
 _TIMED_AT_ONCE = 8  # hosts; with more, answers would queue here, which widens the uncertainty
@@ -27,6 +28,11 @@ class HostRecording:
     files: list[str]  # in the order of `summary["files"]`, which has their names on the host
     summary: Message  # as `--json` prints it there
     zero_ns: int  # the moment of `ts` 0, on the host's monotonic clock
+
+
+def job_is_running(summary: Message) -> bool:
+    """Whether a process of that host outlived the capture. It may write to the same disk as we do."""
+    return any(process["outcome"] == "traced" for process in summary["processes"])
 
 
 def ask(fleet: Fleet, kind: str, fields: Callable[[Host], Message]) -> dict[Host, Message]:
@@ -63,17 +69,19 @@ def compare_clocks(fleet: Fleet) -> None:
 
 def fetch(fleet: Fleet, folder: str, per_process: bool) -> dict[Host, HostRecording]:
     """Has each host export what it recorded, and saves that in `folder`, still compressed."""
-    recordings, numbers = {}, count()
+    recordings, numbers, summaries = {}, count(), list[Message]()
+    margin = Margin(lambda: any(map(job_is_running, summaries)))
 
     def conversation(host: Host) -> Conversation:
         host.send("export", per_process=per_process)
         while (answer := (yield))["kind"] == "progress":
             _note_progress(host, answer)
+        summaries.append(answer["summary"])
         files, done, total = [], 0, sum(answer["sizes"])
         for size in answer["sizes"]:
             files.append(os.path.join(folder, f"{next(numbers)}.json.gz"))
             checksum = 0
-            with open(files[-1], "xb") as file:
+            with margin.create(files[-1]) as file:
                 while (piece := (yield))["kind"] == "piece":
                     data = base64.b64decode(piece["data"])
                     if not 0 < len(data) <= size - file.tell():  # or a bad agent could fill our disk

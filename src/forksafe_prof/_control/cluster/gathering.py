@@ -1,17 +1,21 @@
 """Writes out the recordings that the hosts have sent, on our clock."""
 
+import contextlib
 import os
-import tempfile
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from forksafe_prof._base import clocks, placeholders
-from forksafe_prof._base.errors import FsprofError, UsageError
-from forksafe_prof._base.output import check_output, split_ending
+from forksafe_prof._base.errors import FsprofError, UsageError, describe
+from forksafe_prof._base.output import check_output, has_content, split_ending
 from forksafe_prof._control.cluster import agent_requests, clock
-from forksafe_prof._control.cluster.agent_requests import HostRecording
+from forksafe_prof._control.cluster.agent_requests import HostRecording, job_is_running
 from forksafe_prof._control.cluster.fleet import Fleet, Host
 from forksafe_prof._control.cluster.merging import Part, SummaryData, merge
+from forksafe_prof._export.results import spared_note
+from forksafe_prof._formats.free_space import Margin
+from forksafe_prof._formats.temporaries import temporary_in
 
 _KEPT = "Each host keeps its recording; `fsprof recover` there writes it, and `fsprof merge` joins them"
 
@@ -34,9 +38,15 @@ class Destination:
             raise UsageError("two hosts would share a file, since '/' in a name becomes '_'")
         return cls(os.path.abspath(path), per_process, folders[0])
 
-    def scratch_folder(self) -> tempfile.TemporaryDirectory[str]:
+    @contextlib.contextmanager
+    def scratch_folder(self) -> Iterator[str]:
         """Beside the trace, since /tmp is often small."""
-        return tempfile.TemporaryDirectory(".tmp", ".fsprof-", self.folder)
+        with temporary_in(self.folder) as folder:
+            os.mkdir(folder, 0o700)
+            try:
+                yield folder
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 @dataclass
@@ -46,6 +56,13 @@ class Gathered:
     summaries: dict[str, SummaryData] = field(default_factory=dict)  # each host's, with our pids and files
     duration_ns: int = 0
     notes: list[str] = field(default_factory=list)
+
+    def has_recording(self) -> bool:
+        return any(map(has_recording, self.summaries.values()))
+
+
+def has_recording(summary: SummaryData) -> bool:
+    return any(process["start_us"] is not None for process in summary["processes"])
 
 
 def write_out(
@@ -59,6 +76,8 @@ def write_out(
         gathered = _ClusterOutput(fleet, recordings, destination).write(progress)
     except (FsprofError, OSError) as error:
         raise FsprofError(f"{error}\n{_KEPT}") from None
+    except MemoryError as error:
+        raise FsprofError(f"{describe(error)}\n{_KEPT}") from None
     except KeyboardInterrupt:
         raise FsprofError(f"interrupted.\n{_KEPT}") from None
     agent_requests.ask(fleet, "release", lambda host: {})
@@ -76,7 +95,7 @@ class _ClusterOutput:
         for host, recording in recordings.items():
             offset_ns, uncertainty_ns = clock.estimate(host.clock)
             self._bases_ns[host] = recording.zero_ns - offset_ns + wall_less_monotonic_ns
-            if all(process["start_us"] is None for process in recording.summary["processes"]):
+            if not has_recording(recording.summary):
                 self._entries[host] |= {"outcome": "failed", "reason": "no process recorded anything"}
             self._entries[host] |= {
                 "clock_offset_us": (offset_ns + host.wall_less_monotonic_ns - wall_less_monotonic_ns) / 1000,
@@ -94,13 +113,18 @@ class _ClusterOutput:
                 plan.setdefault(names[there], []).append(part)
             for process in recording.summary["processes"]:
                 process["host"], process["file"] = host.name, names.get(process["file"])
+        for path, parts in list(plan.items()):
+            if has_content(path) and not any(has_recording(gathered.summaries[str(p.host)]) for p in parts):
+                gathered.notes.append(spared_note(path))
+                del plan[path]
+        margin = Margin(lambda: any(map(job_is_running, gathered.summaries.values())))
         for done, (path, parts) in enumerate(plan.items()):
 
             def show(fraction: float, done: int = done) -> None:
                 progress((done + fraction) / len(plan))
 
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            written = merge(parts, path, self._absent, show, min(self._bases_ns.values()))
+            written = merge(parts, path, self._absent, show, min(self._bases_ns.values()), margin).summary
             gathered.files.append(path)
             gathered.duration_ns = max(gathered.duration_ns, round(written["duration_us"] * 1000))
         # Merging may renumber pids that clash between hosts. That can happen only if all go into one file.

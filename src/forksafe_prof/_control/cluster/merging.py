@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from operator import index
-from typing import Any
+from typing import Any, NamedTuple
 
 from forksafe_prof._base.errors import FormatError, FsprofError, describe
+from forksafe_prof._base.output import has_content
 from forksafe_prof._export.results import ProcessResult
 from forksafe_prof._formats.conventions import TRACE_VERSION
 from forksafe_prof._formats.copying import Copier
+from forksafe_prof._formats.free_space import Margin
 from forksafe_prof._formats.reading import open_trace
 from forksafe_prof._formats.sink import Event
 from forksafe_prof._formats.writing import open_writer
@@ -32,14 +34,20 @@ class Part:
     about_host: SummaryData = field(default_factory=dict)  # for its entry in `hosts`
 
 
+class Merged(NamedTuple):
+    summary: SummaryData  # the trace's `fsprof` object
+    has_events: bool
+
+
 def merge(
     parts: Sequence[Part],
     path: str,
     absent_hosts: Sequence[SummaryData] = (),
     progress: Callable[[float], None] = lambda fraction: None,
     base_ns: int | None = None,
-) -> SummaryData:
-    """Returns the trace's `fsprof` object. Time 0 is `base_ns`, or else that of the earliest part."""
+    margin: Margin | None = None,
+) -> Merged:
+    """Time 0 is `base_ns`, or else that of the earliest part."""
     heads = [_read_head(part) for part in parts]  # a file that is no trace is refused before the work begins
     if base_ns is None:
         base_ns = min((head.base_ns for head in heads if head.base_ns), default=0)
@@ -52,7 +60,7 @@ def merge(
         _BASE: base_ns,
     }
     try:
-        with open_writer(path, header, 0) as writer:
+        with open_writer(path, header, 0, margin) as writer:
             union = _Union(Copier(writer), names_hosts=len(names) > 1)
             for done, (part, head) in enumerate(zip(parts, heads, strict=True)):
 
@@ -60,12 +68,13 @@ def merge(
                     progress((done + read / max(size, read, 1)) / len(parts))
 
                 union.add(part, head, head.base_ns - base_ns, show)
+            if not union.has_events and has_content(path):
+                raise FsprofError(f"there are no events to merge, so {path} is left as it was")
             footer = union.close(absent_hosts)
             writer.close(footer | {"traceName": os.path.basename(path)})
     except OSError as error:
         raise FsprofError(f"cannot write {path}: {describe(error)}") from None
-    summary: SummaryData = footer["fsprof"]
-    return summary
+    return Merged(footer["fsprof"], union.has_events)
 
 
 @dataclass
@@ -117,6 +126,7 @@ class _Pids:
 
 class _Union:
     def __init__(self, copier: Copier, names_hosts: bool) -> None:
+        self.has_events = False  # other than names
         self._copier = copier
         self._names_hosts = names_hosts
         self._pids = _Pids()
@@ -152,6 +162,7 @@ class _Union:
         label = f" ({head.host})" if self._names_hosts and head.host else ""
         for event in events:
             category, args = event.get("cat"), event.get("args", {})
+            self.has_events = self.has_events or event["ph"] != "M"
             if category in _CPU_CATEGORIES and event["ph"] == "X":
                 start_us, end_us = event["ts"], event["ts"] + event["dur"]
                 known = times_us.get(event["pid"]) or times_us.setdefault(event["pid"], [start_us, end_us])

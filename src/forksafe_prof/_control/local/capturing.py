@@ -34,6 +34,7 @@ class Request:
     steps: StepPlan | None = None
     step_timeout_ns: int = STEP_TIMEOUT_NS
     start_ns: int = 0  # on the clock of `core.now_ns`; a moment that has passed means now
+    per_process: bool = False  # noted like `output`
 
 
 class CaptureProgress(NamedTuple):
@@ -73,6 +74,7 @@ def take_capture(
             request.duration_ns,
             steps=request.steps,
             start_ns=request.start_ns,
+            per_process=request.per_process,
         )
         try:
             window = Window(directory, daemon, capture, python_processes)

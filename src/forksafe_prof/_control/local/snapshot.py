@@ -37,8 +37,10 @@ class NoRingError(FsprofError):
     pass
 
 
-def take_snapshot(directory: str, selection: Selection, output: str, last_ns: int | None = None) -> Snapshot:
-    """Next, export the capture, which removes its spool. `output` is only noted there.
+def take_snapshot(
+    directory: str, selection: Selection, output: str, last_ns: int | None = None, per_process: bool = False
+) -> Snapshot:
+    """Next, export the capture, which removes its spool. `output` and `per_process` are only noted there.
 
     The window ends now, or where the rings do if every selected worker has ended. Its length is `last_ns`,
     or else the longest that those workers were told to keep.
@@ -68,6 +70,7 @@ def take_snapshot(directory: str, selection: Selection, output: str, last_ns: in
     start_ns = max(start_ns, min(ring.began_ns for ring in rings))
 
     fields = selection.as_fields() | {"host": newest.facts.get("host", ""), "output": output}
+    fields["per_process"] = str(int(per_process))
     fields |= {f"note.{index}": note for index, note in enumerate(notes)}
     capture = _write_spool(directory, rings, fields, (start_ns, end_ns, wall_ns + start_ns))
     observed = Observed()

@@ -11,6 +11,7 @@ from forksafe_prof._control.dynolog.capture.orders import ClientResult
 from forksafe_prof._export.results import ProcessResult, Result
 from forksafe_prof._formats.conventions import TRACE_VERSION
 from forksafe_prof._formats.copying import Copier
+from forksafe_prof._formats.free_space import Margin
 from forksafe_prof._formats.reading import open_trace
 from forksafe_prof._formats.sink import Event
 from forksafe_prof._formats.writing import open_writer
@@ -51,7 +52,7 @@ def merge(
                 result.duration_ns = result.duration_ns or alone.duration_ns
         elif client_traces or result.files:
             _write(result, client_traces, path, wall_ns)
-    except OSError as error:
+    except (OSError, MemoryError) as error:
         kept = ", ".join(client_trace.file for client_trace in client_traces)
         raise FsprofError(
             f"cannot write {path}: {describe(error)}. Kineto's files are kept: {kept}"
@@ -116,7 +117,8 @@ def _write(result: Result, client_traces: list[_ClientTrace], path: str, wall_ns
         ),
         [],
     )
-    with open_writer(path, header | {"baseTimeNanoseconds": zero_ns}, 0) as writer:
+    margin = Margin(job_is_running=lambda: True)  # it has only just written its own file
+    with open_writer(path, header | {"baseTimeNanoseconds": zero_ns}, 0, margin) as writer:
         copier, made_up_ids = Copier(writer), count(_FIRST_MADE_UP_ID)
         if result.files:
             with open_trace(path) as ours:

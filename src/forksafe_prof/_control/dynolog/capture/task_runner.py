@@ -66,7 +66,7 @@ class TaskRunner:
     def run(self) -> None:
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(staging(self._directory))
-            request, order = self._request(f"{folder}/trace.json"), None
+            request, order = self._request(), None
             with contextlib.ExitStack() as ordered:
                 if self._task.clients:
                     daemon = stack.enter_context(Daemon(self._directory))
@@ -75,7 +75,7 @@ class TaskRunner:
                     order = ordered.enter_context(ordering(daemon, clients, request, settings, folder))
                 # If we were cancelled because the daemon stopped, a capture would start a new daemon.
                 if self._task.workers and not self._is_cancelled():
-                    self._report(self._record(order.request if order else request))
+                    self._report(self._record(order.request if order else request, folder))
                 client_results = order.wait(self._is_cancelled) if order else []
             self._report(
                 [_ProcessFile(int(c.report["pid"]), 0, c.outcome, c.reason, c.file) for c in client_results]
@@ -83,24 +83,24 @@ class TaskRunner:
         for pid in sorted(self._unaccounted):
             self._log(f"process {pid} has no trace: it, or the capture, ended before it could record")
 
-    def _request(self, output: str) -> Request:
+    def _request(self) -> Request:
         task, asked = self._task, self._config
         roots = tuple((pid, birth_ns) for _, pid, birth_ns in task.workers)
         selection = Selection(roots, namespace=task.namespace)
         selection.born_ns = task.asked_ns if task.room else NEVER_NS
         window = translation.duration_ns(asked), translation.steps(asked)
         return Request(
-            selection, translation.options(asked), output, *window, start_ns=translation.start_ns(asked)
+            selection, translation.options(asked), "", *window, start_ns=translation.start_ns(asked)
         )
 
-    def _record(self, request: Request) -> list[_ProcessFile]:
+    def _record(self, request: Request, folder: str) -> list[_ProcessFile]:
         try:
             capture, observed = take_capture(self._directory, request, self._is_cancelled)
             with contextlib.suppress(FileNotFoundError):  # if the spool was deleted, the export reports that
                 owner.wait_for_saves(capture)
             # The capture is over, so its id is used only as the trace's `trace_id`.
             capture.id = self._config.values.get("REQUEST_TRACE_ID") or capture.id
-            result = finish(capture, observed, request.output, per_process=True)
+            result = finish(capture, observed, f"{folder}/trace.json", per_process=True)
         except FsprofError as error:
             self._log(describe(error))
             return []

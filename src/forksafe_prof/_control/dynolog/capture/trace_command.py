@@ -47,7 +47,7 @@ class CaptureWithKineto:
             self._staging = undo.pop_all()
         return taken
 
-    def complete(self, result: Result, per_process: bool, has_workers: bool) -> None:
+    def complete(self, result: Result, has_workers: bool) -> None:
         """Adds the clients' traces, and notes on the config, to the workers' result and its files."""
         if self._config:
             result.notes += translation.notes(self._config, for_workers=has_workers)
@@ -56,7 +56,13 @@ class CaptureWithKineto:
                 # Slow to import, so it is put off until the capture is over.
                 from forksafe_prof._control.dynolog.capture.merging import merge
 
-                merge(result, self._client_results, self._request.output, per_process, self._wall_ns)
+                merge(
+                    result,
+                    self._client_results,
+                    self._request.output,
+                    self._request.per_process,
+                    self._wall_ns,
+                )
 
     def _selected_clients(self) -> list[listing.KinetoClient]:
         if listening_pid(self._directory) is None:

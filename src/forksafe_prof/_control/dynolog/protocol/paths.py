@@ -5,12 +5,13 @@ import gzip
 import os
 import shutil
 import stat
-import zlib
 from collections.abc import Iterator
 from typing import BinaryIO
 
 from forksafe_prof._base.errors import UsageError, describe
-from forksafe_prof._base.output import temporary_beside
+from forksafe_prof._base.output import check_replaceable
+from forksafe_prof._formats.free_space import Margin
+from forksafe_prof._formats.temporaries import temporary_in
 
 DEFAULT_LOG_FILE = "/tmp/libkineto_activities.json"
 TENSORBOARD_ENDING = ".pt.trace.json"
@@ -43,11 +44,15 @@ def check(path: str) -> None:
 
 def publish(source: str, path: str) -> None:
     """The folder is held open from the check on, so a link put in its place later is not followed."""
-    with _place(path) as (folder, name), open(source, "rb") as original:
-        temporary = temporary_beside("")
-        fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
+    with (
+        _place(path) as (folder, name),
+        open(source, "rb") as original,
+        temporary_in(os.path.dirname(path)) as temporary_path,
+    ):
+        temporary = os.path.basename(temporary_path)
+        file = Margin(job_is_running=lambda: True).create(temporary, folder)
         try:
-            with open(fd, "wb") as file:
+            with file:
                 _copy(original, file, name.endswith(".gz"))
             _check_replaceable(folder, name)
             os.rename(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
@@ -106,9 +111,4 @@ def _check_replaceable(folder: int, name: str) -> None:
         raise UsageError("it exists and is not a regular file")
     if status.st_uid != os.geteuid():
         raise UsageError(f"it exists and belongs to uid {status.st_uid}")
-    with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb", 0) as file:
-        start = file.read(4096) or b""
-    with contextlib.suppress(zlib.error):
-        start = zlib.decompressobj(wbits=31).decompress(start, 4096)
-    if status.st_size and b'"schemaVersion"' not in start and b'"traceEvents"' not in start:
-        raise UsageError("it exists and is not a trace")
+    check_replaceable(name, folder)
