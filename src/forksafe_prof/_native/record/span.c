@@ -16,6 +16,7 @@ typedef struct Opening {
 struct Span {
     PyObject_VAR_HEAD
     Opening *innermost;
+    Span *next_to_free;
     Opening first; /* free while its `span` is NULL */
     PyObject *name, *keys;
     PyObject *values[1];
@@ -203,6 +204,32 @@ static int span_traverse(Span *self, visitproc visit, void *arg) {
     return 0;
 }
 
+static inline void free_span(Span *self) {
+    Py_DECREF(self->name);
+    Py_XDECREF(self->keys);
+    for (Py_ssize_t i = 0; i < Py_SIZE(self); i++) Py_DECREF(self->values[i]);
+    if (HAS_GIL && !spare && !Py_SIZE(self)) spare = self;
+    else PyObject_GC_Del(self);
+}
+
+#define MAX_NESTED_FREES 8
+
+/* To free a span frees its arguments, which may hold further spans. Past a small depth those wait in a list until the
+ * stack has unwound. Python's trashcan does the same, but on 3.13 only at a depth that a small stack cannot reach. */
+static void free_span_without_deep_recursion(Span *self) {
+    static __thread unsigned depth;
+    static __thread Span *waiting;
+    self->next_to_free = waiting;
+    waiting = self;
+    if (depth >= MAX_NESTED_FREES) return;
+    depth++;
+    while ((self = waiting)) {
+        waiting = self->next_to_free;
+        free_span(self);
+    }
+    depth--;
+}
+
 static void span_dealloc(Span *self) {
     PyObject_GC_UnTrack(self);
     if (self->innermost) {
@@ -210,11 +237,8 @@ static void span_dealloc(Span *self) {
         while (self->innermost) forget(self, &self->innermost);
         UNLOCK_STATE();
     }
-    Py_DECREF(self->name);
-    Py_XDECREF(self->keys);
-    for (Py_ssize_t i = 0; i < Py_SIZE(self); i++) Py_DECREF(self->values[i]);
-    if (HAS_GIL && !spare && !Py_SIZE(self)) spare = self;
-    else PyObject_GC_Del(self);
+    if (Py_SIZE(self) || !PyUnicode_CheckExact(self->name)) free_span_without_deep_recursion(self);
+    else free_span(self);
 }
 
 static PyMethodDef span_methods[] = {

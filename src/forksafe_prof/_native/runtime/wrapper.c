@@ -65,11 +65,13 @@ static int wrapper_traverse(Wrapper *self, visitproc visit, void *arg) {
 
 static void wrapper_dealloc(Wrapper *self) {
     PyObject_GC_UnTrack(self);
+    Py_TRASHCAN_BEGIN(self, wrapper_dealloc); /* or a long chain of wrappers would overflow the C stack */
     Py_XDECREF(self->function);
     Py_XDECREF(self->before);
     Py_XDECREF(self->after);
     Py_XDECREF(self->dict);
     Py_TYPE(self)->tp_free(self);
+    Py_TRASHCAN_END;
 }
 
 static PyMethodDef wrapper_methods[] = {
