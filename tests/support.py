@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import importlib.util
 import json
 import os
 import re
@@ -15,6 +16,8 @@ import tempfile
 import textwrap
 import time
 from pathlib import Path
+
+import pytest
 
 from tests import patience
 
@@ -54,6 +57,12 @@ def shipped(*waits):
     """An environment in which these waits of patience.py keep the product's own deadlines."""
     assert set(waits) <= {change[0] for change in patience.CHANGES}
     return {"TEST_SHIPPED_DEADLINES": ",".join(waits)}
+
+
+def require(package):
+    """Not importorskip: only the programs are to import these packages."""
+    if not importlib.util.find_spec(package):
+        pytest.skip(f"{package} is not installed")
 
 
 def within(outer, inner):

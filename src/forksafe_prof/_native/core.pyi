@@ -27,6 +27,14 @@ class FutexEvent:
     def wait(self, seen: int, deadline_ns: int, /) -> bool:
         """Waits for a `notify` or the deadline. False if the deadline had passed already."""
 
+# runtime/environment.c
+
+def move_variable_out(name: str, alias: str, /) -> bool:
+    """If its entry is the one from exec, renames that to `alias` and adds a copy, which is safe to change."""
+
+def move_variable_back(name: str, alias: str, /) -> None:
+    """Undoes that. If the value differs now, or the entry has been copied since, it only removes `alias`."""
+
 # runtime/files.c
 
 def read_file(path: str, limit: int, /) -> bytes: ...

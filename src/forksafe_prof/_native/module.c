@@ -20,6 +20,7 @@ static const Part table[] = {
     {.setup = futex_event_setup},
     {.setup = thread_bindings_setup, .reset_in_child = threads_reset_in_child},
     {.setup = files_setup},
+    {.setup = environment_setup},
     {.setup = door_setup, .reset_in_child = door_reset_in_child},
     {.setup = shield_setup},
     {.setup = wrapper_setup},

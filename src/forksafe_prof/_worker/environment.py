@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 
+from forksafe_prof._native import core
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from forksafe_prof._worker.worker import Worker
 
 _changed: dict[str, tuple[str | None, str]] = {}  # by name: the program's value, and ours
+_moved: set[str] = set()  # those whose entry from exec is kept under another name, for setproctitle's sake
 
 
 def export(worker: Worker) -> None:
-    wanted = {"FSPROF": "1"}
+    wanted = {"FSPROF": os.environ.get("FSPROF") or "1"}  # a value that did not stop us arms a child too
     if not os.environ.get("FSPROF_JOB") and not os.environ.get("SLURM_JOB_ID"):
         wanted["FSPROF_JOB"] = worker.identity.job
     wanted |= worker.identity.variables
@@ -24,6 +27,8 @@ def export(worker: Worker) -> None:
     for name, value in wanted.items():
         if os.environ.get(name) != value:
             _changed[name] = (os.environ.get(name), value)
+            if core.move_variable_out(name, name.lower()):
+                _moved.add(name)
             os.environ[name] = value
 
 
@@ -37,3 +42,6 @@ def restore() -> None:
             del os.environ[name]
         else:
             os.environ[name] = original
+    while _moved:
+        name = _moved.pop()
+        core.move_variable_back(name, name.lower())

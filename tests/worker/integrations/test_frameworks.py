@@ -1,20 +1,12 @@
 """The real gunicorn and uvloop, which fork and run the hooks in ways of their own."""
 
-import importlib.util
 import os
 import signal
 import socket
 
 import pytest
 
-from tests.support import HANG_S, wait_for
-
-
-def require(package):
-    """Not importorskip: only the programs are to import these packages."""
-    if not importlib.util.find_spec(package):
-        pytest.skip(f"{package} is not installed")
-
+from tests.support import HANG_S, require, wait_for
 
 APPLICATION = """\
 import os

@@ -62,6 +62,9 @@ bool process_thread_is_runnable(uint32_t id);
 void marker_remove(void);
 int files_setup(PyObject *module);
 
+/* environment.c */
+int environment_setup(PyObject *module);
+
 /* door.c; only the first and door_leave need the GIL. */
 void door_keep_a_state(void);
 bool door_add_pending_call(PendingCall call);
