@@ -3,11 +3,23 @@
 Importing this package starts nothing. `import forksafe_prof.auto` arms the process and its descendants.
 """
 
+import sys as _sys
+
 from forksafe_prof._base.errors import FsprofError
-from forksafe_prof._worker.collectors.marks import counter, instant, span, step
-from forksafe_prof._worker.fork.hooks import fork_guard
-from forksafe_prof._worker.lifecycle import set_role, start, status, stop
-from forksafe_prof._worker.tracing import trace
+
+_handled = _sys.exception()
+try:
+    import forksafe_prof._native.core as _core  # noqa: F401 - first, and by this form, for the clearest error
+    from forksafe_prof._worker.collectors.marks import counter, instant, span, step
+    from forksafe_prof._worker.fork.hooks import fork_guard
+    from forksafe_prof._worker.lifecycle import set_role, start, status, stop
+    from forksafe_prof._worker.tracing import trace
+except Exception as _error:
+    # This is a subinterpreter, or the C module is missing, broken or of another version.
+    from forksafe_prof._worker.inactive import public_names as _inactive_names
+
+    globals().update(_inactive_names(_error, _handled))  # unseen by type checkers, which keep the real types
+del _handled
 
 __all__ = [
     "FsprofError",

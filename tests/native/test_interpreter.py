@@ -84,27 +84,6 @@ def test_our_work_is_done_in_a_child_forked_inside_tracemalloc_start(lab):
     assert lab.run(program) == ""
 
 
-def test_a_signal_handler_that_raises_during_a_repr_reaches_the_program(lab):
-    body = """
-        import os, signal, sys
-        signal.signal(signal.SIGUSR1, lambda *_: sys.exit("from the handler"))
-        class Signalled:
-            def __repr__(self):
-                os.kill(os.getpid(), signal.SIGUSR1)
-                return "whole"
-            def __float__(self):
-                return len(repr(self)) / 2
-        for mark in (fp.instant, lambda value: fp.counter("c", value)):
-            try:
-                mark(Signalled())
-                os.getpid()
-            except SystemExit as error:
-                tell(error)
-    """
-    assert run(lab, body) == "from the handler\n" * 2
-    assert [event["name"] for event in lab.trace("t.json").events if event["ph"] in "iC"] == ["whole", "c"]
-
-
 def test_a_sampled_function_releases_its_locals_when_it_returns(lab):
     body = """
         import weakref

@@ -9,6 +9,7 @@ from os import stat
 from stat import S_ISREG
 
 from forksafe_prof._base.errors import UsageError, describe
+from forksafe_prof._base.late_imports import late_imports
 from forksafe_prof._base.settings import Settings
 from forksafe_prof._native import core
 
@@ -26,11 +27,12 @@ class ConfigFile:
         self.error: str | None = None
         self._version: object = None
         if self.path:
-            import tomllib
+            with late_imports():
+                import tomllib
 
-            # Our threads must not import, and newer versions of tomllib import parts of themselves on first
-            # use. Parse a float and a date now, so that those imports happen here.
-            tomllib.loads("a = 1.5\nb = 2000-01-01")
+                # Our threads must not import, and newer versions of tomllib import parts of themselves on
+                # first use. Parse a float and a date now, so that those imports happen here.
+                tomllib.loads("a = 1.5\nb = 2000-01-01")
             self._parse_toml = tomllib.loads
             self.refresh()
 

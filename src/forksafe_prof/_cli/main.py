@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from forksafe_prof import stop
+from forksafe_prof import status, stop
 from forksafe_prof._base.errors import FsprofError, UsageError
-from forksafe_prof._cli.terminal import say
+from forksafe_prof._cli.terminal import print_json, say
 
 _COMMANDS = (
     "run",
@@ -26,6 +26,19 @@ _COMMANDS = (
 )
 
 
+def _exit_without_c_module(command: str) -> None:
+    """Every command needs it, even to be imported."""
+    for problem in status()["problems"]:
+        if problem["name"] != "import":
+            continue
+        if command == "doctor" and "--json" in sys.argv:
+            check = {"name": "python", "status": "failed", "message": problem["message"]}
+            print_json({"ok": False, "checks": [check]}, sys.stdout)
+        else:
+            say(problem["message"])
+        sys.exit(1)
+
+
 class _Group(click.Group):
     """Imports a command only when it is used, so that each starts quickly."""
 
@@ -35,6 +48,7 @@ class _Group(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
+        _exit_without_c_module(cmd_name)
         command: click.Command = importlib.import_module(f"forksafe_prof._cli.commands.{cmd_name}").command
         return command
 

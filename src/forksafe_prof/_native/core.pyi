@@ -18,6 +18,9 @@ def now_ns() -> int:
 
 def thread_key() -> int:
     """Names the OS thread. The forking thread keeps its key in the child."""
+
+def thread_state_dict() -> dict[Any, Any]:
+    """The calling thread's own, which Python frees with its state. gevent replaces `threading.local`."""
 @final
 class FutexEvent:
     """Read `count`, check the condition, then `wait`: no `notify` in between is missed."""
@@ -302,6 +305,9 @@ class span:
 
 def complete_span(decorate: Callable[[span, Any], Any], attributes: dict[str, object], /) -> None:
     """Gives `span` the parts that are written in Python."""
+
+def set_interruption_finder(find: Callable[[BaseException], BaseException | None], /) -> None:
+    """Called, shielded, with what a value's `__repr__` or the like raised. What it returns is raised."""
 
 def instant(name: object) -> None:
     """Mark this moment."""

@@ -9,6 +9,7 @@ from forksafe_prof._base import fsprof_dir, procfs
 from forksafe_prof._base.clocks import wall_less_monotonic_ns
 from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._base.fields import pack_fields
+from forksafe_prof._base.late_imports import late_imports
 from forksafe_prof._base.settings import CAPTURE_OPTIONS, Settings
 from forksafe_prof._base.units import MS_NS, NEVER_NS, SECOND_NS
 from forksafe_prof._native import core
@@ -124,9 +125,10 @@ def _remove_outgoing(path: str) -> None:
     try:
         for name in os.listdir(directory):
             if name.startswith(outgoing_prefix(path)):
-                import shutil
+                with late_imports():
+                    import shutil
 
-                shutil.rmtree(f"{directory}/{name}")
+                    shutil.rmtree(f"{directory}/{name}")
     except OSError:
         pass
 

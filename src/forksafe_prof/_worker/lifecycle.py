@@ -16,6 +16,7 @@ from forksafe_prof._native import core
 from forksafe_prof._spool import messages
 from forksafe_prof._worker import checks, environment
 from forksafe_prof._worker.collectors.gpu.session import session as gpu
+from forksafe_prof._worker.flight import Flight, window_from_environment
 from forksafe_prof._worker.fork import hooks
 from forksafe_prof._worker.fork.hooks import protocol
 from forksafe_prof._worker.fork.lock import Lock
@@ -38,19 +39,34 @@ _WORK_WAIT_NS = 50 * MS_NS
 _lock = Lock()
 _worker: Worker | None = None
 _chosen_role: str | None = None
+# Who wants the process armed: the program itself, and each trace() block that is running.
+_wanted_by: set[object] = set()
+_PROGRAM = object()
 _polls = Polls()  # they outlast a worker: CUPTI or torch's profiler may still be stopping at the next start()
 
 
 def start() -> None:
     """Arm this process and its future Python descendants. Idempotent and thread-safe; it never raises."""
-    if _worker is not None or not (is_switched_off() or checks.ARMING_FAULT):
-        _call(_start)
+    arm_for(_PROGRAM)
 
 
 def stop() -> None:
     """Disarm this process. Afterwards it has no thread and no descriptor of ours."""
     core.catch_up()
     core.shielded(_stop_and_join)()
+
+
+def arm_for(user: object) -> None:
+    """`user` is the program or a trace() block."""
+    if _worker is not None or not (is_switched_off() or checks.ARMING_FAULT):
+        core.catch_up()
+        core.shielded(_load_and_start)(user)
+
+
+def disarm_for(user: object) -> None:
+    """Undoes `arm_for`. The process stays armed while anyone else wants that."""
+    core.catch_up()
+    core.shielded(_stop_and_join_if_last)(user)
 
 
 def set_role(name: str) -> None:
@@ -186,14 +202,26 @@ def _apply_settings() -> None:
         protocol.deadline_ns = _worker.config.settings.fork_deadline_ns
 
 
-def _start() -> None:
+def _load_and_start(user: object) -> None:
+    """Reads the config file before it takes the guard, or forks would wait for the parser's import."""
+    worker = _worker
+    try:
+        config = worker.config if worker else ConfigFile()
+    except Exception as error:
+        _report_failure(error)
+    else:
+        _run_exclusively(lambda: _start(user, config))
+
+
+def _start(user: object, config: ConfigFile) -> None:
     global _worker
+    _wanted_by.add(user)
     if _worker:
         return
     hooks.install()
     identity = Identity()
     identity.chosen_role = _chosen_role
-    home, config = fsprof_dir.locate(), ConfigFile()
+    home = fsprof_dir.locate()
     core.set_work(_work, _WORK_WAIT_NS)
     core.prepare_monitor(
         os.fsencode(home), os.fsencode(config.path or ""), messages.VERSION, _CALL_DEADLINE_NS
@@ -202,8 +230,6 @@ def _start() -> None:
     _worker = Worker(home, identity, config, _polls)
     _apply_settings()
     if _worker.config.path or os.environ.get("FSPROF_FLIGHT"):
-        from forksafe_prof._worker.flight import Flight, window_from_environment
-
         _worker.flight = Flight(_worker.home, identity, _worker.config, window_from_environment())
     environment.export(_worker)
     _show_as_armed(_worker)
@@ -223,6 +249,17 @@ def _show_as_armed(worker: Worker) -> None:
 def _stop_and_join() -> None:
     """Signals everything under the lock and the guard, and then waits holding neither."""
     _run_exclusively(_stop)
+    _join()
+
+
+def _stop_and_join_if_last(user: object) -> None:
+    _wanted_by.discard(user)
+    _run_exclusively(lambda: None if _wanted_by else _stop())
+    if not _worker:
+        _join()
+
+
+def _join() -> None:
     gpu.settle()
     _pause_integrations()
     if not core.join_threads(core.now_ns() + _CALL_DEADLINE_NS):
@@ -232,6 +269,7 @@ def _stop_and_join() -> None:
 def _stop() -> None:
     global _worker
     worker, _worker = _worker, None
+    _wanted_by.discard(_PROGRAM)
     if worker:
         core.set_marker()
         environment.restore()
@@ -285,13 +323,14 @@ class _WorkerListener(ForkListener):
 
     def after_fork_in_child(self, began_ns: int) -> None:
         """Abandons the parent's state and builds a new worker, but starts nothing: an exec may come next."""
-        global _worker, _chosen_role
+        global _worker, _chosen_role, _wanted_by
         for reset in _RESETS_IN_CHILD:
             try:
                 reset()
             except Exception as error:  # carry on, or the child would keep its parent's worker and socket
                 diagnostics.report_bug("a reset after a fork", error)
         parent, _worker, _chosen_role = _worker, None, None
+        _wanted_by = {_PROGRAM} if parent else set()  # its parent's trace() blocks do not disarm it
         if parent:
             _worker = parent.for_child(Identity(parent.identity, began_ns))
             _worker.continue_capture(parent)

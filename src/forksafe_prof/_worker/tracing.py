@@ -7,8 +7,9 @@ import sys
 
 from forksafe_prof._base import diagnostics, procfs
 from forksafe_prof._base.errors import FsprofError, UsageError, describe
-from forksafe_prof._base.output import check_output, default_output
-from forksafe_prof._base.settings import CAPTURE_OPTIONS, Settings, is_switched_off
+from forksafe_prof._base.interruptions import raise_if_interrupted
+from forksafe_prof._base.late_imports import late_imports
+from forksafe_prof._base.settings import is_switched_off
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._native import core
 from forksafe_prof._spool import owner
@@ -16,11 +17,11 @@ from forksafe_prof._spool.descendants import DescendantScan
 from forksafe_prof._spool.observed import Observed
 from forksafe_prof._spool.selection import Selection
 from forksafe_prof._worker import checks, lifecycle
-from forksafe_prof._worker.fork.hooks import fork_guard
+from forksafe_prof._worker.trace_request import TraceRequest
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Literal, Never, Self
+    from typing import Self
 
     from forksafe_prof._spool.capture import Capture
     from forksafe_prof._worker.worker import Worker
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 _JOIN_DEADLINE_NS = SECOND_NS
 
 
-class trace:
+class trace(TraceRequest):
     """Capture this process and its armed descendants, existing or new, for the length of a `with` block.
 
     The options are those of `fsprof trace`. One that is left out, or None, comes from the config file or has
@@ -38,52 +39,34 @@ class trace:
     `error` and prints one line to stderr.
     """
 
-    def __init__(
-        self,
-        path: str | os.PathLike[str] | None = None,
-        *,
-        python: Literal["sample", "calls", "off"] | None = None,
-        rate: float | str | None = None,
-        min_call: float | str | None = None,
-        max_size: float | str | None = None,
-        ops: bool | None = None,
-        record_shapes: bool | None = None,
-        gpu: bool | None = None,
-        **unknown: Never,  # so that a misspelt name raises UsageError like any bad option, not TypeError
-    ) -> None:
-        arguments = locals()
-        if unknown:
-            raise UsageError(f"unknown option {min(unknown)!r}; the options are {', '.join(CAPTURE_OPTIONS)}")
-        options = {name: arguments[name] for name in CAPTURE_OPTIONS if arguments[name] is not None}
-        Settings().updated(options)  # raises if a value is bad
-        self.path = check_output(default_output() if path is None else os.fsdecode(path))
-        self.processes: list[dict[str, Any]] = []
-        self.error: str | None = None
-        self._options = options
-        self._pid = 0
-        self._armed_here = False
-        self._running: tuple[Capture, DescendantScan, Observed] | None = None
+    _pid = 0
+    _running: tuple[Capture, DescendantScan, Observed] | None = None
 
     def __enter__(self) -> Self:
         if self._pid:
             raise UsageError("this trace() is already running")
         self._pid = os.getpid()
         self.processes, self.error = [], None
-        self._armed_here = lifecycle.current_worker() is None
-        lifecycle.start()
+        try:
+            lifecycle.arm_for(self)
+            self._try_to_begin()
+        except BaseException:
+            self._discard()
+            self.__exit__()
+            raise
+        return self
+
+    def _try_to_begin(self) -> None:
+        handled = sys.exception()
         try:
             if worker := lifecycle.current_worker():
                 self._begin(worker)
             elif checks.ARMING_FAULT and not is_switched_off():
                 self._fail(checks.ARMING_FAULT)
         except (FsprofError, OSError) as error:
+            raise_if_interrupted(error, handled)
             self._fail(f"not tracing: {describe(error)}")
             self._discard()
-        except BaseException:
-            self._discard()
-            self.__exit__()
-            raise
-        return self
 
     def _begin(self, worker: Worker) -> None:
         me = worker.identity
@@ -106,18 +89,20 @@ class trace:
         if self._pid != os.getpid():
             return
         running, self._running, self._pid = self._running, None, 0
+        try:
+            if running:
+                owner.end(running[0])
+                lifecycle.look_for_captures()
+        finally:
+            lifecycle.disarm_for(self)
         if running:
-            owner.end(running[0])
-            lifecycle.look_for_captures()
-        if self._armed_here:
-            lifecycle.stop()
-        if running:
-            self._export(*running)
+            with late_imports():  # all of it, since the standard library imports more on first use
+                self._export(*running)
 
     def _export(self, capture: Capture, descendants: DescendantScan, observed: Observed) -> None:
+        handled = sys.exception()
         try:
-            with fork_guard():  # a child that is forked halfway through an import hangs on that module
-                from forksafe_prof._export.export import finish
+            from forksafe_prof._export.export import finish
 
             descendants.scan()
             observed.processes = descendants.missing()
@@ -125,6 +110,7 @@ class trace:
             owner.wait_for_saves(capture)
             self.processes = [process.as_data() for process in finish(capture, observed, self.path).processes]
         except (FsprofError, OSError, ImportError) as error:
+            raise_if_interrupted(error, handled)
             self._fail(f"no trace was written: {describe(error)}")
 
     def _discard(self) -> None:
@@ -134,10 +120,5 @@ class trace:
             self._running = None
 
     def _fail(self, message: str) -> None:
-        self.error = message
         diagnostics.report("trace", message)
-        try:
-            if sys.stderr:
-                print(f"forksafe_prof: {message}", file=sys.stderr)
-        except (OSError, ValueError):
-            pass
+        super()._fail(message)

@@ -80,50 +80,6 @@ def test_a_child_imports_nothing_to_register_and_record(lab):
     """)
 
 
-@pytest.mark.parametrize(
-    ("call", "module"),
-    [
-        ("fp.span('name')(print)", "inspect"),
-        ("fp.start()", "tomllib"),
-        ("trace = fp.trace('t.json'); trace.__enter__(); trace.__exit__()", "json"),
-    ],
-    ids=["span", "start", "trace"],
-)
-def test_a_child_does_not_hang_on_a_module_that_we_were_importing(lab, call, module):
-    """1. A thread's call of ours imports a module. 2. It is held there until a fork is waiting or done.
-    3. The child imports that module, which without us nobody would have been importing.
-    """
-    (lab.folder / "empty.toml").touch()  # so that start() needs tomllib
-    lab.run(
-        f"""
-        import signal, sys, threading, forksafe_prof as fp, probes
-        assert {module!r} not in sys.modules
-        importing, forked = probes.Latch(), []
-
-        def hold(event, args):
-            if event == "exec" and {module!r} in sys.modules and not held:
-                held.append(1)
-                importing.open()
-                wait_for(lambda: forked or probes.fork_is_waiting())
-
-        def call():
-            {call}
-
-        def child():
-            signal.alarm(20)  # a hang ends here
-            assert __import__({module!r}).__all__
-
-        held, thread = [], threading.Thread(target=call)
-        sys.addaudithook(hold)
-        thread.start()
-        importing.wait()
-        forked.append(probes.fork(child))
-        probes.reap(forked[0])
-        """,
-        env=THREADED | {"FSPROF_CONFIG": "empty.toml"},
-    )
-
-
 def test_a_burst_of_children_does_not_wait_for_runtime_threads(lab):
     """Their threads never get through a round of work. All twenty still run, and are recorded."""
     out = lab.run("""

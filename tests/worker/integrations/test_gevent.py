@@ -4,8 +4,10 @@ import textwrap
 
 import pytest
 
+from tests.support import require
+from tests.worker.collectors import test_mark_arguments
 from tests.worker.collectors.sampled import AWAIT_OWN_SAMPLE
-from tests.worker.integrations.test_frameworks import require
+from tests.worker.fork.test_imports import check_forks_inside_start
 
 
 @pytest.fixture(params=["patched before arming", "patched after arming"])
@@ -62,3 +64,19 @@ def test_under_gevent_a_subprocess_leaves_no_phantom_worker(lab, gevent_start):
         tell(os.getpid())
     """)
     assert list(lab.trace("t.json").processes) == [int(out)]
+
+
+def test_a_child_forgets_our_import_where_its_locks_name_a_greenlet(lab):
+    require("gevent")
+    check_forks_inside_start(lab, "import gevent.monkey; gevent.monkey.patch_thread()")
+
+
+def test_a_timeout_inside_a_span_arguments_method_reaches_the_program_and_a_failure_does_not(lab):
+    require("gevent")
+    lab.env["PYTHONWARNINGS"] = "ignore:The global interpreter lock:RuntimeWarning"
+    body = """
+        import gevent, gevent.queue
+        tell(*attempts(lambda: gevent.with_timeout(0, gevent.sleep, 1000)))
+        tell(*attempts(gevent.queue.Queue().get_nowait))  # Cython raises it, with no arguments
+    """
+    assert test_mark_arguments.run(lab, body) == ["Timeout", "None"]

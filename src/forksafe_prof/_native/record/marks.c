@@ -70,13 +70,9 @@ static PyObject *instant(PyObject *module, PyObject *args, PyObject *keywords) {
 /* NumPy scalars and one-element tensors plot as numbers. Anything else is kept as it is. */
 static PyObject *as_number(PyObject *value) {
     if (PyLong_CheckExact(value) || PyFloat_Check(value) || PyUnicode_Check(value)) return Py_NewRef(value);
-    bool deferred = writes_defer_signals();
     double number = PyFloat_AsDouble(value);
-    if (deferred) writes_resume_signals();
     if (!PyErr_Occurred()) return PyFloat_FromDouble(number);
-    if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) return NULL;
-    PyErr_Clear();
-    return Py_NewRef(value);
+    return payload_discard_failure() < 0 ? NULL : Py_NewRef(value);
 }
 
 static PyObject *counter(PyObject *module, PyObject *args, PyObject *keywords) {
@@ -159,6 +155,11 @@ static PyObject *link_span(PyObject *module, PyObject *args) {
     return finish(RECORD_LINK, &payload, 0);
 }
 
+static PyObject *set_interruption_finder(PyObject *module, PyObject *finder) {
+    payload_set_interruption_finder(finder);
+    Py_RETURN_NONE;
+}
+
 static PyObject *py_is_recording(PyObject *module, PyObject *unused) { return PyBool_FromLong(is_recording()); }
 
 static PyObject *py_marks_were_missed(PyObject *module, PyObject *unused) {
@@ -182,6 +183,7 @@ static PyMethodDef functions[] = {
     {"steps_done", py_steps_done, METH_NOARGS, NULL},
     {"observe_steps", observe_steps, METH_O, NULL},
     {"link", link_span, METH_VARARGS, NULL},
+    {"set_interruption_finder", set_interruption_finder, METH_O, NULL},
     {"marks_were_missed", py_marks_were_missed, METH_NOARGS, NULL},
     {"is_recording", py_is_recording, METH_NOARGS, NULL},
     {NULL},

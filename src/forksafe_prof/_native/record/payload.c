@@ -1,7 +1,9 @@
-/* Turns the program's values into record bytes. Whatever they are, only Ctrl-C is raised from here. */
+/* Turns the program's values into record bytes. A value's own failure is never raised from here. */
 #include "record/record.h"
 
 #define MAX_CHARACTERS 65536
+
+static PyObject *find_interruption;
 
 void payload_put_slowly(Payload *payload, const void *data, size_t size) {
     size_t capacity = 2 * (payload->size + size);
@@ -43,18 +45,31 @@ void payload_put_text(Payload *payload, PyObject *text) {
     Py_XDECREF(kept);
 }
 
+/* Each import sets it. The last one is not released, since it may belong to an interpreter that has ended. */
+void payload_set_interruption_finder(PyObject *finder) { STORE(find_interruption, Py_NewRef(finder)); }
+
+/* After a value's own method has failed. Signal handlers run inside it, as they do in any of the program's code, so the
+ * exception may be meant for the program. If so, that is left raised, and this returns -1. */
+int payload_discard_failure(void) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback) PyException_SetTraceback(error, traceback);
+    PyObject *found = find_interruption ? ask_quietly(find_interruption, &error, 1) : NULL;
+    Py_XDECREF(type), Py_XDECREF(error), Py_XDECREF(traceback);
+    if (!found || found == Py_None) return Py_XDECREF(found), 0;
+    PyErr_Restore(Py_NewRef(Py_TYPE(found)), found, PyException_GetTraceback(found));
+    return -1;
+}
+
 static int put_rendered(Payload *payload, PyObject *object, PyObject *(*render)(PyObject *)) {
-    /* Or what a signal handler raised would pass for the object's own failure, and be discarded. */
-    bool deferred = render && writes_defer_signals();
     PyObject *text = render ? render(object) : NULL;
-    if (deferred) writes_resume_signals();
     if (text) {
         payload_put_text(payload, text);
         Py_DECREF(text);
         return 0;
     }
-    if (render && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) return -1;
-    PyErr_Clear();
+    if (render && payload_discard_failure() < 0) return -1;
     const char *type = Py_TYPE(object)->tp_name;
     payload_put_u32(payload, (uint32_t)(strlen(type) + sizeof "< object>" - 1));
     payload_put(payload, "<", 1);

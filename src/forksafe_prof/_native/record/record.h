@@ -50,6 +50,8 @@ typedef struct {
 } Payload;
 void payload_put_slowly(Payload *payload, const void *data, size_t size);
 void payload_put_text(Payload *payload, PyObject *text);
+void payload_set_interruption_finder(PyObject *finder);
+int payload_discard_failure(void);
 int payload_put_name(Payload *payload, PyObject *name, bool may_run_python);
 int payload_put_value(Payload *payload, PyObject *value, bool may_run_python);
 

@@ -48,9 +48,15 @@ static PyObject *py_now_ns(PyObject *module, PyObject *unused) { return PyLong_F
 
 static PyObject *py_thread_key(PyObject *module, PyObject *unused) { return PyLong_FromUnsignedLong(thread_key()); }
 
+static PyObject *thread_state_dict(PyObject *module, PyObject *unused) {
+    PyObject *entries = PyThreadState_GetDict();
+    return entries ? Py_NewRef(entries) : PyErr_NoMemory();
+}
+
 static PyMethodDef functions[] = {
     {"now_ns", py_now_ns, METH_NOARGS, NULL},
     {"thread_key", py_thread_key, METH_NOARGS, NULL},
+    {"thread_state_dict", thread_state_dict, METH_NOARGS, NULL},
     {NULL},
 };
 

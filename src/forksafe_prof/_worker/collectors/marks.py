@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import sys
+
+from forksafe_prof._base import callables
+from forksafe_prof._base.interruptions import find_interruption
 from forksafe_prof._native import core
 from forksafe_prof._native.core import span
-from forksafe_prof._worker.fork.hooks import fork_guard
 from forksafe_prof._worker.wrapping import stand_in_attributes, wrap
 
 TYPE_CHECKING = False
@@ -23,18 +26,12 @@ else:  # so that Dynamo leaves them out of a graph, rather than breaking it
 
 def _span_in_a_graph(name: object, /, **args: object) -> object:
     """Only Dynamo calls this. A graph may break inside a nullcontext, but in few other context managers."""
-    import contextlib
+    import contextlib  # torch has loaded it
 
     return contextlib.nullcontext()
 
 
 def _decorate(template: span, function: Any) -> Any:
-    # Imported here, so that only programs which decorate pay for them.
-    # Guarded, since a child that is forked halfway through an import hangs when it imports that module.
-    with fork_guard():
-        import functools
-        import inspect
-
     if isinstance(function, staticmethod | classmethod):
         return type(function)(_decorate(template, function.__func__))
     if not callable(function):
@@ -71,14 +68,19 @@ def _decorate(template: span, function: Any) -> Any:
                 except BaseException as error:
                     advance = inner.athrow(error)
 
+    flags = callables.code_flags(function)
     wrapper: Callable[..., Any] = call
-    if inspect.iscoroutinefunction(function):
+    if flags & callables.CO_COROUTINE:
         wrapper = coroutine
-    elif inspect.isasyncgenfunction(function):
+    elif flags & callables.CO_ASYNC_GENERATOR:
         wrapper = async_generator
-    elif inspect.isgeneratorfunction(function):
+    elif flags & callables.CO_GENERATOR:
         wrapper = generator
-    return functools.wraps(function)(wrapper)
+        if flags & callables.CO_ITERABLE_COROUTINE:  # one from types.coroutine() must stay awaitable
+            code = generator.__code__
+            generator.__code__ = code.replace(co_flags=code.co_flags | callables.CO_ITERABLE_COROUTINE)
+    return callables.update_wrapper(wrapper, function)
 
 
 core.complete_span(_decorate, stand_in_attributes(_span_in_a_graph))
+core.set_interruption_finder(lambda error: find_interruption(error, sys.exception()))
