@@ -83,8 +83,10 @@ def test_a_run_has_every_round_as_a_process_with_its_own_spans_and_children(lab,
 
 def test_each_round_can_trace_a_block_and_frees_its_flight_ring(lab):
     block = """
-with fp.trace("{number}.json"):
+with fp.trace("{number}.json.gz"):
     round_{number}()
+with fp.trace("t.pftrace"):
+    pass
 with open("/proc/self/maps") as maps:
     tell(len({{line.split()[-1] for line in maps if "/flight/" in line and ".ring" in line}}))
 """
@@ -92,7 +94,7 @@ with open("/proc/self/maps") as maps:
     done = lab.spawn(*embedding(lab, *rounds), env={"FSPROF_FLIGHT": "30s"}).finish()
     assert (done.stdout, done.stderr) == ("1\n" * 3, "")
     for n in range(3):
-        assert names(lab.trace(f"{n}.json").spans()) == {f"decorated {n}", f"open {n}", f"child {n}"}
+        assert names(lab.trace(f"{n}.json.gz").spans()) == {f"decorated {n}", f"open {n}", f"child {n}"}
 
 
 def test_a_later_round_answers_the_daemon_and_runs_our_python(lab):

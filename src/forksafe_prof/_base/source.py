@@ -1,10 +1,14 @@
 """Reads Python source by a name that a code object or a trace gave, which may be anything."""
 
-import hashlib
 import os
 import stat
 from importlib.util import decode_source
 from typing import NamedTuple
+
+try:  # Up to 3.12.3, hashlib's import crashes an embedded Python that has been finalised and started again.
+    from _sha2 import sha256  # type: ignore[import-not-found, unused-ignore]
+except ImportError:  # on 3.11, and in builds that have only OpenSSL's hashes
+    from hashlib import sha256
 
 _LARGEST = 4 << 20
 
@@ -14,7 +18,7 @@ class SourceFile(NamedTuple):
     changed_ns: int  # Unix time
 
     def sha256(self) -> str:
-        return hashlib.sha256(self.content).hexdigest()
+        return str(sha256(self.content).hexdigest())
 
     def lines(self) -> list[str]:
         """As the interpreter numbers them: `str.splitlines` would also break at a form feed."""

@@ -18,6 +18,9 @@ def now_ns() -> int:
 
 def thread_key() -> int:
     """Names the OS thread. The forking thread keeps its key in the child."""
+
+def thread_state_dict() -> dict[Any, Any]:
+    """The calling thread's own, which Python frees with its state. gevent replaces `threading.local`."""
 @final
 class FutexEvent:
     """Read `count`, check the condition, then `wait`: no `notify` in between is missed."""
@@ -26,6 +29,14 @@ class FutexEvent:
     def count(self) -> int: ...
     def wait(self, seen: int, deadline_ns: int, /) -> bool:
         """Waits for a `notify` or the deadline. False if the deadline had passed already."""
+
+# runtime/environment.c
+
+def move_variable_out(name: str, alias: str, /) -> bool:
+    """If its entry is the one from exec, renames that to `alias` and adds a copy, which is safe to change."""
+
+def move_variable_back(name: str, alias: str, /) -> None:
+    """Undoes that. If the value differs now, or the entry has been copied since, it only removes `alias`."""
 
 # runtime/files.c
 
@@ -304,6 +315,9 @@ class span:
 
 def complete_span(decorate: Callable[[span, Any], Any], attributes: dict[str, object], /) -> None:
     """Gives `span` the parts that are written in Python."""
+
+def set_interruption_finder(find: Callable[[BaseException], BaseException | None], /) -> None:
+    """Called, shielded, with what a value's `__repr__` or the like raised. What it returns is raised."""
 
 def instant(name: object) -> None:
     """Mark this moment."""

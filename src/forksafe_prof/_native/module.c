@@ -22,6 +22,7 @@ static const Part table[] = {
     {.setup = futex_event_setup},
     {.setup = thread_bindings_setup, .reset_in_child = threads_reset_in_child},
     {.setup = files_setup},
+    {.setup = environment_setup},
     {.setup = door_setup, .reset_in_child = door_reset_in_child, .forget_interpreter = door_forget_interpreter},
     {.setup = shield_setup, .forget_interpreter = shield_forget_interpreter},
     {.setup = wrapper_setup},
