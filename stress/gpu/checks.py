@@ -54,6 +54,20 @@ def records(run: CheckRun) -> None:
     run.expect("a described device", any(device["numSms"] for device in trace.data["deviceProperties"]))
 
 
+def cuda_python(run: CheckRun) -> None:
+    expected = run.job("fill", module="cuda_python_jobs")
+    trace = run.trace()
+    run.expect("states", trace.states(), ["ok"])
+    run.expect(
+        "bytes filled", [e["args"]["bytes"] for e in trace.find(cat="gpu_memset")], [expected["bytes"]]
+    )
+    described = [
+        {key: device.get(key) for key in expected["devices"][0]} for device in trace.data["deviceProperties"]
+    ]
+    run.expect("deviceProperties", described, expected["devices"])
+    run.expect("UUIDs", [p.get("gpu_uuids") for p in trace.processes.values()], [expected["uuids"]])
+
+
 def children(method: str, run: CheckRun) -> None:
     run.expect("exit codes", set(run.job("children", method)), {0})
     trace = run.trace()
@@ -181,6 +195,7 @@ def torch_cost(run: CheckRun) -> None:
 CHECKS: dict[str, tuple[Callable[[CheckRun], None], int]] = {
     "doctor": (doctor, 60),
     "records": (records, 30),
+    "cuda-python": (cuda_python, 30),
     **{method: (partial(children, method), 45) for method in ("fork", "forkserver", "spawn")},
     "pool": (pool, 40),
     "poisoned": (poisoned, 40),

@@ -88,13 +88,22 @@ def _run_all(checks: _Checks, names: list[str], say: Callable[[str], None]) -> d
     if not device:
         say(f"SKIPPED: there is no usable GPU here, so NOTHING was checked ({why_not})")
         return {"outcome": "skipped", "reason": why_not, "checks": []}
-    torch, why_not = checks.identify("torch_jobs") if any("torch" in name for name in names) else (None, "")
+    torch, why_no_torch = (
+        checks.identify("torch_jobs") if any("torch" in name for name in names) else (None, "")
+    )
+    lacks = {
+        name: f"it needs PyTorch with CUDA: {why_no_torch}" for name in names if "torch" in name and not torch
+    }
+    if "cuda-python" in names:
+        version, why_not = checks.identify("cuda_python_jobs")
+        lacks |= {} if version else {"cuda-python": f"it needs cuda-python, the extra `cuda`: {why_not}"}
     say(f"{device}; Python {sys.version.split()[0]}; torch {torch or 'is not used'}")
     results = []
     for name in names:
-        if "torch" in name and not torch:
-            notes = [f"it needs PyTorch with CUDA: {why_not}"]
-            results.append({"name": name, "outcome": "SKIPPED", "seconds": 0, "figures": {}, "notes": notes})
+        if name in lacks:
+            results.append(
+                {"name": name, "outcome": "SKIPPED", "seconds": 0, "figures": {}, "notes": [lacks[name]]}
+            )
         else:
             results.append(checks.check(name, *CHECKS[name]))
         say(_describe(results[-1]))

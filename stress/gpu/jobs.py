@@ -32,7 +32,6 @@ def records() -> None:
         device.launch(1, shape=(2, 3, 4, 32, 2, 3), shared_bytes=1024)
         device.fill_and_copy(1 << 20)
         device.synchronise()
-        time.sleep(2)  # for the import of cuda-python, which describes the device
 
 
 def _launch_and_return(count: int) -> None:

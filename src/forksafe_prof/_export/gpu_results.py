@@ -23,6 +23,7 @@ class GpuResult:
     reasons: list[str] = field(default_factory=list)
     dropped: int = 0
     devices: dict[int, dict[str, object]] = field(default_factory=dict)
+    uuids: dict[str, str] = field(default_factory=dict)  # by this process's number for each device
     versions: dict[str, int] = field(default_factory=dict)
 
 
@@ -42,12 +43,16 @@ def describe_gpu(fields: Fields) -> GpuResult:
     if unfinished := number("gpu.unfinished"):
         result.reasons.append(f"GPU: {unfinished} operations had not finished when recording ended")
     if result.state == OK and (failure := fields.get("gpu.no_devices")):
-        result.reasons.append(f"GPU: its devices are not described: {failure}")
+        result.reasons.append(f"GPU: a device is not described: {failure}")
     result.dropped = dropped + unfinished
     result.versions = {key: number(name) for key, name in _VERSIONS.items() if name in fields}
     for name, text in fields.items():
         index, _, key = name.removeprefix("gpu.device.").partition(".")
-        if name.startswith("gpu.device.") and index.isdecimal():
+        if not name.startswith("gpu.device.") or not index.isdecimal():
+            continue
+        if key == "uuid":
+            result.uuids[index] = text
+        else:
             device = result.devices.setdefault(int(index), {"id": int(index)})
             device[key] = text if key == "name" else number(name)
     return result
@@ -64,7 +69,7 @@ def trace_keys(results: Iterable[GpuResult]) -> dict[str, object]:
 
 def gpu_notes(results: Iterable[GpuResult], options: Mapping[str, str]) -> list[str]:
     states = Counter(result.state for result in results if result.state)
-    if poisoned := states[gpu_reasons.POISONED] + states[gpu_reasons.POISONED_WHILE_LOADING]:
+    if poisoned := states[gpu_reasons.POISONED]:
         return [f"{poisoned} of the processes gave a CPU trace only, each because {gpu_reasons.POISONED}"]
     if (
         options.get("gpu", "").lower() == "true"

@@ -58,6 +58,7 @@ class ProcessResult:
             "cores": self.cores,
             "cut_us": self.cut_ns / 1000,
             "torn_us": self.torn_ns / 1000,
+            **({"gpu_uuids": self.gpu.uuids} if self.gpu.uuids else {}),
         }
 
 

@@ -80,11 +80,6 @@ def resume_threads() -> None:
 def join_threads(deadline_ns: int, /) -> bool:
     """After `stop_monitor`. Never call it in a fork hook or with the guard held."""
 
-def start_import_thread(function: Callable[[], None], /) -> None:
-    """Calls it once, shielded, on a thread that forks do not wait for."""
-
-def join_import_thread(deadline_ns: int, /) -> bool: ...
-
 # runtime/work.c
 
 def set_work(work: Callable[[], int], wait_ns: int, /) -> None:
@@ -202,7 +197,6 @@ class Control:
 # cupti/bindings.c
 
 def gpu_has_driver() -> bool: ...
-def gpu_is_initialised() -> bool: ...
 def gpu_hook_is_foreign() -> bool:
     """CUDA_INJECTION64_PATH names another tool."""
 
@@ -213,10 +207,12 @@ def gpu_phase() -> int: ...
 def gpu_state() -> str:
     """What it last wrote for `collectors.gpu` in this capture, if anything."""
 
-def gpu_watch(writer: Recorder, hold_path: bytes, folders: bytes, on_start: Callable[[], None], /) -> bool:
-    """Starts CUPTI at the program's cuInit. False unless idle. Each of `folders` ends in NUL."""
+def gpu_watch(
+    writer: Recorder, hold_path: bytes, wheels: bytes, toolkits: bytes, on_start: Callable[[], None], /
+) -> bool:
+    """Starts CUPTI at the program's cuInit. False unless idle. Each folder of the two lists ends in NUL."""
 
-def gpu_poll(has_new_library: bool, /) -> None:
+def gpu_poll() -> None:
     """Starts CUPTI, on its own thread, if the program has initialised the driver."""
 
 def gpu_save(deadline_ns: int, /) -> None:

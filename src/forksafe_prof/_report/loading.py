@@ -138,9 +138,11 @@ class _Loader:
             most = max(shared.values())
             candidates = [other for other in launchers if shared[other] == most]
         owner = candidates[0].process if len(candidates) == 1 else None
+        uuids = owner.facts.get("gpu_uuids") if owner else None
         for device, work in seen.gpu_work.items():
             name = f"GPU {device}" if device else seen.label or f"GPU {seen.process.pid}"
-            self._devices.append(Device(name, owner, work))
+            uuid = uuids.get(device) if isinstance(uuids, dict) else None
+            self._devices.append(Device(name, owner, work, uuid if isinstance(uuid, str) else ""))
 
     def finish(self, files: list[str]) -> Job:
         total, done = sum(len(rows) for seen in self._seen for rows in seen.slices.values()), 0.0
@@ -199,7 +201,20 @@ class _Loader:
 
 
 def _find_shared(devices: list[Device], store: Store) -> None:
-    """Sets `shared` on the devices that are one physical GPU.
+    """Sets `shared` on the devices that are one physical GPU."""
+    by_uuid: dict[str, list[Device]] = {}
+    for device in devices:
+        by_uuid.setdefault(device.uuid, []).append(device)
+    _guess_shared(by_uuid.pop("", []), store)
+    for group in by_uuid.values():
+        if len(group) > 1:
+            busy = Rows(store, intervals.union(*(device.work for device in group)))
+            for device in group:
+                device.shared = busy
+
+
+def _guess_shared(devices: list[Device], store: Store) -> None:
+    """For traces with no UUIDs, such as Kineto's.
 
     The number is not enough: under CUDA_VISIBLE_DEVICES each process can have its own GPU 0. But processes on
     one GPU take turns, so their work overlaps far less than it would by chance. The stages of a pipeline take

@@ -241,6 +241,7 @@ class Device:
     name: str
     owner: Process | None
     work: Rows  # then the number of the name, and whether it is a collective
+    uuid: str = ""  # if the trace has it
     shared: Rows | None = None  # when it works for anyone, if other processes use it too
 
     @cached_property

@@ -9,10 +9,9 @@ POISONED = (
     "it was forked after its parent had used CUDA, so CUDA cannot work in it; "
     "for workers that need the GPU, use the spawn or forkserver start method"
 )
-POISONED_WHILE_LOADING = f"{POISONED} (the fork also came while cuda-python was being loaded)"
 STILL_STOPPING = "CUPTI has not finished with the previous capture"
 TORCH_PROFILER = "it gave way to the program's own torch.profiler for part or all of the window"
 INJECTED_TOOL = "it gave way to the tool in CUDA_INJECTION64_PATH, such as Nsight"
 
 # A process in one of these states lost nothing. The most informative comes first.
-NOTHING_TO_RECORD = (POISONED, POISONED_WHILE_LOADING, NO_CUDA, NO_DRIVER, SWITCHED_OFF, NO_PYTHON)
+NOTHING_TO_RECORD = (POISONED, NO_CUDA, NO_DRIVER, SWITCHED_OFF, NO_PYTHON)

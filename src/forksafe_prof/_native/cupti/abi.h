@@ -1,4 +1,4 @@
-/* The part of CUPTI's binary interface that we use, so that the build needs none of NVIDIA's headers.
+/* The parts of CUPTI's and the driver's binary interfaces that we use, so that the build needs no NVIDIA header.
  *
  * Each struct is a prefix of a record. Records grow at their end from one release to the next, so only CUPTI
  * may move from one to another. tests/worker/collectors/gpu/offsets.c asserts all of this against the real headers. */
@@ -14,6 +14,20 @@ enum { FLUSH_FINISHED = 0, FLUSH_FORCED = 1 };
 enum { THREAD_IDS_OF_SYSTEM = 1 };
 enum { RUNTIME_GET_LAST_ERROR = 10, RUNTIME_GET_DEVICE = 17 };
 enum { DRIVER_GET_CONTEXT = 304, DRIVER_GET_CONTEXT_STATE = 392, DRIVER_GET_KERNEL_ATTRIBUTE = 686 };
+enum { DRIVER_GET_DEVICE_COUNT = 4 };
+enum {
+    ATTRIBUTE_THREADS_PER_BLOCK = 1,
+    ATTRIBUTE_SHARED_PER_BLOCK = 8,
+    ATTRIBUTE_WARP_SIZE = 10,
+    ATTRIBUTE_REGISTERS_PER_BLOCK = 12,
+    ATTRIBUTE_SM_COUNT = 16,
+    ATTRIBUTE_THREADS_PER_SM = 39,
+    ATTRIBUTE_COMPUTE_MAJOR = 75,
+    ATTRIBUTE_COMPUTE_MINOR = 76,
+    ATTRIBUTE_SHARED_PER_SM = 81,
+    ATTRIBUTE_REGISTERS_PER_SM = 82,
+    ATTRIBUTE_SHARED_PER_BLOCK_OPTIN = 97,
+};
 
 typedef struct {
     uint32_t device, context, stream;

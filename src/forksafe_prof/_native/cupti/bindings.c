@@ -19,14 +19,15 @@ static void offer_hook(bool offered) {
 }
 
 static PyObject *gpu_watch(PyObject *module, PyObject *args) {
-    PyObject *recorder, *hold_path, *folders, *callback;
-    if (!PyArg_ParseTuple(args, "O!SSO", &RecorderType, &recorder, &hold_path, &folders, &callback)) return NULL;
+    PyObject *recorder, *hold_path, *wheels, *toolkits, *callback;
+    if (!PyArg_ParseTuple(args, "O!SSSO", &RecorderType, &recorder, &hold_path, &wheels, &toolkits, &callback))
+        return NULL;
     if (!session_claim()) Py_RETURN_FALSE;
     Py_XSETREF(kept, Py_NewRef(args));
     if (!on_start) on_start = Py_NewRef(callback);
     offer_hook(true);
-    session_watch(&((Recorder *)recorder)->writer, PyBytes_AS_STRING(hold_path), PyBytes_AS_STRING(folders),
-                  call_on_start);
+    LibraryFolders folders = {PyBytes_AS_STRING(wheels), PyBytes_AS_STRING(toolkits)};
+    session_watch(&((Recorder *)recorder)->writer, PyBytes_AS_STRING(hold_path), folders, call_on_start);
     Py_RETURN_TRUE;
 }
 
@@ -39,20 +40,12 @@ static PyObject *gpu_release(PyObject *module, PyObject *unused) {
     Py_RETURN_TRUE;
 }
 
-static PyObject *gpu_poll(PyObject *module, PyObject *has_new_library) {
-    if (session_phase() != GPU_WATCHING && has_new_library != Py_True) Py_RETURN_NONE;
+static PyObject *gpu_poll(PyObject *module, PyObject *unused) {
+    if (session_phase() != GPU_WATCHING) Py_RETURN_NONE;
     Py_BEGIN_ALLOW_THREADS /* it takes the dynamic loader's lock */
-    session_poll(has_new_library == Py_True);
+    session_poll();
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
-}
-
-static PyObject *gpu_is_initialised(PyObject *module, PyObject *unused) {
-    bool is_initialised;
-    Py_BEGIN_ALLOW_THREADS
-    is_initialised = driver_is_initialised();
-    Py_END_ALLOW_THREADS
-    return PyBool_FromLong(is_initialised);
 }
 
 static PyObject *gpu_stop(PyObject *module, PyObject *args) {
@@ -128,7 +121,7 @@ static PyObject *demangle(PyObject *module, PyObject *args) {
 static PyMethodDef functions[] = {
     {"gpu_watch", gpu_watch, METH_VARARGS, NULL},
     {"gpu_release", gpu_release, METH_NOARGS, NULL},
-    {"gpu_poll", gpu_poll, METH_O, NULL},
+    {"gpu_poll", gpu_poll, METH_NOARGS, NULL},
     {"gpu_stop", gpu_stop, METH_VARARGS, NULL},
     {"gpu_settle", gpu_settle, METH_O, NULL},
     {"gpu_save", gpu_save, METH_O, NULL},
@@ -136,7 +129,6 @@ static PyMethodDef functions[] = {
     {"gpu_expect_idle_kineto", gpu_expect_idle_kineto, METH_NOARGS, NULL},
     {"gpu_state", gpu_state, METH_NOARGS, NULL},
     {"gpu_phase", gpu_phase, METH_NOARGS, NULL},
-    {"gpu_is_initialised", gpu_is_initialised, METH_NOARGS, NULL},
     {"gpu_is_suspect", gpu_is_suspect, METH_NOARGS, NULL},
     {"gpu_has_driver", gpu_has_driver, METH_NOARGS, NULL},
     {"gpu_hook_is_foreign", gpu_hook_is_foreign, METH_NOARGS, NULL},

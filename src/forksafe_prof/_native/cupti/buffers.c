@@ -150,7 +150,7 @@ static bool is_noise(const char *name) {
 }
 
 static void save_call(const CallActivity *from, const char *name) {
-    if (from->thread == shared.prober) shared.saw_probe = true;
+    if (from->thread == shared.prober && from->callback_id == DRIVER_GET_DEVICE_COUNT) shared.saw_probe = true;
     /* A call that is still under way has no end, and its thread's samples show it. */
     if (from->thread == shared.prober || !from->end || is_noise(name)) return;
     struct {

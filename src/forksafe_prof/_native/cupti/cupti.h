@@ -15,6 +15,10 @@ bool driver_is_installed(void);
 bool driver_has_thread(void); /* makes no CUDA call */
 bool driver_is_initialised(void);
 int driver_version(void); /* 0 if it is not loaded */
+void *driver_function(const char *name); /* NULL if it is not loaded, or has none */
+
+/* devices.c */
+void devices_note(void); /* only once the driver is initialised */
 
 /* library.c */
 typedef void RequestBuffer(uint8_t **buffer, size_t *size, size_t *most_records);
@@ -41,8 +45,10 @@ typedef struct {
 } Cupti;
 extern Cupti cupti;
 typedef enum { LIBRARY_READY, LIBRARY_MISSING, LIBRARY_UNUSABLE } LibraryOutcome;
-LibraryOutcome library_load(const char *folders,
-                            char *reason); /* the folders each end in a NUL, and so does the list */
+typedef struct {
+    const char *wheels, *toolkits; /* in each list the folders end in a NUL, and so does the list */
+} LibraryFolders;
+LibraryOutcome library_load(LibraryFolders folders, char *reason);
 bool library_is_calling(void);
 
 /* hook.c; with the GIL. */
@@ -73,12 +79,12 @@ bool tracing_stop(uint64_t grace_ns, char *reason);
 void tracing_expect_idle_kineto(void); /* from any thread */
 
 /* session.c. _worker/collectors/gpu/session.py mirrors the phases. */
-enum { GPU_IDLE, GPU_PREPARING, GPU_WATCHING, GPU_LACKING, GPU_STARTING, GPU_RUNNING, GPU_POISONED };
+enum { GPU_IDLE, GPU_PREPARING, GPU_WATCHING, GPU_STARTING, GPU_RUNNING, GPU_POISONED };
 uint32_t session_phase(void);
 bool session_claim(void); /* IDLE to PREPARING; follow with one of the next two */
 void session_unclaim(void);
-void session_watch(SegmentWriter *writer, const char *hold_path, const char *folders, PendingCall on_start);
-void session_poll(bool has_new_library);
+void session_watch(SegmentWriter *writer, const char *hold_path, LibraryFolders folders, PendingCall on_start);
+void session_poll(void);
 void session_stop(uint64_t grace_ns, const char *reason);
 bool session_settle(uint64_t deadline_ns);
 void session_save(uint64_t deadline_ns);

@@ -64,15 +64,19 @@ bool driver_has_thread(void) {
     return found;
 }
 
+void *driver_function(const char *name) {
+    static void *library;
+    if (!LOAD(library)) STORE(library, dlopen(DRIVER, RTLD_LAZY | RTLD_NOLOAD));
+    void *function = LOAD(library) ? dlsym(LOAD(library), name) : NULL;
+    dlerror();
+    return function;
+}
+
 typedef int Query(int *);
 
 /* Both queries are answered before cuInit, and start nothing. */
 static bool ask(Query **query, const char *name, int *answer) {
-    if (!LOAD(*query)) {
-        void *library = dlopen(DRIVER, RTLD_LAZY | RTLD_NOLOAD);
-        if (library) STORE(*query, (Query *)dlsym(library, name));
-        dlerror();
-    }
+    if (!LOAD(*query)) STORE(*query, (Query *)driver_function(name));
     return LOAD(*query) && LOAD(*query)(answer) == 0;
 }
 

@@ -1,4 +1,4 @@
-/* Finds libcupti with no help from Python, because this can run inside the program's cuInit. It is never unloaded. */
+/* Loads libcupti without calling Python, because this can run inside the program's cuInit. It is never unloaded. */
 #include "cupti/cupti.h"
 
 #include <dlfcn.h>
@@ -13,34 +13,36 @@ Cupti cupti;
 
 typedef struct {
     int cuda;
-    const char *name, *wheel_folder;
+    const char *name;
 } Release;
-static const Release CUDA_12 = {12, "libcupti.so.12", "nvidia/cuda_cupti/lib"};
-static const Release CUDA_13 = {13, "libcupti.so.13", "nvidia/cu13/lib"};
+static const Release CUDA_12 = {12, "libcupti.so.12"};
+static const Release CUDA_13 = {13, "libcupti.so.13"};
 
 static void *loaded(const char *name) { return dlopen(name, RTLD_LAZY | RTLD_NOLOAD); }
 
-static void *load_from_wheel(const Release *release, const char *folders) {
+static void *load_from(const Release *release, const char *folders) {
     char path[PATH_MAX];
     void *library = NULL;
     for (const char *folder = folders; *folder && !library; folder += strlen(folder) + 1) {
-        int length = snprintf(path, sizeof path, "%s/%s/%s", folder, release->wheel_folder, release->name);
+        int length = snprintf(path, sizeof path, "%s/%s", folder, release->name);
         if (length < PATH_MAX && access(path, R_OK) == 0) library = dlopen(path, RTLD_LAZY);
     }
     return library;
 }
 
 /* Two copies cannot share the driver. So first one that is loaded, and then the one that a framework would load. */
-static void *find(const char *folders) {
+static void *find(LibraryFolders folders) {
     bool prefers_12 = loaded("libcudart.so.12") != NULL;
     const Release *releases[] = {prefers_12 ? &CUDA_12 : &CUDA_13, prefers_12 ? &CUDA_13 : &CUDA_12};
     int newest = driver_version() / 1000;
     void *library = NULL;
     for (int i = 0; i < 2 && !library; i++) library = loaded(releases[i]->name);
     for (int i = 0; i < 2 && !library; i++)
-        library = releases[i]->cuda <= newest ? load_from_wheel(releases[i], folders) : NULL;
+        library = releases[i]->cuda <= newest ? load_from(releases[i], folders.wheels) : NULL;
     for (int i = 0; i < 2 && !library; i++)
         library = releases[i]->cuda <= newest ? dlopen(releases[i]->name, RTLD_LAZY) : NULL;
+    for (int i = 0; i < 2 && !library; i++)
+        library = releases[i]->cuda <= newest ? load_from(releases[i], folders.toolkits) : NULL;
     dlerror();
     return library;
 }
@@ -83,7 +85,7 @@ static const char *bind_functions(void *library) {
 static bool is_known(uint32_t version) { return (version >= 18 && version <= 28) || version / 10000 == 13; }
 
 /* Only with the driver loaded: without it, some releases crash even in cuptiGetVersion. */
-LibraryOutcome library_load(const char *folders, char *reason) {
+LibraryOutcome library_load(LibraryFolders folders, char *reason) {
     if (cupti.version) return LIBRARY_READY;
     void *library = find(folders);
     if (!library) {

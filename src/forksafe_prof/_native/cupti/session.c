@@ -1,7 +1,6 @@
 /* The life cycle of CUPTI in one process.
  *
  *   IDLE --capture--> WATCHING --the program uses CUDA--> STARTING --> RUNNING --the end--> IDLE
- *                         ^--a library is found-- LACKING <--'
  *   fork: to POISONED, which only exec leaves, if a capture has seen an ancestor use CUDA; otherwise to IDLE.
  *
  * Whoever moves the phase to PREPARING or STARTING owns the session until it moves it on. From STARTING on the
@@ -23,10 +22,11 @@ static struct Session {
     uint32_t phase;
     uint32_t wake_ups, saves_asked, saves_done;
     bool uses_cuda, had_driver_thread, is_suspect;
-    bool is_closed, is_stopping, is_started;
+    bool is_closed, is_stopping, is_started, has_noted_devices;
     uint64_t watched_ns, grace_ns;
     SegmentWriter *writer;
-    const char *hold_path, *folders;
+    const char *hold_path;
+    LibraryFolders folders;
     PendingCall on_start;
     const char *parting; /* why it was asked to stop, if that is news */
     char failure[REASON_SIZE]; /* for the life of the process: CUPTI is not tried again */
@@ -119,12 +119,7 @@ static bool start(void) {
     char reason[REASON_SIZE] = "";
     if (*session.failure) return finish(session.failure), false;
     LibraryOutcome library = library_load(session.folders, reason);
-    if (library == LIBRARY_MISSING) {
-        tell(reason);
-        enter(GPU_LACKING);
-        if (LOAD(session.is_stopping) && SWAP_IF(session.phase, GPU_LACKING, GPU_PREPARING)) finish(NULL);
-        return false;
-    }
+    if (library == LIBRARY_MISSING) return finish(reason), false; /* the next capture looks again */
     TracingOutcome outcome = library == LIBRARY_READY ? tracing_start(reason) : TRACING_FAILED;
     if (outcome == TRACING_TAKEN) return finish("it gave way to another profiler or debugger, which has CUPTI"), false;
     if (outcome == TRACING_FAILED) return finish(strcpy(session.failure, reason)), false;
@@ -138,13 +133,23 @@ static bool start(void) {
 
 static uint64_t window_end_ns(void) { return LOAD(session.writer->control->header->end_ns); }
 
+/* False while the program is still inside its first cuInit, when there is no work to flush either. The export needs a
+ * device's description before its kernels. */
+static bool note_devices_once(void) {
+    if (!session.has_noted_devices && !LOAD(cupti.is_off_limits) && driver_is_initialised()) {
+        devices_note();
+        session.has_noted_devices = true;
+    }
+    return session.has_noted_devices;
+}
+
 static bool flush_until_the_end(char *reason) {
     for (uint64_t due_ns = 0;;) {
         uint32_t seen = LOAD(session.wake_ups), asked = LOAD(session.saves_asked);
-        if (LOAD(session.is_stopping) || now_ns() >= window_end_ns()) return true;
+        if (LOAD(session.is_stopping) || now_ns() >= window_end_ns()) return note_devices_once(), true;
         if (now_ns() >= due_ns || asked != LOAD(session.saves_done)) {
             due_ns = now_ns() + FLUSH_PERIOD_NS;
-            if (!tracing_flush(reason)) return false;
+            if (note_devices_once() && !tracing_flush(reason)) return false;
             STORE(session.saves_done, asked);
             futex_wake(&session.saves_done);
         }
@@ -209,10 +214,10 @@ bool session_claim(void) { return session_phase() == GPU_IDLE && SWAP_IF(session
 
 void session_unclaim(void) { enter(GPU_IDLE); }
 
-void session_watch(SegmentWriter *writer, const char *hold_path, const char *folders, PendingCall on_start) {
+void session_watch(SegmentWriter *writer, const char *hold_path, LibraryFolders folders, PendingCall on_start) {
     session.writer = writer, session.hold_path = hold_path, session.folders = folders, session.on_start = on_start;
     session.watched_ns = now_ns();
-    session.is_started = false;
+    session.is_started = session.has_noted_devices = false;
     STORE(session.is_stopping, false);
     STORE(session.grace_ns, GRACE_NS);
     STORE(session.parting, NULL);
@@ -222,12 +227,11 @@ void session_watch(SegmentWriter *writer, const char *hold_path, const char *fol
 }
 
 /* For a program whose cuInit came before the capture, or was under way when it began. */
-void session_poll(bool has_new_library) {
-    uint32_t phase = has_new_library ? GPU_LACKING : GPU_WATCHING;
-    if (session_phase() != phase || LOAD(session.is_closed)) return;
+void session_poll(void) {
+    if (session_phase() != GPU_WATCHING || LOAD(session.is_closed)) return;
     if ((session.is_suspect && !driver_has_thread()) || !driver_is_initialised()) return;
     STORE(session.uses_cuda, true);
-    if (SWAP_IF(session.phase, phase, GPU_STARTING)) hand_over_to_thread();
+    if (SWAP_IF(session.phase, GPU_WATCHING, GPU_STARTING)) hand_over_to_thread();
 }
 
 /* Never waits. `reason` must live for ever. */
@@ -238,8 +242,7 @@ void session_stop(uint64_t grace_ns, const char *reason) {
     if (!LOAD(session.is_stopping)) STORE(session.grace_ns, grace_ns);
     STORE(session.is_stopping, true);
     wake_thread();
-    if (SWAP_IF(session.phase, GPU_WATCHING, GPU_PREPARING) || SWAP_IF(session.phase, GPU_LACKING, GPU_PREPARING))
-        finish(reason);
+    if (SWAP_IF(session.phase, GPU_WATCHING, GPU_PREPARING)) finish(reason);
 }
 
 /* Until a start or a stop that is under way has been done. */

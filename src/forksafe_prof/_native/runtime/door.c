@@ -111,13 +111,9 @@ void door_remind_main_thread(void) {
     count_out(&in_queue);
 }
 
-static bool is_runnable(Thread *thread) {
-    uint32_t id = LOAD(thread->id);
-    return id && id != thread_id() && process_thread_is_runnable(id);
-}
-
 static bool another_can_run(void) {
-    return is_runnable(&threads[CONFIG_THREAD]) || is_runnable(&threads[IMPORT_THREAD]);
+    uint32_t id = LOAD(threads[CONFIG_THREAD].id);
+    return id && id != thread_id() && process_thread_is_runnable(id);
 }
 
 /* Waits for a count of our threads to reach 0. If they are blocked without the GIL, it gives up after `waits` waits of

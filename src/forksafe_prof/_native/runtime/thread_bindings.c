@@ -1,11 +1,7 @@
 /* What Python sees of our threads. core.pyi describes it. */
 #include "runtime/runtime.h"
 
-#define RETRY_NS (MS_NS / 2)
 #define RESTART_CHECK_NS (5 * MS_NS)
-
-static Thread *const importer = &threads[IMPORT_THREAD];
-static PyObject *import_function;
 
 static PyObject *wait_without_gil(bool (*wait)(uint64_t), PyObject *argument) {
     uint64_t deadline_ns = PyLong_AsUnsignedLongLong(argument);
@@ -46,7 +42,7 @@ static bool join_unless_restarted(Thread *thread, uint64_t deadline_ns) {
 /* The monitor first, since it starts the others. */
 static bool join_dismissed(uint64_t deadline_ns) {
     bool have_gone = true;
-    for (Thread *thread = threads; thread != importer && !is_restarted(); thread++) {
+    for (Thread *thread = threads; thread < threads + THREAD_COUNT && !is_restarted(); thread++) {
         if (thread == &threads[CONFIG_THREAD]) thread_dismiss(thread);
         have_gone &= join_unless_restarted(thread, deadline_ns);
     }
@@ -57,42 +53,12 @@ static PyObject *join_threads(PyObject *module, PyObject *deadline) {
     return wait_without_gil(join_dismissed, deadline);
 }
 
-static void run_import_thread(void) {
-    STORE(importer->is_wanted, false);
-    PyThreadState *state;
-    while (!(state = door_enter()) && !door_is_closed()) futex_wait(&importer->wakeups, 0, now_ns() + RETRY_NS);
-    if (!state) return;
-    PyObject *function = __atomic_exchange_n(&import_function, NULL, __ATOMIC_SEQ_CST);
-    if (function) call_quietly(function, NULL);
-    Py_XDECREF(function);
-    door_leave(state);
-}
-
-static PyObject *start_import_thread(PyObject *module, PyObject *function) {
-    if (door_is_closed()) return PyErr_Format(PyExc_OSError, "the interpreter's exit handlers have run");
-    if (feature_fault(FEATURE_ENTERING)) return PyErr_Format(PyExc_OSError, "%s", feature_fault(FEATURE_ENTERING));
-    Py_XDECREF(__atomic_exchange_n(&import_function, Py_NewRef(function), __ATOMIC_SEQ_CST));
-    return none_or_os_error(thread_want(importer));
-}
-
-static bool join_importer(uint64_t deadline_ns) { return thread_join(importer, deadline_ns); }
-
-static PyObject *join_import_thread(PyObject *module, PyObject *deadline) {
-    return wait_without_gil(join_importer, deadline);
-}
-
 static PyMethodDef functions[] = {
     {"halt_threads", halt_threads, METH_O, NULL},
     {"reopen_threads", reopen_threads, METH_NOARGS, NULL},
     {"resume_threads", resume_threads, METH_NOARGS, NULL},
     {"join_threads", join_threads, METH_O, NULL},
-    {"start_import_thread", start_import_thread, METH_O, NULL},
-    {"join_import_thread", join_import_thread, METH_O, NULL},
     {NULL},
 };
 
-int thread_bindings_setup(PyObject *module) {
-    importer->name = "fsprof-import";
-    importer->run = run_import_thread;
-    return PyModule_AddFunctions(module, functions);
-}
+int thread_bindings_setup(PyObject *module) { return PyModule_AddFunctions(module, functions); }

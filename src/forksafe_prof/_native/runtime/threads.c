@@ -17,11 +17,9 @@ static uint32_t halts; /* forks under way */
 static __thread uint32_t own_halts;
 static uint64_t halted_ns;
 
-#define FOR_THOSE_THAT_FORKS_STOP(thread) for (Thread *thread = threads; thread < threads + IMPORT_THREAD; thread++)
+#define FOR_THOSE_THAT_FORKS_STOP(thread) for (Thread *thread = threads; thread < threads + THREAD_COUNT; thread++)
 
-bool thread_must_leave(const Thread *thread) {
-    return !LOAD(thread->is_wanted) || (thread != &threads[IMPORT_THREAD] && LOAD(halts));
-}
+bool thread_must_leave(const Thread *thread) { return !LOAD(thread->is_wanted) || LOAD(halts); }
 
 void thread_set_busy(Thread *thread, bool is_busy) { STORE(thread->busy_ns, is_busy ? now_ns() : 0); }
 

@@ -20,8 +20,7 @@ typedef struct Thread {
     uint64_t given_up_ns; /* its `busy_ns` when a fork last stopped waiting for it */
 } Thread;
 
-/* Forks stop the first three. The last one's import would outlast any fork's deadline. */
-enum { MONITOR_THREAD, CONFIG_THREAD, SAMPLER_THREAD, IMPORT_THREAD, THREAD_COUNT };
+enum { MONITOR_THREAD, CONFIG_THREAD, SAMPLER_THREAD, THREAD_COUNT };
 extern Thread threads[THREAD_COUNT];
 #define CUPTI_THREAD_NAME "fsprof-cupti" /* it has no place here: cupti/session.c says why */
 
@@ -32,7 +31,7 @@ bool thread_must_leave(const Thread *thread);
 void thread_set_busy(Thread *thread, bool is_busy);
 void thread_stand_in(Thread *thread, void (*run)(void));
 bool thread_join(Thread *thread, uint64_t deadline_ns);
-bool thread_is_ours(uint32_t id); /* not the import thread, which runs a library's code */
+bool thread_is_ours(uint32_t id);
 unsigned threads_count(void);
 
 extern uint32_t threads_forker; /* the id of the thread that last halted ours */

@@ -1,4 +1,5 @@
-/* A stand-in libcuda.so.1, with one device. A kernel takes as many nanoseconds as its first argument says.
+/* A stand-in libcuda.so.1, with one device, or as many as STAND_IN_DEVICES says.
+ * A kernel takes as many nanoseconds as its first argument says.
  *
  * Like the real one, it calls CUDA_INJECTION64_PATH from the first cuInit, leaves a thread with the driver's name, and
  * refuses to work in a child that is forked afterwards. */
@@ -93,7 +94,7 @@ CUresult cuDriverGetVersion(int *version) {
 CUresult cuDeviceGetCount(int *count) {
     if (!stand_in_observer) log_call(__func__, 0);
     CALL(cuDeviceGetCount);
-    return *count = 1, CUDA_SUCCESS;
+    return *count = setting("STAND_IN_DEVICES", 1), CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGet(CUdevice *device, int index) {
@@ -103,6 +104,13 @@ CUresult cuDeviceGet(CUdevice *device, int index) {
 CUresult cuDeviceGetName(char *name, int size, CUdevice device) {
     CALL(cuDeviceGetName);
     return snprintf(name, size, "Stand-in GPU"), CUDA_SUCCESS;
+}
+/* STAND_IN_FIRST_DEVICE chooses which GPU is device 0, as CUDA_VISIBLE_DEVICES does. STAND_IN_BROKEN_DEVICE fails. */
+CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) {
+    CALL(cuDeviceGetUuid_v2);
+    for (int i = 0; i < 15; i++) uuid->bytes[i] = 0x11 * i;
+    uuid->bytes[15] = setting("STAND_IN_FIRST_DEVICE", 0) + device;
+    return device == setting("STAND_IN_BROKEN_DEVICE", -1) ? CUDA_ERROR_UNKNOWN : CUDA_SUCCESS;
 }
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {
     CALL(cuDeviceTotalMem_v2);

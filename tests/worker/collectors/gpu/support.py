@@ -1,3 +1,4 @@
+import json
 import textwrap
 from collections import Counter
 
@@ -40,6 +41,18 @@ class GpuLab(Lab):
         """The pid, function and argument of each call that the stand-ins logged."""
         lines = (line.split() for line in self._log.read_text().splitlines())
         return [(int(pid), name, int(value)) for pid, name, value in lines if name.startswith(prefix)]
+
+
+def doctor(lab, env=None):
+    checks = json.loads(lab.fsprof("doctor", "--json", env=env).stdout)["checks"]
+    return [(check["status"], check["message"]) for check in checks if check["name"] == "gpu"]
+
+
+def stress(lab, names, *flags, code=0, env=None):
+    only = [f"--only={name}" for name in names]
+    command = lab.spawn(lab.python, "-m", "stress", "--gpu", "--quick", "--json", *only, *flags, env=env)
+    done = command.finish(code, timeout_s=110)
+    return json.loads(done.stdout), done.stderr
 
 
 def kernels(trace):

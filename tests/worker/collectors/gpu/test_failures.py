@@ -1,10 +1,6 @@
 """Whatever goes wrong, there is one reason, and the CPU trace is whole."""
 
-import json
 import os
-import shutil
-import sysconfig
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +8,7 @@ from forksafe_prof._native import core
 from tests.support import ROOT
 from tests.worker.collectors.gpu.fetch import DRIVER
 from tests.worker.collectors.gpu.stand_ins import real_cupti
-from tests.worker.collectors.gpu.support import kernels, only_process
+from tests.worker.collectors.gpu.support import doctor, kernels, only_process
 
 TWICE = """
     for name in ("first.json", "second.json"):
@@ -28,11 +24,6 @@ def reason_of(gpu, env):
     (state,) = {only_process(trace)["collectors"]["gpu"] for trace in (first, second)}
     assert state in only_process(first)["reason"]
     return state
-
-
-def doctor(lab, env=None):
-    checks = json.loads(lab.fsprof("doctor", "--json", env=env).stdout)["checks"]
-    return [(check["status"], check["message"]) for check in checks if check["name"] == "gpu"]
 
 
 @pytest.mark.skipif(core.gpu_has_driver(), reason="this host has a driver")
@@ -92,53 +83,14 @@ def test_an_unknown_version_is_asked_nothing_else(gpu):
     assert [name for _, name, _ in gpu.calls("cupti")] == ["cuptiGetVersion"]
 
 
-def without_cupti(gpu):
-    """Empty files hide those of a toolkit that this host may have."""
-    if any(Path(sysconfig.get_path("purelib")).glob("nvidia/*/lib/libcupti.*")):
-        pytest.skip("this environment has a CUPTI wheel")
-    for name in ("libcupti.so.12", "libcupti.so.13", "libcupti.so", "libcudart.so.12", "libcudart.so.13"):
-        (gpu.folder / name).touch()
-    path = f"{gpu.env['LD_LIBRARY_PATH']}:{gpu.folder}"
-    return {"PYTHONPATH": ROOT, "LD_LIBRARY_PATH": path} | dict.fromkeys(
-        ("CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH")
-    )
-
-
-def test_with_no_library_it_says_what_to_install(gpu):
-    assert reason_of(gpu, without_cupti(gpu)).endswith("pip install nvidia-cuda-cupti")
-
-
-def test_pathfinder_finds_a_library_that_is_not_in_a_wheel(gpu):
-    folder = gpu.folder / "toolkit/extras/CUPTI/lib64"
-    folder.mkdir(parents=True)
-    shutil.copy(gpu.stand_ins.cupti, folder)
-    program = """
-    device = Device()
-    wait_for(is_tracing)
-    device.run(2, "found")
-    """
-    assert kernels(gpu.record(program, env=without_cupti(gpu) | {"CUDA_HOME": gpu.folder / "toolkit"})) == {
-        "found": 2
-    }
-
-
-@pytest.mark.parametrize("name", ["cuda.py", "cuda/__init__.py"])
-def test_a_module_of_the_programs_named_cuda_is_not_run(gpu, name):
-    (gpu.folder / name).parent.mkdir(exist_ok=True)
-    (gpu.folder / name).write_text("print('run')")
-    assert (
-        gpu.run('sys.modules.pop("cuda", None)\ndevice = Device()\nwith fp.trace("t.json"): device.run()')
-        == ""
-    )
-    assert kernels(gpu.trace("t.json")) and "hides NVIDIA's" in only_process(gpu.trace("t.json"))["reason"]
-
-
 def test_doctor_tries_a_capture(gpu):
     ((status, message),) = doctor(gpu)
     assert status == "ok" and "Stand-in GPU" in message and "130001" in message
-    assert doctor(gpu, {"STAND_IN_FAIL": "cuptiSubscribe"}) == [
-        ("warning", "no GPU activity will be recorded: cuptiSubscribe failed with CUPTI_ERROR_UNKNOWN (999)")
-    ]
+    ((status, message),) = doctor(gpu, {"STAND_IN_FAIL": "cuptiSubscribe"})
+    assert (status, message.partition(";")[0]) == (
+        "warning",
+        "no GPU activity will be recorded: cuptiSubscribe failed with CUPTI_ERROR_UNKNOWN (999)",
+    )
 
 
 @pytest.mark.skipif(core.gpu_has_driver(), reason="this host has a driver")

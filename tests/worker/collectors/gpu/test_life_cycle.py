@@ -140,59 +140,6 @@ def test_a_fork_from_c_poisons_and_an_exec_cures(gpu):
     assert kernels(gpu.record(program)) == {"parent": 1, "after exec": 4}
 
 
-def slow_cuda_package(gpu):
-    """Returns the start of a program whose import of `cuda` writes to `entered` and waits for `forked`."""
-    package = gpu.folder / "cuda"
-    (package / "bindings").mkdir(parents=True)
-    (package / "__init__.py").write_text("import __main__; __main__.while_loading()")
-    return """
-    parent, entered, forked = os.getpid(), os.pipe(), os.pipe()
-    def while_loading():
-        if os.getpid() == parent:
-            os.write(entered[1], b"."), os.read(forked[0], 1)
-    def child():
-        import cuda
-    sys.modules.pop("cuda", None)
-    """
-
-
-def test_a_child_forked_while_cuda_python_loads_can_import_what_was_half_done(gpu):
-    program = slow_cuda_package(gpu)
-    program += """
-    Device().run()
-    os.read(entered[0], 1)
-    in_child(child)
-    os.write(forked[1], b".")
-    """
-    trace = gpu.record(program)
-    parent, child = trace.processes.values()
-    assert "while cuda-python was being loaded" in child["collectors"]["gpu"]
-    assert sum(kernels(trace).values()) == 1 and "devices are not described" in parent["reason"]
-
-
-def test_a_child_can_import_what_was_half_done_when_the_capture_ended(gpu):
-    program = slow_cuda_package(gpu)
-    program += """
-    tell()
-    wait_for(lambda: fp.status()["state"] == "recording")
-    Device().run()
-    os.read(entered[0], 1)
-    from forksafe_prof._worker import lifecycle, worker
-    from forksafe_prof._spool import layout
-    worker._CHILD_DELAY_NS = 10**15
-    lifecycle._worker.recording.capture.control.stop(layout.STOP_OWNER)
-    wait_for(lambda: not lifecycle._worker.recording)
-    hear()
-    in_child(child)
-    os.write(forked[1], b".")
-    """
-    job = gpu.start(program, env={"FSPROF": 1})
-    job.hear()
-    gpu.fsprof("trace", "--pid", job.pid, "-d", "1h", "-o", "t.json")
-    job.tell()
-    job.finish()
-
-
 def test_captures_repeat_and_each_leaves_cupti_off(gpu):
     program = """
     for number in range(1, 4):

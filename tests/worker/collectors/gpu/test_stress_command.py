@@ -1,19 +1,11 @@
 """`python -m stress --gpu`, as far as the stand-ins can take it."""
 
-import json
-
 import pytest
 
 from forksafe_prof._native import core
 from stress.gpu.checks import CHECKS
 from tests.support import ROOT
-
-
-def stress(lab, names, *flags, code=0, env=None):
-    only = [f"--only={name}" for name in names]
-    command = lab.spawn(lab.python, "-m", "stress", "--gpu", "--quick", "--json", *only, *flags, env=env)
-    done = command.finish(code, timeout_s=110)
-    return json.loads(done.stdout), done.stderr
+from tests.worker.collectors.gpu.support import stress
 
 
 @pytest.mark.skipif(core.gpu_has_driver(), reason="this host has a driver")
@@ -23,8 +15,8 @@ def test_it_skips_loudly_with_no_gpu(lab):
 
 
 def test_the_checks_that_count_pass(gpu):
-    """Those left out need torch with CUDA, depend on timing, or repeat a check with another start method."""
-    timed = ("records", "killed", "outside", "launch-cost", "spawn", "forkserver")
+    """Those left out need another package, depend on timing, or repeat a check with another start method."""
+    timed = ("cuda-python", "records", "killed", "outside", "launch-cost", "spawn", "forkserver")
     names = [name for name in CHECKS if name not in timed and "torch" not in name]
     summary, _ = stress(gpu, names)
     assert [(check["name"], check["outcome"]) for check in summary["checks"]] == [

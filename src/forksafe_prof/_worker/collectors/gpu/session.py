@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import os
-import sys
 
-from forksafe_prof._base.fields import pack_fields
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._native import core
-from forksafe_prof._spool import gpu_reasons, layout, notices
+from forksafe_prof._spool import gpu_reasons, notices
 from forksafe_prof._worker.collectors.contract import Collector, Context
-from forksafe_prof._worker.collectors.gpu.packages import Packages
+from forksafe_prof._worker.collectors.gpu import library_folders
 from forksafe_prof._worker.fork.lock import Lock
 
 # The values of `core.gpu_phase()`. docs/gpu.md has a table of these states.
-IDLE, PREPARING, WATCHING, LACKING, STARTING, RUNNING, POISONED = range(7)
+IDLE, PREPARING, WATCHING, STARTING, RUNNING, POISONED = range(6)
 
 _WRITER = 2
 _POLL_NS = 50 * MS_NS
@@ -32,7 +30,6 @@ class Gpu(Collector):
         super().__init__(context)
         self.context = context
         self.is_open = True
-        self.has_noted_devices = False
 
     def start(self) -> str | None:
         if not self.context.settings.gpu:
@@ -52,20 +49,18 @@ class Session:
 
     def __init__(self) -> None:
         self._gave_way = ""  # while another profiler in the program has CUPTI: the reason to record
-        self._why_poisoned = gpu_reasons.POISONED
         self._reset()
 
     def _reset(self) -> None:
         self._lock = Lock()  # protects `_served`; never waited for under the fork guard
         self._wanted: Gpu | None = None  # waits its turn, while the last capture's stop is under way
         self._served: Gpu | None = None  # the native side writes to this capture
-        self._packages = Packages()
 
     def why_not(self) -> str:
         if not core.gpu_has_driver():
             return gpu_reasons.NO_DRIVER
         if core.gpu_phase() == POISONED:
-            return self._why_poisoned
+            return gpu_reasons.POISONED
         if core.gpu_hook_is_foreign():
             return gpu_reasons.INJECTED_TOOL
         return self._gave_way
@@ -93,7 +88,7 @@ class Session:
         if self._lock.acquire(deadline_ns):
             try:
                 self._hand_over()
-                core.gpu_poll(False)
+                core.gpu_poll()
                 self._follow_start()
             finally:
                 self._lock.release()
@@ -111,44 +106,32 @@ class Session:
             self._wanted, self._served = None, gpu
             # Only a default: the export reads the native writer's state after this one, and keeps the last.
             gpu.context.set_state(
-                gpu.name, self._why_poisoned if core.gpu_is_suspect() else gpu_reasons.NO_CUDA
+                gpu.name, gpu_reasons.POISONED if core.gpu_is_suspect() else gpu_reasons.NO_CUDA
             )
             if reason := self._gave_way:  # the other profiler began since `why_not` was asked
                 core.gpu_stop(0, reason)
 
     def _watch(self, context: Context) -> bool:
         hold = os.fsencode(f"{context.spool_prefix}.gpu.{notices.HOLD}")
-        folders = b"".join(os.fsencode(path) + b"\0" for path in sys.path if path and type(path) is str)
-        return core.gpu_watch(context.new_writer(_WRITER), hold, folders, self._follow_start)
+        wheels, toolkits = library_folders.of_wheels(), library_folders.of_toolkits()
+        return core.gpu_watch(context.new_writer(_WRITER), hold, wheels, toolkits, self._follow_start)
 
     def _follow_start(self) -> None:
-        """Once the program uses CUDA: arranges to save before it ends, and loads cuda-python.
+        """Once the program uses CUDA: arranges to save before it ends.
 
         Also called on the main thread, as soon as the program's cuInit has returned.
         """
         phase, served = core.gpu_phase(), self._served
-        if not served or phase not in (LACKING, STARTING, RUNNING):
+        if not served or phase not in (STARTING, RUNNING):
             return
         for integration in served.context.integrations:
             integration.call_at_exit(self._finish, last=True)
             integration.call_before_kill(self._save)
-        if phase != STARTING:
-            self._packages.load(phase == LACKING, self._on_packages)
-
-    def _on_packages(self, has_found_cupti: bool) -> None:
-        if has_found_cupti:
-            core.gpu_poll(True)
-        elif served := self._served:
-            self._report(served)
 
     def _report(self, gpu: Gpu) -> None:
-        """Copies the native state for `status()`, and notes the devices once they are known."""
+        """Copies the native state for `status()`."""
         if state := core.gpu_state():
             gpu.context.states[gpu.name] = state  # the spool has it already
-        failure = {"gpu.no_devices": self._packages.failure} if self._packages.failure else {}
-        fields = self._packages.devices or failure
-        if fields and not gpu.has_noted_devices and not self._packages.is_in_progress:
-            gpu.has_noted_devices = gpu.context.recorder.note(layout.PROCESS, pack_fields(fields))
 
     def _save(self) -> None:
         if core.gpu_phase() in (STARTING, RUNNING):
@@ -161,7 +144,6 @@ class Session:
             if self._served or self._wanted:
                 core.gpu_settle(deadline_ns)
                 self._advance(deadline_ns)
-        self._packages.wait(deadline_ns)
 
     def give_way(self, reason: str) -> None:
         """Another profiler in the program is about to take CUPTI, so stop for the rest of this capture."""
@@ -183,7 +165,6 @@ class Session:
 
     def _finish(self) -> None:
         self._wanted = None
-        self._packages.wait(core.now_ns() + _DEADLINE_NS)  # the interpreter must not end under an import
         core.gpu_stop(_EXIT_GRACE_NS)
         core.gpu_settle(core.now_ns() + _DEADLINE_NS)
 
@@ -193,9 +174,6 @@ class Session:
         core.gpu_close()
 
     def reset_in_child(self) -> None:
-        if self._packages.is_in_progress:
-            self._why_poisoned = gpu_reasons.POISONED_WHILE_LOADING
-        self._packages.reset_in_child()
         if self._served:
             core.gpu_release()
         self._reset()
