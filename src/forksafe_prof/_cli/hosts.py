@@ -22,7 +22,9 @@ _MOST_BARS = 16
 _MOST_NAMES = 8
 _OPTIONS = (
     click.option("--hosts", metavar="A,B", multiple=True, help="Other hosts, by ssh: a,b or node[01-16]."),
-    click.option("--hostfile", metavar="FILE", help="The same from a file, one to a line."),
+    click.option(
+        "--hostfile", metavar="FILE", type=options.FILE, help="The same from a file, one to a line."
+    ),
     click.option("--slurm-job", metavar="ID", help="This Slurm job on its nodes, by srun."),
     click.option("--via", metavar="'CMD {host}'", help="Reach hosts with this command, not with ssh."),
     click.option("--remote-fsprof", metavar="CMD", help="How to run fsprof there.  [default: fsprof]"),

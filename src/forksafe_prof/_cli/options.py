@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -11,9 +11,27 @@ from forksafe_prof._base.settings import CAPTURE_OPTIONS, OPTIONS
 from forksafe_prof._base.units import SECOND_NS, parse_duration_ns
 from forksafe_prof._cli.terminal import say
 
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _LONGEST_NS = 30 * 24 * 3600 * SECOND_NS
 
+
+class _FileName(click.types.StringParamType):
+    """Any text, for which the shell offers files. `click.Path` would add its own checks and messages."""
+
+    name = "file"
+
+    def shell_complete(
+        self, ctx: click.Context, param: click.Parameter, incomplete: str
+    ) -> list["CompletionItem"]:
+        from click.shell_completion import CompletionItem  # click 7 has none, and never calls this
+
+        return [CompletionItem(incomplete, type="file")]
+
+
+FILE = _FileName()
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 no_source_option = click.option("--no-source", is_flag=True, help="Leave the program's source out.")
 
@@ -24,6 +42,7 @@ def output_options(command: _Command) -> _Command:
         "-o",
         "--output",
         metavar="FILE",
+        type=FILE,
         help="The trace file, ending in .json, .json.gz or .pftrace.  [default: fsprof-<date>-<time>.json]",
     )(command)
 

@@ -13,9 +13,13 @@ from forksafe_prof._control.cluster.merging import Part, SummaryData, merge
 
 
 @click.command("merge")
-@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=options.FILE)
 @click.option(
-    "-o", "--output", metavar="FILE", help="The joined trace.  [default: fsprof-<date>-<time>.json]"
+    "-o",
+    "--output",
+    metavar="FILE",
+    type=options.FILE,
+    help="The joined trace.  [default: fsprof-<date>-<time>.json]",
 )
 @options.json_option
 def command(files: tuple[str, ...], output: str | None, as_json: bool) -> None:

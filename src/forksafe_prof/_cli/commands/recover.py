@@ -16,7 +16,7 @@ from forksafe_prof._spool.observed import Observed
 
 
 @click.command("recover")
-@click.argument("spool", required=False)
+@click.argument("spool", required=False, type=options.FILE)
 @options.output_options
 @options.json_option
 def command(spool: str | None, output: str | None, per_process: bool, as_json: bool) -> None:

@@ -21,13 +21,15 @@ from forksafe_prof._report.stack_files import Write, write_collapsed, write_spee
 
 
 @click.command("report")
-@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=options.FILE)
 @click.option(
     "--top", metavar="N", type=click.IntRange(1, 1000), default=5, help="Rows a table.  [default: 5]"
 )
-@click.option("--html", metavar="OUT", help="Also write a self-contained page.")
-@click.option("--speedscope", metavar="OUT", help="Also write the stacks for speedscope.")
-@click.option("--collapsed", metavar="OUT", help="Also write the stacks as lines for flamegraph.pl.")
+@click.option("--html", metavar="OUT", type=options.FILE, help="Also write a self-contained page.")
+@click.option("--speedscope", metavar="OUT", type=options.FILE, help="Also write the stacks for speedscope.")
+@click.option(
+    "--collapsed", metavar="OUT", type=options.FILE, help="Also write the stacks as lines for flamegraph.pl."
+)
 @options.no_source_option
 @options.json_option
 def command(files: tuple[str, ...], top: int, no_source: bool, as_json: bool, **outputs: str | None) -> None:

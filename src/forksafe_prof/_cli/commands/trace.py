@@ -53,6 +53,7 @@ _DEFAULT_DURATION_NS = 2 * SECOND_NS
 @click.option(
     "--kineto-config",
     metavar="FILE",
+    type=options.FILE,
     help="Take the capture that this Kineto config describes. Flags beat it.",
 )
 @options.json_option

@@ -27,7 +27,7 @@ def _check_url(ctx: click.Context, parameter: click.Parameter, value: str) -> st
 
 
 @click.command("view")
-@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=options.FILE)
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=0, metavar="PORT", help="[default: a free one]"
 )
