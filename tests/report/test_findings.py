@@ -518,6 +518,17 @@ def test_two_half_idle_gpus_are_not_taken_for_one(tmp_path, second, hosts):
     assert "is idle 49%" in title
 
 
+@pytest.mark.parametrize(
+    ("uuids", "idle_s"), [("aabb", [0] * 4), ("abcd", [0.95] * 4), ("aacd", [0, 0, 0.95, 0.95])]
+)
+def test_uuids_say_who_shares_a_gpu_when_each_process_calls_its_own_gpu_0(tmp_path, uuids, idle_s):
+    trace = on_gpus(*((pid, 0, "gemm", pid % 2 * 50, 50) for pid in range(1, 5)))
+    for process, uuid in zip(trace.processes, uuids, strict=True):
+        process["gpu_uuids"] = {"0": uuid}
+    gpus = sorted(trace.report(tmp_path)["gpus"], key=lambda gpu: gpu["role"])
+    assert [gpu["idle_s"] for gpu in gpus] == idle_s
+
+
 @pytest.mark.parametrize(("length", "count"), [(0.005, 0), (30, 1)])
 def test_a_gpu_that_its_process_barely_uses_is_not_called_idle(tmp_path, length, count):
     assert len(titles(on_gpus((1, 1, "gemm", 0, 99), (1, 0, "copy", 50, length)), tmp_path)) == count

@@ -105,11 +105,11 @@ CUresult cuDeviceGetName(char *name, int size, CUdevice device) {
     CALL(cuDeviceGetName);
     return snprintf(name, size, "Stand-in GPU"), CUDA_SUCCESS;
 }
-/* STAND_IN_FIRST_DEVICE chooses which GPU is device 0, as CUDA_VISIBLE_DEVICES does. STAND_IN_BROKEN_DEVICE fails. */
+/* It fails for the device that STAND_IN_BROKEN_DEVICE names. */
 CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) {
     CALL(cuDeviceGetUuid_v2);
     for (int i = 0; i < 15; i++) uuid->bytes[i] = 0x11 * i;
-    uuid->bytes[15] = setting("STAND_IN_FIRST_DEVICE", 0) + device;
+    uuid->bytes[15] = device;
     return device == setting("STAND_IN_BROKEN_DEVICE", -1) ? CUDA_ERROR_UNKNOWN : CUDA_SUCCESS;
 }
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {
