@@ -1,4 +1,4 @@
-# What .ci/run and scripts/test-matrix share. Source it from the repository's root.
+# What .ci/run, scripts/test-matrix and scripts/build-wheels share. Source it from the repository's root.
 
 export FSPROF_WERROR=1 FSPROF_TESTS_MUST_RUN=1
 unset PYTHONDONTWRITEBYTECODE # or each of thousands of interpreters compiles the package again
@@ -9,6 +9,27 @@ main_version=3.13-patched # runs the tests that no version changes
 torch_version=3.11        # has PyTorch and the linters
 sanitized_version=3.13.0  # so that the first release is run too
 work=$PWD/.cache/ci
+
+# conda_python NAME SPEC: prints its path.
+conda_python() {
+    local prefix=$work/python-$1
+    [ -x "$prefix/bin/python" ] || flock "$work/conda.lock" micromamba create -qy -p "$prefix" -c conda-forge "$2" >&2
+    echo "$prefix/bin/python"
+}
+
+# Prints the path of a Python such as 3.13, 3.13.0 or 3.14t: pyenv's if it has one, else conda-forge's.
+# X.Y-patched is always conda-forge's newest.
+find_python() {
+    local pyenv=${PYENV_ROOT:-$HOME/.pyenv}/versions found
+    for found in "$pyenv/$1"/bin/python "$pyenv/$1".*[0-9]/bin/python; do
+        [ -x "$found" ] && echo "$found" && return
+    done
+    if [[ $1 == *[0-9]t ]]; then
+        conda_python "$1" "python-freethreading=${1%t}"
+    else
+        conda_python "$1" "python=${1%-*}"
+    fi
+}
 
 log_of() { echo "$work/logs/${1//[^[:alnum:].]/-}.log"; }
 

@@ -1,9 +1,11 @@
-"""The .pth entry under each way of installing, away from the checkout."""
+"""Building and installing, away from the checkout, and the .pth entry under each way to do it."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
+import tomllib
 
 import pytest
 
@@ -63,6 +65,35 @@ def trace_running_jobs(lab):
         await_everyone(lab)
         assert {span["pid"] for span in end_capture(lab, command).spans(name="work")} == workers
         job.finish()
+
+
+def test_what_every_install_needs_has_no_upper_bound_and_nothing_of_nvidias():
+    """Either would make pip replace a package of the job's."""
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert [re.sub(r">=[\d.]+$", "", need) for need in needs] == ["click", "psutil", "pyzmq", "rich"]
+
+
+def test_a_build_that_lacks_the_compiler_or_the_headers_says_so(lab):
+    source, environment = lab.folder / "source", lab.folder / "venv"
+    call(ROOT / "scripts/copy-source", source)
+    call(sys.executable, "-m", "venv", "--without-pip", environment)
+    python = environment / "bin/python"
+    call(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", "setuptools>=77")
+
+    def failure(*argv, **env):
+        done = subprocess.run(
+            [python, *argv, "build_ext"], cwd=source, env=env, capture_output=True, text=True
+        )
+        assert done.returncode and "Traceback" not in done.stderr and "scripts/build-wheels" in done.stderr
+        return done.stderr
+
+    assert "there is no C compiler here" in failure("setup.py", PATH=str(environment / "bin"))
+    without_headers = """if True:
+        import os, runpy, setuptools, distutils.sysconfig
+        distutils.sysconfig.get_python_inc = lambda *args, **kwargs: os.getcwd()
+        runpy.run_path("setup.py")
+    """
+    assert "C headers are missing" in failure("-c", without_headers, PATH=os.environ["PATH"])
 
 
 @pytest.mark.parametrize("command", [["-m", "forksafe_prof"], ["-Bmforksafe_prof"], ["fsprof"]])

@@ -21,7 +21,7 @@ from tests.windows import SAMPLE, await_records, run_out
         (["trace", "--rate", "fast"], "'fast'"),
         (["trace", "--max-size", "1KB"], "'1KB'"),
         (["trace", "--python", "all"], "'all'"),
-        (["trace", "--pid", "x"], "'x'"),
+        (["trace", "--pid", "x"], "not a valid integer"),
         (["trace", "--frobnicate"], "--frobnicate"),
         (["trace", "-o", "missing/t.json"], "missing does not exist"),
         (["trace", "-o", "/proc/t.json"], "/proc is not writable"),

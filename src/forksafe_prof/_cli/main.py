@@ -48,8 +48,24 @@ class _Group(click.Group):
             sys.exit(2 if isinstance(error, UsageError) else 1)
 
 
+def _show_version(ctx: click.Context, parameter: click.Parameter, is_given: bool) -> None:
+    """`click.version_option` can look a package's version up only from click 8."""
+    if is_given and not ctx.resilient_parsing:
+        from importlib.metadata import version
+
+        print(f"fsprof, version {version('forksafe-prof')}")
+        ctx.exit()
+
+
 @click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(package_name="forksafe-prof", prog_name="fsprof")
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show_version,
+    help="Show the version and exit.",
+)
 def _fsprof() -> None:
     """One timeline of a multi-process Python job, every worker included."""
 

@@ -8,6 +8,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#ifndef SYS_epoll_pwait2 /* wheels are built with old headers, and run on new kernels */
+#define SYS_epoll_pwait2 441 /* on every architecture */
+#endif
+
 #define SEMAPHORE_BYTES 32u
 #define MAPPINGS_KEPT_NS (2000 * MS_NS)
 
@@ -130,9 +134,7 @@ Wait explain_wait(uint32_t tid, TaskState state, const BlockedCall *call, bool i
     case SYS_select: return wait_in_select(tid, args[0], args + 1);
     case SYS_epoll_wait:
 #endif
-#ifdef SYS_epoll_pwait2
     case SYS_epoll_pwait2:
-#endif
     case SYS_epoll_pwait: return wait_in_epoll(tid, args[0], is_in_event_loop, (int32_t)args[3] != -1);
     case SYS_ppoll: return wait_in_poll(tid, args[0], args[1]);
     case SYS_pselect6: return wait_in_select(tid, args[0], args + 1);
