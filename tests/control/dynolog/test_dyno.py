@@ -264,7 +264,7 @@ def test_the_port_is_off_by_default_and_on_loopback_unless_an_address_is_given(l
         (("--dynolog", "--dynolog-port", 0, "--dynolog-address", "127.0.0.2"), [{"127.0.0.2"}]),
     ]:
         daemon = start_daemon(lab, *flags)
-        assert {c.laddr.ip for c in psutil.Process(daemon.pid).net_connections("inet")} in allowed
+        assert {c.laddr.ip for c in psutil.net_connections("inet") if c.pid == daemon.pid} in allowed
         assert (sockets / "dynolog").exists() == bool(flags)
         daemon.process.terminate()
         daemon.finish()
