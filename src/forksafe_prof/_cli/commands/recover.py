@@ -19,7 +19,7 @@ from forksafe_prof._spool.observed import Observed
 
 
 @click.command("recover")
-@click.argument("spool", required=False)
+@click.argument("spool", required=False, type=options.FILE)
 @partial(options.output_options, default="the capture's own")
 @options.json_option
 def command(spool: str | None, output: str | None, per_process: bool, as_json: bool) -> None:

@@ -17,11 +17,9 @@ static uint32_t halts; /* forks under way */
 static __thread uint32_t own_halts;
 static uint64_t halted_ns;
 
-#define FOR_THOSE_THAT_FORKS_STOP(thread) for (Thread *thread = threads; thread < threads + IMPORT_THREAD; thread++)
+#define FOR_EACH(thread) for (Thread *thread = threads; thread < threads + THREAD_COUNT; thread++)
 
-bool thread_must_leave(const Thread *thread) {
-    return !LOAD(thread->is_wanted) || (thread != &threads[IMPORT_THREAD] && LOAD(halts));
-}
+bool thread_must_leave(const Thread *thread) { return !LOAD(thread->is_wanted) || LOAD(halts); }
 
 void thread_set_busy(Thread *thread, bool is_busy) { STORE(thread->busy_ns, is_busy ? now_ns() : 0); }
 
@@ -114,7 +112,7 @@ bool thread_join(Thread *thread, uint64_t deadline_ns) {
 }
 
 bool thread_is_ours(uint32_t id) {
-    FOR_THOSE_THAT_FORKS_STOP(thread) {
+    FOR_EACH(thread) {
         if (LOAD(thread->id) == id) return true;
     }
     return false;
@@ -123,13 +121,13 @@ bool thread_is_ours(uint32_t id) {
 /* The monitor calls it at each tick, which also forgets the ids of those that have gone. */
 unsigned threads_count(void) {
     unsigned count = 0;
-    for (Thread *thread = threads; thread < threads + THREAD_COUNT; thread++) count += !last_has_gone(thread);
+    FOR_EACH(thread) count += !last_has_gone(thread);
     return count;
 }
 
 int threads_resume(void) {
     int failure = 0;
-    FOR_THOSE_THAT_FORKS_STOP(thread) {
+    FOR_EACH(thread) {
         int code = start_if_needed(thread);
         if (code) failure = code;
     }
@@ -162,9 +160,9 @@ bool threads_halt(uint64_t deadline_ns) {
     own_halts++;
     __atomic_store_n(&threads_forker, thread_id(), __ATOMIC_RELAXED);
     ADD(halts, 1);
-    FOR_THOSE_THAT_FORKS_STOP(thread) thread_wake(thread);
+    FOR_EACH(thread) thread_wake(thread);
     bool is_in_time = true;
-    FOR_THOSE_THAT_FORKS_STOP(thread) {
+    FOR_EACH(thread) {
         if (thread_join(thread, is_stuck(thread, began_ns, deadline_ns) ? 0 : deadline_ns)) continue;
         STORE(thread->given_up_ns, LOAD(thread->busy_ns));
         is_in_time = false;
@@ -183,7 +181,7 @@ void threads_reopen(void) {
 /* Joins nothing: the parent's threads do not exist in the child. If the forker was in a place, it still is. */
 void threads_reset_in_child(ForkFacts fork) {
     halts = own_halts = 0;
-    for (Thread *thread = threads; thread < threads + THREAD_COUNT; thread++) {
+    FOR_EACH(thread) {
         bool is_forker = thread->key == thread_key();
         *thread = (Thread){thread->name, thread->run, thread->wake, .is_taken = is_forker,
                            .key = is_forker ? thread->key : 0};
