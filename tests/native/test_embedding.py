@@ -52,7 +52,8 @@ def embedding(lab, *programs):
     """A command that runs each program in an interpreter of its own."""
     lab.compile_library(HOST)
     # From 3.14, a virtual environment's second interpreter does not find the standard C modules by itself.
-    lab.env["PYTHONPATH"] = sysconfig.get_config_var("DESTSHARED")
+    folders = (lab.env.get("PYTHONPATH"), sysconfig.get_config_var("DESTSHARED"))
+    lab.env["PYTHONPATH"] = ":".join(filter(None, folders))
     earlier = lab.env.get("LD_PRELOAD", "")
     variables = (f"EARLIER_PRELOAD={earlier}", f"LD_PRELOAD={earlier} {lab.folder}/library.so")
     return ("env", *variables, lab.python, *map(lab.script, programs))

@@ -53,7 +53,10 @@ static const Part table[] = {
     {.setup = monitor_bindings_setup},
 
     {.setup = call_tracer_setup, .forget_interpreter = call_tracer_forget_interpreter},
-    {.setup = gpu_setup, .prepare_fork = session_prepare_fork, .reset_in_child = session_reset_in_child, .forget_interpreter = gpu_forget_interpreter},
+    {.setup = gpu_setup,
+     .prepare_fork = session_prepare_fork,
+     .reset_in_child = session_reset_in_child,
+     .forget_interpreter = gpu_forget_interpreter},
 
     {.setup = encode_setup},
     {.setup = encode_json_setup},
