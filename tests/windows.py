@@ -50,6 +50,7 @@ def run_out(*captures, asked_s=LONG_S):
     """Checks their deadlines and brings them forward, so that each ends by itself. Returns the new length."""
     length_us = (time.monotonic_ns() - min(capture.start_ns for capture in captures)) // 1000
     for capture in captures:
+        Path(capture.path, "control").chmod(0o600)
         with (
             Path(capture.path, "control").open("r+b") as file,
             mmap.mmap(file.fileno(), layout.CONTROL.size) as header,

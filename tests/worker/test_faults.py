@@ -1,9 +1,7 @@
 """What goes wrong around a capture costs data at most, and the result says what and why."""
 
 import os
-import shutil
 import signal
-import subprocess
 from pathlib import Path
 
 import psutil
@@ -98,49 +96,6 @@ def test_the_second_of_two_captures_is_told_busy_and_the_first_is_whole(lab):
     assert (processes[taken.pid]["outcome"], processes[free.pid]["outcome"]) == ("busy", "traced")
     assert first_id in processes[taken.pid]["reason"]
     assert len(end_capture(lab, first, output="first.json").spans(name="during")) == 1
-
-
-def test_a_deleted_spool_costs_the_trace_and_not_the_job_or_the_next_capture(lab):
-    daemon, puppet = lab.start_daemon(), Puppet(lab)
-    lab.env |= shipped("round")  # the daemon leaves with its folder
-    command = capture(lab)
-    puppet("recording()")
-    lab.home.rename(lab.home.with_name("doomed"))
-    shutil.rmtree(lab.home.with_name("doomed"))
-    assert puppet("mark('lost', 5000), os.waitpid(child('mark(1)'), 0)[1]") == [None, 0]
-    command.process.terminate()
-    assert "was deleted during the capture" in command.finish(1).stderr
-    daemon.finish()
-    command = capture(lab)
-    puppet("recording(), mark('kept')")
-    assert len(end_capture(lab, command).spans()) == 1
-    puppet.finish()
-
-
-def test_a_full_disk_drops_and_counts_events_with_no_sigbus(lab):
-    own_mounts = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
-    lab.home.mkdir(0o700)
-    mount = f"mount -t tmpfs -o size=256k,mode=700 none {lab.home}"
-    if subprocess.run([*own_mounts, "sh", "-c", mount], capture_output=True).returncode:
-        pytest.skip("cannot mount a small file system here")
-    program = lab.script("""
-        import os, forksafe_prof as fp
-        for number in range(20_000):
-            fp.instant("mark")
-        with open(os.environ["FSPROF_DIR"] + "/filler", "wb", buffering=0) as filler:
-            filler.write(bytes(300_000))
-        if os.fork() == 0:
-            fp.instant("mark")
-        else:
-            assert os.wait()[1] == 0
-    """)
-    run = (lab.python, "-m", "forksafe_prof", "run", "--python", "off", "-o", "t.json", lab.python, program)
-    lab.spawn(*own_mounts, "sh", "-c", f'{mount} && exec "$@"', "-", *run).finish()
-    trace = lab.trace("t.json")
-    parent, child = trace.processes.values()
-    assert 0 < 20_000 - len(trace.find(name="mark")) <= parent["dropped"]
-    assert (parent["outcome"], child["outcome"]) == ("traced", "failed")
-    assert "No space left" in parent["reason"] and "No space left" in child["reason"]
 
 
 @pytest.mark.parametrize(

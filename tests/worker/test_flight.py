@@ -399,6 +399,7 @@ def test_a_stored_ring_gives_all_that_its_stored_trace_held_and_damage_is_named(
         "5": b"",
     }.items():
         (lab.home / f"flight/{name}.ring").write_bytes(data)
+    (lab.home / "flight/1.ring").chmod(0o600)
     (lab.home / "flight/1.ring").write_bytes(ring[:4096] + b"\xff" * 4 + ring[4100:])
     trace, result = snapshot(lab)
     notes = " ".join(result["notes"])

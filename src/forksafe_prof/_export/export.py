@@ -12,6 +12,7 @@ from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.output import split_ending
 from forksafe_prof._export import gpu_results, results
 from forksafe_prof._export.clipping import ClippingSink
+from forksafe_prof._export.deletions import Survivors
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.programs import describe_programs, write_programs
 from forksafe_prof._export.resources import write_resources
@@ -27,7 +28,6 @@ from forksafe_prof._formats.writing import open_writer
 from forksafe_prof._spool import layout, owner
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.observed import Observed
-from forksafe_prof._spool.segments import segments_by_worker
 
 ExportProgress = Callable[[int, int], None]  # segments done, and in all
 
@@ -88,7 +88,8 @@ class _Exporter:
         self._progress = progress
         self._listener = listener
         self._host = capture.fields.get("host", "")
-        found = segments_by_worker(capture.path)
+        self._survivors = Survivors(capture)
+        found = self._survivors.segments()
         # By birth, so that a parent is written before its children.
         self._segments = dict(sorted(found.items(), key=lambda item: layout.split_worker_id(item[0])[1]))
         self._segments_done = count(1)
@@ -102,7 +103,7 @@ class _Exporter:
         self._sources = SourceExporter()
         self._correlations = 0
         self._scope = Scope(capture, observed)
-        self._notes = results.capture_notes(capture) + self._scope.notes()
+        self._notes = results.capture_notes(capture) + self._survivors.notes() + self._scope.notes()
 
     def write_all(self, path: str) -> Result:
         listed: list[ProcessResult] = []
@@ -178,17 +179,13 @@ class _Exporter:
         capture, os_pid = self._capture, layout.split_worker_id(worker)[0]
         pid = pid or self._pid_for(worker)
         tracks = Tracks(pid, os_pid, self._made_up_ids)
-        window_ns = max(self._scope.start_ns, self._observed.ready_ns), self._scope.end_ns
-        samples = SampleExporter(sink, tracks, window_ns, self._listener)
-        timeline = Timeline(sink, tracks, self._links, samples, self._scope.steps_of(worker))
-        timeline.gpu.correlation_base = self._correlations
-        for segment in self._segments[worker]:
-            timeline.read(segment)
-            if self._progress:
-                self._progress(next(self._segments_done), self._segment_count)
-        self._correlations += timeline.gpu.highest_correlation
-        timeline.last_ns = max(timeline.last_ns, timeline.gpu.latest_call_ns)
-        timeline.first_ns = timeline.first_ns or capture.start_ns
+        *earlier, latest = self._survivors.recordings[worker]
+        stretches = []
+        for paths in earlier:
+            timeline = self._replay(sink, tracks, worker, paths)
+            self._close(sink, worker, timeline, timeline.last_ns)
+            stretches.append((timeline.first_ns, timeline.last_ns))
+        timeline = self._replay(sink, tracks, worker, latest)
         seen_ns = write_resources(sink, pid, f"{capture.path}/{worker}.res")
 
         parent_id = timeline.fields.get("parent", "")
@@ -199,21 +196,41 @@ class _Exporter:
         process.collectors["resources"] = "ok" if seen_ns else self._why_no_resources()
         if loss := self._losses.get(worker):
             results.apply_loss(process, loss)
-        if capture.stop_reason() == layout.STOP_SIZE and end_ns == capture.control.end_ns() and not loss:
-            process.reasons.append(f"cut short: {results.explain_cause(layout.CAUSE_SIZE)}")
+        if (why := results.why_cut_short(capture)) and end_ns == capture.control.end_ns() and not loss:
+            process.reasons.append(f"cut short: {why}")
+        self._survivors.describe_gaps(process, worker, [*stretches, (timeline.first_ns, end_ns)])
 
-        track = timeline.close(end_ns)
+        self._close(sink, worker, timeline, end_ns)
         process.cores = _cores(timeline.fields)
-        process.cut_ns, process.torn_ns = samples.cut_ns, samples.torn_ns
-        self._sources.write(sink, track, capture.start_ns, samples.files, self._started_ns(timeline.fields))
+        process.cut_ns, process.torn_ns = timeline.samples.cut_ns, timeline.samples.torn_ns
         sink.name_process(pid, process.role)
-        timeline.gpu.rows.write_names(sink, process.role)
-        fork_ns = timeline.fields.get("fork_ns", "")
-        if source := self._forks.pop((parent_id, fork_ns), None):
-            sink.arrow("fork", source, int(fork_ns), track, timeline.first_ns)
-        self._forks |= {(worker, str(began_ns)): source for began_ns, source in timeline.forks.items()}
         self._recorded[worker] = self._latest_with_pid[os_pid] = process
         return process
+
+    def _replay(self, sink: Sink, tracks: Tracks, worker: str, segments: list[str]) -> Timeline:
+        window_ns = max(self._scope.start_ns, self._observed.ready_ns), self._scope.end_ns
+        samples = SampleExporter(sink, tracks, window_ns, self._listener)
+        timeline = Timeline(sink, tracks, self._links, samples, self._scope.steps_of(worker))
+        timeline.gpu.correlation_base = self._correlations
+        for segment in segments:
+            timeline.read(segment)
+            if self._progress:
+                self._progress(next(self._segments_done), self._segment_count)
+        self._correlations += timeline.gpu.highest_correlation
+        timeline.last_ns = max(timeline.last_ns, timeline.gpu.latest_call_ns)
+        timeline.first_ns = timeline.first_ns or self._capture.start_ns
+        return timeline
+
+    def _close(self, sink: Sink, worker: str, timeline: Timeline, end_ns: int) -> None:
+        track, fields = timeline.close(end_ns), timeline.fields
+        self._sources.write(
+            sink, track, self._capture.start_ns, timeline.samples.files, self._started_ns(fields)
+        )
+        timeline.gpu.rows.write_names(sink, fields.get("role", "forked child"))
+        fork_ns = fields.get("fork_ns", "")
+        if source := self._forks.pop((fields.get("parent", ""), fork_ns), None):
+            sink.arrow("fork", source, int(fork_ns), track, timeline.first_ns)
+        self._forks |= {(worker, str(began_ns)): source for began_ns, source in timeline.forks.items()}
 
     def _started_ns(self, fields: Fields) -> int:
         """0 if it is not known, or if the spool is another host's, whose files are not these."""

@@ -11,11 +11,11 @@ from forksafe_prof._export.gpu_results import GpuResult, describe_gpu
 from forksafe_prof._export.sample_results import sample_shortfalls, sampled_until
 from forksafe_prof._export.scope import Scope
 from forksafe_prof._export.timeline import Timeline
-from forksafe_prof._spool import layout
+from forksafe_prof._spool import disk, layout
 from forksafe_prof._spool.capture import Capture, Loss
 from forksafe_prof._spool.collector_states import NO_PYTHON, OK, OPS_NOTHING_TO_RECORD
 
-_LATE_NS = 100 * MS_NS
+LATE_NS = 100 * MS_NS
 
 
 @dataclass
@@ -73,9 +73,21 @@ class Result:
 def explain_cause(cause: int) -> str:
     if cause == layout.CAUSE_SIZE:
         return "the spool reached --max-size"
+    if cause == layout.CAUSE_DISK:
+        return disk.NEARLY_FULL
+    if cause == errno.ENOENT:
+        return "the spool had been deleted, or was out of its reach, as after a chroot"
     if cause == errno.EPROTO:
         return "its forksafe-prof cannot do what the capture asks"
     return f"cannot write to the spool: {os.strerror(cause)}"
+
+
+def why_cut_short(capture: Capture) -> str:
+    """Empty unless the capture stopped for lack of space."""
+    cause = {layout.STOP_SIZE: layout.CAUSE_SIZE, layout.STOP_DISK: layout.CAUSE_DISK}.get(
+        capture.stop_reason()
+    )
+    return explain_cause(cause) if cause else ""
 
 
 def capture_notes(capture: Capture) -> list[str]:
@@ -84,6 +96,8 @@ def capture_notes(capture: Capture) -> list[str]:
         notes.append(
             f"the capture stopped early: its spool reached --max-size ({format_size(capture.max_bytes)})"
         )
+    if capture.stop_reason() == layout.STOP_DISK:
+        notes.append(f"the capture stopped early: {disk.NEARLY_FULL}")
     if capture.stop_reason() == layout.STOP_ORPHANED:
         notes.append("the capture stopped because the process that began it had ended")
     _, unnamed, dropped = capture.losses()
@@ -112,6 +126,9 @@ def apply_loss(process: ProcessResult, loss: Loss) -> None:
     if loss.cause == layout.CAUSE_BUSY:
         process.outcome = "busy"
         process.reasons = process.reasons or ["it was recording another capture"]
+    elif loss.cause == layout.CAUSE_DELETED:
+        if not process.recorded_ns:
+            process.outcome, process.reasons = "failed", ["its files in FSPROF_DIR were deleted"]
     elif process.recorded_ns:
         process.reasons.append(f"{loss.dropped} events were dropped: {explain_cause(loss.cause)}")
     else:
@@ -138,19 +155,23 @@ def describe_recording(
         process.reasons.append(f"{timeline.unreadable} records could not be read")
 
     left = fields.get("left")
-    stayed = timeline.last_ns >= window_end_ns or (worker in observed.alive and not left)
+    # Then its recording ended because files were deleted, and the window closed before it had joined again.
+    is_outdated = timeline.first_ns < capture.renewed_ns
+    stayed = timeline.last_ns >= window_end_ns or (worker in observed.alive and not left and not is_outdated)
     end_ns = window_end_ns if stayed else min(window_end_ns, max(timeline.last_ns, 0 if left else seen_ns))
     start_ns = max(timeline.first_ns, scope.start_ns)
     process.recorded_ns = (start_ns - capture.start_ns, max(end_ns, start_ns) - capture.start_ns)
     when = f"{format_duration(max(end_ns - capture.start_ns, 0))} into the capture"
     if not stayed and left == "stop":
         process.reasons.append(f"it called stop() {when}")
+    elif is_outdated and worker in observed.alive:
+        process.reasons.append(f"it is missing from {when}: files in FSPROF_DIR were deleted")
     elif not stayed and left not in ("steps", "off") and observed.names_exits:
         process.outcome = "exited"
         process.reasons.append(f"it ended {when}")
 
     due_ns = max(capture.start_ns, observed.ready_ns, layout.split_worker_id(worker)[1])
-    if timeline.first_ns - due_ns > _LATE_NS:
+    if timeline.first_ns - due_ns > LATE_NS and due_ns > capture.renewed_ns:
         process.reasons.append(f"it joined {format_duration(timeline.first_ns - due_ns)} late")
     # A worker can record spans before the record that names its mode. If it died in between, the mode is
     # the one that the capture asked for.

@@ -190,6 +190,19 @@ def await_last_samples(deadline_ns: int, /) -> None:
 class Control:
     def __new__(cls, path: str, /) -> Self: ...
     def end_ns(self) -> int: ...
+    def stop_reason(self) -> int: ...
+    def generation(self) -> int:
+        """How many control files of this capture came before this one."""
+
+    def check(self, home: bytes, capture_id: bytes, /) -> int:
+        """For the owner: looks for files that somebody has deleted, and returns the new `damage`."""
+
+    def damage(self) -> int:
+        """What the latest `check` found: one of `layout.DAMAGE_*`."""
+
+    def disk_room(self, spool: bytes, /) -> int:
+        """How many more bytes the spool may take before only the disk's margin is free."""
+
     def read(self) -> bytes: ...
     def stop(self, reason: int, at_ns: int = ..., /) -> None:
         """Ends the window at `at_ns`, by default now, unless it has ended by then."""
@@ -198,6 +211,20 @@ class Control:
         """Takes bytes from the budget, or ends the capture."""
 
     def report(self, pid: int, ppid: int, birth_ns: int, cause: int, /) -> None: ...
+
+# record/disk.c, record/mapped_file.c, record/ring_sweep.c
+
+def disk_space(folder: str, /) -> tuple[int, int, bool]:
+    """The free bytes, how many of them we leave to other programs, and whether there are inodes to spare."""
+
+def create_file(path: str, content: bytes, /) -> None:
+    """A new file that is safe to map: it has all its blocks, and only root can truncate it."""
+
+def sweep_rings(folder: bytes, place: int, /) -> bool:
+    """Frees the unused blocks of ended workers' rings, and removes those that have expired.
+
+    It stops after a few milliseconds. Returns whether it had finished.
+    """
 
 # cupti/bindings.c
 

@@ -26,9 +26,12 @@ static const Part table[] = {
     {.setup = work_setup, .reset_in_child = work_reset_in_child},
     {.reset_in_child = pause_reset_in_child},
 
+    {.setup = disk_setup},
+    {.setup = mapped_file_setup},
     {.setup = control_setup},
     {.setup = active_setup, .reset_in_child = active_reset_in_child},
     {.setup = ring_setup},
+    {.setup = ring_sweep_setup},
     {.setup = recorder_setup},
     /* The current step is replayed before the open spans, which can fill all the room that a ring has for it. */
     {.setup = marks_setup, .reset_in_child = marks_reset_in_child, .replay = marks_replay},

@@ -21,6 +21,11 @@ def spool_path(directory: str, capture_id: str) -> str:
     return f"{directory}/spools/{capture_id}"
 
 
+def announcement_path(spool: str) -> str:
+    spools, capture_id = os.path.split(spool)
+    return f"{os.path.dirname(spools)}/{capture_id}{ANNOUNCEMENT}"
+
+
 def announced(directory: str) -> list[str]:
     return sorted(
         n.removesuffix(ANNOUNCEMENT) for n in core.list_directory(directory) if n.endswith(ANNOUNCEMENT)
@@ -65,12 +70,17 @@ class Capture:
         self.path = path
         self.id = os.path.basename(path)
         try:
-            self.control = control or core.Control(f"{path}/control")
+            control = control or core.Control(f"{path}/control")
         except OSError as error:
             if error.errno != errno.EPROTO:
                 raise
             raise FormatError(_why_unreadable(path)) from None
-        data = self.control.read()
+        self.use_control(control)
+
+    def use_control(self, control: core.Control) -> None:
+        """The owner calls it again when it has made a new control file in place of a deleted one."""
+        self.control = control
+        data = control.read()
         header = layout.CONTROL.unpack_from(data)
         self.start_ns: int = header[3]
         self.wall_ns: int = header[5]
@@ -82,10 +92,12 @@ class Capture:
             self.owner = int(self.fields["owner"])
             self._owner_seen_ns = int(self.fields.get("owner_seen_ns", self.start_ns))
             self.namespace = int(self.fields["namespace"])
+            # When it last began again because its files had been deleted, or 0.
+            self.renewed_ns = int(self.fields.get("renewed_ns", 0))
             self.step_plan = StepPlan.from_fields(self.fields)
             self.steps = self.step_plan.count  # how many to record, in place of a duration
         except (KeyError, ValueError) as error:
-            raise FormatError(f"{path}/control is damaged: {error}") from None
+            raise FormatError(f"{self.path}/control is damaged: {error}") from None
         self.options = {
             k.removeprefix("option."): v for k, v in self.fields.items() if k.startswith("option.")
         }
@@ -111,10 +123,14 @@ class Capture:
             return True
 
     def stop_reason(self) -> int:
-        return int(layout.CONTROL.unpack_from(self.control.read())[2])
+        return self.control.stop_reason()
 
     def used_bytes(self) -> int:
         return int(layout.CONTROL.unpack_from(self.control.read())[7])
+
+    def segments_made(self) -> int:
+        """In its present generation. Version 1 did not count them, and gives 0."""
+        return int(layout.CONTROL.unpack_from(self.control.read())[12])
 
     def losses(self) -> tuple[list[Loss], int, int]:
         """The losses that have a slot, how many workers found no free slot, and the events those dropped."""

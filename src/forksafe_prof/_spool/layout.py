@@ -6,8 +6,9 @@ VERSION = 2
 CONTROL_MAGIC = b"FSPRCTL\0"
 SEGMENT_MAGIC = b"FSPRSEG\0"
 
-# magic, version, stop reason, start, end, wall clock at start, budget, used, slots used, slots, text size
-CONTROL = Struct("<8sIIQQQQQIII28x")
+# magic, version, stop reason, start, end, wall clock at start, budget, used, slots used, slots, text size,
+# generation, segments made
+CONTROL = Struct("<8sIIQQQQQIIIII20x")
 # pid, ppid, birth, dropped, cause. One shared slot follows the header, and then the numbered ones.
 LOSS_SLOT = Struct("<IIQQi4x")
 # magic, version, kind, header size, pid, ppid, birth, namespace, size, writer, sequence, clock, generation
@@ -17,8 +18,9 @@ RECORD = Struct("<IIQ")
 # time, CPU time, resident bytes, bytes read, bytes written
 RESOURCES = Struct("<QQQQQ")
 
-STOP_NONE, STOP_OWNER, STOP_SIZE, STOP_ORPHANED = range(4)
-CAUSE_BUSY, CAUSE_SIZE = -1, -2  # other causes are errno values
+STOP_NONE, STOP_OWNER, STOP_SIZE, STOP_ORPHANED, STOP_DISK, STOP_RENEWED = range(6)
+DAMAGE_NONE, DAMAGE_TO_ANNOUNCEMENT, DAMAGE_TO_SPOOL = range(3)
+CAUSE_BUSY, CAUSE_SIZE, CAUSE_DISK, CAUSE_DELETED = -1, -2, -3, -4  # other causes are errno values
 SEGMENT_APPEND = 1
 SEGMENT_OPEN_CALLS = 3
 CLOCK_MONOTONIC = 0

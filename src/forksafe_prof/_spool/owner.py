@@ -12,9 +12,9 @@ from forksafe_prof._base.fields import pack_fields
 from forksafe_prof._base.settings import CAPTURE_OPTIONS, Settings
 from forksafe_prof._base.units import MS_NS, NEVER_NS, SECOND_NS
 from forksafe_prof._native import core
-from forksafe_prof._spool import layout, notices
-from forksafe_prof._spool.capture import ANNOUNCEMENT, Capture, StepPlan, spool_path
-from forksafe_prof._spool.segments import namespace_of
+from forksafe_prof._spool import disk, layout, notices
+from forksafe_prof._spool.capture import Capture, StepPlan, announcement_path, spool_path
+from forksafe_prof._spool.segments import namespace_of, segments_by_worker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ def begin(
     """
     fsprof_dir.prepare(directory)
     _finish_removals(directory)
+    disk.sweep_rings(directory)
     path = spool_path(directory, capture_id or new_capture_id())
     fields = selection.as_fields() | {
         "owner": str(os.getpid()),
@@ -63,6 +64,7 @@ def begin(
     given = Settings().updated({name: options[name] for name in CAPTURE_OPTIONS if name in options})
     text = pack_fields(fields | given.for_monitor(only_given=True))
     body = bytes((1 + _LOSS_SLOTS) * layout.LOSS_SLOT.size) + text
+    _check_room(directory)
     try:
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         os.mkdir(path, 0o700)
@@ -70,18 +72,36 @@ def begin(
         end_ns = NEVER_NS if duration_ns is None else start_ns + duration_ns
         times = (start_ns, end_ns, start_ns + wall_less_monotonic_ns())
         sizes = (given.max_bytes, layout.CONTROL.size + len(body), 0, _LOSS_SLOTS, len(text))
-        with open(f"{path}/control", "xb") as file:
-            file.write(layout.CONTROL.pack(layout.CONTROL_MAGIC, layout.VERSION, 0, *times, *sizes) + body)
+        header = layout.CONTROL.pack(layout.CONTROL_MAGIC, layout.VERSION, 0, *times, *sizes, 0, 0)
+        core.create_file(f"{path}/control", header + body)
         capture = Capture(path)
-        open(_announcement(path), "xb").close()  # last: a worker that sees it finds a whole control file
+        core.create_file(announcement_path(path), b"")  # last: a worker that sees it finds a whole control
     except OSError as error:
         remove(path)
         raise FsprofError(f"cannot create a spool in FSPROF_DIR {directory}: {describe(error)}") from None
     return capture
 
 
+def _check_room(directory: str) -> None:
+    if shortage := disk.why_no_room(directory):
+        spools = len(left_behind(directory))
+        hint = f", or run `fsprof recover` for the {spools} spools left there" if spools else ""
+        raise FsprofError(
+            f"FSPROF_DIR {directory} is nearly full: {shortage}. "
+            f"Free some space, or set FSPROF_DIR to a folder on another disk{hint}"
+        )
+
+
 def end(capture: Capture) -> None:
-    capture.control.stop(layout.STOP_OWNER)
+    control = None
+    while control is not capture.control:  # another thread's `SpoolKeeper` may have just replaced it
+        control = capture.control
+        control.stop(layout.STOP_OWNER)
+    if capture.stop_reason() == layout.STOP_RENEWED:  # by another process of the same command
+        try:
+            core.Control(f"{capture.path}/control").stop(layout.STOP_OWNER)
+        except OSError:
+            pass
     _withdraw(capture.path)
 
 
@@ -102,10 +122,11 @@ def wait_for_saves(capture: Capture) -> None:
     if not capture.is_this_boot:
         return
     deadline_ns, pause = core.now_ns() + _SAVE_DEADLINE_NS, core.FutexEvent()
+    segments = segments_by_worker(capture.path)
 
     def may_still_save(worker: str) -> bool:
         pid, birth_ns = layout.split_worker_id(worker)
-        is_visible = namespace_of(f"{capture.path}/{worker}-0-0.seg") == capture.namespace
+        is_visible = worker in segments and namespace_of(segments[worker][0]) == capture.namespace
         is_caller = pid == os.getpid() and core.is_main_thread()  # it cannot save while it waits here
         return not is_visible or (not is_caller and procfs.is_alive(pid, birth_ns))
 
@@ -196,13 +217,8 @@ def abandon(capture: Capture) -> None:
         pass
 
 
-def _announcement(path: str) -> str:
-    spools, capture_id = os.path.split(path)
-    return f"{os.path.dirname(spools)}/{capture_id}{ANNOUNCEMENT}"
-
-
 def _withdraw(path: str) -> None:
     try:
-        os.unlink(_announcement(path))
+        os.unlink(announcement_path(path))
     except OSError:
         pass

@@ -15,17 +15,29 @@ Record = tuple[int, int, int, bytes]  # type, thread, time, body
 _KINDS = (layout.SEGMENT_APPEND, layout.SEGMENT_OPEN_CALLS)
 
 
-def segments_by_worker(spool: str) -> dict[str, list[str]]:
-    """Each worker's segment paths, by writer and then in the order written."""
-    found: dict[str, list[tuple[int, int, str]]] = {}
+class SegmentFile:
+    def __init__(self, path: str, writer: int, sequence: int, generation: int = 0) -> None:
+        self.path, self.writer, self.sequence, self.generation = path, writer, sequence, generation
+
+
+def segment_files(spool: str) -> dict[str, list[SegmentFile]]:
+    """Each worker's segments: by generation, by writer, and then in the order written."""
+    found: dict[str, list[SegmentFile]] = {}
     for name in os.listdir(spool):
         parts = name.removesuffix(".seg").split("-")
-        if name.endswith(".seg") and len(parts) == 4 and all(map(str.isdecimal, parts)):
-            pid, birth_ns, writer, sequence = map(int, parts)
+        if name.endswith(".seg") and len(parts) in (4, 5) and all(map(str.isdecimal, parts)):
+            pid, birth_ns, *place = map(int, parts)
             found.setdefault(layout.worker_id(pid, birth_ns), []).append(
-                (writer, sequence, f"{spool}/{name}")
+                SegmentFile(f"{spool}/{name}", *place)
             )
-    return {worker: [path for _, _, path in sorted(paths)] for worker, paths in found.items()}
+    for files in found.values():
+        files.sort(key=lambda file: (file.generation, file.writer, file.sequence))
+    return found
+
+
+def segments_by_worker(spool: str) -> dict[str, list[str]]:
+    """The paths of `segment_files`."""
+    return {worker: [file.path for file in files] for worker, files in segment_files(spool).items()}
 
 
 def namespace_of(path: str) -> int | None:

@@ -15,7 +15,7 @@ from forksafe_prof._base.fields import Fields, pack_fields
 from forksafe_prof._base.settings import OPTIONS, Settings
 from forksafe_prof._base.units import MS_NS, NEVER_NS, SECOND_NS
 from forksafe_prof._native import core
-from forksafe_prof._spool import layout
+from forksafe_prof._spool import disk, layout
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class Flight:
     def _open(self) -> None:
         me, size = self._identity, self._config.settings.flight_bytes
         slots = (size - _INDEX_BYTES) // (core.RING_BYTES + 64)
-        place = (me.namespace ^ int(me.fixed["boot"][:8] or "0", 16)) & 0xFFFFFFFF
+        place = disk.ring_place(me.namespace, me.fixed["boot"])
         origin = (me.ppid, me.birth_ns, me.namespace)
         try:
             if not fsprof_dir.inspect(self._home):
@@ -108,6 +108,8 @@ class Flight:
             reason = describe(error)
             if isinstance(error, OSError) and error.errno == errno.EBUSY:
                 reason = f"live workers have all {slots} rings; raise flight_size"
+            elif isinstance(error, OSError) and error.errno == errno.ENOSPC:
+                reason = disk.NEARLY_FULL
             diagnostics.report("flight", f"the flight recorder is not running: {reason}")
 
     def _facts(self) -> bytes:

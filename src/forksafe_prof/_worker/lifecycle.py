@@ -64,7 +64,7 @@ def status() -> dict[str, Any]:
     core.catch_up()
     worker = _worker  # read with no lock, so that it answers even when a runtime thread is stuck
     recording = worker.recording if worker else None
-    if recording and recording.capture.has_ended():
+    if recording and not recording.is_live:
         recording = None
     problems = worker.problems() + _home_problems(worker.home) if worker else _unarmed_problems()
     config = worker.config if worker else None

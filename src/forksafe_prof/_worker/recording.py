@@ -58,6 +58,16 @@ class Recording:
     def states(self) -> Fields:
         return self._context.states.copy()
 
+    @property
+    def is_live(self) -> bool:
+        """Whether what it records now will be in the trace."""
+        return not self.capture.has_ended() and self.capture.control.damage() != layout.DAMAGE_TO_SPOOL
+
+    def is_of(self, capture_id: str, control: core.Control | None) -> bool:
+        """A capture whose files were deleted keeps its id, but goes on as a new recording."""
+        mine = (self.capture.id, self.capture.control.generation())
+        return control is not None and mine == (capture_id, control.generation())
+
     def begin(self, current: Fields) -> None:
         self.has_begun = True
         # Before the collectors, so that this process is in the trace however soon it ends.

@@ -13,6 +13,7 @@ from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._native import core
 from forksafe_prof._spool import owner
 from forksafe_prof._spool.descendants import DescendantScan
+from forksafe_prof._spool.keeper import SpoolKeeper
 from forksafe_prof._spool.observed import Observed
 from forksafe_prof._spool.selection import Selection
 from forksafe_prof._worker import checks, lifecycle
@@ -94,6 +95,7 @@ class trace:
         descendants, observed = DescendantScan(worker.home, capture, python_only=False), Observed()
         observed.resources = "they are read from outside the job: use fsprof run or fsprof trace"
         self._running = (capture, descendants, observed)
+        worker.keepers.append(SpoolKeeper(capture))
         # Existing workers look for captures only now and then. Wait for them, or a short block misses them.
         deadline_ns, pause = core.now_ns() + _JOIN_DEADLINE_NS, core.FutexEvent()
         while descendants.scan() and core.now_ns() < deadline_ns and not capture.has_ended():
@@ -119,6 +121,8 @@ class trace:
             with fork_guard():  # a child that is forked halfway through an import hangs on that module
                 from forksafe_prof._export.export import finish
 
+            if not os.path.isdir(capture.path):  # too near the block's end for its keeper to make it again
+                raise FsprofError(f"the spool {capture.path} was deleted during the capture")
             descendants.scan()
             observed.processes = descendants.missing()
             observed.note_survivors(capture)

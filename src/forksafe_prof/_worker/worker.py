@@ -16,6 +16,7 @@ from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._base.fields import Fields, pack_fields, unpack_fields
 from forksafe_prof._base.units import MS_NS, NEVER_NS
 from forksafe_prof._native import core
+from forksafe_prof._spool import disk, layout
 from forksafe_prof._spool.capture import Capture, spool_path
 from forksafe_prof._worker import checks
 from forksafe_prof._worker.integrations.table import INTEGRATIONS
@@ -24,12 +25,25 @@ from forksafe_prof._worker.recording import Recording
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from forksafe_prof._base.config_file import ConfigFile
+    from forksafe_prof._spool.keeper import SpoolKeeper
     from forksafe_prof._worker.flight import Flight
     from forksafe_prof._worker.identity import Identity
     from forksafe_prof._worker.polls import Polls
 
 # A child connects to the daemon only after this long, since many exit, exec or close every descriptor first.
 _CHILD_DELAY_NS = 20 * MS_NS
+
+
+def _spool_problem(capture: Capture) -> str:
+    if capture.stop_reason() == layout.STOP_DISK:
+        return f"capture {capture.id} stopped early: {disk.NEARLY_FULL}"
+    if capture.control.damage() == layout.DAMAGE_TO_SPOOL:
+        return (
+            f"files of capture {capture.id} were deleted, and nothing is recorded until they are made again"
+        )
+    if capture.renewed_ns:
+        return f"files of capture {capture.id} were deleted, so what it recorded before then may be missing"
+    return ""
 
 
 class Worker:
@@ -43,7 +57,11 @@ class Worker:
         self.config = config
         self.recording: Recording | None = None
         self.is_launched = False
+        self.keepers: list[
+            SpoolKeeper
+        ] = []  # of this process's trace() blocks, which append without the lock
         self._polls = polls
+        self._last_spool_problem = ""  # of the recording that ended last
         self._described: object = None
 
     def launch(self, in_child: bool) -> None:
@@ -76,6 +94,7 @@ class Worker:
 
     def reconsider(self, must_read_home: bool = False) -> None:
         """Acts on what may have changed: our role, the settings, and which capture selects us."""
+        self._repair_own_spools()
         current = self._describe()
         core.look_for_captures(must_read_home)
         self._follow()
@@ -101,6 +120,13 @@ class Worker:
         if self.flight:
             self.flight.close("stop")
 
+    def _repair_own_spools(self) -> None:
+        for keeper in self.keepers.copy():
+            if keeper.capture.has_ended():
+                self.keepers.remove(keeper)
+            elif keeper.capture.control.damage():  # the monitor has looked
+                keeper.check()
+
     def _describe(self) -> Fields:
         """Tells the monitor what has changed. Returns the part of the identity that can."""
         current, settings, problems = self.identity.current(), self.config.settings, self._own_problems()
@@ -117,13 +143,13 @@ class Worker:
     def _follow(self, inherited: Recording | None = None) -> None:
         """Makes `recording` that of the capture which the monitor has joined."""
         capture_id, control = core.follow_capture() or ("", None)
-        if self.recording and self.recording.capture.id != capture_id:
+        if self.recording and not self.recording.is_of(capture_id, control):
             self._leave("end")
         if self.recording or not control:
             return
         me = self.identity
         try:
-            if inherited and inherited.capture.id == capture_id:
+            if inherited and inherited.is_of(capture_id, control):
                 capture, settings = inherited.capture, inherited.settings
             else:
                 capture = Capture(spool_path(self.home, capture_id), control)
@@ -138,6 +164,7 @@ class Worker:
     def _leave(self, why: str) -> None:
         recording, self.recording = self.recording, None
         if recording:
+            self._last_spool_problem = _spool_problem(recording.capture)
             recording.end(why)
             core.call_work_by(self._polls.run())  # now, so that those which have finished let go of the spool
 
@@ -147,7 +174,9 @@ class Worker:
 
     def _own_problems(self) -> list[tuple[str, str, int]]:
         config = [("config", self.config.error, 1)] if self.config.error else []
-        return checks.PROBLEMS + diagnostics.recent() + config
+        recording = self.recording
+        spool = _spool_problem(recording.capture) if recording else self._last_spool_problem
+        return checks.PROBLEMS + diagnostics.recent() + config + ([("spool", spool, 1)] if spool else [])
 
     def problems(self) -> list[tuple[str, str, int]]:
         monitors = unpack_fields(core.monitor_problems())

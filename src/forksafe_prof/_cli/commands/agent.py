@@ -27,7 +27,7 @@ from forksafe_prof._control.local.stacks import take_stacks
 from forksafe_prof._control.local.stepping import first_steps, watch_pace
 from forksafe_prof._export.export import finish
 from forksafe_prof._native import core
-from forksafe_prof._spool import owner
+from forksafe_prof._spool import disk, owner
 from forksafe_prof._spool.capture import Capture, StepPlan
 from forksafe_prof._spool.observed import Observed
 
@@ -170,11 +170,14 @@ class _Agent:
         self._recording, self._channel.spool = (capture, observed, zero_ns), capture.path
         self._channel.progress("recorded", 1, at_once=True)
 
-    def _on_exporting(self, done: int, total: int) -> None:
-        self._channel.progress("exporting", done / total)
-
     def _deliver(self, message: Message) -> None:
         capture, observed, zero_ns = self._recording
+        allowance = disk.DeliveryAllowance(self._directory)
+
+        def on_exporting(done: int, total: int) -> None:
+            allowance.check()
+            self._channel.progress("exporting", done / total)
+
         with contextlib.suppress(FileNotFoundError):  # if the spool was deleted, the export reports that
             owner.wait_for_saves(capture)
         with tempfile.TemporaryDirectory(
@@ -187,7 +190,7 @@ class _Agent:
                 observed,
                 path,
                 per_process,
-                self._on_exporting,
+                on_exporting,
                 keeps_spool=True,
                 listener=summary.top_functions,
             )

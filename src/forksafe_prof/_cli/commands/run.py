@@ -89,7 +89,7 @@ def command(
     except (OSError, ValueError) as error:
         owner.remove(capture.path)
         _cannot_run(argv, error)
-    descendants, monitor = DescendantScan(directory, capture, python_only=True), ResourceMonitor(capture)
+    descendants, monitor = DescendantScan(directory, capture, python_only=True), ResourceMonitor(capture, say)
     try:
         status = _watch(child, capture, descendants, monitor)
     finally:

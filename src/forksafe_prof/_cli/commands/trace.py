@@ -119,7 +119,7 @@ def _take_here(request: Request, kineto_config: "Config | None", per_process: bo
         from forksafe_prof._control.dynolog.capture.trace_command import CaptureWithKineto
 
         with_kineto = CaptureWithKineto(directory, request, kineto_config, terminal.say)
-    take = with_kineto.take if with_kineto else partial(take_capture, directory, request)
+    take = with_kineto.take if with_kineto else partial(take_capture, directory, request, warn=terminal.say)
     try:
         with signals.interruptions() as count_signals, terminal.progress_bar() as show:
             taken = take(lambda: count_signals() > 0, on_progress)

@@ -54,6 +54,7 @@ def take_capture(
     request: Request,
     is_cancelled: Callable[[], bool] = lambda: False,
     on_progress: Callable[[CaptureProgress], None] = lambda progress: None,
+    warn: Callable[[str], None] = lambda message: None,
 ) -> tuple[Capture, Observed]:
     """Blocks until the window has closed. Cancelling an open window ends it early and keeps the recording.
 
@@ -75,7 +76,7 @@ def take_capture(
             start_ns=request.start_ns,
         )
         try:
-            window = Window(directory, daemon, capture, python_processes)
+            window = Window(directory, daemon, capture, python_processes, warn)
             if not window.has_matches():
                 owner.end(capture)
                 owner.remove(capture.path)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 
 import psutil
 
@@ -9,12 +10,14 @@ from forksafe_prof._base import procfs
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._control.local.programs import Programs
 from forksafe_prof._native import core
-from forksafe_prof._spool import layout
+from forksafe_prof._spool import disk, layout
 from forksafe_prof._spool.capture import Capture
+from forksafe_prof._spool.keeper import SpoolKeeper
 from forksafe_prof._spool.segments import namespace_of, segments_by_worker
 
 _PERIOD_NS = 100 * MS_NS
 _SLOW_PERIOD_NS = SECOND_NS
+_BLOCK_BYTES = 4096  # what one more row can add to a file
 # Measuring takes CPU time that the job may need. Its period grows, up to the slow one, to keep it under the
 # first share of all the cores that we may use; and further, to keep it under the second share of one core.
 _SHARE_OF_ALL_CORES, _SHARE_OF_ONE_CORE = 0.003, 0.1
@@ -27,10 +30,14 @@ def _period_ns(cost_ns: int, age_ns: int) -> int:
 
 
 class ResourceMonitor:
-    def __init__(self, capture: Capture) -> None:
+    """It also has the spool repaired if somebody deletes its files, and calls `warn` with a line on that."""
+
+    def __init__(self, capture: Capture, warn: Callable[[str], None] = lambda message: None) -> None:
         self._capture = capture
+        self._keeper = SpoolKeeper(capture, warn)
         self._processes: dict[str, psutil.Process | None] = {}
         self._due_ns = 0
+        self._rings_are_swept = False  # `owner.begin` may have had no time for all of them
         self.programs = Programs()
         # For workers in other pid namespaces: their pids as we see them, which the daemon tells us.
         self.visible_pids: dict[str, int] = {}
@@ -47,16 +54,24 @@ class ResourceMonitor:
         began_ns = core.now_ns()
         if began_ns >= self._due_ns:
             began_cpu_ns = time.thread_time_ns()
+            if not self._keeper.check(self._processes):
+                self._due_ns = began_ns + _PERIOD_NS
+                return self._due_ns
+            self._rings_are_swept = self._rings_are_swept or disk.sweep_rings(self._keeper.directory)
             try:
                 self._measure_all()
             except OSError:
-                pass  # the disk is full or the spool has gone; the export says which
+                pass  # the disk is full or the spool has gone, which the next call finds
             cost_ns = time.thread_time_ns() - began_cpu_ns
             self._due_ns = began_ns + _period_ns(cost_ns, began_ns - self._capture.start_ns)
         return self._due_ns
 
     def _measure_all(self) -> None:
-        for worker, paths in segments_by_worker(self._capture.path).items():
+        segments, control = segments_by_worker(self._capture.path), self._capture.control
+        live = sum(not self.has_ended(worker) for worker in segments)
+        if control.disk_room(os.fsencode(self._capture.path)) < live * _BLOCK_BYTES:
+            control.stop(layout.STOP_DISK)
+        for worker, paths in segments.items():
             if worker not in self._processes:
                 self._adopt(worker, paths[0])
             if process := self._processes.get(worker):

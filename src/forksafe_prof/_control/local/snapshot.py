@@ -16,7 +16,7 @@ from forksafe_prof._base.fields import Fields, pack_fields
 from forksafe_prof._base.units import MS_NS, SECOND_NS, format_duration
 from forksafe_prof._control.local.unrolling import LastMoments, unroll
 from forksafe_prof._native import core
-from forksafe_prof._spool import layout, owner
+from forksafe_prof._spool import disk, layout, owner
 from forksafe_prof._spool.capture import Capture, spool_path
 from forksafe_prof._spool.observed import Observed
 from forksafe_prof._spool.rings import RingCopy, Unpublished, read_shortage
@@ -164,8 +164,8 @@ def _note_shortage(ring_pool: str, start_ns: int, end_ns: int) -> list[str]:
             "some workers that ended in this window are missing, since newer ones needed their rings"
         )
     if start_ns <= shortage.refused_ns <= end_ns + SECOND_NS:
-        busy = shortage.refusal == errno.EBUSY
-        cause = "live workers had them all; raise flight_size" if busy else os.strerror(shortage.refusal)
+        causes = {errno.EBUSY: "live workers had them all; raise flight_size", errno.ENOSPC: disk.NEARLY_FULL}
+        cause = causes.get(shortage.refusal) or os.strerror(shortage.refusal)
         notes.append(f"some workers got no ring: {cause}")
     return notes
 
@@ -182,13 +182,15 @@ def _write_spool(
     # Mark it as stopped. Otherwise `recover` would set its end by this boot's clock, and the rings may be
     # from another boot.
     start = (layout.CONTROL_MAGIC, layout.VERSION, layout.STOP_OWNER)
-    header = layout.CONTROL.pack(*start, *times, 0, 0, 0, 0, len(text))
+    header = layout.CONTROL.pack(*start, *times, 0, 0, 0, 0, len(text), 0, 0)
+    allowance = disk.DeliveryAllowance(directory)
     try:
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         os.mkdir(path, 0o700)
         with open(f"{path}/control", "xb") as file:
             file.write(header + bytes(layout.LOSS_SLOT.size) + text)
         for ring in rings:
+            allowance.check(sum(len(chunk.data) for lane in ring.lanes for chunk in lane))
             unroll(ring, path, *times[:2])
         return Capture(path)
     except BaseException as error:

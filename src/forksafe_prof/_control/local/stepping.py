@@ -36,7 +36,7 @@ class StepWatch:
         try:
             stretches = self._expected | notices.stretches(self._capture.path)
         except FileNotFoundError:
-            return True
+            stretches = self._expected  # the spool was deleted, and is about to be made again
         self._progress_ns = max(self._progress_ns, *(stretch.end_ns for stretch in stretches.values()), 0)
         counts = [s.count for worker, s in stretches.items() if not self._monitor.has_ended(worker)]
         self.fewest = min(counts, default=self._capture.steps if stretches else 0)

@@ -28,7 +28,12 @@ _SHOWN = ("worker", "pid", "ppid", "role", "job", "command", "outcome", "reason"
 
 class Window:
     def __init__(
-        self, directory: str, daemon: Daemon, capture: Capture, unregistered: list[PythonProcess]
+        self,
+        directory: str,
+        daemon: Daemon,
+        capture: Capture,
+        unregistered: list[PythonProcess],
+        warn: Callable[[str], None],
     ) -> None:
         self._directory = directory
         self._daemon = daemon
@@ -36,7 +41,7 @@ class Window:
         self._unregistered = unregistered
         self._reports: dict[str, Fields] = {}
         self._answered_last: set[str] = set()
-        self.monitor = ResourceMonitor(capture)
+        self.monitor = ResourceMonitor(capture, warn)
         self._opening = daemon.begin_poll(capture.id, _ANSWER_NS)
 
     @property

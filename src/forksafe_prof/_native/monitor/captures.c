@@ -7,7 +7,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define ANNOUNCEMENT ".capture"
 #define ASK_AGAIN_NS (50 * MS_NS)
 
 Capture *current_capture;
@@ -30,12 +29,21 @@ static bool is_this_boot(Bytes fields) {
     return !theirs.size || !ours.size || bytes_equal(theirs, ours);
 }
 
-/* False if it failed in a way that may pass. */
-static bool open_control(Capture *capture) {
+static bool has_ended(const Capture *capture) {
+    return !capture->control || now_ns() >= LOAD(capture->control->header->end_ns);
+}
+
+static int map_control(const Capture *capture, Control **control) {
     char path[PATH_MAX];
     size_t length = (size_t)snprintf(path, sizeof path, "%s/spools/%s/control", worker.home, capture->id);
-    int code = length < sizeof path ? control_open(path, &capture->control) : ENAMETOOLONG;
+    return length < sizeof path ? control_open(path, control) : ENAMETOOLONG;
+}
+
+/* False if it failed in a way that may pass. */
+static bool open_control(Capture *capture) {
+    int code = map_control(capture, &capture->control);
     if (!code) {
+        capture->generation = capture->control->header->generation;
         capture->fields.data = control_fields(capture->control, &capture->fields.size);
         if (!fields_are_whole(capture->fields) || !fields_get(capture->fields, "select.roots").data) code = EPROTO;
         if (code || !is_this_boot(capture->fields)) close_control(capture);
@@ -51,6 +59,20 @@ static bool open_control(Capture *capture) {
     return !capture->is_unread;
 }
 
+/* When a capture's files are deleted, its owner ends it, and announces it again with a new control file. We then treat
+ * it as a capture that we have not seen before. */
+static void forget_if_renewed(Capture *capture) {
+    Control *on_disk;
+    if (capture->is_unread || !has_ended(capture) || map_control(capture, &on_disk)) return;
+    bool is_renewed = on_disk->header->generation != capture->generation;
+    control_release(on_disk);
+    if (!is_renewed) return;
+    if (capture == current_capture) captures_leave();
+    close_control(capture);
+    Capture unseen = {.next = capture->next, .is_unread = true};
+    memcpy(capture, &unseen, offsetof(Capture, id));
+}
+
 static bool note_announcement(const char *id) {
     Capture **link = &known;
     while (*link && strcmp((*link)->id, id) < 0) link = &(*link)->next;
@@ -62,6 +84,7 @@ static bool note_announcement(const char *id) {
         strcpy(capture->id, id);
         *link = capture;
     }
+    forget_if_renewed(capture);
     capture->is_announced = true;
     return !capture->is_unread || open_control(capture);
 }
@@ -105,14 +128,14 @@ static bool list_announcements(void) {
     return is_complete;
 }
 
-static bool has_ended(const Capture *capture) {
-    return !capture->control || now_ns() >= LOAD(capture->control->header->end_ns);
+static bool owner_is_visible(const Capture *capture) {
+    return fields_number(capture->fields, "namespace") == fields_number(worker.identity, "namespace");
 }
 
 /* That cannot be checked from another pid namespace. There, the deadline or the size budget ends the capture. */
 static void end_if_orphaned(Capture *capture) {
     Bytes fields = capture->fields;
-    if (has_ended(capture) || fields_number(fields, "namespace") != fields_number(worker.identity, "namespace")) return;
+    if (has_ended(capture) || !owner_is_visible(capture)) return;
     pid_t owner = (pid_t)fields_number(fields, "owner");
     uint64_t seen_ns = fields_number(fields, "owner_seen_ns");
     /* The full check opens a file. Once it has passed, the pid cannot come to be another's between two ticks. */
@@ -125,6 +148,24 @@ static void end_if_orphaned(Capture *capture) {
 
 void captures_check_owners(void) {
     for (Capture *capture = known; capture; capture = capture->next) end_if_orphaned(capture);
+}
+
+/* The owner of a trace() block has no loop of its own, and may be blocked. So we look for it, and Python repairs. */
+bool captures_check_own_spools(void) {
+    bool has_new_damage = false;
+    for (Capture *capture = known; capture; capture = capture->next) {
+        if (has_ended(capture) || !owner_is_visible(capture)) continue;
+        if (fields_number(capture->fields, "owner") != (uint64_t)getpid()) continue;
+        char spool[PATH_MAX];
+        snprintf(spool, sizeof spool, "%s/spools/%s", worker.home, capture->id);
+        bool was_damaged = LOAD(capture->control->header->damage);
+        bool is_as_before = !watch_path_may_have_changed(&capture->spool, spool) && capture->spool.inode;
+        if (is_as_before && capture->is_announced && !was_damaged) continue;
+        if (!spool_check(capture->control, worker.home, capture->id)) continue;
+        has_new_damage |= !was_damaged;
+        work_ask(true);
+    }
+    return has_new_damage;
 }
 
 static SegmentHeader own_segment(void) {

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #define TICK_NS (250 * MS_NS) /* how often it checks FSPROF_DIR, the config file and the connection */
+#define REPAIR_NS (100 * MS_NS) /* a spool is repaired at the second look that finds it damaged */
 #define FIRST_REFRESH_NS (1000 * MS_NS)
 #define LONGEST_FLIGHT_PAUSE_NS (30000 * MS_NS)
 #define LOCK_WAIT_NS (5 * MS_NS)
@@ -69,6 +70,7 @@ static void tick(void) {
     tick_ns = now_ns() + TICK_NS;
     captures_check_owners();
     if (captures_look(false) != HOME_UNUSABLE) client_connect();
+    if (captures_check_own_spools()) tick_ns = now_ns() + REPAIR_NS;
     if (watch_config_has_changed()) work_ask(true);
     /* The program may rename itself, or import a library that we know, at any time. While it is being recorded that
      * matters at once. Otherwise Python looks each time that the process has doubled its age. */

@@ -47,11 +47,16 @@ bool monitor_lock(uint64_t deadline_ns);
 void monitor_unlock(void);
 bool monitor_lock_reset_in_child(void); /* true if it was held, and so what it protects may be half changed */
 
-/* watch.c: notices changes to FSPROF_DIR and the config file */
+/* watch.c: notices changes to FSPROF_DIR, a spool and the config file */
+typedef struct {
+    uint64_t inode, changed_ns; /* zeros if it is not there */
+    uint64_t unsettled_until_ns;
+} Version;
 typedef enum { HOME_UNUSABLE, HOME_AS_BEFORE, HOME_MAY_HAVE_CHANGED } HomeState;
 extern uint32_t watch_home_changes; /* how often `watch_home` has said HOME_MAY_HAVE_CHANGED */
 HomeState watch_home(void);
 void watch_home_again(void);
+bool watch_path_may_have_changed(Version *known, const char *path);
 bool watch_config_has_changed(void);
 
 /* captures.c */
@@ -64,6 +69,8 @@ typedef struct Capture {
     uint64_t joined_ns, ask_due_ns;
     uint32_t role_work; /* if it selects by role, joining waits for this run of Python's work, or until `role_due_ns` */
     uint64_t role_due_ns;
+    uint32_t generation; /* of the control file that was read */
+    Version spool; /* watched only by the capture's owner */
     bool is_announced, is_unread, owner_is_checked;
     bool is_followed, is_sampled; /* Python has heard of it; the sampler has */
     char id[];
@@ -71,6 +78,7 @@ typedef struct Capture {
 extern Capture *current_capture;
 HomeState captures_look(bool is_forced);
 void captures_check_owners(void);
+bool captures_check_own_spools(void); /* true if it found new damage */
 void captures_reconsider(void);
 void captures_leave(void);
 void captures_set_going(void);

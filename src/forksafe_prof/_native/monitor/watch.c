@@ -1,13 +1,8 @@
-/* Notices changes to FSPROF_DIR and to the config file, with one stat of each and no descriptor. */
+/* Notices changes to FSPROF_DIR, a spool and the config file, with one stat of each and no descriptor. */
 #include "monitor/monitor.h"
 
 #include <sys/stat.h>
 #include <unistd.h>
-
-typedef struct {
-    uint64_t inode, changed_ns; /* zeros if it is not there */
-    uint64_t unsettled_until_ns;
-} Version;
 
 static Version home, config;
 uint32_t watch_home_changes;
@@ -46,11 +41,15 @@ HomeState watch_home(void) {
 
 void watch_home_again(void) { home = (Version){0}; }
 
+bool watch_path_may_have_changed(Version *known, const char *path) {
+    struct stat status = {0};
+    stat(path, &status);
+    return may_have_changed(known, &status);
+}
+
 /* Python compares the times again before it reads, so a look that finds them unchanged would do nothing. */
 bool watch_config_has_changed(void) {
-    struct stat status = {0};
     if (!worker.config_path) return false;
-    stat(worker.config_path, &status);
     config.unsettled_until_ns = 0;
-    return may_have_changed(&config, &status);
+    return watch_path_may_have_changed(&config, worker.config_path);
 }

@@ -26,6 +26,11 @@ size_t control_reserve(Control *control, size_t least, size_t wanted) {
     }
 }
 
+uint64_t control_disk_room(const Control *control, const char *spool, uint64_t pending_bytes) {
+    const ControlHeader *header = control->header;
+    return disk_room(spool, LOAD(header->used_bytes), LOAD(header->segment_count), pending_bytes);
+}
+
 LossSlot *control_claim_slot(Control *control, uint32_t pid, uint32_t ppid, uint64_t birth_ns, int32_t cause) {
     uint32_t index = ADD(control->header->slots_used, 1) - 1;
     if (index >= control->slot_count) return &control->header->overflow;
@@ -36,7 +41,7 @@ LossSlot *control_claim_slot(Control *control, uint32_t pid, uint32_t ppid, uint
 }
 
 static int map_file(Control *self, const char *path) {
-    int fd = open(path, O_RDWR | O_CLOEXEC | O_NOFOLLOW);
+    int fd = mapped_file_open(path, 0);
     if (fd < 0) return errno;
     struct stat status;
     int code = fstat(fd, &status) < 0 ? errno : (size_t)status.st_size < sizeof(ControlHeader) ? EPROTO : 0;
@@ -47,6 +52,8 @@ static int map_file(Control *self, const char *path) {
     ControlHeader *header = self->header = mapped;
     self->size = (size_t)status.st_size;
     self->slot_count = header->slot_count;
+    self->file = (FileId){status.st_dev, status.st_ino};
+    if (stat("/", &status) == 0) self->root = (FileId){status.st_dev, status.st_ino};
     bool known = memcmp(header->magic, CONTROL_MAGIC, 8) == 0 && header->version <= FORMAT_VERSION &&
                  self->slot_count <= (self->size - sizeof *header) / sizeof(LossSlot);
     return known ? 0 : EPROTO;
@@ -116,6 +123,30 @@ static PyObject *control_end_ns(ControlObject *self, PyObject *unused) {
     return PyLong_FromUnsignedLongLong(LOAD(self->control->header->end_ns));
 }
 
+static PyObject *control_stop_reason(ControlObject *self, PyObject *unused) {
+    return PyLong_FromUnsignedLong(LOAD(self->control->header->stop_reason));
+}
+
+static PyObject *control_generation(ControlObject *self, PyObject *unused) {
+    return PyLong_FromUnsignedLong(self->control->header->generation);
+}
+
+static PyObject *control_damage(ControlObject *self, PyObject *unused) {
+    return PyLong_FromUnsignedLong(LOAD(self->control->header->damage));
+}
+
+static PyObject *control_check(ControlObject *self, PyObject *args) {
+    const char *home, *id;
+    if (!PyArg_ParseTuple(args, "yy", &home, &id)) return NULL;
+    return PyLong_FromUnsignedLong(spool_check(self->control, home, id));
+}
+
+static PyObject *control_room(ControlObject *self, PyObject *args) {
+    const char *spool;
+    if (!PyArg_ParseTuple(args, "y", &spool)) return NULL;
+    return PyLong_FromUnsignedLongLong(control_disk_room(self->control, spool, 0));
+}
+
 static PyObject *control_read(ControlObject *self, PyObject *unused) {
     return PyBytes_FromStringAndSize((const char *)self->control->header, (Py_ssize_t)self->control->size);
 }
@@ -144,9 +175,17 @@ static PyObject *control_report(ControlObject *self, PyObject *args) {
 }
 
 static PyMethodDef control_methods[] = {
-    {"end_ns", METHOD(control_end_ns), METH_NOARGS, NULL},  {"read", METHOD(control_read), METH_NOARGS, NULL},
-    {"stop", METHOD(control_end), METH_VARARGS, NULL},      {"spend", METHOD(control_spend), METH_VARARGS, NULL},
-    {"report", METHOD(control_report), METH_VARARGS, NULL}, {NULL},
+    {"end_ns", METHOD(control_end_ns), METH_NOARGS, NULL},
+    {"read", METHOD(control_read), METH_NOARGS, NULL},
+    {"stop", METHOD(control_end), METH_VARARGS, NULL},
+    {"spend", METHOD(control_spend), METH_VARARGS, NULL},
+    {"report", METHOD(control_report), METH_VARARGS, NULL},
+    {"stop_reason", METHOD(control_stop_reason), METH_NOARGS, NULL},
+    {"generation", METHOD(control_generation), METH_NOARGS, NULL},
+    {"damage", METHOD(control_damage), METH_NOARGS, NULL},
+    {"check", METHOD(control_check), METH_VARARGS, NULL},
+    {"disk_room", METHOD(control_room), METH_VARARGS, NULL},
+    {NULL},
 };
 
 static PyTypeObject ControlType = {

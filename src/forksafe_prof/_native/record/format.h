@@ -7,10 +7,12 @@
 #define FORMAT_VERSION 2
 #define CONTROL_MAGIC "FSPRCTL"
 #define SEGMENT_MAGIC "FSPRSEG"
+#define ANNOUNCEMENT ".capture"
 
-enum { STOP_NONE, STOP_OWNER, STOP_SIZE, STOP_ORPHANED };
+enum { STOP_NONE, STOP_OWNER, STOP_SIZE, STOP_ORPHANED, STOP_DISK, STOP_RENEWED };
+enum { DAMAGE_NONE, DAMAGE_TO_ANNOUNCEMENT, DAMAGE_TO_SPOOL };
 enum { SAMPLE_WRITER = 3 };
-enum { CAUSE_BUSY = -1, CAUSE_SIZE = -2 }; /* other causes are errno values */
+enum { CAUSE_BUSY = -1, CAUSE_SIZE = -2, CAUSE_DISK = -3 }; /* other causes are errno values */
 enum { SEGMENT_APPEND = 1 };
 enum { SEGMENT_OPEN_CALLS = 3 };
 
@@ -76,7 +78,11 @@ typedef struct {
     uint32_t version, stop_reason;
     uint64_t start_ns, end_ns, wall_ns, max_bytes, used_bytes;
     uint32_t slots_used, slot_count;
-    uint32_t text_size, reserved[7];
+    uint32_t text_size;
+    uint32_t generation; /* how many control files of this capture came before this one */
+    uint32_t segment_count, damage;
+    uint64_t pending_bytes; /* of the segments that are being made */
+    uint64_t reserved;
     LossSlot overflow; /* shared by all who find no slot */
     LossSlot slots[];
 } ControlHeader;

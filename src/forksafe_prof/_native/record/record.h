@@ -6,11 +6,32 @@
 
 #include "record/format.h"
 
+/* disk.c; no GIL is needed. `held` is what the caller has on that disk already. */
+typedef struct {
+    uint64_t free_bytes, margin_bytes;
+    bool has_inodes; /* more than their own margin */
+} DiskSpace;
+DiskSpace disk_space(const char *folder, uint64_t held_bytes, uint64_t held_files);
+/* How many bytes the caller may take. Others are about to take `pending_bytes`. */
+uint64_t disk_room(const char *folder, uint64_t held_bytes, uint64_t held_files, uint64_t pending_bytes);
+int disk_setup(PyObject *module);
+
+/* mapped_file.c; no GIL is needed. */
+int mapped_file_open(const char *path, int flags); /* for reading and writing; returns a descriptor, or -1 */
+int mapped_file_create(const char *path, int flags, size_t size, char **base); /* returns an errno value */
+bool mapped_file_is_unused(int fd); /* whether its creator's mapping has gone */
+int mapped_file_setup(PyObject *module);
+
 /* control.c; only the last three functions need the GIL. */
+typedef struct {
+    dev_t device;
+    ino_t inode;
+} FileId;
 typedef struct {
     ControlHeader *header;
     size_t size;
     uint32_t slot_count, references;
+    FileId file, root; /* the control file, and this process's root folder when it opened that */
 } Control;
 int control_open(const char *path, Control **control); /* returns an errno value; EPROTO if it is not one of ours */
 Control *control_keep(Control *control);
@@ -18,10 +39,14 @@ void control_release(Control *control);
 const char *control_fields(const Control *control, size_t *size);
 void control_stop(Control *control, uint32_t reason, uint64_t at_ns);
 size_t control_reserve(Control *control, size_t least, size_t wanted);
+uint64_t control_disk_room(const Control *control, const char *spool, uint64_t pending_bytes);
 LossSlot *control_claim_slot(Control *control, uint32_t pid, uint32_t ppid, uint64_t birth_ns, int32_t cause);
 PyObject *control_wrap(Control *control); /* takes over the reference */
 int control_unwrap(PyObject *object, Control **control); /* for "O&"; the reference is borrowed */
 int control_setup(PyObject *module);
+
+/* spool_check.c. Returns the damage, and notes it in the control file. */
+uint32_t spool_check(Control *control, const char *home, const char *id);
 
 /* segment.c. A writer needs no GIL, but only one thread may use it at a time. */
 typedef struct {
@@ -32,7 +57,6 @@ typedef struct {
     LossSlot *loss;
     uint64_t retry_ns;
 } SegmentWriter;
-int map_file_blocks(const char *path, int flags, size_t size, char **base); /* returns an errno value */
 /* `owner` has the process's ids and the writer's number. The writer borrows the other two. */
 void writer_init(SegmentWriter *writer, Control *control, const char *path_prefix, SegmentHeader owner);
 /* Returns the stored body, or NULL. */
@@ -105,6 +129,9 @@ int active_setup(PyObject *module);
 extern PyTypeObject RingType;
 bool ring_append(Recorder *ring, uint8_t type, uint32_t thread, const Payload *payload); /* under LOCK_STATE */
 int ring_setup(PyObject *module);
+
+/* ring_sweep.c */
+int ring_sweep_setup(PyObject *module);
 
 /* ring_file.c: the mapped file, which lasts until both the Ring and the sampler have let go. No GIL is needed. */
 typedef struct RingFile RingFile;

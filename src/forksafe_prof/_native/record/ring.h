@@ -9,6 +9,11 @@ enum { RECORD_RESOURCES = 20 };
 enum { LANE_MARKS, LANE_SAMPLES };
 
 #define USED_BITS 20
+#define HEADER_BYTES 4096u
+#define LANE_BYTES (512u << 10)
+#define RING_BYTES (HEADER_BYTES + 2 * LANE_BYTES)
+#define MARK_CHUNKS 8u
+#define SAMPLE_CHUNKS 4u
 
 typedef struct {
     uint64_t state; /* turn << USED_BITS | bytes of whole records: one word, so that a reader sees them agree */
@@ -23,17 +28,21 @@ typedef struct {
     RingChunk chunks[];
 } RingHeader;
 
+enum { RING_WHOLE, RING_BEING_MADE, RING_TRIMMED };
+
 /* The ring pool is a folder with a fixed number of rings, and an index that says whose each is. */
 typedef struct {
-    uint64_t owner; /* place << 32 | pid; 0 if it was never used; pid 0 once it is given back */
-    uint64_t seen_ns, keep_ns, reserved;
+    uint64_t owner; /* place << 32 | pid; 0 if it has no ring; pid 0 once it is given back */
+    uint64_t seen_ns, keep_ns;
+    uint32_t state, reserved;
 } RingSlot;
 
 typedef struct {
     uint64_t evicted_ns; /* the latest moment that a replaced ring had seen */
     uint64_t refused_ns; /* when a worker last got no ring, and why */
     int32_t refusal;
-    uint32_t reserved[11];
+    uint32_t spare;
+    uint64_t swept_ns, reserved[4];
     RingSlot slots[];
 } RingPoolIndex;
 
@@ -46,17 +55,19 @@ typedef struct {
     RingSlot *slot;
     uint64_t owner;
     ino_t inode;
-    char *path;
+    char *folder, *path;
+    uint64_t touch_ns; /* when the file's time is next to be set */
 } Lease;
-int lease_take(Lease *lease, const char *folder, uint32_t slot_count, uint32_t place, size_t size, char **base);
+uint64_t slot_owner_for(uint32_t place); /* this process */
+bool slot_owner_is_gone(uint64_t owner, uint64_t seen_ns, uint32_t place, uint64_t now);
+int lease_take(Lease *lease, const char *folder, uint32_t slot_count, uint32_t place, char **base);
 bool lease_renew(Lease *lease, uint64_t keep_ns);
 void lease_end(Lease *lease);
 
-/* ring_file.c */
-#define HEADER_BYTES 4096u
-#define LANE_BYTES (512u << 10)
-#define RING_BYTES (HEADER_BYTES + 2 * LANE_BYTES)
+/* ring_sweep.c */
+void lease_sweep_if_due(Lease *lease);
 
+/* ring_file.c */
 typedef struct {
     RingChunk *chunks, *current;
     char *data, *first;

@@ -8,8 +8,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define MARK_CHUNKS 8u
-#define SAMPLE_CHUNKS 4u
 #define RENEW_NS (500 * MS_NS)
 #define USAGE_NS (100 * MS_NS)
 #define USAGES_KEPT 1500 /* a sixth of the lane */
@@ -61,7 +59,7 @@ int ring_file_open(RingFile **file, const char *folder, uint32_t slot_count, uin
     if (!opened) return ENOMEM;
     *opened = (RingFile){.references = 1, .birth_ns = owner.birth_ns};
     char *base = NULL;
-    int code = lease_take(&opened->lease, folder, slot_count, place, RING_BYTES, &base);
+    int code = lease_take(&opened->lease, folder, slot_count, place, &base);
     if (code) return free(opened), code;
     opened->header = (RingHeader *)base;
     lay_out(opened, owner);
@@ -113,4 +111,5 @@ void ring_file_tend(RingFile *file, uint64_t keep_ns) {
      * children cannot push out a worker that ran for a while and was killed. */
     bool is_lost = !lease_renew(&file->lease, now + Py_MIN(10 * (now - file->birth_ns), keep_ns));
     if (is_lost && SWAP_IF(file->is_lost, false, true)) work_ask(true); /* which makes a new one */
+    if (!is_lost) lease_sweep_if_due(&file->lease);
 }

@@ -4,7 +4,6 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 /* Small at first, because most children are short-lived, and doubling from there. */
@@ -17,6 +16,7 @@ void writer_init(SegmentWriter *writer, Control *control, const char *path_prefi
     owner.version = FORMAT_VERSION;
     owner.kind = SEGMENT_APPEND;
     owner.header_size = sizeof owner;
+    owner.generation = control->header->generation;
     *writer = (SegmentWriter){.control = control, .path_prefix = path_prefix, .next = owner};
 }
 
@@ -32,36 +32,45 @@ void writer_close(SegmentWriter *writer) {
     writer->base = writer->cursor = writer->limit = NULL;
 }
 
-int map_file_blocks(const char *path, int flags, size_t size, char **base) {
-    struct rlimit limit; /* past it, the kernel would send the program SIGXFSZ */
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur) return EFBIG;
-    int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | flags, 0600);
-    if (fd < 0) return errno;
-    /* Blocks first: touching a mapped hole on a full disk is SIGBUS. */
-    int code, tries = 0;
-    do code = posix_fallocate(fd, 0, (off_t)size);
-    while (code == EINTR && ++tries < 100);
-    if (!code && (*base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)) == MAP_FAILED) code = errno;
-    close(fd);
-    if (!code) madvise(*base, size, MADV_DONTFORK);
-    else if (flags & O_EXCL) unlink(path);
-    return code;
+/* Cuts `size` down to what the disk can spare. Returns 0, or the cause of the failure. */
+static int32_t create_within_margin(Control *control, char *path, size_t least, size_t *size, char **base) {
+    /* Said before we look, so that workers who look at the same moment do not all count on the same free space. */
+    size_t announced = *size;
+    uint64_t others_bytes = ADD(control->header->pending_bytes, announced) - announced;
+    char *slash = strrchr(path, '/');
+    *slash = '\0';
+    uint64_t room = control_disk_room(control, path, others_bytes);
+    *slash = '/';
+    *size = (size_t)Py_MIN(Py_MAX(room / 2, least), announced); /* half, so that other writers can go on too */
+    int code = room < least ? ENOSPC : mapped_file_create(path, O_EXCL, *size, base);
+    ADD(control->header->pending_bytes, -(uint64_t)announced);
+    if (code != ENOSPC && code != EDQUOT) return code;
+    control_stop(control, STOP_DISK, now_ns());
+    return CAUSE_DISK;
+}
+
+static bool name_segment(const SegmentWriter *writer, char path[PATH_MAX]) {
+    const SegmentHeader *next = &writer->next;
+    char generation[16] = "";
+    if (next->generation) snprintf(generation, sizeof generation, "-%u", next->generation);
+    return snprintf(path, PATH_MAX, "%s-%u-%u%s.seg", writer->path_prefix, next->writer, next->sequence, generation) <
+           PATH_MAX;
 }
 
 /* Returns 0, or the cause of the failure. */
 static int32_t open_segment(SegmentWriter *writer, size_t record_size) {
     SegmentHeader *next = &writer->next;
+    Control *control = writer->control;
+    char path[PATH_MAX], *base = NULL;
+    if (!name_segment(writer, path)) return ENAMETOOLONG;
     size_t least = sizeof *next + record_size;
     size_t wanted = (size_t)FIRST_SIZE << (next->sequence < DOUBLINGS ? next->sequence : DOUBLINGS);
-    size_t size = control_reserve(writer->control, least, wanted > least ? wanted : least);
-    if (!size) return CAUSE_SIZE;
-    char path[PATH_MAX], *base = NULL;
-    int length = snprintf(path, sizeof path, "%s-%u-%u.seg", writer->path_prefix, next->writer, next->sequence);
-    int code = (size_t)length < sizeof path ? map_file_blocks(path, O_EXCL, size, &base) : ENAMETOOLONG;
-    if (code) {
-        ADD(writer->control->header->used_bytes, -(uint64_t)size);
-        return code;
-    }
+    size_t reserved = control_reserve(control, least, wanted > least ? wanted : least), size = reserved;
+    if (!reserved) return CAUSE_SIZE;
+    int32_t cause = create_within_margin(control, path, least, &size, &base);
+    ADD(control->header->used_bytes, (uint64_t)(cause ? 0 : size) - reserved);
+    if (cause) return cause;
+    ADD(control->header->segment_count, 1);
     writer_close(writer);
     next->size = size;
     memcpy(base, next, sizeof *next);

@@ -35,14 +35,14 @@ class CaptureWithKineto:
     ) -> tuple[Capture, Observed] | None:
         """As `take_capture`; but None if only clients matched."""
         if not (clients := self._selected_clients()):
-            return take_capture(self._directory, self._request, is_cancelled, on_progress)
+            return take_capture(self._directory, self._request, is_cancelled, on_progress, self._say)
         self._say(f"waiting for Kineto in {len(clients)} of the processes; it polls about every 5 s")
         settings, taken = translation.for_kineto(self._config) if self._config else {}, None
         with Daemon(self._directory) as daemon, contextlib.ExitStack() as undo:
             folder = undo.enter_context(staging(self._directory))
             with ordering(daemon, clients, self._request, settings, folder) as order:
                 with contextlib.suppress(NoMatchError):
-                    taken = take_capture(self._directory, order.request, is_cancelled, on_progress)
+                    taken = take_capture(self._directory, order.request, is_cancelled, on_progress, self._say)
                 self._client_results, self._wall_ns = order.wait(is_cancelled), order.wall_ns
             self._staging = undo.pop_all()
         return taken

@@ -1,0 +1,52 @@
+/* Finds out whether somebody has deleted a running capture's files. Writers cannot tell: a mapping outlives its
+ * file's name. The capture's owner does the repair, in _spool/keeper.py. No GIL is needed. */
+#include "record/record.h"
+
+#include <dirent.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static bool is_file(const char *path, FileId known) {
+    struct stat status;
+    return stat(path, &status) == 0 && status.st_dev == known.device && status.st_ino == known.inode;
+}
+
+static bool is_segment_of(const char *name, uint32_t generation) {
+    const char *ending = strrchr(name, '.');
+    unsigned int found = 0;
+    if (!ending || strcmp(ending, ".seg") != 0) return false;
+    sscanf(name, "%*u-%*u-%*u-%*u-%u", &found);
+    return found == generation;
+}
+
+/* A segment is counted after it is made, and the count is read before the listing. So a listing that comes up short
+ * means a deletion, however many workers are adding segments. */
+static bool lacks_segments(const ControlHeader *header, const char *spool) {
+    uint32_t made = LOAD(header->segment_count), found = 0;
+    pause_main_thread();
+    DIR *folder = opendir(spool);
+    if (!folder) return false;
+    errno = 0;
+    for (struct dirent *entry; (entry = readdir(folder)); errno = 0)
+        found += is_segment_of(entry->d_name, header->generation);
+    bool is_listed = errno == 0;
+    closedir(folder);
+    return is_listed && found < made;
+}
+
+static uint32_t find_damage(const Control *control, const char *home, const char *id) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/spools/%s/control", home, id);
+    if (!is_file(path, control->file)) return DAMAGE_TO_SPOOL;
+    snprintf(path, sizeof path, "%s/spools/%s", home, id);
+    if (lacks_segments(control->header, path)) return DAMAGE_TO_SPOOL;
+    snprintf(path, sizeof path, "%s/%s" ANNOUNCEMENT, home, id);
+    return access(path, F_OK) == 0 ? DAMAGE_NONE : DAMAGE_TO_ANNOUNCEMENT;
+}
+
+uint32_t spool_check(Control *control, const char *home, const char *id) {
+    /* After a chroot the spool only seems to have gone, and must not be made again under the new root. */
+    uint32_t damage = is_file("/", control->root) ? find_damage(control, home, id) : DAMAGE_NONE;
+    STORE(control->header->damage, damage);
+    return damage;
+}
