@@ -44,7 +44,7 @@ def test_the_export_stops_short_of_the_space_that_a_running_job_needs(lab, on_sm
         file.write(bytes(5_000_000))
     tell(*os.listdir("disk"))
     """)
-    assert "the last 8 MB are left for the job. The recording is kept" in done.stderr
+    assert "the last 6 MB are left for the job. The recording is kept" in done.stderr
     assert done.stdout == "checkpoint\n"
     lab.fsprof("recover", "-o", "t.json")
     assert len(lab.trace("t.json").spans(name="work")) == 200

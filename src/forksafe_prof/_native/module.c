@@ -31,9 +31,12 @@ static const Part table[] = {
     {.forget_interpreter = fork_forget_interpreter},
     {.setup = namespaces_setup, .forget_interpreter = namespaces_forget_interpreter},
 
+    {.setup = disk_setup},
+    {.setup = mapped_file_setup},
     {.setup = control_setup},
     {.setup = active_setup, .reset_in_child = active_reset_in_child},
     {.setup = ring_setup, .forget_interpreter = ring_forget_interpreter},
+    {.setup = ring_sweep_setup},
     {.setup = recorder_setup, .forget_interpreter = recorder_forget_interpreter},
     /* The current step is replayed before the open spans, which can fill all the room that a ring has for it. */
     {.setup = marks_setup,

@@ -74,7 +74,6 @@ static PyObject *ring_new(PyTypeObject *type, PyObject *args, PyObject *keywords
     self->recorder.process = process_key();
     SegmentHeader owner = {
         .pid = (uint32_t)getpid(), .ppid = ppid, .birth_ns = birth_ns, .pid_namespace = pid_namespace};
-    self->recorder.writer.next = owner;
     int code = ring_file_open(&self->file, folder, slots, place, owner);
     if (code) {
         Py_DECREF(self);

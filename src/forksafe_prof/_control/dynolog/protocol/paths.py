@@ -50,7 +50,7 @@ def publish(source: str, path: str) -> None:
         temporary_in(os.path.dirname(path)) as temporary_path,
     ):
         temporary = os.path.basename(temporary_path)
-        file = Margin(job_is_running=lambda: True).create(temporary, folder)
+        file = Margin(job_is_running=lambda: True).create(temporary_path, folder)
         try:
             with file:
                 _copy(original, file, name.endswith(".gz"))
