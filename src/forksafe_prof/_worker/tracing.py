@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 from forksafe_prof._base import diagnostics, procfs
