@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from forksafe_prof._base.procfs import WITNESS_LABEL
 from stress.supervisor import Supervisor
 from stress.watchdog import is_running
 
@@ -43,9 +44,14 @@ def _is_asleep(process: psutil.Process) -> bool:
     return all(stat.rpartition(")")[2].split()[0] in "SZ" for stat in stats)
 
 
+def _is_of_fsprof_run(process: psutil.Process) -> bool:
+    words = process.cmdline()[1:4]
+    return words == ["-m", "forksafe_prof", "run"] or WITNESS_LABEL in words
+
+
 def baseline(supervisor: Supervisor) -> Readings:
     """Waits for two like readings, because a process may be connecting or have a file open for a moment."""
-    processes = [p for p in supervisor.processes() if p.cmdline()[1:4] != ["-m", "forksafe_prof", "run"]]
+    processes = [process for process in supervisor.processes() if not _is_of_fsprof_run(process)]
     readings = _read(supervisor, processes)
     while True:
         supervisor.wait(bool, timeout_s=0.06)

@@ -42,7 +42,19 @@ def _kernel_view(process: psutil.Process) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _blocks_abort(process: psutil.Process) -> bool:
+    """In every thread, as the processes of `fsprof run` do."""
+    try:
+        paths = Path(f"/proc/{process.pid}/task").glob("*/status")
+        masks = [int(path.read_text().partition("SigBlk:")[2].split()[0], 16) for path in paths]
+    except OSError:
+        return False
+    return all(mask >> (signal.SIGABRT - 1) & 1 for mask in masks)
+
+
 def _abort(process: psutil.Process, logs: list[Path]) -> str:
+    if _blocks_abort(process):
+        return ""
     sizes = [log.stat().st_size for log in logs]
     with contextlib.suppress(psutil.Error):
         process.send_signal(signal.SIGABRT)

@@ -28,6 +28,10 @@ from tests.windows import SAMPLE, await_records, run_out
         (["trace", "-o", "."], "not a regular file"),
         (["run", "-o", "t.html", "--", "touch", "ran"], "'t.html'"),
         (["run", "--idle", "-o", "t.json", "--", "touch", "ran"], "--idle"),
+        (["run", "--idle", "--gpu", "--", "touch", "ran"], "--idle"),
+        (["run", "--idle", "--no-gpu", "--", "touch", "ran"], "--idle"),
+        (["run", "--idle", "--no-ops", "--", "touch", "ran"], "--idle"),
+        (["run", "--idle", "-o", "", "--", "touch", "ran"], "--idle"),
         (["recover", "nothing"], "'nothing' is not a spool"),
     ],
 )
@@ -158,6 +162,12 @@ def test_run_passes_on_a_signal_and_ends_as_the_command_did(lab):
 def test_run_leaves_signal_masks_and_dispositions_as_they_were(lab, flags):
     probe = ("grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status")
     assert lab.fsprof("run", *flags, "--", *probe).stdout == lab.spawn(*probe).finish().stdout
+
+
+@pytest.mark.parametrize("given", [None, "C"])
+def test_run_leaves_the_locale_as_it_was(lab, given):
+    env = {"LANG": None, "LC_ALL": None, "LC_CTYPE": given}
+    assert lab.fsprof("run", "--", "sh", "-c", "printf %s $LC_CTYPE", env=env).stdout == (given or "")
 
 
 def test_run_ends_with_its_command_and_descendants_run_on(lab):

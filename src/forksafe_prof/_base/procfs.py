@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _TICK_NS = SECOND_NS // os.sysconf("SC_CLK_TCK")
 _MARKER = b"fsprof-armed:"
 _MAX_MARKER_BYTES = 249
+WITNESS_LABEL = "(witness)"  # in the command line of the processes of `fsprof run` that must not say "fsprof"
 
 
 class Stat:
@@ -140,6 +141,12 @@ class ProcessInfo:
         if marker:
             self.directory = os.fsdecode(rest.partition(b"\n")[0].removesuffix(b" (deleted)"))
         self.is_python = self.is_python or bool(marker) or b"/libpython" in maps
+
+    @property
+    def is_fsprof(self) -> bool:
+        """Whether it is one of our own commands, daemons or helpers."""
+        names = set(map(os.path.basename, self.argv[:4]))
+        return self.directory is None and not names.isdisjoint(("fsprof", "forksafe_prof", WITNESS_LABEL))
 
     def is_armed_for(self, directory: str) -> bool:
         if self.directory is None:

@@ -1,4 +1,4 @@
-"""The options by which `trace`, `stacks` and `snapshot` select processes."""
+"""The options by which `trace`, `ps`, `stacks` and `snapshot` select processes."""
 
 import shlex
 from collections.abc import Callable, Iterable

@@ -1,6 +1,7 @@
 """The command group, and the one place where errors become messages and exit codes."""
 
 import importlib
+import signal
 import sys
 from typing import Any
 
@@ -58,4 +59,6 @@ def main() -> None:
     # Disarm, in case FSPROF=1 armed this command. The .pth entry skips `fsprof` by its name, which a link or
     # a wrapper script can hide.
     stop()
+    if sys.argv[1:2] == ["run"] and signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # an early Ctrl-C ends it as it would end the command
     _fsprof(prog_name="fsprof")

@@ -59,7 +59,7 @@ class DescendantScan:
         elif info.directory is not None:
             reason = f"it is armed with another FSPROF_DIR, {info.directory}"
             self._unarmed[process.pid] = entry | {"outcome": "skipped", "reason": reason}
-        elif info.is_python or not self._python_only:
+        elif (info.is_python or not self._python_only) and not info.is_fsprof:
             reason = _NOT_ARMED if info.is_python else "it is not a Python process"
             self._unarmed[process.pid] = entry | {"outcome": "skipped", "reason": reason}
 

@@ -13,7 +13,7 @@ import click
 from forksafe_prof._base import fsprof_dir
 from forksafe_prof._base.clocks import wall_less_monotonic_ns
 from forksafe_prof._base.errors import FsprofError, describe
-from forksafe_prof._cli import advice, filters, signals, terminal
+from forksafe_prof._cli import filters, signals, terminal
 from forksafe_prof._cli.summary import CaptureSummary
 from forksafe_prof._control.cluster import wire
 from forksafe_prof._control.cluster.agent_channel import AgentChannel, ChannelClosed
@@ -90,10 +90,11 @@ class _Agent:
             handlers[message["kind"]](message)
 
     def _list(self, message: Message) -> None:
-        workers, python_processes = list_workers(self._directory, message["filters"]["slurm_job"])
-        if not workers:
-            raise _NoMatchOnHost(advice.no_workers(self._directory, python_processes))
-        self._channel.send("ps", workers=workers)
+        selection = filters.select(**message["filters"])
+        try:
+            self._channel.send("ps", workers=list_workers(self._directory, selection))
+        except NoMatchError as found:
+            raise _NoMatchOnHost(filters.why_no_match(self._directory, selection, found)) from None
 
     def _take_stacks(self, message: Message) -> None:
         selection = filters.select(**message["filters"])

@@ -6,34 +6,39 @@ from typing import Any
 import click
 
 from forksafe_prof._base import fsprof_dir
-from forksafe_prof._cli import advice, hosts, options, terminal
+from forksafe_prof._cli import filters, hosts, options, terminal
 from forksafe_prof._control.cluster.fleet import Cluster
+from forksafe_prof._control.cluster.wire import Message
 from forksafe_prof._control.dynolog.capture.listing import reports as kineto_reports
+from forksafe_prof._control.local.capturing import NoMatchError
 from forksafe_prof._control.local.listing import list_workers
 
 _HEADINGS = ("PID", "ROLE", "JOB", "STATE", "DETAILS")
 
 
 @click.command("ps")
+@filters.filter_options
 @hosts.cluster_options
 @options.json_option
-def command(cluster: Cluster | None, as_json: bool) -> None:
+def command(cluster: Cluster | None, pids: tuple[int, ...], job: str, role: str, as_json: bool) -> None:
     """Show the tree of armed processes."""
     if cluster:
-        sys.exit(_list_cluster(cluster, as_json))
-    directory = fsprof_dir.locate()
-    workers, python_processes = list_workers(directory, others=kineto_reports)
-    tree = _as_tree(workers)
+        sys.exit(_list_cluster(cluster, hosts.filters(cluster, pids, job, role), as_json))
+    directory, selection = fsprof_dir.locate(), filters.select(pids, job, role)
+    try:
+        tree = _as_tree(list_workers(directory, selection, others=kineto_reports))
+    except NoMatchError as found:
+        tree = []
+        if not as_json:
+            terminal.say(filters.why_no_match(directory, selection, found))
     if as_json:
         terminal.print_json([worker for _, worker in tree], sys.stdout)
     elif tree:
         terminal.print_table(_HEADINGS, [_row(*item) for item in tree], sys.stdout)
-    else:
-        terminal.say(advice.no_workers(directory, python_processes))
 
 
-def _list_cluster(cluster: Cluster, as_json: bool) -> int:
-    answers, code = hosts.ask_all(cluster, "ps", hosts.filters(cluster))
+def _list_cluster(cluster: Cluster, request: Message, as_json: bool) -> int:
+    answers, code = hosts.ask_all(cluster, "ps", request)
     tree = [
         (depth, {"host": host} | worker)
         for host, answer in answers.items()

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 import psutil
 
 from forksafe_prof._base import procfs
+from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._control.daemon.remote import Daemon
 from forksafe_prof._native import core
+from forksafe_prof._spool.descendants import why_silent
+from forksafe_prof._spool.selection import pack_lineage
 
 _RECONNECT_NS = SECOND_NS  # a worker finds a new daemon within this
 _START_UP_NS = 300 * MS_NS
@@ -35,10 +38,7 @@ def find_python_processes(directory: str, known: set[int]) -> list[PythonProcess
         except psutil.Error:
             continue
         info = procfs.ProcessInfo(pid)
-        is_tool = info.directory is None and {"fsprof", "forksafe_prof"} & set(
-            map(os.path.basename, info.argv[:4])
-        )
-        if info.is_python and not is_tool and (stat := procfs.stat(pid)):
+        if info.is_python and not info.is_fsprof and (stat := procfs.stat(pid)):
             command = " ".join(info.argv)
             found.append(
                 PythonProcess(
@@ -72,3 +72,41 @@ def wait_for_workers(daemon: Daemon, directory: str) -> list[PythonProcess]:
 
 def _registered(status: dict[str, str]) -> set[int]:
     return set(map(int, status["registered"].split()))
+
+
+def reports_from_outside(python_processes: list[PythonProcess], reports: list[Fields]) -> list[Fields]:
+    """Reports, from /proc, for the armed processes that have not reached this daemon."""
+    registered = {int(report["pid"]) for report in reports}
+    return [
+        _from_outside(process)
+        for process in python_processes
+        if process.is_ours and process.pid not in registered
+    ]
+
+
+def _from_outside(process: PythonProcess) -> Fields:
+    lineage = tuple((pid, core.now_ns()) for pid in (process.pid, *procfs.ancestors(process.pid)))
+    environment = _first_environment(process.pid)
+    return {
+        "pid": str(process.pid),
+        "ppid": str(process.ppid),
+        "command": process.command,
+        "job": environment.get("FSPROF_JOB") or environment.get("SLURM_JOB_ID", ""),
+        "slurm_job": environment.get("SLURM_JOB_ID", ""),
+        "reason": why_silent(process.pid),
+        "lineage": pack_lineage(lineage),
+        "namespace": str(procfs.pid_namespace()),
+    }
+
+
+def slurm_job_of(pid: int) -> str:
+    """For a process that cannot be asked."""
+    return _first_environment(pid).get("SLURM_JOB_ID", "")
+
+
+def _first_environment(pid: int) -> dict[str, str]:
+    """The one that it was started with, which a forked child inherits."""
+    try:
+        return psutil.Process(pid).environ()
+    except (psutil.Error, OSError):
+        return {}

@@ -4,15 +4,12 @@ import json
 import os
 from typing import Any
 
-from forksafe_prof._base import procfs
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._control.daemon.remote import Daemon, ensure_running
 from forksafe_prof._control.local.capturing import NoMatchError
-from forksafe_prof._control.local.discovery import PythonProcess, wait_for_workers
-from forksafe_prof._native import core
-from forksafe_prof._spool.descendants import why_silent
-from forksafe_prof._spool.selection import Selection, pack_lineage
+from forksafe_prof._control.local.discovery import reports_from_outside, wait_for_workers
+from forksafe_prof._spool.selection import Selection
 
 StackData = dict[str, Any]
 
@@ -28,12 +25,7 @@ def take_stacks(directory: str, selection: Selection, timeout_ns: int = TIMEOUT_
     with Daemon(directory) as daemon:
         python_processes = wait_for_workers(daemon, directory)
         reports = [report for report in daemon.ask("stacks", timeout_ns) if report["state"] != "exited"]
-    registered = {int(report["pid"]) for report in reports}
-    reports += [
-        _from_outside(process)
-        for process in python_processes
-        if process.is_ours and process.pid not in registered
-    ]
+    reports += reports_from_outside(python_processes, reports)
     workers = [_worker(report) for report in reports if selection.includes_report(report)]
     if not workers:
         raise NoMatchError(reports, python_processes)
@@ -50,26 +42,6 @@ def group_stacks(workers: list[StackData]) -> list[StackData]:
             owner = {name: worker[name] for name in ("host", "pid", "role")}
             group["threads"].append(owner | {name: thread[name] for name in thread if name not in stack})
     return sorted(groups.values(), key=lambda group: len(group["threads"]))
-
-
-def _from_outside(process: PythonProcess) -> Fields:
-    """A report, from /proc, for an armed process that has not reached this daemon.
-
-    Its job id comes from the environment that it was started with, which a forked child inherits.
-    """
-    lineage = tuple((pid, core.now_ns()) for pid in (process.pid, *procfs.ancestors(process.pid)))
-    pairs = (entry.partition("=") for entry in _read(f"/proc/{process.pid}/environ").split("\0"))
-    environment = {name: value for name, _, value in pairs}
-    return {
-        "pid": str(process.pid),
-        "ppid": str(process.ppid),
-        "command": process.command,
-        "job": environment.get("FSPROF_JOB") or environment.get("SLURM_JOB_ID", ""),
-        "slurm_job": environment.get("SLURM_JOB_ID", ""),
-        "reason": why_silent(process.pid),
-        "lineage": pack_lineage(lineage),
-        "namespace": str(procfs.pid_namespace()),
-    }
 
 
 def _worker(report: Fields) -> StackData:

@@ -10,8 +10,7 @@ from forksafe_prof._base import procfs
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._control.daemon.remote import Daemon, DaemonError, listening_pid
-from forksafe_prof._control.local.discovery import PythonProcess
-from forksafe_prof._control.local.listing import slurm_job_of
+from forksafe_prof._control.local.discovery import PythonProcess, slurm_job_of
 from forksafe_prof._control.local.resources import ResourceMonitor
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout, owner

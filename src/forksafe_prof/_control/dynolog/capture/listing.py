@@ -25,6 +25,7 @@ class KinetoClient:
     def as_report(self) -> Fields:
         """The same fields as a worker reports to the daemon."""
         found = procfs.stat(self.pid)
+        lineage = tuple((pid, self.since_ns) for pid in (self.pid, *procfs.ancestors(self.pid)))
         state = "recording" if self.is_tracing or self.fetched_ns else "armed"
         return {
             "pid": str(self.pid),
@@ -34,12 +35,12 @@ class KinetoClient:
             "command": " ".join(procfs.ProcessInfo(self.pid).argv),
             "state": "unresponsive" if self.is_silent else state,
             "reason": SILENT if self.is_silent else "",
+            "lineage": pack_lineage(lineage),
+            "namespace": str(procfs.pid_namespace()),
         }
 
     def is_selected_by(self, selection: Selection) -> bool:
-        lineage = tuple((pid, self.since_ns) for pid in (self.pid, *procfs.ancestors(self.pid)))
-        family = {"lineage": pack_lineage(lineage), "namespace": str(procfs.pid_namespace())}
-        return selection.includes_report(family | {"job": str(self.job), "role": ROLE})
+        return selection.includes_report(self.as_report())
 
 
 def clients(daemon: Daemon) -> list[KinetoClient]:
