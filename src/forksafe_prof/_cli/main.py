@@ -1,13 +1,15 @@
 """The command group, and the one place where errors become messages and exit codes."""
 
 import importlib
+import signal
 import sys
 from typing import Any
 
 import click
 
-from forksafe_prof import status, stop
+from forksafe_prof import stop
 from forksafe_prof._base.errors import FsprofError, UsageError, describe
+from forksafe_prof._cli.installation import why_no_c_module
 from forksafe_prof._cli.terminal import print_json, say
 
 _COMMANDS = (
@@ -27,16 +29,15 @@ _COMMANDS = (
 
 
 def _exit_without_c_module(command: str) -> None:
-    """Every command needs it, even to be imported."""
-    for problem in status()["problems"]:
-        if problem["name"] != "import":
-            continue
-        if command == "doctor" and "--json" in sys.argv:
-            check = {"name": "python", "status": "failed", "message": problem["message"]}
-            print_json({"ok": False, "checks": [check]}, sys.stdout)
-        else:
-            say(problem["message"])
-        sys.exit(1)
+    """Every command but `run` needs it, even to be imported."""
+    if command == "run" or not (reason := why_no_c_module()):
+        return
+    if command == "doctor" and "--json" in sys.argv:
+        check = {"name": "python", "status": "failed", "message": reason}
+        print_json({"ok": False, "checks": [check]}, sys.stdout)
+    else:
+        say(reason)
+    sys.exit(1)
 
 
 class _Group(click.Group):
@@ -92,4 +93,6 @@ def main() -> None:
     # Disarm, in case FSPROF=1 armed this command. The .pth entry skips `fsprof` by its name, which a link or
     # a wrapper script can hide.
     stop()
+    if sys.argv[1:2] == ["run"] and signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # an early Ctrl-C ends it as it would end the command
     _fsprof(prog_name="fsprof")
