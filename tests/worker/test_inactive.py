@@ -109,6 +109,8 @@ def test_without_a_working_c_module_the_program_runs_and_commands_say_why(lab, d
     assert done.stderr == f"forksafe_prof: {done.stdout}"
     assert lab.run(WHOLE_API, env={"FSPROF": "0"}) == done.stdout
     assert lab.fsprof("doctor", code=1).stderr == f"fsprof: {done.stdout}"
+    run = lab.fsprof("run", "-o", "t.json", "--", "sh", "-c", "exit 7", code=7)
+    assert run.stderr == f"fsprof: the command runs untraced, and {done.stdout}"
 
 
 def test_without_the_c_module_help_and_json_have_no_traceback(lab):

@@ -18,7 +18,7 @@ from forksafe_prof._cli.running.command import CannotRunError, Command, say_if_p
 @click.option("--idle", is_flag=True, help="Only arm the command, for a later `fsprof trace`.")
 @options.setting_option("flight")
 @options.json_option
-@click.argument("argv", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.argument("argv", metavar="-- COMMAND...", nargs=-1, required=True, type=options.FILE)
 def command(
     argv: tuple[str, ...],
     output: str | None,

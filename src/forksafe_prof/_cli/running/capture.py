@@ -43,7 +43,9 @@ def capture_command(
     try:
         with contextlib.ExitStack() as on_error:
             # The front is the owner, so workers go on recording if the exporter dies.
-            capture = owner.begin(directory, selection, settings, path, capture_id=capture_id, per_process=per_process)
+            capture = owner.begin(
+                directory, selection, settings, path, capture_id=capture_id, per_process=per_process
+            )
             on_error.callback(owner.remove, capture.path)
             export = functools.partial(measure_and_export, directory, capture, path, per_process, as_json)
             front = Front(wanted, environment | {"FSPROF_RUN": capture_id}, export)
