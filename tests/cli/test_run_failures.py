@@ -88,7 +88,7 @@ def test_a_killed_exporter_costs_neither_the_command_nor_its_events(lab):
     ("function", "code", "cause"),
     [
         ("ResourceMonitor.measure_if_due", "1 / 0", "ZeroDivisionError"),
-        ("summary.finish", "bytes(1 << 60)", "MemoryError"),
+        ("summary.finish", "bytes(1 << 60)", "out of memory"),
         ("summary.finish", "__import__('ctypes').string_at(0)", "Segmentation fault"),
     ],
 )

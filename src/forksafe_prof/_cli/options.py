@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from forksafe_prof._base.config_file import ConfigFile
 from forksafe_prof._base.errors import UsageError
 from forksafe_prof._base.settings import CAPTURE_OPTIONS, OPTIONS
 from forksafe_prof._base.units import SECOND_NS, parse_duration_ns
@@ -72,6 +71,8 @@ def capture_options(command: _Command) -> _Command:
 
 def with_defaults(given: dict[str, object]) -> dict[str, object]:
     """The flags that were given, over this command's FSPROF_CONFIG. Workers take the rest from their own."""
+    from forksafe_prof._base.config_file import ConfigFile  # late: `run` must start without the C module
+
     config = ConfigFile()
     if config.error:
         say(f"ignoring FSPROF_CONFIG: {config.error}")
