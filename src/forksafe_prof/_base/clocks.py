@@ -14,8 +14,8 @@ def wall_less_monotonic_ns() -> int:
     return _lead_ns(CLOCK_REALTIME)
 
 
-def suspended_ns() -> int:
-    """How long the machine has been suspended since it booted. Never less than the truth."""
+def boot_less_monotonic_ns() -> int:
+    """The time that the machine has been suspended, plus our time namespace's offset. Never too small."""
     return _lead_ns(CLOCK_BOOTTIME)
 
 

@@ -7,7 +7,7 @@ import os
 # Bound at import, so that our threads do not call a mock that the program's tests install later.
 from os import fsencode
 
-from forksafe_prof._base.clocks import suspended_ns
+from forksafe_prof._base.clocks import boot_less_monotonic_ns
 from forksafe_prof._base.units import NEVER_NS, SECOND_NS
 from forksafe_prof._native import core
 
@@ -28,8 +28,10 @@ class Stat:
         self.ppid = int(parts[1])
         self.threads = int(parts[17])
         self.start_ticks = int(parts[19])
+        # In a time namespace, a start before the zero of our boot clock has wrapped round at 64 bits.
+        on_boot_clock_ns = (self.start_ticks * _TICK_NS + 2**63) % 2**64 - 2**63
         # On our monotonic clock. Rounded down by a tick, so that it is never later than the true start.
-        self.start_ns = (self.start_ticks - 1) * _TICK_NS - suspended_ns()
+        self.start_ns = on_boot_clock_ns - _TICK_NS - boot_less_monotonic_ns()
 
     @property
     def has_ended(self) -> bool:

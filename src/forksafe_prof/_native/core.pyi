@@ -11,10 +11,15 @@ def features_off() -> dict[str, str]:
 def try_reader() -> str | None:
     """Why no stack of this process can be read, as in a sandbox that refuses every copy of memory."""
 
+# clock.c
+
+def follow_time_namespace() -> None:
+    """Keeps `now_ns` true after C code has moved this process to another time namespace."""
+
 # runtime/futex_event.c
 
 def now_ns() -> int:
-    """CLOCK_MONOTONIC, out of reach of clock-faking test tools."""
+    """CLOCK_MONOTONIC as it is outside any time namespace, out of reach of clock-faking test tools."""
 
 def thread_key() -> int:
     """Names the OS thread. The forking thread keeps its key in the child."""

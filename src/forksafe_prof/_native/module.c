@@ -9,6 +9,7 @@
 /* Each kind of callback is called from the first row to the last; runtime.h says when. A part that keeps state has
  * its reset here, unless the state is of no harm in a child or is checked against the pid before each use. */
 static const Part table[] = {
+    {.setup = clock_setup, .reset_in_child = clock_reset_in_child}, /* first, since any other may read the clock */
     {.setup = checks_setup},
     {.setup = states_setup, .reset_in_child = states_reset_in_child},
     {.reset_in_child = writes_reset_in_child},

@@ -37,8 +37,10 @@ static inline uint64_t clock_ns(clockid_t clock) {
     return clock_gettime(clock, &now) ? 0 : (uint64_t)now.tv_sec * 1000000000ULL + (uint64_t)now.tv_nsec;
 }
 
-/* One clock for every process of a machine. */
-static inline uint64_t now_ns(void) { return clock_ns(CLOCK_MONOTONIC); }
+/* One clock for every process of a machine. In a time namespace the kernel's clocks differ from it, so never give the
+ * kernel one of its times as a deadline. */
+extern __attribute__((visibility("hidden"))) uint64_t clock_offset_ns; /* one below zero wraps round */
+static inline uint64_t now_ns(void) { return clock_ns(CLOCK_MONOTONIC) - clock_offset_ns; }
 
 static inline struct timespec to_timespec(uint64_t ns) {
     return (struct timespec){.tv_sec = (time_t)(ns / 1000000000ULL), .tv_nsec = (long)(ns % 1000000000ULL)};
@@ -57,5 +59,10 @@ typedef struct {
     bool hooks_ran; /* false after a fork from C, which skips Python's fork hooks */
     bool is_late; /* no handler ran either, so the child has been running, and may have threads of its own */
 } ForkFacts;
+
+/* clock.c */
+void clock_follow_namespace(void); /* after a setns, before the next `now_ns`. It needs no GIL, and keeps errno. */
+void clock_reset_in_child(ForkFacts fork);
+int clock_setup(PyObject *module);
 
 #endif

@@ -191,6 +191,7 @@ def _start() -> None:
     if _worker:
         return
     hooks.install()
+    core.follow_time_namespace()  # the kernel lets a process change it only while it has no thread of ours
     identity = Identity()
     identity.chosen_role = _chosen_role
     home, config = fsprof_dir.locate(), ConfigFile()

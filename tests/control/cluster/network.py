@@ -10,11 +10,17 @@ from pathlib import Path
 import psutil
 import pytest
 
-# Linux has no namespace for the time of day.
-WALL_CLOCK = """
+# Linux has no namespace for the time of day. And the product would undo a time namespace that it could see,
+# which it cannot do to another machine's clock.
+OWN_CLOCKS = """
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <string.h>
 #include <time.h>
+int open64(const char *path, int flags, int mode) {
+    int (*real)(const char *, int, ...) = dlsym(RTLD_NEXT, "open64");
+    return real(strstr(path, "/timens_offsets") ? "/dev/null" : path, flags, mode);
+}
 int clock_gettime(clockid_t clock, struct timespec *time) {
     static int (*real)(clockid_t, struct timespec *);
     if (!real) real = dlsym(RTLD_NEXT, "clock_gettime");
@@ -80,7 +86,7 @@ class Network:
                 "-o",
                 lab.folder / f"{name}.so",
             ]
-            subprocess.run(build, input=WALL_CLOCK.encode(), check=True)
+            subprocess.run(build, input=OWN_CLOCKS.encode(), check=True)
         (init,) = psutil.Process(holder.pid).children()
         return init.pid
 

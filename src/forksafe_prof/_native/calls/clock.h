@@ -1,4 +1,4 @@
-/* CLOCK_MONOTONIC for one thread, at the cost of reading the CPU's counter. The counter only fills in between
+/* `now_ns` for one thread, at the cost of reading the CPU's counter. The counter only fills in between
  * readings of the real clock, which are at most about 0.1 ms apart, so every process stays on that clock. */
 #ifndef FSPROF_CALL_CLOCK_H
 #define FSPROF_CALL_CLOCK_H

@@ -7,8 +7,9 @@
 
 /* May return early; callers loop. */
 void futex_wait(uint32_t *word, uint32_t seen, uint64_t deadline_ns) {
-    struct timespec deadline = to_timespec(deadline_ns);
-    syscall(SYS_futex, word, FUTEX_WAIT_BITSET_PRIVATE, seen, &deadline, NULL, FUTEX_BITSET_MATCH_ANY);
+    uint64_t now = now_ns();
+    struct timespec timeout = to_timespec(deadline_ns > now ? deadline_ns - now : 0);
+    syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, seen, &timeout);
 }
 
 void futex_wake(uint32_t *word) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX); }

@@ -24,12 +24,14 @@ bool process_runs_a_program(pid_t pid) {
     return readlink(path, &target, 1) > 0;
 }
 
-/* How long the machine has been suspended since it booted. A stall between the two readings can only add to it, so the
- * least of a few tries is the best, and is never less than the truth. */
-static uint64_t suspended_ns(void) {
-    uint64_t least_ns = NEVER_NS;
+/* How far the boot clock, on which /proc gives start times, is ahead of ours: by the time that the machine has been
+ * suspended, and by our time namespace's offset. A stall between the two readings can only add to it, so the least of a
+ * few tries is the best, and is never less than the truth. */
+static int64_t boot_less_monotonic_ns(void) {
+    int64_t least_ns = INT64_MAX;
     for (int tries = 0; tries < 3; tries++) {
-        uint64_t before_ns = now_ns(), lead_ns = clock_ns(CLOCK_BOOTTIME) - before_ns;
+        uint64_t before_ns = now_ns();
+        int64_t lead_ns = (int64_t)(clock_ns(CLOCK_BOOTTIME) - before_ns);
         if (lead_ns < least_ns) least_ns = lead_ns;
     }
     return least_ns;
@@ -56,7 +58,9 @@ bool process_is_alive(pid_t pid, uint64_t seen_ns) {
     if (!read_stat("/proc", pid, &found)) return kill(pid, 0) == 0 || errno != ESRCH;
     uint64_t tick_ns = 1000 * MS_NS / (uint64_t)sysconf(_SC_CLK_TCK);
     bool has_ended = (found.state == 'Z' || found.state == 'X') && found.threads <= 1;
-    return !has_ended && found.start_ticks * tick_ns <= seen_ns + tick_ns + suspended_ns();
+    /* A start before the zero of our boot clock has wrapped round, and the cast undoes that. */
+    int64_t start_ns = (int64_t)((found.start_ticks - 1) * tick_ns) - boot_less_monotonic_ns();
+    return !has_ended && start_ns <= (int64_t)seen_ns;
 }
 
 /* Whether this process's first thread has ended, and it has no more than `others` besides. */

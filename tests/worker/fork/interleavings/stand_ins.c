@@ -5,6 +5,7 @@
 
 static PyObject *world, *on_switch_point;
 static uint64_t clock_now_ns;
+uint64_t clock_offset_ns;
 
 /* An error never comes back here: World ends the schedule, and leaves this thread where it is. */
 static uint64_t finish(PyObject *result) {

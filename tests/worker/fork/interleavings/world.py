@@ -33,7 +33,7 @@ class World:
         core.set_world(self._dispatch)
         core.set_switch_point(scheduler.switch_point)
         core.set_work(nothing, 50_000_000)  # `ask_quietly` below calls the real one
-        for name in ("catch_up", "set_marker", "install_hooks"):
+        for name in ("catch_up", "follow_time_namespace", "set_marker", "install_hooks"):
             setattr(core, name, nothing)
         core.shielded = core.shielded_method = lambda function: function
         core.hooks_are_installed = lambda: True
