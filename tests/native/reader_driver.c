@@ -3,7 +3,18 @@
 
 #include <pthread.h>
 #include <stdio.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
+
+void (*driver_before_copy)(void);
+
+/* The reader's calls come here, so that a test can act between two of them. */
+ssize_t process_vm_readv(pid_t pid, const struct iovec *to, unsigned long to_count, const struct iovec *from,
+                         unsigned long from_count, unsigned long flags) {
+    if (driver_before_copy) driver_before_copy();
+    return syscall(SYS_process_vm_readv, pid, to, to_count, from, from_count, flags);
+}
 
 static void put_text(FILE *out, ReadText text) { fprintf(out, "\x1f%.*s", (int)text.size, text.data); }
 

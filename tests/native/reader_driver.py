@@ -1,6 +1,7 @@
 """The reader of CPython, for the programs that test it. READER_LIBRARY is reader_driver.c, built."""
 
 import _thread
+import contextlib
 import ctypes
 import os
 import sys
@@ -65,6 +66,17 @@ class Reader:
 
     def fault(self):
         return library.reader_fault(self.pointer)
+
+
+@contextlib.contextmanager
+def before_each_copy(action):
+    hook = ctypes.c_void_p.in_dll(library, "driver_before_copy")
+    callback = ctypes.PYFUNCTYPE(None)(action)
+    hook.value = ctypes.cast(callback, ctypes.c_void_p).value
+    try:
+        yield
+    finally:
+        hook.value = None
 
 
 def sample(work, rounds, *, core, pause_us=0, keeps_descriptors=True, with_names=False):

@@ -53,14 +53,17 @@ def test_torn_stacks_are_mended_to_the_shares_of_a_run_on_one_core(reader_lab, w
     own_core, other_core = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, {own_core})
     counts = {own_core: collections.Counter(), other_core: collections.Counter()}
+    torn = 0
     for core in [own_core, other_core] * 4:
         read = sample(globals()[sys.argv[1]], 500, core=core, pause_us=100)
         # On a virtual core that the host has taken away, a thread stands still although its CPU clock runs.
         for thread, repeats in itertools.groupby(read):
             where = f":{thread.frames[-1].line}" if sys.argv[1] == "short_functions" else ""
-            stack = " ".join(["torn"] * thread.is_torn + thread.names) + where
-            counts[core][stack] += min(len(list(repeats)), 15)
+            times = min(len(list(repeats)), 15)
+            counts[core][" ".join(thread.names) + where] += times
+            torn += times * thread.is_torn
     loop.close()
+    assert torn < 0.15 * counts[other_core].total()  # a new reader has yet to see the callers that it needs
     tell(json.dumps([{stack: n / each.total() for stack, n in each.items()} for each in counts.values()]))
     """
     still, moving = json.loads(reader_lab.run(WORK + program, work))

@@ -98,7 +98,7 @@ def test_slower_sampling_and_torn_stacks_are_named(records):
     records.tick(2001, 2081)
     slowed, torn = records.finish(2001)
     assert "sampled less often" in slowed and slowed.endswith("the machine was short of cores")
-    assert torn.startswith("10% of its running time lacks outer frames")
+    assert torn.startswith("10% of its running time has unsure outer frames")
 
 
 def test_a_node_that_is_its_own_caller_is_damage(records):

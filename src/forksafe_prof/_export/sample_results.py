@@ -52,7 +52,7 @@ def sample_shortfalls(decoder: SampleDecoder, first_ns: int, end_ns: int, rate_h
             )
     if decoder.torn_ns > max(decoder.running_ns // 50, 50 * MS_NS):
         yield (
-            f"{decoder.torn_ns / decoder.running_ns:.0%} of its running time lacks outer frames: "
+            f"{decoder.torn_ns / decoder.running_ns:.0%} of its running time has unsure outer frames: "
             "its stacks changed while they were read"
         )
     if decoder.fault:

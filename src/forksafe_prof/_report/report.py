@@ -32,7 +32,7 @@ def _notes(job: Job) -> list[str]:
     if torn_ns := _sum_ns(job, "torn_us"):
         phrases.append(
             f"for {format_duration(torn_ns)} a stack was torn: it changed while it was read, "
-            "so its outer frames are unknown"
+            "so its outer frames are unsure"
         )
     notes = [f"{phrase[0].upper()}{phrase[1:]}." for phrase in phrases]
     sources = {process.source for process in job.processes if process.is_python and process.life_ns}

@@ -28,4 +28,4 @@ class Sample(NamedTuple):
     native_ns: int = 0  # the CPU time of the native threads that worked for this Python thread meanwhile
     cut_at: int = 0
     cut: int = 0  # this many frames are left out before frames[cut_at]
-    is_torn: bool = False  # its outer frames are not known
+    is_torn: bool = False  # its outer frames may be missing or wrong

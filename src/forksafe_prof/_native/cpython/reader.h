@@ -39,7 +39,7 @@ typedef struct {
 typedef struct {
     uint32_t count;
     uint32_t cut_at, cut; /* `cut` frames are left out before frames[cut_at] */
-    bool is_torn; /* it changed while it was read, and its outer frames could not be found */
+    bool is_torn; /* it changed while it was read, so its outer frames may be missing, or from a later stack */
     ReadFrame frames[READER_MAX_FRAMES]; /* outermost first */
 } ReadStack;
 
@@ -58,6 +58,8 @@ void reader_enter_fork(Reader *reader);
 
 /* The threads of every interpreter, oldest first. The array lasts until the next call of this function. */
 const ReadThread *reader_threads(Reader *reader, size_t *count);
+/* Whether a state in that array, or one that it leaves out, can pass to another thread at any time. */
+bool reader_states_can_move(const Reader *reader);
 /* Brings only `holds_gil` in that array up to date, which is much quicker with many threads. */
 void reader_update_gil_holders(Reader *reader, size_t count);
 /* False if the thread has gone. A thread with no Python frames has a count of 0. */

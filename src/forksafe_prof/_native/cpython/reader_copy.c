@@ -15,7 +15,7 @@
 bool reader_is_filtered(void) { return prctl(PR_GET_SECCOMP, 0, 0, 0, 0) > 0; }
 
 static void open_pipe(Copier *copier) {
-    if (!copier->has_pipe) copier->has_pipe = small_pipe(copier->pipe, CHUNK_BYTES);
+    if (!copier->has_pipe) copier->has_pipe = small_pipe(copier->pipe, 2 * CHUNK_BYTES);
     copier->way = BY_PIPE;
     copier->fault = copier->has_pipe ? NULL : "it has no file descriptors left to read its own memory with";
 }

@@ -1,7 +1,10 @@
 /* Follows a snapshot's frames from the innermost out, and mends the chain where it broke while it was copied.
  *
  * To drop a torn stack, or to read it again, would favour the code that tears least. So the innermost frame stays as it
- * was first read, and only its callers are looked for elsewhere. */
+ * was first read, and only its callers are looked for elsewhere.
+ *
+ * What the snapshot lacks is copied later, when the thread may have put other frames in the same memory. So the frame
+ * that led there is copied again with it. Unless that one is still in place, the stack is marked as torn. */
 #define Py_BUILD_CORE_MODULE 1
 #include "cpython/reader_parts.h"
 
@@ -23,6 +26,7 @@ typedef struct {
     enum { BAD, ORDINARY, GENERATOR, ENTRY } kind; /* from 3.12, an entry frame marks each call from C */
     Code *code;
     Place place;
+    bool is_late; /* it was not in the snapshot */
 } Frame;
 
 typedef struct {
@@ -30,6 +34,8 @@ typedef struct {
     ReadStack *stack;
     const Chunk *chunk;
     uintptr_t floor; /* the outermost ordinary frame so far, which is in `chunk`; 0 before the first */
+    Frame ordinary; /* that frame, if it could be read */
+    bool is_unsure; /* that the frames so far were ever one stack */
     uint32_t depth, steps_outside, looks;
     uintptr_t outside[MAX_CHAIN]; /* the last frames that were not in the data stack */
     Frame generator; /* the outermost since `floor`, if `chain_length` is not 0 */
@@ -38,15 +44,6 @@ typedef struct {
 } Walk;
 
 static bool chunk_has(const Chunk *chunk, uintptr_t address) { return address >= chunk->first && address < chunk->end; }
-
-static bool enter_older_chunk(Walk *walk) {
-    Chunk *older = &walk->reader->older_chunk;
-    if (!walk->chunk->older || !chunk_load(&walk->reader->copier, older, walk->chunk->older)) return false;
-    walk->chunk = older;
-    walk->floor = older->address + offsetof(_PyStackChunk, data) +
-                  FIELD(size_t, older->bytes, offsetof(_PyStackChunk, top)) * sizeof(void *);
-    return true;
-}
 
 /* A frame that is being filled in, or has been cleared, can have one code object and another's instruction. The
  * instruction alone says both which function and which line, so it is believed. */
@@ -71,11 +68,63 @@ static Frame parse_frame(Walk *walk, uintptr_t address, const char *bytes) {
     return frame;
 }
 
-static Frame read_frame(Walk *walk, uintptr_t address) {
+static bool is_under_way(const Frame *frame) {
+    return frame->kind != BAD && frame->kind != ENTRY && frame->place.has_begun && frame->place.effect != RETURNS &&
+           (frame->kind == ORDINARY || frame->previous);
+}
+
+static Frame read_frame_now(Walk *walk, uintptr_t address, Piece *callee) {
     char bytes[MAX_FRAME_BYTES];
-    bool is_read =
-        address % sizeof(void *) == 0 && snapshot_read(walk->reader, walk->chunk, address, bytes, layout.frame.size);
-    return is_read ? parse_frame(walk, address, bytes) : (Frame){address};
+    bool is_read = copy_late(&walk->reader->copier, (Piece){bytes, address, layout.frame.size}, callee);
+    Frame frame = is_read ? parse_frame(walk, address, bytes) : (Frame){address};
+    frame.is_late = true;
+    return frame;
+}
+
+static Frame read_frame(Walk *walk, uintptr_t address, Piece *callee) {
+    if (address % sizeof(void *)) return (Frame){address};
+    const char *bytes = snapshot_find(&walk->reader->snapshot, walk->chunk, address, layout.frame.size);
+    return bytes ? parse_frame(walk, address, bytes) : read_frame_now(walk, address, callee);
+}
+
+static bool is_still_there(Walk *walk, const Frame *frame, const Piece *again) {
+    Frame now = again->is_copied ? parse_frame(walk, frame->address, again->to) : (Frame){0};
+    return now.kind == ORDINARY && now.code == frame->code && now.previous == frame->previous &&
+           (now.place.instruction == frame->place.instruction || is_under_way(&now));
+}
+
+/* `inner` was read before, and has that chunk's frames as its callers. */
+static bool enter_older_chunk(Walk *walk, const Frame *inner) {
+    Chunk *older = &walk->reader->older_chunk;
+    char bytes[MAX_FRAME_BYTES];
+    Piece callee = {bytes, inner->address, layout.frame.size};
+    if (!walk->chunk->older || !chunk_load(&walk->reader->copier, older, walk->chunk->older, &callee)) return false;
+    if (!is_still_there(walk, inner, &callee)) walk->is_unsure = true;
+    walk->chunk = older;
+    walk->floor = older->address + offsetof(_PyStackChunk, data) +
+                  FIELD(size_t, older->bytes, offsetof(_PyStackChunk, top)) * sizeof(void *);
+    return true;
+}
+
+/* In a late chunk, a frame that has returned can lie above frames that came after it. */
+static void reach_ordinary(Walk *walk, const Frame *frame) {
+    if (walk->ordinary.kind == BAD && walk->reader->snapshot.is_chunk_late && !is_under_way(frame))
+        walk->is_unsure = true;
+    walk->ordinary = *frame;
+    walk->floor = frame->address;
+}
+
+/* A generator and its caller may be copied at different moments. Whichever came first must have kept its memory. */
+static Frame read_caller(Walk *walk, uintptr_t address) {
+    if (!walk->chain_length || walk->reader->copier.way == DIRECTLY) return read_frame(walk, address, NULL);
+    char bytes[MAX_FRAME_BYTES];
+    Piece callee = {bytes, walk->generator.address, layout.frame.size};
+    Frame caller = read_frame(walk, address, &callee);
+    if (callee.is_copied && parse_frame(walk, callee.from, bytes).code != walk->generator.code) return (Frame){0};
+    if (walk->generator.is_late && !caller.is_late && caller.code &&
+        read_frame_now(walk, address, NULL).code != caller.code)
+        walk->is_unsure = true;
+    return caller;
 }
 
 /* Links that were read at different moments can form a ring. A long one is ended by the count. */
@@ -96,12 +145,13 @@ static bool older_chunk_has(Walk *walk, uintptr_t address) {
 /* Ordinary frames must go down the data stack, which rules out a ring among them. */
 static Frame follow(Walk *walk, uintptr_t address) {
     bool is_in_chunk = chunk_has(walk->chunk, address);
-    Frame frame = read_frame(walk, address);
+    Frame frame = read_caller(walk, address);
     if (frame.kind == BAD) return frame;
     if (frame.kind != ORDINARY) return !is_in_chunk && may_step_outside(walk, address) ? frame : (Frame){0};
-    if (!is_in_chunk && !(older_chunk_has(walk, address) && enter_older_chunk(walk))) return (Frame){0};
+    const Frame *inner = walk->ordinary.kind == BAD ? &frame : &walk->ordinary;
+    if (!is_in_chunk && !(older_chunk_has(walk, address) && enter_older_chunk(walk, inner))) return (Frame){0};
     if (walk->floor && address >= walk->floor) return (Frame){0};
-    walk->floor = address;
+    reach_ordinary(walk, &frame);
     return frame;
 }
 
@@ -111,35 +161,28 @@ static bool is_at_bottom(const Walk *walk) { return !walk->chunk->older && floor
 
 /* The innermost ordinary frame that the walk has yet to reach. Frames lie end to end, so it needs no link. */
 static Frame next_in_data_stack(Walk *walk) {
-    if (floor_of(walk) <= walk->chunk->first && !enter_older_chunk(walk)) return (Frame){0};
+    if (floor_of(walk) <= walk->chunk->first && !enter_older_chunk(walk, &walk->ordinary)) return (Frame){0};
     Frame last = {0};
     for (uintptr_t at = walk->chunk->first; at < floor_of(walk) && chunk_has(walk->chunk, at);) {
-        Frame frame = read_frame(walk, at);
+        Frame frame = read_frame(walk, at, NULL);
         if (frame.kind != ORDINARY) break;
         last = frame;
         at += frame.code->fields.frame_bytes;
     }
-    if (last.kind == ORDINARY) walk->floor = last.address;
+    if (last.kind == ORDINARY) reach_ordinary(walk, &last);
     return last;
 }
 
 /* A generator forgets its caller when it yields. One that yields that often will soon be running again, nearly always
  * for the same caller, which may be a generator too and so not in the data stack. */
 static Frame await_caller(Walk *walk, const Frame *generator) {
-    char bytes[MAX_FRAME_BYTES];
-    while (walk->reader->copier.way != DIRECTLY && walk->looks++ < MAX_LOOKS &&
-           copy_bytes(&walk->reader->copier, bytes, generator->address, layout.frame.size)) {
-        Frame now = parse_frame(walk, generator->address, bytes);
+    while (walk->reader->copier.way != DIRECTLY && walk->looks++ < MAX_LOOKS) {
+        Frame now = read_frame_now(walk, generator->address, NULL);
         if (now.kind != GENERATOR || now.code != generator->code || !now.previous) continue;
         Frame caller = follow(walk, now.previous);
         if (caller.kind != BAD) return caller;
     }
     return (Frame){0};
-}
-
-static bool is_under_way(const Frame *frame) {
-    return frame->kind != BAD && frame->kind != ENTRY && frame->place.has_begun && frame->place.effect != RETURNS &&
-           (frame->kind == ORDINARY || frame->previous);
 }
 
 /* `above` is what lies where a frame that it called would. */
@@ -153,7 +196,7 @@ static bool is_innermost(const Frame *frame, const Frame *above) {
 static void redraw_line(Walk *walk, Frame *frame) {
     uintptr_t above = frame->kind == ORDINARY ? frame->address + frame->code->fields.frame_bytes : floor_of(walk);
     bool has_room = chunk_has(walk->chunk, above) && chunk_has(walk->chunk, above + layout.frame.size);
-    Frame now = *frame, callee = has_room ? read_frame(walk, above) : (Frame){0};
+    Frame now = *frame, callee = has_room ? read_frame(walk, above, NULL) : (Frame){0};
     char own[MAX_FRAME_BYTES], its[MAX_FRAME_BYTES];
     for (int draws = 0, unmoved = 0; now.code != frame->code || !is_innermost(&now, &callee); draws++) {
         /* A callee that ended by an exception looks alive for ever, but it never moves. */
@@ -218,6 +261,7 @@ static Frame mend(Walk *walk) {
     Frame frame = walk->chain_length ? await_caller(walk, &walk->generator) : (Frame){0};
     if (frame.kind != BAD || (frame = next_in_data_stack(walk)).kind == BAD || !walk->chain_length) return frame;
     const Callers *callers = callers_recall(walk->reader, walk->generator.code, frame.code);
+    if (!callers) walk->is_unsure = true;
     for (uint32_t i = 0; callers && i < callers->count; i++) keep(walk, callers->frames[i]);
     walk->chain_length = 0; /* only what was seen is remembered */
     return frame;
@@ -242,7 +286,7 @@ static bool walk_frames(Reader *reader, ReadStack *stack, bool must_answer) {
         frame = follow(&walk, frame.previous);
     }
     put_in_order(stack, walk.depth);
-    stack->is_torn = !is_at_bottom(&walk);
+    stack->is_torn = walk.is_unsure || !is_at_bottom(&walk);
     return true;
 }
 

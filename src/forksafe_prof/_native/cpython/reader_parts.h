@@ -18,6 +18,8 @@
 
 /* Up to 3.12, a thread's current frame is noted in a _PyCFrame on its C stack (python/cpython#108036). */
 #define HAS_CFRAMES (PY_VERSION_HEX < 0x030D0000)
+/* Up to 3.12, _xxsubinterpreters runs a subinterpreter on its first state, from whichever thread asks. */
+#define SHARES_FIRST_STATE (PY_VERSION_HEX < 0x030D0000)
 
 /* reader_layout.c. Offsets in CPython's structs. Each `size` reaches to the end of the last field that we read. */
 #define MAX_STATE_BYTES 384
@@ -162,6 +164,7 @@ typedef struct {
 } Hints;
 typedef struct {
     uintptr_t frame, top; /* the innermost frame, and the end of the data stack */
+    bool is_chunk_late; /* the thread had left the part that was copied with `frame`, so `chunk` is a later copy */
     Hints *hints;
     struct {
         uintptr_t address;
@@ -171,9 +174,11 @@ typedef struct {
     Chunk chunk;
 } Snapshot;
 bool snapshot_take(Reader *reader, const ReadThread *thread); /* false if the thread has gone */
-bool snapshot_read(Reader *reader, const Chunk *chunk, uintptr_t address, void *to, size_t size);
+const char *snapshot_find(const Snapshot *snapshot, const Chunk *chunk, uintptr_t address, size_t size); /* or NULL */
+/* These two copy from the running thread, and `callee` straight afterwards unless that is NULL. */
+bool copy_late(Copier *copier, Piece wanted, Piece *callee);
+bool chunk_load(Copier *copier, Chunk *chunk, uintptr_t address, Piece *callee);
 void snapshot_hint(Snapshot *snapshot, uintptr_t address, HintKind kind);
-bool chunk_load(Copier *copier, Chunk *chunk, uintptr_t address);
 
 /* reader_threads.c */
 #define MAX_THREADS 8192
@@ -182,10 +187,13 @@ typedef struct {
     uintptr_t state;
     uint64_t id;
     uint32_t noted_thread, thread; /* as the state has it, and in truth; the second is 0 for a lost thread */
+    uintptr_t pthread, cframe; /* the second is on the C stack of the thread that runs it, or 0 */
+    bool is_shared; /* any thread may run it, whatever its id says */
 } KnownState;
 typedef struct {
     size_t known_count;
     unsigned turn;
+    bool has_shared;
     char copies[STATE_BATCH][MAX_STATE_BYTES];
     bool has_run[MAX_THREADS]; /* of each in `found` */
     KnownState known[2][MAX_THREADS]; /* those of the last call, and of this one, newest first */

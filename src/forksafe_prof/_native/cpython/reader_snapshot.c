@@ -7,6 +7,7 @@
 #include "cpython/reader_parts.h"
 
 #define NEAR_TOP_BYTES 384
+#define AROUND_TOP_BYTES 2048 /* the top seldom moves further between two copies */
 #define BESIDE_BYTES 1024
 #define HINT_ROUNDS 64
 #define CHUNK_HEAD_BYTES offsetof(_PyStackChunk, data)
@@ -20,10 +21,18 @@ static void parse_chunk_head(Chunk *chunk, uintptr_t address, const void *head) 
 
 static void forget_chunk(Chunk *chunk) { memset(chunk, 0, offsetof(Chunk, bytes)); }
 
+bool copy_late(Copier *copier, Piece wanted, Piece *callee) {
+    Piece pieces[] = {wanted, callee ? *callee : (Piece){0}};
+    if (!wanted.from) return false;
+    copy_pieces(copier, pieces, callee ? 2 : 1);
+    if (callee) *callee = pieces[1];
+    return pieces[0].is_copied;
+}
+
 /* A chunk that is larger than our copy has one huge frame at its start. */
-bool chunk_load(Copier *copier, Chunk *chunk, uintptr_t address) {
+bool chunk_load(Copier *copier, Chunk *chunk, uintptr_t address, Piece *callee) {
     forget_chunk(chunk);
-    if (!copy_bytes(copier, chunk->bytes, address, CHUNK_BYTES)) return false;
+    if (!copy_late(copier, (Piece){chunk->bytes, address, CHUNK_BYTES}, callee)) return false;
     parse_chunk_head(chunk, address, chunk->bytes);
     chunk->copied_from = address, chunk->copied_to = address + CHUNK_BYTES;
     return true;
@@ -69,15 +78,13 @@ static void keep_copied_hints(Snapshot *snapshot, const Piece *pieces, const Pie
     }
 }
 
-/* From the snapshot if it has these bytes, and else as they are now. */
-bool snapshot_read(Reader *reader, const Chunk *chunk, uintptr_t address, void *to, size_t size) {
+const char *snapshot_find(const Snapshot *snapshot, const Chunk *chunk, uintptr_t address, size_t size) {
     if (address >= chunk->copied_from && address < chunk->copied_to && size <= chunk->copied_to - address)
-        return memcpy(to, chunk->bytes + (address - chunk->copied_from), size), true;
+        return chunk->bytes + (address - chunk->copied_from);
     for (size_t i = 0; i < MAX_HINTS && address; i++) {
-        if (reader->snapshot.outside[i].address == address)
-            return memcpy(to, reader->snapshot.outside[i].bytes, size), true;
+        if (snapshot->outside[i].address == address) return snapshot->outside[i].bytes;
     }
-    return copy_bytes(&reader->copier, to, address, size);
+    return NULL;
 }
 
 static bool is_same_thread(const char *state, const ReadThread *thread) {
@@ -105,27 +112,33 @@ static bool copy_all(Reader *reader, const ReadThread *thread, char *state, uint
     uintptr_t address = POINTER(state, layout.state.chunk), top = POINTER(state, layout.state.top);
     uintptr_t limit = POINTER(state, layout.state.limit);
     bool has_chunk = address && address < top && top <= limit;
-    uintptr_t to = Py_MIN(top + NEAR_TOP_BYTES, limit), from = to - Py_MIN(to - address, CHUNK_BYTES);
-    uintptr_t near = top - Py_MIN(top - from, NEAR_TOP_BYTES);
+    uintptr_t to = Py_MIN(top + AROUND_TOP_BYTES, limit), from = to - Py_MIN(to - address, CHUNK_BYTES);
+    uintptr_t near = top - Py_MIN(top - from, NEAR_TOP_BYTES), above = Py_MIN(top + NEAR_TOP_BYTES, to);
+    uintptr_t below = top - Py_MIN(top - from, AROUND_TOP_BYTES);
     char head[CHUNK_HEAD_BYTES];
     uintptr_t frame = 0;
 
-    Piece pieces[MAX_HINTS + 6], *next = pieces, *of_state, *of_chunk[3] = {0};
+    Piece pieces[MAX_HINTS + 8], *next = pieces, *of_state, *of_chunk[5] = {0};
     if (reads_cframe_first(snapshot->hints))
         *next++ = (Piece){early_frame, POINTER(state, layout.state.frame) + layout.cframe_frame, sizeof *early_frame};
     *next++ = (Piece){&frame, thread->state + layout.state.frame, sizeof frame};
     next = list_hints(reader, HINT_CFRAME, next);
-    if (has_chunk) *(of_chunk[0] = next++) = (Piece){chunk->bytes + (near - from), near, to - near};
+    if (has_chunk) *(of_chunk[0] = next++) = (Piece){chunk->bytes + (near - from), near, above - near};
     next = list_hints(reader, HINT_GENERATOR, next);
     *(of_state = next++) = (Piece){state, thread->state, layout.state.size};
     next = list_hints(reader, HINT_ENTRY, next);
-    if (has_chunk) *(of_chunk[1] = next++) = (Piece){chunk->bytes, from, near - from};
-    if (has_chunk) *(of_chunk[2] = next++) = (Piece){head, address, sizeof head};
+    if (has_chunk) {
+        *(of_chunk[1] = next++) = (Piece){chunk->bytes + (above - from), above, to - above};
+        *(of_chunk[2] = next++) = (Piece){chunk->bytes + (below - from), below, near - below};
+        *(of_chunk[3] = next++) = (Piece){chunk->bytes, from, below - from};
+        *(of_chunk[4] = next++) = (Piece){head, address, sizeof head};
+    }
     copy_pieces(&reader->copier, pieces, (size_t)(next - pieces));
 
     keep_copied_hints(snapshot, pieces, next);
     forget_chunk(chunk);
-    if (has_chunk && of_chunk[0]->is_copied && of_chunk[1]->is_copied && of_chunk[2]->is_copied) {
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(of_chunk); i++) has_chunk = has_chunk && of_chunk[i]->is_copied;
+    if (has_chunk) {
         parse_chunk_head(chunk, address, head);
         chunk->copied_from = from, chunk->copied_to = to;
     }
@@ -148,11 +161,11 @@ static bool is_familiar_frame(const Snapshot *snapshot, uintptr_t frame) {
  * way, so its time must not go to the caller. A call so short is soon made again, and that one stands in. */
 static uintptr_t frame_in_cframe(Reader *reader, uintptr_t cframe, uintptr_t early_frame) {
     Snapshot *snapshot = &reader->snapshot;
-    char bytes[MAX_FRAME_BYTES];
     snapshot_hint(snapshot, cframe, HINT_CFRAME);
     if (early_frame && !is_entry_frame(early_frame, cframe)) return early_frame;
-    if (!snapshot_read(reader, &snapshot->chunk, cframe, bytes, layout.cframe_frame + sizeof(void *))) return 0;
-    uintptr_t frame = POINTER(bytes, layout.cframe_frame);
+    const char *bytes = snapshot_find(snapshot, &snapshot->chunk, cframe, layout.cframe_frame + sizeof(void *));
+    uintptr_t frame =
+        bytes ? POINTER(bytes, layout.cframe_frame) : copy_pointer(&reader->copier, cframe + layout.cframe_frame);
     for (int draws = 0; draws < MAX_DRAWS && is_entry_frame(frame, cframe); draws++) {
         uintptr_t later = copy_pointer(&reader->copier, cframe + layout.cframe_frame);
         if (is_familiar_frame(snapshot, later)) return later;
@@ -179,7 +192,10 @@ bool snapshot_take(Reader *reader, const ReadThread *thread) {
     snapshot->hints->cframe_changes = snapshot->hints->cframe_changes << 1 | (snapshot->frame != frame);
     if (HAS_CFRAMES)
         snapshot->frame = frame_in_cframe(reader, snapshot->frame, snapshot->frame == frame ? early_frame : 0);
-    uintptr_t chunk = POINTER(state, layout.state.chunk);
-    if (chunk != snapshot->chunk.address) chunk_load(&reader->copier, &snapshot->chunk, chunk);
+    Chunk *chunk = &snapshot->chunk;
+    uintptr_t address = POINTER(state, layout.state.chunk);
+    snapshot->is_chunk_late = address != chunk->address || snapshot->top > chunk->copied_to ||
+                              (snapshot->frame + layout.frame.size > chunk->copied_to && snapshot->frame < chunk->end);
+    if (snapshot->is_chunk_late) chunk_load(&reader->copier, chunk, address, NULL);
     return true;
 }

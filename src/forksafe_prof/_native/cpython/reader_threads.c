@@ -27,6 +27,7 @@ typedef struct {
     const KnownState *last; /* as the last call found them */
     KnownState *known;
     size_t last_count, known_count, found_count;
+    bool has_shared;
     size_t cursor; /* in `last` */
     size_t batch_first, batch_count;
     Piece batch[STATE_BATCH];
@@ -107,17 +108,21 @@ static bool list_states(Listing *listing, ReadThread common, uintptr_t state, ui
         KnownState now = {state, FIELD(uint64_t, copy, layout.state.id), (uint32_t)POINTER(copy, layout.state.thread)};
         if (now.id >= newer_id) break;
         newer_id = now.id;
+        now.pthread = POINTER(copy, layout.state.pthread);
+        now.cframe = HAS_CFRAMES ? POINTER(copy, layout.state.frame) : 0;
+        if (now.cframe - state < sizeof(PyThreadState)) now.cframe = 0; /* the state's own, so no Python is running */
+        now.is_shared = SHARES_FIRST_STATE && common.interpreter && !POINTER(copy, layout.state.next);
+        listing->has_shared |= now.is_shared;
         bool is_same = last && last->id == now.id && last->noted_thread == now.noted_thread;
-        now.thread = is_same && still_holds(copier, last)
-                         ? last->thread
-                         : true_thread(copier, now.noted_thread, POINTER(copy, layout.state.pthread));
+        now.thread =
+            is_same && still_holds(copier, last) ? last->thread : true_thread(copier, now.noted_thread, now.pthread);
         /* A pthread_t is reused, so a thread that an earlier fork lost can have had the forker's. */
         if (now.thread && now.thread != now.noted_thread && has_forker) now.thread = 0;
         has_run[listing->found_count] = POINTER(copy, layout.state.chunk) != 0;
         has_forker |= now.thread == (uint32_t)copier->pid && has_run[listing->found_count];
         listing->known[listing->known_count++] = now;
         common.state = state, common.id = now.id, common.thread = now.thread, common.holds_gil = state == holder;
-        if (now.thread) listing->reader->threads.found[listing->found_count++] = common;
+        if (now.is_shared ? now.cframe : now.thread) listing->reader->threads.found[listing->found_count++] = common;
         state = POINTER(copy, layout.state.next);
     }
     drop_unstarted(listing, first, has_run);
@@ -160,6 +165,33 @@ static bool list_interpreters(Listing *listing) {
     return is_whole;
 }
 
+/* C stacks grow down and do not overlap. A thread's pthread_t is at the top of its stack, but for the first thread's,
+ * and the _PyCFrame from which it entered the subinterpreter is above the subinterpreter's. So of all these addresses,
+ * the nearest above is the runner's. */
+static uint32_t find_runner(const Listing *listing, const KnownState *shared) {
+    uintptr_t nearest = UINTPTR_MAX;
+    uint32_t runner = shared->thread;
+    for (const KnownState *known = listing->known; known != listing->known + listing->known_count; known++) {
+        uintptr_t addresses[] = {known->pthread, known->is_shared ? 0 : known->cframe};
+        for (size_t i = 0; i < Py_ARRAY_LENGTH(addresses) && known->thread; i++) {
+            if (addresses[i] > shared->cframe && addresses[i] < nearest) nearest = addresses[i], runner = known->thread;
+        }
+    }
+    return runner;
+}
+
+static void assign_shared_states(Listing *listing) {
+    ReadThread *found = listing->reader->threads.found;
+    const KnownState *known = listing->known;
+    size_t kept = 0;
+    for (size_t i = 0; i < listing->found_count; i++) {
+        while (known->state != found[i].state) known++; /* they are in the same order */
+        if (known->is_shared) found[i].thread = find_runner(listing, known);
+        if (found[i].thread) found[kept++] = found[i];
+    }
+    listing->found_count = kept;
+}
+
 const ReadThread *reader_threads(Reader *reader, size_t *count) {
     Threads *threads = &reader->threads;
     Listing listing;
@@ -169,10 +201,12 @@ const ReadThread *reader_threads(Reader *reader, size_t *count) {
     copier_begin(&reader->copier);
     for (int attempt = 0; attempt < MAX_ATTEMPTS; attempt++) {
         listing.known_count = listing.found_count = listing.cursor = listing.batch_first = listing.batch_count = 0;
+        listing.has_shared = false;
         if (layout_fault || list_interpreters(&listing)) break;
     }
     copier_end(&reader->copier);
-    threads->known_count = listing.known_count;
+    if (listing.has_shared) assign_shared_states(&listing);
+    threads->known_count = listing.known_count, threads->has_shared = listing.has_shared;
     *count = listing.found_count;
     for (ReadThread *first = threads->found, *end = first + *count; first < --end; first++) {
         ReadThread kept = *first;
@@ -180,6 +214,8 @@ const ReadThread *reader_threads(Reader *reader, size_t *count) {
     }
     return threads->found;
 }
+
+bool reader_states_can_move(const Reader *reader) { return reader->threads.has_shared; }
 
 void reader_update_gil_holders(Reader *reader, size_t count) {
     uintptr_t gil = 0, holder = 0;

@@ -198,7 +198,8 @@ static void refresh_states(Observer *self, uint64_t now) {
         has_any_run |= thread->ran_ns != 0;
         may_have_changed |= thread->is_new || thread->has_ended || (thread->ran_ns && !thread->state_count);
     }
-    bool is_due = self->state_count <= FEW_THREADS || now - self->listed_ns > LIST_KEPT_NS;
+    bool is_due = self->state_count <= FEW_THREADS || now - self->listed_ns > LIST_KEPT_NS ||
+                  reader_states_can_move(self->reader);
     if (may_have_changed || (has_any_run && is_due)) match_states(self, now);
     else if (has_any_run) reader_update_gil_holders(self->reader, self->state_count);
 }

@@ -116,7 +116,7 @@ static void put_thread(Text *text, Seen *seen, Reader *reader, const ReadThread 
     size_t start = text->size;
     ReadStack stack;
     if (!reader_stack(reader, thread, &stack)) return;
-    if (thread->interpreter && !stack.count) return; /* an idle interpreter keeps a state of its maker's */
+    if (thread->interpreter && !stack.count) return; /* an idle interpreter can keep a state */
     if (!text->is_full) {
         put_number(text, seen->threads ? ",{\"tid\":" : "{\"tid\":", thread->thread);
         put_stack(text, seen, &stack);
