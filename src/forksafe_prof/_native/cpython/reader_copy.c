@@ -15,7 +15,7 @@
 bool reader_is_filtered(void) { return prctl(PR_GET_SECCOMP, 0, 0, 0, 0) > 0; }
 
 static void open_pipe(Copier *copier) {
-    if (!copier->has_pipe) copier->has_pipe = small_pipe(copier->pipe, 2 * CHUNK_BYTES);
+    if (!copier->has_pipe) copier->has_pipe = small_pipe(copier->pipe, CHUNK_BYTES);
     copier->way = BY_PIPE;
     copier->fault = copier->has_pipe ? NULL : "it has no file descriptors left to read its own memory with";
 }
@@ -30,14 +30,25 @@ void copier_begin(Copier *copier) {
 
 void copier_close(Copier *copier) {
     if (copier->has_pipe) close(copier->pipe[0]), close(copier->pipe[1]);
-    copier->has_pipe = false;
+    copier->has_pipe = copier->pipe_is_widened = false;
 }
 
 void copier_end(Copier *copier) {
     if (!copier->keeps_descriptors) copier_close(copier);
 }
 
+/* Pieces that do not fit in the pipe together are copied microseconds apart. But its pages count against the user's
+ * quota, so it grows only for a stack that fills a chunk. */
+static void widen_pipe_for(Copier *copier, const struct iovec *from, int count) {
+    size_t size = 0;
+    for (int i = 0; i < count; i++) size += from[i].iov_len;
+    if (size <= CHUNK_BYTES || !copier->has_pipe || copier->pipe_is_widened) return;
+    fcntl(copier->pipe[1], F_SETPIPE_SZ, 2 * CHUNK_BYTES);
+    copier->pipe_is_widened = true;
+}
+
 static ssize_t through_pipe(Copier *copier, const struct iovec *to, const struct iovec *from, int count) {
+    widen_pipe_for(copier, from, count);
     /* Not libc's writev: a sanitizer wraps that, and aborts when the source has been freed, as ours may have been. */
     ssize_t size = copier->has_pipe ? syscall(SYS_writev, copier->pipe[1], from, count) : -1;
     if (size <= 0 || readv(copier->pipe[0], to, count) == size) return size;

@@ -57,7 +57,7 @@ Addresses addresses_in(pid_t pid);
 typedef struct {
     pid_t pid, caller; /* `caller` is the thread that uses the reader */
     enum { BY_SYSTEM_CALL, BY_PIPE, DIRECTLY } way;
-    bool is_own, keeps_descriptors, call_is_refused, has_pipe;
+    bool is_own, keeps_descriptors, call_is_refused, has_pipe, pipe_is_widened;
     int pipe[2];
     const char *fault;
 } Copier;
