@@ -9,6 +9,7 @@
 /* Each kind of callback is called from the first row to the last; runtime.h says when. A part that keeps state has
  * its reset here, unless the state is harmless in a child or is checked against process_key() before each use. */
 static const Part table[] = {
+    {.setup = clock_setup, .reset_in_child = clock_reset_in_child}, /* first, since any other may read the clock */
     {.setup = checks_setup},
     {.setup = states_setup, .reset_in_child = states_reset_in_child, .forget_interpreter = states_forget_interpreter},
     {.reset_in_child = writes_reset_in_child},

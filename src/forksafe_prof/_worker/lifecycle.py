@@ -219,6 +219,7 @@ def _start(user: object, config: ConfigFile) -> None:
     if _worker:
         return
     hooks.install()
+    core.follow_time_namespace()  # the kernel lets a process change it only while it has no thread of ours
     identity = Identity()
     identity.chosen_role = _chosen_role
     home = fsprof_dir.locate()
