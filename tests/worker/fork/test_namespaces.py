@@ -71,12 +71,15 @@ def test_every_thread_is_in_the_namespace_that_setns_has_joined(lab, kind):
         import subprocess
         def namespaces(*tasks):
             return {{os.readlink(f"/proc/{{task}}/ns/{kind}") for task in tasks}}
-        command = ["unshare", "--mount", "--time", "--net", "--fork", "sh", "-c", "echo $$; read _"]
+        command = ["unshare", "--mount", "--time", "--monotonic=9000", "--net", "--fork"]
+        command += ["sh", "-c", "echo $$; read _"]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
             pid = int(other.stdout.readline())
             fp.start()
             assert namespaces(pid) != namespaces("self")
+            before_ns = probes.core.now_ns()
             os.setns(os.open(f"/proc/{{pid}}/ns/{kind}", os.O_RDONLY))
+            assert 0 < probes.core.now_ns() - before_ns < 9000e9  # our clock has not taken on the offset
             tasks = os.listdir("/proc/self/task")
             tell(len(tasks), namespaces(*tasks) == namespaces(pid))
     """

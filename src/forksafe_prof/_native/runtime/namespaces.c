@@ -24,6 +24,7 @@ static PyObject *call_alone(PyCFunction plain, PyObject *module, PyObject *const
     PyObject *result = ((Builtin *)(void (*)(void))plain)(module, args, count, keywords);
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
+    clock_follow_namespace();
     threads_reopen();
     bool can_report = !door_is_closed() && PyInterpreterState_Get() == PyInterpreterState_Main();
     if (can_report && restart_threads) call_quietly(restart_threads, NULL);
