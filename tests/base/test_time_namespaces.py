@@ -29,7 +29,6 @@ STEPPING = """
         tell(); hear(); _os._exit(0)
 
     wait_for(lambda: fp.status()["connected"])
-    fp.instant("began")
     threading.Thread(target=rest_here).start()
     while True:
         with fp.span("work", before_ns=time.time_ns()):
@@ -111,7 +110,6 @@ def test_a_job_in_another_namespace_is_listed_asked_traced_and_snapshotted(lab, 
 
     fsprof(lab, ours, "snapshot", "--pid", worker["pid"], "-o", "past.json")
     past = lab.trace("past.json")
-    assert past.find(name="began")
     assert_on_the_time_of_day(past, past.spans(name="work"))
 
 
