@@ -8,12 +8,13 @@ from tests.support import Lab
 
 
 def pytest_configure():
-    # A shell's background job ignores Ctrl-C, and nohup a hang-up. The programs under test would inherit
-    # that, but they do not inherit a handler.
+    # A shell's background job ignores Ctrl-C, nohup a hang-up, and `$(...)` the terminal's stops. The
+    # programs under test would inherit that, but they do not inherit a handler.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
-        signal.signal(signal.SIGHUP, lambda number, frame: None)
+    for ignored in (signal.SIGHUP, signal.SIGTSTP, signal.SIGTTIN):
+        if signal.getsignal(ignored) is signal.SIG_IGN:
+            signal.signal(ignored, lambda number, frame: None)
 
 
 @pytest.fixture(autouse=True, scope="session")

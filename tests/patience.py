@@ -67,6 +67,7 @@ CHANGES = [
     ("daemon's end", "_cli.commands.daemon", "_STOP_DEADLINE_NS", _long),
     ("signal", "_cli.running.relay", "_MOST_LOOKS", lambda looks: 60 * looks),
     ("signal", "_cli.running.relay", "_MERGE_NS", _long),
+    ("witness", "_cli.running.witness", "_SURVIVAL_DEADLINE_NS", _long),
     ("launcher", "_control.cluster.fleet", "_EXIT_WAIT_NS", _long),
     ("dyno", "_control.dynolog.protocol.tcp", "_DEADLINE_NS", _long),
     ("dynolog", "_control.dynolog.server.upstream", "_PROBE_NS", _long),

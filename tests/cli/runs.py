@@ -47,7 +47,8 @@ class Run:
         self.command, self.front = map(int, self.running.hear().split())
 
     def everyone(self):
-        return sorted([self.front, *(each.pid for each in psutil.Process(self.front).children(True))])
+        """The front comes first even if pids have wrapped around."""
+        return [self.front, *sorted(each.pid for each in psutil.Process(self.front).children(True))]
 
     def helpers(self):
         return [each for each in psutil.Process(self.front).children() if each.pid != self.command]

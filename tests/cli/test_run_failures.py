@@ -1,5 +1,6 @@
 """What happens to the command, and to the trace, when a part of `fsprof run` is killed or cannot work."""
 
+import contextlib
 import json
 import os
 import shlex
@@ -64,6 +65,15 @@ def test_sigkill_ends_the_rest_of_the_commands_own_group_only_if_it_was_sent_to_
     wait_for(lambda: not state(child.pid))
 
 
+def test_sigkill_of_a_stopped_run_leaves_none_of_ours_behind(lab):
+    run = Run(lab, JOB)
+    everyone = run.everyone()
+    os.killpg(run.front, signal.SIGSTOP)
+    wait_for(lambda: sum(state(pid) == "T" for pid in everyone) == 4)  # all but the witness outside the group
+    run.running.process.kill()
+    wait_for(lambda: not any(map(state, everyone)))
+
+
 def test_the_command_dies_with_us_even_if_our_helpers_died_first(lab):
     run = Run(lab, JOB)
     for helper in run.helpers():
@@ -125,10 +135,26 @@ def test_an_export_that_is_interrupted_or_killed_leaves_the_recording(lab, send,
 def test_only_the_command_holds_the_callers_descriptors(lab):
     run = Run(lab, JOB, caller=("sh", "-c", 'exec "$@" 7>&1', "-"))
     callers = {os.readlink(f"/proc/{run.command}/fd/{number}") for number in (0, 1, 7)}
-    wait_for(lambda: os.readlink(f"/proc/{run.front}/fd/1") == os.devnull)
-    for pid in {*run.everyone()} - {run.command}:
-        held = [f"/proc/{pid}/fd/{number}" for number in (0, 1, 7)]
-        assert not callers & {os.path.realpath(path).rpartition("/")[2] for path in held}
+
+    def is_callers(pid, number):
+        with contextlib.suppress(FileNotFoundError):
+            return os.readlink(f"/proc/{pid}/fd/{number}") in callers
+
+    # The command can start before the last of ours has closed all of its own.
+    ours = {*run.everyone()} - {run.command}
+    wait_for(lambda: not any(is_callers(pid, number) for pid in ours for number in (0, 1, 7)))
+
+
+@pytest.mark.parametrize(("command", "exit_code"), [(("sh", "-c", "exit 7"), 7), (("nonesuch",), 127)])
+def test_a_stderr_that_cannot_be_written_does_not_change_the_exit_status(lab, command, exit_code):
+    caller = ("sh", "-c", 'exec "$@" 2>/dev/full', "-")
+    lab.spawn(*caller, *run_argv(lab, *command), env={"PYTHONUNBUFFERED": None}).finish(exit_code)
+
+
+def test_a_run_inside_a_run_passes_the_status_and_does_not_blame_the_installation(lab):
+    inner = (lab.python, "-m", "forksafe_prof", "run", "-o", "inner.json", "--")
+    said = lab.spawn(*run_argv(lab, *inner, lab.python, "-c", "exit(7)")).finish(7).stderr
+    assert "it was recording another capture" in said and "installed" not in said
 
 
 @pytest.mark.parametrize("redirections", ["7</dev/null", "<&- 2>&-"])

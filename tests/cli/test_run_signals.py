@@ -9,10 +9,13 @@ import signal
 import subprocess
 import time
 from signal import SIGCONT, SIGHUP, SIGINT, SIGRTMIN, SIGSTOP, SIGTERM, SIGTSTP
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from forksafe_prof._cli.running import relay
+from forksafe_prof._cli.running.linux import SI_QUEUE, Signal
 from tests.cli.runs import LAST, Listener, Run, has_pending, run_argv, state
 from tests.control.dynolog.peers import unshared
 from tests.support import shipped, wait_for
@@ -166,6 +169,53 @@ def test_a_command_that_makes_its_own_group_can_still_read_the_terminal(lab, wra
         lab.spawn(*take_terminal, *run_argv(lab, *wrapper, lab.python, program, *wrapper)).finish(7)
 
 
+def test_ctrl_z_with_no_shell_to_undo_it_does_not_stop_a_command_in_its_own_group(lab):
+    """As under `ssh -t` or `docker run -it`, where the kernel discards it for the bare command."""
+    keyboard, terminal = pty.openpty()
+    take_terminal = ("sh", "-c", f'exec "$@" <>{os.ttyname(terminal)} >/dev/null', "-")
+    program = lab.script("""
+        import os, signal, sys
+        os.setpgid(0, 0)
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTSTP})
+        input()
+        open("has the terminal", "w").close()
+        wait_for(lambda: signal.SIGTSTP in signal.sigpending())
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTSTP})
+        sys.exit(7)
+    """)
+    with open(keyboard, "wb", 0) as keys, open(terminal):
+        keys.write(b"\n")
+        running = lab.spawn(*take_terminal, *run_argv(lab, lab.python, program))
+        wait_for((lab.folder / "has the terminal").exists)
+        # After the front's SIGCONT, which would discard a pending Ctrl-Z.
+        wait_for(lambda: state(running.pid) == "S")
+        keys.write(b"\x1a")
+        running.finish(7)
+
+
+def test_a_sigcont_that_comes_as_fsprof_is_about_to_stop_is_not_lost(lab):
+    """It is sent at the front's fifth fork, of the helper that watches a stopped job."""
+    lab.at_start_up(
+        "forks = iter(range(9))\n"
+        "os.register_at_fork(before=lambda: next(forks) == 4 and os.system('kill -CONT $PPID'))\n"
+    )
+    program = lab.script("import os, signal; os.kill(os.getpid(), signal.SIGSTOP); raise SystemExit(7)")
+    lab.spawn(*run_argv(lab, lab.python, program)).finish(7)
+
+
+def test_the_reports_of_a_flood_of_signals_are_not_settled_one_at_a_time(monkeypatch):
+    """That takes quadratic time, during which no other signal is passed on."""
+    me, inside, outside, looked_at = os.getpid(), -1, -2, []
+    report = Signal(signal.SIGRTMAX, SI_QUEUE, inside, signal.SIGUSR1)
+    batches = iter([[report] * 100])
+    queue = SimpleNamespace(take=lambda timeout_ns: next(batches, []))
+    monkeypatch.setattr(relay, "_HOLD_NS", 0)
+    monkeypatch.setattr(relay, "_is_awake", looked_at.append)
+    flooded = relay.Relay(queue, SimpleNamespace(pid=me, exit_code=None), inside, outside)
+    flooded.step(None)
+    assert flooded.is_idle() and looked_at.count(inside) == 1
+
+
 def test_the_caller_sees_the_job_stop_and_can_continue_it(lab):
     run = Run(lab, ECHO, caller=(lab.python, lab.script(SHELL)))
     ways = list(WAYS.values())
@@ -180,8 +230,8 @@ def test_the_caller_sees_the_job_stop_and_can_continue_it(lab):
         assert run.running.hear() == f"stopped by {number}"
         wait_for(lambda: state(run.command) == "T")
         resume(run, SIGCONT)
-        wait_for(lambda: state(run.front) != "T")
-
+        # Until it has ended the helper that watched the stopped job, it is not ready for the next stop.
+        wait_for(lambda: state(run.front) != "T" and len(run.helpers()) == 3)
         run.running.tell("running")
         assert run.running.hear() == "running"
     os.kill(run.command, SIGSTOP)

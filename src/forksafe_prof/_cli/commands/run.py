@@ -9,7 +9,7 @@ from forksafe_prof._base.output import check_output, default_output
 from forksafe_prof._base.settings import Settings, is_switched_off
 from forksafe_prof._cli import options
 from forksafe_prof._cli.installation import why_no_c_module
-from forksafe_prof._cli.running.command import CannotRunError, Command, say_if_possible
+from forksafe_prof._cli.running.command import CannotRunError, Command, end_as, say_if_possible
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -55,4 +55,4 @@ def command(
         capture_command(wanted, environment, options.with_defaults(given), path, per_process, as_json)
     except CannotRunError as error:
         say_if_possible(str(error))
-        sys.exit(error.exit_code)
+        end_as(error.exit_code)

@@ -4,7 +4,6 @@ import contextlib
 import os
 import resource
 import signal
-import sys
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
@@ -78,7 +77,8 @@ def end_as(exit_code: int) -> NoReturn:
     if exit_code < 0:
         forbid_core_dump()
         raise_by_default(-exit_code)
-    sys.exit(exit_code if exit_code >= 0 else 128 - exit_code)
+    # Not `sys.exit`: that gives 120 if stderr still holds words of ours that could not be written.
+    os._exit(exit_code if exit_code >= 0 else 128 - exit_code)
 
 
 def say_if_possible(message: str) -> None:

@@ -37,7 +37,7 @@ def measure_and_export(
         result = summary.export(capture, observed, path, per_process)
     except FsprofError as error:
         return say(str(error))
-    if not result.has_recording():
+    if not result.has_recording() and not any(process.outcome == "busy" for process in result.processes):
         result.notes.append(
             "no process was recorded; is forksafe-prof installed in the Python that the command uses? "
             "`fsprof doctor` checks this one"

@@ -129,7 +129,7 @@ class Front:
 
     def _stop_with_command(self) -> None:
         """Lets our caller see the stop, as a shell must after Ctrl-Z. Returns once we are continued."""
-        front, number, self._stopped_by = os.getpid(), self._stopped_by, 0
+        front, number = os.getpid(), self._stopped_by
 
         def continue_front() -> None:
             """Somebody may continue or kill the command alone, which a stopped front cannot notice."""
@@ -141,7 +141,13 @@ class Front:
         try:
             watcher = Child(continue_front)
         except OSError:
+            self._stopped_by = 0
             return
-        raise_by_default(number)
+        if signal.SIGCONT not in signal.sigpending():  # our stop would discard it
+            self._stopped_by = 0
+            raise_by_default(number)
+            if number == signal.SIGTSTP and signal.SIGCONT not in signal.sigpending():
+                # The kernel did not stop us, since no shell is there to continue our group.
+                self._relay.send_to_commands_own_group(signal.SIGCONT)
         watcher.kill()
         self._relay.receive(0, but_from=watcher.pid)

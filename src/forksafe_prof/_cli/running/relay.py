@@ -70,8 +70,14 @@ class Relay:
                     arrival.looks += 1
                 return
             self.receive(0)  # a witness that is asleep has sent its report
-            if oldest in self._held:
-                self._settle(oldest.signal.number)
+            if oldest not in self._held:
+                continue
+            number = oldest.signal.number
+            if any(each.receiver == self._front and each.signal.number == number for each in self._held):
+                self._settle(number)
+            else:  # all at once, since a flood leaves far more reports than the front has signals
+                unmatched = {arrival for arrival in due if arrival.signal == oldest.signal}
+                self._held = [arrival for arrival in self._held if arrival not in unmatched]
 
     def receive(self, timeout_ns: int | None, but_from: int | None = None) -> None:
         for received in self._queue.take(timeout_ns):
@@ -80,6 +86,12 @@ class Relay:
             elif self._is_foreign(received) and received.sender != but_from and not self._repeats(received):
                 self._drop_undone_by(received.number)
                 self._hold(self._front, received)
+
+    def send_to_commands_own_group(self, number: int) -> None:
+        """Run directly, the command would have led our group, and a leader cannot leave its group."""
+        if os.getpgrp() == self._front and self._command.exit_code is None:
+            with contextlib.suppress(OSError):  # it may have made no group
+                os.killpg(self._command.pid, number)
 
     def _is_foreign(self, received: Signal) -> bool:
         """False for news of our own children, and of our own failed writes."""
@@ -115,14 +127,12 @@ class Relay:
         """Takes each receiver's oldest arrival of this signal to be from one sending."""
         got = {arrival.receiver: arrival for arrival in self._held[::-1] if arrival.signal.number == number}
         self._held = [arrival for arrival in self._held if arrival not in got.values()]
-        if self._front not in got or self._outside in got:
+        if self._outside in got:
             return
         received, group, command = got[self._front].signal, got[self._front].command_group, self._command
         if self._inside in got:
-            # Run directly, the command would have led our group, and a leader cannot leave its group.
-            if group == command.pid and os.getpgrp() == self._front and command.exit_code is None:
-                with contextlib.suppress(OSError):
-                    os.killpg(group, number)
+            if group == command.pid:
+                self.send_to_commands_own_group(number)
         elif received.sender == command.pid:
             if parent := os.getppid():  # the command took us for its parent; pid 1 has none
                 received.send_to(parent)

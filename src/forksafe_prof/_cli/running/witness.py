@@ -42,8 +42,9 @@ def start(command_pid: int, argv: list[str]) -> Iterator[Child]:
         if leads_group and linux.wait_readable(reader, _SURVIVAL_DEADLINE_NS) and not os.read(reader, 1):
             os.killpg(command_pid, signal.SIGKILL)
 
-    yield Child(inside, at_parents_death=_REPORT)
-    second = Child(outside, at_parents_death=_REPORT)
+    # SIGCONT, because no other signal that they survive would wake them if they have been stopped.
+    yield Child(inside, at_parents_death=signal.SIGCONT)
+    second = Child(outside, at_parents_death=signal.SIGCONT)
     os.setpgid(second.pid, second.pid)
     yield second
 
