@@ -63,7 +63,7 @@ def test_code_in_the_job_imports_only_the_standard_library():
         for module, path in MODULES.items()
         if part_of(module) in IN_THE_JOB
         for name in imported_names(path)
-        if name.partition(".")[0] not in {"forksafe_prof", *sys.stdlib_module_names}
+        if name.partition(".")[0] not in {"forksafe_prof", *sys.stdlib_module_names, "_sha2"}  # from 3.12
     }
     assert foreign == set()
 
