@@ -63,6 +63,20 @@ def finish(
     return result
 
 
+def _margin_for(capture: Capture, observed: Observed, segments: dict[str, list[str]]) -> Margin:
+    """It does not keep `capture`, which would stay mapped in a program until the writer is collected."""
+    workers = segments if capture.is_this_boot else {}
+    # We cannot see into a container. The owner heard from it, which is out of date in `recover`.
+    heard_alive = observed.alive if capture.owner == os.getpid() else ()
+
+    def is_alive(worker: str) -> bool:
+        if namespace_of(workers[worker][0]) == procfs.pid_namespace():
+            return procfs.is_alive(*layout.split_worker_id(worker))
+        return worker in heard_alive
+
+    return Margin(job_is_running=lambda: any(map(is_alive, workers)))
+
+
 def _cores(fields: Fields) -> float | None:
     try:
         cores = float(fields.get("cores", ""))
@@ -100,17 +114,8 @@ class _Exporter:
         self._correlations = 0
         self._scope = Scope(capture, observed)
         self._notes = results.capture_notes(capture) + self._survivors.notes() + self._scope.notes()
-        self._margin = Margin(self._job_is_running)
+        self._margin = _margin_for(capture, observed, self._segments)
         self.current_file = ""  # for an error's message
-
-    def _job_is_running(self) -> bool:
-        def is_alive(worker: str) -> bool:
-            if namespace_of(self._segments[worker][0]) == procfs.pid_namespace():
-                return procfs.is_alive(*layout.split_worker_id(worker))
-            # We cannot see into a container. The owner heard from it, which is out of date in `recover`.
-            return worker in self._observed.alive and self._capture.owner == os.getpid()
-
-        return self._capture.is_this_boot and any(map(is_alive, self._segments))
 
     def write_all(self, path: str) -> Result:
         if not self._segments and has_content(path):

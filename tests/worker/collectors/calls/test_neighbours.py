@@ -155,7 +155,8 @@ def test_with_no_tool_number_left_the_rest_is_recorded(lab):
 
 def test_afterwards_no_hook_is_left_and_code_is_specialised_again(lab):
     lab.run("""
-        import dis, sys, forksafe_prof as fp
+        import dis, gc, sys, forksafe_prof as fp
+        gc.disable()  # the spool must be let go without a collection's help
         def make(): return eval("lambda items: [len(items) + 1 for _ in range(3)] and abs(len(items) + 1)")
         def warmed(function):
             for _ in range(3000): function([])
