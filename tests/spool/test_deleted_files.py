@@ -6,13 +6,14 @@ import os
 import re
 import shutil
 import stat
+import tempfile
 
 import psutil
 import pytest
 
 from tests.control.dynolog.peers import unshared
 from tests.programs import PUPPET, Puppet, capture, end_capture
-from tests.support import shipped, wait_for
+from tests.support import ROOT, shipped, wait_for
 
 # `rejoined(n)` returns once this process records in the capture's generation n.
 REJOINED = """
@@ -21,13 +22,15 @@ def rejoined(generation):
     def is_there():
         recording = lifecycle.current_worker().recording
         return recording and "gc" in recording.states and recording.capture.control.generation() == generation
-    return wait_for(is_there)
+    wait_for(is_there)
+    lifecycle.look_for_captures()  # waits for the later collectors, which another thread may be starting
 """
 NEW_INTERPRETER = "import forksafe_prof as fp; fp.instant('new interpreter')"
 
 
 def delete_folder(home):
-    shutil.rmtree(home.rename(home.with_name("doomed")))  # at once, or a stall could let a repair in between
+    """At once, or a stall could let a repair in between. A call under way may still add a file."""
+    shutil.rmtree(home.rename(tempfile.mkdtemp(dir=home.parent)), ignore_errors=True)
 
 
 def delete_files(home, pattern="**/*"):
@@ -37,6 +40,11 @@ def delete_files(home, pattern="**/*"):
 
 def delete_segments(home):
     delete_files(home, "spools/*/*.seg")
+
+
+def not_root():
+    """A command prefix, under which file modes apply."""
+    return unshared("--map-user=1000", "--map-group=1000") if os.geteuid() == 0 else ()
 
 
 def delete_and_make_again(home):
@@ -195,7 +203,7 @@ def test_a_trace_block_is_repaired_while_its_only_thread_is_blocked(lab, delete)
         f"""
         import glob, json, os, subprocess, sys, forksafe_prof as fp
         with fp.trace("t.json") as block:
-            wait_for(lambda: len(glob.glob(os.environ["FSPROF_DIR"] + "/spools/*/*.seg")) == 2)
+            wait_for(lambda: glob.glob(os.environ["FSPROF_DIR"] + "/spools/*/*-3-0.seg"))
             tell()
             hear()
             subprocess.run([sys.executable, "-c", {NEW_INTERPRETER!r}], check=True)
@@ -229,6 +237,22 @@ def test_a_trace_block_that_calls_chroot_makes_nothing_under_the_new_root(lab):
     assert done.stdout == "True recording\n" and os.listdir(lab.folder / "jail") == []
 
 
+def test_a_block_that_loses_its_access_to_the_spool_does_not_call_it_deleted(lab):
+    program = """
+        import os, forksafe_prof as fp
+        from forksafe_prof._worker import lifecycle
+        home = os.environ["FSPROF_DIR"]
+        with fp.trace("t.json") as block:
+            (keeper,) = lifecycle.current_worker().keepers
+            os.chmod(home, 0)  # as after setuid
+            tell(keeper.check(), fp.status()["state"])
+        os.chmod(home, 0o700)
+        tell(block.error)
+    """
+    said = lab.spawn(*not_root(), lab.python, lab.script(program)).finish().stdout
+    assert re.fullmatch("True recording\nno trace was written: .*Permission denied.*\n", said)
+
+
 def test_a_block_that_ends_before_the_repair_says_why_it_has_no_trace_and_nothing_comes_back(lab):
     program = """
         import os, forksafe_prof as fp
@@ -256,10 +280,21 @@ def test_files_that_go_after_the_owner_has_died_are_missed_by_recover(lab):
     assert lab.trace("r.json").spans()[-1]["args"] == {"number": 999}
 
 
+def test_recover_leaves_a_read_only_spool_where_it_is(lab):
+    spool = shutil.copytree(ROOT / "tests/samples/spool-v2", lab.folder / "kept")
+    files = sorted(spool.iterdir())
+    for path in (*files, spool):
+        path.chmod(0o500)
+    lab.spawn(*not_root(), lab.python, "-m", "forksafe_prof", "recover", spool, "-o", "r.json").finish()
+    assert lab.trace("r.json").processes and sorted(spool.iterdir()) == files
+
+
 def test_the_user_cannot_truncate_the_files_that_workers_have_mapped(lab):
     program = """
         import glob, os, subprocess, sys, forksafe_prof as fp
         fp.instant("before")
+        # By then the command has opened the index, which allows writes for a moment.
+        wait_for(lambda: glob.glob(os.environ["FSPROF_DIR"] + "/spools/*/*.res"))
         for pattern in ("spools/*/control", "spools/*/*-0-0.seg", "flight/index", "flight/*.ring"):
             (path,) = glob.glob(os.environ["FSPROF_DIR"] + "/" + pattern)
             try:
@@ -269,7 +304,6 @@ def test_the_user_cannot_truncate_the_files_that_workers_have_mapped(lab):
         fp.instant("after")
         subprocess.run([sys.executable, "-c", sys.argv[1]], check=True)
     """
-    not_root = unshared("--map-user=1000", "--map-group=1000") if os.geteuid() == 0 else ()
     run = (lab.python, "-m", "forksafe_prof", "run", "--flight", "30s", "-o", "t.json")
-    lab.spawn(*not_root, *run, lab.python, lab.script(program), NEW_INTERPRETER).finish()
+    lab.spawn(*not_root(), *run, lab.python, lab.script(program), NEW_INTERPRETER).finish()
     assert names(lab.trace("t.json")) == ["before", "after", "new interpreter"]

@@ -2,7 +2,7 @@
 
 import json
 import os
-import signal
+import subprocess
 import time
 
 import pytest
@@ -16,7 +16,7 @@ NEARLY_FULL = "the disk of FSPROF_DIR is nearly full"
 FLIGHT = {"FSPROF": "1", "FSPROF_FLIGHT": "10m", "PYTHONWARNINGS": "ignore::DeprecationWarning"}
 DAY_S = 24 * 3600
 IMPORTS = """
-    import json, os, signal, subprocess, sys, forksafe_prof as fp
+    import json, os, signal, struct, subprocess, sys, forksafe_prof as fp
     home = os.environ["FSPROF_DIR"]
     def free(): return os.statvfs(home).f_bavail * os.statvfs(home).f_frsize
     def problems(): return " ".join(problem["message"] for problem in fp.status()["problems"])
@@ -39,10 +39,16 @@ IMPORTS = """
 def on_own_disk(lab, options, program, *command, env=None, kind="tmpfs"):
     """Runs a program, under any command of ours, with FSPROF_DIR on a new file system."""
     lab.home.mkdir(0o700)
-    mount = f'mount -t {kind} -o {options},mode=700 none {lab.home} && exec "$@"'
+    mount = f"mount -t {'tmpfs' if kind == 'overlay' else kind} -o {options},mode=700 none {lab.home}"
+    if kind == "overlay":  # as /tmp is in a container
+        layers = f"lowerdir={lab.home}/lower,upperdir={lab.home}/upper,workdir={lab.home}/work"
+        mount += f" && mkdir -m 700 {lab.home}/lower {lab.home}/upper {lab.home}/work"
+        mount += f" && mount -t overlay -o {layers} none {lab.home}"
+        if subprocess.run([*unshared("--mount"), "sh", "-c", mount], capture_output=True).returncode:
+            pytest.skip("cannot mount an overlay here")
     ours = (lab.python, "-m", "forksafe_prof", *command) if command else ()
     argv = (*ours, lab.python, lab.script(IMPORTS + program))
-    return lab.spawn(*unshared("--mount"), "sh", "-c", mount, "-", *argv, env=env).finish()
+    return lab.spawn(*unshared("--mount"), "sh", "-c", f'{mount} && exec "$@"', "-", *argv, env=env).finish()
 
 
 @pytest.mark.parametrize("mode", ["sample", "calls"])
@@ -157,10 +163,11 @@ def test_a_snapshot_does_not_take_the_last_space_either(lab):
 def test_at_the_margin_new_workers_still_get_the_rings_of_ended_ones(lab):
     program = """
     for _ in range(20):
-        in_children(1, lambda: tell(fp.status()["flight"]))
+        in_children(1, lambda: (fp.start(), tell(fp.status()["flight"])))
     assert free() >= 8_000_000
     """
-    assert on_own_disk(lab, "size=12m", program, env=FLIGHT).stdout.split() == ["600.0"] * 20
+    unarmed = FLIGHT | {"FSPROF": None}  # or the parent could be shrinking the ring that a child is to get
+    assert on_own_disk(lab, "size=12m", program, env=unarmed).stdout.split() == ["600.0"] * 20
 
 
 def leave_rings(lab, *ages_days):
@@ -196,14 +203,30 @@ def test_an_ended_workers_ring_shrinks_and_after_a_week_it_goes(lab, later):
     assert len(lab.trace("past.json").spans(name="last")) == 1
 
 
-def test_a_live_workers_ring_keeps_its_blocks_even_if_it_is_taken_for_dead(lab):
-    worker = lab.start("tell(), hear()", env=FLIGHT)
-    worker.hear()
-    worker.process.send_signal(signal.SIGSTOP)
-    index = lab.home / "flight/index"
-    index.chmod(0o600)
-    with index.open("r+b") as file:
-        os.pwrite(file.fileno(), (1 << 32).to_bytes(8, "little"), 64)  # as if it had given the ring back
-    lab.record("pass")
-    ring = (lab.home / "flight/0.ring").stat()
-    assert ring.st_blocks * 512 >= ring.st_size
+def test_a_ring_still_shrinks_if_the_first_process_to_try_ends_halfway(lab):
+    (ring,) = leave_rings(lab, 0)
+    lab.compile_library("#include <unistd.h>\nint fallocate64() { _exit(7); }")
+    sweep = "from forksafe_prof._spool import disk; disk.sweep_rings(_os.environ['FSPROF_DIR'])"
+    preload = f"{os.environ.get('LD_PRELOAD', '')} {lab.folder}/library.so"
+    lab.start(sweep, env={"LD_PRELOAD": preload}).finish(7)
+    lab.run(sweep)
+    assert ring.stat().st_blocks * 512 < 100_000
+
+
+@pytest.mark.parametrize("kind", ["tmpfs", "overlay"])
+def test_a_live_workers_ring_keeps_its_blocks_even_if_it_is_taken_for_dead(lab, kind):
+    program = """
+    from forksafe_prof._spool import disk
+    if (pid := os.fork()) == 0:
+        fp.start()
+        os.kill(os.getpid(), signal.SIGSTOP)
+    os.waitpid(pid, os.WUNTRACED)
+    os.chmod(home + "/flight/index", 0o600)
+    with open(home + "/flight/index", "r+b") as index:  # as if it were in another namespace, and long silent
+        os.pwrite(index.fileno(), struct.pack("<IIQ", pid, 1, 1 << 62), 64)
+    disk.sweep_rings(home)
+    ring = os.stat(home + "/flight/0.ring")
+    os.kill(pid, signal.SIGKILL)
+    tell(ring.st_blocks * 512 >= ring.st_size)
+    """
+    assert on_own_disk(lab, "rw", program, env=FLIGHT | {"FSPROF": None}, kind=kind).stdout == "True\n"

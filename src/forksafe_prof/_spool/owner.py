@@ -171,13 +171,15 @@ def remove(path: str) -> None:
 
 
 def _delete(spool: str) -> bool:
-    """Deletes only our files. False if others remain, and so the folder too."""
+    """Deletes only our files. False if any remain, and so the folder too."""
     for name in os.listdir(spool):
         if name.removesuffix(".tmp").endswith(_OWN_ENDINGS) or name.removesuffix(".tmp") in _OWN_NAMES:
             try:
                 os.unlink(f"{spool}/{name}")
             except FileNotFoundError:
                 pass  # another command is removing it too
+            except PermissionError:
+                return False  # a read-only copy
     if os.listdir(spool):
         return False
     os.rmdir(spool)

@@ -106,8 +106,10 @@ class trace(TraceRequest):
         try:
             from forksafe_prof._export.export import finish
 
-            if not os.path.isdir(capture.path):  # too near the block's end for its keeper to make it again
-                raise FsprofError(f"the spool {capture.path} was deleted during the capture")
+            try:
+                os.stat(capture.path)
+            except FileNotFoundError:  # too near the block's end for its keeper to make it again
+                raise FsprofError(f"the spool {capture.path} was deleted during the capture") from None
             descendants.scan()
             observed.processes = descendants.missing()
             observed.note_survivors(capture)

@@ -5,10 +5,12 @@
 #include "record/record.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #define PROTECTED_MODE 0400
@@ -43,6 +45,12 @@ int mapped_file_create(const char *path, int flags, size_t size, char **base) {
 }
 
 bool mapped_file_is_unused(int fd) { return flock(fd, LOCK_EX | LOCK_NB) == 0; }
+
+/* On overlayfs a mapping is of the file underneath, so the lock ends with the descriptor. */
+bool mapped_file_keeps_lock(int fd) {
+    struct statfs status;
+    return fstatfs(fd, &status) == 0 && status.f_type != OVERLAYFS_SUPER_MAGIC;
+}
 
 /* The descriptor comes and goes under the GIL, so this is safe on the config thread too. */
 static PyObject *create_file(PyObject *module, PyObject *args) {

@@ -19,7 +19,8 @@ int disk_setup(PyObject *module);
 /* mapped_file.c; no GIL is needed. */
 int mapped_file_open(const char *path, int flags); /* for reading and writing; returns a descriptor, or -1 */
 int mapped_file_create(const char *path, int flags, size_t size, char **base); /* returns an errno value */
-bool mapped_file_is_unused(int fd); /* whether its creator's mapping has gone */
+bool mapped_file_is_unused(int fd); /* whether its creator's lock has gone */
+bool mapped_file_keeps_lock(int fd); /* whether that lock lasts as long as the creator's mapping */
 int mapped_file_setup(PyObject *module);
 
 /* control.c; only the last three functions need the GIL. */

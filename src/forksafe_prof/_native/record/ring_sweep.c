@@ -2,6 +2,7 @@
 #include "record/ring.h"
 
 #include <fcntl.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -33,9 +34,15 @@ static void punch_unused(int fd, const RingHeader *header) {
     punch(fd, kept_until, RING_BYTES);
 }
 
+/* Unlike `slot_owner_is_gone`, it does not judge by silence. */
+static bool is_surely_gone(uint64_t owner, uint32_t place) {
+    pid_t pid = (pid_t)(uint32_t)owner;
+    return pid <= 0 || (owner >> 32 == place && kill(pid, 0) < 0 && errno == ESRCH);
+}
+
 /* A hole in a file that is still mapped would be SIGBUS on a full disk, and a worker can be wrongly taken for dead. So
- * the file's lock decides. Workers of format version 1 do not take it. */
-static void trim(const char *path, const struct stat *status) {
+ * the file's lock decides, if it lasts. Workers of format version 1 do not take it. */
+static void trim(const char *path, const struct stat *status, RingSlot *slot, uint64_t owner, uint32_t place) {
     int fd = mapped_file_open(path, O_NONBLOCK);
     if (fd < 0) return;
     _Alignas(8) char bytes[HEADER_BYTES];
@@ -43,6 +50,7 @@ static void trim(const char *path, const struct stat *status) {
     /* A ring is locked before its header is written, so the header is read first, and again once it cannot change. */
     if (pread(fd, bytes, sizeof bytes, 0) == sizeof bytes && memcmp(bytes, SEGMENT_MAGIC, 8) == 0 &&
         header->segment.version == FORMAT_VERSION && mapped_file_is_unused(fd) &&
+        (mapped_file_keeps_lock(fd) || (LOAD(slot->owner) == owner && is_surely_gone(owner, place))) &&
         pread(fd, bytes, sizeof bytes, 0) == sizeof bytes) {
         punch_unused(fd, header);
         futimens(fd, (struct timespec[]){status->st_atim, status->st_mtim}); /* its age counts from its worker's end */
@@ -77,7 +85,11 @@ static bool sweep(RingPoolIndex *index, size_t index_size, const char *folder, u
         if (!began_ns) began_ns = now;
         if (now - began_ns >= (has_expired ? LONGEST_SWEEP_NS : trims_ns)) is_done = false;
         else if (has_expired) expire(slot, owner, path, place);
-        else if (SWAP_IF(slot->state, state, RING_TRIMMED)) trim(path, &status);
+        else {
+            trim(path, &status, slot, owner, place);
+            /* Only now, since this process may end at any moment. */
+            if (LOAD(slot->owner) == owner) SWAP_IF(slot->state, state, RING_TRIMMED);
+        }
     }
     return is_done;
 }

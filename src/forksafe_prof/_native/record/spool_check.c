@@ -6,9 +6,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static bool is_file(const char *path, FileId known) {
+/* A file that cannot be reached, as after setuid, may well be there. */
+static bool says_gone(int code) { return code == ENOENT || code == ENOTDIR; }
+
+static bool is_gone_or_replaced(const char *path, FileId known) {
     struct stat status;
-    return stat(path, &status) == 0 && status.st_dev == known.device && status.st_ino == known.inode;
+    if (stat(path, &status) < 0) return says_gone(errno);
+    return status.st_dev != known.device || status.st_ino != known.inode;
 }
 
 static bool is_segment_of(const char *name, uint32_t generation) {
@@ -37,16 +41,18 @@ static bool lacks_segments(const ControlHeader *header, const char *spool) {
 static uint32_t find_damage(const Control *control, const char *home, const char *id) {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/spools/%s/control", home, id);
-    if (!is_file(path, control->file)) return DAMAGE_TO_SPOOL;
+    if (is_gone_or_replaced(path, control->file)) return DAMAGE_TO_SPOOL;
     snprintf(path, sizeof path, "%s/spools/%s", home, id);
     if (lacks_segments(control->header, path)) return DAMAGE_TO_SPOOL;
     snprintf(path, sizeof path, "%s/%s" ANNOUNCEMENT, home, id);
-    return access(path, F_OK) == 0 ? DAMAGE_NONE : DAMAGE_TO_ANNOUNCEMENT;
+    return access(path, F_OK) < 0 && says_gone(errno) ? DAMAGE_TO_ANNOUNCEMENT : DAMAGE_NONE;
 }
 
 uint32_t spool_check(Control *control, const char *home, const char *id) {
-    /* After a chroot the spool only seems to have gone, and must not be made again under the new root. */
-    uint32_t damage = is_file("/", control->root) ? find_damage(control, home, id) : DAMAGE_NONE;
+    /* After a chroot the spool only seems to have gone, and must not be made again under the new root. The program
+     * may call it while we look. */
+    uint32_t damage = is_gone_or_replaced("/", control->root) ? DAMAGE_NONE : find_damage(control, home, id);
+    if (damage && is_gone_or_replaced("/", control->root)) damage = DAMAGE_NONE;
     STORE(control->header->damage, damage);
     return damage;
 }
