@@ -161,9 +161,9 @@ class Worker:
             self.recording = Recording(capture, me, settings, self._polls)
 
     def _leave(self, why: str) -> None:
-        recording, self.recording = self.recording, None
-        if recording:
-            self._last_spool_problem = _spool_problem(recording.capture)
+        if recording := self.recording:
+            self._last_spool_problem = _spool_problem(recording.capture)  # first, since status() has no lock
+            self.recording = None
             recording.end(why)
             core.call_work_by(self._polls.run())  # now, so that those which have finished let go of the spool
 
