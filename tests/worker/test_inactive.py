@@ -94,9 +94,10 @@ DAMAGES = {
 def install_with(lab, name, text):
     """Later processes get a copy of the package that has this file in place of the C module."""
     copy = lab.site / "forksafe_prof"
-    shutil.copytree(
-        Path(forksafe_prof.__file__).parent, copy, ignore=shutil.ignore_patterns("*.so", "*.[ch]")
-    )
+    left_out = shutil.ignore_patterns(
+        "*.so", "*.[ch]", "*.pyc.*"
+    )  # another test may be about to rename a .pyc
+    shutil.copytree(Path(forksafe_prof.__file__).parent, copy, ignore=left_out)
     (copy / "_native" / name).write_text(text)
 
 

@@ -2,13 +2,15 @@
 
 A signal handler, another thread or a greenlet's hub can raise one in any code that the program has called,
 ours too, and of any class. Where we discard a failure, such an exception must still reach the program.
+In doubt it counts as a failure: to raise what the program would never have seen is the worse mistake.
 """
 
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` would import enum
+import sys
 
-from forksafe_prof._base.callables import CO_VARARGS, layers
+from forksafe_prof._base.callables import CO_COROUTINE, CO_VARARGS, layers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,7 +22,6 @@ def _raise() -> None:
 
 
 _RAISE_OPCODE = _raise.__code__.co_code[-2:-1]  # its number differs between versions
-_RAISED_BARE_BY_C = (MemoryError, StopIteration, NotImplementedError)
 
 
 def find_interruption(error: BaseException | None, handled: BaseException | None) -> BaseException | None:
@@ -31,12 +32,12 @@ def find_interruption(error: BaseException | None, handled: BaseException | None
     seen = {id(handled)}
     while error is not None and id(error) not in seen:
         seen.add(id(error))
+        if isinstance(error, KeyboardInterrupt):
+            return error
         entries = _entries(error.__traceback__)
-        if (
-            isinstance(error, KeyboardInterrupt)
-            or _has_signal_handler([entry.tb_frame for entry in entries])
-            or (entries and _was_thrown_in(error, entries[-1]))
-        ):
+        if _is_from_an_earlier_call(entries):
+            return None
+        if _has_signal_handler([entry.tb_frame for entry in entries]) or _was_thrown_in(error, entries):
             return error
         error = error.__context__
     return None
@@ -53,6 +54,22 @@ def _entries(entry: TracebackType | None) -> list[TracebackType]:
         entries.append(entry)
         entry = entry.tb_next
     return entries
+
+
+def _is_at_raise(entry: TracebackType) -> bool:
+    return entry.tb_frame.f_code.co_code[entry.tb_lasti : entry.tb_lasti + 1] == _RAISE_OPCODE
+
+
+def _is_from_an_earlier_call(entries: list[TracebackType]) -> bool:
+    """It was kept, as a future or a task keeps one, and has been raised again with its old traceback."""
+    frames = set()
+    for entry in entries:
+        frames.add(entry.tb_frame)
+        if entry.tb_frame.f_code.co_flags & CO_COROUTINE:  # the calls that we ask about await nothing
+            return True
+        if entry.tb_next and entry.tb_next.tb_frame not in frames and _is_at_raise(entry):
+            return True
+    return False
 
 
 def _has_signal_handler(frames: list[FrameType]) -> bool:
@@ -80,16 +97,20 @@ def _code_of_signal_handlers() -> list[object]:
     return [getattr(each, "__code__", None) for it in handlers for each in (it, type(it).__call__)]
 
 
-def _was_thrown_in(error: BaseException, origin: TracebackType) -> bool:
+def _was_thrown_in(error: BaseException, entries: list[TracebackType]) -> bool:
     """No statement raised it, and C would not have.
 
     Python makes the one that a thread sends with no arguments. A greenlet's timeout or kill is no Exception.
     """
-    code = origin.tb_frame.f_code
-    if code.co_code[origin.tb_lasti : origin.tb_lasti + 1] == _RAISE_OPCODE:
+    if not entries or any(map(_is_at_raise, entries)):
         return False
-    if not isinstance(error, Exception | SystemExit):
+    code = entries[-1].tb_frame.f_code
+    if str(type(error).__module__).partition(".")[0] in sys.stdlib_module_names:
+        # C raises many of these with no arguments, such as queue.Empty and asyncio.CancelledError.
+        is_sent_exit = isinstance(error, SystemExit) and "exit" not in code.co_names
+        if not (is_sent_exit or isinstance(error, TimeoutError)):
+            return False
+    elif not isinstance(error, Exception | SystemExit) and "greenlet" in sys.modules:
         return True
-    if not code.co_flags and not code.co_names:  # the empty code of a Cython frame, where nothing can be sent
-        return False
-    return not error.args and not isinstance(error, _RAISED_BARE_BY_C)
+    is_cython = not code.co_flags and not code.co_names  # its code is empty, and nothing can be sent there
+    return not error.args and not is_cython

@@ -71,20 +71,26 @@ def test_what_any_kind_of_signal_handler_raises_there_reaches_the_program(lab):
             except Exception: raise ValueError("no text") from None
         signal.signal(signal.SIGUSR1, plain)
         tell(*attempts(converting))
+
+        def raising_again():
+            try: list(signalled() for _ in "1")
+            except Exception as error: raise error
+        tell(*attempts(raising_again))
     """
-    assert run(lab, body) == ["TimeoutError"] * 7 + ["SystemExit", "KeyboardInterrupt", "TimeoutError"]
+    assert run(lab, body) == ["TimeoutError"] * 7 + ["SystemExit", "KeyboardInterrupt"] + ["TimeoutError"] * 2
 
 
 def test_an_exception_that_a_thread_sends_there_reaches_the_program(lab):
     body = """
         import ctypes
-        def sent():
+        class Own(Exception): pass
+        def sent(kind):
             me = ctypes.c_ulong(threading.get_ident())
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(me, ctypes.py_object(TimeoutError))
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(me, ctypes.py_object(kind))
             while True: len("")
-        tell(*attempts(sent))
+        for kind in (TimeoutError, SystemExit, Own): tell(*attempts(lambda: sent(kind)))
     """
-    assert run(lab, body) == ["TimeoutError"]
+    assert run(lab, body) == ["TimeoutError", "SystemExit", "Own"]
 
 
 def test_a_methods_own_failure_never_reaches_the_program(lab):
@@ -102,6 +108,56 @@ def test_a_methods_own_failure_never_reaches_the_program(lab):
         except TimeoutError: tell(*set().union(*map(attempts, actions)))  # it is now each failure's context
     """
     assert run(lab, body) == ["None", "None"]
+
+
+def test_nor_does_a_failure_that_has_no_arguments_and_no_raise_statement(lab):
+    body = """
+        import asyncio, queue
+        cancelled = asyncio.new_event_loop().create_future()
+        cancelled.cancel()
+        class Own(Exception): pass
+        def converted():
+            try: queue.SimpleQueue().get_nowait()
+            except queue.Empty: raise ValueError("no text")
+        def with_another_traceback():
+            try: 1 / 0
+            except Exception as error: raise Own().with_traceback(error.__traceback__)
+        def in_closing():
+            def generator():
+                try: yield
+                finally: 1 / 0
+            next(started := generator()), started.close()
+        def asserting():
+            try: assert False
+            except AssertionError: raise
+            finally: len("")
+        actions = [queue.SimpleQueue().get_nowait, cancelled.result, lambda: sys.exit()]
+        for action in (*actions, converted, with_another_traceback, in_closing, asserting):
+            tell(*attempts(action))
+    """
+    assert run(lab, body) == ["None"] * 7
+
+
+def test_nor_does_an_earlier_interruption_that_the_object_has_kept(lab):
+    body = """
+        import asyncio, concurrent.futures
+        def handler(number, frame): raise TimeoutError("late")
+        signal.signal(signal.SIGUSR1, handler)
+        def replacing_ctrl_c():
+            try: raise KeyboardInterrupt
+            finally: 1 / 0
+        futures = []
+        for failing in (signalled, replacing_ctrl_c):
+            futures.append(concurrent.futures.Future())
+            try: failing()
+            except Exception as error: futures[-1].set_exception(error)
+        async def task(): signalled()
+        loop = asyncio.new_event_loop()
+        futures.append(loop.create_task(task()))
+        loop.run_until_complete(asyncio.wait(futures[-1:]))
+        for future in futures: tell(*attempts(future.result))
+    """
+    assert run(lab, body) == ["None"] * 3
 
 
 LINKS = {

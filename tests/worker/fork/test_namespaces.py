@@ -96,6 +96,20 @@ def test_no_thread_of_ours_keeps_the_descriptors_that_the_program_has_unshared(l
 
 
 @needs_os_unshare
+def test_no_thread_of_ours_keeps_what_another_thread_has_unshared(lab):
+    program = """if True:
+        import threading
+        fp.start()
+        reader, writer = os.pipe()
+        thread = threading.Thread(target=os.unshare, args=[os.CLONE_FILES])
+        thread.start(), thread.join()
+        os.close(writer)
+        tell(os.read(reader, 1))
+    """
+    assert run(lab, program, "--mount") == "b''\n"
+
+
+@needs_os_unshare
 def test_a_capture_goes_on_after_unshare_and_its_errors_are_the_same(lab):
     program = """if True:
         def outcomes():

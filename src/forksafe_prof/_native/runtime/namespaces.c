@@ -1,9 +1,13 @@
 /* Has our threads leave for os.unshare and os.setns, as they do for a fork. The kernel refuses a user, mount or time
  * namespace to a process with several threads. It gives the others to the calling thread alone, so ours would keep the
- * old ones alive, and with CLONE_FILES the program's descriptors too. */
+ * old ones alive, and with CLONE_FILES the program's descriptors too.
+ *
+ * Only for the process's first thread. Ours come back sharing what the caller has, and would keep another thread's
+ * private descriptors, root and namespaces after it has ended. A process with such a thread is not alone anyway. */
 #include "runtime/runtime.h"
 
 #include <signal.h>
+#include <unistd.h>
 
 /* Far longer than a fork's, since to go ahead of a thread fails the program's call. */
 #define DEADLINE_NS (10000 * MS_NS)
@@ -15,13 +19,15 @@ static PyObject *restart_threads;
 
 static PyObject *call_alone(PyCFunction plain, PyObject *module, PyObject *const *args, Py_ssize_t count,
                             PyObject *keywords) {
+    Builtin *call = (Builtin *)(void (*)(void))plain;
     fork_is_unnoticed(); /* or a child of a fork from C would wait for its parent's threads */
+    if (thread_id() != (uint32_t)getpid()) return call(module, args, count, keywords);
     Py_BEGIN_ALLOW_THREADS
     threads_halt(now_ns() + DEADLINE_NS);
     Py_END_ALLOW_THREADS
     /* The kernel drops an ended thread's id and then its place among ours, under a lock that this call takes too. */
     sigpending(&(sigset_t){0});
-    PyObject *result = ((Builtin *)(void (*)(void))plain)(module, args, count, keywords);
+    PyObject *result = call(module, args, count, keywords);
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     threads_reopen();

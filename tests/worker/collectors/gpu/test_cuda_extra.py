@@ -13,12 +13,6 @@ def with_the_extra():
         pytest.skip("cuda-python is missing: scripts/setup test,cuda")
 
 
-def without_the_extra(gpu):
-    (gpu.folder / "hiding").mkdir()
-    (gpu.folder / "hiding/sitecustomize.py").write_text("import sys; sys.modules['cuda'] = None")
-    return {"PYTHONPATH": f"{gpu.folder / 'hiding'}:{gpu.env['PYTHONPATH']}"}
-
-
 def test_doctor_gives_each_devices_details(gpu, with_the_extra):
     ((status, message),) = doctor(gpu, {"STAND_IN_DEVICES": 2})
     details = [f"GPU {index} has compute capability 75.76, 16 SMs and 80 GiB" for index in (0, 1)]
@@ -31,8 +25,8 @@ def test_the_gpu_check_holds_our_description_against_nvidias(gpu, with_the_extra
 
 
 def test_without_it_both_say_so_and_capture_works(gpu):
-    env = without_the_extra(gpu)
-    ((status, message),) = doctor(gpu, env)
+    gpu.at_start_up("sys.modules['cuda'] = None\n")
+    ((status, message),) = doctor(gpu)
     assert status == "ok" and "on Stand-in GPU" in message and "cuda-python is not installed" in message
-    summary, said = stress(gpu, ["cuda-python"], env=env)
+    summary, said = stress(gpu, ["cuda-python"])
     assert summary["outcome"] == "incomplete" and "it needs cuda-python, the extra `cuda`" in said
