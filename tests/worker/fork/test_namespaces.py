@@ -11,15 +11,25 @@ AS_PID_1 = ("--pid", "--fork", "--mount-proc")
 IMPORTS = "import ctypes, os, forksafe_prof as fp, probes\n"
 
 
-def run(lab, program, *flags, env=None):
-    done = lab.spawn(*unshared(*flags), lab.python, lab.script(IMPORTS + program), env=env).finish()
+def run(lab, program, *flags, beats=0):
+    """Long work calls tell() `beats` times, so that only silence counts as a hang."""
+    running = lab.spawn(*unshared(*flags), lab.python, lab.script(IMPORTS + program))
+    for _ in range(beats):
+        running.hear()
+    done = running.finish()
     assert done.stderr == ""
     return done.stdout
 
 
-@pytest.mark.parametrize("fork", ["os.fork", "ctypes.PyDLL(None).fork", "ctypes.PyDLL(None)._Fork"])
+@pytest.mark.parametrize("fork", ["os.fork", "libc.fork", "fork_with_no_handlers"])
 def test_pid_1_can_fork_pid_1_of_another_namespace(lab, fork):
     program = f"""if True:
+        libc = ctypes.PyDLL(None)
+        def fork_with_no_handlers():
+            probes.core.halt_threads(2**62)  # or one of ours could hold a lock of libc's
+            pid = getattr(libc, "_Fork", libc.fork)()
+            if pid: probes.core.reopen_threads()
+            return pid
         with fp.trace("t.json"):
             probes.mark("before")
             assert ctypes.CDLL(None).unshare(0x20000000) == 0  # CLONE_NEWPID
@@ -123,11 +133,12 @@ def test_a_capture_goes_on_after_unshare_and_its_errors_are_the_same(lab):
             assert [*outcomes()] == bare and len(bare) == 3
             for _ in range(300):
                 os.unshare(os.CLONE_THREAD)  # meets the kernel's check for one thread, and changes nothing
+                tell()
             os.unshare(os.CLONE_NEWUSER)
             wait_for(lambda: probes.SAMPLER in probes.runtime_threads())
             probes.mark("inside")
     """
-    run(lab, program, "--mount")
+    run(lab, program, "--mount", beats=300)
     assert lab.trace("t.json").spans(name="inside")
 
 
