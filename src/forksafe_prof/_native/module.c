@@ -24,7 +24,7 @@ static const Part table[] = {
     {.setup = thread_bindings_setup, .reset_in_child = threads_reset_in_child},
     {.setup = files_setup},
     {.setup = environment_setup},
-    {.setup = door_setup, .reset_in_child = door_reset_in_child, .forget_interpreter = door_forget_interpreter},
+    {.setup = door_setup, .reset_in_child = door_reset_in_child},
     {.setup = shield_setup, .forget_interpreter = shield_forget_interpreter},
     {.setup = wrapper_setup},
     {.setup = work_setup, .reset_in_child = work_reset_in_child, .forget_interpreter = work_forget_interpreter},
@@ -66,6 +66,7 @@ static const Part table[] = {
     {.setup = encode_json_setup},
     {.setup = encode_proto_setup},
 
+    {.forget_interpreter = door_forget_interpreter}, /* our threads may enter only once the rest have forgotten */
     {.setup = allocators_setup}, /* last, since it changes tracemalloc, which a failed import should leave alone */
 };
 
