@@ -90,16 +90,18 @@ def test_a_trace_of_a_running_job_ends_with_its_top_finding(lab):
 
 def test_running_and_waiting_are_told_apart_line_by_line(lab):
     trace = lab.record("""
-        import time
+        import time, forksafe_prof
         def work():
             end = time.thread_time() + 0.5
             while time.thread_time() < end: sum(range(1000))
+            forksafe_prof.counter("used_s", time.thread_time() - end + 0.5)
             time.sleep(1)
         work()
     """)
+    (used_s,) = (event["args"]["value"] for event in trace.find(name="used_s"))
     (role,) = json.loads(lab.fsprof("report", "run.json", "--json", "--top", "100").stdout)["roles"]
     times = {row["source"]: row["self"] for row in role["by_line"]}
     spin, rest = times["while time.thread_time() < end: sum(range(1000))"], times["time.sleep(1)"]
-    assert 0.3 < spin["running_s"] < 0.7 and spin["waits_s"]["sleep"] == 0
+    assert abs(spin["running_s"] - used_s) < 0.2 and spin["waits_s"]["sleep"] == 0
     assert rest["running_s"] < 0.1 and rest["waits_s"]["sleep"] > 0.6
     assert trace.processes[role["pids"][0]]["cores"] > 0

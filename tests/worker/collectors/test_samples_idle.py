@@ -56,7 +56,7 @@ def test_a_burst_after_long_idleness_has_its_own_stack_and_length(lab, bystander
         for _ in range(3):
             hear()
             burst()
-            tell()
+            tell(time.thread_time())
     thread = threading.Thread(target=serve)
     thread.start()
     thread.join()
@@ -65,9 +65,9 @@ def test_a_burst_after_long_idleness_has_its_own_stack_and_length(lab, bystander
     for _ in range(3):
         job.until(lambda sampled: sampled.is_idle)
         job.tell()
-        job.hear()
+        used_s = float(job.hear())  # far over 0.15 if the host takes a virtual core away, whose clock runs on
         sampled = job.now()
-    assert sampled.running_s("burst") == pytest.approx(0.15, rel=0.35)
+    assert sampled.running_s("burst") == pytest.approx(used_s, rel=0.35)
 
 
 def test_an_idle_workers_state_holds_to_the_end_of_the_window(lab):

@@ -220,15 +220,17 @@ def test_threads_that_live_for_a_few_milliseconds_add_up(lab):
     import threading, time
     def handle():
         while time.thread_time() < 0.005: work(20_000)
+        used.append(time.thread_time())
+    used = []
     for _ in range(300):
         thread = threading.Thread(target=handle)
         thread.start()
         thread.join()
-    tell()
+    tell(sum(used))
     """
     job = Job(lab, WORK + program)
-    job.hear()
-    assert job.now().running_s("handle") == pytest.approx(1.5, rel=0.3)
+    used_s = float(job.hear())
+    assert job.now().running_s("handle") == pytest.approx(used_s, rel=0.3)
 
 
 @pytest.mark.parametrize("joins_in", [0, 1], ids=["waiting for them", "working beside them"])
