@@ -40,7 +40,7 @@ def sample_shortfalls(decoder: SampleDecoder, first_ns: int, end_ns: int, rate_h
         other_cause = "held the GIL in C" if is_version_1 else "got no core"
         yield (
             f"no samples in its last {format_duration(end_ns - latest_ns)}: "
-            f"it was stopped, {other_cause}, or had started another program"
+            f"it was stopped, {other_cause}, could start no thread, or had started another program"
         )
     if decoder.gaps_ns > _NOTABLE_NS:
         yield f"no samples for {format_duration(decoder.gaps_ns)}: it was stopped, or got no core"
