@@ -18,14 +18,22 @@ _IDLE = """
 import os, sys, time
 while "forksafe_prof" in sys.modules and not sys.modules["forksafe_prof"].status()["connected"]:
     time.sleep(0.01)
-parent_cpu_clock = ~os.getppid() << 3 | 2  # as clock_getcpuclockid(3) makes it
-clocks = (time.CLOCK_PROCESS_CPUTIME_ID, parent_cpu_clock)
+def parent_of(pid):
+    try:
+        return int(open(f"/proc/{pid}/stat", "rb").read().rpartition(b")")[2].split()[1])
+    except OSError:
+        return 0
+siblings = [int(name) for name in os.listdir("/proc") if name.isdigit() and parent_of(name) == os.getppid()]
+profilers = {os.getppid(), *siblings} - {os.getpid()}
+def cpu_s():
+    clocks = [~pid << 3 | 2 for pid in profilers]  # as clock_getcpuclockid(3) makes them
+    return time.process_time(), sum(map(time.clock_gettime, clocks))
 time.sleep(0.5)
 percents = []
 for seconds in 3, 6:
-    began = list(map(time.clock_gettime, clocks))
+    began = cpu_s()
     time.sleep(seconds)
-    percents += [(time.clock_gettime(clock) - start) / seconds * 100 for clock, start in zip(clocks, began)]
+    percents += [(end - start) / seconds * 100 for start, end in zip(began, cpu_s())]
 print([*percents, int(open("/proc/self/status").read().partition("VmRSS:")[2].split()[0]) / 1024])
 """
 _FORKS = """
@@ -57,7 +65,7 @@ def start_up(rounds: int, folder: str) -> None:
 
 
 def idle(rounds: int, folder: str) -> None:
-    """A profiler's own process is the worker's parent. Ours serves all of a job's workers."""
+    """A profiler's own processes are the worker's parent and siblings. Ours serve all of a job's workers."""
     captures = commands.default_captures(folder)
     ways = {
         BARE: captures.pop(BARE),
@@ -81,7 +89,7 @@ def idle(rounds: int, folder: str) -> None:
         "",
         "% of a core for 3 s",
         "for the next 6 s",
-        "% in the profiler's process",
+        "% in the profiler's processes",
         "resident MiB added",
     )
     harness.table("An idle worker, after half a second of idleness", heads, rows)
