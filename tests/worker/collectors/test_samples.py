@@ -55,28 +55,27 @@ def test_every_thread_is_sampled_with_its_whole_stack_and_none_of_ours(lab):
 @on_any_cores
 def test_the_time_of_an_operator_goes_to_its_line_and_not_to_the_next_function(lab, prefix):
     program = """
-    import time
     SEEN = list(range(300_000))
     def is_known(x):
         return x in SEEN
     def normalise(x):
         return x + 1
     def main():
-        end = time.process_time() + 1
-        while time.process_time() < end:
-            for i in range(20):
-                is_known(-1)
-                normalise(i)
+        while True:
+            is_known(-1)
+            normalise(1)
     main()
-    tell()
     """
-    job = Job(lab, program, prefix=prefix)
-    job.hear()
-    sampled = job.now()
+
+    def running_s(samples):
+        """One look stands for a whole stall of the sampler, and must not decide the share by itself."""
+        return sum(min(sample.running_ns / 1e9, 0.03) for sample in samples)
+
+    sampled = Job(lab, program, prefix=prefix).until(lambda sampled: running_s(sampled.inside("main")) > 1)
     at_line = [
         sample for sample in sampled.inside("is_known") if line_of(sample.frames[-1]) == "return x in SEEN"
     ]
-    assert sum(sample.running_ns for sample in at_line) / 1e9 > 0.9 * sampled.running_s("main") > 0.6
+    assert running_s(at_line) > 0.9 * running_s(sampled.inside("main"))
 
 
 @on_any_cores
