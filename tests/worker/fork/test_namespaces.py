@@ -97,25 +97,15 @@ def test_every_thread_is_in_the_namespace_that_setns_has_joined(lab, kind):
 
 
 @needs_os_unshare
-def test_no_thread_of_ours_keeps_the_descriptors_that_the_program_has_unshared(lab):
-    program = """if True:
-        fp.start()
-        reader, writer = os.pipe()
-        os.unshare(os.CLONE_FILES)
-        os.close(writer)
-        tell(os.read(reader, 1))
-    """
-    assert run(lab, program, "--mount") == "b''\n"
-
-
-@needs_os_unshare
-def test_no_thread_of_ours_keeps_what_another_thread_has_unshared(lab):
-    program = """if True:
+@pytest.mark.parametrize("call", ["unshare()", "thread.start(), thread.join()"], ids=["first", "another"])
+def test_no_thread_of_ours_keeps_the_descriptors_that_a_thread_has_unshared(lab, call):
+    program = f"""if True:
         import threading
+        def unshare(): os.unshare(os.CLONE_FILES)
+        thread = threading.Thread(target=unshare)
         fp.start()
         reader, writer = os.pipe()
-        thread = threading.Thread(target=os.unshare, args=[os.CLONE_FILES])
-        thread.start(), thread.join()
+        {call}
         os.close(writer)
         tell(os.read(reader, 1))
     """
