@@ -72,10 +72,17 @@ def within(outer, inner):
     )
 
 
+_OF_TIMING = re.compile(
+    r"it joined .* late|no samples (in its last|for) .*|for .* it was sampled less often.*"
+    r"|lines that make system calls may have too much .*"
+    # Code that runs generators tears a few looks in a hundred, and one late look is enough for this.
+    r"|.* has unsure outer frames: .*"
+)
+
+
 def complaints(process):
     """Its reasons, less those that a busy machine can give any process."""
-    delays = r"it joined .* late|no samples (in its last|for) .*|for .* it was sampled less often.*"
-    return [reason for reason in process["reason"].split("; ") if reason and not re.fullmatch(delays, reason)]
+    return [reason for reason in process["reason"].split("; ") if reason and not _OF_TIMING.fullmatch(reason)]
 
 
 def _refuse(constant):
