@@ -175,3 +175,55 @@ def test_a_child_keeps_the_programs_own_half_imported_module(lab):
         fork_inside_imports(lambda: __import__("arming"))
     """
     assert run(lab, body, {"FSPROF_CONFIG": "config.toml"}) == "used\n"
+
+
+@pytest.mark.parametrize(
+    ("fork", "action"),
+    [
+        ("os.fork", "import json"),
+        ("ctypes.PyDLL(None).fork", "with fp.trace('parent.json'): pass"),
+    ],
+)
+def test_a_trace_in_a_child_does_not_wait_for_the_import_of_a_lost_thread(lab, fork, action):
+    body = f"""
+        import ctypes, forksafe_prof as fp
+        stopped, resumed, parent = make_lock(), make_lock(), os.getpid()
+        stopped.acquire(), resumed.acquire()
+        def stop(event, args):
+            if event == "exec" and os.getpid() == parent and args[0].co_filename.endswith("json/encoder.py"):
+                stopped.release(), resumed.acquire()
+        def action():
+            {action}
+            stopped.release()
+        sys.addaudithook(stop)
+        start_thread(action, ())
+        stopped.acquire()
+        if {fork}() == 0:
+            if {fork} is os.fork:
+                start_thread(resumed.acquire, ())  # it gets the lost thread's stack, and so its id
+            with fp.trace("child.json"): fp.instant("mark")
+            check_modules()
+            os._exit(0)
+        assert os.wait()[1] == 0
+        resumed.release(), stopped.acquire()
+    """
+    run(lab, body)
+    assert len(lab.trace("child.json").find(name="mark")) == 1
+
+
+def test_the_import_of_a_living_thread_is_not_forgotten(lab):
+    body = """
+        import forksafe_prof as fp
+        stopped, resumed = make_lock(), make_lock()
+        stopped.acquire(), resumed.acquire()
+        def stop(event, args):
+            if event == "exec" and args[0].co_filename.endswith("/colorsys.py"):
+                stopped.release(), resumed.acquire()
+        sys.addaudithook(stop)
+        start_thread(lambda: (__import__("colorsys"), stopped.release()), ())
+        stopped.acquire()
+        with fp.trace("t.json"): pass
+        assert "colorsys" in sys.modules and "colorsys" in _module_locks
+        resumed.release(), stopped.acquire()
+    """
+    run(lab, body)
