@@ -86,6 +86,6 @@ class DescendantScan:
 
 _OTHER_NAMESPACE = "it is in a pid namespace of its own; `fsprof run` and `fsprof trace --job` reach it there"
 _NOT_ARMED = (
-    "it is not armed: it began before its parent was armed, or without FSPROF=1, "
-    "or in a Python that lacks forksafe-prof"
+    "it is not armed: it began before its parent was armed, was forked from C, "
+    "or runs with -S, without FSPROF=1 or in a Python that lacks forksafe-prof"
 )
