@@ -100,7 +100,7 @@ def test_the_second_of_two_captures_is_told_busy_and_the_first_is_whole(lab):
 
 @pytest.mark.parametrize(
     ("limit", "value", "reason"),
-    [("RLIMIT_NOFILE", 3, "Too many open files"), ("RLIMIT_FSIZE", 0, "File too large")],
+    [("RLIMIT_NOFILE", 0, "Too many open files"), ("RLIMIT_FSIZE", 0, "File too large")],
 )
 def test_at_a_resource_limit_events_are_counted_and_recording_resumes(lab, limit, value, reason):
     trace = lab.record(

@@ -1,10 +1,7 @@
 /* Decides which capture this worker records: at most one, and the first that selects it. */
 #include "monitor/monitor.h"
 
-#include <dirent.h>
-#include <fcntl.h>
 #include <signal.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #define ASK_AGAIN_NS (50 * MS_NS)
@@ -104,26 +101,18 @@ static void drop_withdrawn(void) {
 /* False if it failed in a way that may pass. */
 static bool list_announcements(void) {
     pause_main_thread();
-    int fd = open(worker.home, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (fd < 0) return errno == ENOENT;
-    /* All at once, so that the descriptor is open for as short a time as can be. */
-    Payload entries;
-    payload_init(&entries);
-    _Alignas(8) char block[2048];
-    ssize_t size;
-    while ((size = syscall(SYS_getdents64, fd, block, sizeof block)) > 0) payload_put(&entries, block, (size_t)size);
-    close(fd);
-    bool is_listed = size == 0 && !entries.failed, is_complete = is_listed;
-    for (Capture *capture = known; capture && is_listed; capture = capture->next) capture->is_announced = false;
-    for (size_t offset = 0; is_listed && offset < entries.size;) {
-        struct dirent64 *entry = (struct dirent64 *)(entries.data + offset);
-        char *name = entries.data + offset + offsetof(struct dirent64, d_name), *ending = strrchr(name, '.');
-        offset += entry->d_reclen;
-        if (name[0] == '.' || !ending || strcmp(ending, ANNOUNCEMENT) != 0) continue;
+    FolderListing home = {worker.home};
+    int code = with_free_descriptor(listing_read, &home);
+    if (code) return free(home.entries), code == ENOENT;
+    bool is_complete = true;
+    for (Capture *capture = known; capture; capture = capture->next) capture->is_announced = false;
+    for (char *name; (name = listing_next(&home));) {
+        char *ending = strrchr(name, '.');
+        if (!ending || strcmp(ending, ANNOUNCEMENT) != 0) continue;
         *ending = '\0';
         is_complete &= note_announcement(name);
     }
-    payload_free(&entries);
+    free(home.entries);
     drop_withdrawn();
     return is_complete;
 }

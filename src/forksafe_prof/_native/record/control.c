@@ -40,8 +40,15 @@ LossSlot *control_claim_slot(Control *control, uint32_t pid, uint32_t ppid, uint
     return slot;
 }
 
-static int map_file(Control *self, const char *path) {
-    int fd = mapped_file_open(path, 0);
+typedef struct {
+    const char *path;
+    Control *control;
+} Opening;
+
+static int map_file(void *argument) {
+    const Opening *opening = argument;
+    Control *self = opening->control;
+    int fd = mapped_file_open(opening->path, 0);
     if (fd < 0) return errno;
     struct stat status;
     int code = fstat(fd, &status) < 0 ? errno : (size_t)status.st_size < sizeof(ControlHeader) ? EPROTO : 0;
@@ -63,7 +70,7 @@ int control_open(const char *path, Control **control) {
     Control *opened = calloc(1, sizeof *opened);
     if (!opened) return ENOMEM;
     opened->references = 1;
-    int code = map_file(opened, path);
+    int code = with_free_descriptor(map_file, &(Opening){path, opened});
     if (code) control_release(opened);
     else *control = opened;
     return code;

@@ -27,21 +27,39 @@ int mapped_file_open(const char *path, int flags) {
     return fd;
 }
 
-int mapped_file_create(const char *path, int flags, size_t size, char **base) {
-    struct rlimit limit; /* past it, the kernel would send the program SIGXFSZ */
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur) return EFBIG;
-    int fd = mapped_file_open(path, O_CREAT | flags);
-    if (fd < 0) return errno;
+typedef struct {
+    const char *path;
+    int flags;
+    size_t size;
+    char **base;
+} NewFile;
+
+static int reserve_and_map(int fd, size_t size, char **base) {
     int code = 0, tries = 0;
     do code = posix_fallocate(fd, 0, (off_t)size);
     while (code == EINTR && ++tries < TRIES);
-    if (!code && (*base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)) == MAP_FAILED) code = errno;
-    /* The mapping keeps the lock after the descriptor is closed. */
-    if (!code) flock(fd, LOCK_SH | LOCK_NB);
+    if (code) return code;
+    if ((*base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)) == MAP_FAILED) return errno;
+    flock(fd, LOCK_SH | LOCK_NB); /* the mapping keeps the lock after the descriptor is closed */
+    madvise(*base, size, MADV_DONTFORK);
+    return 0;
+}
+
+static int create(void *argument) {
+    const NewFile *file = argument;
+    int fd = mapped_file_open(file->path, O_CREAT | file->flags);
+    if (fd < 0) return errno;
+    int code = file->size ? reserve_and_map(fd, file->size, file->base) : 0;
     close(fd);
-    if (!code) madvise(*base, size, MADV_DONTFORK);
-    else if (flags & O_EXCL) unlink(path);
+    if (code && file->flags & O_EXCL) unlink(file->path);
     return code;
+}
+
+/* An empty file is not mapped. */
+int mapped_file_create(const char *path, int flags, size_t size, char **base) {
+    struct rlimit limit; /* past it, the kernel would send the program SIGXFSZ */
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur) return EFBIG;
+    return with_free_descriptor(create, &(NewFile){path, flags, size, base});
 }
 
 bool mapped_file_is_unused(int fd) { return flock(fd, LOCK_EX | LOCK_NB) == 0; }
@@ -58,16 +76,9 @@ static PyObject *create_file(PyObject *module, PyObject *args) {
     const char *data;
     Py_ssize_t size;
     if (!PyArg_ParseTuple(args, "O&y#", PyUnicode_FSConverter, &path, &data, &size)) return NULL;
-    const char *name = PyBytes_AS_STRING(path);
-    int code;
-    if (size) {
-        char *base = NULL;
-        if (!(code = mapped_file_create(name, O_EXCL, (size_t)size, &base)))
-            munmap(memcpy(base, data, (size_t)size), (size_t)size);
-    } else {
-        int fd = mapped_file_open(name, O_CREAT | O_EXCL);
-        code = fd < 0 ? errno : (close(fd), 0);
-    }
+    char *base = NULL;
+    int code = mapped_file_create(PyBytes_AS_STRING(path), O_EXCL, (size_t)size, &base);
+    if (!code && size) munmap(memcpy(base, data, (size_t)size), (size_t)size);
     Py_DECREF(path);
     return none_or_os_error(code);
 }

@@ -2,7 +2,6 @@
  * file's name. The capture's owner does the repair, in _spool/keeper.py. No GIL is needed. */
 #include "record/record.h"
 
-#include <dirent.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -28,13 +27,10 @@ static bool is_segment_of(const char *name, uint32_t generation) {
 static bool lacks_segments(const ControlHeader *header, const char *spool) {
     uint32_t made = LOAD(header->segment_count), found = 0;
     pause_main_thread();
-    DIR *folder = opendir(spool);
-    if (!folder) return false;
-    errno = 0;
-    for (struct dirent *entry; (entry = readdir(folder)); errno = 0)
-        found += is_segment_of(entry->d_name, header->generation);
-    bool is_listed = errno == 0;
-    closedir(folder);
+    FolderListing files = {spool};
+    bool is_listed = with_free_descriptor(listing_read, &files) == 0;
+    for (char *name; (name = listing_next(&files));) found += is_segment_of(name, header->generation);
+    free(files.entries);
     return is_listed && found < made;
 }
 

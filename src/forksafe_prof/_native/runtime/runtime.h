@@ -64,6 +64,21 @@ int descriptor_adopt(Descriptor *descriptor, int fd);
 bool descriptor_is_ours(const Descriptor *descriptor);
 void descriptor_close(Descriptor *descriptor);
 
+/* listing.c */
+typedef struct {
+    const char *path; /* set this alone, and free `entries` afterwards */
+    char *entries;
+    size_t size, offset;
+} FolderListing;
+int listing_read(void *listing); /* returns an errno value */
+char *listing_next(FolderListing *listing); /* the next name that does not begin with a dot, or NULL */
+
+/* descriptor_table.c */
+bool descriptor_table_make_own(void); /* for the calling thread; it starts empty */
+/* Calls `use_file`, which opens and closes a file and returns an errno value. If the program has used up its
+ * descriptors, a short-lived thread calls it again, so it must not use Python. Not for use inside fork(). */
+int with_free_descriptor(int (*use_file)(void *argument), void *argument);
+
 /* process.c */
 ssize_t read_small_file(const char *path, char *text, size_t capacity);
 bool process_runs_a_program(pid_t pid);

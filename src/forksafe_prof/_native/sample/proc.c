@@ -4,21 +4,16 @@
  * or about to close. So the thread has a table of its own. Where that is refused it shares, and keeps nothing open. */
 #include "sample/proc.h"
 
+#include "runtime/runtime.h"
+
 #include <dirent.h>
 #include <fcntl.h>
 #include <pthread.h>
-#include <sched.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#ifndef SYS_close_range
-#define SYS_close_range 436 /* on every architecture */
-#endif
-#ifndef CLOSE_RANGE_UNSHARE
-#define CLOSE_RANGE_UNSHARE 2u
-#endif
 #define MAX_KEPT_FILES 256
 
 static uint32_t thread_number, own_tid, first_tid;
@@ -37,30 +32,10 @@ static void list_numbers(int folder, void (*visit)(void *context, uint32_t numbe
     }
 }
 
-static void close_unless_folder(void *folder, uint32_t fd) {
-    if ((int)fd != *(int *)folder) close((int)fd);
-}
-
-/* Before Linux 5.9. A copy that stayed open would keep the program's pipes from ending. */
-static bool unshare_and_close_copies(rlim_t limit) {
-    if (unshare(CLONE_FILES)) return false;
-    close(0); /* so that there is a free number */
-    int folder = open("/proc/thread-self/fd", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (folder >= 0) {
-        list_numbers(folder, close_unless_folder, &folder);
-        close(folder);
-    } else {
-        for (rlim_t fd = 1; fd < Py_MIN(limit, (rlim_t)1 << 20); fd++) close((int)fd);
-    }
-    return true;
-}
-
 void proc_enter_thread(void) {
     struct rlimit limit = {0};
     getrlimit(RLIMIT_NOFILE, &limit);
-    bool has_own_table =
-        syscall(SYS_close_range, 0u, ~0u, CLOSE_RANGE_UNSHARE) == 0 || unshare_and_close_copies(limit.rlim_cur);
-    kept_below = has_own_table ? (int)Py_MIN(limit.rlim_cur / 2, (rlim_t)MAX_KEPT_FILES) : 0;
+    kept_below = descriptor_table_make_own() ? (int)Py_MIN(limit.rlim_cur / 2, (rlim_t)MAX_KEPT_FILES) : 0;
     owner = pthread_self();
     first_tid = (uint32_t)getpid();
     own_tid = (uint32_t)syscall(SYS_gettid);

@@ -28,8 +28,7 @@ _DISPLACED = (
 def _kernel_trusts_counter() -> bool:
     """Whether the kernel keeps time by the CPU's timestamp counter, which is faster to read than a clock."""
     try:
-        with open(_CLOCK_SOURCE, "rb", buffering=0) as file:
-            return file.read(16) == b"tsc\n"
+        return core.read_file(_CLOCK_SOURCE, 16) == b"tsc\n"
     except OSError:
         return False
 

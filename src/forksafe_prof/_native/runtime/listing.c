@@ -1,0 +1,34 @@
+/* Lists a folder all at once, so that its descriptor is open for as short a time as can be. No GIL is needed. */
+#include "runtime/runtime.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define BLOCK_BYTES 4096
+
+int listing_read(void *argument) {
+    FolderListing *listing = argument;
+    int fd = open(listing->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC), code = 0;
+    if (fd < 0) return errno;
+    size_t capacity = 0;
+    for (long got = 1; got > 0; listing->size += (size_t)Py_MAX(got, 0)) {
+        if (capacity - listing->size < BLOCK_BYTES) capacity = 2 * capacity + BLOCK_BYTES;
+        char *entries = realloc(listing->entries, capacity);
+        if (entries) listing->entries = entries;
+        got = entries ? syscall(SYS_getdents64, fd, entries + listing->size, capacity - listing->size) : -1;
+        if (got < 0) code = errno;
+    }
+    close(fd);
+    return code;
+}
+
+char *listing_next(FolderListing *listing) {
+    while (listing->offset < listing->size) {
+        char *entry = listing->entries + listing->offset, *name = entry + offsetof(struct dirent64, d_name);
+        listing->offset += ((struct dirent64 *)entry)->d_reclen;
+        if (name[0] != '.') return name;
+    }
+    return NULL;
+}
