@@ -15,6 +15,7 @@ from forksafe_prof._cli.running.linux import CATCHABLE
 
 # Python ignores these before any code of ours runs, so what our caller had set is lost.
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_CHANGED_BY_US = (signal.SIGINT, signal.SIGCHLD)
 
 
 class CannotRunError(FsprofError):
@@ -29,14 +30,14 @@ class Command:
     def __init__(self, argv: Sequence[str]) -> None:
         self.argv = list(argv)
         self._blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-        self._ignored = {number for number in CATCHABLE if signal.getsignal(number) == signal.SIG_IGN}
+        self._ignored = {number for number in _CHANGED_BY_US if signal.getsignal(number) == signal.SIG_IGN}
 
     def become(self, environment: Mapping[str, str]) -> NoReturn:
         """Replaces this process with the command. Pending signals take effect as they would in that."""
         for number in _IGNORED_BY_PYTHON:
             signal.signal(number, signal.SIG_IGN)  # discards one that a failed write of ours left pending
             signal.signal(number, signal.SIG_DFL)
-        for number in (signal.SIGINT, signal.SIGCHLD):
+        for number in _CHANGED_BY_US:
             signal.signal(number, signal.SIG_IGN if number in self._ignored else signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._blocked)
         program = self.argv[0]

@@ -17,9 +17,10 @@ import time
 from collections.abc import Callable, Mapping
 
 from forksafe_prof._base import procfs
-from forksafe_prof._cli.running import foreground, linux, witness
+from forksafe_prof._cli.running import linux, witness
 from forksafe_prof._cli.running.child import STDERR, Child, close_descriptors, reserve_standard_descriptors
 from forksafe_prof._cli.running.command import CannotRunError, Command, forbid_core_dump, raise_by_default
+from forksafe_prof._cli.running.foreground import LOOK_PERIOD_NS, WANTS_TERMINAL, Foreground
 from forksafe_prof._cli.running.relay import Relay
 
 WaitForEnd = Callable[[int], bool]  # waits at most this many nanoseconds; true once the command has ended
@@ -39,7 +40,6 @@ class Front:
         """Forks the children. The command starts only in `run`, so after an error here it has not run."""
         reserve_standard_descriptors()
         self._queue = linux.SignalQueue()
-        self._terminal = foreground.open_terminal()
         self._ended = os.eventfd(0)
         # The command waits until every other process has closed this pipe, and so is ready.
         gate, self._gate_writer = os.pipe()
@@ -65,13 +65,14 @@ class Front:
             self._exporter = started(Child(run_exporter))
             on_error.pop_all()
         self._witnesses = (inside, outside)
-        self._relay = Relay(self._queue, self._command, inside.pid, outside.pid)
+        self._foreground = Foreground(self._command, command.argv)
+        self._relay = Relay(self._queue, self._command, inside.pid, outside.pid, self._foreground.handles)
         self._stopped_by = 0  # the signal that has stopped the command, until we have stopped too
 
     def run(self) -> int:
         """Returns the command's exit code. Next, call `finish_export`, unless this raised CannotRunError."""
         self._relay.pass_on_pending()
-        close_descriptors(but=(STDERR, self._ended, self._queue.descriptor, self._terminal))
+        close_descriptors(but=(STDERR, self._ended, self._queue.descriptor, self._foreground.terminal))
         while True:
             self._reap()
             self._share_terminal()
@@ -80,9 +81,10 @@ class Front:
             if self._stopped_by and self._relay.is_idle():
                 self._stop_with_command()
             else:
-                self._relay.step(foreground.LOOK_PERIOD_NS if self._terminal else None)
-        if self._terminal:
-            foreground.take_back(self._terminal, self._command.pid)
+                self._relay.step(LOOK_PERIOD_NS if self._foreground.terminal else None)
+        if self._foreground.witness:
+            self._relay.await_reports(self._foreground.witness.pid)  # a Ctrl-C may have ended the command
+        self._foreground.end()
         if self._command.error:
             for helper in (*self._witnesses, self._exporter):
                 helper.kill()
@@ -109,7 +111,8 @@ class Front:
 
     def _reap(self) -> None:
         """Any child at all: as pid 1 of a container, we inherit every orphan."""
-        children = {child.pid: child for child in (self._command, self._exporter, *self._witnesses)}
+        ours = (self._command, self._exporter, *self._witnesses, self._foreground.witness)
+        children = {child.pid: child for child in ours if child}
         with contextlib.suppress(ChildProcessError):
             while (change := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
                 pid, status = change
@@ -123,8 +126,8 @@ class Front:
                     child.send(signal.SIGCONT)  # whoever stopped the whole group may continue only us
 
     def _share_terminal(self) -> None:
-        may_run = self._command.exit_code is None and self._stopped_by in (0, signal.SIGTTIN, signal.SIGTTOU)
-        if self._terminal and may_run and foreground.hand_over(self._terminal, self._command.pid):
+        may_run = self._command.exit_code is None and self._stopped_by in (0, *WANTS_TERMINAL)
+        if may_run and self._foreground.share(is_command_waiting=bool(self._stopped_by)):
             self._stopped_by = 0
 
     def _stop_with_command(self) -> None:
@@ -145,6 +148,7 @@ class Front:
             return
         if signal.SIGCONT not in signal.sigpending():  # our stop would discard it
             self._stopped_by = 0
+            self._foreground.stop_pipeline(number)
             raise_by_default(number)
             if number == signal.SIGTSTP and signal.SIGCONT not in signal.sigpending():
                 # The kernel did not stop us, since no shell is there to continue our group.

@@ -11,6 +11,7 @@ A signal does not say who else it was sent to. So the front holds it for a momen
 import contextlib
 import os
 import signal
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from forksafe_prof._base import procfs
@@ -39,8 +40,16 @@ class _Arrival:
 
 
 class Relay:
-    def __init__(self, queue: SignalQueue, command: Child, inside: int, outside: int) -> None:
-        """`inside` and `outside` are the witnesses' pids."""
+    def __init__(
+        self,
+        queue: SignalQueue,
+        command: Child,
+        inside: int,
+        outside: int,
+        is_handled: Callable[[Signal], bool] = lambda received: False,
+    ) -> None:
+        """`inside` and `outside` are the witnesses' pids. `is_handled` gets each other signal first."""
+        self._is_handled = is_handled
         self._queue = queue
         self._command = command
         self._front, self._inside, self._outside = os.getpid(), inside, outside
@@ -83,9 +92,19 @@ class Relay:
         for received in self._queue.take(timeout_ns):
             if received.sender in (self._inside, self._outside):
                 self._hold(received.sender, witness.read_report(received))
+            elif self._is_handled(received):
+                continue
             elif self._is_foreign(received) and received.sender != but_from and not self._repeats(received):
                 self._drop_undone_by(received.number)
                 self._hold(self._front, received)
+
+    def await_reports(self, pid: int) -> None:
+        """Receives what this witness has got so far."""
+        for _ in range(_MOST_LOOKS):
+            is_awake = _is_awake(pid)
+            self.receive(_LOOK_PERIOD_NS if is_awake else 0)
+            if not is_awake:
+                return
 
     def send_to_commands_own_group(self, number: int) -> None:
         """Run directly, the command would have led our group, and a leader cannot leave its group."""

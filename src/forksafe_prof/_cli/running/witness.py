@@ -1,6 +1,6 @@
-"""Two processes that tell the front which signals they get. relay.py draws the conclusions.
+"""Processes that tell the front which signals they get. relay.py and foreground.py draw the conclusions.
 
-They also pass on a SIGKILL of the front, where the kernel cannot.
+The two that every run has also pass on a SIGKILL of the front, where the kernel cannot.
 """
 
 import contextlib
@@ -49,7 +49,18 @@ def start(command_pid: int, argv: list[str]) -> Iterator[Child]:
     yield second
 
 
-def _report_while_alive(front: int, argv: list[str], kept_descriptor: int) -> None:
+def start_in_group(group: int, argv: list[str]) -> Child:
+    front = os.getpid()
+    started = Child(lambda: _report_while_alive(front, argv, None))
+    try:
+        os.setpgid(started.pid, group)
+    except OSError:
+        started.kill()
+        raise
+    return started
+
+
+def _report_while_alive(front: int, argv: list[str], kept_descriptor: int | None) -> None:
     # `pkill` must select a witness only if it selects the command too. So the title has the words that the
     # front shares with the command, and none that are fsprof's own.
     linux.set_title([os.path.basename(sys.orig_argv[0]), procfs.WITNESS_LABEL, *argv])
