@@ -95,7 +95,7 @@ def test_a_loop_with_no_steps_is_traced_on_demand(lab):
     puppet = Puppet(lab)
     puppet("(torch := __import__('torch')) and 0")
     command = capture(lab, "--ops")
-    puppet("wait_for(lambda: 'lost' in fp.status()['collectors'].get('ops', '')), torch.ones(1).sin().item()")
+    puppet("wait_for(lambda: fp.status()['collectors'].get('ops') == 'ok'), torch.ones(1).sin().item()")
     puppet.running.tell("wait_for(lambda: False)")
     trace = end_capture(lab, command)
     assert "aten::sin" in names(trace)

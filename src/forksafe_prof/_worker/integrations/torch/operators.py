@@ -62,12 +62,13 @@ class Ops(Collector):
         if state != self._state and self._writer:
             self._state = state
             self.context.set_state(self.name, state, self._writer)
+        if self._state == _IN_MEMORY:  # that is for the trace of a process that dies, and not for status()
+            self.context.states[self.name] = self.result
 
     def note_missing(self, reason: str) -> None:
         """Some operators are missing, whatever happens later."""
         self.result = reason
-        if self._state != _IN_MEMORY:
-            self.set_state(reason)
+        self.set_state(_IN_MEMORY if self._state == _IN_MEMORY else reason)
 
     def save(self, body: bytes) -> None:
         if self._writer and not self._writer.note(layout.OPERATORS, body):
