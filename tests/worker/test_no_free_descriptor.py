@@ -1,15 +1,22 @@
 """A worker that has used up its descriptors, as one that leaks them does, still records everything."""
 
+import textwrap
+
 import pytest
 
 from tests.programs import Puppet, capture, end_capture
 from tests.support import complaints
 from tests.windows import SAMPLE, await_records
 from tests.worker.collectors.sampled import preloading
-from tests.worker.test_flight import FLIGHT, snapshot
+from tests.worker.test_flight import snapshot
 
-# The limit is on the numbers, so none of ours that is closed later frees one.
-USE_UP = "__import__('resource').setrlimit(__import__('resource').RLIMIT_NOFILE, (3, 3))"
+USE_UP = """
+        import contextlib, os, resource
+        def use_up():
+            resource.setrlimit(resource.RLIMIT_NOFILE, (50, 50))  # below ours, so closing one frees no number
+            with contextlib.suppress(OSError):
+                while True: os.dup(0)
+"""
 BEFORE_LINUX_5_9 = r"""
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -24,13 +31,13 @@ long syscall(long number, long a, long b, long c, long d, long e, long f) {
 
 @pytest.mark.parametrize(("python", "is_old_kernel"), [("sample", False), ("calls", False), ("sample", True)])
 def test_it_and_its_children_lose_no_event(lab, python, is_old_kernel):
-    program = f"""
+    program = """
         import os, warnings, forksafe_prof as fp
         warnings.simplefilter("error")  # such as that of a fork with threads
         def mark(number):
             with fp.span("noted", number=number, text="x" * 1000): pass
         readable, writable = os.pipe()
-        {USE_UP}
+        use_up()
         for number in range(300):
             mark(number)
             if number % 100 == 0:
@@ -39,7 +46,7 @@ def test_it_and_its_children_lose_no_event(lab, python, is_old_kernel):
         assert os.read(readable, 1) == b""  # no thread of ours has kept a copy
     """
     env = preloading(lab, BEFORE_LINUX_5_9) if is_old_kernel else None
-    trace = lab.record(program, "--python", python, "--min-call", "0", env=env)
+    trace = lab.record(USE_UP + program, "--python", python, "--min-call", "0", env=env)
     marks = [[span["args"]["number"] for span in trace.spans(pid=pid)] for pid in trace.processes]
     assert sorted(marks) == sorted([list(range(300)), [0], [100], [200]])
     assert [(p["outcome"], p["dropped"], complaints(p)) for p in trace.processes.values()] == [
@@ -52,7 +59,7 @@ def test_it_and_its_children_lose_no_event(lab, python, is_old_kernel):
 def test_it_joins_a_capture(lab):
     lab.start_daemon()
     puppet = Puppet(lab)
-    puppet(f"connected(), {USE_UP}")
+    puppet(f"connected(), exec({textwrap.dedent(USE_UP)!r}, globals()), use_up()")
     command = capture(lab)
     puppet("recording(), mark('kept', 1000)")
     await_records(lab.home, [puppet.pid], SAMPLE)
@@ -62,11 +69,12 @@ def test_it_joins_a_capture(lab):
 
 
 def test_it_can_be_armed_and_gets_a_flight_ring(lab):
-    program = f"""
+    program = """
         import forksafe_prof as fp
-        {USE_UP}
+        use_up()
+        os.environ["FSPROF_FLIGHT"] = "10m"  # not from the start, which would arm it
         fp.start()
         fp.instant("kept")
     """
-    lab.run(program, env=FLIGHT | {"FSPROF": None})
+    lab.run(USE_UP + program)
     assert len(snapshot(lab)[0].find(name="kept")) == 1
