@@ -227,3 +227,25 @@ def test_the_import_of_a_living_thread_is_not_forgotten(lab):
         resumed.release(), stopped.acquire()
     """
     run(lab, body)
+
+
+def test_nor_is_that_of_a_thread_which_an_earlier_hook_has_started_in_the_child(lab):
+    body = """
+        stopped, resumed = make_lock(), make_lock()
+        stopped.acquire(), resumed.acquire()
+        def stop(event, args):
+            if event == "exec" and args[0].co_filename.endswith("/colorsys.py"):
+                stopped.release(), resumed.acquire()
+        def restart():
+            start_thread(lambda: (__import__("colorsys"), stopped.release()), ())
+            stopped.acquire()
+        sys.addaudithook(stop), os.register_at_fork(after_in_child=restart)
+        import forksafe_prof as fp
+        if os.fork() == 0:
+            with fp.trace("t.json"): pass
+            assert "colorsys" in sys.modules
+            resumed.release(), stopped.acquire()
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    run(lab, body)

@@ -23,7 +23,6 @@ typedef struct Thread {
 enum { MONITOR_THREAD, CONFIG_THREAD, SAMPLER_THREAD, THREAD_COUNT };
 extern Thread threads[THREAD_COUNT];
 #define CUPTI_THREAD_NAME "fsprof-cupti" /* it has no place here: cupti/session.c says why */
-#define FILES_THREAD_NAME "fsprof-files" /* nor has this: it is gone when `with_free_descriptor` returns */
 
 int thread_want(Thread *thread); /* starts it unless a fork is under way; returns an errno value */
 void thread_dismiss(Thread *thread); /* never waits */

@@ -63,13 +63,11 @@ static void read_stack(Observer *self, SampledThread *thread) {
     if (!thread->is_python) thread->state.flags |= STATE_IS_NATIVE;
 }
 
-static bool is_text(ReadText text, const char *other) { return text.size == strlen(other) && ends_with(text, other); }
-
 static bool is_our_name(ReadText name) {
     for (const Thread *ours = threads; ours != threads + THREAD_COUNT; ours++) {
-        if (is_text(name, ours->name)) return true;
+        if (name.size == strlen(ours->name) && ends_with(name, ours->name)) return true;
     }
-    return is_text(name, CUPTI_THREAD_NAME) || is_text(name, FILES_THREAD_NAME);
+    return name.size == strlen(CUPTI_THREAD_NAME) && ends_with(name, CUPTI_THREAD_NAME);
 }
 
 static void read_name(Observer *self, SampledThread *thread, uint64_t now) {
