@@ -36,7 +36,7 @@ class Pipeline:
         job = ["timeout", "1h", *job] if "timeout" in self._way else [*job, "own group"]
         line = f"{shlex.join(job if 'bare' in self._way else run_argv(lab, *job))} | {shlex.join(pager)}"
         take_terminal = ("sh", "-c", f'exec "$@" <>{os.ttyname(self._terminal.fileno())} >/dev/null', "-")
-        return lab.spawn(*take_terminal, "dash", "-mc", f"{line}; {then}")
+        return lab.spawn(*take_terminal, "bash", "--norc", "-ic", f"{line}; {then}")
 
     def noted(self, name):
         wait_for((self._lab.folder / name).exists)
@@ -79,13 +79,21 @@ def test_ctrl_c_reaches_both_ends(pipeline):
 def test_ctrl_z_gives_the_shell_back_and_fg_goes_on(pipeline):
     shell = pipeline.start(
         'after("ready"); read_key("a"); after("stopped"); read_key("b")',
-        'note("ready"); sys.stdin.read()',
+        """
+        def check_and_stop(number, frame):  # a pager restores the terminal's settings here
+            note("in foreground", b"%d" % (os.tcgetpgrp(terminal) == os.getpgrp()))
+            os.kill(os.getpid(), signal.SIGSTOP)
+        terminal = os.open("/dev/tty", os.O_RDWR)
+        signal.signal(signal.SIGTSTP, check_and_stop)
+        note("ready"), after("b")
+        """,
         then="echo >stopped; fg",
     )
     pipeline.keys.write(b"1\n")
     pipeline.noted("a")
     pipeline.keys.write(b"\x1a")
     pipeline.noted("stopped")
+    assert pipeline.noted("in foreground") == "1"
     pipeline.keys.write(b"2\n")
     shell.finish()
     assert pipeline.noted("b") == "2\n"

@@ -70,6 +70,7 @@ class Foreground:
     def stop_pipeline(self, number: int) -> None:
         """The command has been stopped. If the terminal did that, a shell waits for the rest to stop too."""
         if self.witness and number != signal.SIGSTOP and self._holder() != os.getpgrp():
+            self._take_back()  # a pager restores the terminal's settings before it stops
             os.killpg(0, number)
 
     def end(self) -> None:
