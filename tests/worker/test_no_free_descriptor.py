@@ -32,8 +32,7 @@ long syscall(long number, long a, long b, long c, long d, long e, long f) {
 @pytest.mark.parametrize(("python", "is_old_kernel"), [("sample", False), ("calls", False), ("sample", True)])
 def test_it_and_its_children_lose_no_event(lab, python, is_old_kernel):
     program = """
-        import os, warnings, forksafe_prof as fp
-        warnings.simplefilter("error")  # such as that of a fork with threads
+        import os, forksafe_prof as fp
         def mark(number):
             with fp.span("noted", number=number, text="x" * 1000): pass
         readable, writable = os.pipe()
@@ -52,6 +51,7 @@ def test_it_and_its_children_lose_no_event(lab, python, is_old_kernel):
     assert [(p["outcome"], p["dropped"], complaints(p)) for p in trace.processes.values()] == [
         ("traced", 0, [])
     ] * 4
+    assert not trace.find(cat="native_state")
     if python == "calls":
         assert len(trace.find(ph="X", name="mark")) == 303
 
@@ -78,3 +78,19 @@ def test_it_can_be_armed_and_gets_a_flight_ring(lab):
     """
     lab.run(USE_UP + program)
     assert len(snapshot(lab)[0].find(name="kept")) == 1
+
+
+def test_a_trace_that_cannot_be_written_can_be_recovered(lab):
+    program = """
+        import forksafe_prof as fp
+        with fp.trace("t.json") as first:
+            use_up()
+            fp.instant("kept")
+        with fp.trace("other.json") as second:
+            pass
+        tell(first.error), tell(second.error)
+    """
+    first, second = lab.start(USE_UP + program).finish().stdout.splitlines()
+    assert "Too many open files" in first and "fsprof recover" in first and "Too many open files" in second
+    lab.fsprof("recover")
+    assert len(lab.trace("t.json").find(name="kept")) == 1

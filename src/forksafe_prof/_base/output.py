@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import time
 
@@ -51,7 +52,8 @@ def check_output(path: str) -> str:
     try:
         check_replaceable(target)
     except OSError as error:
-        raise UsageError(f"cannot write {path!r}: {describe(error)}") from None
+        if error.errno != errno.EMFILE:  # that is no fault of the path, and the export looks again
+            raise UsageError(f"cannot write {path!r}: {describe(error)}") from None
     return absolute
 
 

@@ -22,6 +22,7 @@ static const Part table[] = {
     {.reset_in_child = thread_id_reset_in_child},
     {.setup = futex_event_setup},
     {.setup = thread_bindings_setup, .reset_in_child = threads_reset_in_child},
+    {.reset_in_child = descriptor_table_reset_in_child},
     {.setup = files_setup},
     {.setup = environment_setup},
     {.setup = door_setup, .reset_in_child = door_reset_in_child},

@@ -118,9 +118,12 @@ class trace(TraceRequest):
             self.processes = [process.as_data() for process in result.processes]
             if result.spared:
                 self._fail(result.why_spared())
-        except (FsprofError, OSError, ImportError, MemoryError) as error:
+        except Exception as error:
             raise_if_interrupted(error, handled)
-            self._fail(f"no trace was written: {describe(error)}")
+            cure = (
+                "" if isinstance(error, FsprofError) else "; try `fsprof recover` once the program has ended"
+            )
+            self._fail(f"no trace was written: {describe(error)}{cure}")
 
     def _discard(self) -> None:
         if self._running:

@@ -14,8 +14,8 @@ int listing_read(void *argument) {
     if (fd < 0) return errno;
     size_t capacity = 0;
     for (long got = 1; got > 0; listing->size += (size_t)Py_MAX(got, 0)) {
-        if (capacity - listing->size < BLOCK_BYTES) capacity = 2 * capacity + BLOCK_BYTES;
-        char *entries = realloc(listing->entries, capacity);
+        char *entries = listing->entries;
+        if (capacity - listing->size < BLOCK_BYTES) entries = realloc(entries, capacity = 2 * capacity + BLOCK_BYTES);
         if (entries) listing->entries = entries;
         got = entries ? syscall(SYS_getdents64, fd, entries + listing->size, capacity - listing->size) : -1;
         if (got < 0) code = errno;

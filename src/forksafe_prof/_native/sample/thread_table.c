@@ -52,7 +52,8 @@ typedef struct {
 
 static void on_listed(void *context, uint32_t tid) {
     Listing *listing = context;
-    threads_find(listing->threads, tid, listing->now);
+    /* A short-lived thread of ours has no name yet. A new one of the program's is found by the next listing. */
+    if (!descriptor_table_has_thread()) threads_find(listing->threads, tid, listing->now);
 }
 
 /* With many threads, one read of the process's clock tells whether any of the cold ones has run. That clock lags for a

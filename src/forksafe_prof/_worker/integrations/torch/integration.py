@@ -111,7 +111,11 @@ class TorchIntegration(Integration):
         self._on_new_role = on_new_role
         self._is_late = "torch" in sys.modules
         # The program can see our finder in sys.meta_path, so add it only where torch is installed.
-        if self._is_late or PathFinder.find_spec("torch"):
+        try:
+            is_installed = self._is_late or PathFinder.find_spec("torch")
+        except OSError:  # no descriptor is free; `poll` notices a later import
+            return
+        if is_installed:
             self._watcher.install()
 
     def poll(self) -> None:
