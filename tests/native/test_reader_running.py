@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from tests.support import FREE_THREADED
+
 # Each piece of work changes frames every few tens of nanoseconds, far faster than a stack is read.
 WORK = """
     import asyncio, collections, itertools, json, os, sys
@@ -63,13 +65,17 @@ def test_torn_stacks_are_mended_to_the_shares_of_a_run_on_one_core(reader_lab, w
             counts[core][" ".join(thread.names) + where] += times
             torn += times * thread.is_torn
     loop.close()
-    assert torn < 0.15 * counts[other_core].total()  # a new reader has yet to see the callers that it needs
+    tell(torn / counts[other_core].total())
     tell(json.dumps([{stack: n / each.total() for stack, n in each.items()} for each in counts.values()]))
     """
-    still, moving = json.loads(reader_lab.run(WORK + program, work))
+    torn, (still, moving) = map(json.loads, reader_lab.run(WORK + program, work).splitlines())
+    # With no GIL, each new coroutine has another address. So more frames take a second copy, and about 15% of
+    # the stacks are marked as torn, against 3%.
+    most_torn, most_blended = (0.25, 0.07) if FREE_THREADED and work == "coroutines" else (0.15, 0.05)
+    assert torn < most_torn  # a new reader has yet to see the callers that it needs
     assert all(stack.startswith("<module> sample") for stack in still)
     assert sum(share for stack, share in moving.items() if not stack.startswith("<module> sample")) < 0.005
-    assert sum(share for stack, share in moving.items() if stack not in still) < 0.05
+    assert sum(share for stack, share in moving.items() if stack not in still) < most_blended
     # To drop or retry torn stacks is wrong by 20 points and more. Up to 3.12, the innermost frame takes two
     # reads to find, and these change between them.
     tolerance = 0.19 if sys.version_info < (3, 13) and work != "short_functions" else 0.13
