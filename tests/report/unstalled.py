@@ -2,27 +2,38 @@
 
 import gzip
 import json
+import os
 import threading
 import time
 
+from forksafe_prof._report import intervals
+
 _TICK_S = 0.01
 _LEAST_NS = 100_000_000
+_MOST_CORES = 8
 
 
 class Stalls:
-    """Notes when a thread of this process could not run, for the length of a `with` block."""
+    """Notes when some core could not run a thread of this process, for the length of a `with` block.
+
+    A host takes virtual cores away one at a time, which makes a straggler of any worker that was on it.
+    """
 
     def __enter__(self):
         self._found, self._done = [], threading.Event()
-        self._thread = threading.Thread(target=self._watch, args=[time.time_ns()])
-        self._thread.start()
+        cores = sorted(os.sched_getaffinity(0))[:_MOST_CORES]
+        self._threads = [threading.Thread(target=self._watch, args=[core, time.time_ns()]) for core in cores]
+        for thread in self._threads:
+            thread.start()
         return self
 
     def __exit__(self, *exc_info):
         self._done.set()
-        self._thread.join()
+        for thread in self._threads:
+            thread.join()
 
-    def _watch(self, before_ns):
+    def _watch(self, core, before_ns):
+        os.sched_setaffinity(0, [core])
         while True:
             is_done = self._done.wait(_TICK_S)
             if (now_ns := time.time_ns()) - before_ns > _LEAST_NS:
@@ -36,7 +47,9 @@ class Stalls:
         saved = path.read_bytes()
         data = json.loads(gzip.decompress(saved) if path.suffix == ".gz" else saved)
         base_ns = data["baseTimeNanoseconds"]
-        stalls = [(max(start - base_ns, 0), end - base_ns) for start, end in self._found]
+        stalls = [
+            (max(start - base_ns, 0), end - base_ns) for start, end in intervals.union(sorted(self._found))
+        ]
 
         def moved_ns(time_us):
             time_ns = round(1000 * time_us)
