@@ -4,12 +4,14 @@ Stalls are cut out of each trace. A long planted wait is many short ones, so a s
 """
 
 import json
+import statistics
 from pathlib import Path
 
 import pytest
 
 from tests.report.made_up import report_of
 from tests.report.unstalled import Stalls, findings
+from tests.worker.collectors.sampled import AWAIT_OWN_SAMPLE
 
 PLANTED = Path(__file__).parent / "planted"
 
@@ -89,19 +91,24 @@ def test_a_trace_of_a_running_job_ends_with_its_top_finding(lab):
 
 
 def test_running_and_waiting_are_told_apart_line_by_line(lab):
-    trace = lab.record("""
-        import time, forksafe_prof
-        def work():
-            end = time.thread_time() + 0.5
-            while time.thread_time() < end: sum(range(1000))
-            forksafe_prof.counter("used_s", time.thread_time() - end + 0.5)
-            time.sleep(1)
-        work()
-    """)
-    (used_s,) = (event["args"]["value"] for event in trace.find(name="used_s"))
-    (role,) = json.loads(lab.fsprof("report", "run.json", "--json", "--top", "100").stdout)["roles"]
-    times = {row["source"]: row["self"] for row in role["by_line"]}
-    spin, rest = times["while time.thread_time() < end: sum(range(1000))"], times["time.sleep(1)"]
-    assert abs(spin["running_s"] - used_s) < 0.2 and spin["waits_s"]["sleep"] == 0
-    assert rest["running_s"] < 0.1 and rest["waits_s"]["sleep"] > 0.6
+    """Each round has lines of its own, and a look comes between any two. So a stall spoils only one."""
+    one_round = """
+    import time, forksafe_prof
+    await_own_sample()
+    began = time.thread_time()
+    while time.thread_time() < began + 0.1: sum(range(1000))  # spin {0}
+    forksafe_prof.counter("used_s", time.thread_time() - began)
+    time.sleep(0.1)  # rest {0}
+    """
+    trace = lab.record(AWAIT_OWN_SAMPLE + "".join(map(one_round.format, range(7))), "--rate", "200")
+    used_s = [event["args"]["value"] for event in trace.find(name="used_s")]
+    (role,) = json.loads(lab.fsprof("report", "run.json", "--json", "--top", "1000").stdout)["roles"]
+    times = {(row["source"] or "").partition("# ")[2]: row["self"] for row in role["by_line"]}
+    unseen = {"running_s": 0, "waits_s": {"sleep": 0}}
+    spins, rests = ([times.get(f"{line} {n}", unseen) for n in range(7)] for line in ("spin", "rest"))
+    shares = [spin["running_s"] / spun_s for spin, spun_s in zip(spins, used_s, strict=True)]
+    assert statistics.median(shares) == pytest.approx(1, abs=0.4)
+    assert statistics.median(spin["waits_s"]["sleep"] for spin in spins) == 0
+    assert statistics.median(rest["running_s"] for rest in rests) < 0.01
+    assert statistics.median(rest["waits_s"]["sleep"] for rest in rests) > 0.06
     assert trace.processes[role["pids"][0]]["cores"] > 0

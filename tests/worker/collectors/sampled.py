@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import os
+import statistics
 import subprocess
 import sysconfig
 import time
@@ -28,6 +29,11 @@ AWAIT_OWN_SAMPLE = f"""
 _CAPTURED = """
 {prelude}
     import forksafe_prof
+    def rounds(clock=_time.thread_time):
+        while hear():
+            began_s = clock()
+            yield
+            tell(clock() - began_s)
     _capture = forksafe_prof.trace("t.json", rate={rate})
     _capture.__enter__()
 {code}
@@ -39,6 +45,7 @@ _CAPTURED = """
 class Sampled:
     def __init__(self, records):
         self.samples, self.names, self.size = [], {}, 0
+        self._is_slowed = False
         self.decoder = SampleDecoder(self.samples.append, self.names)
         for kind, thread, time_ns, body in records:
             self.size += layout.RECORD.size + len(body)
@@ -46,6 +53,8 @@ class Sampled:
                 self.names[thread] = bodies.text_at(body, 0)[0]
             elif kind in self.decoder.handlers:
                 self.decoder.handlers[kind](thread, time_ns, body)
+            if kind == layout.SAMPLING:
+                *_, self._is_slowed, _ = bodies.SAMPLING.unpack_from(body)
         self.decoder.finish()
 
     def inside(self, function):
@@ -65,8 +74,8 @@ class Sampled:
 
     @property
     def is_idle(self):
-        """The sampler has backed off to looking a few times a second."""
-        return self.decoder.due_ns - self.decoder.latest_ns > 200_000_000
+        """The sampler has backed off to looking a few times a second, and not because the machine is busy."""
+        return self.decoder.due_ns - self.decoder.latest_ns > 200_000_000 and not self._is_slowed
 
 
 def _records(home, pid):
@@ -105,7 +114,7 @@ class Job:
     """A program in a capture of its own. It ends with `hear()`, so its spool is there until `finish`."""
 
     def __init__(self, lab, code, rate=100, prefix=(), env=None, prelude=""):
-        self._lab = lab
+        self._lab, self._looked_ns = lab, 0
         code = _CAPTURED.format(rate=rate, code=code, prelude=prelude)
         self.program = lab.spawn(*prefix, lab.python, lab.script(code), env=env)
         self.pid, self.hear, self.tell = self.program.pid, self.program.hear, self.program.tell
@@ -124,10 +133,39 @@ class Job:
         now_ns = time.monotonic_ns()
         return self.until(lambda sampled: sampled.decoder.latest_ns > now_ns)
 
+    def round(self):
+        """Runs the body of the program's `for _ in rounds():` once. Returns its samples, with `used_s` by the
+        program's own clock.
+
+        A late look stands for its whole interval, so one stall can decide a sum of samples. But the sampler
+        looks between any two rounds, so a stall of any length spoils only one, which `median` ignores.
+        """
+        self._looked_ns = self._looked_ns or self.now().decoder.latest_ns
+        self.tell()
+        used_s, sampled = float(self.hear()), self.now()
+        sampled.used_s = used_s
+        sampled.samples = [sample for sample in sampled.samples if sample.since_ns >= self._looked_ns]
+        self._looked_ns = sampled.decoder.latest_ns
+        return sampled
+
+    def rounds(self, count):
+        return [self.round() for _ in range(count)]
+
     def finish(self):
         self.tell()
         assert self.program.finish().stderr == ""
         return self._lab.trace("t.json")
+
+
+def median(rounds, measure):
+    values = [measure(one) for one in rounds]
+    print("by round:", *(f"{value:.2f}" for value in values))
+    return statistics.median(values)
+
+
+def running_share(rounds, function):
+    """The function's sampled running time in the median round, as a share of the program's own count."""
+    return median(rounds, lambda one: one.running_s(function) / one.used_s)
 
 
 def load_with_sampler_source(folder, code):

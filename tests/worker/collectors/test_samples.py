@@ -13,7 +13,7 @@ import pytest
 
 from forksafe_prof._spool.rings import SAMPLES, RingCopy, Unpublished
 from tests.support import FREE_THREADED, wait_for
-from tests.worker.collectors.sampled import ONE_CORE, WORK, Job, Sampled
+from tests.worker.collectors.sampled import ONE_CORE, WORK, Job, Sampled, median
 
 on_any_cores = pytest.mark.parametrize("prefix", [(), ONE_CORE], ids=["all cores", "one core"])
 
@@ -61,21 +61,20 @@ def test_the_time_of_an_operator_goes_to_its_line_and_not_to_the_next_function(l
     def normalise(x):
         return x + 1
     def main():
-        while True:
+        for i in range(40):
             is_known(-1)
-            normalise(1)
-    main()
+            normalise(i)
+    for _ in rounds(): main()
     """
 
-    def running_s(samples):
-        """One look stands for a whole stall of the sampler, and must not decide the share by itself."""
-        return sum(min(sample.running_ns / 1e9, 0.03) for sample in samples)
+    def at_line_s(one):
+        return (
+            sum(s.running_ns for s in one.inside("main") if line_of(s.frames[-1]) == "return x in SEEN") / 1e9
+        )
 
-    sampled = Job(lab, program, prefix=prefix).until(lambda sampled: running_s(sampled.inside("main")) > 1)
-    at_line = [
-        sample for sample in sampled.inside("is_known") if line_of(sample.frames[-1]) == "return x in SEEN"
-    ]
-    assert running_s(at_line) > 0.9 * running_s(sampled.inside("main"))
+    rounds = Job(lab, program, prefix=prefix).rounds(9)
+    assert median(rounds, lambda one: at_line_s(one) / (one.running_s("main") or 1)) > 0.9
+    assert median(rounds, lambda one: at_line_s(one) / one.used_s) > 0.6
 
 
 @on_any_cores
@@ -116,8 +115,9 @@ def test_a_thread_that_holds_the_gil_in_c_is_seen_at_its_line(lab):
         lab,
         """
     import re
+    WORDS = re.compile(r"(\\w+\\s?)+$")
     def clean(text):
-        return re.match(r"(\\w+\\s?)+$", text)
+        return re.match(WORDS, text)
     clean("word" * 12 + "!")
     """,
     )
@@ -152,14 +152,13 @@ def test_stacks_through_generators_reach_the_module(lab, prefix):
         for i in range(n): yield i
     def shifted(n):
         for x in numbers(n): yield x + 1
-    while True: sum(shifted(20_000))
+    for _ in rounds(): sum(shifted(1_500_000))
     """
-    sampled = Job(lab, program, rate=1000, prefix=prefix).until(
-        lambda sampled: sampled.running_s("numbers") > 0.2
-    )
-    whole = [sample for sample in sampled.inside("numbers") if not sample.is_torn]
+    rounds = Job(lab, program, rate=1000, prefix=prefix).rounds(7)
+    whole = [sample for one in rounds for sample in one.inside("numbers") if not sample.is_torn]
     assert {sample.frames[0].name for sample in whole} == {"<module>"}
-    assert sampled.decoder.torn_ns < sampled.decoder.running_ns / 20
+    torn = median(rounds, lambda one: sum(s.running_ns for s in one.samples if s.is_torn) / 1e9 / one.used_s)
+    assert torn < 0.05
 
 
 def test_stacks_stay_true_when_the_tables_are_full_and_begin_again(lab):

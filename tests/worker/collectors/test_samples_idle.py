@@ -5,6 +5,7 @@ import fcntl
 import os
 import resource
 import signal
+import statistics
 import time
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from forksafe_prof._spool import layout
 from tests.programs import Puppet, capture, end_capture
 from tests.support import wait_for
 from tests.windows import SAMPLE, await_records, run_out
-from tests.worker.collectors.sampled import WORK, Job, await_samples, load_with_sampler_source
+from tests.worker.collectors.sampled import WORK, Job, await_samples, load_with_sampler_source, running_share
 
 MS_NS = 1_000_000
 
@@ -38,8 +39,12 @@ def test_idle_threads_write_nothing_and_are_not_asked_about(lab):
     job.hear()
     before = job.until(lambda sampled: sampled.is_idle and len(sampled.latest()) == 501)
     io = sampler_task(job.pid) / "io"
-    reads_before = int(io.read_text().split()[5])
-    after = job.until(lambda sampled: sampled.decoder.latest_ns > before.decoder.latest_ns + 1000 * MS_NS)
+    while True:  # after a gap in its looks, the sampler reads and writes every thread anew
+        reads_before, end_ns = int(io.read_text().split()[5]), before.decoder.latest_ns + 1000 * MS_NS
+        after = job.until(lambda sampled, end_ns=end_ns: sampled.decoder.latest_ns > end_ns)
+        if after.decoder.gaps_ns == before.decoder.gaps_ns:
+            break
+        before = after
     assert after.size == before.size < 300_000
     assert int(io.read_text().split()[5]) - reads_before < 50
 
@@ -53,21 +58,19 @@ def test_a_burst_after_long_idleness_has_its_own_stack_and_length(lab, bystander
         end = time.thread_time() + 0.05
         while time.thread_time() < end: work(50_000)
     def serve():
-        for _ in range(3):
-            hear()
-            burst()
-            tell(time.thread_time())
+        for _ in rounds(): burst()
     thread = threading.Thread(target=serve)
     thread.start()
     thread.join()
     """
-    job = Job(lab, WORK + program)
-    for _ in range(3):
+    job = Job(lab, WORK + program, rate=500)  # with no free core, a length can be two intervals too long
+    shares = []
+    while (
+        len(shares) < 5 and shares.count(right := pytest.approx(1, abs=0.35)) < 3
+    ):  # three settle the median
         job.until(lambda sampled: sampled.is_idle)
-        job.tell()
-        used_s = float(job.hear())  # far over 0.15 if the host takes a virtual core away, whose clock runs on
-        sampled = job.now()
-    assert sampled.running_s("burst") == pytest.approx(used_s, rel=0.35)
+        shares.append(running_share([job.round()], "burst"))
+    assert statistics.median(shares) == right
 
 
 def test_an_idle_workers_state_holds_to_the_end_of_the_window(lab):
@@ -86,7 +89,12 @@ def test_an_idle_workers_state_holds_to_the_end_of_the_window(lab):
 
 def test_the_last_stretch_of_a_killed_worker_survives(lab):
     job = Job(lab, "")
-    waited = job.until(lambda sampled: sampled.is_idle).inside("hear")[-1]
+
+    def has_waited_long(sampled):
+        """A stall of half a second ends a stretch."""
+        return sampled.is_idle and sampled.samples[-1].until_ns - sampled.samples[-1].since_ns > 1001 * MS_NS
+
+    waited = job.until(has_waited_long).inside("hear")[-1]
     os.kill(job.pid, signal.SIGKILL)
     job.program.finish(-signal.SIGKILL)
     lab.fsprof("recover", "-o", "t.json")

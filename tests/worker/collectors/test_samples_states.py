@@ -6,7 +6,7 @@ import pytest
 
 from forksafe_prof._spool import layout
 from tests.support import FREE_THREADED
-from tests.worker.collectors.sampled import ONE_CORE, WORK, Job, preloading
+from tests.worker.collectors.sampled import ONE_CORE, WORK, Job, median, preloading, running_share
 
 # Each thread is named for its wait, and waits for ever. The program tells what should be found.
 WAITERS = """
@@ -78,7 +78,8 @@ NATIVE_POOL = """
 #include <time.h>
 static void *crunch(void *unused) {
     pthread_setname_np(pthread_self(), "cruncher");
-    for (struct timespec used = {0}; used.tv_nsec < 600000000; clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used))
+    struct timespec used = {0};
+    for (; !used.tv_sec && used.tv_nsec < 100000000; clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used))
         for (volatile int i = 0; i < 1000000; i++) {}
     return 0;
 }
@@ -122,16 +123,13 @@ def test_without_the_system_call_a_wait_is_named_or_unknown_but_never_wrong(lab)
 
 def test_without_proc_there_are_stacks_and_running_time_and_the_rest_is_said_to_be_missing(lab):
     program = """
-    import time
-    def busy():
-        while time.thread_time() < 0.6: work(100_000)
-    busy()
-    tell()
+    def busy(): work(7_000_000)
+    for _ in rounds(): busy()
     """
     job = Job(lab, WORK + program, env=refusing(lab, ""))
-    job.hear()
+    assert running_share(job.rounds(7), "busy") > 1 / 3
     sampled = job.until(lambda sampled: sampled.is_idle)
-    assert sampled.running_s("busy") > 0.2 and sampled.latest()["MainThread"].wait == "other"
+    assert sampled.latest()["MainThread"].wait == "other"
     assert (
         sampled.decoder.lacks == layout.LACKS_WAITS | layout.LACKS_QUEUE_TIMES | layout.LACKS_NATIVE_THREADS
     )
@@ -154,22 +152,25 @@ def test_threads_that_share_a_core_wait_for_it(lab):
     program = """
     import hashlib, threading
     _os.sched_setaffinity(0, [min(_os.sched_getaffinity(0))])
-    data = bytes(10_000_000)
+    data, used = bytes(10_000_000), []
     def crunch():
-        for _ in range(40): hashlib.sha512(data).digest()
+        for _ in range(6): hashlib.sha512(data).digest()
         used.append(_time.thread_time())
-    used, threads = [], [threading.Thread(target=crunch) for _ in range(3)]
-    for thread in threads: thread.start()
-    for thread in threads: thread.join()
-    tell(sum(used))
+    for _ in rounds(lambda: sum(used)):
+        threads = [threading.Thread(target=crunch) for _ in range(3)]
+        for thread in threads: thread.start()
+        for thread in threads: thread.join()
     """
-    job = Job(lab, program)
-    used_s, sampled = float(job.hear()), job.now()
-    queued_ns = sum(
-        s.until_ns - s.since_ns - s.running_ns for s in sampled.inside("crunch") if s.wait == "core"
-    )
-    assert sampled.running_s("crunch") == pytest.approx(used_s, rel=0.25)
-    assert queued_ns / 1e9 > used_s
+
+    def queued_s(one):
+        return (
+            sum(s.until_ns - s.since_ns - s.running_ns for s in one.inside("crunch") if s.wait == "core")
+            / 1e9
+        )
+
+    rounds = Job(lab, program).rounds(7)
+    assert running_share(rounds, "crunch") == pytest.approx(1, abs=0.25)
+    assert median(rounds, lambda one: queued_s(one) / one.used_s) > 1
 
 
 def test_the_usable_cores_are_recorded(lab):
@@ -205,14 +206,12 @@ def test_work_is_not_charged_to_the_sleep_that_follows_it(lab):
     import time
     def rest(): time.sleep(0.007)
     def toil(): work(400_000)
-    began = time.thread_time()
-    for _ in range(300): toil(), rest()
-    tell(time.thread_time() - began)
+    for _ in rounds():
+        for _ in range(25): toil(), rest()
     """
-    job = Job(lab, WORK + program)
-    used_s, sampled = float(job.hear()), job.now()
-    assert sampled.running_s("rest") < 0.15 * used_s
-    assert sampled.running_s("toil") == pytest.approx(used_s, rel=0.4)
+    rounds = Job(lab, WORK + program, rate=200).rounds(11)
+    assert running_share(rounds, "rest") < 0.15
+    assert running_share(rounds, "toil") == pytest.approx(1, abs=0.4)
 
 
 def test_threads_that_live_for_a_few_milliseconds_add_up(lab):
@@ -222,15 +221,13 @@ def test_threads_that_live_for_a_few_milliseconds_add_up(lab):
         while time.thread_time() < 0.005: work(20_000)
         used.append(time.thread_time())
     used = []
-    for _ in range(300):
-        thread = threading.Thread(target=handle)
-        thread.start()
-        thread.join()
-    tell(sum(used))
+    for _ in rounds(lambda: sum(used)):
+        for _ in range(30):
+            thread = threading.Thread(target=handle)
+            thread.start()
+            thread.join()
     """
-    job = Job(lab, WORK + program)
-    used_s = float(job.hear())
-    assert job.now().running_s("handle") == pytest.approx(used_s, rel=0.3)
+    assert running_share(Job(lab, WORK + program).rounds(11), "handle") == pytest.approx(1, abs=0.3)
 
 
 @pytest.mark.parametrize("joins_in", [0, 1], ids=["waiting for them", "working beside them"])
@@ -241,20 +238,25 @@ def test_the_time_of_native_threads_goes_to_the_line_that_uses_them(lab, joins_i
     def bystander():
         while not threading.Event().wait(0.05): pass
     threading.Thread(target=bystander, daemon=True).start()
-    def heavy(): ctypes.CDLL("./library.so").run({joins_in})
-    began = time.process_time()
-    heavy()
-    tell(time.process_time() - began)
+    library = ctypes.CDLL("./library.so")
+    def heavy(): library.run({joins_in})
+    for _ in rounds(time.process_time): heavy()
     """
-    job = Job(lab, program)
-    used_s, sampled = float(job.hear()), job.now()
-    native = [sample for sample in sampled.samples if sample.is_native and sample.running_ns]
-    assert "cruncher" in {sampled.names[sample.tid] for sample in native}
+
+    def given_s(one):
+        return sum(sample.native_ns for sample in one.inside("heavy")) / 1e9
+
+    def native_s(one):
+        return sum(sample.running_ns for sample in one.samples if sample.is_native) / 1e9
+
+    rounds = Job(lab, program, rate=300).rounds(7)
+    native = [sample for one in rounds for sample in one.samples if sample.is_native and sample.running_ns]
+    assert "cruncher" in {rounds[-1].names.get(sample.tid) for sample in native}
     assert not any(sample.frames for sample in native)
-    native_s = sum(sample.native_ns for sample in sampled.inside("heavy")) / 1e9
-    assert native_s == pytest.approx(sum(sample.running_ns for sample in native) / 1e9, rel=0.1)
-    assert native_s == pytest.approx(1.2, rel=0.25)
-    assert native_s + sampled.running_s("heavy") == pytest.approx(used_s, rel=0.25)
+    assert median(rounds, lambda one: given_s(one) / (native_s(one) or 1)) == pytest.approx(1, abs=0.1)
+    assert median(rounds, given_s) == pytest.approx(0.2, rel=0.25)
+    whole = median(rounds, lambda one: (given_s(one) + one.running_s("heavy")) / one.used_s)
+    assert whole == pytest.approx(1, abs=0.25)
 
 
 def test_an_event_loop_does_not_wait_for_the_socket_that_wakes_it(lab):
@@ -284,17 +286,12 @@ def test_the_time_in_a_fork_goes_to_the_line_that_forked(lab):
     _os.register_at_fork(after_in_parent=slow)
     def forks(): return _os.fork()
     def waits(): _os.wait(), time.sleep(0.03)
-    hear()
-    for _ in range(10):
+    for _ in rounds():
         forks() or _os._exit(0)
         waits()
-    tell()
     """
-    job = Job(lab, program)
-    job.until(lambda sampled: sampled.inside("hear"))
-    job.tell(), job.hear()
-    sampled = job.now()
-    assert sampled.running_s("forks") > 0.2 > 3 * sampled.running_s("waits")
+    rounds = Job(lab, program).rounds(11)
+    assert running_share(rounds, "forks") > 0.5 > 3 * running_share(rounds, "waits")
 
 
 def test_a_thread_of_the_programs_may_have_a_name_like_ours(lab):
