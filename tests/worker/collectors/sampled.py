@@ -140,7 +140,6 @@ class Job:
         A late look stands for its whole interval, so one stall can decide a sum of samples. But the sampler
         looks between any two rounds, so a stall of any length spoils only one, which `median` ignores.
         """
-        self._looked_ns = self._looked_ns or self.now().decoder.latest_ns
         self.tell()
         used_s, sampled = float(self.hear()), self.now()
         sampled.used_s = used_s
@@ -149,6 +148,7 @@ class Job:
         return sampled
 
     def rounds(self, count):
+        self.now()  # the sampler has begun
         return [self.round() for _ in range(count)]
 
     def finish(self):

@@ -64,11 +64,10 @@ def test_a_burst_after_long_idleness_has_its_own_stack_and_length(lab, bystander
     thread.join()
     """
     job = Job(lab, WORK + program, rate=500)  # with no free core, a length can be two intervals too long
-    shares = []
-    while (
-        len(shares) < 5 and shares.count(right := pytest.approx(1, abs=0.35)) < 3
-    ):  # three settle the median
+    shares, right = [], pytest.approx(1, abs=0.35)
+    while len(shares) < 5 and shares.count(right) < 3:  # three settle the median of five
         job.until(lambda sampled: sampled.is_idle)
+        time.sleep(0.1)  # of the gap between two looks, over which the burst must not be stretched
         shares.append(running_share([job.round()], "burst"))
     assert statistics.median(shares) == right
 
