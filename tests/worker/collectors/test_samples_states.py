@@ -152,8 +152,9 @@ def test_threads_that_share_a_core_wait_for_it(lab):
     program = """
     import hashlib, threading
     _os.sched_setaffinity(0, [min(_os.sched_getaffinity(0))])
-    data, used = bytes(10_000_000), []
+    data, used, together = bytes(10_000_000), [], threading.Barrier(3)
     def crunch():
+        together.wait()
         for _ in range(6): hashlib.sha512(data).digest()
         used.append(_time.thread_time())
     for _ in rounds(lambda: sum(used)):
