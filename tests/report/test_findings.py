@@ -90,6 +90,12 @@ def test_a_rank_that_got_less_of_a_busy_machine_is_not_blamed(tmp_path):
     assert "45 ms a step in augment" in titles(ranks(lucky, overworked), tmp_path)[0]
 
 
+def test_a_rank_that_overslept_a_little_is_not_blamed_for_using_no_cpu_like_its_peer(tmp_path):
+    lucky = (("main;pause", 20, 0), ("main;all_reduce", 10, 0))
+    unlucky = (("main;pause", 28, 0), ("main;all_reduce", 2, 0))
+    assert titles(ranks(lucky, unlucky), tmp_path) == []
+
+
 def test_with_no_stacks_the_collectives_still_show_the_late_rank(tmp_path):
     trace = MadeUp()
     for rank, arrives in enumerate((6, 26)):

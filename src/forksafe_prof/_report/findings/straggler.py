@@ -185,7 +185,7 @@ def _excess(late: _Rank, on_time: list[_Rank], cost_ns: int) -> tuple[Function, 
     grain_ns = _GRAIN_NS.get(late.process.source, _LEAST_GRAIN_NS)
 
     def stands_out(ns: int, usual_ns: int, factor: float) -> bool:
-        return ns >= factor * usual_ns and ns - usual_ns >= 3 * math.sqrt((ns + usual_ns) * grain_ns)
+        return ns >= factor * usual_ns and ns - usual_ns > 3 * math.sqrt((ns + usual_ns) * grain_ns)
 
     found = []
     for function, time in late.own.items():
