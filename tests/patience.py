@@ -58,6 +58,7 @@ CHANGES = [
     ("gpu", "_worker.collectors.gpu.session", "_DEADLINE_NS", _long),
     ("save", "_spool.owner", "_SAVE_DEADLINE_NS", _long),
     ("worker", "_worker.tracing", "_JOIN_DEADLINE_NS", _long),
+    ("newborn", "_spool.descendants", "_NEWBORN_NS", _long),
     # A stopped worker can never answer, so these two give up on it as soon as the product does.
     ("worker", "_control.local.discovery", "wait_for_workers", _until_all_have_registered),
     ("worker", "_control.daemon.service", "Service.advance", _until_all_have_answered),

@@ -35,9 +35,11 @@ class DescendantScan:
         self._segments: dict[str, list[str]] = {}
         self._unarmed: dict[int, Fields] = {}
         self._silent: dict[int, tuple[Fields, int]] = {}
+        self._scanned_ns = 0
 
     def scan(self) -> int:
         """Returns how many armed descendants have not joined yet."""
+        self._scanned_ns = core.now_ns()
         self._segments = segments_by_worker(self._capture.path)
         joined = {layout.split_worker_id(worker)[0] for worker in self._segments}
         joined |= {loss.pid for loss in self._capture.losses()[0]} | {os.getpid()}
@@ -79,7 +81,7 @@ class DescendantScan:
         silent = [
             entry | {"outcome": "unresponsive", "reason": why_silent(pid)}
             for pid, (entry, start_ns) in self._silent.items()
-            if core.now_ns() - start_ns > _NEWBORN_NS
+            if self._scanned_ns - start_ns > _NEWBORN_NS
         ]
         return [*self._unarmed.values(), *silent]
 
