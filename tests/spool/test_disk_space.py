@@ -170,6 +170,22 @@ def test_at_the_margin_new_workers_still_get_the_rings_of_ended_ones(lab):
     assert on_own_disk(lab, "size=12m", program, env=unarmed).stdout.split() == ["600.0"] * 20
 
 
+def test_at_the_margin_a_ring_whose_shrinking_was_cut_short_is_not_taken_for_a_whole_one(lab):
+    lab.compile_library("#include <unistd.h>\nint futimens() { _exit(7); }")  # once its blocks are freed
+    program = """
+    def start_workers():
+        for _ in range(5):
+            in_children(1, lambda: (fp.start(), tell(fp.status()["flight"])))
+    start_workers()
+    sweep = f"from forksafe_prof._spool import disk; disk.sweep_rings({home!r})"
+    preload = {"LD_PRELOAD": os.environ.get("LD_PRELOAD", "") + " ./library.so"}
+    assert subprocess.call([sys.executable, "-c", sweep], env=os.environ | preload) == 7
+    start_workers()
+    """
+    unarmed = FLIGHT | {"FSPROF": None}
+    assert on_own_disk(lab, "size=12m", program, env=unarmed).stdout.split() == ["600.0"] * 10
+
+
 def leave_rings(lab, *ages_days):
     """Of workers that were killed that long ago."""
     program = """

@@ -28,7 +28,7 @@ typedef struct {
     RingChunk chunks[];
 } RingHeader;
 
-enum { RING_WHOLE, RING_BEING_MADE, RING_TRIMMED };
+enum { RING_WHOLE, RING_BEING_MADE, RING_TRIMMED, RING_BEING_TRIMMED };
 
 /* The ring pool is a folder with a fixed number of rings, and an index that says whose each is. */
 typedef struct {

@@ -66,6 +66,11 @@ static void expire(RingSlot *slot, uint64_t owner, const char *path, uint32_t pl
     STORE(slot->owner, 0);
 }
 
+/* False if another process has changed the slot meanwhile. */
+static bool change_state(RingSlot *slot, uint64_t owner, uint32_t from, uint32_t to) {
+    return LOAD(slot->owner) == owner && SWAP_IF(slot->state, from, to);
+}
+
 /* False if it left some rings for later. */
 static bool sweep(RingPoolIndex *index, size_t index_size, const char *folder, uint32_t place, uint64_t trims_ns) {
     RingSlot *end = index->slots + (index_size - sizeof *index) / sizeof(RingSlot);
@@ -85,10 +90,11 @@ static bool sweep(RingPoolIndex *index, size_t index_size, const char *folder, u
         if (!began_ns) began_ns = now;
         if (now - began_ns >= (has_expired ? LONGEST_SWEEP_NS : trims_ns)) is_done = false;
         else if (has_expired) expire(slot, owner, path, place);
-        else {
+        else if (change_state(slot, owner, state, RING_BEING_TRIMMED)) {
+            /* This process may end at any moment. A later sweep must then finish the work, and meanwhile no new worker
+             * may count on the space of a whole ring. */
             trim(path, &status, slot, owner, place);
-            /* Only now, since this process may end at any moment. */
-            if (LOAD(slot->owner) == owner) SWAP_IF(slot->state, state, RING_TRIMMED);
+            change_state(slot, owner, RING_BEING_TRIMMED, RING_TRIMMED);
         }
     }
     return is_done;
