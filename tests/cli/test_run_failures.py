@@ -68,6 +68,7 @@ def test_sigkill_ends_the_rest_of_the_commands_own_group_only_if_it_was_sent_to_
 def test_sigkill_of_a_stopped_run_leaves_none_of_ours_behind(lab):
     run = Run(lab, JOB)
     everyone = run.everyone()
+    os.kill(run.front, signal.SIGSTOP)  # first, since it continues any helper that it sees stop
     os.killpg(run.front, signal.SIGSTOP)
     wait_for(lambda: sum(state(pid) == "T" for pid in everyone) == 4)  # all but the witness outside the group
     run.running.process.kill()

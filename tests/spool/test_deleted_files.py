@@ -52,6 +52,19 @@ def delete_and_make_again(home):
     home.mkdir(0o700, exist_ok=True)
 
 
+@contextlib.contextmanager
+def held_still(running):
+    """Stops a process and its descendants, so that a change of several steps is found whole."""
+    first = psutil.Process(running.pid)
+    processes = [first, *first.children(recursive=True)]
+    for process in processes:
+        process.suspend()
+    wait_for(lambda: all(process.status() == psutil.STATUS_STOPPED for process in processes))
+    yield
+    for process in reversed(processes):
+        process.resume()
+
+
 class Job(Puppet):
     """A puppet under `fsprof run`."""
 
@@ -62,18 +75,6 @@ class Job(Puppet):
         )
         self.pid = int(self.running.hear())
         self("recording()")
-
-    @contextlib.contextmanager
-    def held_still(self):
-        """Stops the command and its job, so that a change of several steps is found whole."""
-        command = psutil.Process(self.running.pid)
-        processes = [command, *command.children(recursive=True)]
-        for process in processes:
-            process.suspend()
-        wait_for(lambda: all(process.status() == psutil.STATUS_STOPPED for process in processes))
-        yield
-        for process in reversed(processes):
-            process.resume()
 
     def await_first_samples(self):
         wait_for(lambda: list(self._lab.home.glob(f"spools/*/{self.pid}-*-3-0.seg")))
@@ -101,7 +102,7 @@ def test_under_run_old_and_new_workers_go_on_and_the_user_is_told_at_once(lab, d
     job = Job(lab)
     job.await_first_samples()
     job("mark('before'), (held := fp.span('open all along')).__enter__() and 0")
-    with job.held_still():
+    with held_still(job.running):
         delete(lab.home)
     job.await_warning()
     job("rejoined(1)")
@@ -135,7 +136,7 @@ def test_what_the_cleaner_left_is_kept_and_a_worker_that_it_erased_is_named(lab)
     erased = job("child('mark(\"erased\"), signal.pause()')")
     wait_for(lambda: list(lab.home.glob(f"spools/*/{erased}-*.res")))  # the owner has seen it
     job(f"os.kill({erased}, signal.SIGKILL), os.waitpid({erased}, 0)")
-    with job.held_still():
+    with held_still(job.running):
         delete_files(lab.home, f"spools/*/{erased}-*")
     job("rejoined(1), mark('after')")
     trace = job.finish()
@@ -160,7 +161,7 @@ def test_a_folder_that_comes_back_unsafe_is_not_used_until_it_is_safe(lab):
     unsafe = lab.home.with_name("unsafe")
     unsafe.mkdir()
     unsafe.chmod(0o777)
-    with job.held_still():
+    with held_still(job.running):
         delete_folder(lab.home)
         unsafe.rename(lab.home)
     job.await_warning("can be written by other users")
@@ -212,7 +213,8 @@ def test_a_trace_block_is_repaired_while_its_only_thread_is_blocked(lab, delete)
         """
     )
     program.hear()
-    delete(lab.home)
+    with held_still(program):
+        delete(lab.home)
     wait_for(lambda: list(lab.home.glob(f"spools/*/{program.pid}-*-0-0-1.seg")))
     program.tell()
     assert json.loads(program.hear()) == [None, []] and program.finish().stderr == ""
