@@ -29,6 +29,8 @@ IMPORTS = """
                 work()
                 os._exit(0)
         assert [os.wait()[1] for _ in range(count)] == [0] * count
+    def await_samples():
+        wait_for(lambda: any(name.endswith("-3-0.seg") for _, _, names in os.walk(home) for name in names))
     def record_until_stopped():
         while fp.status()["state"] == "recording":
             for _ in range(100):
@@ -53,12 +55,14 @@ def on_own_disk(lab, options, program, *command, env=None, kind="tmpfs"):
 
 @pytest.mark.parametrize("mode", ["sample", "calls"])
 def test_a_capture_stops_at_the_margin_and_says_why_and_the_jobs_own_write_succeeds(lab, mode):
-    program = """
+    """The sampler must need no segment meanwhile. Beside a large one that is being made, it finds no room."""
+    program = f"""
+    if {mode == "sample"}: await_samples()
     record_until_stopped()
     tell(json.dumps([free(), problems()]))
     fill(5_000_000)
     """
-    done = on_own_disk(lab, "size=16m", program, "run", "--python", mode, "-o", "t.json")
+    done = on_own_disk(lab, "size=16m", program, "run", "--python", mode, "--rate", "1", "-o", "t.json")
     free, problems = json.loads(done.stdout)
     assert MARGIN - SMALL_FILES < free < MARGIN + 2_000_000
     trace = lab.trace("t.json")
@@ -81,7 +85,7 @@ def test_a_disk_that_the_job_itself_fills_ends_the_capture_with_no_sigbus(lab):
     program = """
     with fp.trace("t.json"):
         fp.instant("before")
-        wait_for(lambda: any(name.endswith("-3-0.seg") for _, _, names in os.walk(home) for name in names))
+        await_samples()
         with open(home + "/the job's own", "wb", buffering=0) as file:
             file.write(bytes(10 << 20))
         in_children(1, lambda: fp.instant("child"))
