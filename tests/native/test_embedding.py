@@ -32,6 +32,9 @@ int __libc_start_main(void *main, int count, char **words, void *a, void *b, voi
 """
 ROUND = """
 import gc, os, forksafe_prof as fp
+from forksafe_prof._worker.fork import protocol
+
+protocol._EXIT_DEADLINE_NS = 60 * 10**9  # or a stalled thread of ours could last into the next round
 
 @fp.span("decorated {number}")
 def round_{number}():
@@ -88,8 +91,11 @@ with fp.trace("{number}.json.gz"):
     round_{number}()
 with fp.trace("t.pftrace"):
     pass
-with open("/proc/self/maps") as maps:
-    tell(len({{line.split()[-1] for line in maps if "/flight/" in line and ".ring" in line}}))
+def rings():
+    with open("/proc/self/maps") as maps:
+        return len({{line.split()[-1] for line in maps if "/flight/" in line and ".ring" in line}})
+wait_for(lambda: rings() <= 1)  # the sampler thread lets go of the last round's when it next runs
+tell(rings())
 """
     rounds = [(ROUND + block).format(number=n) for n in range(3)]
     done = lab.spawn(*embedding(lab, *rounds), env={"FSPROF_FLIGHT": "30s"}).finish()
