@@ -7,7 +7,6 @@ import pty
 import re
 import signal
 import subprocess
-import time
 from signal import SIGCONT, SIGHUP, SIGINT, SIGRTMIN, SIGSTOP, SIGTERM, SIGTSTP
 from types import SimpleNamespace
 
@@ -80,13 +79,20 @@ def test_every_signal_that_can_be_caught_arrives_once(lab, way):
 
 
 def test_a_sender_that_is_held_up_halfway_causes_no_second_signal(lab):
-    run = Listener(lab)
-    for first, *others in (run.everyone(), [*(each.pid for each in run.helpers()), run.command, run.front]):
-        os.kill(first, SIGTERM)
+    """The sender has one thread. Pytest has more, and would be seen asleep if it had to wait for the GIL."""
+    sender = """
+        import os, signal, sys, time
+        first, *others = map(int, sys.argv[1:])
+        os.kill(first, signal.SIGTERM)
         until_s = time.monotonic() + 0.3
         while time.monotonic() < until_s:
             pass  # from outside, this looks the same as waiting for a core
-        one_by_one(others, SIGTERM)
+        for pid in others:
+            os.kill(pid, signal.SIGTERM)
+    """
+    run = Listener(lab)
+    for pids in (run.everyone(), [*(each.pid for each in run.helpers()), run.command, run.front]):
+        lab.run(sender, *pids)
         assert run.heard() == [SIGTERM]
 
 
