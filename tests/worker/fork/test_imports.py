@@ -177,6 +177,22 @@ def test_a_child_keeps_the_programs_own_half_imported_module(lab):
     assert run(lab, body, {"FSPROF_CONFIG": "config.toml"}) == "used\n"
 
 
+# `hold_inside` runs the action on a thread, and returns once that is about to run the file's code.
+# The function that it returns lets the action finish.
+HOLDING = """
+        def hold_inside(file, action):
+            stopped, resumed, pid = make_lock(), make_lock(), os.getpid()
+            stopped.acquire(), resumed.acquire()
+            def stop(event, args):
+                if event == "exec" and os.getpid() == pid and args[0].co_filename.endswith(file):
+                    stopped.release(), resumed.acquire()
+            sys.addaudithook(stop)
+            start_thread(lambda: (action(), stopped.release()), ())
+            stopped.acquire()
+            return lambda: (resumed.release(), stopped.acquire())
+"""
+
+
 @pytest.mark.parametrize(
     ("fork", "action"),
     [
@@ -186,66 +202,48 @@ def test_a_child_keeps_the_programs_own_half_imported_module(lab):
 )
 def test_a_trace_in_a_child_does_not_wait_for_the_import_of_a_lost_thread(lab, fork, action):
     body = f"""
-        import ctypes, forksafe_prof as fp
-        stopped, resumed, parent = make_lock(), make_lock(), os.getpid()
-        stopped.acquire(), resumed.acquire()
-        def stop(event, args):
-            if event == "exec" and os.getpid() == parent and args[0].co_filename.endswith("json/encoder.py"):
-                stopped.release(), resumed.acquire()
+        import ctypes, signal, forksafe_prof as fp
         def action():
             {action}
-            stopped.release()
-        sys.addaudithook(stop)
-        start_thread(action, ())
-        stopped.acquire()
+        finish = hold_inside("json/encoder.py", action)
         if {fork}() == 0:
-            if {fork} is os.fork:
-                start_thread(resumed.acquire, ())  # it gets the lost thread's stack, and so its id
+            if {fork} is os.fork:  # this thread gets the lost one's stack, and so its id
+                (begun := make_lock()).acquire()
+                start_thread(lambda: (begun.release(), signal.pause()), ())
+                begun.acquire()
             with fp.trace("child.json"): fp.instant("mark")
             check_modules()
             os._exit(0)
         assert os.wait()[1] == 0
-        resumed.release(), stopped.acquire()
+        finish()
     """
-    run(lab, body)
+    run(lab, HOLDING + body)
     assert len(lab.trace("child.json").find(name="mark")) == 1
 
 
 def test_the_import_of_a_living_thread_is_not_forgotten(lab):
     body = """
         import forksafe_prof as fp
-        stopped, resumed = make_lock(), make_lock()
-        stopped.acquire(), resumed.acquire()
-        def stop(event, args):
-            if event == "exec" and args[0].co_filename.endswith("/colorsys.py"):
-                stopped.release(), resumed.acquire()
-        sys.addaudithook(stop)
-        start_thread(lambda: (__import__("colorsys"), stopped.release()), ())
-        stopped.acquire()
+        finish = hold_inside("/colorsys.py", lambda: __import__("colorsys"))
         with fp.trace("t.json"): pass
         assert "colorsys" in sys.modules and "colorsys" in _module_locks
-        resumed.release(), stopped.acquire()
+        finish()
     """
-    run(lab, body)
+    run(lab, HOLDING + body)
 
 
 def test_nor_is_that_of_a_thread_which_an_earlier_hook_has_started_in_the_child(lab):
     body = """
-        stopped, resumed = make_lock(), make_lock()
-        stopped.acquire(), resumed.acquire()
-        def stop(event, args):
-            if event == "exec" and args[0].co_filename.endswith("/colorsys.py"):
-                stopped.release(), resumed.acquire()
         def restart():
-            start_thread(lambda: (__import__("colorsys"), stopped.release()), ())
-            stopped.acquire()
-        sys.addaudithook(stop), os.register_at_fork(after_in_child=restart)
+            global finish
+            finish = hold_inside("/colorsys.py", lambda: __import__("colorsys"))
+        os.register_at_fork(after_in_child=restart)
         import forksafe_prof as fp
         if os.fork() == 0:
             with fp.trace("t.json"): pass
             assert "colorsys" in sys.modules
-            resumed.release(), stopped.acquire()
+            finish()
             os._exit(0)
         assert os.wait()[1] == 0
     """
-    run(lab, body)
+    run(lab, HOLDING + body)
