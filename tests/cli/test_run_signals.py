@@ -217,7 +217,7 @@ def test_the_reports_of_a_flood_of_signals_are_not_settled_one_at_a_time(monkeyp
     queue = SimpleNamespace(take=lambda timeout_ns: next(batches, []))
     monkeypatch.setattr(relay, "_HOLD_NS", 0)
     monkeypatch.setattr(relay, "_is_awake", looked_at.append)
-    flooded = relay.Relay(queue, SimpleNamespace(pid=me, exit_code=None), inside, outside)
+    flooded = relay.Relay(queue, SimpleNamespace(pid=me, exit_code=None), inside, outside, lambda _: False)
     flooded.step(None)
     assert flooded.is_idle() and looked_at.count(inside) == 1
 

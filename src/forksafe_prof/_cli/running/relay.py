@@ -46,7 +46,7 @@ class Relay:
         command: Child,
         inside: int,
         outside: int,
-        is_handled: Callable[[Signal], bool] = lambda received: False,
+        is_handled: Callable[[Signal], bool],
     ) -> None:
         """`inside` and `outside` are the witnesses' pids. `is_handled` gets each other signal first."""
         self._is_handled = is_handled
