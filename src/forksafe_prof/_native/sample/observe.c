@@ -83,7 +83,8 @@ static void read_name(Observer *self, SampledThread *thread, uint64_t now) {
     /* A thread is often named just after it starts. */
     thread->name_due_ns = now + (thread->name_reads < EARLY_NAME_READS ? 0 : NAME_KEPT_NS);
     thread->name_reads += thread->name_reads < EARLY_NAME_READS;
-    thread->may_be_renamed = false;
+    /* Another thread's start can move the table of names while it is read, and this one may never run again. */
+    thread->may_be_renamed = thread->state_count && !name.size && thread->name_reads < EARLY_NAME_READS;
     uint64_t hash = 0;
     for (uint32_t i = 0; i < name.size; i++) hash = (hash + (uint8_t)name.data[i] + 1) * 0x100000001B3ULL;
     if (!name.size || hash == thread->name_hash || thread->is_ours) return;
