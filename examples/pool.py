@@ -32,14 +32,17 @@ def work(item: int) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description="A process pool to trace.")
     parser.add_argument("--seconds", type=float, default=1)
+    parser.add_argument("--rounds", type=int, default=1, help="the least number, however long they take")
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--start-method", choices=multiprocessing.get_all_start_methods())
     args = parser.parse_args()
     end = time.monotonic() + args.seconds
     with multiprocessing.get_context(args.start_method).Pool(args.workers) as pool:
+        done = 0
         while True:
             primes = sum(pool.map(work, range(16), chunksize=1))
-            if time.monotonic() >= end:
+            done += 1
+            if done >= args.rounds and time.monotonic() >= end:
                 break
     print(f"{primes} primes")
 

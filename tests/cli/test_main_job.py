@@ -109,8 +109,8 @@ def test_trace_block_shows_a_pool_that_already_existed(lab, method):
 
 
 def test_the_example_pool_loads_in_perfetto_with_every_worker_and_its_arrow(lab, perfetto):
-    example = (lab.python, ROOT / "examples/pool.py", "--start-method", "fork")
-    # On a busy machine a worker may run for under 0.1 s, which is two or three samples at the default rate.
+    example = (lab.python, ROOT / "examples/pool.py", "--start-method", "fork", "--rounds", "6")
+    # In one round a worker runs for under 0.1 s. A busy machine slows sampling, and can leave two or three.
     done = lab.fsprof("run", "--rate", "1000", "-o", "pool.json.gz", "--", *example)
     path = lab.folder / "pool.json.gz"
     owners = "slice s join thread_track t on s.track_id = t.id"
