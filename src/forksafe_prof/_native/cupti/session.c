@@ -10,7 +10,6 @@
 
 #include <pthread.h>
 #include <signal.h>
-#include <sys/prctl.h>
 #include <unistd.h>
 
 #define FLUSH_PERIOD_NS (100 * MS_NS)
@@ -158,7 +157,7 @@ static bool flush_until_the_end(char *reason) {
 }
 
 static void *run(void *unused) {
-    prctl(PR_SET_NAME, CUPTI_THREAD_NAME);
+    os_thread_set_name(CUPTI_THREAD_NAME);
     /* However the start ends, Python has its part to do, even if the main thread is waiting for the device. */
     if (!session.is_started) {
         if (!start()) return work_ask(true), NULL;
@@ -173,7 +172,7 @@ static void *run(void *unused) {
     return NULL;
 }
 
-/* Threads inherit this, CUPTI's as well as ours, and so take none of the program's signals. Returns the old mask. */
+/* CUPTI's threads inherit this, and so take none of the program's signals. Returns the old mask. */
 static sigset_t block_signals(void) {
     sigset_t all, before;
     sigfillset(&all);
@@ -182,11 +181,7 @@ static sigset_t block_signals(void) {
 }
 
 static void hand_over_to_thread(void) {
-    sigset_t before = block_signals();
-    pthread_t thread;
-    int code = pthread_create(&thread, NULL, run, NULL);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (code == 0) return (void)pthread_detach(thread);
+    if (os_thread_create(run, NULL) == 0) return;
     char reason[REASON_SIZE];
     if (session.is_started) tracing_stop(0, reason);
     finish("it cannot start a thread");

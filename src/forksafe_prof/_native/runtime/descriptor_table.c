@@ -42,15 +42,9 @@ typedef struct {
     uint32_t finished_id; /* the thread's, once `code` is final */
 } Retry;
 
-static uint32_t retries_under_way;
-
-bool descriptor_table_has_thread(void) { return LOAD(retries_under_way); }
-
-void descriptor_table_reset_in_child(ForkFacts fork) { retries_under_way = 0; }
-
 static void *retry_in_own_table(void *argument) {
     Retry *retry = argument;
-    os_thread_set_name("fsprof-files");
+    os_thread_set_name(FILES_THREAD_NAME);
     if (descriptor_table_make_own()) retry->code = retry->use_file(retry->argument);
     STORE(retry->finished_id, thread_id());
     futex_wake(&retry->finished_id);
@@ -67,9 +61,6 @@ static void await_retry(Retry *retry) {
 
 int with_free_descriptor(int (*use_file)(void *argument), void *argument) {
     Retry retry = {use_file, argument, use_file(argument)};
-    if (retry.code != EMFILE) return retry.code;
-    ADD(retries_under_way, 1);
-    if (os_thread_create(retry_in_own_table, &retry) == 0) await_retry(&retry);
-    ADD(retries_under_way, -1);
+    if (retry.code == EMFILE && os_thread_create(retry_in_own_table, &retry) == 0) await_retry(&retry);
     return retry.code;
 }

@@ -11,6 +11,7 @@
 #define YIELDS 50
 
 static __thread uint32_t cached_thread_id;
+static uint32_t unnamed_threads; /* counted from before their birth */
 
 /* The kernel's id for the calling thread. It is cached, since every record needs it. */
 uint32_t thread_id(void) {
@@ -18,24 +19,33 @@ uint32_t thread_id(void) {
     return cached_thread_id;
 }
 
-void thread_id_reset_in_child(ForkFacts fork) { cached_thread_id = 0; }
+void os_thread_reset_in_child(ForkFacts fork) { cached_thread_id = unnamed_threads = 0; }
 
 /* Unlike its id, the forking thread keeps its key in the child. */
 unsigned long thread_key(void) { return (unsigned long)pthread_self(); }
 
-/* It blocks every signal from birth, so it can take none that is meant for the program. */
+/* It blocks every signal from birth, so it can take none that is meant for the program. `main` must begin with
+ * `os_thread_set_name`. */
 int os_thread_create(void *(*main)(void *), void *argument) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_t thread;
+    ADD(unnamed_threads, 1);
     int code = pthread_create(&thread, NULL, main, argument);
+    if (code) ADD(unnamed_threads, -1);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (!code) pthread_detach(thread);
     return code;
 }
 
-void os_thread_set_name(const char *name) { prctl(PR_SET_NAME, name); }
+void os_thread_set_name(const char *name) {
+    prctl(PR_SET_NAME, name);
+    ADD(unnamed_threads, -1);
+}
+
+/* A new thread has its maker's name until it gets a core, and so looks like one of the program's. */
+bool os_threads_are_named(void) { return !LOAD(unnamed_threads); }
 
 bool os_thread_exists(uint32_t id) { return syscall(SYS_tgkill, getpid(), id, 0) == 0; }
 

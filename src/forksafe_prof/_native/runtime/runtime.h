@@ -78,8 +78,6 @@ bool descriptor_table_make_own(void); /* for the calling thread; it starts empty
 /* Calls `use_file`, which opens and closes a file and returns an errno value. If the program has used up its
  * descriptors, a short-lived thread calls it again, so it must not use Python. Not for use inside fork(). */
 int with_free_descriptor(int (*use_file)(void *argument), void *argument);
-bool descriptor_table_has_thread(void); /* whether such a thread may exist now */
-void descriptor_table_reset_in_child(ForkFacts fork);
 
 /* process.c */
 ssize_t read_small_file(const char *path, char *text, size_t capacity);

@@ -23,6 +23,7 @@ typedef struct Thread {
 enum { MONITOR_THREAD, CONFIG_THREAD, SAMPLER_THREAD, THREAD_COUNT };
 extern Thread threads[THREAD_COUNT];
 #define CUPTI_THREAD_NAME "fsprof-cupti" /* it has no place here: cupti/session.c says why */
+#define FILES_THREAD_NAME "fsprof-files" /* nor has this, since several can exist at once */
 
 int thread_want(Thread *thread); /* starts it unless a fork is under way; returns an errno value */
 void thread_dismiss(Thread *thread); /* never waits */
@@ -46,10 +47,11 @@ void futex_wake(uint32_t *word);
 
 /* os_thread.c */
 uint32_t thread_id(void);
-void thread_id_reset_in_child(ForkFacts fork);
+void os_thread_reset_in_child(ForkFacts fork);
 unsigned long thread_key(void);
 int os_thread_create(void *(*main)(void *), void *argument);
 void os_thread_set_name(const char *name);
+bool os_threads_are_named(void);
 bool os_thread_exists(uint32_t id);
 void os_thread_pause(unsigned tries);
 

@@ -63,11 +63,13 @@ static void read_stack(Observer *self, SampledThread *thread) {
     if (!thread->is_python) thread->state.flags |= STATE_IS_NATIVE;
 }
 
+static bool equals(ReadText text, const char *other) { return text.size == strlen(other) && ends_with(text, other); }
+
 static bool is_our_name(ReadText name) {
     for (const Thread *ours = threads; ours != threads + THREAD_COUNT; ours++) {
-        if (name.size == strlen(ours->name) && ends_with(name, ours->name)) return true;
+        if (equals(name, ours->name)) return true;
     }
-    return name.size == strlen(CUPTI_THREAD_NAME) && ends_with(name, CUPTI_THREAD_NAME);
+    return equals(name, CUPTI_THREAD_NAME) || equals(name, FILES_THREAD_NAME);
 }
 
 static void read_name(Observer *self, SampledThread *thread, uint64_t now) {
@@ -79,6 +81,8 @@ static void read_name(Observer *self, SampledThread *thread, uint64_t now) {
         size_t length = task_read(thread->tid, "comm", NULL, comm, sizeof comm);
         if (!thread->state_count) name = (ReadText){comm, length ? (uint32_t)length - 1 : 0};
         thread->is_ours = is_our_name((ReadText){comm, length ? (uint32_t)length - 1 : 0});
+        /* It ended as it was found, too soon to tell whose it was. */
+        if (!length && thread->is_new && !thread->state_count) thread->has_ended = !os_thread_exists(thread->tid);
     }
     /* A thread is often named just after it starts. */
     thread->name_due_ns = now + (thread->name_reads < EARLY_NAME_READS ? 0 : NAME_KEPT_NS);

@@ -149,7 +149,8 @@ static void sum_up(Sampler *self, Look *look, bool is_woken) {
         if (thread->is_ours || thread->has_ended) continue;
         follow_burst(self, thread, is_woken);
         look->is_runnable |= thread->wait.kind == WAIT_FOR_CORE;
-        if (!self->has_looked) continue; /* its clocks count from its birth */
+        /* A new thread's clocks count from its birth, which may be long before it was found. */
+        if (!self->has_looked || (thread->is_new && thread->ran_ns + thread->queued_ns > look->interval_ns)) continue;
         look->ran_ns += thread->ran_ns;
         look->queued_ns += thread->queued_ns;
     }

@@ -52,8 +52,8 @@ typedef struct {
 
 static void on_listed(void *context, uint32_t tid) {
     Listing *listing = context;
-    /* A short-lived thread of ours has no name yet. A new one of the program's is found by the next listing. */
-    if (!descriptor_table_has_thread()) threads_find(listing->threads, tid, listing->now);
+    /* Otherwise this could be a new thread of ours. One of the program's is found by a later listing. */
+    if (os_threads_are_named()) threads_find(listing->threads, tid, listing->now);
 }
 
 /* With many threads, one read of the process's clock tells whether any of the cold ones has run. That clock lags for a
