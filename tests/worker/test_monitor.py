@@ -1,14 +1,13 @@
 """The monitor works whatever the interpreter is doing, and Python's part follows it."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from forksafe_prof._spool import layout
 from tests.programs import PUPPET, Puppet, capture, end_capture
 from tests.support import FREE_THREADED, complaints, wait_for
-from tests.worker.collectors.sampled import await_samples
+from tests.worker.collectors.sampled import await_samples, find_thread
 
 # One C call says that it has begun and then blocks, so the GIL is never given up in between.
 STUCK = """
@@ -25,15 +24,7 @@ def line_marked_here(lab):
 
 
 def await_sampler(pid, wanted=True):
-    def has_sampler():
-        try:
-            return any(
-                path.read_text() == "fsprof-sampler\n" for path in Path(f"/proc/{pid}").glob("task/*/comm")
-            )
-        except (FileNotFoundError, ProcessLookupError):
-            return None
-
-    wait_for(lambda: has_sampler() is wanted)
+    wait_for(lambda: bool(find_thread(pid, "fsprof-sampler")) is wanted)
 
 
 def test_a_worker_that_is_stuck_in_c_with_the_gil_finds_a_new_daemon_and_gives_its_stack(lab):

@@ -94,6 +94,15 @@ def _samples_if(condition, home, pid):
         return condition(sampled) and sampled
 
 
+def find_thread(pid, name):
+    """Its folder in /proc, or None."""
+    for task in Path(f"/proc/{pid}").glob("task/*"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            if (task / "comm").read_text() == f"{name}\n":
+                return task
+    return None
+
+
 def await_samples(lab, pid, condition):
     return wait_for(lambda: _samples_if(condition, lab.home, pid))
 

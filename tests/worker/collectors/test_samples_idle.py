@@ -15,18 +15,20 @@ from forksafe_prof._spool import layout
 from tests.programs import Puppet, capture, end_capture
 from tests.support import wait_for
 from tests.windows import SAMPLE, await_records, run_out
-from tests.worker.collectors.sampled import WORK, Job, await_samples, load_with_sampler_source, running_share
+from tests.worker.collectors.sampled import (
+    WORK,
+    Job,
+    await_samples,
+    find_thread,
+    load_with_sampler_source,
+    running_share,
+)
 
 MS_NS = 1_000_000
 
 
 def sampler_task(pid):
-    (task,) = (
-        task
-        for task in Path(f"/proc/{pid}/task").iterdir()
-        if (task / "comm").read_text() == "fsprof-sampler\n"
-    )
-    return task
+    return wait_for(lambda: find_thread(pid, "fsprof-sampler"))
 
 
 def test_idle_threads_write_nothing_and_are_not_asked_about(lab):

@@ -5,12 +5,12 @@ import textwrap
 import pytest
 
 from tests.support import wait_for
-from tests.worker.collectors.sampled import Job, preloading
+from tests.worker.collectors.sampled import Job, find_thread, preloading
 from tests.worker.test_no_free_descriptor import USE_UP
 
 CAUSES = {  # what makes each thread start
     "fsprof-monitor": "os.waitpid(os.fork() or os._exit(0), 0)",
-    "fsprof-files": "use_up(), fill_segments()",
+    "fsprof-files": "fill_segments()",
 }
 
 # Holds the next thread of one name, for as long as the folder `held` exists.
@@ -24,7 +24,10 @@ LIBRARY = r"""
 enum { PR_SET_NAME = 15, AT_FDCWD = -100 }; /* their headers declare the two functions otherwise */
 static const char *wanted, *moment;
 static _Atomic int wanted_in, chosen, was_held;
-void hold(const char *name, const char *when) { wanted = strdup(name), moment = strdup(when), wanted_in = getpid(); }
+
+void hold(const char *name, const char *when) {
+    wanted = strdup(name), moment = strdup(when), wanted_in = getpid();
+}
 
 static void hold_once(void) {
     if (syscall(SYS_gettid) != chosen || was_held++) return;
@@ -44,6 +47,7 @@ int open64(const char *path, int flags, int mode) {
     char name_file[64];
     snprintf(name_file, sizeof name_file, "/proc/self/task/%d/comm", chosen);
     if (!strcmp(path, name_file) && !strcmp(moment, "until its name is sought")) {
+        mkdir("sought", 0700);
         for (; syscall(SYS_tgkill, getpid(), chosen, 0) == 0; usleep(1000)) rmdir("held");
     }
     return syscall(SYS_openat, AT_FDCWD, path, flags, mode);
@@ -57,6 +61,7 @@ def job_that_holds(lab, thread, moment):
     exec({textwrap.dedent(USE_UP)!r})
     def fill_segments():
         for _ in range(300):
+            use_up()  # each time, since the monitor may have had a number for a moment
             with forksafe_prof.span("filler", text="x" * 1000): pass
     hear()
     ctypes.CDLL(None).hold({thread.encode()!r}, {moment.encode()!r})
@@ -66,6 +71,7 @@ def job_that_holds(lab, thread, moment):
     """
     job = Job(lab, program, env=preloading(lab, LIBRARY))
     job.now()
+    wait_for(lambda: find_thread(job.pid, "fsprof-monitor"))  # or the first one could be held
     job.tell()
     return job
 
@@ -92,3 +98,4 @@ def test_one_that_the_sampler_finds(lab, thread, moment):
 def test_one_that_ends_before_the_sampler_has_read_its_name(lab):
     job = job_that_holds(lab, "fsprof-files", "until its name is sought")
     assert sampled_threads(job) == {job.pid}
+    assert (lab.folder / "sought").exists()

@@ -18,7 +18,9 @@ static void match_states(Observer *self, uint64_t now) {
     for (size_t i = 0; i < threads->count; i++) threads->all[i].state_count = 0;
     for (size_t i = 0; i < self->state_count; i++) {
         SampledThread *thread = threads_find(threads, self->states[i].thread, now);
-        if (thread && !thread->state_count++) thread->first_state = (uint32_t)i;
+        if (!thread || thread->state_count++) continue;
+        thread->first_state = (uint32_t)i;
+        thread->is_ours |= thread_is_ours(thread->tid); /* it may have been listed before it gave its id */
     }
 }
 
@@ -227,6 +229,7 @@ void observe_threads(Observer *self, uint64_t now, uint64_t interval_ns) {
         if (!is_reported(thread)) continue;
         thread->may_be_renamed |= thread->ran_ns || thread->is_new;
         if (thread->may_be_renamed && now >= thread->name_due_ns) read_name(self, thread, now);
+        if (thread->has_ended) return_share(threads, thread, now, interval_ns);
         if (!thread->is_warm) continue;
         Wait wait = tell_gil_from_lock(self, thread, thread->wait);
         thread->state.wait = wait.kind;

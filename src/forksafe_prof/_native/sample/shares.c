@@ -117,6 +117,11 @@ uint16_t running_share(ThreadTable *threads, SampledThread *thread, bool is_runn
     return share;
 }
 
+/* For a sample that is not written after all. A later one gets its time. */
+void return_share(ThreadTable *threads, SampledThread *thread, uint64_t now, uint64_t interval_ns) {
+    *account_of(threads, thread, now) += (int64_t)(interval_ns * thread->state.running_share / WHOLE_SHARE);
+}
+
 /* For a thread that is known to have been in one call for the interval. */
 uint16_t share_by_clock(ThreadTable *threads, SampledThread *thread, uint64_t now, uint64_t interval_ns) {
     int64_t *owed_ns = account_of(threads, thread, now), before_ns = *owed_ns;

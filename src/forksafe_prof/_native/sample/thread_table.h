@@ -65,6 +65,7 @@ void thread_close_files(SampledThread *thread);
 /* shares.c: the part of the interval that a thread had a core, given whether it is runnable now. */
 uint16_t running_share(ThreadTable *threads, SampledThread *thread, bool is_runnable, uint64_t now,
                        uint64_t interval_ns);
+void return_share(ThreadTable *threads, SampledThread *thread, uint64_t now, uint64_t interval_ns);
 uint16_t share_by_clock(ThreadTable *threads, SampledThread *thread, uint64_t now, uint64_t interval_ns);
 bool was_woken_during_look(SampledThread *thread, bool is_runnable, uint64_t interval_ns);
 bool thread_is_on_another_core(const SampledThread *thread);
