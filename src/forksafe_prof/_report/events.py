@@ -27,6 +27,7 @@ _MOST_LAUNCHES = 10_000
 _LONGEST_TEXT = 20_000  # of a path, or of a stack's lines
 _LONGEST_US = 10**15
 _LONGEST_SUBJECT = 200
+_MOST_TASKS = 10**9
 _ROW_CHARACTERS = 200  # this much text takes the memory of a row
 _WAITS = {wait: wait for wait in WAITS}  # so that rows share these strings
 _GPU_WORK = frozenset(("kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset"))
@@ -183,7 +184,8 @@ class EventReader:
         lines = str(args.get("lines", ""))[:_LONGEST_TEXT]
         wait = _WAITS.get(str(args.get("wait")), "other")
         subject = str(args.get("subject", ""))[:_LONGEST_SUBJECT]
-        rest = _as_ns(args.get("native_us")), wait, subject, _is_true(args.get("holds_gil"))
+        tasks = min(max(_as_int(args.get("tasks")) or 0, 0), _MOST_TASKS)
+        rest = _as_ns(args.get("native_us")), wait, subject, _is_true(args.get("holds_gil")), tasks
         row = (start, end, 0, cpu_ns, 0, *rest) if is_native else (start, end, cpu_ns, lines, *rest)
         rows.add(row, 1 + len(lines) // _ROW_CHARACTERS)
 

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 # A *mark* is a bit that says what a thread is doing while inside a function. A stack has the marks of all
@@ -25,7 +26,16 @@ from typing import NamedTuple
     POOL_FEEDER,  # the parent's threads that pass tasks and results
     POOL_WAIT,  # for results, or for workers to end
     POOL_START,
-) = (1 << bit for bit in range(16))
+    THREAD_JOIN,
+    SIGNAL,  # on an event, a condition or a semaphore, which nobody holds
+    AWAIT_REQUEST,  # a server has nothing to do
+    SUBPROCESS,
+    MANAGER_CALL,
+    MANAGER_LOCK,
+    LOOP_CALLBACK,
+    AWAIT,  # an idle event loop; the frames after this one are the coroutines that wait
+) = (1 << bit for bit in range(24))
+TRANSFER = RECEIVE | SEND
 
 # The end of a file's path, the functions in it (empty for all), and their mark. The functions have no class
 # in their names, since Kineto gives none.
@@ -66,7 +76,26 @@ _BY_FILE = (
     ("concurrent/futures/_base.py", "result wait as_completed __exit__", POOL_WAIT),
     ("multiprocessing/process.py", "start", POOL_START),
     ("multiprocessing/pool.py", "__init__", POOL_START),
+    ("multiprocessing/pool.py", "workloop", POOL_WORKER),  # billiard's
+    ("multiprocessing/queues.py", "get_payload", RECEIVE),
+    ("loky/process_executor.py", "_process_worker", POOL_WORKER),
+    ("loky/process_executor.py", "run submit", POOL_FEEDER),
+    ("loky/backend/queues.py", "put _feed", SEND),
+    ("joblib/parallel.py", "_retrieve retrieve", POOL_WAIT),
+    ("queue.py", "put", SEND),
+    ("threading.py", "join _shutdown", THREAD_JOIN),
+    ("threading.py", "wait acquire", SIGNAL),
+    ("multiprocessing/synchronize.py", "wait", SIGNAL),
+    ("multiprocessing/connection.py", "wait", SIGNAL),
+    ("socket.py", "accept", AWAIT_REQUEST),
+    ("socketserver.py", "get_request", AWAIT_REQUEST),
+    ("subprocess.py", "", SUBPROCESS),
+    ("multiprocessing/managers.py", "_callmethod", MANAGER_CALL),
+    ("multiprocessing/managers.py", "acquire __enter__", MANAGER_LOCK),
+    ("asyncio/events.py", "_run", LOOP_CALLBACK),
 )
+# These libraries are copies of multiprocessing, and keep its files and functions.
+_COPIES = re.compile(r"(?<![^/])(multiprocess|billiard)/(?=[^/]*$)")
 # Ranges, operators and C functions have no file.
 _BY_NAME = (
     (re.compile(r"wait for batch$|enumerate\(DataLoader\)#"), WAIT_FOR_BATCH),
@@ -77,6 +106,7 @@ _BY_NAME = (
     (re.compile(r"(gloo|nccl|mpi|ucc|xccl):|c10d::"), COLLECTIVE),
     (re.compile(r"cu\w*Synchronize"), GPU_SYNC),
     (re.compile(r"wait for compile job$|.* \(dynamo_timed\)$"), COMPILE),
+    (re.compile(r"\(await\)$"), AWAIT),
 )
 _BARRIERS = ("Barrier.wait", "Barrier._wait")
 _BLOCKING = re.compile(
@@ -121,18 +151,18 @@ class Function(NamedTuple):
         if self.name in _BARRIERS:
             return COLLECTIVE
         for file, names, mark in _BY_FILE:
-            if self._is_in(file) and (not names or self.short_name in names.split()):
+            if self.is_in(file) and (not names or self.short_name in names.split()):
                 return mark
         return 0
 
-    def _is_in(self, file: str) -> bool:
-        return self.file.endswith(file) and self.file[-len(file) - 1 : -len(file)] in ("", "/")
+    def is_in(self, file: str) -> bool:
+        """`file` is the end of a library's path."""
+        path = _library_path(self.file)
+        return path.endswith(file) and path[-len(file) - 1 : -len(file)] in ("", "/")
 
     def is_own_code(self) -> bool:
         """Not Python's, and not an installed package's."""
-        if not self.file or self.file.startswith("<") or _INSTALLED.search(self.file):
-            return False
-        return self.file.partition("/")[0].removesuffix(".py") not in _WELL_KNOWN
+        return _is_users_file(self.file)
 
     def is_inline(self) -> bool:
         """True for a comprehension or generator expression, whose time goes to the function that runs it."""
@@ -140,13 +170,25 @@ class Function(NamedTuple):
 
     def begins_a_child(self) -> bool:
         """True where a multiprocessing child begins. After a fork, the callers are only its parent's."""
-        return self.short_name == "_bootstrap" and self._is_in("multiprocessing/process.py")
+        return self.short_name == "_bootstrap" and self.is_in("multiprocessing/process.py")
 
     def calls_a_target(self) -> bool:
-        return self.short_name == "run" and self._is_in("multiprocessing/process.py")
+        return self.short_name == "run" and self.is_in("multiprocessing/process.py")
 
     def is_known_to_wait(self) -> bool:
         return bool(_BLOCKING.search(self.name)) and not self.is_own_code()
+
+
+@lru_cache(maxsize=4096)
+def _is_users_file(file: str) -> bool:
+    if not file or file.startswith("<") or _INSTALLED.search(file):
+        return False
+    return file.partition("/")[0].removesuffix(".py") not in _WELL_KNOWN
+
+
+@lru_cache(maxsize=4096)
+def _library_path(file: str) -> str:
+    return _COPIES.sub("multiprocessing/", file)
 
 
 # Stands for the CPU time of native threads that no Python thread was waiting for.

@@ -63,3 +63,12 @@ def extent(rows: Iterable[Row]) -> Interval | None:
     for row in rows:
         found = (found[0], max(found[1], row[1])) if found else (row[0], row[1])
     return found
+
+
+def levels(edges: Iterable[Row]) -> Iterator[tuple[int, int, int]]:
+    """From sorted times at which a count goes up or down, to stretches and the count in each."""
+    count, before = 0, None
+    for time, change, *_ in edges:
+        if before is not None and time > before:
+            yield before, time, count
+        count, before = count + change, time

@@ -34,7 +34,7 @@ CALLS, SAMPLES, OPERATORS = "calls", "samples", "operators"
 
 MAIN_THREAD = "MainThread"
 
-_STACK, _LINE_STACK, _NATIVE, _WAIT = 2, 4, 5, 6  # columns of Thread.states
+_STACK, _LINE_STACK, _NATIVE, WAIT = 2, 4, 5, 6  # columns of Thread.states
 
 _RANK = re.compile(r"rank (\d{1,9})")
 _NUMBER = re.compile(r"(?<![A-Za-z\d.])\d+(:\d+)*(?![\w.])")
@@ -59,7 +59,8 @@ class Thread:
     key: str  # see Process.key_of
     marks: int = 0  # of all its stacks
     # The segments in finer stretches, if the trace has states. After those four columns: the stack's number
-    # in `Job.line_stacks` (0 if it has no lines), native CPU time, the wait, its subject, and holds_gil.
+    # in `Job.line_stacks` (0 if it has no lines), native CPU time, the wait, its subject, holds_gil, and how
+    # many tasks its event loop had (0 if that is unknown).
     states: Rows | tuple[()] = ()
 
     def profile(self, windows: Iterable[Interval] | None = None) -> Profile:
@@ -85,7 +86,7 @@ class Thread:
             time.wall_ns += wall_ns
             time.cpu_ns += cpu_ns
             time.native_ns += row[_NATIVE] * wall_ns // whole_ns
-            time.add_wait(row[_WAIT], wall_ns - cpu_ns)
+            time.add_wait(row[WAIT], wall_ns - cpu_ns)
             time.visits += before != (start, row[column])
             before = end, row[column]
         return found
@@ -203,7 +204,8 @@ class Process:
         first = in_loop(self.threads[0])
         if not all(stack.function.file.endswith("threading.py") for stack in first.times):
             return self.threads[0]
-        if any(stack.marks for stack in first.times):  # it waits for a queue or a peer, as part of its steps
+        # It waits for a queue or a peer, as part of its steps.
+        if any(stack.marks & ~(frames.THREAD_JOIN | frames.SIGNAL) for stack in first.times):
             return self.threads[0]
         # A library's thread, such as the one that pins batches, can use more CPU than a starved loop.
         working = [t for t in self.threads[1:] if takers and any(stack.own for stack in in_loop(t).times)]
@@ -267,6 +269,11 @@ class Job:
     @property
     def duration_ns(self) -> int:
         return self.end_ns - self.start_ns
+
+    def on_work(self) -> None:
+        """For a long pass that reads no rows: shows progress, and may raise to give up."""
+        if self.processes:
+            self.processes[0].store.on_work()
 
     @cached_property
     def has_many_hosts(self) -> bool:

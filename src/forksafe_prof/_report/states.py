@@ -24,7 +24,7 @@ class StatePlacer:
         """Yields rows of `Thread.states`.
 
         `slices` are as for `Stacks.flatten`. A state is its start, end and CPU time, the lines of the frames
-        around it, and the last four columns of the result.
+        around it, and the last five columns of the result.
         """
         nest: list[tuple[int, int, int]] = []  # end, stack and function
         remaining, call = iter(slices), self._stacks.call

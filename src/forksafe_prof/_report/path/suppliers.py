@@ -1,0 +1,161 @@
+"""Whom a thread waits for, when it waits for a queue, a pipe, a result or another's end.
+
+No sample names the other side. But whatever holds a job up never runs out of work, so it is the group that is
+busiest during the waits at that site.
+"""
+
+from collections import Counter
+from collections.abc import Container
+
+from forksafe_prof._report import frames
+from forksafe_prof._report.model import Process
+from forksafe_prof._report.path.activity import Activity
+from forksafe_prof._report.path.groups import Group
+from forksafe_prof._report.path.moments import Moment, State
+from forksafe_prof._report.stacks import Stack
+
+_Site = tuple[Group, Stack, Stack]
+
+_LEAST_BUSY = 0.3
+_ALWAYS = 0.9
+_MOSTLY = 0.8
+_MOST_JUDGED = 300  # moments for each site
+_BACKGROUND_CPU = 0.0015  # about that of waking 20 times a second
+# How much each counts towards being the one that holds the job up. A wait may itself be for another group.
+_WEIGHTS = {Activity.WORKERS: 0.9, Activity.SOCKET: 0.7}
+_UNLIKELY = 0.5
+
+
+def busy_share(state: State) -> float:
+    """How much of its time it has something to do, whether or not it gets on with that."""
+    is_idle = state.activity is Activity.IDLE or (state.activity is Activity.WORKERS and not state.stack.own)
+    return state.running if is_idle else 1
+
+
+class Suppliers:
+    def __init__(self, moments: list[Moment]) -> None:
+        self._waits: dict[_Site, list[Moment]] = {}
+        self._ranked: dict[_Site, list[Group]] = {}
+        self._loads: dict[Moment, dict[Group, float]] = {}
+        self._alive: Counter[Group] = Counter()
+        self._uses_sockets: set[Process | None] = set()
+        asleep: Counter[_Site] = Counter()
+        running: Counter[Group] = Counter()
+        for moment in moments:
+            for group, states in moment.states.items():
+                self._alive[group] += 1
+                for site in {state.site for state in states if state.activity is not Activity.WORK}:
+                    self._waits.setdefault(site, []).append(moment)
+                for state in states:
+                    running[group] += round(1e6 * state.running)
+                    if state.activity is Activity.SLEEP:
+                        asleep[state.site] += 1
+                    elif state.wait == "socket":
+                        self._uses_sockets.add(state.member.process)
+        # A heartbeat looks as busy as a stage that sleeps, but it hardly ever wakes, and it never finishes.
+        self.background = {
+            group
+            for (group, _, _), count in asleep.items()
+            if len(group.members) == 1
+            and count >= 0.97 * self._alive[group]
+            and running[group] < 1e6 * _BACKGROUND_CPU * count
+            and _outlasts_its_starter(group)
+        }
+
+    def of(self, moment: Moment, waiter: State, left_out: Container[Group]) -> Group | None:
+        if waiter.site not in self._ranked:
+            self._ranked[waiter.site] = self._rank(waiter)
+        loads = self._loads_at(moment)
+        return next((g for g in self._ranked[waiter.site] if g in loads and g not in left_out), None)
+
+    def _loads_at(self, moment: Moment) -> dict[Group, float]:
+        """Of the groups that have a busy member."""
+        if moment not in self._loads:
+            self._loads[moment] = {
+                group: sum(busy_share(s) * _WEIGHTS.get(s.activity, 1) for s in states) / len(states)
+                for group, states in moment.states.items()
+                if any(busy_share(state) >= _LEAST_BUSY for state in states)
+            }
+        return self._loads[moment]
+
+    def _rank(self, waiter: State) -> list[Group]:
+        waits = self._waits[waiter.site]
+        judged = waits[:: len(waits) // _MOST_JUDGED + 1]
+        load: dict[Group, float] = {}
+        busy: Counter[Group] = Counter()
+        for moment in judged:
+            for group, share in self._loads_at(moment).items():
+                load[group] = load.get(group, 0) + share
+                busy[group] += 1
+        # A sleep or a socket is as a rule for something outside the job. It is for a group, as when a parent
+        # polls or a client calls a server, only if that group is nearly always busy meanwhile.
+        if waiter.activity in (Activity.SLEEP, Activity.SOCKET):
+            share = len(waits) / self._alive[waiter.member.group]
+            load = {
+                group: it
+                for group, it in load.items()
+                if busy[group] >= _ALWAYS * len(judged) and self._may_be_polled(waiter, share, group)
+            }
+        scores = {group: it * self._likelihood(waiter, group) for group, it in load.items()}
+        return sorted((group for group in scores if scores[group]), key=lambda group: -scores[group])
+
+    def _may_be_polled(self, waiter: State, share: float, group: Group) -> bool:
+        """`share` is how much of the waiter's life went by at this site."""
+        process, other = waiter.member.process, group.processes[0]
+        if group in self.background:
+            return False
+        if waiter.stack.marks & frames.AWAIT and group.entry and not group.entry.is_own_code():
+            return other is process or _descends(other, process)  # an executor
+        if waiter.activity is Activity.SOCKET:
+            is_same_kind = other is process and not any(m.thread.marks & frames.AWAIT_REQUEST for m in group.members)
+            serves = bool({*group.processes, other.parent} & self._uses_sockets)
+            return serves and not (is_same_kind and share < _MOSTLY)
+        starts_it = waiter.member.is_first_thread and (other is process or _descends(other, process))
+        return starts_it and share >= _MOSTLY and not process.step_ns
+
+    def _likelihood(self, waiter: State, group: Group) -> float:
+        process, other, marks = waiter.member.process, group.processes[0], waiter.stack.marks
+        if waiter.activity is Activity.PROGRAM:
+            return float(any(_was_run_by(it, process, waiter) for it in group.processes))
+        if group in self.background:
+            return _UNLIKELY * _UNLIKELY
+        is_own_thread = process in group.processes
+        if marks & frames.WAIT_FOR_BATCH:
+            is_likely = _descends(other, process)
+        elif marks & frames.POOL_WAIT:
+            is_users_thread = is_own_thread and bool(group.entry and group.entry.is_own_code())
+            is_likely = not is_users_thread and (is_own_thread or _descends(other, process))
+        elif marks & frames.THREAD_JOIN:
+            is_likely = is_own_thread
+        else:
+            is_likely = waiter.wait == "socket" or _top(other) is _top(process)
+            if not is_likely and waiter.wait != "pipe":
+                return 0
+        return 1 if is_likely else _UNLIKELY
+
+
+def _outlasts_its_starter(group: Group) -> bool:
+    (member,) = group.members
+    starter = member.process.parent if member.is_first_thread else member.process
+    return bool(starter and member.end_ns >= starter.end_ns - starter.life_ns // 20)
+
+
+def _descends(process: Process | None, ancestor: Process) -> bool:
+    while process and process.parent is not ancestor:
+        process = process.parent
+    return process is not None
+
+
+def _was_run_by(process: Process | None, runner: Process, waiter: State) -> bool:
+    """True for a program that `runner` ran and for its descendants, and not for the workers of its pools."""
+    while process and process.parent is not runner:
+        process = process.parent
+    if process and waiter.subject == f"pid {process.facts.get('os_pid', process.pid)}":
+        return True
+    return bool(process and not process.target and not process.is_helper)
+
+
+def _top(process: Process) -> Process:
+    while process.parent:
+        process = process.parent
+    return process
