@@ -15,7 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Collection
 
-_TICK_NS = SECOND_NS // os.sysconf("SC_CLK_TCK")
+TICK_NS = SECOND_NS // os.sysconf("SC_CLK_TCK")
 _MARKER = b"fsprof-armed:"
 _MAX_MARKER_BYTES = 249
 WITNESS_LABEL = "(witness)"  # in the command line of the processes of `fsprof run` that must not say "fsprof"
@@ -27,12 +27,14 @@ class Stat:
         self.pid = pid
         self.state = parts[0].decode()
         self.ppid = int(parts[1])
+        self.cpu_ns = (int(parts[11]) + int(parts[12])) * TICK_NS
+        self.reaped_cpu_ns = (int(parts[13]) + int(parts[14])) * TICK_NS  # of the children it has waited for
         self.threads = int(parts[17])
         self.start_ticks = int(parts[19])
         # In a time namespace, a start before the zero of our boot clock has wrapped round at 64 bits.
-        on_boot_clock_ns = (self.start_ticks * _TICK_NS + 2**63) % 2**64 - 2**63
+        on_boot_clock_ns = (self.start_ticks * TICK_NS + 2**63) % 2**64 - 2**63
         # On our monotonic clock. Rounded down by a tick, so that it is never later than the true start.
-        self.start_ns = on_boot_clock_ns - _TICK_NS - boot_less_monotonic_ns()
+        self.start_ns = on_boot_clock_ns - TICK_NS - boot_less_monotonic_ns()
 
     @property
     def has_ended(self) -> bool:

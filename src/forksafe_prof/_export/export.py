@@ -16,7 +16,7 @@ from forksafe_prof._export.clipping import ClippingSink
 from forksafe_prof._export.deletions import Survivors
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.programs import describe_programs, write_programs
-from forksafe_prof._export.resources import write_resources
+from forksafe_prof._export.resources import describe_load, write_resources
 from forksafe_prof._export.results import ProcessResult, Result
 from forksafe_prof._export.samples import SampleExporter, SampleListener
 from forksafe_prof._export.scope import Scope
@@ -219,6 +219,8 @@ class _Exporter:
 
         self._close(sink, worker, timeline, end_ns)
         process.cores = _cores(timeline.fields)
+        start_ns = max(timeline.first_ns, self._scope.start_ns)
+        process.load = describe_load(f"{capture.path}/{worker}.load", start_ns, end_ns)
         process.cut_ns, process.torn_ns = timeline.samples.cut_ns, timeline.samples.torn_ns
         sink.name_process(pid, process.role)
         self._recorded[worker] = self._latest_with_pid[os_pid] = process

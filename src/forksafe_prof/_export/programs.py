@@ -37,6 +37,7 @@ def describe_programs(programs: list[Fields], zero_ns: int) -> list[dict[str, An
             "command": program["command"],
             "start_us": (int(program["start_ns"]) - zero_ns) / 1000,
             "end_us": (int(program["end_ns"]) - zero_ns) / 1000,
+            **({"cpu_us": int(program["cpu_ns"]) / 1000} if "cpu_ns" in program else {}),
         }
         for program in programs
     ]

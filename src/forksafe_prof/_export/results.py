@@ -36,6 +36,7 @@ class ProcessResult:
     distributed: dict[str, object] = field(default_factory=dict)  # for a rank's own process
     gpu: GpuResult = field(default_factory=GpuResult)
     cores: float | None = None  # that it may use
+    load: dict[str, float] = field(default_factory=dict)  # see `describe_load`
     cut_ns: int = 0  # the sampled time with a stack that was cut
     torn_ns: int = 0  # likewise
 
@@ -56,6 +57,7 @@ class ProcessResult:
             "start_us": start_us,
             "end_us": end_us,
             "cores": self.cores,
+            **self.load,
             "cut_us": self.cut_ns / 1000,
             "torn_us": self.torn_ns / 1000,
             **({"gpu_uuids": self.gpu.uuids} if self.gpu.uuids else {}),

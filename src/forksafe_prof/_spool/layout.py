@@ -17,6 +17,8 @@ SEGMENT = Struct("<8sHHIIIQQQIIII")
 RECORD = Struct("<IIQ")
 # time, CPU time, resident bytes, bytes read, bytes written
 RESOURCES = Struct("<QQQQQ")
+# time, CPU time of other work, time throttled, the quota in cores or 0, whether other work is known
+LOAD = Struct("<QqQd?7x")
 
 STOP_NONE, STOP_OWNER, STOP_SIZE, STOP_ORPHANED, STOP_DISK, STOP_RENEWED = range(6)
 DAMAGE_NONE, DAMAGE_TO_ANNOUNCEMENT, DAMAGE_TO_SPOOL = range(3)

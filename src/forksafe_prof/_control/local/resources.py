@@ -8,6 +8,7 @@ import psutil
 
 from forksafe_prof._base import procfs
 from forksafe_prof._base.units import MS_NS, SECOND_NS
+from forksafe_prof._control.local.load import Load
 from forksafe_prof._control.local.programs import Programs
 from forksafe_prof._native import core
 from forksafe_prof._spool import disk, layout
@@ -17,7 +18,7 @@ from forksafe_prof._spool.segments import namespace_of, segments_by_worker
 
 _PERIOD_NS = 100 * MS_NS
 _SLOW_PERIOD_NS = SECOND_NS
-_BLOCK_BYTES = 4096  # what one more row can add to a file
+_ROUND_BYTES = 2 * 4096  # what one more row in each of a worker's files can add to them
 # Measuring takes CPU time that the job may need. Its period grows, up to the slow one, to keep it under the
 # first share of all the cores that we may use; and further, to keep it under the second share of one core.
 _SHARE_OF_ALL_CORES, _SHARE_OF_ONE_CORE = 0.003, 0.1
@@ -38,6 +39,7 @@ class ResourceMonitor:
         self._processes: dict[str, psutil.Process | None] = {}
         self._due_ns = 0
         self._rings_are_swept = False  # `owner.begin` may have had no time for all of them
+        self._load = Load()
         self.programs = Programs()
         # For workers in other pid namespaces: their pids as we see them, which the daemon tells us.
         self.visible_pids: dict[str, int] = {}
@@ -69,7 +71,7 @@ class ResourceMonitor:
     def _measure_all(self) -> None:
         segments, control = segments_by_worker(self._capture.path), self._capture.control
         live = sum(not self.has_ended(worker) for worker in segments)
-        if control.disk_room(os.fsencode(self._capture.path)) < live * _BLOCK_BYTES:
+        if control.disk_room(os.fsencode(self._capture.path)) < live * _ROUND_BYTES:
             control.stop(layout.STOP_DISK)
         for worker, paths in segments.items():
             if worker not in self._processes:
@@ -79,7 +81,10 @@ class ResourceMonitor:
                     self._measure(worker, process)
                 except psutil.Error:
                     self._processes[worker] = None
-        self.programs.look({process.pid for process in self._processes.values() if process})
+        pids = {worker: process.pid for worker, process in self._processes.items() if process}
+        roots = (pid for pid, seen_ns in self._capture.selection.roots if procfs.is_alive(pid, seen_ns))
+        for worker, row in self._load.look(pids, self.programs.look(set(pids.values()), roots)).items():
+            self._append(f"{worker}.load", row)
 
     def _adopt(self, worker: str, segment: str) -> None:
         pid, birth_ns = layout.split_worker_id(worker)
@@ -108,6 +113,9 @@ class ResourceMonitor:
         if not resident or not process.is_running():
             raise psutil.NoSuchProcess(process.pid)
         reading = (core.now_ns(), round((cpu.user + cpu.system) * SECOND_NS), resident, read, written)
-        if not self._capture.has_ended() and self._capture.control.spend(layout.RESOURCES.size):
-            with open(f"{self._capture.path}/{worker}.res", "ab", buffering=0) as file:
-                file.write(layout.RESOURCES.pack(*reading))
+        self._append(f"{worker}.res", layout.RESOURCES.pack(*reading))
+
+    def _append(self, name: str, row: bytes) -> None:
+        if not self._capture.has_ended() and self._capture.control.spend(len(row)):
+            with open(f"{self._capture.path}/{name}", "ab", buffering=0) as file:
+                file.write(row)

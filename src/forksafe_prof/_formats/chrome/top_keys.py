@@ -17,7 +17,7 @@ def restore_types(key: str, value: Any) -> Any:
     listed = (entry for items in value.values() if isinstance(items, list) for entry in items)
     for entry in (value, *listed) if key == "fsprof" else (value,):
         for name in entry if isinstance(entry, dict) else ():
-            if name in _WHOLE or name == "cores" or name.endswith("_us"):
+            if name in _WHOLE or name in ("cores", "cpu_quota") or name.endswith("_us"):
                 entry[name] = _as_number(entry[name], name in _WHOLE)
     return value
 
