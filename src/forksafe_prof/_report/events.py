@@ -214,7 +214,9 @@ class EventReader:
         elif category in _NOT_STACKS:
             process.is_python = process.is_python and category != "process"
         elif name.startswith("ProfilerStep#"):
-            if not _is_true(args.get(BEGAN_EARLIER)) and not _is_true(args.get(UNFINISHED)):
+            if _is_true(args.get(UNFINISHED)):
+                process.add(model.UNFINISHED_STEPS, times)
+            elif not _is_true(args.get(BEGAN_EARLIER)):
                 process.add(model.STEPS, times)
                 seen.step_tid = event["tid"]
         else:

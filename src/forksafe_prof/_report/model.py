@@ -14,6 +14,7 @@ from forksafe_prof._report.stacks import Profile, Stacks
 
 # The kinds of rows that a process has. A row is a start and an end, then any columns that are noted here.
 STEPS = "steps"  # whole ones only
+UNFINISHED_STEPS = "unfinished steps"  # no step() ended them before the recording did
 BATCH_WAITS = "batch waits"  # of any thread; then the tid
 BATCHES = "batches"
 COLLECTIVES = "collectives"
