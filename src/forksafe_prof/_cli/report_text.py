@@ -14,6 +14,13 @@ _NARROWEST = 40
 _MOST_GPUS = 8
 _LONGEST_SOURCE = 80
 _LEAST_NATIVE_S = 0.005  # of CPU time, to be shown
+_STRETCHES = {
+    "before_s": "before the first whole step",
+    "whole_s": "in whole steps",
+    "between_s": "between steps",
+    "unfinished_s": "in an unfinished last step",
+    "after_s": "after the last step",
+}
 
 
 def _seconds(seconds: float) -> str:
@@ -35,7 +42,8 @@ def show_report(report: Report, file: IO[str]) -> None:
     processes = counted(report["processes"], "process", "processes")
     terminal.write_line(f"{name}: {_seconds(report['duration_s'])}, {processes}{where}", file)
     for number, finding in enumerate(report["findings"], 1):
-        cost = f" [costs {_seconds(finding['cost_s'])}]" if finding["cost_s"] else ""
+        verb = "takes" if finding["kind"] == "hot-spot" else "costs"  # a hot spot's time is no loss
+        cost = f" [{verb} {_seconds(finding['cost_s'])}]" if finding["cost_s"] else ""
         terminal.write_line("", file)
         _paragraph(finding["title"] + cost, f"{number}. ", file)
         for line in finding["evidence"]:
@@ -45,7 +53,12 @@ def show_report(report: Report, file: IO[str]) -> None:
         terminal.write_line("", file)
         _paragraph("No findings. The tables say where the time went.", "", file)
     for role in report["roles"]:
-        _show_role(role, file)
+        if not role["idle"]:
+            _show_role(role, file)
+    if idle_roles := [role for role in report["roles"] if role["idle"]]:
+        terminal.write_line("", file)
+        for role in idle_roles:
+            _show_idle(role, file)
     for gpu in sorted(report["gpus"], key=lambda gpu: -(gpu["idle_s"] or 0))[:_MOST_GPUS]:
         whose = f" of {gpu['role']}" if gpu["role"] else ""
         idle = "idle time unknown, since some of its work was lost"
@@ -60,17 +73,22 @@ def show_report(report: Report, file: IO[str]) -> None:
         _paragraph(note, "Note: ", file)
 
 
+def _name_and_size(role: dict[str, Any]) -> str:
+    processes = counted(len(role["pids"]), "process", "processes")
+    return f"{terminal.shorten(role['role'], 60)}: {processes}, {_seconds(role['time_s'])} in all"
+
+
+def _show_idle(role: dict[str, Any], file: IO[str]) -> None:
+    row = max(role["by_self"], key=lambda row: row["self"]["waiting_s"])
+    cpu = f", and ran for {_seconds(_cpu_s(role))}" if role["running_is_measured"] else ""
+    _paragraph(f"{_name_and_size(role)}; it waited in {_place(row)}{cpu}", "Idle: ", file)
+
+
 def _show_role(role: dict[str, Any], file: IO[str]) -> None:
-    whole_s, steps = role["time_s"] or 1, role["steps"]
-    heading = f"== {terminal.shorten(role['role'], 60)}: {counted(len(role['pids']), 'process', 'processes')}"
     terminal.write_line("", file)
-    if steps:
-        lengths = f"{_seconds(steps['mean_s'])} (longest {_seconds(steps['longest_s'])})"
-        terminal.write_line(f"{heading}, {counted(steps['count'], 'whole step')} of {lengths}", file)
-        parts = (f"{part['name']} {percent(part['time_s'] / whole_s)}" for part in steps["split"])
-        _paragraph(", ".join(parts), "Step split: ", file)
-    else:
-        terminal.write_line(f"{heading}, {_seconds(role['time_s'])} in all", file)
+    terminal.write_line(f"== {_name_and_size(role)}", file)
+    if role["steps"]:
+        _show_steps(role["steps"], role["time_s"], file)
     if busy := [thread for thread in role["native_threads"] if thread["running_s"] >= _LEAST_NATIVE_S]:
         parts = (
             f"{terminal.shorten(thread['name'], 40)} ({thread['count']}) {_seconds(thread['running_s'])}"
@@ -79,10 +97,44 @@ def _show_role(role: dict[str, Any], file: IO[str]) -> None:
         _paragraph(
             f"{_seconds(role['native_running_s'])} of CPU: {', '.join(parts)}", "Native threads: ", file
         )
+    if role["by_self"]:
+        _paragraph(_what_shares_are_of(role), "Shares: ", file)
     _show_times(role, "by_self", ["self"], file)
     _show_times(role, "by_total", ["total"], file)
     _show_times(role, "by_line", ["self", "total"], file)
     _show_totals(role["spans"], "SPAN", file)
+
+
+def _show_steps(steps: dict[str, Any], time_s: float, file: IO[str]) -> None:
+    mean = f" of {_seconds(steps['mean_s'])}" if steps["count"] else ""
+    longest = _seconds(steps["longest_s"]) + (", unfinished" if steps["longest_is_unfinished"] else "")
+    _paragraph(f"{counted(steps['count'], 'whole step')}{mean} (longest {longest})", "Steps: ", file)
+    stretches = (
+        f"{_seconds(steps[key])} ({percent(steps[key] / time_s)}) {words}"
+        for key, words in _STRETCHES.items()
+        if steps[key] >= time_s / 200
+    )
+    _paragraph(", ".join(stretches), f"Of the {_seconds(time_s)}: ", file)
+    if parts := [f"{part['name']} {percent(part['time_s'] / steps['whole_s'])}" for part in steps["split"]]:
+        _paragraph(f"{', '.join(parts)} (of the time in whole steps)", "Step split: ", file)
+
+
+def _cpu_s(times: dict[str, Any]) -> float:
+    """Of a role, or of a row's self or total time."""
+    return float(times["running_s"] + times["native_running_s"])
+
+
+def _has_cpu_column(role: dict[str, Any]) -> bool:
+    """Where several threads are summed, a share of their time alone does not show where the work is."""
+    has_many = role["thread_time_s"] > role["time_s"] or role["native_running_s"] > role["running_s"] / 10
+    return bool(has_many and role["running_is_measured"] and _cpu_s(role) >= role["time_s"] / 20)
+
+
+def _what_shares_are_of(role: dict[str, Any]) -> str:
+    text = f"SELF and TOTAL are of the {_seconds(role['thread_time_s'])}"
+    if role["thread_time_s"] > role["time_s"]:
+        text += f" of {counted(role['threads'], 'thread')} together"
+    return text + (f"; CPU is of the {_seconds(_cpu_s(role))} of CPU time" if _has_cpu_column(role) else "")
 
 
 def _show_times(role: dict[str, Any], table: str, kinds: list[str], file: IO[str]) -> None:
@@ -91,6 +143,8 @@ def _show_times(role: dict[str, Any], table: str, kinds: list[str], file: IO[str
         return
     times = [row[kinds[-1]] for row in rows]
     columns = {f"{kind.upper():>5}": [f"{_share(row[kind], role):>5}" for row in rows] for kind in kinds}
+    if _has_cpu_column(role):
+        columns["  CPU"] = [f"{percent(min(_cpu_s(time) / _cpu_s(role), 1)):>5}" for time in times]
     columns[" RUNNING"] = [f"{_seconds(time['running_s']):>8}" for time in times]
     if role["native_running_s"] >= _LEAST_NATIVE_S:
         columns["  NATIVE"] = [f"{_seconds(time['native_running_s']):>8}" for time in times]
@@ -102,7 +156,7 @@ def _show_times(role: dict[str, Any], table: str, kinds: list[str], file: IO[str
 
 
 def _share(time: dict[str, Any], role: dict[str, Any]) -> str:
-    return percent((time["running_s"] + time["waiting_s"]) / (role["time_s"] or 1))
+    return percent((time["running_s"] + time["waiting_s"]) / role["thread_time_s"])
 
 
 def _main_waits(time: dict[str, Any]) -> str:

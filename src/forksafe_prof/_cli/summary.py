@@ -114,13 +114,18 @@ class CaptureSummary:
         busiest, usual_place = self._top_of(process)
         start_ns, end_ns = process.recorded_ns or (0, 0)
         parts = [
-            f"{terminal.shorten(function.name, 40)} {percent:.0f}%{_where(function, hot_place)}"
+            f"{terminal.shorten(function.name, 40)} {_of_a_core(percent)}{_where(function, hot_place)}"
             for function, time, hot_place in busiest
             if (percent := 100 * time.all_cpu_ns / max(end_ns - start_ns, 1)) >= _LEAST_PERCENT
         ]
         if usual_place and not parts:
             return f"waiting in {terminal.shorten(usual_place.name, 40)}"
         return ", ".join(parts)
+
+
+def _of_a_core(percent: float) -> str:
+    """Several threads, or the native ones that work for one, can use more than a core."""
+    return f"{min(percent, 100):.0f}%" if percent < 105 else f"{percent / 100:.1f} cores"
 
 
 def _where(function: Function, hot_place: Function | None) -> str:

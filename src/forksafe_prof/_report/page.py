@@ -5,17 +5,17 @@ import hashlib
 import html
 import json
 import os
-from collections import defaultdict
 from collections.abc import Iterable
 from importlib.resources import files
 from string import Template
 from typing import Any
 
-from forksafe_prof._report import model, tables
+from forksafe_prof._report import model
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.model import Job, Process
 from forksafe_prof._report.report import make_report
-from forksafe_prof._report.stacks import Profile, Stack, Time
+from forksafe_prof._report.roles import roles_of
+from forksafe_prof._report.stacks import Profile
 
 MOST_PROCESSES = 1000
 _MOST_POINTS = 300  # of a plot as wide as the trace
@@ -25,11 +25,13 @@ _MOST_FRAMES = 3000  # of a flame graph
 def make_page(job: Job, served: dict[str, Any] | None = None, with_source: bool = True) -> bytes:
     """`served` tells the page where the full traces and Perfetto are."""
     functions: dict[Function, int] = {}
-    roles = tables.roles_of(job)
+    roles = roles_of(job)
     flames = [
         {
             "all": _flame(role.profile(), functions),
-            "steps": _flame(role.profile(steps_only=True), functions) if role.steps else None,
+            "steps": _flame(role.profile(steps_only=True), functions)
+            if any(p.step_ns for p in role.processes)
+            else None,
         }
         for role in roles
     ]
@@ -73,12 +75,7 @@ def _hash(text: str) -> str:
 
 def _flame(profile: Profile, functions: dict[Function, int]) -> list[tuple[int, ...]]:
     """A row for each frame, after its parent's: the parent's index, the function, wall, CPU and native us."""
-    totals: defaultdict[Stack, Time] = defaultdict(Time)
-    for innermost, time in profile.times.items():
-        stack: Stack | None = innermost
-        while stack:
-            totals[stack].add(time)
-            stack = stack.parent
+    totals = profile.with_callees()
     # A parent has at least its child's time, and a lower number. So no frame is kept without its parent.
     kept = set(sorted(totals, key=lambda s: (-totals[s].wall_ns, s.number))[: _MOST_FRAMES // 2])
     running = sorted(

@@ -7,6 +7,7 @@ from forksafe_prof._export.results import cut_stack_notes
 from forksafe_prof._report import model, tables
 from forksafe_prof._report.findings import find_all, missing
 from forksafe_prof._report.model import Job
+from forksafe_prof._report.roles import roles_of
 
 Report = dict[str, Any]
 _MOST_REMARKS = 8
@@ -19,7 +20,7 @@ def make_report(job: Job, rows: int = 10, with_source: bool = True) -> Report:
         "processes": sum(process.is_python for process in job.processes),
         "hosts": sorted({process.host for process in job.processes} - {""}),
         "findings": [finding.as_data() for finding in find_all(job)],
-        "roles": [tables.describe_role(job, role, rows, with_source) for role in tables.roles_of(job)],
+        "roles": [tables.describe_role(job, role, rows, with_source) for role in roles_of(job)],
         "gpus": [tables.describe_device(job, device, rows) for device in job.devices],
         "notes": _notes(job),
     }

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 
 from forksafe_prof._formats import collapsed, speedscope
-from forksafe_prof._report import intervals, tables
+from forksafe_prof._report import intervals
 from forksafe_prof._report.model import Job, Process, Thread
+from forksafe_prof._report.roles import roles_of
 from forksafe_prof._report.stacks import Stack, combined
 
 Write = Callable[[bytes], object]
@@ -14,7 +15,7 @@ Write = Callable[[bytes], object]
 
 def write_collapsed(job: Job, write: Write) -> None:
     """Each role is the outermost frame of its stacks."""
-    for role in tables.roles_of(job):
+    for role in roles_of(job):
         profile = combined(thread.profile() for process in role.processes for thread in process.threads)
         stacks = (
             ((role.name, *map(str, stack.functions())), time.wall_ns) for stack, time in profile.times.items()

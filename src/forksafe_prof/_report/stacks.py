@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from forksafe_prof._report import frames
+from forksafe_prof._report import frames, imports
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.rows import Row
 
@@ -45,6 +45,11 @@ class Time:
     def all_cpu_ns(self) -> int:
         return self.cpu_ns + self.native_ns
 
+    @property
+    def blocked_ns(self) -> int:
+        """Its waiting, apart from that for a core or the GIL."""
+        return self.wall_ns - self.cpu_ns - self.waited_ns("core") - self.waited_ns("gil")
+
 
 def native_left_over(native_ns: int, self_times: Iterable[Time]) -> Time | None:
     """The native threads' CPU time that is beside no function, unless it is too small to matter."""
@@ -65,6 +70,7 @@ class Stack:
     waits: bool  # its function is one that is known to block; for traces with no CPU clock
     task: Function | None = None  # what a pool's worker loop has called
     target: Function | None = None  # what a multiprocessing child was started to run
+    importing: Function | None = None  # the outermost import, such as "import sklearn"
 
     def functions(self) -> list[Function]:
         """From the outermost."""
@@ -73,6 +79,13 @@ class Stack:
             found.append(stack.function)
             stack = stack.parent
         return found[::-1]
+
+    def users_frame(self) -> Function | None:
+        """The innermost. `own` differs from it in a wait for a batch, where that is the loader's frame."""
+        stack = self
+        while stack.parent and stack.own and not stack.own.is_own_code():
+            stack = stack.parent
+        return stack.own
 
 
 class Stacks:
@@ -85,6 +98,7 @@ class Stacks:
         self._numbers: dict[tuple[object, ...], int] = {}
         self._traits: dict[int, tuple[int, bool, bool, bool, bool]] = {}
         self._children: dict[int, int] = {}
+        self._imports: dict[tuple[Stack, Function], int] = {}
 
     def number_of(self, name: str, file: object = "", line: object = 0) -> int:
         """A `file` of None asks for the place to be taken from the name, where Kineto puts it."""
@@ -117,27 +131,50 @@ class Stacks:
         if found is not None:
             return found
         function, parent = self.functions[number], self.all[caller]
+        # Imports come first and have most stacks. They must leave room for the work that follows.
+        if len(self._children) >= (MOST_STACKS // 2 if parent.importing else MOST_STACKS):
+            self.is_full = True
+            return caller
+        if imports.is_machinery(function):
+            found = caller if parent.importing else self._import(parent, imports.LOADING)
+        elif parent.importing and (named := imports.import_of(function)):
+            found = self._import(_importer(parent), named)
+        else:
+            found = self._plain_call(parent, number)
+        self._children[key] = found
+        return found
+
+    def _plain_call(self, parent: Stack, number: int) -> int:
+        function = self.functions[number]
         if number not in self._traits:
             kinds = function.is_inline(), function.begins_a_child(), function.is_own_code()
             self._traits[number] = (function.marks(), *kinds, function.is_known_to_wait())
         marks, is_inline, begins_a_child, is_own, waits = self._traits[number]
-        # Imports come first and have most stacks. They must leave room for the work that follows.
-        if len(self._children) >= (MOST_STACKS // 2 if parent.marks & frames.IMPORT else MOST_STACKS):
-            self.is_full = True
-            return caller
-        if caller and is_inline:
-            found = caller
-        elif caller and begins_a_child:
-            found = self.call(0, number)
-        else:
-            found = len(self.all)
-            # A wait for a batch is charged to the loader's frame, not to the user's loop that asked.
-            own = function if is_own or marks & frames.WAIT_FOR_BATCH else parent.own
-            task = parent.task or (function if parent.marks & frames.POOL_WORKER else None)
-            target = parent.target or (function if _is_target(function, parent.function) else None)
-            self.all.append(Stack(found, parent, function, parent.marks | marks, own, waits, task, target))
-        self._children[key] = found
-        return found
+        if parent.number and is_inline:
+            return parent.number
+        if parent.number and begins_a_child:
+            return self.call(0, number)
+        return self._add(parent, function, marks, is_own, waits).number
+
+    def _import(self, parent: Stack, function: Function) -> int:
+        """A package whose modules import one another is one frame."""
+        if parent.function == function:
+            return parent.number
+        if (parent, function) not in self._imports:
+            stack = self._add(parent, function, frames.IMPORT, function.is_own_code(), waits=False)
+            stack.importing = parent.importing or function
+            self._imports[parent, function] = stack.number
+        return self._imports[parent, function]
+
+    def _add(self, parent: Stack, function: Function, marks: int, is_own: bool, waits: bool) -> Stack:
+        # A wait for a batch is charged to the loader's frame, not to the user's loop that asked.
+        own = function if is_own or marks & frames.WAIT_FOR_BATCH else parent.own
+        task = parent.task or (function if parent.marks & frames.POOL_WORKER else None)
+        target = parent.target or (function if _is_target(function, parent.function) else None)
+        stack = Stack(len(self.all), parent, function, parent.marks | marks, own, waits, task, target)
+        stack.importing = parent.importing
+        self.all.append(stack)
+        return stack
 
     def stack_of(self, functions: Iterable[tuple[str, str, int]]) -> Stack:
         """From the name, file and line of each frame, the outermost first."""
@@ -184,6 +221,19 @@ class Stacks:
             clock = clock_then
 
 
+def _importer(stack: Stack) -> Stack:
+    """From the stack that runs a module's code, to the one that asked for the import.
+
+    Between them lie the frame for a module that had no name yet, with any import hook's, or else built-ins.
+    """
+    while stack.parent and (
+        stack.importing == imports.LOADING
+        or (stack.importing and not stack.function.file and not imports.is_import(stack.function))
+    ):
+        stack = stack.parent
+    return stack
+
+
 def _is_target(function: Function, caller: Function) -> bool:
     """The `target` of a multiprocessing.Process, or the run() of a subclass."""
     if caller.begins_a_child():
@@ -220,6 +270,19 @@ class Profile:
         for time in self.times.values():
             total.add(time)
         return total
+
+    def with_callees(self) -> dict[Stack, Time]:
+        """For each stack and each of its callers, down to the empty one: its time with all that it called."""
+        found: dict[Stack, Time] = {}
+        for innermost, time in self.times.items():
+            stack: Stack | None = innermost
+            while stack and stack not in found:
+                found[stack], stack = Time(), stack.parent
+            found[innermost].add(time)
+        for callee in sorted(found, key=lambda stack: -stack.number):  # a caller has a lower number
+            if callee.parent:
+                found[callee.parent].add(found[callee])
+        return found
 
     def by(self, keys: Callable[[Stack], Iterable[Function]]) -> dict[Function, Time]:
         """Longest first."""

@@ -6,15 +6,14 @@ it writes them, because reading a large trace back would take several times as l
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 from forksafe_prof._report.frames import NATIVE_THREADS, Function, at_lines
-from forksafe_prof._report.stacks import Time, native_left_over
+from forksafe_prof._report.stacks import Stacks, Time, native_left_over
 from forksafe_prof._spool.sample import Sample, SampledFrame
 
 _MOST_FUNCTIONS = 3
-_INLINE_FRAMES = 8  # the most comprehensions that are looked for inside one another
+_MOST_CACHED_FRAMES = 40_000  # so few that `Stacks` does not fill up
 
 
 class TopFunction(NamedTuple):
@@ -38,12 +37,15 @@ class TopFunctions:
         self._lines: defaultdict[Function, Counter[Function]] = defaultdict(Counter)
         self._main_thread: Counter[Function] = Counter()
         self._native_ns = 0
+        self._places = _Places()
 
     def add_sample(self, sample: Sample, is_main_thread: bool) -> None:
         if sample.is_native:
             self._native_ns += sample.running_ns
             return
-        function, line = _place_of(sample.frames)
+        if self._places.cached_frames > _MOST_CACHED_FRAMES:
+            self._places = _Places()
+        function, line = self._places.of(sample.frames)
         time, wall_ns = self._times[function], sample.until_ns - sample.since_ns
         time.wall_ns += wall_ns
         time.cpu_ns += sample.running_ns
@@ -72,27 +74,20 @@ def _largest(counts: Counter[Function]) -> Function | None:
     return max(counts, key=counts.__getitem__, default=None)
 
 
-def _place_of(frames: tuple[SampledFrame, ...]) -> tuple[Function, Function]:
-    """The innermost function, and the innermost of the user's lines or else of any."""
-    end = len(frames)
-    while end > 1 and _traits(frames[end - 1][:3]).is_inline:
-        end -= 1
-    function = Function(*frames[end - 1][:3])
-    for index in reversed(range(len(frames))):
-        traits = _traits(frames[index][:3])
-        if traits.is_own or traits.begins_a_child:
-            frames = frames[: index + 1] if traits.is_own else frames
-            break
-    return function, at_lines((Function(*frame[:3]), frame.line) for frame in frames[-_INLINE_FRAMES:])[-1]
+class _Places:
+    """Reads samples' stacks as the report does."""
 
+    def __init__(self) -> None:
+        self.cached_frames = 0
+        self._stacks = Stacks()
+        # By id, since the export passes one tuple for equal stacks. It is kept, so that its id is not reused.
+        self._known: dict[int, tuple[Function, Function, object]] = {}
 
-class _Traits(NamedTuple):
-    is_inline: bool
-    is_own: bool
-    begins_a_child: bool
-
-
-@lru_cache(maxsize=20_000)
-def _traits(name_file_line: tuple[str, str, int]) -> _Traits:
-    function = Function(*name_file_line)
-    return _Traits(function.is_inline(), function.is_own_code(), function.begins_a_child())
+    def of(self, frames: tuple[SampledFrame, ...]) -> tuple[Function, Function]:
+        """The innermost function, and the innermost of the user's lines or else of any."""
+        if id(frames) not in self._known:
+            self.cached_frames += len(frames)
+            stack = self._stacks.stack_of(frame[:3] for frame in frames)
+            lines = self._stacks.stack_of(at_lines((Function(*frame[:3]), frame.line) for frame in frames))
+            self._known[id(frames)] = stack.function, lines.users_frame() or lines.function, frames
+        return self._known[id(frames)][:2]

@@ -4,6 +4,13 @@
 const byId = (id) => document.getElementById(id);
 const { report, flames, functions, processes, left_out, served } = JSON.parse(byId("data").textContent);
 const LEAST_NATIVE_S = 0.005; // of CPU time, for a column
+const STRETCHES = {
+  before_s: "before the first whole step",
+  whole_s: "in whole steps",
+  between_s: "between steps",
+  unfinished_s: "in an unfinished last step",
+  after_s: "after the last step",
+};
 const PART_COLOURS = ["#d1603d", "#3d7dd1", "#3fa672", "#c9a227", "#8d62c9", "#35a5b5", "#c9609c", "#7c8f3a"];
 const FRAME_COLOURS = { running: ["#f29a4a", "#f9d2ad"], both: ["#e6cb4f", "#f3e8b5"], waiting: ["#86b6ec", "#c9def6"] };
 
@@ -22,6 +29,8 @@ function draw(tag, attributes, ...children) {
 
 const rounded = (number) => (number >= 100 ? Math.round(number) : Number(number.toPrecision(3)));
 const percent = (share) => `${Math.round(100 * share)}%`;
+// Readings come in clock ticks, so one busy core often reads a little over 100%.
+const ofACore = (cpu) => (cpu < 105 ? percent(Math.min(cpu / 100, 1)) : `${(cpu / 100).toFixed(1)} cores`);
 const counted = (count, one, many = `${one}s`) => `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
 const megabytes = (mb) => (mb >= 1000 ? `${rounded(mb / 1000)} GB` : `${Math.round(mb)} MB`);
 const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
@@ -98,15 +107,16 @@ function showFindings() {
     if (finding.function && roleOf(finding) !== undefined) {
       const onclick = () => {
         byId("search").value = finding.function.name;
-        showRole(roleOf(finding), finding.kind === "compile" ? "all" : "steps");
+        showRole(roleOf(finding));
         byId("detail").scrollIntoView();
       };
       advice.append(make("button", { onclick }, "Show in flame graph"));
     }
+    const isLoss = finding.kind !== "hot-spot";
     return make(
       "article",
-      { className: finding.cost_s ? "finding" : "finding free" },
-      make("span", { className: "cost" }, finding.cost_s ? `costs ${duration(finding.cost_s)}` : ""),
+      { className: finding.cost_s && isLoss ? "finding" : "finding free" },
+      make("span", { className: "cost" }, finding.cost_s ? `${isLoss ? "costs" : "takes"} ${duration(finding.cost_s)}` : ""),
       make("h3", {}, `${index + 1}. ${finding.title}`),
       make("ul", {}, ...finding.evidence.map((line) => make("li", {}, line))),
       advice,
@@ -151,7 +161,7 @@ function plotOf(process, mostCpu, mostMemory) {
     const seconds = ((event.clientX - box.left) / box.width) * report.duration_s;
     const at = (values) => values[Math.floor(((seconds - process.start_s) / process.life_s) * values.length)];
     const [cpu, memory] = [at(process.cpu), at(process.memory)];
-    const now = [cpu !== undefined && `CPU ${cpu}%`, memory !== undefined && megabytes(memory)].filter(Boolean);
+    const now = [cpu !== undefined && `CPU ${ofACore(cpu)}`, memory !== undefined && megabytes(memory)].filter(Boolean);
     const life = `recorded from ${duration(process.start_s)} for ${duration(process.life_s)}`;
     const lines = [process.name, life, now.length && `at ${duration(seconds)}: ${now.join(", ")}`, process.reason];
     showTip(event, lines.filter(Boolean).join("\n"));
@@ -160,7 +170,6 @@ function plotOf(process, mostCpu, mostMemory) {
 }
 
 function showTimeline() {
-  // Readings come in clock ticks, so one busy core often reads a little over 100%.
   const peakCpu = Math.max(0, ...processes.map((process) => Math.max(0, ...process.cpu)));
   const mostCpu = 100 * Math.max(1, Math.round(peakCpu / 100));
   const mostMemory = Math.max(0, ...processes.map((process) => process.peak_mb ?? 0));
@@ -178,7 +187,7 @@ function showTimeline() {
       process.start_s === null
         ? make("span", { className: "absent", title: absence }, absence)
         : plotOf(process, mostCpu, mostMemory || 1),
-      make("span", { className: "number" }, process.cpu.length ? percent(mean(process.cpu) / 100) : ""),
+      make("span", { className: "number" }, process.cpu.length ? ofACore(mean(process.cpu)) : ""),
       make("span", { className: "number" }, process.peak_mb === null ? "" : megabytes(process.peak_mb)),
     );
     process.row.classList.toggle("blamed", report.findings.some((finding) => isAmong(process, finding)));
@@ -201,23 +210,23 @@ function showTimeline() {
 let shownRole = null;
 let chart = null;
 
-function showRole(index, scope = "steps") {
+function showRole(index) {
   shownRole = index;
   const role = report.roles[index];
   [...byId("roles").children].forEach((button, other) => (button.ariaPressed = String(other === index)));
   for (const process of processes) process.row.classList.toggle("chosen", process.role === index);
-  Object.assign(byId("scope"), { hidden: !role.steps, value: role.steps ? scope : "all" });
+  Object.assign(byId("scope"), { hidden: !flames[index].steps, value: "all" });
   showSplit(role);
   showFlame();
-  const within = role.steps ? ", in whole steps" : "";
-  const tables = ["self", "total"].map((kind) => timesOf(`By ${kind} time${within}`, role, role[`by_${kind}`], [kind]));
-  const lines = timesOf(`By line${within}, with all that each called`, role, role.by_line, ["self", "total"]);
+  byId("shares").textContent = role.by_self.length ? whatSharesAreOf(role) : "";
+  const tables = ["self", "total"].map((kind) => timesOf(`By ${kind} time`, role, role[`by_${kind}`], [kind]));
+  const lines = timesOf("By line, with all that each called", role, role.by_line, ["self", "total"]);
   if (lines) lines.id = "lines";
   const natives = role.native_threads.map(({ name, count, running_s }) => [name, String(count), duration(running_s)]);
   byId("tables").replaceChildren(
     ...tables,
     lines,
-    tableOf(`Native threads${within}`, ["name", "count", "running"], natives),
+    tableOf("Native threads", ["name", "count", "running"], natives),
     totalsOf("Spans", "name", role.spans),
   );
 }
@@ -231,14 +240,30 @@ function mainWaits({ running_s, waiting_s, waits_s }) {
   return words === "other" ? "" : words;
 }
 
+// Of a role, or of a row's self or total time.
+const cpuOf = (times) => times.running_s + times.native_running_s;
+
+// Where several threads are summed, a share of their time alone does not show where the work is.
+function hasCpuColumn(role) {
+  const hasMany = role.thread_time_s > role.time_s || role.native_running_s > role.running_s / 10;
+  return hasMany && role.running_is_measured && cpuOf(role) >= role.time_s / 20;
+}
+
+function whatSharesAreOf(role) {
+  const whose = role.thread_time_s > role.time_s ? `of ${counted(role.threads, "thread")} together` : "that were recorded";
+  const cpu = hasCpuColumn(role) ? ` CPU is of the ${duration(cpuOf(role))} of CPU time.` : "";
+  return `Shares in the tables are of the ${duration(role.thread_time_s)} ${whose}.${cpu}`;
+}
+
 // Each of `kinds` gets a column for its share. The other columns are of the last.
 function timesOf(caption, role, rows, kinds) {
   const time = (row) => row[kinds.at(-1)];
-  const share = (kind) => (row) => percent((row[kind].running_s + row[kind].waiting_s) / role.time_s);
+  const share = (kind) => (row) => percent((row[kind].running_s + row[kind].waiting_s) / role.thread_time_s);
   const columns = [
     [kinds.length > 1 ? "line" : "function", (row) => labelOf(row.name, row.file, row.line)],
     rows.some((row) => row.source) && ["source", (row) => row.source ?? "", "source"],
     ...kinds.map((kind) => [kinds.length > 1 ? kind : "share", share(kind)]),
+    hasCpuColumn(role) && ["CPU", (row) => percent(Math.min(cpuOf(time(row)) / cpuOf(role), 1))],
     ["running", (row) => duration(time(row).running_s)],
     role.native_running_s >= LEAST_NATIVE_S && ["native", (row) => duration(time(row).native_running_s)],
     ["waiting", (row) => duration(time(row).waiting_s)],
@@ -250,17 +275,24 @@ function timesOf(caption, role, rows, kinds) {
 
 function showSplit({ steps, time_s }) {
   if (!steps) return byId("split").replaceChildren();
+  const each = steps.count ? ` of ${duration(steps.mean_s)}` : "";
+  const longest = ` (longest ${duration(steps.longest_s)}${steps.longest_is_unfinished ? ", unfinished" : ""}).`;
+  const stretches = Object.entries(STRETCHES)
+    .filter(([key]) => steps[key] >= time_s / 200)
+    .map(([key, words]) => `${duration(steps[key])} (${percent(steps[key] / time_s)}) ${words}`);
+  const division = ` Of the ${duration(time_s)}: ${stretches.join(", ")}.`;
+  byId("split").replaceChildren(make("p", {}, make("b", {}, counted(steps.count, "whole step")), each, longest, division));
+  if (!steps.split.length) return;
   const bar = make("div", { className: "parts" });
-  const lengths = ` of ${duration(steps.mean_s)} (longest ${duration(steps.longest_s)})`;
-  const line = make("p", {}, make("b", {}, counted(steps.count, "whole step")), lengths);
+  const line = make("p", {}, "Of the time in whole steps:");
   steps.split.forEach((part, index) => {
     const [key, piece] = [make("i", { className: "key" }), make("span", { title: part.name })];
     key.style.background = piece.style.background = part.name === "other" ? "#9aa3b2" : PART_COLOURS[index];
-    piece.style.flexGrow = (1000 * part.time_s) / time_s;
+    piece.style.flexGrow = (1000 * part.time_s) / steps.whole_s;
     bar.append(piece);
-    line.append(" ", key, `${part.name} ${percent(part.time_s / time_s)}`);
+    line.append(" ", key, `${part.name} ${percent(part.time_s / steps.whole_s)}`);
   });
-  byId("split").replaceChildren(line, bar);
+  byId("split").append(line, bar);
 }
 
 // Columns after the first hold numbers, unless `classes` says otherwise.
@@ -307,7 +339,7 @@ function showFlame() {
       const times = `${duration(data.running / 1e6)} running, ${duration((data.all - data.running) / 1e6)} waiting`;
       const place = data.file && `${data.file}:${data.line}`;
       const native = data.native && `native threads ran for ${duration(data.native / 1e6)} meanwhile`;
-      const lines = [data.title, place, `${percent(data.value / root.value)}: ${times}`, native];
+      const lines = [data.title, place, `${percent(data.value / root.value)} of the graph: ${times}`, native];
       showTip(event, lines.filter(Boolean).join("\n"));
     },
   });
@@ -329,7 +361,7 @@ function showFlame() {
     .setSearchHandler(() => {
       const term = byId("search").value.trim();
       const share = matching(root, term) / root.value;
-      byId("matches").textContent = term && (share ? `${rounded(100 * share)}% matches` : "No match");
+      byId("matches").textContent = term && (share ? `${rounded(100 * share)}% of the graph matches` : "No match");
     })
     .onClick((node) => (byId("reset").disabled = !node.parent));
   d3.select(byId("flame")).datum(root).call(chart);
@@ -338,18 +370,25 @@ function showFlame() {
 
 const search = () => chart?.search(byId("search").value.trim());
 
+function whatAnIdleRoleDid(role) {
+  const { name, file, line } = role.by_self.reduce((one, other) => (other.self.waiting_s > one.self.waiting_s ? other : one));
+  const cpu = role.running_is_measured ? `, and ran for ${duration(cpuOf(role))} of ${duration(role.time_s)}` : "";
+  return `waited in ${labelOf(name, file, line)}${cpu}.`;
+}
+
 function showDetail() {
   if (!report.roles.length) return (byId("detail").hidden = true);
-  const buttons = report.roles.map(({ role, pids }, index) =>
-    make("button", { title: role, onclick: () => showRole(index) }, pids.length > 1 ? `${role} (${pids.length})` : role),
-  );
-  byId("roles").append(...buttons);
+  report.roles.forEach((role, index) => {
+    const label = role.pids.length > 1 ? `${role.role} (${role.pids.length})` : role.role;
+    byId("roles").append(make("button", { title: role.role, hidden: role.idle, onclick: () => showRole(index) }, label));
+    if (role.idle) byId("idle").append(make("p", {}, `Idle: ${label} ${whatAnIdleRoleDid(role)}`));
+  });
   byId("search").oninput = search;
   byId("scope").onchange = byId("measure").onchange = showFlame;
   byId("reset").onclick = () => chart.resetZoom();
-  const running = report.roles.map((role) => role.by_self.reduce((sum, row) => sum + row.self.running_s, role.native_running_s));
+  const running = report.roles.map((role) => (role.idle ? -1 : cpuOf(role)));
   const [first] = report.findings;
-  showRole((first && roleOf(first)) ?? running.indexOf(Math.max(...running)), first?.kind === "compile" ? "all" : "steps");
+  showRole((first && roleOf(first)) ?? running.indexOf(Math.max(...running)));
 }
 
 function showGpus() {

@@ -20,7 +20,7 @@ from forksafe_prof._report.findings.finding import (
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Job, Process
-from forksafe_prof._report.stacks import Profile, Stack, combined
+from forksafe_prof._report.stacks import Profile, combined
 
 _LEAST_SHARE = 0.25
 _LEAST_NS = 500 * MS_NS
@@ -190,15 +190,6 @@ def _judge(job: Job, parent: Process, workers: list[Process]) -> Finding | None:
     return finding
 
 
-def _outermost_import(stack: Stack) -> list[Function]:
-    functions = stack.functions()
-    first = next(index for index, function in enumerate(functions) if function.marks() & frames.IMPORT)
-    return [function for function in functions[first:] if function.name == "<module>"][:1]
-
-
 def _imports(profile: Profile) -> str:
-    longest = list(profile.marked(frames.IMPORT).by(_outermost_import).items())[:3]
-    return ", ".join(
-        f"{function.file.removesuffix('/__init__.py').rpartition('/')[2]} {duration(time.wall_ns)}"
-        for function, time in longest
-    )
+    longest = list(profile.by(lambda stack: filter(None, [stack.importing])).items())[:3]
+    return ", ".join(f"{function.name} {duration(time.wall_ns)}" for function, time in longest)

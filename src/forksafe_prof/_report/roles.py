@@ -1,0 +1,120 @@
+"""The processes that share a set of tables, and whether they did enough to need any."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+from forksafe_prof._base.units import MS_NS
+from forksafe_prof._report import frames, model
+from forksafe_prof._report.model import Job, Process, Thread
+from forksafe_prof._report.stacks import Profile, Stack, combined
+
+MOST_ROLES = 40
+_RANKS_APART = 8
+_RANK_PREFIX = re.compile(r"rank \d+( / |$)")
+_IDLE_SHARE = 0.03  # of a core
+_START_CPU_NS = 100 * MS_NS  # an interpreter may use this much to start and end
+
+
+@dataclass
+class Role:
+    name: str
+    processes: list[Process]
+
+    @property
+    def life_ns(self) -> int:
+        return sum(process.life_ns for process in self.processes)
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether every process has. Only the role that stands for all the rest can be a mix."""
+        return all(map(_has_steps, self.processes))
+
+    @cached_property
+    def threads(self) -> list[tuple[Process, Thread]]:
+        """Leaves out library threads that only wait, whose time would outrank all the work."""
+        return [
+            (process, thread)
+            for process in self.processes
+            for thread in process.threads
+            if thread is process.main or thread is process.threads[0] or _does_something(thread)
+        ]
+
+    def profile(self, steps_only: bool = False) -> Profile:
+        return combined(t.profile(p.during(model.STEPS) if steps_only else None) for p, t in self.threads)
+
+    def line_profile(self, job: Job) -> Profile:
+        return combined(thread.line_profile(job.line_stacks) for _, thread in self.threads)
+
+    def is_idle(self, profile: Profile) -> bool:
+        """Whether it only waited, in library code, once it had started. `profile` is its own."""
+        if not profile.times or any(_is_main(p) or _has_steps(p) for p in self.processes):
+            return False
+        starting = frames.IMPORT | frames.SPAWN
+        if any(map(_is_work, profile.unmarked(starting).times)):
+            return False
+        cpu_ns = sum(map(_cpu_ns, self.processes)) - _START_CPU_NS * len(self.processes)
+        later_ns = cpu_ns - profile.marked(starting).total().all_cpu_ns
+        return cpu_ns < self.life_ns / 2 and later_ns < _IDLE_SHARE * self.life_ns
+
+
+def _has_steps(process: Process) -> bool:
+    return bool(process.step_ns or process.rows(model.UNFINISHED_STEPS))
+
+
+def _does_something(thread: Thread) -> bool:
+    profile = thread.profile()
+    total = profile.total()
+    busy_ns = total.wall_ns - total.blocked_ns + total.native_ns
+    return busy_ns > total.wall_ns / 50 or any(stack.own for stack in profile.times)
+
+
+def _is_main(process: Process) -> bool:
+    """Whether only launchers and other programs stand above it."""
+    above = process.parent
+    while above and (above.is_helper or not above.is_python):
+        above = above.parent
+    return not above and not process.is_helper
+
+
+def _is_work(stack: Stack) -> bool:
+    """A pool's task or a loader's batch is work even if it is all library code, such as a download."""
+    is_task = stack.task and not stack.marks & (frames.RECEIVE | frames.SEND) and stack.task.file
+    return bool(stack.own or is_task or stack.marks & frames.PRODUCE_BATCH)
+
+
+def _cpu_ns(process: Process) -> int:
+    """Without a CPU clock, readings of the whole process are better than a guess from functions' names."""
+    if not process.has_cpu_clock and (readings := process.rows(model.CPU)):
+        return int(sum((other[0] - one[0]) * one[1] / 100 for one, other in pairwise(readings)))
+    return sum(thread.profile().total().cpu_ns for thread in process.threads + process.native_threads)
+
+
+def roles_of(job: Job) -> list[Role]:
+    """Processes of one kind go together, except that a few ranks stay apart."""
+    processes = [process for process in job.processes if process.is_python and process.life_ns]
+    apart = len({process.rank for process in processes} - {None}) <= _RANKS_APART
+    found: defaultdict[str, list[Process]] = defaultdict(list)
+    for process in processes:
+        prefix = _RANK_PREFIX.match(process.role) if apart else None
+        found[prefix[0] + process.family.partition(" / ")[2] if prefix else process.family].append(process)
+    roles = [role for name, members in found.items() for role in _roles_named(name, members)]
+    if len(roles) > MOST_ROLES:
+        rest = sorted(roles, key=lambda role: -role.life_ns)[MOST_ROLES - 1 :]
+        left_out = set(map(id, rest))
+        roles = [role for role in roles if id(role) not in left_out]
+        roles.append(Role(f"{len(rest)} other roles", [p for role in rest for p in role.processes]))
+    return sorted(roles, key=lambda role: (role.processes[0].is_helper, role.processes[0].rank or 0))
+
+
+def _roles_named(name: str, members: list[Process]) -> list[Role]:
+    """Splits off the processes that do not step, since they do other work than those that do."""
+    groups = [p for p in members if _has_steps(p)], [p for p in members if not _has_steps(p)]
+    roles = [
+        Role(group[0].role if len({p.role for p in group}) == 1 else name, group) for group in groups if group
+    ]
+    if len(roles) == 2 and roles[0].name == roles[1].name:
+        roles[1].name += " (no steps)"
+    return roles
