@@ -36,12 +36,14 @@ def find(files: list[str]) -> TopFinding:
         )
         if sum(sizes) > _MOST_BYTES:
             raise _OverBudgetError
-        from forksafe_prof._report.findings import find_all
+        from forksafe_prof._report.findings.describing import describe_findings
         from forksafe_prof._report.loading import open_job
+        from forksafe_prof._report.path.following import CriticalPath
 
         with open_job(files, check) as job:
-            # Skip findings with no cost: they tell of missing data, which the table has already shown.
-            return TopFinding(next((finding.as_data() for finding in find_all(job) if finding.cost_ns), None))
+            found = describe_findings(CriticalPath(job), with_source=True)
+        # The table has already told of missing data.
+        return TopFinding(next((finding for finding in found if finding["kind"] != "missing-data"), None))
     except _OverBudgetError:
         return TopFinding(why_none="it is too large to analyse at once")
     except KeyboardInterrupt:

@@ -33,8 +33,9 @@ from typing import NamedTuple
     MANAGER_CALL,
     MANAGER_LOCK,
     LOOP_CALLBACK,
+    THREAD_TASK,
     AWAIT,  # an idle event loop; the frames after this one are the coroutines that wait
-) = (1 << bit for bit in range(24))
+) = (1 << bit for bit in range(25))
 TRANSFER = RECEIVE | SEND
 
 # The end of a file's path, the functions in it (empty for all), and their mark. The functions have no class
@@ -82,6 +83,7 @@ _BY_FILE = (
     ("loky/process_executor.py", "run submit", POOL_FEEDER),
     ("loky/backend/queues.py", "put _feed", SEND),
     ("joblib/parallel.py", "_retrieve retrieve", POOL_WAIT),
+    ("concurrent/futures/thread.py", "run", THREAD_TASK),
     ("queue.py", "put", SEND),
     ("threading.py", "join _shutdown", THREAD_JOIN),
     ("threading.py", "wait acquire", SIGNAL),

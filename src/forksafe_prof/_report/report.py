@@ -5,8 +5,10 @@ from typing import Any
 from forksafe_prof._base.units import format_duration
 from forksafe_prof._export.results import cut_stack_notes
 from forksafe_prof._report import model, tables
-from forksafe_prof._report.findings import find_all, missing
+from forksafe_prof._report.findings import cores, missing
+from forksafe_prof._report.findings.describing import describe_findings
 from forksafe_prof._report.model import Job
+from forksafe_prof._report.path.following import CriticalPath
 from forksafe_prof._report.roles import roles_of
 
 Report = dict[str, Any]
@@ -14,21 +16,22 @@ _MOST_REMARKS = 8
 
 
 def make_report(job: Job, rows: int = 10, with_source: bool = True) -> Report:
+    path = CriticalPath(job)
     return {
         "files": job.files,
         "duration_s": job.duration_ns / 1e9,
         "processes": sum(process.is_python for process in job.processes),
         "hosts": sorted({process.host for process in job.processes} - {""}),
-        "findings": [finding.as_data() for finding in find_all(job)],
+        "findings": describe_findings(path, with_source),
         "roles": [tables.describe_role(job, role, rows, with_source) for role in roles_of(job)],
         "gpus": [tables.describe_device(job, device, rows) for device in job.devices],
-        "notes": _notes(job),
+        "notes": _notes(job, cores.notes(path)),
     }
 
 
-def _notes(job: Job) -> list[str]:
+def _notes(job: Job, more: list[str]) -> list[str]:
     remarks = (host["reason"] for host in job.hosts if host.get("reason") and not missing.is_in_trouble(host))
-    phrases = list(dict.fromkeys(map(str, remarks)))[:_MOST_REMARKS]
+    phrases = list(dict.fromkeys(map(str, remarks)))[:_MOST_REMARKS] + more
     phrases += cut_stack_notes(_sum_ns(job, "cut_us"))
     if torn_ns := _sum_ns(job, "torn_us"):
         phrases.append(

@@ -2,21 +2,51 @@
 
 from forksafe_prof._report.findings import (
     compiling,
+    contention,
+    cores,
+    event_loop,
     garbage_collection,
     gpu,
+    hangs,
+    hot_spots,
     missing,
+    passing,
     pools,
+    slow_steps,
+    stages,
     startup,
     starvation,
     straggler,
 )
 from forksafe_prof._report.findings.finding import Finding
-from forksafe_prof._report.model import Job
+from forksafe_prof._report.path.following import CriticalPath
 
-_KINDS = (starvation, straggler, compiling, startup, garbage_collection, pools, gpu, missing)
+# These find the end of a chain: why the work that others wait for is slow.
+_ROOT_CAUSES = (hangs, contention, cores, event_loop, passing)
+# These know who waits, and need no states, so they also serve Kineto's traces.
+_SHAPES = (starvation, straggler, compiling, startup, garbage_collection, gpu)
+# These would tell of the same function again, in more general words.
+_GENERAL = (pools, stages, slow_steps)
 
 
-def find_all(job: Job) -> list[Finding]:
-    """Most costly first."""
-    found: list[Finding] = [finding for kind in _KINDS for finding in kind.find(job)]
-    return sorted(found, key=lambda finding: -finding.cost_ns)
+def find_all(path: CriticalPath) -> list[Finding]:
+    """Losses, the most costly first; then what takes time and is no loss; then what the trace lacks."""
+    causes = [finding for kind in _ROOT_CAUSES for finding in kind.find(path)]
+    found = causes + [finding for kind in _SHAPES for finding in kind.find(path.job)]
+    for finding in (finding for kind in _GENERAL for finding in kind.find(path)):
+        if not any(_explains(other, finding) and other.function == finding.function for other in found):
+            found.append(finding)
+
+    def order(finding: Finding) -> tuple[int, bool]:
+        """A root cause goes before the waits that it brings about, though those are longer."""
+        is_cause = finding in causes and finding.is_root_cause
+        effects = (other.cost_ns for other in found if other not in causes and _explains(finding, other))
+        return -max([finding.cost_ns, *(effects if is_cause else ())]), not is_cause
+
+    found.sort(key=order)
+    return [*found, *hot_spots.find(path, found), *missing.find(path.job)]
+
+
+def _explains(cause: Finding, effect: Finding) -> bool:
+    is_related = cause.function == effect.function or set(cause.processes) & set(effect.processes)
+    return bool(is_related) and cause.is_root_cause and cause.cost_ns >= effect.cost_ns / 2

@@ -8,7 +8,7 @@ from forksafe_prof._report.model import Process
 from forksafe_prof._report.stacks import Profile, Time
 
 
-@dataclass
+@dataclass(eq=False)
 class Finding:
     kind: str
     title: str
@@ -17,8 +17,10 @@ class Finding:
     advice: str
     processes: list[Process] = field(default_factory=list)  # where the cause is
     function: Function | None = None
+    hot_line: Function | None = None  # its `line` is the one that ran
+    is_root_cause: bool = True  # False if it lies outside the job, and so explains no other finding
 
-    def as_data(self) -> dict[str, Any]:
+    def as_data(self, source: str | None) -> dict[str, Any]:
         return {
             "kind": self.kind,
             "title": self.title,
@@ -27,6 +29,7 @@ class Finding:
             "advice": self.advice,
             "processes": [{"pid": p.pid, "host": p.host, "role": p.role} for p in self.processes],
             "function": self.function._asdict() if self.function else None,
+            "hot_line": self.hot_line._asdict() | {"source": source} if self.hot_line else None,
         }
 
 

@@ -80,7 +80,7 @@ class CriticalPath:
         self.moments = moments_of(job, self.groups)
         self.moment_ns = job.duration_ns / max(len(self.moments), 1)
         correct_activities(job, self.moments)
-        self._locks, self.suppliers = Locks(self.moments), Suppliers(self.moments)
+        self.locks, self.suppliers = Locks(self.moments), Suppliers(self.moments)
         self.charges: list[Charge] = []
         for moment in self.moments:
             job.on_work()
@@ -104,7 +104,19 @@ class CriticalPath:
 
     def waits_for(self, group: Group) -> Iterator[Interval]:
         """When the path went through it."""
-        return self.intervals_of(c for c in self.charges if any(s.member.group is group for s in c.states()))
+        return self.intervals_of(self._through.get(group, ()))
+
+    @cached_property
+    def _through(self) -> dict[Group, list[Charge]]:
+        found: dict[Group, list[Charge]] = {}
+        for charge in self.charges:
+            for state in charge.states():
+                found.setdefault(state.member.group, []).append(charge)
+        return found
+
+    def moments_in(self, stretches: Iterable[Interval]) -> set[Moment]:
+        times = ((moment.time_ns, moment.time_ns + 1, moment) for moment in self.moments)
+        return {row[2] for _, _, row in intervals.pieces(times, stretches)}
 
     def intervals_of(self, charges: Iterable[Charge]) -> Iterator[Interval]:
         def edge(index: int) -> int:
@@ -168,7 +180,7 @@ class CriticalPath:
                         yield Charge(moment, part_ns, (*chain, link), holder, doing)
                 return
         elif waiter.activity is Activity.LOCK:
-            if (held := self._locks.holder(moment, waiter)) and held.state not in before:
+            if (held := self.locks.holder(moment, waiter)) and held.state not in before:
                 link, following = Link(waiter, held.line), [held.state]
         elif waiter.activity is Activity.PEERS:
             following = [s for s in moment.states[waiter.member.group] if s.activity is not Activity.PEERS]

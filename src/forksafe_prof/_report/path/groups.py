@@ -27,6 +27,9 @@ class Member:
     def is_first_thread(self) -> bool:
         return self.thread is self.process.threads[0]
 
+    def __str__(self) -> str:
+        return self.process.role if self.is_first_thread else f"{self.thread.name} of {self.process.role}"
+
 
 @dataclass(eq=False)
 class Group:

@@ -55,10 +55,7 @@ class State:
 
 
 def _owner(stack: Stack) -> Function:
-    inner = stack
-    while stack.parent and stack.own and not stack.own.is_own_code():  # a wait for a batch is the loader's
-        stack = stack.parent
-    return stack.own or inner.function
+    return stack.users_frame() or stack.function
 
 
 @dataclass(slots=True, eq=False)

@@ -1,0 +1,126 @@
+"""Puts a part of the critical path into words, and makes a finding of it."""
+
+from forksafe_prof._base.units import MS_NS
+from forksafe_prof._report import frames
+from forksafe_prof._report.findings.finding import Finding, duration, percent
+from forksafe_prof._report.frames import Function
+from forksafe_prof._report.model import Process
+from forksafe_prof._report.path.activity import Activity
+from forksafe_prof._report.path.following import RUNNING, Charge, CriticalPath, largest, split, total_ns
+from forksafe_prof._report.path.moments import State
+
+_LEAST_SHARE = 0.2
+_LEAST_NS = 100 * MS_NS
+_DOING = {
+    RUNNING: "computes",
+    "core": "queues for a core",
+    "gil": "queues for the GIL",
+    "lock": "waits for a lock",
+    "pipe": "waits for a pipe",
+    "socket": "waits for a socket",
+    "disk": "waits for the disk",
+    "child": "waits for a child program",
+    "sleep": "sleeps",
+}
+
+
+def is_costly(path: CriticalPath, cost_ns: float, least_share: float = _LEAST_SHARE) -> bool:
+    return cost_ns >= max(_LEAST_NS, least_share * path.whole_ns)
+
+
+def share_of_time(path: CriticalPath, ns: float) -> str:
+    return f"{percent(min(ns / max(path.whole_ns, 1), 1))} of the job's time"
+
+
+def doing(charge: Charge) -> str:
+    """What the thread at the end of the chain does, as in "it sleeps"."""
+    end, marks = charge.end, charge.end.stack.marks
+    if marks & frames.MANAGER_CALL and not charge.is_idle:
+        return "calls a manager"
+    if charge.doing == RUNNING:
+        return "passes data" if marks & frames.TRANSFER else _DOING[RUNNING]
+    if end.activity is Activity.PROGRAM:
+        program = program_of(end)
+        return f"waits for the child program {program.role}" if program else _DOING["child"]
+    if end.activity is Activity.PEERS:
+        return "waits in a collective"
+    if end.activity is Activity.WORKERS:
+        return "waits for its workers"
+    if end.activity is Activity.IDLE and marks & frames.TRANSFER:
+        return "waits for a queue or pipe"
+    if end.activity is Activity.IDLE and end.wait == "lock":
+        return "waits to be woken"
+    if end.activity is Activity.WORK and end.native and charge.doing == "lock":
+        return "waits for its native threads"
+    return _DOING.get(charge.doing, "waits")
+
+
+def usual_doing(charges: list[Charge]) -> str:
+    return largest(charges, doing) or "waits"
+
+
+def program_of(state: State) -> Process | None:
+    """What a thread waits for, if it is not Python. One that is short may not have been seen; its like will do."""
+    children = [child for child in state.member.process.children if not child.is_python]
+    exact = [p for p in children if state.subject == f"pid {p.facts.get('os_pid')}"]
+    meanwhile = [p for p in children if p.start_ns < state.end_ns and state.start_ns < p.end_ns]
+    alike = children if len({child.role for child in children}) == 1 else []
+    program = next(iter(exact or meanwhile or alike), None)
+    while program and program.role in ("sh", "bash", "dash") and program.children:
+        program = max(program.children, key=lambda child: child.life_ns)
+    return program
+
+
+def _place(state: State) -> str:
+    return str(state.line or state.function)
+
+
+def chain_of(charges: list[Charge]) -> str:
+    """The commonest way from the job's first thread to these charges. Empty if they are that thread's own."""
+    usual = next(iter(split(charges, lambda c: tuple((k.waiter.site[0], k.waiter.activity) for k in c.chain)).values()))
+    usual = next(iter(split(usual, lambda c: (doing(c), *map(_place, c.states()))).values()))
+    charge = usual[0]
+    states = charge.states()
+    if len(states) == 1:
+        return ""
+    text = str(states[0].member.group)
+    if states[0].member.group.size > 1:
+        text = f"each of {text}"
+    for link, following in zip(charge.chain, states[1:], strict=True):
+        group = following.member.group
+        text += f" waits in {_place(link.waiter)} for "
+        if link.waiter.activity is Activity.LOCK:
+            text += "a lock, whose holder"
+        elif link.waiter.activity is Activity.GIL:
+            text += "the GIL, whose holder"
+        elif link.waiter.activity is Activity.PEERS:
+            text += f"{following.member.process.role}, which"
+        else:
+            text += f"{group}, {'which' if group.size == 1 else 'where one'}"
+    return f"{text} {doing(charge)} in {_place(charge.end)}"
+
+
+def split_by_doing(charges: list[Charge]) -> str:
+    whole_ns = max(total_ns(charges), 1)
+    parts = ((name, total_ns(found) / whole_ns) for name, found in split(charges, doing).items())
+    return ", ".join(f"{name} for {percent(share)}" for name, share in parts if share >= 0.05)
+
+
+def main_function(charges: list[Charge]) -> tuple[Function, list[Charge]]:
+    """Where most of them end, and those that end there."""
+    return next(iter(split(charges, lambda charge: charge.end.function).items()))
+
+
+def finding_of(kind: str, title: str, cost_ns: float, charges: list[Charge], advice: str) -> Finding:
+    """It names the function in which most of the charges end."""
+    function, inside = main_function(charges)
+    whole_ns = total_ns(inside)
+    evidence = [chain] if (chain := chain_of(inside)) else []
+    detail = f"{function.name} is on the critical path for {duration(whole_ns)} of this: it {split_by_doing(inside)}"
+    for leaf, found in split(inside, lambda charge: charge.end.stack.function).items():
+        if leaf != function and total_ns(found) > whole_ns / 2:
+            detail += f"; {percent(total_ns(found) / whole_ns)} of it is in {leaf}"
+        break
+    processes = list(split(inside, lambda charge: charge.end.member.process))
+    hot_line = largest(inside, lambda charge: charge.end.line)
+    return Finding(kind, title, round(cost_ns), [*evidence, detail], advice, processes, function, hot_line)

@@ -1,0 +1,52 @@
+"""The findings as plain data, each with its hot line and that line's source."""
+
+from collections import Counter
+from typing import Any
+
+from forksafe_prof._report.findings import find_all
+from forksafe_prof._report.findings.finding import Finding, counted, duration
+from forksafe_prof._report.frames import Function
+from forksafe_prof._report.model import Job, Process
+from forksafe_prof._report.path.following import CriticalPath, largest
+from forksafe_prof._report.roles import roles_of
+from forksafe_prof._report.sources import source_of
+
+
+def describe_findings(path: CriticalPath, with_source: bool) -> list[dict[str, Any]]:
+    described = []
+    for finding in find_all(path):
+        source = None
+        if finding.function:
+            finding.evidence += _figure_in_tables(path.job, finding.function, finding.processes)
+        if line := finding.hot_line or _hot_line(path, finding):
+            source = source_of([line], finding.processes).get(line) if with_source else None
+            finding.hot_line = line
+            finding.evidence.append(f"hot line: {line}" + (f": {source}" if source else ""))
+        described.append(finding.as_data(source))
+    return described
+
+
+def _hot_line(path: CriticalPath, finding: Finding) -> Function | None:
+    """The line of its function that is longest on the critical path or, if none is on it, anywhere."""
+    if not finding.function:
+        return None
+    if line := largest((c for c in path.charges if c.end.function == finding.function), lambda c: c.end.line):
+        return line
+    states = (state for moment in path.moments for state in moment.all_states())
+    lines = Counter(state.line for state in states if state.function == finding.function and state.line)
+    return max(lines, key=lines.__getitem__, default=None)
+
+
+def _figure_in_tables(job: Job, function: Function, processes: list[Process]) -> list[str]:
+    """A finding counts only the time that others waited for. So that its figure is no riddle, gives both."""
+    role = next((role for role in roles_of(job) if set(role.processes) & set(processes[:1])), None)
+    if not role:
+        return []
+    times = [thread.profile().by_total().get(function) for _, thread in role.threads]
+    if not (found := [time.wall_ns for time in times if time]):
+        return []
+    threads = f", added up over {counted(len(found), 'thread')}" if len(found) > 1 else ""
+    return [
+        f"in the tables of {role.name}, {function.name} has {duration(sum(found))}: all of its time with what "
+        f"it calls{threads}"
+    ]

@@ -1,0 +1,86 @@
+"""Where the time goes when none is lost."""
+
+from collections.abc import Iterator
+
+from forksafe_prof._report import frames, model
+from forksafe_prof._report.findings import chains
+from forksafe_prof._report.findings.finding import Finding, duration, listed, percent
+from forksafe_prof._report.frames import Function
+from forksafe_prof._report.path.following import Charge, CriticalPath, largest, split, total_ns
+
+KIND = "hot-spot"
+_MOST = 3
+_LEAST_SHARE = 0.2  # for any but the first
+_LEAST_WORK = 0.02
+_ADVICE = {
+    "computes": "Make {} do less, or spread it over more cores.",
+    "sleeps": "Sleep less in {}, or overlap its waits with threads or asyncio.",
+    "waits for a socket": "Make fewer calls from {}, or overlap them with threads or asyncio.",
+    "waits for the disk": "Read or write in larger pieces in {}, sync less often, or use a faster disk.",
+    "waits for the child": "Make the program that {} runs faster, run it less often, or run several at once.",
+    "queues for a core": "Make {} do less, or give the job more cores. More workers would not help.",
+    "passes data": "Send less in {}: a file name or shared memory, not the contents.",
+}
+
+
+def find(path: CriticalPath, losses: list[Finding]) -> Iterator[Finding]:
+    """Beside losses, only functions that take much time and that none of those names."""
+    working = [charge for charge in path.charges if not charge.is_idle]
+    idle_ns = path.whole_ns - total_ns(working)
+    if total_ns(working) < _LEAST_WORK * path.whole_ns:
+        working, idle_ns = path.charges, 0
+    lost_ns = max((finding.cost_ns for finding in losses), default=0)
+    if lost_ns > path.whole_ns / 2:
+        return
+    named = {finding.function for finding in losses if finding.cost_ns}
+    by_function = split(working, lambda charge: charge.end.stack.importing or charge.end.function)
+    for index, (function, charges) in enumerate(list(by_function.items())[:_MOST]):
+        if function not in named and (total_ns(charges) >= _LEAST_SHARE * path.whole_ns or not (index or lost_ns)):
+            finding = _explain(path, function, charges)
+            if not index and idle_ns >= _LEAST_SHARE * path.whole_ns:
+                finding.evidence.append(f"for {chains.share_of_time(path, idle_ns)} it has nothing to do")
+            yield finding
+
+
+def _explain(path: CriticalPath, function: Function, charges: list[Charge]) -> Finding:
+    ns, doing = total_ns(charges), chains.usual_doing(charges)
+    group = largest(charges, lambda charge: charge.end.member.group)
+    is_import = function == charges[0].end.stack.importing
+    title = f"{chains.share_of_time(path, ns)} goes to {function}"
+    title += f" in {group}" if is_import else f", which {doing} in {group}"
+    advice = next((text for start, text in _ADVICE.items() if doing.startswith(start)), "See what {} waits for.")
+    advice = "Import it only where it is needed." if is_import else advice.replace("{}", function.name)
+    finding = chains.finding_of(KIND, title, ns, charges, advice)
+    if is_import:
+        finding.function = function
+        finding.evidence.pop()
+    elif callers := _callers(function, charges):
+        finding.evidence.append(f"it is called from {listed(callers, 3)}")
+    finding.evidence += _outside_steps(path, charges)
+    return finding
+
+
+def _callers(function: Function, charges: list[Charge]) -> list[str]:
+    """The user's own, from the nearest."""
+    stack = largest(charges, lambda charge: charge.end.stack)
+    assert stack
+    own = (f for f in reversed(stack.functions()) if f.is_own_code() and f != function)
+    return [] if stack.marks & frames.IMPORT else list(map(str, dict.fromkeys(own)))
+
+
+def _outside_steps(path: CriticalPath, charges: list[Charge]) -> list[str]:
+    process = charges[0].end.member.process
+    if not process.step_ns:
+        return []
+    first_ns = next(iter(process.rows(model.STEPS)))[0]
+    last_ns = max(end for _, end in process.rows(model.STEPS))
+    parts = {
+        "before the first step": total_ns(c for c in charges if c.moment.time_ns < first_ns),
+        "after the last whole step": total_ns(c for c in charges if c.moment.time_ns > last_ns),
+    }
+    whole_ns = total_ns(charges)
+    return [
+        f"{percent(ns / whole_ns)} of its {duration(whole_ns)} comes {when}"
+        for when, ns in parts.items()
+        if ns > whole_ns / 2
+    ]

@@ -1,0 +1,65 @@
+"""A few steps that take far longer than the rest, as for a checkpoint."""
+
+from collections.abc import Iterator
+from itertools import islice
+from statistics import median
+
+from forksafe_prof._report import frames, intervals, model
+from forksafe_prof._report.findings import chains
+from forksafe_prof._report.findings.finding import Finding, counted, duration
+from forksafe_prof._report.model import Process
+from forksafe_prof._report.path.following import CriticalPath, split, total_ns
+
+_LEAST_SHARE = 0.15
+_LEAST_STEPS = 6
+_FACTOR = 3
+_RARE = 1 / 3
+_MOST_FOR_MEDIAN = 10_000
+
+
+def find(path: CriticalPath) -> Iterator[Finding]:
+    stepping = (p for p in path.job.processes if len(p.rows(model.STEPS)) >= _LEAST_STEPS)
+    for family in model.by_family(stepping):
+        # Peers have their slow steps together as a rule, so one of them stands for all.
+        yield from _judge(path, max(family, key=_longest_ns))
+
+
+def _longest_ns(process: Process) -> int:
+    return max(end - start for start, end in process.rows(model.STEPS))
+
+
+def _judge(path: CriticalPath, process: Process) -> Iterator[Finding]:
+    steps = process.rows(model.STEPS)
+    lengths = (end - start for start, end in steps)
+    usual_ns = median(islice(lengths, 0, None, len(steps) // _MOST_FOR_MEDIAN + 1))
+    # The first step warms up.
+    slow = [(start, end) for start, end in islice(steps, 1, None) if end - start > _FACTOR * usual_ns]
+    cost_ns = intervals.length(slow) - len(slow) * usual_ns
+    if len(slow) > _RARE * len(steps) or not chains.is_costly(path, cost_ns, _LEAST_SHARE):
+        return
+    during, stepping = path.moments_in(slow), path.moments_in(process.during(model.STEPS))
+    ordinary = (c for c in path.charges if c.moment in stepping and c.moment not in during)
+    usual = {function: total_ns(found) for function, found in split(ordinary, lambda c: c.end.function).items()}
+    # Queueing for a core makes any step slow, and compiling has a finding of its own.
+    candidates = (
+        c for c in path.charges if c.moment in during and c.doing != "core" and not c.end.stack.marks & frames.COMPILE
+    )
+    inside = split(candidates, lambda charge: charge.end.function)
+    scale = len(slow) / (len(steps) - len(slow))
+    excess = {function: total_ns(found) - scale * usual.get(function, 0) for function, found in inside.items()}
+    if sum(excess.values()) < cost_ns / 2:
+        return
+    function = max(excess, key=excess.__getitem__)
+    title = (
+        f"{counted(len(slow), 'slow step')} of {len(steps):,} cost{'s' * (len(slow) == 1)} "
+        f"{chains.share_of_time(path, cost_ns)}; most of the extra time is in {function}, "
+        f"which {chains.usual_doing(inside[function])}"
+    )
+    advice = f"Do {function.name} less often, make it cheaper, or move it off the loop, to a thread or process."
+    finding = chains.finding_of("slow-steps", title, cost_ns, inside[function], advice)
+    finding.evidence.insert(
+        0,
+        f"they take {duration(intervals.length(slow) / len(slow))} each, "
+        f"and a usual step of {path.job.name_of(process)} takes {duration(usual_ns)}",
+    )
+    yield finding
