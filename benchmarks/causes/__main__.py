@@ -1,7 +1,7 @@
 """python -m benchmarks.causes [PROGRAM...] [--keep FOLDER]
 
 Traces each program, and judges its findings. A finding's cost is held against the time that the program's fix
-saves, untraced. Some programs need numpy. Run it on a quiet machine with two cores, as under `taskset -c 0,1`.
+saves, untraced. Some programs need numpy. Run it on two quiet cores, as under `taskset -c 0,1`.
 """
 
 import argparse
@@ -38,7 +38,9 @@ def _measure(program: Path, folder: Path) -> tuple[dict[str, Any], float | None]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("programs", nargs="*", help="names in benchmarks/causes/programs; by default all")
     parser.add_argument("--keep", type=Path, help="keep the traces here, and use those that are here already")
     options = parser.parse_args()

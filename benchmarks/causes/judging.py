@@ -1,12 +1,13 @@
 """What each program says a right first finding is. Its `EXPECTED` has these keys:
 
 kinds      Those that are right. A healthy program has none, and may get only `hot-spot`.
-functions  The finding must name one of them, if there are any.
+functions  The finding's title must name one of them, if there are any.
 words      Its text must hold one of them, if there are any.
 has_fix    With the argument `fixed`, the program does the same work without the cause.
 """
 
 import ast
+import re
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,9 @@ def is_right(findings: list[dict[str, Any]], expected: dict[str, Any]) -> bool:
         return {finding["kind"] for finding in findings} == {"hot-spot"}
     first = findings[0]
     text = " ".join([first["title"], *first["evidence"]]).lower()
-    named = (first["function"] or {}).get("name", "").rpartition(".")[2]
+    named = set(re.findall(r"(\w+|<module>) \(\w+\.py:\d+\)", first["title"]))
     return (
         first["kind"] in expected["kinds"]
-        and (not expected["functions"] or named in expected["functions"])
+        and (not expected["functions"] or not named.isdisjoint(expected["functions"]))
         and (not expected["words"] or any(word.lower() in text for word in expected["words"]))
     )

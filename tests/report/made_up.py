@@ -97,6 +97,11 @@ def report_of(*paths, **options):
         return make_report(job)
 
 
+def losses(report):
+    """Its findings, less those that only say where the time went."""
+    return [finding for finding in report["findings"] if finding["kind"] != "hot-spot"]
+
+
 def starved(cause="slow_denoise", role="train.py"):
     """Twenty steps of 100 ms, each of which waits 90 ms for two busy loader workers."""
     trace = MadeUp()

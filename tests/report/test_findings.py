@@ -4,17 +4,17 @@ import json
 
 import pytest
 
-from tests.report.made_up import BACKWARD, CHILD, MadeUp, report_of, starved
+from tests.report.made_up import BACKWARD, CHILD, MadeUp, losses, report_of, starved
 from tests.support import ROOT
 
 
 def titles(trace, folder):
-    return [finding["title"] for finding in trace.report(folder)["findings"]]
+    return [finding["title"] for finding in losses(trace.report(folder))]
 
 
 def test_starvation_names_the_function_that_the_comprehension_is_in(tmp_path):
     report = starved().report(tmp_path)
-    (finding,) = report["findings"]
+    (finding,) = losses(report)
     title = "90% of step time waits for data; loader workers spend 100% in slow_denoise (train.py:7)"
     assert (finding["title"], finding["cost_s"]) == (title, 1.8)
     trainer, loaders = report["roles"]
@@ -37,7 +37,7 @@ def test_a_wait_for_new_workers_is_not_blamed_on_the_dataset(tmp_path):
         pid = trace.process(10 + epoch, "loader 0", 1)
         trace.stacks(pid, 300 * epoch, ("open_index", 190, 190), ("_MapDatasetFetcher.fetch;flip", 10, 10))
         trace.span(pid, "produce batch", 300 * epoch + 190, 10)
-    (finding,) = trace.report(tmp_path)["findings"]
+    (finding,) = losses(trace.report(tmp_path))
     assert "persistent_workers" in finding["advice"] and finding["function"]["name"] == "open_index"
 
 
@@ -139,7 +139,7 @@ def kineto(path, rank, *kernels, cpu=()):
 def test_an_idle_gpu_is_put_down_to_what_the_cpu_did_in_the_gaps(tmp_path):
     cpu = [("train.py(30): log_metrics", 2, 6), ("json/encoder.py(183): encode", 2.5, 5)]
     report = report_of(kineto(tmp_path / "t.json", 0, ("gemm", 0, 2), ("gemm", 8, 2), cpu=cpu))
-    (finding,) = report["findings"]
+    (finding,) = losses(report)
     assert finding["title"] == (
         "GPU 0 of rank 0 is idle 60% of the time; meanwhile the CPU spends 100% in log_metrics (train.py:30)"
     )
@@ -150,7 +150,11 @@ def test_a_gpu_that_waits_for_launches_and_a_busy_one(tmp_path):
     tiny = [("add", number / 50, 0.005) for number in range(500)]
     (finding,) = report_of(kineto(tmp_path / "t.json", 0, *tiny))["findings"]
     assert "CUDA graphs" in finding["advice"]
-    assert report_of(kineto(tmp_path / "t.json", 0, ("gemm", 0, 9)))["findings"] == []
+    (finding,) = report_of(kineto(tmp_path / "t.json", 0, ("gemm", 0, 9)))["findings"]
+    assert (finding["kind"], finding["title"]) == (
+        "hot-spot",
+        "GPU 0 is busy for 90% of the job's time, longest in gemm",
+    )
 
 
 def test_the_rank_with_the_shortest_collective_kernels_is_the_late_one(tmp_path):
@@ -167,7 +171,7 @@ def test_a_gpu_that_waits_for_data_gets_one_finding_which_names_the_cause(tmp_pa
     for step in range(20):
         trace.slice(99, "kernel", "gemm", 100 * step + 90, 10, device=0)
     report = trace.report(tmp_path)
-    assert [finding["kind"] for finding in report["findings"]] == ["input-starvation"]
+    assert [finding["kind"] for finding in losses(report)] == ["input-starvation"]
     assert (report["gpus"][0]["role"], report["gpus"][0]["idle_s"]) == ("train.py", 1.71)
 
 
@@ -184,7 +188,7 @@ def test_compile_time_is_split_into_queue_job_and_compiler(tmp_path):
         trace.events.append({"ph": "i", "name": f"submit compile job {job}", "pid": 1, "tid": 1, "ts": 0})
         trace.span(3, "compile job", 1000 * job, 1000)
         trace.span(3, "run g++", 1000 * job + 100, 800, command="g++ k.cpp")
-    (finding,) = trace.report(tmp_path)["findings"]
+    (finding,) = losses(trace.report(tmp_path))
     assert finding["title"] == (
         "Compiling takes 80% of the time of train.py; a job is queued for 1.5 s and runs for 1 s; "
         "g++ runs for 3.2 s in all"
@@ -198,7 +202,7 @@ def test_collections_during_imports_are_no_finding_and_the_costlier_finding_come
         trace.stacks(trace.process(9, "indexer.py"), 0, (stack, 4000, 4000))
         for start in range(0, 4000, 100):
             trace.slice(9, "gc", "gc generation 2", start, 100 * share, tid=5, generation=2, collected=0)
-        return [finding["kind"] for finding in trace.report(tmp_path)["findings"]]
+        return [finding["kind"] for finding in losses(trace.report(tmp_path))]
 
     assert collecting("main;_find_and_load", 0.5) == ["input-starvation"]
     assert collecting("main;parse", 0.3) == ["input-starvation", "garbage-collection"]
@@ -219,7 +223,7 @@ def test_a_pool_that_waits_for_requests_is_not_too_idle(tmp_path, parent, kinds)
         trace.stacks(1, start, (parent, 900, 0), ("ApplyResult.wait", 100, 0))
         for pid in (2, 3):
             trace.stacks(pid, start, ("worker;SimpleQueue.get", 900, 0), ("worker;answer", 100, 100))
-    assert [finding["kind"] for finding in trace.report(tmp_path)["findings"]] == kinds
+    assert [finding["kind"] for finding in losses(trace.report(tmp_path))] == kinds
 
 
 @pytest.mark.parametrize(("cpu", "count"), [(100, 0), (900, 1)])
@@ -265,13 +269,13 @@ def test_missing_data_comes_last_and_only_for_real_losses(tmp_path):
     trace.processes[1] |= {"outcome": "exited", "reason": "it ended 2 s into the capture; it joined 1 s late"}
     trace.processes[2] |= {"collectors": {"gpu": "it did not use CUDA"}, "reason": ""}
     report = trace.report(tmp_path)
-    assert len(report["findings"]) == 1 and report["notes"] == ["This is the time before the last one ended."]
+    assert len(losses(report)) == 1 and report["notes"] == ["This is the time before the last one ended."]
 
     trace.hosts.append({"host": "node7", "outcome": "failed", "reason": "ssh timed out"})
     trace.process(8, "stuck.py", outcome="unresponsive", reason="it is stopped")
     trace.processes[0] |= {"dropped": 5, "reason": "5 events were dropped: the disk is full"}
     trace.processes[2] |= {"collectors": {"ops": "it gave way"}, "reason": "operators: it gave way"}
-    _, missing = trace.report(tmp_path)["findings"]
+    _, missing = losses(trace.report(tmp_path))
     assert missing["title"] == "Data is missing for 1 host and 3 processes"
     assert missing["evidence"] == [
         "host node7: ssh timed out",
@@ -361,7 +365,7 @@ def test_children_with_different_targets_are_no_pool(tmp_path, busy, idle, kinds
     trace.stacks(trace.process(1, "job.py"), 0, ("main;BaseProcess.join", 1000, 0))
     trace.stacks(trace.process(2, "Process-1", 1), 0, (f"{idle};SimpleQueue.get", 1000, 0))
     trace.stacks(trace.process(3, "Process-2", 1), 0, (busy, 1000, 1000))
-    assert [finding["kind"] for finding in trace.report(tmp_path)["findings"]] == kinds
+    assert [finding["kind"] for finding in losses(trace.report(tmp_path))] == kinds
 
 
 @pytest.mark.parametrize(("producer", "trainer"), [("produce", "train"), ("child", "child")])
@@ -375,7 +379,7 @@ def test_a_producer_with_the_trainers_kind_of_name_is_named_and_has_a_table(tmp_
             pid + 2, 10, (f"{CHILD};{trainer};SimpleQueue.get", 80, 0), (f"{CHILD};{trainer}", 20, 20)
         )
     report = trace.report(tmp_path)
-    (finding,) = report["findings"]
+    (finding,) = losses(report)
     assert finding["function"]["name"] == "decode" and [p["pid"] for p in finding["processes"]] == [2, 3]
     assert {role["role"]: role["by_self"][0]["name"] for role in report["roles"]} == {
         "job.py": "BaseProcess.join",
@@ -444,7 +448,7 @@ def test_kineto_tells_which_thread_steps(tmp_path, tid, count):
             4242, "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", 100 * step, 60, tid=77
         )
     (tmp_path / "t.json").write_text(json.dumps(trace.events))
-    assert len(report_of(tmp_path / "t.json")["findings"]) == count
+    assert len(losses(report_of(tmp_path / "t.json"))) == count
 
 
 def test_a_wait_in_an_asyncio_task_is_its_threads(tmp_path):
@@ -486,7 +490,7 @@ def test_a_pools_first_tasks_are_not_its_initializer(tmp_path, source, parent, p
         ]
     trace.stacks(trace.process(1, "pool.py"), 0, (f"{parent};ApplyResult.wait", end, 0))
     trace.events = [event | {"cat": f"python_{source}"} for event in trace.events]
-    assert [finding["kind"] for finding in trace.report(tmp_path)["findings"]] == ["worker-start-up"] * count
+    assert [finding["kind"] for finding in losses(trace.report(tmp_path))] == ["worker-start-up"] * count
 
 
 def on_gpus(*uses, hosts=1):
@@ -507,7 +511,7 @@ def test_a_gpu_has_no_idle_time_if_any_process_on_it_lost_work(tmp_path):
     trace = on_gpus((1, 0, "gemm", 0, 20), (2, 0, "gemm", 20, 20))
     trace.processes[0]["gpu_lost"] = 1
     report = trace.report(tmp_path)
-    assert report["findings"] == [] and [gpu["idle_s"] for gpu in report["gpus"]] == [None, None]
+    assert losses(report) == [] and [gpu["idle_s"] for gpu in report["gpus"]] == [None, None]
 
 
 @pytest.mark.parametrize("lost", [0, 20])
@@ -516,13 +520,13 @@ def test_a_rank_that_lost_kernels_is_not_compared_with_the_others(tmp_path, lost
     for rank, name in enumerate(event for event in trace.events if event["ph"] == "M"):
         trace.processes[rank] |= {"role": f"rank {rank}", "gpu_lost": rank * lost}
         name["args"]["name"] = f"rank {rank} / GPU 0"
-    kinds = [finding["kind"] for finding in trace.report(tmp_path)["findings"]]
+    kinds = [finding["kind"] for finding in losses(trace.report(tmp_path))]
     assert ("straggler" in kinds) == (not lost)
 
 
 def test_a_gpu_that_two_processes_keep_busy_between_them_is_not_idle(tmp_path):
     report = on_gpus((1, 0, "gemm", 0, 50), (2, 0, "gemm", 50, 50)).report(tmp_path)
-    assert report["findings"] == [] and [gpu["idle_s"] for gpu in report["gpus"]] == [0, 0]
+    assert losses(report) == [] and [gpu["idle_s"] for gpu in report["gpus"]] == [0, 0]
     (finding,) = on_gpus((1, 0, "gemm", 0, 20), (2, 0, "gemm", 20, 20)).report(tmp_path)["findings"]
     assert "is idle 59%" in finding["title"] and "other GPU" not in str(finding["evidence"])
 

@@ -9,6 +9,7 @@ from forksafe_prof._report.findings import (
     gpu,
     hangs,
     hot_spots,
+    late_peers,
     missing,
     passing,
     pools,
@@ -26,7 +27,7 @@ _ROOT_CAUSES = (hangs, contention, cores, event_loop, passing)
 # These know who waits, and need no states, so they also serve Kineto's traces.
 _SHAPES = (starvation, straggler, compiling, startup, garbage_collection, gpu)
 # These would tell of the same function again, in more general words.
-_GENERAL = (pools, stages, slow_steps)
+_GENERAL = (pools, late_peers, stages, slow_steps)
 
 
 def find_all(path: CriticalPath) -> list[Finding]:
@@ -37,11 +38,11 @@ def find_all(path: CriticalPath) -> list[Finding]:
         if not any(_explains(other, finding) and other.function == finding.function for other in found):
             found.append(finding)
 
-    def order(finding: Finding) -> tuple[int, bool]:
+    def order(finding: Finding) -> tuple[bool, int, bool]:
         """A root cause goes before the waits that it brings about, though those are longer."""
-        is_cause = finding in causes and finding.is_root_cause
+        is_cause = finding in causes
         effects = (other.cost_ns for other in found if other not in causes and _explains(finding, other))
-        return -max([finding.cost_ns, *(effects if is_cause else ())]), not is_cause
+        return finding.is_outside, -max([finding.cost_ns, *(effects if is_cause else ())]), not is_cause
 
     found.sort(key=order)
     return [*found, *hot_spots.find(path, found), *missing.find(path.job)]
@@ -49,4 +50,4 @@ def find_all(path: CriticalPath) -> list[Finding]:
 
 def _explains(cause: Finding, effect: Finding) -> bool:
     is_related = cause.function == effect.function or set(cause.processes) & set(effect.processes)
-    return bool(is_related) and cause.is_root_cause and cause.cost_ns >= effect.cost_ns / 2
+    return bool(is_related) and not cause.is_outside and cause.cost_ns >= effect.cost_ns / 2

@@ -25,11 +25,11 @@ _DOING = {
 
 
 def is_costly(path: CriticalPath, cost_ns: float, least_share: float = _LEAST_SHARE) -> bool:
-    return cost_ns >= max(_LEAST_NS, least_share * path.whole_ns)
+    return cost_ns >= max(_LEAST_NS, least_share * path.job.duration_ns)
 
 
 def share_of_time(path: CriticalPath, ns: float) -> str:
-    return f"{percent(min(ns / max(path.whole_ns, 1), 1))} of the job's time"
+    return f"{percent(min(ns / max(path.job.duration_ns, 1), 1))} of the job's time"
 
 
 def doing(charge: Charge) -> str:
@@ -37,6 +37,10 @@ def doing(charge: Charge) -> str:
     end, marks = charge.end, charge.end.stack.marks
     if marks & frames.MANAGER_CALL and not charge.is_idle:
         return "calls a manager"
+    if marks & frames.GPU_SYNC:
+        return "waits for the GPU"
+    if charge.doing == RUNNING and not end.member.thread.has_cpu_clock:
+        return "runs or waits"
     if charge.doing == RUNNING:
         return "passes data" if marks & frames.TRANSFER else _DOING[RUNNING]
     if end.activity is Activity.PROGRAM:
@@ -60,7 +64,7 @@ def usual_doing(charges: list[Charge]) -> str:
 
 
 def program_of(state: State) -> Process | None:
-    """What a thread waits for, if it is not Python. One that is short may not have been seen; its like will do."""
+    """The program that a thread waits for. A short one may not have been seen; its like will do."""
     children = [child for child in state.member.process.children if not child.is_python]
     exact = [p for p in children if state.subject == f"pid {p.facts.get('os_pid')}"]
     meanwhile = [p for p in children if p.start_ns < state.end_ns and state.start_ns < p.end_ns]
@@ -77,7 +81,9 @@ def _place(state: State) -> str:
 
 def chain_of(charges: list[Charge]) -> str:
     """The commonest way from the job's first thread to these charges. Empty if they are that thread's own."""
-    usual = next(iter(split(charges, lambda c: tuple((k.waiter.site[0], k.waiter.activity) for k in c.chain)).values()))
+    usual = next(
+        iter(split(charges, lambda c: tuple((k.waiter.site[0], k.waiter.activity) for k in c.chain)).values())
+    )
     usual = next(iter(split(usual, lambda c: (doing(c), *map(_place, c.states()))).values()))
     charge = usual[0]
     states = charge.states()
@@ -100,12 +106,6 @@ def chain_of(charges: list[Charge]) -> str:
     return f"{text} {doing(charge)} in {_place(charge.end)}"
 
 
-def split_by_doing(charges: list[Charge]) -> str:
-    whole_ns = max(total_ns(charges), 1)
-    parts = ((name, total_ns(found) / whole_ns) for name, found in split(charges, doing).items())
-    return ", ".join(f"{name} for {percent(share)}" for name, share in parts if share >= 0.05)
-
-
 def main_function(charges: list[Charge]) -> tuple[Function, list[Charge]]:
     """Where most of them end, and those that end there."""
     return next(iter(split(charges, lambda charge: charge.end.function).items()))
@@ -116,11 +116,22 @@ def finding_of(kind: str, title: str, cost_ns: float, charges: list[Charge], adv
     function, inside = main_function(charges)
     whole_ns = total_ns(inside)
     evidence = [chain] if (chain := chain_of(inside)) else []
-    detail = f"{function.name} is on the critical path for {duration(whole_ns)} of this: it {split_by_doing(inside)}"
-    for leaf, found in split(inside, lambda charge: charge.end.stack.function).items():
-        if leaf != function and total_ns(found) > whole_ns / 2:
-            detail += f"; {percent(total_ns(found) / whole_ns)} of it is in {leaf}"
-        break
+    parts = {name: total_ns(found) / max(whole_ns, 1) for name, found in split(inside, doing).items()}
+    shares = [f"{name} for {percent(share)}" for name, share in parts.items() if share >= 0.05]
+    detail = f"{function.name} is on this path for {duration(whole_ns)}"
+    if len(shares) > 1:
+        detail += f"; of that time it {', '.join(shares)}"
+    for callee, found in list(split(inside, _library_call).items())[:1]:
+        if total_ns(found) > whole_ns / 2:
+            detail += f"; {percent(total_ns(found) / max(whole_ns, 1))} of its time is in {callee}"
     processes = list(split(inside, lambda charge: charge.end.member.process))
     hot_line = largest(inside, lambda charge: charge.end.line)
     return Finding(kind, title, round(cost_ns), [*evidence, detail], advice, processes, function, hot_line)
+
+
+def _library_call(charge: Charge) -> Function | None:
+    """What the user's function has called."""
+    stack, function, callee = charge.end.stack, charge.end.function, None
+    while stack.parent and stack.function != function:
+        stack, callee = stack.parent, stack.function
+    return callee

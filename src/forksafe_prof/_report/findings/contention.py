@@ -1,14 +1,18 @@
 """Threads that queue for a lock, or for the GIL."""
 
+from collections import Counter
 from collections.abc import Iterator
 
+from forksafe_prof._report import frames
 from forksafe_prof._report.findings import chains
 from forksafe_prof._report.findings.finding import Finding, duration
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.path import locks
 from forksafe_prof._report.path.activity import Activity
 from forksafe_prof._report.path.following import Charge, CriticalPath, Link, largest, split, total_ns
+from forksafe_prof._report.path.groups import Member
 from forksafe_prof._report.path.moments import State
+from forksafe_prof._report.path.suppliers import busy_share
 
 
 def find(path: CriticalPath) -> Iterator[Finding]:
@@ -18,15 +22,31 @@ def find(path: CriticalPath) -> Iterator[Finding]:
 
 
 def _waits(path: CriticalPath, activity: Activity) -> dict[Charge, tuple[Link, State]]:
-    """Each charge that went through such a wait, with the wait and the holder."""
-    return {c: found for c in path.charges if not c.is_idle and (found := c.link(activity))}
+    """Each charge that went through such a wait, with the wait and the holder; not a pool's feeders."""
+    found = {c: found for c in path.charges if not c.is_idle and (found := c.link(activity))}
+    return {c: wait for c, wait in found.items() if not wait[0].waiter.stack.marks & frames.POOL_FEEDER}
 
 
 def _cost_ns(path: CriticalPath, waits: dict[Charge, tuple[Link, State]]) -> int:
-    """Peers that no longer took turns would each need a core. A thread that waits for another kind would not."""
-    among_peers = [c for c, (link, holder) in waits.items() if link.waiter.member.group is holder.member.group]
+    """Peers that no longer took turns would each need a core, so their loss is bounded by the spare ones."""
+    among_peers = [
+        c for c, (link, holder) in waits.items() if link.waiter.member.group is holder.member.group
+    ]
     peers_ns = total_ns(among_peers)
-    return total_ns(waits) - peers_ns + min(peers_ns, path.spare_ns(among_peers))
+    others_ns = total_ns(waits) - peers_ns
+    if not (group := largest(among_peers, lambda charge: waits[charge][1].member.group)):
+        return others_ns
+    # If turns are unfair, those that went first stand idle at the end, for as long as the last one waited.
+    through, activity = path.through(group), waits[among_peers[0]][0].waiter.activity
+    waited: Counter[Member] = Counter()
+    idle = 0.0
+    for moment in {charge.moment for charge in through}:
+        waited.update(state.member for state in moment.states[group] if state.activity is activity)
+        idle += 1 - sum(map(busy_share, moment.states[group])) / group.size
+    unfair_ns = min(
+        idle * path.moment_ns, max(waited.values(), default=0) * path.moment_ns - peers_ns, peers_ns
+    )
+    return others_ns + min(peers_ns + max(round(unfair_ns), 0), path.spare_ns(through))
 
 
 def _lock(path: CriticalPath) -> Finding | None:
@@ -76,6 +96,6 @@ def _gil(path: CriticalPath) -> Finding | None:
     finding = chains.finding_of("gil-contention", title, cost_ns, charges, advice)
     if cost_ns < 0.95 * total_ns(charges):
         finding.evidence.append(
-            f"the queueing took {duration(total_ns(charges))}; only the part for which a core was free is lost"
+            f"the queueing took {duration(total_ns(charges))}, and is lost only while a core was free"
         )
     return finding

@@ -96,14 +96,16 @@ def _finding(path: CriticalPath, why: str, working: list[Charge], cost_ns: float
     return chains.finding_of(KIND, title, cost_ns, working, advice.replace("{function}", function.name))
 
 
-def _too_many(path: CriticalPath, process: Process, working: list[Charge], cost_ns: float) -> Iterator[Finding]:
+def _too_many(
+    path: CriticalPath, process: Process, working: list[Charge], cost_ns: float
+) -> Iterator[Finding]:
     queued = [charge for charge in working if _queued_ns(path, charge)]
     whole_ns, host = sum(charge.ns for charge in queued), process.host
     wanted = sum(c.ns * c.moment.wanted.get(host, 0) for c in queued) / whole_ns
     native = sum(c.ns * c.moment.wanted_by_native.get(host, 0) for c in queued) / whole_ns
     cores = _count_of_cores(_cores(path, process))
     if native >= wanted / 3:
-        why = f"{wanted:.0f} threads share {cores}, and {native:.0f} of them are native ones, as of BLAS or OpenMP"
+        why = f"{wanted:.0f} threads share {cores}, {native:.0f} of them native (BLAS or OpenMP)"
         advice = (
             "Set OMP_NUM_THREADS, or torch.set_num_threads(), so that workers times threads is no more than "
             "the cores."
@@ -130,5 +132,5 @@ def _throttled(path: CriticalPath, process: Process, working: list[Charge], cost
 def _busy_machine(path: CriticalPath, process: Process, working: list[Charge], cost_ns: float) -> Finding:
     advice = "Run it on a quieter machine, or on cores of its own, and trace it again."
     finding = _finding(path, "the machine was busy with other work", working, cost_ns, advice)
-    finding.is_root_cause = False
+    finding.is_outside = True
     return finding

@@ -4,9 +4,9 @@ from collections import Counter
 from typing import Any
 
 from forksafe_prof._report.findings import find_all
-from forksafe_prof._report.findings.finding import Finding, counted, duration
+from forksafe_prof._report.findings.finding import Finding, duration
 from forksafe_prof._report.frames import Function
-from forksafe_prof._report.model import Job, Process
+from forksafe_prof._report.model import Job
 from forksafe_prof._report.path.following import CriticalPath, largest
 from forksafe_prof._report.roles import roles_of
 from forksafe_prof._report.sources import source_of
@@ -17,9 +17,9 @@ def describe_findings(path: CriticalPath, with_source: bool) -> list[dict[str, A
     for finding in find_all(path):
         source = None
         if finding.function:
-            finding.evidence += _figure_in_tables(path.job, finding.function, finding.processes)
+            finding.evidence += _figure_in_tables(path.job, finding, finding.function)
         if line := finding.hot_line or _hot_line(path, finding):
-            source = source_of([line], finding.processes).get(line) if with_source else None
+            source = source_of([line], path.job.processes).get(line) if with_source else None
             finding.hot_line = line
             finding.evidence.append(f"hot line: {line}" + (f": {source}" if source else ""))
         described.append(finding.as_data(source))
@@ -37,16 +37,15 @@ def _hot_line(path: CriticalPath, finding: Finding) -> Function | None:
     return max(lines, key=lines.__getitem__, default=None)
 
 
-def _figure_in_tables(job: Job, function: Function, processes: list[Process]) -> list[str]:
-    """A finding counts only the time that others waited for. So that its figure is no riddle, gives both."""
-    role = next((role for role in roles_of(job) if set(role.processes) & set(processes[:1])), None)
-    if not role:
+def _figure_in_tables(job: Job, finding: Finding, function: Function) -> list[str]:
+    """A finding counts only the time that matters to it. Where the tables' figure differs, says why."""
+    role = next((role for role in roles_of(job) if set(role.processes) & set(finding.processes[:1])), None)
+    times = [thread.profile().by_total().get(function) for _, thread in role.threads] if role else []
+    found = [time.wall_ns for time in times if time]
+    if not role or not found or any(f" {duration(sum(found))}" in line for line in finding.evidence):
         return []
-    times = [thread.profile().by_total().get(function) for _, thread in role.threads]
-    if not (found := [time.wall_ns for time in times if time]):
-        return []
-    threads = f", added up over {counted(len(found), 'thread')}" if len(found) > 1 else ""
+    threads = f" in {len(found):,} threads" if len(found) > 1 else ""
     return [
-        f"in the tables of {role.name}, {function.name} has {duration(sum(found))}: all of its time with what "
-        f"it calls{threads}"
+        f"the tables give {function.name} a total of {duration(sum(found))} in {role.name}: they count "
+        f"all its time{threads}, with what it calls"
     ]

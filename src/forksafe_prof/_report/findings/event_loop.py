@@ -56,7 +56,9 @@ def _computes(charge: Charge, holder: State) -> bool:
 def _holds_a_loop(state: State) -> bool:
     """True in the user's code, or in what it called, inside a loop that has other tasks or may have."""
     stack = state.stack
-    if stack.marks & frames.AWAIT or not (state.tasks > 1 if state.tasks else stack.marks & frames.LOOP_CALLBACK):
+    if stack.marks & frames.AWAIT or not (
+        state.tasks > 1 if state.tasks else stack.marks & frames.LOOP_CALLBACK
+    ):
         return False
     while stack.parent and not any(folder in stack.function.file for folder in _LOOP_FOLDERS):
         if stack.function.is_own_code():

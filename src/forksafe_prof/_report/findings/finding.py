@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from forksafe_prof._report import frames
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.model import Process
 from forksafe_prof._report.stacks import Profile, Time
@@ -18,7 +19,7 @@ class Finding:
     processes: list[Process] = field(default_factory=list)  # where the cause is
     function: Function | None = None
     hot_line: Function | None = None  # its `line` is the one that ran
-    is_root_cause: bool = True  # False if it lies outside the job, and so explains no other finding
+    is_outside: bool = False  # the cause is not the job's own
 
     def as_data(self, source: str | None) -> dict[str, Any]:
         return {
@@ -67,6 +68,14 @@ def detail_of(profile: Profile, function: Function) -> str:
             text += f"; {percent(time.wall_ns / whole.wall_ns)} was in {leaf}"
         break
     return text
+
+
+def task_of(work: Profile) -> Function | None:
+    """The outermost of the user's functions in the workers."""
+    tasks = work.unmarked(frames.SPAWN).by(
+        lambda stack: [f for f in stack.functions() if f.is_own_code()][:1]
+    )
+    return next(iter(tasks), None)
 
 
 def mostly_waits(time: Time) -> bool:

@@ -1,7 +1,7 @@
 """Waits that nothing was going to end."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._report import frames, intervals, model
@@ -19,11 +19,15 @@ _ADVICE = "`fsprof stacks` shows where every thread of a hung job stands."
 
 
 def find(path: CriticalPath) -> Iterator[Finding]:
-    least_ns = max(_LEAST_NS, _LEAST_SHARE * path.whole_ns)
+    least_ns = max(_LEAST_NS, _LEAST_SHARE * path.job.duration_ns)
     still: dict[State, list[Moment]] = {}
     for moment in path.moments:
         for state in moment.all_states():
-            if _length_ns(state) >= least_ns and (state.running < _MOST_RUNNING or state.activity is Activity.PEERS):
+            if (
+                state.member.thread.states
+                and _length_ns(state) >= least_ns
+                and (state.running < _MOST_RUNNING or state.activity is Activity.PEERS)
+            ):
                 still.setdefault(state, []).append(moment)
     if still and (finding := _locks(path, still) or _peers(path, still) or _nobody_works(path, still)):
         yield finding
@@ -56,7 +60,9 @@ def _finding(path: CriticalPath, why: str, stuck: list[State], moments: list[Mom
     ending = "until the recording ends" if _never_ends(first) else "until something ends the wait"
     title = f"A hang of {duration(cost_ns)}, {ending}: {why}"
     processes = list(dict.fromkeys(state.member.process for state in stuck))
-    return Finding("hang", title, cost_ns, evidence, f"{advice} {_ADVICE}", processes, first.function, first.line)
+    return Finding(
+        "hang", title, cost_ns, evidence, f"{advice} {_ADVICE}", processes, first.function, first.line
+    )
 
 
 def _locks(path: CriticalPath, still: dict[State, list[Moment]]) -> Finding | None:
@@ -66,7 +72,8 @@ def _locks(path: CriticalPath, still: dict[State, list[Moment]]) -> Finding | No
         moment = still[state][len(still[state]) // 2]
         holder = path.locks.holder(moment, state)
         if holder:
-            return holder.state in still and holder.state.activity is Activity.LOCK or _leads_nowhere(path, moment)
+            is_stuck_too = holder.state in still and holder.state.activity is Activity.LOCK
+            return is_stuck_too or _leads_nowhere(path, moment)
         return _never_ends(state) or _leads_nowhere(path, moment)
 
     stuck = [state for state in still if state.activity is Activity.LOCK and is_stuck(state)]
@@ -98,7 +105,8 @@ def _peers(path: CriticalPath, still: dict[State, list[Moment]]) -> Finding | No
     absent = [state for state in peers if state.activity is not Activity.PEERS]
     if any(state not in still for state in absent):
         return None  # it is late, and getting on with its work
-    why = f"{listed([_who(path, state) for state in waiting], 3)} wait{'s' * (len(waiting) == 1)} in a collective"
+    names = listed([_who(path, state) for state in waiting], 3)
+    why = f"{names} {'waits' if len(waiting) == 1 else 'wait'} in a collective"
     if absent:
         why += f" that {_who(path, absent[0])} has not joined: it stands in {absent[0].function}"
     advice = "Every rank must make the same collective calls, in the same order."
@@ -122,23 +130,50 @@ def _nobody_works(path: CriticalPath, still: dict[State, list[Moment]]) -> Findi
             if end in followed or _is_in_a_step(end):
                 why = f"{end.function} waits for a socket that does not answer"
                 return _finding(path, why, [end], moments, "Give the call a timeout.")
-        # A service waits for requests from outside, and a lone wait for an event is a way to sleep.
-        elif not any(state.wait == "socket" and not state.member.process.is_helper for state in meanwhile):
-            others = [s for s in meanwhile if s is not end and s.stack.own and s.activity is Activity.IDLE]
-            if any(state not in still for state in others):
-                continue
-            needs_others = end.stack.marks & (frames.TRANSFER | frames.POOL_WAIT | frames.WAIT_FOR_BATCH)
-            if end.activity in (Activity.IDLE, Activity.WORKERS) and (
-                needs_others or (others and end.activity is Activity.WORKERS)
-            ):
-                stuck = sorted([*others, end], key=lambda state: not state.stack.marks & frames.TRANSFER)
-                why = f"{stuck[0].function} {_doing(stuck[0], moments[0])}, and nothing in the job is working"
-                advice = (
-                    "Look for a worker that died, a last item that is never sent, or a join() before a queue "
-                    "is emptied."
-                )
-                return _finding(path, why, stuck, moments, advice)
+        elif stuck := _left_waiting(path, end, meanwhile, still):
+            why = f"{stuck[0].function} {_doing(stuck[0], moments[0])}, and nothing in the job is working"
+            advice = (
+                "Look for a worker that died, a last item that is never sent, or a join() before a queue "
+                "is emptied."
+            )
+            return _finding(path, why, stuck, moments, advice)
     return None
+
+
+def _left_waiting(
+    path: CriticalPath, end: State, meanwhile: list[State], still: Container[State]
+) -> list[State]:
+    """The threads that wait for one another's queues and ends, unless something outside could wake them."""
+    is_service = any(state.wait == "socket" and not state.member.process.is_helper for state in meanwhile)
+    if is_service or end.activity not in (Activity.IDLE, Activity.WORKERS) or not _sees_all(path, end):
+        return []
+    others = [s for s in meanwhile if s is not end and s.stack.own and s.activity is Activity.IDLE]
+    needs_others = end.stack.marks & (frames.TRANSFER | frames.POOL_WAIT | frames.WAIT_FOR_BATCH)
+    # A lone wait for an event is a way to sleep.
+    if not (needs_others or (others and end.activity is Activity.WORKERS)):
+        return []
+    busy = (state for state in others if state not in still and state.stack.marks & frames.TRANSFER)
+    if any(busy):
+        return []
+    stuck = [*(state for state in others if state in still), end]
+    return sorted(stuck, key=lambda state: not state.stack.marks & frames.TRANSFER)
+
+
+def _sees_all(path: CriticalPath, waiter: State) -> bool:
+    """A filter or a failure may have left out the process that it waits for."""
+    processes = [process for process in path.job.processes if process.is_python]
+    if not all(
+        process.threads or process.facts.get("outcome") in ("traced", "exited") for process in processes
+    ):
+        return False
+    uses_processes = any(
+        "multiprocess" in f.file or f.is_in("concurrent/futures/process.py")
+        for thread in waiter.member.process.threads
+        for stack in thread.profile().times
+        for f in stack.functions()
+    )
+    has_workers = any(not child.is_helper for child in waiter.member.process.children)
+    return has_workers or not uses_processes
 
 
 def _is_in_a_step(state: State) -> bool:

@@ -1,9 +1,10 @@
 """Where the time goes when none is lost."""
 
+from collections import Counter
 from collections.abc import Iterator
 
-from forksafe_prof._report import frames, model
-from forksafe_prof._report.findings import chains
+from forksafe_prof._report import frames, intervals, model
+from forksafe_prof._report.findings import chains, gpu
 from forksafe_prof._report.findings.finding import Finding, duration, listed, percent
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.path.following import Charge, CriticalPath, largest, split, total_ns
@@ -12,8 +13,10 @@ KIND = "hot-spot"
 _MOST = 3
 _LEAST_SHARE = 0.2  # for any but the first
 _LEAST_WORK = 0.02
+_BUSY_GPU = 0.7
 _ADVICE = {
     "computes": "Make {} do less, or spread it over more cores.",
+    "runs or waits": "Make {} do less.",
     "sleeps": "Sleep less in {}, or overlap its waits with threads or asyncio.",
     "waits for a socket": "Make fewer calls from {}, or overlap them with threads or asyncio.",
     "waits for the disk": "Read or write in larger pieces in {}, sync less often, or use a faster disk.",
@@ -26,20 +29,43 @@ _ADVICE = {
 def find(path: CriticalPath, losses: list[Finding]) -> Iterator[Finding]:
     """Beside losses, only functions that take much time and that none of those names."""
     working = [charge for charge in path.charges if not charge.is_idle]
-    idle_ns = path.whole_ns - total_ns(working)
-    if total_ns(working) < _LEAST_WORK * path.whole_ns:
+    idle_ns = total_ns(path.charges) - total_ns(working)
+    if total_ns(working) < _LEAST_WORK * idle_ns:
         working, idle_ns = path.charges, 0
     lost_ns = max((finding.cost_ns for finding in losses), default=0)
-    if lost_ns > path.whole_ns / 2:
+    if lost_ns > path.job.duration_ns / 2:
         return
-    named = {finding.function for finding in losses if finding.cost_ns}
+    named = " ".join(finding.title for finding in losses if finding.cost_ns)
+    if on_gpu := _busy_gpu(path):
+        lost_ns = lost_ns or on_gpu.cost_ns
+        yield on_gpu
     by_function = split(working, lambda charge: charge.end.stack.importing or charge.end.function)
     for index, (function, charges) in enumerate(list(by_function.items())[:_MOST]):
-        if function not in named and (total_ns(charges) >= _LEAST_SHARE * path.whole_ns or not (index or lost_ns)):
+        if str(function) not in named and (
+            total_ns(charges) >= _LEAST_SHARE * path.job.duration_ns or not (index or lost_ns)
+        ):
             finding = _explain(path, function, charges)
-            if not index and idle_ns >= _LEAST_SHARE * path.whole_ns:
+            if not index and idle_ns >= _LEAST_SHARE * path.job.duration_ns:
                 finding.evidence.append(f"for {chains.share_of_time(path, idle_ns)} it has nothing to do")
             yield finding
+
+
+def _busy_gpu(path: CriticalPath) -> Finding | None:
+    """While a GPU always has work, what the CPU does says little."""
+    device = max(path.job.devices, key=lambda device: device.busy_ns, default=None)
+    if not device or device.busy_ns <= _BUSY_GPU * intervals.length(gpu.window(device)):
+        return None
+    if device.busy_ns < path.job.duration_ns / 2:
+        return None
+    times: Counter[int] = Counter()
+    for start, end, number, _ in device.work:
+        times[number] += end - start
+    ((number, ns),) = times.most_common(1)
+    kernel, owners = path.job.stacks.functions[number], [device.owner] if device.owner else []
+    title = f"{device.name} is busy for {chains.share_of_time(path, device.busy_ns)}, longest in {kernel}"
+    evidence = [f"{kernel} takes {percent(ns / times.total())} of the time of all its kernels and copies"]
+    advice = "Only less work on the GPU, or faster kernels, would speed this up."
+    return Finding(KIND, title, device.busy_ns, evidence, advice, owners)
 
 
 def _explain(path: CriticalPath, function: Function, charges: list[Charge]) -> Finding:
@@ -48,7 +74,9 @@ def _explain(path: CriticalPath, function: Function, charges: list[Charge]) -> F
     is_import = function == charges[0].end.stack.importing
     title = f"{chains.share_of_time(path, ns)} goes to {function}"
     title += f" in {group}" if is_import else f", which {doing} in {group}"
-    advice = next((text for start, text in _ADVICE.items() if doing.startswith(start)), "See what {} waits for.")
+    advice = next(
+        (text for start, text in _ADVICE.items() if doing.startswith(start)), "See what {} waits for."
+    )
     advice = "Import it only where it is needed." if is_import else advice.replace("{}", function.name)
     finding = chains.finding_of(KIND, title, ns, charges, advice)
     if is_import:

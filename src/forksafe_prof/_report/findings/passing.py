@@ -1,12 +1,11 @@
-"""Time that goes to passing data between processes: tasks, their arguments and results, or a manager's calls."""
+"""Time lost in passing data between processes: tasks, arguments and results, or a manager's calls."""
 
 from collections.abc import Iterator
 
 from forksafe_prof._base.units import MS_NS
 from forksafe_prof._report import frames
 from forksafe_prof._report.findings import chains
-from forksafe_prof._report.findings.finding import Finding, duration, percent
-from forksafe_prof._report.frames import Function
+from forksafe_prof._report.findings.finding import Finding, duration, percent, task_of
 from forksafe_prof._report.model import Process
 from forksafe_prof._report.path.activity import Activity
 from forksafe_prof._report.path.following import CriticalPath, largest, total_ns
@@ -17,7 +16,7 @@ KIND = "pool-overhead"
 _LEAST_SHARE = 0.35
 _LEAST_MANAGER_SHARE = 0.25
 _LEAST_NS = 200 * MS_NS
-_ONE_WAY = 0.78  # of the passing, for it to be the arguments' or the results'
+_ONE_WAY = 0.8  # of the passing, for it to be the arguments' or the results'
 
 
 def find(path: CriticalPath) -> Iterator[Finding]:
@@ -26,7 +25,12 @@ def find(path: CriticalPath) -> Iterator[Finding]:
     for group in path.groups:
         worker = group.processes[0]
         parent = parent_of(worker)
-        if group.are_processes and parent and parent.has_cpu_clock and not (worker.is_helper or worker.is_loader):
+        if (
+            group.are_processes
+            and parent
+            and parent.has_cpu_clock
+            and not (worker.is_helper or worker.is_loader)
+        ):
             finding = _tasks(path, parent, group)
             if finding and (parent not in found or finding.cost_ns > found[parent].cost_ns):
                 found[parent] = finding
@@ -41,7 +45,9 @@ def _manager(path: CriticalPath) -> Iterator[Finding]:
     ]
     if chains.is_costly(path, cost_ns := total_ns(calls), _LEAST_MANAGER_SHARE):
         function, _ = chains.main_function(calls)
-        title = f"{chains.share_of_time(path, cost_ns)} goes to round trips to a manager, most from {function}"
+        title = (
+            f"{chains.share_of_time(path, cost_ns)} goes to round trips to a manager, most from {function}"
+        )
         advice = (
             "Each use of a proxy is a message to the manager's process and back. Work on a local copy and "
             "merge once, or use shared memory."
@@ -81,17 +87,19 @@ def _tasks(path: CriticalPath, parent: Process, group: Group) -> Finding | None:
 
     arguments_ns = _cpu_ns(feeding, frames.SEND) + _cpu_ns(workers, frames.RECEIVE)
     results_ns = _cpu_ns(feeding, frames.RECEIVE) + _cpu_ns(workers, frames.SEND)
-    task = _task_of(work)
+    task = task_of(work)
     of_task = f" of {task}" if task else ""
-    if arguments_ns >= _ONE_WAY * overhead_ns:
+    if arguments_ns > _ONE_WAY * (arguments_ns + results_ns):
         what = f"the time goes to passing the large arguments{of_task}"
         advice = "Send them once, by the pool's initializer or a fork, or send a file name or shared memory."
-    elif results_ns >= _ONE_WAY * overhead_ns:
+    elif results_ns > _ONE_WAY * (arguments_ns + results_ns):
         what = f"the time goes to passing back the large results{of_task}"
         advice = "Reduce them in the worker, or return a file name or shared memory."
     else:
-        what = f"passing the tasks and results{of_task} costs more than their size is worth"
-        advice = "Give map() a larger chunksize, and send less: a file name or shared memory, not the contents."
+        what = f"the time goes to passing the many tasks{of_task}, and their results"
+        advice = (
+            "Give map() a larger chunksize, and send less: a file name or shared memory, not the contents."
+        )
     evidence = [
         f"tasks used {duration(done.cpu_ns)} of CPU; passing them used {duration(in_parent_ns)} in "
         f"{path.job.name_of(parent)} and {duration(in_workers_ns)} in the workers",
@@ -99,10 +107,8 @@ def _tasks(path: CriticalPath, parent: Process, group: Group) -> Finding | None:
     ]
     waits = (charge for charge in path.charges if start_ns <= charge.moment.time_ns < end_ns)
     place = largest(waits, lambda c: next((s.line for s in c.states() if s.member.process is parent), None))
-    if place and place.is_own_code():
-        evidence.append(f"{path.job.name_of(parent)} waits for them in {place}")
     title = f"Workers ({group.name}) run tasks only {percent(1 - idle)} of their time; {what}"
-    return Finding(KIND, title, cost_ns, evidence, advice, group.processes, task)
+    return Finding(KIND, title, cost_ns, evidence, advice, group.processes, task, place)
 
 
 def _is_called_back(stack: Stack) -> bool:
@@ -110,9 +116,3 @@ def _is_called_back(stack: Stack) -> bool:
     while stack.parent and not stack.function.is_own_code():
         stack = stack.parent
     return bool(stack.parent and stack.marks & frames.POOL_FEEDER)
-
-
-def _task_of(work: Profile) -> Function | None:
-    """The outermost of the user's functions in the workers."""
-    tasks = work.unmarked(frames.SPAWN).by(lambda stack: [f for f in stack.functions() if f.is_own_code()][:1])
-    return next(iter(tasks), None)

@@ -12,6 +12,7 @@ from forksafe_prof._report.findings.finding import (
     duration,
     mostly_waits,
     percent,
+    task_of,
 )
 from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Process
@@ -22,11 +23,14 @@ from forksafe_prof._report.rows import Row, Rows
 from forksafe_prof._report.stacks import combined
 
 _LEAST_SHARE = 0.35
+_LEAST_UNEVEN_SHARE = 0.28  # with two workers, at most half can be lost
 _LEAST_NS = 200 * MS_NS
 _LONG_TASK_NS = 50 * MS_NS
 _AWAITS_REQUESTS = ("accept", "select", "poll")
 _TASKS = frames.POOL_WORKER | frames.THREAD_TASK
-_WAITS_FOR_WORKERS = frames.POOL_WAIT | frames.POOL_START | frames.POOL_FEEDER | frames.THREAD_JOIN | frames.TRANSFER
+_WAITS_FOR_WORKERS = (
+    frames.POOL_WAIT | frames.POOL_START | frames.POOL_FEEDER | frames.THREAD_JOIN | frames.TRANSFER
+)
 
 
 def find(path: CriticalPath) -> Iterator[Finding]:
@@ -59,7 +63,7 @@ class _Pool:
         self._start_ns = min(worker.start_ns for worker in self._workers)
         self._whole_ns = max(worker.end_ns for worker in self._workers) - self._start_ns
         self._busy = {worker: Rows(parent.store, self._working(worker)) for worker in self._workers}
-        self._awaited = Rows(parent.store, path.waits_for(group))
+        self._awaited = Rows(parent.store, path.intervals_of(path.through(group)))
 
     def _working(self, worker: Member) -> Iterator[Interval]:
         def is_working(row: Row) -> bool:
@@ -147,8 +151,8 @@ class _Pool:
             cause.function,
         )
 
-    def _is_costly(self, cost_ns: int) -> bool:
-        return cost_ns >= max(_LEAST_NS, _LEAST_SHARE * self._whole_ns, 0.1 * self._job.duration_ns)
+    def _is_costly(self, cost_ns: int, least_share: float = _LEAST_SHARE) -> bool:
+        return cost_ns >= max(_LEAST_NS, least_share * self._whole_ns, 0.1 * self._job.duration_ns)
 
     def _serial(self, working: Rows) -> Finding | None:
         def none_busy() -> Iterator[Interval]:
@@ -191,7 +195,7 @@ class _Pool:
             long = (task for task in self._busy[worker] if task[1] - task[0] >= _LONG_TASK_NS)
             return intervals.common(long, intervals.union(few.since(worker.start_ns)))
 
-        if not self._is_costly(cost_ns):
+        if not self._is_costly(cost_ns, _LEAST_UNEVEN_SHARE):
             return None
         alone = {worker: intervals.length(long_tasks(worker)) for worker in self._workers}
         profile = combined(worker.thread.profile(long_tasks(worker)) for worker in self._workers)
@@ -200,11 +204,13 @@ class _Pool:
             return None
         busy = {worker: intervals.length(self._busy[worker]) for worker in self._workers}
         most, least = max(busy, key=busy.__getitem__), min(busy, key=busy.__getitem__)
+        task = task_of(profile)
+        under = f", under {task}" if task and task != cause.function else ""
         last = sorted((worker for worker in alone if alone[worker]), key=lambda worker: -alone[worker])
         return Finding(
             "pool-uneven",
             f"Work is uneven, so {percent(cost_ns / self._whole_ns)} of the time of "
-            f"{self._group} is lost; the last ones spend {cause}",
+            f"{self._group} is lost; the last ones spend {cause}{under}",
             cost_ns,
             [
                 f"half or more were idle, while others worked, for {duration(intervals.length(few))} "

@@ -25,7 +25,7 @@ def find(path: CriticalPath) -> Iterator[Finding]:
 
 
 def _longest_ns(process: Process) -> int:
-    return max(end - start for start, end in process.rows(model.STEPS))
+    return max(int(end - start) for start, end in process.rows(model.STEPS))
 
 
 def _judge(path: CriticalPath, process: Process) -> Iterator[Finding]:
@@ -39,14 +39,20 @@ def _judge(path: CriticalPath, process: Process) -> Iterator[Finding]:
         return
     during, stepping = path.moments_in(slow), path.moments_in(process.during(model.STEPS))
     ordinary = (c for c in path.charges if c.moment in stepping and c.moment not in during)
-    usual = {function: total_ns(found) for function, found in split(ordinary, lambda c: c.end.function).items()}
+    usual = {
+        function: total_ns(found) for function, found in split(ordinary, lambda c: c.end.function).items()
+    }
     # Queueing for a core makes any step slow, and compiling has a finding of its own.
     candidates = (
-        c for c in path.charges if c.moment in during and c.doing != "core" and not c.end.stack.marks & frames.COMPILE
+        c
+        for c in path.charges
+        if c.moment in during and c.doing != "core" and not c.end.stack.marks & frames.COMPILE
     )
     inside = split(candidates, lambda charge: charge.end.function)
     scale = len(slow) / (len(steps) - len(slow))
-    excess = {function: total_ns(found) - scale * usual.get(function, 0) for function, found in inside.items()}
+    excess = {
+        function: total_ns(found) - scale * usual.get(function, 0) for function, found in inside.items()
+    }
     if sum(excess.values()) < cost_ns / 2:
         return
     function = max(excess, key=excess.__getitem__)
@@ -55,7 +61,9 @@ def _judge(path: CriticalPath, process: Process) -> Iterator[Finding]:
         f"{chains.share_of_time(path, cost_ns)}; most of the extra time is in {function}, "
         f"which {chains.usual_doing(inside[function])}"
     )
-    advice = f"Do {function.name} less often, make it cheaper, or move it off the loop, to a thread or process."
+    advice = (
+        f"Do {function.name} less often, make it cheaper, or move it off the loop, to a thread or process."
+    )
     finding = chains.finding_of("slow-steps", title, cost_ns, inside[function], advice)
     finding.evidence.insert(
         0,

@@ -8,7 +8,7 @@ from forksafe_prof._report.findings import chains
 from forksafe_prof._report.findings.finding import Finding, listed, percent
 from forksafe_prof._report.path.activity import Activity
 from forksafe_prof._report.path.following import Charge, CriticalPath, split, total_ns
-from forksafe_prof._report.path.groups import Group, parent_of
+from forksafe_prof._report.path.groups import Group, parent_of, top_of
 
 _LEAST_SHARE = 0.3
 _LEAST_LOAD = 0.8
@@ -41,6 +41,7 @@ def _judge(path: CriticalPath, stage: Group, charges: list[Charge]) -> Iterator[
         group
         for group in loads
         if group is not stage
+        and top_of(group.processes[0]) is top_of(stage.processes[0])
         and group not in path.suppliers.background
         and (loads[group] >= _LEAST_WORK or _uses_queues(group))
     ]
@@ -59,7 +60,9 @@ def _judge(path: CriticalPath, stage: Group, charges: list[Charge]) -> Iterator[
     )
     advice = f"Speed up {function.name}, or give its stage more workers. Speeding up another would not help."
     finding = chains.finding_of("slow-stage", title, cost_ns, charges, advice)
-    shares = [f"{group.entry.name if group.entry else group} {percent(min(loads[group], 1))}" for group in others]
+    shares = [
+        f"{group.entry.name if group.entry else group} {percent(min(loads[group], 1))}" for group in others
+    ]
     finding.evidence.append(f"meanwhile the other stages work for this much of their time: {listed(shares)}")
     yield finding
 
@@ -68,7 +71,9 @@ def _uses_queues(group: Group) -> bool:
     return any(member.thread.marks & frames.TRANSFER for member in group.members)
 
 
-def _is_pipeline(stage: Group, others: list[Group], loads: dict[Group, float], waiting: Counter[Group]) -> bool:
+def _is_pipeline(
+    stage: Group, others: list[Group], loads: dict[Group, float], waiting: Counter[Group]
+) -> bool:
     """Not a pool with a parent that hands out its tasks, and not a loop with a thread that reads ahead."""
     if not others or stage.size > max(group.size for group in others):
         return False

@@ -104,11 +104,13 @@ def _blame(finding: Finding, profile: Profile, whole_ns: int, who: str) -> None:
         finding.title += f"; {who} {cause}"
         finding.evidence.append(cause.detail)
         finding.function = cause.function
-        finding.advice = (
-            f"{cause.function.name} mostly waits, so add workers, or cache what it waits for."
-            if mostly_waits(cause.time)
-            else f"Speed up {cause.function.name} or do its work beforehand; add workers if cores are free."
-        )
+        name = cause.function.name
+        if cause.time.waited_ns("core") > cause.time.wall_ns / 3:
+            finding.advice = f"{name} already queues for a core, so more workers would not help. Speed it up."
+        elif mostly_waits(cause.time):
+            finding.advice = f"{name} mostly waits, so add workers, or cache what it waits for."
+        else:
+            finding.advice = f"Speed up {name} or do its work beforehand; add workers if cores are free."
 
 
 def _shared_ns(waiting: Rows, loader: Process, doing: Iterable[Interval]) -> int:

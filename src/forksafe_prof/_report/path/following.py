@@ -85,7 +85,6 @@ class CriticalPath:
         for moment in self.moments:
             job.on_work()
             self.charges += self._charges_at(moment)
-        self.whole_ns = total_ns(self.charges)
 
     @cached_property
     def cores(self) -> dict[str, float]:
@@ -99,12 +98,11 @@ class CriticalPath:
     def spare_ns(self, charges: Iterable[Charge]) -> int:
         """The most that these moments could be shortened by overlapping work: cores in use stay in use."""
         hosts = {charge.moment: charge.end.member.process.host for charge in charges}
-        used = sum(moment.used.get(host, 0) / self.cores.get(host, 1e9) for moment, host in hosts.items())
+        used = sum(min(m.wanted.get(host, 0) / self.cores.get(host, 1e9), 1) for m, host in hosts.items())
         return round(max(len(hosts) - used, 0) * self.moment_ns)
 
-    def waits_for(self, group: Group) -> Iterator[Interval]:
-        """When the path went through it."""
-        return self.intervals_of(self._through.get(group, ()))
+    def through(self, group: Group) -> list[Charge]:
+        return self._through.get(group, [])
 
     @cached_property
     def _through(self) -> dict[Group, list[Charge]]:
@@ -158,7 +156,7 @@ class CriticalPath:
                 yield Charge(moment, ns * running, chain, state, RUNNING)
             if running == 1:
                 continue
-            if state.activity is Activity.WORK or len(chain) == _LONGEST_CHAIN:
+            if state.activity in (Activity.WORK, Activity.MANAGER) or len(chain) == _LONGEST_CHAIN:
                 yield Charge(moment, ns * (1 - running), chain, state, state.wait)
                 continue
             # Threads that wait for the same thing are followed once.
@@ -184,10 +182,9 @@ class CriticalPath:
                 link, following = Link(waiter, held.line), [held.state]
         elif waiter.activity is Activity.PEERS:
             following = [s for s in moment.states[waiter.member.group] if s.activity is not Activity.PEERS]
-        elif waiter.activity is not Activity.MANAGER:
-            if group := self.suppliers.of(moment, waiter, [state.member.group for state in before]):
-                yield from self._charge_busy(moment, moment.states[group], ns, (*chain, link))
-                return
+        elif group := self.suppliers.of(moment, waiter, [state.member.group for state in before]):
+            yield from self._charge_busy(moment, moment.states[group], ns, (*chain, link))
+            return
         if following:
             yield from self._charge(moment, [(s, ns / len(following)) for s in following], (*chain, link))
         else:

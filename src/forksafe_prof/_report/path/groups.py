@@ -12,6 +12,7 @@ from forksafe_prof._report.model import Job, Process, Thread
 from forksafe_prof._report.stacks import Stack
 
 _EXECUTOR_THREAD = re.compile(r"(.+)_\d+")
+_UNNAMED = re.compile(r"[Tt]hread[- ][\d*]")
 _NUMBERS = re.compile(r"\d+")
 
 
@@ -61,11 +62,14 @@ class Group:
             return roles
         names = {member.thread.name for member in self.members}
         name = min(names) if len(names) == 1 else _thread_family(min(names)).replace("#", "*")
-        return f"{name} of {roles}"
+        if self.entry and self.entry.is_own_code() and _UNNAMED.match(name):
+            name = self.entry.name
+        process = self.processes[0]
+        return f"{name} of {roles}" if process.parent or process.children else name
 
     def __str__(self) -> str:
         if self.size == 1:
-            return self.name
+            return self.name if self.are_processes else f"thread {self.name}"
         return f"{self.size} {'workers' if self.are_processes else 'threads'} ({self.name})"
 
 
@@ -75,6 +79,12 @@ def parent_of(process: Process) -> Process | None:
     while parent and (not parent.threads or (parent.role.endswith("fork server") and parent.parent)):
         parent = parent.parent
     return parent
+
+
+def top_of(process: Process) -> Process:
+    while process.parent:
+        process = process.parent
+    return process
 
 
 def groups_of(job: Job) -> list[Group]:
@@ -119,7 +129,9 @@ def _by_stage(members: list[Member], entry: Function | None) -> Iterator[Group]:
     """Splits stages that share one loop, as in `Thread(target=stage, args=(resize, inbox, outbox))`."""
     if len(members) > 1 and entry and entry.is_own_code():
         called = {member: _called_by(entry, member.thread.profile().times) for member in members}
-        usual = {member: max(counts, key=counts.__getitem__, default=None) for member, counts in called.items()}
+        usual = {
+            member: max(counts, key=counts.__getitem__, default=None) for member, counts in called.items()
+        }
         stages = set(usual.values()) - {None}
         uses_queues = any(member.thread.marks & frames.TRANSFER for member in members)
         if uses_queues and len(stages) > 1 and all(len(stages & set(one)) <= 1 for one in called.values()):

@@ -104,7 +104,7 @@ class Locks:
         return max(candidates, key=lambda found: found[:2], default=(0, 0, None))[2]
 
     def _contrasts(self, site: Stack) -> dict[Function, float]:
-        """For a holder that is never seen to wait: the functions that run while threads wait, and not otherwise."""
+        """For a holder that is never seen to wait: the lines that run while others wait, and only then."""
         if site not in self._usual:
             if self._seen is None:
                 self._seen = Counter(line for m in self._moments for line in _all_lines(m.all_states()))

@@ -63,8 +63,7 @@ class Moment:
     index: int
     time_ns: int
     states: dict[Group, list[State]] = field(default_factory=dict)
-    # By host, native threads included: the cores in use, and the threads that had or wanted one.
-    used: dict[str, float] = field(default_factory=dict)
+    # By host, native threads included: how many threads had a core or wanted one.
     wanted: dict[str, float] = field(default_factory=dict)
     wanted_by_native: dict[str, float] = field(default_factory=dict)
 
@@ -73,7 +72,7 @@ class Moment:
 
 
 def moments_of(job: Job, groups: list[Group]) -> list[Moment]:
-    """Each stands for an equal part of the job's time. They are uneven, so that no loop is in step with them."""
+    """Each stands for an equal part of the job's time. They are uneven, so no loop is in step with them."""
     members = [member for group in groups for member in group.members]
     if not members or job.duration_ns <= 0:
         return []
@@ -100,13 +99,11 @@ def moments_of(job: Job, groups: list[Group]) -> list[Moment]:
             state = _state_of(job, member, row)
             for moment in covered:
                 moment.states.setdefault(member.group, []).append(state)
-                _add(moment.used, host, state.running)
                 _add(moment.wanted, host, 1 if state.wait == "core" else state.running)
     for process in job.processes:
         for row, covered in (found for thread in process.native_threads for found in covering(thread)):
             running = row[3] / (row[1] - row[0])
             for moment in covered:
-                _add(moment.used, process.host, running)
                 for counts in (moment.wanted, moment.wanted_by_native):
                     _add(counts, process.host, 1 if row[model.WAIT] == "core" else running)
     return moments
@@ -127,5 +124,16 @@ def _state_of(job: Job, member: Member, row: Row) -> State:
         activity = Activity.WORK
     lines_stack = job.line_stacks.all[lines]
     return State(
-        member, start_ns, end_ns, stack, lines_stack, running, native, wait, subject, holds_gil, tasks, activity
+        member,
+        start_ns,
+        end_ns,
+        stack,
+        lines_stack,
+        running,
+        native,
+        wait,
+        subject,
+        holds_gil,
+        tasks,
+        activity,
     )

@@ -10,7 +10,7 @@ from collections.abc import Container
 from forksafe_prof._report import frames
 from forksafe_prof._report.model import Process
 from forksafe_prof._report.path.activity import Activity
-from forksafe_prof._report.path.groups import Group
+from forksafe_prof._report.path.groups import Group, top_of
 from forksafe_prof._report.path.moments import Moment, State
 from forksafe_prof._report.stacks import Stack
 
@@ -107,7 +107,9 @@ class Suppliers:
         if waiter.stack.marks & frames.AWAIT and group.entry and not group.entry.is_own_code():
             return other is process or _descends(other, process)  # an executor
         if waiter.activity is Activity.SOCKET:
-            is_same_kind = other is process and not any(m.thread.marks & frames.AWAIT_REQUEST for m in group.members)
+            is_same_kind = other is process and not any(
+                m.thread.marks & frames.AWAIT_REQUEST for m in group.members
+            )
             serves = bool({*group.processes, other.parent} & self._uses_sockets)
             return serves and not (is_same_kind and share < _MOSTLY)
         starts_it = waiter.member.is_first_thread and (other is process or _descends(other, process))
@@ -128,7 +130,7 @@ class Suppliers:
         elif marks & frames.THREAD_JOIN:
             is_likely = is_own_thread
         else:
-            is_likely = waiter.wait == "socket" or _top(other) is _top(process)
+            is_likely = waiter.wait == "socket" or top_of(other) is top_of(process)
             if not is_likely and waiter.wait != "pipe":
                 return 0
         return 1 if is_likely else _UNLIKELY
@@ -153,9 +155,3 @@ def _was_run_by(process: Process | None, runner: Process, waiter: State) -> bool
     if process and waiter.subject == f"pid {process.facts.get('os_pid', process.pid)}":
         return True
     return bool(process and not process.target and not process.is_helper)
-
-
-def _top(process: Process) -> Process:
-    while process.parent:
-        process = process.parent
-    return process
