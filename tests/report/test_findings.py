@@ -160,7 +160,7 @@ def test_a_gpu_that_waits_for_launches_and_a_busy_one(tmp_path):
 def test_the_rank_with_the_shortest_collective_kernels_is_the_late_one(tmp_path):
     prompt = kineto(tmp_path / "0.json", 0, ("gemm", 0, 4), ("ncclDevKernel_AllReduce", 4, 6))
     late = kineto(tmp_path / "1.json", 1, ("gemm", 0, 9), ("ncclDevKernel_AllReduce", 9, 1))
-    assert [finding["title"] for finding in report_of(prompt, late)["findings"]] == [
+    assert [finding["title"] for finding in losses(report_of(prompt, late))] == [
         "rank 1 is late, which costs 50% of step time; its kernels take 9 ms a step, the others' 4 ms"
     ]
 

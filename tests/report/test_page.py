@@ -133,7 +133,7 @@ def test_a_page_of_256_processes_stays_small(lab, page):
     show(lab, page, trace)
     assert page.locator(".process svg").count() == 256 and page.locator("#roles button").count() == 2
     assert page.locator("*").count() < 6000 and (lab.folder / "t.html").stat().st_size < 1e6
-    assert page.inner_text("#findings").startswith("No findings.")
+    assert "of the job's time goes to" in page.inner_text("#findings")
 
 
 def test_a_trace_with_nothing_in_it_says_so(lab, page):

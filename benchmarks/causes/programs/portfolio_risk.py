@@ -33,7 +33,7 @@ def main(fixed):
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ[name] = "1" if fixed else str(cores)
     with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) as pool:
-        return sorted(pool.map(exposure, range(56)))
+        return sorted(pool.map(exposure, range(40)))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def suggest(word):
 
 def main(fixed):
     with ProcessPoolExecutor(2) if fixed else ThreadPoolExecutor(4) as pool:
-        return list(pool.map(suggest, words(1, 56)))
+        return list(pool.map(suggest, words(1, 76)))
 
 
 if __name__ == "__main__":

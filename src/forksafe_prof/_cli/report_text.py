@@ -51,7 +51,7 @@ def show_report(report: Report, file: IO[str]) -> None:
         _paragraph(finding["advice"], "   Try: ", file)
     if not report["findings"]:
         terminal.write_line("", file)
-        _paragraph("No findings. The tables say where the time went.", "", file)
+        _paragraph("No findings: no time went by in this trace.", "", file)
     for role in report["roles"]:
         if not role["idle"]:
             _show_role(role, file)

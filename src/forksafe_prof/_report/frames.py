@@ -41,7 +41,6 @@ TRANSFER = RECEIVE | SEND
 # The end of a file's path, the functions in it (empty for all), and their mark. The functions have no class
 # in their names, since Kineto gives none.
 _BY_FILE = (
-    ("<frozen importlib._bootstrap>", "_find_and_load", IMPORT),
     ("multiprocessing/spawn.py", "spawn_main _main prepare", SPAWN),
     ("torch/utils/data/dataloader.py", "__next__", WAIT_FOR_BATCH),
     ("torch/utils/data/_utils/fetch.py", "fetch", PRODUCE_BATCH),

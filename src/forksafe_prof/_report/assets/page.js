@@ -122,7 +122,7 @@ function showFindings() {
       advice,
     );
   });
-  const none = make("p", { className: "finding none" }, make("b", {}, "No findings. "), "Below is where the time went.");
+  const none = make("p", { className: "finding none" }, make("b", {}, "No findings: "), "no time went by in this trace.");
   byId("findings").append(...(cards.length ? cards : [none]));
 }
 

@@ -131,6 +131,7 @@ def _throttled(path: CriticalPath, process: Process, working: list[Charge], cost
 
 def _busy_machine(path: CriticalPath, process: Process, working: list[Charge], cost_ns: float) -> Finding:
     advice = "Run it on a quieter machine, or on cores of its own, and trace it again."
-    finding = _finding(path, "the machine was busy with other work", working, cost_ns, advice)
+    was = "was" if "other_cpu_us" in process.facts else "seems to have been"
+    finding = _finding(path, f"the machine {was} busy with other work", working, cost_ns, advice)
     finding.is_outside = True
     return finding

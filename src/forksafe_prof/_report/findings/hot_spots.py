@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from forksafe_prof._report import frames, intervals, model
-from forksafe_prof._report.findings import chains, gpu
+from forksafe_prof._report.findings import chains
 from forksafe_prof._report.findings.finding import Finding, duration, listed, percent
 from forksafe_prof._report.frames import Function
+from forksafe_prof._report.model import Device
 from forksafe_prof._report.path.following import Charge, CriticalPath, largest, split, total_ns
 
 KIND = "hot-spot"
@@ -14,6 +15,7 @@ _MOST = 3
 _LEAST_SHARE = 0.2  # for any but the first
 _LEAST_WORK = 0.02
 _BUSY_GPU = 0.7
+_LONGEST_KERNEL = 100
 _ADVICE = {
     "computes": "Make {} do less, or spread it over more cores.",
     "runs or waits": "Make {} do less.",
@@ -27,45 +29,60 @@ _ADVICE = {
 
 
 def find(path: CriticalPath, losses: list[Finding]) -> Iterator[Finding]:
-    """Beside losses, only functions that take much time and that none of those names."""
+    """Beside losses, only what takes much time and is named by none of them."""
+    whole_ns = path.job.duration_ns
+    lost_ns = max((finding.cost_ns for finding in losses), default=0)
+    if lost_ns > whole_ns / 2 or not whole_ns:
+        return
+    named = " ".join(finding.title for finding in losses if finding.cost_ns)
+    found = sorted([*_functions(path, losses), *_busy_gpu(path)], key=lambda finding: -finding.cost_ns)
+    if not lost_ns and (not found or found[0].cost_ns < whole_ns - total_ns(path.charges) > whole_ns / 2):
+        found.insert(0, _unrecorded(path))
+    for index, finding in enumerate(found[:_MOST]):
+        is_large = finding.cost_ns >= _LEAST_SHARE * whole_ns or not (index or lost_ns)
+        if is_large and not (finding.function and str(finding.function) in named):
+            yield finding
+
+
+def _functions(path: CriticalPath, losses: list[Finding]) -> Iterator[Finding]:
     working = [charge for charge in path.charges if not charge.is_idle]
     idle_ns = total_ns(path.charges) - total_ns(working)
     if total_ns(working) < _LEAST_WORK * idle_ns:
         working, idle_ns = path.charges, 0
-    lost_ns = max((finding.cost_ns for finding in losses), default=0)
-    if lost_ns > path.job.duration_ns / 2:
-        return
-    named = " ".join(finding.title for finding in losses if finding.cost_ns)
-    if on_gpu := _busy_gpu(path):
-        lost_ns = lost_ns or on_gpu.cost_ns
-        yield on_gpu
+    if any(finding.kind == "input-starvation" for finding in losses):
+        working = [c for c in working if not c.states()[0].stack.marks & frames.WAIT_FOR_BATCH]
     by_function = split(working, lambda charge: charge.end.stack.importing or charge.end.function)
     for index, (function, charges) in enumerate(list(by_function.items())[:_MOST]):
-        if str(function) not in named and (
-            total_ns(charges) >= _LEAST_SHARE * path.job.duration_ns or not (index or lost_ns)
-        ):
-            finding = _explain(path, function, charges)
-            if not index and idle_ns >= _LEAST_SHARE * path.job.duration_ns:
-                finding.evidence.append(f"for {chains.share_of_time(path, idle_ns)} it has nothing to do")
-            yield finding
+        finding = _explain(path, function, charges)
+        if not index and idle_ns >= _LEAST_SHARE * path.job.duration_ns:
+            finding.evidence.append(f"for {chains.share_of_time(path, idle_ns)} it has nothing to do")
+        yield finding
 
 
-def _busy_gpu(path: CriticalPath) -> Finding | None:
-    """While a GPU always has work, what the CPU does says little."""
-    device = max(path.job.devices, key=lambda device: device.busy_ns, default=None)
-    if not device or device.busy_ns <= _BUSY_GPU * intervals.length(gpu.window(device)):
-        return None
-    if device.busy_ns < path.job.duration_ns / 2:
-        return None
+def _unrecorded(path: CriticalPath) -> Finding:
+    ns = path.job.duration_ns - total_ns(path.charges)
+    title = f"{chains.share_of_time(path, ns)} goes to code of which this trace has no stack, span or operator"
+    return Finding(KIND, title, ns, [], "Capture again with Python stacks, which name the function.")
+
+
+def _busy_gpu(path: CriticalPath) -> Iterator[Finding]:
+    """While a GPU always has work, what the CPU does says little. A collective kernel only waits."""
+
+    def busy_ns(device: Device) -> int:
+        return intervals.length(intervals.union(row for row in device.work if not row[3]))
+
+    device = max(path.job.devices, key=busy_ns, default=None)
+    if not device or (ns := busy_ns(device)) <= _BUSY_GPU * path.job.duration_ns:
+        return
     times: Counter[int] = Counter()
-    for start, end, number, _ in device.work:
-        times[number] += end - start
-    ((number, ns),) = times.most_common(1)
-    kernel, owners = path.job.stacks.functions[number], [device.owner] if device.owner else []
-    title = f"{device.name} is busy for {chains.share_of_time(path, device.busy_ns)}, longest in {kernel}"
-    evidence = [f"{kernel} takes {percent(ns / times.total())} of the time of all its kernels and copies"]
+    for start, end, number, is_collective in device.work:
+        times[number] += 0 if is_collective else end - start
+    ((number, longest_ns),) = times.most_common(1)
+    name = path.job.stacks.functions[number].name[:_LONGEST_KERNEL]
+    title = f"{device.name} is busy for {chains.share_of_time(path, ns)}, longest in {name}"
+    evidence = [f"that takes {percent(longest_ns / times.total())} of the time of its kernels and copies"]
     advice = "Only less work on the GPU, or faster kernels, would speed this up."
-    return Finding(KIND, title, device.busy_ns, evidence, advice, owners)
+    yield Finding(KIND, title, ns, evidence, advice, [device.owner] if device.owner else [])
 
 
 def _explain(path: CriticalPath, function: Function, charges: list[Charge]) -> Finding:
