@@ -147,10 +147,10 @@ def test_the_terminal_shows_what_each_row_waited_for_and_the_native_cpu(lab):
     busy_job().save(lab.folder / "t.json")
     shown = [" ".join(line.split()) for line in lab.fsprof("report", "t.json").stdout.splitlines()]
     assert "Native threads: 800 ms of CPU: polars-* (2) 700 ms, gloo (1) 100 ms" in shown
-    table = shown[shown.index("SELF TOTAL RUNNING NATIVE WAITING FOR LINE") + 1 :]
+    table = shown[shown.index("SELF TOTAL CPU RUNNING NATIVE WAITING FOR LINE") + 1 :]
     assert table[:2] == [
-        "90% 90% 0 ms 0 ms 900 ms socket serve (train.py:13)",
-        "0% 40% 0 ms 700 ms 400 ms lock query (train.py:10)",
+        "45% 45% 0% 0 ms 0 ms 900 ms socket serve (train.py:13)",
+        "0% 20% 61% 0 ms 700 ms 400 ms lock query (train.py:10)",
     ]
 
 

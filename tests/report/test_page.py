@@ -15,6 +15,7 @@ import pytest
 from tests.perfetto import screenshot
 from tests.report.made_up import MadeUp, starved
 from tests.report.sampled import busy_job
+from tests.report.test_tables import hung_with_a_helper
 
 
 @pytest.fixture(scope="module")
@@ -88,11 +89,11 @@ def test_from_a_finding_to_the_flame_graph_with_search_and_zoom(lab, page):
 
     page.click("text=Show in flame graph")
     assert page.inner_text("#roles [aria-pressed=true]") == "loader * (2)"
-    assert page.inner_text("#matches") == "95% matches"
+    assert page.inner_text("#matches") == "95% of the graph matches"
     page.fill("#search", "FLIP (")
-    assert page.inner_text("#matches") == "5% matches"
+    assert page.inner_text("#matches") == "5% of the graph matches"
     frame(page, "flip").hover()
-    assert "5%: 200 ms running, 0 s waiting" in page.inner_text("#tip")
+    assert "5% of the graph: 200 ms running, 0 s waiting" in page.inner_text("#tip")
     frame(page, "flip").click()
     assert width(page, "flip") == pytest.approx(width(page, "all"))
     page.click("#reset")
@@ -116,12 +117,22 @@ def test_lines_come_with_their_source_as_text_and_native_cpu_counts_as_running(l
     (lab.folder / "job.py").write_text("\n" * 9 + source)
     show(lab, page, busy_job(lab.folder / "job.py"))
     cells = page.locator("#lines tr:has-text('job.py:10') td").all_inner_texts()
-    assert cells == ["query (job.py:10)", source, "0%", "40%", "0 s", "700 ms", "400 ms", "lock"]
+    assert cells == ["query (job.py:10)", source, "0%", "20%", "61%", "0 s", "700 ms", "400 ms", "lock"]
     assert page.locator("img").count() == 0 and "polars-*" in page.inner_text("#tables")
     page.select_option("#measure", "running")
     assert width(page, "query") == pytest.approx(700 / 1050 * width(page, "all"))
     frame(page, "query").hover()
     assert "native threads ran for 700 ms meanwhile" in page.inner_text("#tip")
+
+
+def test_the_page_tells_of_an_unfinished_step_and_gives_an_idle_helper_a_line(lab, page):
+    show(lab, page, hung_with_a_helper())
+    assert "(longest 9.8 s, unfinished)" in page.inner_text("#split")
+    assert "9.8 s (98%) in an unfinished last step" in page.inner_text("#split")
+    assert width(page, "final_eval") == pytest.approx(0.98 * width(page, "all"))
+    assert page.inner_text("#shares") == "Shares in the tables are of the 10 s that were recorded."
+    assert page.locator("#roles button:visible").all_inner_texts() == ["train.py"]
+    assert page.inner_text("#idle").startswith("Idle: resource tracker: 10 s in all; waited in socket.accept")
 
 
 def test_a_page_of_256_processes_stays_small(lab, page):

@@ -79,9 +79,12 @@ def _name_and_size(role: dict[str, Any]) -> str:
 
 
 def _show_idle(role: dict[str, Any], file: IO[str]) -> None:
-    row = max(role["by_self"], key=lambda row: row["self"]["waiting_s"])
-    cpu = f", and ran for {_seconds(_cpu_s(role))}" if role["running_is_measured"] else ""
-    _paragraph(f"{_name_and_size(role)}; it waited in {_place(row)}{cpu}", "Idle: ", file)
+    parts = [_name_and_size(role)]
+    if row := max(role["by_self"], key=lambda row: row["self"]["waiting_s"], default=None):
+        parts.append(f"waited in {_place(row)}")
+        if role["running_is_measured"]:
+            parts.append(f"ran for {_seconds(_cpu_s(role))}")
+    _paragraph("; ".join(parts), "Idle: ", file)
 
 
 def _show_role(role: dict[str, Any], file: IO[str]) -> None:

@@ -6,14 +6,11 @@ from forksafe_prof._report.frames import Function
 
 # A stack does not say which module is being imported until that module's code runs.
 LOADING = Function("import (finding and loading)")
+MACHINERY = "<frozen importlib."  # how the files of its functions begin
 
 _PREFIX = "import "
 _LIBRARY_FOLDER = re.compile(r".*(/(site|dist)-packages|/lib(64)?/python3[.\dt]*)/")
 _FROZEN = re.compile(r"<frozen (\w+)")
-
-
-def is_machinery(function: Function) -> bool:
-    return function.file.startswith("<frozen importlib.")
 
 
 def is_import(function: Function) -> bool:

@@ -50,10 +50,15 @@ class Role:
 
     def is_idle(self, profile: Profile) -> bool:
         """Whether it only waited, in library code, once it had started. `profile` is its own."""
-        if not profile.times or any(_is_main(p) or _has_steps(p) for p in self.processes):
+        if any(_is_main(p) or _has_steps(p) or p.rows(model.SPANS) for p in self.processes):
             return False
+        if not profile.times and not all(process.is_helper for process in self.processes):
+            return False  # nothing says whose code it ran
         starting = frames.IMPORT | frames.SPAWN
-        if any(map(_is_work, profile.unmarked(starting).times)):
+        # Just after a fork, a child is still in the user's frames that called start().
+        if any(
+            stack.own or _is_task(stack) for stack in profile.unmarked(starting | frames.POOL_START).times
+        ):
             return False
         cpu_ns = sum(map(_cpu_ns, self.processes)) - _START_CPU_NS * len(self.processes)
         later_ns = cpu_ns - profile.marked(starting).total().all_cpu_ns
@@ -67,8 +72,8 @@ def _has_steps(process: Process) -> bool:
 def _does_something(thread: Thread) -> bool:
     profile = thread.profile()
     total = profile.total()
-    busy_ns = total.wall_ns - total.blocked_ns + total.native_ns
-    return busy_ns > total.wall_ns / 50 or any(stack.own for stack in profile.times)
+    is_busy = total.all_cpu_ns > total.wall_ns / 50 or total.blocked_ns < total.wall_ns / 2
+    return is_busy or any(stack.own or _is_task(stack) for stack in profile.times)
 
 
 def _is_main(process: Process) -> bool:
@@ -79,10 +84,14 @@ def _is_main(process: Process) -> bool:
     return not above and not process.is_helper
 
 
-def _is_work(stack: Stack) -> bool:
+def _is_task(stack: Stack) -> bool:
     """A pool's task or a loader's batch is work even if it is all library code, such as a download."""
-    is_task = stack.task and not stack.marks & (frames.RECEIVE | frames.SEND) and stack.task.file
-    return bool(stack.own or is_task or stack.marks & frames.PRODUCE_BATCH)
+    if stack.task and stack.task.file and not stack.task.marks() & (frames.RECEIVE | frames.SEND):
+        return True
+    return bool(stack.marks & frames.PRODUCE_BATCH) or any(
+        function.short_name == "run" and function.file.endswith("concurrent/futures/thread.py")
+        for function in stack.functions()
+    )
 
 
 def _cpu_ns(process: Process) -> int:

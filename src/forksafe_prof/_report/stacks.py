@@ -135,7 +135,7 @@ class Stacks:
         if len(self._children) >= (MOST_STACKS // 2 if parent.importing else MOST_STACKS):
             self.is_full = True
             return caller
-        if imports.is_machinery(function):
+        if function.file.startswith(imports.MACHINERY):
             found = caller if parent.importing else self._import(parent, imports.LOADING)
         elif parent.importing and (named := imports.import_of(function)):
             found = self._import(_importer(parent), named)

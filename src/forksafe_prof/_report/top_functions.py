@@ -6,14 +6,18 @@ it writes them, because reading a large trace back would take several times as l
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
+from forksafe_prof._report import imports
 from forksafe_prof._report.frames import NATIVE_THREADS, Function, at_lines
 from forksafe_prof._report.stacks import Stacks, Time, native_left_over
 from forksafe_prof._spool.sample import Sample, SampledFrame
 
 _MOST_FUNCTIONS = 3
-_MOST_CACHED_FRAMES = 40_000  # so few that `Stacks` does not fill up
+_INLINE_FRAMES = 4  # the most comprehensions that are looked for inside one another
+_MOST_CACHED_FRAMES = 200_000
+_MOST_STACKS = 50_000  # so few that `Stacks` never fills up
 
 
 class TopFunction(NamedTuple):
@@ -43,8 +47,6 @@ class TopFunctions:
         if sample.is_native:
             self._native_ns += sample.running_ns
             return
-        if self._places.cached_frames > _MOST_CACHED_FRAMES:
-            self._places = _Places()
         function, line = self._places.of(sample.frames)
         time, wall_ns = self._times[function], sample.until_ns - sample.since_ns
         time.wall_ns += wall_ns
@@ -78,7 +80,7 @@ class _Places:
     """Reads samples' stacks as the report does."""
 
     def __init__(self) -> None:
-        self.cached_frames = 0
+        self._cached_frames = 0
         self._stacks = Stacks()
         # By id, since the export passes one tuple for equal stacks. It is kept, so that its id is not reused.
         self._known: dict[int, tuple[Function, Function, object]] = {}
@@ -86,8 +88,30 @@ class _Places:
     def of(self, frames: tuple[SampledFrame, ...]) -> tuple[Function, Function]:
         """The innermost function, and the innermost of the user's lines or else of any."""
         if id(frames) not in self._known:
-            self.cached_frames += len(frames)
-            stack = self._stacks.stack_of(frame[:3] for frame in frames)
-            lines = self._stacks.stack_of(at_lines((Function(*frame[:3]), frame.line) for frame in frames))
+            if self._cached_frames > _MOST_CACHED_FRAMES:
+                self._known, self._cached_frames = {}, 0
+            if len(self._stacks.all) > _MOST_STACKS:
+                self._stacks = Stacks()
+            self._cached_frames += len(frames)
+            kept = _deciding(frames)
+            stack = self._stacks.stack_of(frame[:3] for frame in kept)
+            lines = self._stacks.stack_of(at_lines((Function(*frame[:3]), frame.line) for frame in kept))
             self._known[id(frames)] = stack.function, lines.users_frame() or lines.function, frames
         return self._known[id(frames)][:2]
+
+
+def _deciding(frames: tuple[SampledFrame, ...]) -> tuple[SampledFrame, ...]:
+    """Those that a sample's place depends on. To read all of each stack would double the export's time."""
+    if any(frame.file.startswith(imports.MACHINERY) for frame in frames):
+        return frames
+    end = len(frames)
+    while end and not _ends_search(frames[end - 1][:3]):
+        end -= 1
+    return frames[:end][-_INLINE_FRAMES - 1 :] + frames[end:][-_INLINE_FRAMES - 1 :]
+
+
+@lru_cache(maxsize=20_000)
+def _ends_search(name_file_line: tuple[str, str, int]) -> bool:
+    """For the user's innermost frame."""
+    function = Function(*name_file_line)
+    return function.is_own_code() or function.begins_a_child()

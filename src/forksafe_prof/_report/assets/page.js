@@ -371,9 +371,11 @@ function showFlame() {
 const search = () => chart?.search(byId("search").value.trim());
 
 function whatAnIdleRoleDid(role) {
-  const { name, file, line } = role.by_self.reduce((one, other) => (other.self.waiting_s > one.self.waiting_s ? other : one));
-  const cpu = role.running_is_measured ? `, and ran for ${duration(cpuOf(role))} of ${duration(role.time_s)}` : "";
-  return `waited in ${labelOf(name, file, line)}${cpu}.`;
+  const parts = [`${duration(role.time_s)} in all`];
+  const [row] = [...role.by_self].sort((one, other) => other.self.waiting_s - one.self.waiting_s);
+  if (row) parts.push(`waited in ${labelOf(row.name, row.file, row.line)}`);
+  if (row && role.running_is_measured) parts.push(`ran for ${duration(cpuOf(role))}`);
+  return parts.join("; ");
 }
 
 function showDetail() {
@@ -381,7 +383,7 @@ function showDetail() {
   report.roles.forEach((role, index) => {
     const label = role.pids.length > 1 ? `${role.role} (${role.pids.length})` : role.role;
     byId("roles").append(make("button", { title: role.role, hidden: role.idle, onclick: () => showRole(index) }, label));
-    if (role.idle) byId("idle").append(make("p", {}, `Idle: ${label} ${whatAnIdleRoleDid(role)}`));
+    if (role.idle) byId("idle").append(make("p", {}, `Idle: ${label}: ${whatAnIdleRoleDid(role)}`));
   });
   byId("search").oninput = search;
   byId("scope").onchange = byId("measure").onchange = showFlame;
