@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from collections.abc import Collection
 
 TICK_NS = SECOND_NS // os.sysconf("SC_CLK_TCK")
+PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_FORKED_WITHOUT_EXEC = 0x40  # the kernel's PF_FORKNOEXEC
 _MARKER = b"fsprof-armed:"
 _MAX_MARKER_BYTES = 249
 WITNESS_LABEL = "(witness)"  # in the command line of the processes of `fsprof run` that must not say "fsprof"
@@ -27,6 +29,8 @@ class Stat:
         self.pid = pid
         self.state = parts[0].decode()
         self.ppid = int(parts[1])
+        self.is_forked = bool(int(parts[6]) & _FORKED_WITHOUT_EXEC)
+        self.faults = int(parts[7])  # the minor ones, which need no disk
         self.cpu_ns = (int(parts[11]) + int(parts[12])) * TICK_NS
         self.reaped_cpu_ns = (int(parts[13]) + int(parts[14])) * TICK_NS  # of the children it has waited for
         self.threads = int(parts[17])
@@ -48,6 +52,15 @@ def stat(pid: int) -> Stat | None:
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None
     return Stat(pid, line) if line else None
+
+
+def resident_bytes(pid: int) -> tuple[int, int]:
+    """In all, and of files and shared memory. Both are 0 once it has ended."""
+    try:
+        pages = core.read_file(f"/proc/{pid}/statm", 256).split()
+    except (FileNotFoundError, ProcessLookupError):
+        return 0, 0
+    return int(pages[1]) * PAGE_BYTES, int(pages[2]) * PAGE_BYTES
 
 
 def is_alive(pid: int, seen_ns: int) -> bool:

@@ -5,6 +5,7 @@ import sys
 import textwrap
 from typing import IO, Any
 
+from forksafe_prof._base.units import format_size
 from forksafe_prof._cli import terminal
 from forksafe_prof._report.findings.finding import counted, duration, percent
 from forksafe_prof._report.frames import Function
@@ -79,10 +80,23 @@ def _show_role(role: dict[str, Any], file: IO[str]) -> None:
         _paragraph(
             f"{_seconds(role['native_running_s'])} of CPU: {', '.join(parts)}", "Native threads: ", file
         )
+    _show_memory(role, file)
     _show_times(role, "by_self", ["self"], file)
     _show_times(role, "by_total", ["total"], file)
     _show_times(role, "by_line", ["self", "total"], file)
     _show_totals(role["spans"], "SPAN", file)
+
+
+def _show_memory(role: dict[str, Any], file: IO[str]) -> None:
+    memory, parts = role["memory"], []
+    for kind in ("private", "proportional", "resident"):
+        if memory[f"{kind}_peak_bytes"] is not None:
+            start, end, peak = (format_size(memory[f"{kind}_{at}_bytes"]) for at in ("start", "end", "peak"))
+            about = "about " * (kind == "private" and memory["private_is_estimated"])
+            change = start if start == end else f"{start} to {end}"
+            parts.append(f"{kind} {about}{change}" + f" (peak {peak})" * (peak not in (start, end)))
+    if parts:
+        _paragraph(", ".join(parts), "Memory of the largest: " if len(role["pids"]) > 1 else "Memory: ", file)
 
 
 def _show_times(role: dict[str, Any], table: str, kinds: list[str], file: IO[str]) -> None:

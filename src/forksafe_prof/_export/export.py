@@ -15,6 +15,7 @@ from forksafe_prof._export import gpu_results, rank_files, results
 from forksafe_prof._export.clipping import ClippingSink
 from forksafe_prof._export.deletions import Survivors
 from forksafe_prof._export.links import Links
+from forksafe_prof._export.memory import write_memory
 from forksafe_prof._export.programs import describe_programs, write_programs
 from forksafe_prof._export.resources import describe_load, write_resources
 from forksafe_prof._export.results import ProcessResult, Result
@@ -204,6 +205,7 @@ class _Exporter:
             stretches.append((timeline.first_ns, timeline.last_ns))
         timeline = self._replay(sink, tracks, worker, latest)
         seen_ns = write_resources(sink, pid, f"{capture.path}/{worker}.res")
+        write_memory(sink, pid, f"{capture.path}/{worker}.mem")
 
         parent_id = timeline.fields.get("parent", "")
         parent = self._recorded.get(parent_id) or self._latest_with_pid.get(timeline.ppid)

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from struct import Struct
 from typing import Any
 
+from forksafe_prof._formats.conventions import RESIDENT
 from forksafe_prof._formats.sink import Sink
 from forksafe_prof._spool import layout
 
 
-def _readings(path: str, row: Struct) -> Iterator[tuple[Any, ...]]:
+def readings(path: str, row: Struct) -> Iterator[tuple[Any, ...]]:
     try:
         with open(path, "rb") as file:
             while len(data := file.read(row.size)) == row.size:
@@ -21,9 +22,9 @@ def _readings(path: str, row: Struct) -> Iterator[tuple[Any, ...]]:
 def write_resources(sink: Sink, pid: int, path: str) -> int:
     """Returns when the process was last seen alive, or 0."""
     before: tuple[int, ...] | None = None
-    for reading in _readings(path, layout.RESOURCES):
+    for reading in readings(path, layout.RESOURCES):
         time_ns, cpu_ns, resident, read, written = reading
-        sink.counter(pid, "memory (MB)", time_ns, round(resident / 1e6, 2))
+        sink.counter(pid, RESIDENT, time_ns, round(resident / 1e6, 2))
         if before and (elapsed_ns := time_ns - before[0]) > 0:
             # A counter's value holds from its time onwards, so a rate goes at the start of its interval.
             sink.counter(pid, "CPU (%)", before[0], round(100 * (cpu_ns - before[1]) / elapsed_ns, 1))
@@ -39,7 +40,7 @@ def describe_load(path: str, start_ns: int, end_ns: int) -> dict[str, float]:
     The readings seldom reach to its very ends, which count at the same rate as the rest.
     """
     first = last = None
-    for reading in _readings(path, layout.LOAD):
+    for reading in readings(path, layout.LOAD):
         if first is None or reading[0] <= start_ns:
             first = reading
         last = reading

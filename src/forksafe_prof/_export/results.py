@@ -36,6 +36,7 @@ class ProcessResult:
     distributed: dict[str, object] = field(default_factory=dict)  # for a rank's own process
     gpu: GpuResult = field(default_factory=GpuResult)
     cores: float | None = None  # that it may use
+    is_forked: bool = False  # with no exec since
     load: dict[str, float] = field(default_factory=dict)  # see `describe_load`
     cut_ns: int = 0  # the sampled time with a stack that was cut
     torn_ns: int = 0  # likewise
@@ -58,6 +59,7 @@ class ProcessResult:
             "end_us": end_us,
             "cores": self.cores,
             **self.load,
+            **({"forked": True} if self.is_forked else {}),
             "cut_us": self.cut_ns / 1000,
             "torn_us": self.torn_ns / 1000,
             **({"gpu_uuids": self.gpu.uuids} if self.gpu.uuids else {}),
@@ -162,6 +164,7 @@ def describe_recording(
         process.distributed = {name: int(fields[name]) for name in ("rank", "world_size")}
         process.distributed["backend"] = fields.get("backend", "")
     process.role = fields.get("role", "forked child")
+    process.is_forked = bool(fields.get("parent"))
     process.job, process.command = fields.get("job", ""), fields.get("command", "")
     if "before_python" in fields and "collector.gc" not in fields:
         for name in ("gc", "gpu", *(() if fields.get("python") == "sample" else ("python",))):

@@ -23,3 +23,11 @@ COLLECTOR_OK = collector_states.OK  # in a process's `collectors`; any other tex
 # The most that a reader takes as one value. Parsed, a value can need forty times its size in memory.
 LARGEST_VALUE = 16_000_000  # an event, or a top-level key
 LARGEST_SUMMARY = 64_000_000  # the `fsprof` object, which lists every process of every host
+
+# The counters of a process's memory.
+RESIDENT = "memory (MB)"
+PRIVATE = "private memory (MB)"
+PROPORTIONAL = "proportional memory (MB)"
+ANONYMOUS = "anonymous memory (MB)"
+FAULTED = "page faults (MB)"  # so far, at one page each
+MEMORY_COUNTERS = frozenset((RESIDENT, PRIVATE, PROPORTIONAL, ANONYMOUS, FAULTED))

@@ -7,6 +7,7 @@ from typing import Any
 from forksafe_prof._base.errors import FormatError
 from forksafe_prof._formats.conventions import (
     BEGAN_EARLIER,
+    MEMORY_COUNTERS,
     NATIVE_STATE,
     PYTHON_SAMPLE,
     PYTHON_STATE,
@@ -77,7 +78,7 @@ class EventReader:
             phase = event["ph"]
             if phase == "X":
                 self._on_slice(event, order)
-            elif phase == "C" and event["name"] in (model.CPU, model.MEMORY):
+            elif phase == "C" and (event["name"] == model.CPU or event["name"] in MEMORY_COUNTERS):
                 if (value := _as_reading(event.get("args", {}).get("value"))) is not None:
                     self._of(event).process.add(event["name"], (self._start_of(event), value))
             elif phase == "i" and event["name"].startswith("submit compile job "):

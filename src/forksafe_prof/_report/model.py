@@ -26,8 +26,7 @@ COMPILERS = "compilers"  # then the number of the name
 SPANS = "spans"  # then the number of the name, and the tid
 LAUNCHES = "launches"
 SOURCES = "sources"  # only a file and its SHA-256, which is empty if it is not known
-CPU = "CPU (%)"  # these two have only a time and a value
-MEMORY = "memory (MB)"
+CPU = "CPU (%)"  # only a time and a value, as for each of `conventions.MEMORY_COUNTERS`
 
 # Where stacks come from, best first.
 CALLS, SAMPLES, OPERATORS = "calls", "samples", "operators"

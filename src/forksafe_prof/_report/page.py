@@ -11,6 +11,7 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
+from forksafe_prof._formats.conventions import RESIDENT
 from forksafe_prof._report import model, tables
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.model import Job, Process
@@ -114,7 +115,7 @@ def _chosen(job: Job) -> list[tuple[int, Process]]:
 
 def _row(job: Job, process: Process, depth: int, role: int | None) -> dict[str, Any]:
     points = max(1, _MOST_POINTS * process.life_ns // max(job.duration_ns, 1))
-    memory = process.rows(model.MEMORY)
+    memory = process.rows(RESIDENT)
     return {
         "pid": process.pid,
         "os_pid": str(process.facts.get("os_pid", process.pid)),

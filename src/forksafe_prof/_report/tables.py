@@ -10,6 +10,7 @@ from typing import Any
 from forksafe_prof._report import frames, intervals, model
 from forksafe_prof._report.findings import gpu, starvation
 from forksafe_prof._report.frames import NATIVE_THREADS, Function
+from forksafe_prof._report.memory import describe_memory
 from forksafe_prof._report.model import Device, Job, Process, Thread
 from forksafe_prof._report.sources import source_of
 from forksafe_prof._report.stacks import Profile, Stack, Time, combined, native_left_over
@@ -122,6 +123,7 @@ def describe_role(job: Job, role: Role, count: int, with_source: bool) -> dict[s
             {"name": name, "count": time.visits, "running_s": time.cpu_ns / 1e9}
             for name, time in islice(native.items(), count)
         ],
+        "memory": describe_memory(role.processes),
         "spans": _describe_spans(job, role, count),
     }
 

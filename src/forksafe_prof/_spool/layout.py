@@ -19,6 +19,8 @@ RECORD = Struct("<IIQ")
 RESOURCES = Struct("<QQQQQ")
 # time, CPU time of other work, time throttled, the quota in cores or 0, whether other work is known
 LOAD = Struct("<QqQd?7x")
+# time, anonymous bytes, bytes of page faults; then resident, private and proportional bytes, or 0 if not read
+MEMORY = Struct("<QQQQQQ")
 
 STOP_NONE, STOP_OWNER, STOP_SIZE, STOP_ORPHANED, STOP_DISK, STOP_RENEWED = range(6)
 DAMAGE_NONE, DAMAGE_TO_ANNOUNCEMENT, DAMAGE_TO_SPOOL = range(3)

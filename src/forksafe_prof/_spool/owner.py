@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _LOSS_SLOTS = 512
 _ABANDONED = "abandoned"
 _REMOVED = ".removed-"
-_OWN_ENDINGS = (".seg", ".res", ".load", f".{notices.HOLD}", f".{notices.STEPS}")
+_OWN_ENDINGS = (".seg", ".res", ".load", ".mem", f".{notices.HOLD}", f".{notices.STEPS}")
 _OWN_NAMES = ("control", "observed", _ABANDONED)
 _SAVE_DEADLINE_NS = 5 * SECOND_NS
 

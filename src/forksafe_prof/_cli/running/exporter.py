@@ -26,6 +26,7 @@ def measure_and_export(
     descendants, monitor = DescendantScan(directory, capture, python_only=True), ResourceMonitor(capture, say)
     _watch(wait_for_end, capture, descendants, monitor)
     owner.end(capture)
+    monitor.finish()
     observed = Observed()
     observed.programs = monitor.programs.all()
     with contextlib.suppress(FileNotFoundError):
@@ -54,7 +55,7 @@ def _watch(
     while not wait_for_end(wake_ns - core.now_ns()):
         wake_ns = core.now_ns() + SECOND_NS
         if not capture.has_ended():
-            wake_ns = monitor.measure_if_due()
+            wake_ns = monitor.watch()
             if (began_ns := core.now_ns()) >= scan_ns:
                 with contextlib.suppress(OSError):
                     descendants.scan()

@@ -1,5 +1,6 @@
-"""Measures each recording process's CPU, memory and I/O, at no cost to the process."""
+"""Measures each recording process's CPU, memory and I/O, from outside."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import psutil
 from forksafe_prof._base import procfs
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._control.local.load import Load
+from forksafe_prof._control.local.memory import MemoryWatch
 from forksafe_prof._control.local.programs import Programs
 from forksafe_prof._native import core
 from forksafe_prof._spool import disk, layout
@@ -18,10 +20,11 @@ from forksafe_prof._spool.segments import namespace_of, segments_by_worker
 
 _PERIOD_NS = 100 * MS_NS
 _SLOW_PERIOD_NS = SECOND_NS
-_ROUND_BYTES = 2 * 4096  # what one more row in each of a worker's files can add to them
+_ROUND_BYTES = 3 * 4096  # what one more row in each of a worker's files can add to them
 # Measuring takes CPU time that the job may need. Its period grows, up to the slow one, to keep it under the
 # first share of all the cores that we may use; and further, to keep it under the second share of one core.
 _SHARE_OF_ALL_CORES, _SHARE_OF_ONE_CORE = 0.003, 0.1
+_SHARE_FOR_SEARCHES = 0.005  # of one core
 
 
 def _period_ns(cost_ns: int, age_ns: int) -> int:
@@ -40,6 +43,9 @@ class ResourceMonitor:
         self._due_ns = 0
         self._rings_are_swept = False  # `owner.begin` may have had no time for all of them
         self._load = Load()
+        self._memory = MemoryWatch()
+        self._segments_seen = 0
+        self._search_due_ns = 0
         self.programs = Programs()
         # For workers in other pid namespaces: their pids as we see them, which the daemon tells us.
         self.visible_pids: dict[str, int] = {}
@@ -51,8 +57,29 @@ class ResourceMonitor:
     def has_ended(self, worker: str) -> bool:
         return worker in self._processes and self._processes[worker] is None
 
+    def watch(self) -> int:
+        """Takes the readings that are due. Returns when to call it again."""
+        due_ns, now_ns = self.measure_if_due(), core.now_ns()
+        if self._memory.is_turn(now_ns) and now_ns >= self._search_due_ns:
+            self._search_for_workers(now_ns)
+        return min(due_ns, self._memory.read(now_ns))
+
+    def finish(self) -> None:
+        """Saves the readings that are still held."""
+        with contextlib.suppress(OSError):
+            self._save_memory()
+
+    def _search_for_workers(self, now_ns: int) -> None:
+        """Between the rounds too, since a worker's first reading should show it as it began."""
+        if (made := self._capture.segments_made()) != self._segments_seen:
+            began_cpu_ns = time.thread_time_ns()
+            with contextlib.suppress(OSError):
+                self._adopt_new(segments_by_worker(self._capture.path))
+            self._segments_seen = made
+            self._search_due_ns = now_ns + round((time.thread_time_ns() - began_cpu_ns) / _SHARE_FOR_SEARCHES)
+
     def measure_if_due(self) -> int:
-        """Returns the next due time."""
+        """One round over all workers. Returns the next due time."""
         began_ns = core.now_ns()
         if began_ns >= self._due_ns:
             began_cpu_ns = time.thread_time_ns()
@@ -73,18 +100,30 @@ class ResourceMonitor:
         live = sum(not self.has_ended(worker) for worker in segments)
         if control.disk_room(os.fsencode(self._capture.path)) < live * _ROUND_BYTES:
             control.stop(layout.STOP_DISK)
-        for worker, paths in segments.items():
-            if worker not in self._processes:
-                self._adopt(worker, paths[0])
+        self._adopt_new(segments)
+        for worker in segments:
             if process := self._processes.get(worker):
                 try:
                     self._measure(worker, process)
                 except psutil.Error:
                     self._processes[worker] = None
+                    self._memory.remove(worker)
         pids = {worker: process.pid for worker, process in self._processes.items() if process}
         roots = (pid for pid, seen_ns in self._capture.selection.roots if procfs.is_alive(pid, seen_ns))
         for worker, row in self._load.look(pids, self.programs.look(set(pids.values()), roots)).items():
             self._append(f"{worker}.load", row)
+        self._save_memory()
+
+    def _save_memory(self) -> None:
+        for worker, rows in self._memory.take_rows().items():
+            self._append(f"{worker}.mem", rows)
+
+    def _adopt_new(self, segments: dict[str, list[str]]) -> None:
+        for worker, paths in segments.items():
+            if worker not in self._processes:
+                self._adopt(worker, paths[0])
+                if process := self._processes.get(worker):
+                    self._memory.add(worker, process.pid)
 
     def _adopt(self, worker: str, segment: str) -> None:
         pid, birth_ns = layout.split_worker_id(worker)
@@ -97,6 +136,7 @@ class ResourceMonitor:
                     pid = 0
                 else:
                     self._processes[earlier] = None
+                    self._memory.remove(earlier)
         try:
             self._processes[worker] = psutil.Process(pid) if pid and procfs.is_alive(pid, birth_ns) else None
         except psutil.Error:
@@ -113,9 +153,10 @@ class ResourceMonitor:
         if not resident or not process.is_running():
             raise psutil.NoSuchProcess(process.pid)
         reading = (core.now_ns(), round((cpu.user + cpu.system) * SECOND_NS), resident, read, written)
-        self._append(f"{worker}.res", layout.RESOURCES.pack(*reading))
+        if not self._capture.has_ended():
+            self._append(f"{worker}.res", layout.RESOURCES.pack(*reading))
 
     def _append(self, name: str, row: bytes) -> None:
-        if not self._capture.has_ended() and self._capture.control.spend(len(row)):
+        if self._capture.control.spend(len(row)):
             with open(f"{self._capture.path}/{name}", "ab", buffering=0) as file:
                 file.write(row)

@@ -21,7 +21,7 @@ from forksafe_prof._spool.observed import Observed
 _ANSWER_NS = 200 * MS_NS  # one that answers later still joins, and is listed as late
 _DAEMON_GRACE_NS = 150 * MS_NS
 _ROLE_WAIT_NS = 5 * SECOND_NS
-_LONGEST_SLEEP_NS = 50 * MS_NS
+_TICK_NS = 50 * MS_NS
 _SHOWN = ("worker", "pid", "ppid", "role", "job", "command", "outcome", "reason")
 
 
@@ -67,12 +67,17 @@ class Window:
 
     def wait(self, is_done: Callable[[], bool], on_tick: Callable[[], None]) -> None:
         while not self._capture.has_ended() and not is_done():
-            wake_ns = min(self.monitor.measure_if_due(), self._capture.control.end_ns())
+            wake_ns = self.monitor.watch()
             on_tick()
-            time.sleep(min(max(wake_ns - core.now_ns(), 0), _LONGEST_SLEEP_NS) / SECOND_NS)
+            tick_ns = min(core.now_ns() + _TICK_NS, self._capture.control.end_ns())
+            while wake_ns < tick_ns and core.now_ns() < tick_ns:
+                _sleep_until(wake_ns)
+                wake_ns = self.monitor.watch()
+            _sleep_until(tick_ns)
 
     def close(self) -> Observed:
         self._capture.control.stop(layout.STOP_OWNER)
+        self.monitor.finish()
         observed = Observed()
         observed.names_exits = True
         observed.programs = self.monitor.programs.all()
@@ -135,6 +140,10 @@ class Window:
 
     def _matched_pids(self) -> set[int]:
         return {int(report["pid"]) for report in self._reports.values() if report["outcome"]}
+
+
+def _sleep_until(due_ns: int) -> None:
+    time.sleep(max(due_ns - core.now_ns(), 0) / SECOND_NS)
 
 
 def _if_it_left_nothing(report: Fields) -> Fields:

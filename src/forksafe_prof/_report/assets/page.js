@@ -219,7 +219,17 @@ function showRole(index, scope = "steps") {
     lines,
     tableOf(`Native threads${within}`, ["name", "count", "running"], natives),
     totalsOf("Spans", "name", role.spans),
+    memoryOf(role),
   );
+}
+
+function memoryOf({ memory, pids }) {
+  const kinds = ["private", "proportional", "resident"].filter((kind) => memory[`${kind}_peak_bytes`] !== null);
+  const rows = kinds.map((kind) => [
+    kind === "private" && memory.private_is_estimated ? "private, estimated" : kind,
+    ...["start", "end", "peak"].map((when) => megabytes(memory[`${kind}_${when}_bytes`] / 1e6)),
+  ]);
+  return tableOf(pids.length > 1 ? "Memory of the largest process" : "Memory", ["size", "start", "end", "peak"], rows);
 }
 
 // The one or two states that explain a row's waiting, unless it hardly waits or none is known.

@@ -4,6 +4,7 @@ from forksafe_prof._report.findings import (
     compiling,
     garbage_collection,
     gpu,
+    memory,
     missing,
     pools,
     startup,
@@ -13,7 +14,7 @@ from forksafe_prof._report.findings import (
 from forksafe_prof._report.findings.finding import Finding
 from forksafe_prof._report.model import Job
 
-_KINDS = (starvation, straggler, compiling, startup, garbage_collection, pools, gpu, missing)
+_KINDS = (starvation, straggler, compiling, startup, garbage_collection, pools, gpu, memory, missing)
 
 
 def find_all(job: Job) -> list[Finding]:

@@ -17,6 +17,7 @@ class Finding:
     advice: str
     processes: list[Process] = field(default_factory=list)  # where the cause is
     function: Function | None = None
+    hot_line: Function | None = None  # in `function`; its `line` is the one that ran
 
     def as_data(self) -> dict[str, Any]:
         return {

@@ -1,0 +1,63 @@
+"""A process's memory over time, and a role's figures."""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable
+from typing import Any
+
+from forksafe_prof._formats.conventions import PRIVATE, PROPORTIONAL, RESIDENT
+from forksafe_prof._report import intervals
+from forksafe_prof._report.model import SAMPLES, Process
+from forksafe_prof._report.rows import Row
+
+_KINDS = {"private": PRIVATE, "proportional": PROPORTIONAL, "resident": RESIDENT}
+
+
+class Series:
+    """Sizes in bytes, in order of time."""
+
+    def __init__(self, readings: Iterable[Row] = ()) -> None:
+        self.times, self.sizes = array("d"), array("d")
+        for time_ns, size in readings:
+            if not self.times or float(time_ns) > self.times[-1]:
+                self.times.append(time_ns)
+                self.sizes.append(size)
+
+    @classmethod
+    def of(cls, process: Process, counter: str) -> "Series":
+        return cls((time_ns, megabytes * 1e6) for time_ns, megabytes in process.rows(counter))
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def at(self, time_ns: float) -> float:
+        """On a straight line between the readings around it."""
+        after = bisect_right(self.times, time_ns)
+        if after in (0, len(self)):
+            return self.sizes[max(after - 1, 0)]
+        (t0, t1), (size0, size1) = self.times[after - 1 : after + 1], self.sizes[after - 1 : after + 1]
+        return size0 + (size1 - size0) * (time_ns - t0) / (t1 - t0)
+
+
+def end_of_program(process: Process) -> int:
+    """After its last stack an interpreter that exits frees everything, which says nothing of the program."""
+    extents = (intervals.extent(thread.segments) for thread in process.threads if process.source == SAMPLES)
+    return max((extent[1] for extent in extents if extent), default=process.end_ns)
+
+
+def describe_memory(processes: list[Process]) -> dict[str, Any]:
+    """Of the process with the highest private size, or failing that, resident size."""
+
+    def peaks(process: Process) -> list[float]:
+        return [max((row[1] for row in process.rows(kind)), default=-1) for kind in (PRIVATE, RESIDENT)]
+
+    largest = max(processes, key=peaks)
+    end_ns = end_of_program(largest)
+    found: dict[str, Any] = {"pid": largest.pid if largest.rows(RESIDENT) else None}
+    for name, counter in _KINDS.items():
+        series = Series.of(largest, counter)
+        sizes, last = series.sizes, max(bisect_right(series.times, end_ns) - 1, 0)
+        figures = map(round, (sizes[0], sizes[last], max(sizes))) if sizes else (None,) * 3
+        found |= zip((f"{name}_{when}_bytes" for when in ("start", "end", "peak")), figures, strict=True)
+    found["private_is_estimated"] = len(largest.rows(PRIVATE)) > len(largest.rows(PROPORTIONAL))
+    return found
