@@ -1,5 +1,6 @@
 """Traces written by hand, in which every time is known. Times are milliseconds."""
 
+import hashlib
 import json
 
 from forksafe_prof._report.loading import open_job
@@ -28,6 +29,19 @@ FILES = {
     "worker": f"{LIB}multiprocessing/pool.py",
     "ApplyResult.wait": f"{LIB}multiprocessing/pool.py",
     "SimpleQueue.get": f"{LIB}multiprocessing/queues.py",
+    "Thread.run": f"{LIB}threading.py",
+    "Event.wait": f"{LIB}threading.py",
+    "Semaphore.acquire": f"{LIB}threading.py",
+    "Queue.get": f"{LIB}queue.py",
+    "Queue.put": f"{LIB}queue.py",
+    "SemLock.__enter__": f"{LIB}multiprocessing/synchronize.py",
+    "Connection.send": f"{LIB}multiprocessing/connection.py",
+    "Connection.recv": f"{LIB}multiprocessing/connection.py",
+    "BaseProxy._callmethod": f"{LIB}multiprocessing/managers.py",
+    "Popen.wait": f"{LIB}subprocess.py",
+    "BaseEventLoop._run_once": f"{LIB}asyncio/base_events.py",
+    "Handle._run": f"{LIB}asyncio/events.py",
+    "(await)": "",
     "socket.accept": f"{LIB}socket.py",
 }
 CHILD = "BaseProcess._bootstrap;BaseProcess.run"
@@ -37,7 +51,8 @@ BACKWARD = "Tensor.backward;_engine_run_backward"
 class MadeUp:
     def __init__(self):
         self.events, self.processes, self.hosts = [], [], []
-        self._clocks = {}
+        self._clocks, self._rows = {}, {}
+        self.file = "/job/train.py"
 
     def process(self, pid, role, ppid=0, **facts):
         self.processes.append(
@@ -76,6 +91,31 @@ class MadeUp:
                 self.slice(pid, "python_sample", name, start, length, 10**7 + tid, **args)
             start += length
         return start
+
+    def states(self, pid, *parts, thread="MainThread", start=0):
+        """A thread with lines and states. Each part is a stack as `outer:3;inner:12`, its length, its wait,
+        and perhaps more arguments. The wait `run` is a core in use."""
+        tid = self._rows.setdefault((pid, thread), 3 * 10**7 + len(self._rows))
+        self.name_row(pid, tid, f"{thread} samples")
+        for stack, length, wait, *more in parts:
+            names, lines = zip(*(frame.split(":") for frame in stack.split(";")), strict=True)
+            cpu_us = round(1000 * length) if wait == "run" else 0
+            args = {"lines": " ".join(lines), "cpu_us": cpu_us, "wait": "core" if wait == "run" else wait}
+            args |= more[0] if more else {}
+            for name in names:
+                place = {"file": FILES.get(name, self.file), "line": 1, "cpu_start_us": 0, "cpu_us": 0}
+                self.slice(pid, "python_sample", name, start, length, tid, **place)
+            self.slice(pid, "python_state", wait, start, length, tid, **args)
+            start += length
+        return self
+
+    def source(self, path, lines):
+        """The job's file, as {line: text}. Call it once the processes are there, and before any states."""
+        path.write_text("".join(lines.get(number, "") + "\n" for number in range(1, max(lines) + 1)))
+        self.file = str(path)
+        args = {"file": self.file, "sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
+        pid = self.processes[0]["pid"]
+        self.events.append({"ph": "M", "name": "source_file", "pid": pid, "tid": pid, "args": args})
 
     def steps(self, pid, count, *parts, start=0):
         for number in range(count):

@@ -9,6 +9,7 @@ from typing import Any
 from forksafe_prof._report import intervals, model, totals
 from forksafe_prof._report.findings import gpu
 from forksafe_prof._report.frames import NATIVE_THREADS, Function
+from forksafe_prof._report.memory import describe_memory
 from forksafe_prof._report.model import Device, Job
 from forksafe_prof._report.roles import Role
 from forksafe_prof._report.sources import source_of
@@ -52,6 +53,7 @@ def describe_role(job: Job, role: Role, count: int, with_source: bool) -> dict[s
             {"name": name, "count": time.visits, "running_s": time.cpu_ns / 1e9}
             for name, time in islice(native.items(), count)
         ],
+        "memory": describe_memory(role.processes),
         "spans": _describe_spans(job, role, count),
     }
 

@@ -10,6 +10,7 @@ from forksafe_prof._report.findings import (
     hangs,
     hot_spots,
     late_peers,
+    memory,
     missing,
     passing,
     pools,
@@ -44,6 +45,7 @@ def find_all(path: CriticalPath) -> list[Finding]:
         effects = (other.cost_ns for other in found if other not in causes and _explains(finding, other))
         return finding.is_outside, -max([finding.cost_ns, *(effects if is_cause else ())]), not is_cause
 
+    found += memory.find(path.job)
     found.sort(key=order)
     return [*found, *hot_spots.find(path, found), *missing.find(path.job)]
 

@@ -1,0 +1,335 @@
+"""Causes that are found by following waits, in traces where every time is known, and their look-alikes."""
+
+import pytest
+
+from forksafe_prof._report.loading import open_job
+from forksafe_prof._report.report import make_report
+from tests.report.made_up import CHILD, MadeUp
+
+CHILD_AT = ";".join(f"{name}:1" for name in CHILD.split(";"))
+WORKER = f"{CHILD_AT};worker:1"
+JOIN, MAP = "main:2;Thread.join:1", "main:2;ApplyResult.wait:1"
+LOCK, GIL = {"subject": "lock 0x10"}, {"holds_gil": True}
+LOOP = "main:1;BaseEventLoop._run_once:1"
+
+
+def job(*main, cores=8, **facts):
+    trace = MadeUp()
+    trace.facts = {"cores": cores, "other_cpu_us": 0} | facts
+    trace.process(1, "job.py", **trace.facts)
+    return trace.states(1, *main)
+
+
+def thread(trace, name, *parts, start=0):
+    parts = [(f"Thread.run:1;{stack}", *rest) for stack, *rest in parts]
+    return trace.states(1, *parts, thread=name, start=start)
+
+
+def worker(trace, pid, *parts, role=None, under=WORKER):
+    trace.process(pid, role or f"ForkPoolWorker-{pid}", 1, **trace.facts)
+    return trace.states(pid, *((f"{under};{stack}", *rest) for stack, *rest in parts))
+
+
+def found(trace, folder):
+    """Each finding's kind, function and cost, to a tenth of a second."""
+    findings = trace.report(folder)["findings"]
+    return [(f["kind"], f["function"] and f["function"]["name"], round(f["cost_s"], 1)) for f in findings]
+
+
+def first(trace, folder):
+    return trace.report(folder)["findings"][0]
+
+
+def in_turns(count, index, waiting, holding):
+    """Four seconds in which `count` threads take turns of 100 ms."""
+    turns = [holding if turn % count == index else waiting for turn in range(40)]
+    return [(stack, 100, *rest) for stack, *rest in turns]
+
+
+def test_a_heartbeat_and_an_idle_pool_take_no_share_of_the_hot_function(tmp_path):
+    trace = job((MAP, 4000, "lock"))
+    trace.source(tmp_path / "job.py", {12: "    return sorted(rows)"})
+    thread(trace, "Thread-1", ("beat:30", 4000, "sleep"))
+    for pid in (2, 3):
+        worker(trace, pid, *[("task:5;rank:12", 360, "run"), ("task:6", 40, "run")] * 10)
+    (finding,) = trace.report(tmp_path)["findings"]
+    assert finding["title"] == (
+        "90% of the job's time goes to rank (job.py:1), which computes in 2 workers (ForkPoolWorker-*)"
+    )
+    assert finding["hot_line"] == {
+        "name": "rank",
+        "file": trace.file,
+        "line": 12,
+        "source": "return sorted(rows)",
+    }
+    assert any("a total of 7.2 s" in line and "2 threads" in line for line in finding["evidence"])
+    with open_job([str(tmp_path / "made-up.json")]) as opened:
+        assert "sorted(rows)" not in str(make_report(opened, with_source=False))
+
+
+@pytest.mark.parametrize(("holder", "cores", "cost_s"), [("sleep", 2, 3), ("run", 8, 3), ("run", 2, 2)])
+def test_a_lock_costs_its_queue_as_far_as_there_are_cores_for_that(tmp_path, holder, cores, cost_s):
+    trace = job((MAP, 4000, "lock"), cores=cores)
+    waiting = "post_entry:10;SemLock.__enter__:1", "lock", {"subject": "semaphore 5"}
+    for index in range(4):
+        worker(trace, 2 + index, *in_turns(4, index, waiting, ("post_entry:11;confirm:20", holder)))
+    assert found(trace, tmp_path) == [("lock-contention", "post_entry", cost_s)]
+    finding = first(trace, tmp_path)
+    doing = "sleeps" if holder == "sleep" else "computes"
+    assert finding["hot_line"]["line"] == 11
+    assert (
+        "job.py waits in main (train.py:2) for 4 workers (ForkPoolWorker-*), where one waits in "
+        f"post_entry (train.py:10) for a lock, whose holder {doing} in confirm (train.py:20)"
+    ) in finding["evidence"]
+
+
+def test_a_lock_that_one_thread_keeps_until_it_is_done_costs_as_much_as_a_fair_one(tmp_path):
+    trace = job((JOIN, 4000, "lock"))
+    thread(trace, "Thread-1", ("add:11", 2000, "sleep"))
+    thread(trace, "Thread-2", *[("add:10", 500, "lock", {"subject": f"lock {n}"}) for n in range(4)])
+    thread(trace, "Thread-2", ("add:11", 2000, "sleep"), start=2000)
+    assert found(trace, tmp_path) == [("lock-contention", "add", 2)]
+
+
+def test_a_holder_that_never_waits_is_told_from_a_heartbeat(tmp_path):
+    trace = job()
+    trace.source(tmp_path / "job.py", {10: "with cache_lock:"})
+    trace.states(1, *[("lookup:10", 300, "lock", LOCK), ("render:15", 100, "run")] * 10)
+    thread(trace, "Thread-1", ("beat:30", 4000, "sleep"))
+    thread(trace, "Thread-2", *[("keep:40;refresh:50", 300, "socket"), ("keep:41", 100, "sleep")] * 10)
+    assert found(trace, tmp_path) == [("lock-contention", "refresh", 3)]
+
+
+@pytest.mark.parametrize("wait", ["take:10", "take:11;Semaphore.acquire:1"])
+def test_a_queue_written_in_c_and_a_semaphore_are_no_contended_locks(tmp_path, wait):
+    trace = job()
+    trace.source(tmp_path / "job.py", {10: "item = inbox.get()", 11: "with limit:"})
+    trace.states(1, (JOIN, 4000, "lock"))
+    for index in range(2):
+        thread(trace, f"Thread-{index}", *in_turns(2, index, (wait, "lock", LOCK), ("take:12", "sleep")))
+    assert found(trace, tmp_path) == [("hot-spot", "take", 4)]
+
+
+@pytest.mark.parametrize(("cores", "wanted"), [(8, ("gil-contention", 3)), (1, ("hot-spot", 4))])
+def test_threads_lose_time_to_the_gil_only_if_there_are_cores_to_spare(tmp_path, cores, wanted):
+    trace = job((JOIN, 4000, "lock"), cores=cores)
+    for index in range(4):
+        thread(trace, f"Thread-{index}", *in_turns(4, index, ("score:5", "gil"), ("score:5", "run", GIL)))
+    assert found(trace, tmp_path) == [(wanted[0], "score", wanted[1])]
+
+
+def test_the_thread_that_holds_the_gil_is_named_and_not_the_one_that_waits(tmp_path):
+    trace = job(*[("reply:3", 90, "gil"), ("reply:4", 10, "socket")] * 40)
+    thread(trace, "Thread-1", ("compress:9", 4000, "run", GIL))
+    assert found(trace, tmp_path) == [("gil-contention", "compress", 3.6)]
+
+
+def sharing(workers, share, **facts):
+    """Workers that each get a share of a core."""
+    trace = job((MAP, 4000, "lock"), **facts)
+    for pid in range(2, 2 + workers):
+        worker(trace, pid, ("square:5", 4000, "core", {"cpu_us": round(4e6 * share)}))
+    return trace
+
+
+@pytest.mark.parametrize(
+    ("workers", "facts", "why"),
+    [
+        (4, {"cores": 1}, "4 busy workers or threads share 1 core"),
+        (1, {"cores": 0.25, "throttled_us": 3e6}, "its cgroup is throttled to 0.25 cores"),
+        (2, {"cores": 2, "other_cpu_us": 6e6}, "the machine was busy with other work"),
+    ],
+)
+def test_a_queue_for_cores_is_put_down_to_its_cause(tmp_path, workers, facts, why):
+    trace = sharing(workers, 0.25, **facts)
+    assert found(trace, tmp_path) == [("cpu-starvation", "square", 3)]
+    report = trace.report(tmp_path)
+    assert why in report["findings"][0]["title"]
+    assert ("The machine was busy" in str(report["notes"])) == ("other_cpu_us" in facts)
+
+
+def test_two_workers_to_a_core_are_no_loss_unless_they_are_native_threads(tmp_path):
+    assert found(sharing(4, 0.5, cores=2), tmp_path) == [("hot-spot", "square", 4)]
+    trace = sharing(2, 0.5, cores=2)
+    for pid in (2, 3):
+        trace.slice(pid, "native_state", "running", 0, 4000, 50 + pid, cpu_us=2_000_000, wait="core")
+    assert "2 of them native" in first(trace, tmp_path)["title"]
+
+
+def test_starved_loaders_come_before_the_wait_for_data_and_nobody_says_to_add_workers(tmp_path):
+    trace = job(*[("main:2;_BaseDataLoaderIter.__next__:1", 100, "pipe")] * 40, cores=1)
+    for start in range(0, 4000, 100):
+        trace.span(1, "wait for batch", start, 99)
+    for pid in range(2, 6):
+        making = "_MapDatasetFetcher.fetch:1;__getitem__:5", 4000, "core", {"cpu_us": 10**6}
+        worker(trace, pid, making, role=f"loader {pid}", under=CHILD_AT)
+    findings = trace.report(tmp_path)["findings"]
+    assert [finding["kind"] for finding in findings] == ["cpu-starvation", "input-starvation"]
+    assert all("would not help" in finding["advice"] for finding in findings)
+
+
+@pytest.mark.parametrize(("others_ms", "wanted"), [(25, ("slow-stage", 3)), (90, ("hot-spot", 4))])
+@pytest.mark.parametrize("loops", [("read:1", "tag:1", "write:1"), ("stage:1",) * 3])
+def test_the_slowest_stage_costs_its_lead_over_the_next(tmp_path, loops, others_ms, wanted):
+    trace = job((JOIN, 4000, "lock"))
+    for index, work, wait in ((0, "fetch:3", "Queue.put:1"), (2, "store:9", "Queue.get:1")):
+        turn = (f"{loops[index]};{work}", others_ms, "sleep"), (f"{loops[index]};{wait}", 100 - others_ms, "lock")
+        thread(trace, f"Thread-{index}", *turn * 40)
+    thread(trace, "Thread-1", (f"{loops[1]};locate:6", 4000, "sleep", {"cpu_us": 20_000}))
+    assert found(trace, tmp_path) == [(wanted[0], "locate", wanted[1])]
+
+
+def test_a_parent_that_polls_waits_for_its_workers(tmp_path):
+    trace = job(("main:7", 4000, "sleep"))
+    worker(trace, 2, ("shard:5", 4000, "run"))
+    worker(trace, 3, ("shard:5", 200, "run"), ("SimpleQueue.get:1", 3800, "pipe"))
+    assert found(trace, tmp_path) == [("pool-uneven", "shard", 1.9)]
+
+
+def test_a_lightly_loaded_service_has_lost_nothing(tmp_path):
+    trace = job(*[("main:7;next_request:3", 160, "sleep"), (MAP, 40, "lock")] * 20)
+    idle = "SimpleQueue.get:1"
+    for pid, before in ((2, 160), (3, 360)):
+        turn = (idle, before, "pipe"), ("answer:5", 40, "run"), (idle, 360.001 - before, "pipe")
+        worker(trace, pid, *turn * 10)
+    assert {kind for kind, _, _ in found(trace, tmp_path)} == {"hot-spot"}
+
+
+@pytest.mark.parametrize("library", ["/env/site-packages/multiprocess/", "/env/site-packages/new_pool/"])
+def test_a_pool_is_known_by_what_its_workers_do(tmp_path, library):
+    trace = job((MAP, 4000, "lock"))
+    worker(trace, 2, ("shard:5", 4000, "sleep"), role="forked child")
+    worker(trace, 3, ("shard:5", 200, "sleep"), ("SimpleQueue.get:1", 3800, "pipe"), role="forked child")
+    for event in trace.events:
+        if "file" in event["args"]:
+            event["args"]["file"] = event["args"]["file"].replace("/usr/lib/python3.13/multiprocessing/", library)
+    assert found(trace, tmp_path) == [("pool-uneven", "shard", 1.9)]
+
+
+@pytest.mark.parametrize(
+    ("part", "words"), [("SimpleQueue.get:1", "large arguments of"), ("Connection.send:1", "large results of")]
+)
+def test_large_arguments_are_told_from_large_results(tmp_path, part, words):
+    trace = job((MAP, 4000, "lock"))
+    for pid in (2, 3):
+        worker(trace, pid, *[(part, 80, "run"), ("total:5", 20, "run")] * 40)
+    assert found(trace, tmp_path) == [("pool-overhead", "total", 3.2)]
+    assert words in first(trace, tmp_path)["title"]
+
+
+@pytest.mark.parametrize(("cpu_us", "kind"), [(400_000, "pool-overhead"), (1000, "hot-spot")])
+def test_round_trips_to_a_manager_are_told_from_a_wait_on_its_queue(tmp_path, cpu_us, kind):
+    call = "tally:5;BaseProxy._callmethod:1;Connection.recv:1"
+    trace = job(*[(call, 200, "socket", {"cpu_us": cpu_us // 20}), ("tally:6", 1, "run")] * 20)
+    assert first(trace, tmp_path)["kind"] == kind
+
+
+def test_a_child_program_and_the_disk_are_named(tmp_path):
+    trace = job(("pack:4;Popen.wait:1", 3000, "child", {"subject": "pid 9"}), ("save:8", 1000, "disk"))
+    trace.process(9, "gzip", 1, os_pid=9)
+    trace.slice(9, "process", "gzip", 0, 3000)
+    assert [finding["title"] for finding in trace.report(tmp_path)["findings"]] == [
+        "75% of the job's time goes to pack (train.py:1), which waits for the child program gzip in job.py",
+        "25% of the job's time goes to save (train.py:1), which waits for the disk in job.py",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("length", "wait", "tasks", "wanted"),
+    [
+        (20, "sleep", 10, ("blocked-loop", "check", 2.7)),
+        (150, "run", 10, ("blocked-loop", "check", 2.7)),
+        (15, "run", 10, ("hot-spot", "check", 3)),
+        (150, "sleep", 1, ("hot-spot", "check", 3)),
+    ],
+)
+def test_a_loop_is_blocked_by_any_wait_or_a_long_computation_if_it_has_other_tasks(
+    tmp_path, length, wait, tasks, wanted
+):
+    turn = (
+        (f"{LOOP};Handle._run:1;visit:3;check:9", length, wait, {"tasks": tasks}),
+        (f"{LOOP};(await):0;visit:4", length / 3, "socket", {"tasks": tasks}),
+    )
+    assert found(job(*turn * (3000 // length)), tmp_path)[0] == wanted
+
+
+def stepping(*lengths):
+    """Each step trains for 20 ms, and saves for the rest."""
+    trace, start = job(), 0
+    for number, length in enumerate(lengths):
+        parts = [("main:3;train:9", 20, "run")] + [("main:4;save:20", length - 20, "disk")] * (length > 20)
+        trace.states(1, *parts, start=start)
+        trace.span(1, f"ProfilerStep#{number}", start, length, tid=2 * 10**7)
+        start += length
+    return trace
+
+
+def test_rare_slow_steps_are_named_before_the_work_of_every_step_and_a_warm_up_is_not(tmp_path):
+    assert found(stepping(*([20] * 24 + [320]) * 5), tmp_path) == [
+        ("slow-steps", "save", 1.5),
+        ("hot-spot", "train", 2.5),
+    ]
+    assert found(stepping(1520, *[20] * 124), tmp_path) == [("hot-spot", "train", 2.5), ("hot-spot", "save", 1.5)]
+
+
+def test_time_after_the_last_step_is_found(tmp_path):
+    trace = stepping(*[20] * 5).states(1, ("main:5;final_eval:30", 5900, "sleep"), start=100)
+    finding = first(trace, tmp_path)
+    assert finding["title"].startswith("98% of the job's time goes to final_eval")
+    assert "100% of its 5.9 s comes after the last whole step" in finding["evidence"]
+
+
+@pytest.mark.parametrize("main", [(JOIN, 4000, "lock"), ("main:9", 4000, "sleep")])
+def test_a_deadlock_is_a_hang_whatever_the_first_thread_does(tmp_path, main):
+    trace = job()
+    trace.source(tmp_path / "job.py", {11: "with books:", 21: "with cash:"})
+    trace.states(1, main)
+    thread(trace, "Thread-1", ("pay:10", 500, "run"), ("pay:11", 3500, "lock", LOCK))
+    thread(trace, "Thread-2", ("audit:20", 600, "sleep"), ("audit:21", 3400, "lock", {"subject": "lock 0x20"}))
+    finding = first(trace, tmp_path)
+    assert (finding["kind"], finding["function"]["name"], finding["hot_line"]["line"]) == ("hang", "pay", 11)
+    assert "audit (job.py:1)" in finding["title"]
+
+
+@pytest.mark.parametrize(("listener", "kind"), [(False, "hang"), (True, "hot-spot")])
+def test_a_queue_that_nobody_can_fill_is_a_hang_and_an_idle_service_is_not(tmp_path, listener, kind):
+    trace = job((JOIN, 4000, "lock"))
+    thread(trace, "Thread-1", ("drain:6", 500, "run"), ("drain:5;Queue.get:1", 3500, "lock"))
+    if listener:
+        thread(trace, "Thread-2", ("listen:9;socket.accept:1", 4000, "socket"))
+    assert found(trace, tmp_path)[0][:2] == (kind, "drain")
+
+
+@pytest.mark.parametrize("wait", [(MAP, 4000, "lock"), ("main:2;Event.wait:1", 4000, "lock")])
+def test_a_wait_for_workers_that_were_not_traced_or_for_an_event_is_no_hang(tmp_path, wait):
+    assert found(job(wait), tmp_path) == [("hot-spot", "main", 4)]
+
+
+def ranks(path, *threads):
+    trace = MadeUp()
+    for rank in range(len(threads)):
+        trace.process(1 + rank, f"rank {rank}", cores=8)
+    trace.source(path / "job.py", {4: "total = comm.allreduce(part)"})
+    for rank, parts in enumerate(threads):
+        trace.states(1 + rank, *parts)
+    return trace
+
+
+def test_a_rank_that_never_joins_a_collective_is_a_hang(tmp_path):
+    trace = ranks(tmp_path, [("main:5;all_reduce:1", 4000, "lock")], [("main:3;read_shard:9", 4000, "disk")])
+    finding = first(trace, tmp_path)
+    assert (finding["kind"], finding["function"]["name"]) == ("hang", "read_shard")
+    assert "rank 0 waits in a collective that rank 1 has not joined" in finding["title"]
+
+
+def test_a_rank_that_spins_in_an_mpi_call_waits_for_the_late_one(tmp_path):
+    prompt = [("main:3;solve:9", 20, "run"), ("main:4", 80, "run")] * 40
+    trace = ranks(tmp_path, prompt, [("main:3;solve:9", 4000, "run")])
+    assert found(trace, tmp_path) == [("straggler", "solve", 1.6)]
+    assert first(trace, tmp_path)["title"].startswith("rank 1 is late")
+
+
+def test_a_trace_with_no_stacks_says_that_it_cannot_tell(tmp_path):
+    trace = MadeUp()
+    trace.slice(trace.process(1, "job.py"), "fsprof", "recording", 0, 4000)
+    assert found(trace, tmp_path) == [("hot-spot", None, 4)]
