@@ -69,4 +69,4 @@ def test_a_new_interpreter_in_another_folder_is_armed_like_its_parent(lab, varia
         [status[key] for key in ("state", "job", "directory", "config", "problems")] + [rank]
         for status, rank in map(json.loads, run(lab, program, variable, True).splitlines())
     )
-    assert child == parent and child[0] == "armed" and child[-1] == CHANGED[variable].get("RANK")
+    assert child == parent and child[0] == "armed" and bool(child[-1]) == ("RANK" in CHANGED[variable])

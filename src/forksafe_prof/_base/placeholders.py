@@ -6,10 +6,11 @@ import os
 import sys
 
 from forksafe_prof._base.errors import UsageError
+from forksafe_prof._base.mpi_variables import MPI_RANK_VARIABLES
 
 HOST, RANK = "{host}", "{rank}"
 # In order of precedence. Under srun, torchrun sets RANK as well as SLURM_PROCID, and RANK is the right one.
-_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
+_RANK_VARIABLES = ("RANK", *MPI_RANK_VARIABLES, "SLURM_PROCID")
 
 
 def fill_in(path: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from forksafe_prof._native import core
+from forksafe_prof._worker.rank import rank
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ def export(worker: Worker) -> None:
     wanted = {"FSPROF": os.environ.get("FSPROF") or "1"}  # a value that did not stop us arms a child too
     if not os.environ.get("FSPROF_JOB") and not os.environ.get("SLURM_JOB_ID"):
         wanted["FSPROF_JOB"] = worker.identity.job
-    wanted |= worker.identity.variables
+    wanted |= rank.variables
     # As absolute paths, since a child may start in another folder.
     if os.environ.get("FSPROF_DIR"):
         wanted["FSPROF_DIR"] = worker.home

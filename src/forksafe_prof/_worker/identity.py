@@ -15,6 +15,7 @@ from forksafe_prof._native import core
 from forksafe_prof._spool import layout
 from forksafe_prof._spool.selection import Lineage, pack_lineage
 from forksafe_prof._worker.integrations.table import INTEGRATIONS
+from forksafe_prof._worker.rank import rank
 
 _MAX_TEXT = 1024
 _MAX_LINEAGE = 256
@@ -29,7 +30,6 @@ class Identity:
         self.id = layout.worker_id(self.pid, self.birth_ns)
         self.namespace = procfs.pid_namespace()
         self.chosen_role: str | None = None
-        self.variables: Fields = {}  # what integrations want new interpreters to inherit; set only at arming
         self.lineage: Lineage = ((self.pid, self.birth_ns),)
         if parent:
             self.ppid: int = parent.pid  # getppid() is wrong once the parent has gone
@@ -41,7 +41,7 @@ class Identity:
             self.ppid = os.getppid()
             self._default_role = program_name()
             for integration in INTEGRATIONS:
-                self.variables |= integration.identify(self._default_role)
+                integration.identify(self._default_role)
             self.lineage += tuple((pid, self.birth_ns) for pid in procfs.ancestors(self.pid)[:_MAX_LINEAGE])
         # What never changes, for the daemon, the spool and a ring alike.
         self.fixed: Fields = (parent.fixed if parent else self._inheritable_fields()) | {
@@ -75,14 +75,15 @@ class Identity:
 
     @property
     def role(self) -> str:
-        role = None
-        for integration in INTEGRATIONS:
-            role = integration.role(role)
-        return (self.chosen_role or role or self._default_role)[:_MAX_TEXT]
+        return self.current()["role"]
 
     def current(self) -> Fields:
         """What can change while the process runs."""
-        fields = {"role": self.role}
+        name = None
+        for integration in INTEGRATIONS:
+            name = integration.role(name)
+        fields = {"role": name or self._default_role} | rank.fields(name)
+        fields["role"] = (self.chosen_role or fields["role"])[:_MAX_TEXT]
         for integration in INTEGRATIONS:
             fields |= integration.facts()
         return fields
@@ -95,10 +96,10 @@ def program_name() -> str:
     if first in ("-c", "-m"):
         # The interpreter's own options are gone from argv; the word before the rest is the code or module.
         given = sys.orig_argv[-len(argv)] if len(argv) <= len(sys.orig_argv) else ""
-        if first == "-m":
-            return given.partition("m")[2] if given.startswith("-") else given
+        module = given.partition("m")[2] if given.startswith("-") else given
         helpers = (helper for integration in INTEGRATIONS for helper in integration.helper_programs)
-        return next((name for code, name in helpers if code in given), "python -c")
+        plain_name = module if first == "-m" else "python -c"
+        return next((name for piece, name in helpers if piece in given), plain_name)
     folder, name = os.path.split(first.rstrip("/"))
     return (os.path.basename(folder) if name == "__main__.py" else name).strip("-") or "python"
 
@@ -108,6 +109,9 @@ def given_job() -> str:
 
 
 def made_up_job(program: str) -> str:
+    for integration in INTEGRATIONS:
+        if job := integration.shared_job():
+            return job[:_MAX_TEXT]
     stem = "".join(
         c if c.isascii() and c.isalnum() else "_" for c in program.removesuffix(".py").split(" ")[0]
     )

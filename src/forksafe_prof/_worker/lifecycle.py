@@ -24,6 +24,7 @@ from forksafe_prof._worker.fork.protocol import ForkListener
 from forksafe_prof._worker.identity import Identity
 from forksafe_prof._worker.integrations.table import INTEGRATIONS
 from forksafe_prof._worker.polls import Polls
+from forksafe_prof._worker.rank import rank
 from forksafe_prof._worker.worker import Worker
 
 TYPE_CHECKING = False
@@ -304,6 +305,7 @@ def _pause_integrations() -> None:
 _RESETS_IN_CHILD: tuple[Callable[[], None], ...] = (
     _lock.reset_in_child,  # a thread that does not exist in the child may have held it
     _polls.reset_in_child,
+    rank.reset_in_child,
     *(integration.reset_in_child for integration in INTEGRATIONS),  # they decide the child's role
     gpu.reset_in_child,
 )

@@ -65,6 +65,24 @@ def test_gunicorn_workers_forked_from_a_preloaded_master_are_traced(lab, worker_
     outcomes = {pid: process["outcome"] for pid, process in trace.processes.items()}
     assert outcomes == {master.pid: "traced", first: "exited", second: "traced"}
     assert {span["pid"] for span in trace.spans(name="request")} == {first, second}
+    roles = {pid: process["role"] for pid, process in trace.processes.items()}
+    assert roles == {master.pid: "launcher", first: "gunicorn worker 1", second: "gunicorn worker 2"}
+
+
+def test_a_gunicorn_worker_that_the_application_arms_is_named_and_its_child_is_not(lab):
+    require("gunicorn")
+    (lab.folder / "web.py").write_text(
+        "import os, forksafe_prof.auto\n"
+        "if pid := os.fork(): os.waitpid(pid, 0)\n"
+        "print(forksafe_prof.status()['role'], flush=True)\n"
+        "if not pid: os._exit(0)\n"
+        "def application(environ, start_response): ...\n"
+    )
+    master = lab.spawn(
+        *(lab.python, "-m", "gunicorn", "web:application", "--bind", "unix:web.sock"),
+        env={"HOME": lab.folder, "XDG_RUNTIME_DIR": lab.folder},
+    )
+    assert [master.hear(), master.hear()] == ["forked child", "gunicorn worker 1"]
 
 
 @pytest.mark.parametrize("options", ["", "preexec_fn=lambda: None"])

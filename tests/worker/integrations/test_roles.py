@@ -46,10 +46,10 @@ def test_a_forked_child_does_not_take_its_parents_name(lab, code, expected):
 
 
 def test_a_rank_is_named_as_one_even_in_an_actor_and_claims_the_rank_until_it_stops(lab):
-    claim = 'tell(os.environ.get("FSPROF_RANK"))'
+    claim = 'tell("FSPROF_RANK" in os.environ)'
     code = f"role(); in_process(role); {claim}; fp.stop(); {claim}"
     output = lab.run(f"{PROGRAM}    {code}", env={"RANK": 1, "WORLD_SIZE": 2})
-    assert output.splitlines() == ["rank 1", "feeder", "1", "None"]
+    assert output.splitlines() == ["rank 1", "feeder", "True", "False"]
 
 
 def test_a_child_does_not_take_its_parents_group_when_torch_is_noticed_only_after_the_fork(lab):

@@ -17,14 +17,17 @@ class Integration:
 
     # Its `Collector` classes. Each recording makes one of each.
     collectors: tuple[type, ...] = ()
-    # The library's own `python -c` programs: a piece of the code, and the name to give such a process.
+    # The library's own programs for `python -c` or `-m`: a piece of the code or module, and their role.
     helper_programs: tuple[tuple[str, str], ...] = ()
 
     # Arming and disarming. These run under the worker's lock and the fork guard, so they must not wait.
 
-    def identify(self, program: str) -> Fields:
-        """First, to learn what this process is. Returns the variables that new interpreters must inherit."""
-        return {}
+    def identify(self, program: str) -> None:
+        """First, to learn what this process is."""
+
+    def shared_job(self) -> str:
+        """A job id that is the same in all that one launcher started. `fsprof run` asks too, unarmed."""
+        return ""
 
     def install(self, on_new_role: Callable[[], None]) -> None:
         """Attaches to the library. `on_new_role` makes the worker check which captures select it now."""

@@ -5,18 +5,13 @@ from __future__ import annotations
 from forksafe_prof._worker.imports import module_globals
 from forksafe_prof._worker.integrations.contract import Integration
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from forksafe_prof._base.fields import Fields
-
 
 class RayIntegration(Integration):
     def __init__(self) -> None:
         self._is_forked = False  # since arming; such a child has a copy of the actor, but is not the actor
 
-    def identify(self, program: str) -> Fields:
+    def identify(self, program: str) -> None:
         self._is_forked = False
-        return {}
 
     def reset_in_child(self) -> None:
         self._is_forked = True

@@ -128,8 +128,8 @@ class TorchIntegration(Integration):
         }
         self._watcher = ImportWatcher({name: self._reporting_faults(features[name]) for name in features})
 
-    def identify(self, program: str) -> Fields:
-        return roles.read_environment(program)
+    def identify(self, program: str) -> None:
+        roles.read_environment(program)
 
     def install(self, on_new_role: Callable[[], None]) -> None:
         self._on_new_role = on_new_role

@@ -15,6 +15,7 @@ from forksafe_prof._worker.collectors.contract import Collector, Context
 from forksafe_prof._worker.integrations.torch.neighbours import UserProfilers, is_stack_plain
 from forksafe_prof._worker.integrations.torch.profiler import Profiler
 from forksafe_prof._worker.integrations.torch.roles import roles
+from forksafe_prof._worker.rank import rank
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -118,7 +119,7 @@ class Operators:
             ops.set_state(self.why_not() or OPS_NOT_STARTED)
 
     def why_not(self) -> str:
-        is_helper = roles.is_launcher or (roles.service() or "").startswith("compile")
+        is_helper = rank.is_launcher or (roles.service() or "").startswith("compile")
         return self._fault or self._refusal or (OPS_IS_HELPER if is_helper else "")
 
     def request(self, ops: Ops) -> None:

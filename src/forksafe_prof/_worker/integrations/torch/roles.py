@@ -6,6 +6,7 @@ import os
 import sys
 
 from forksafe_prof._worker.imports import module_globals
+from forksafe_prof._worker.rank import rank
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,9 +14,6 @@ if TYPE_CHECKING:
 
     from forksafe_prof._base.fields import Fields
 
-# A rank's children inherit RANK too. The first armed process to see it copies it here, which tells the
-# others that they only serve that rank.
-_CLAIM_VARIABLE = "FSPROF_RANK"
 _KINETO_VARIABLE = "KINETO_USE_DAEMON"
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 _SIDECAR = "compile_worker/__main__.py"
@@ -33,10 +31,7 @@ class TorchRoles:
     """Tells launchers, ranks, DataLoader workers and compile workers apart."""
 
     def __init__(self) -> None:
-        self.rank = ""  # its own, or that of the trainer that it serves
-        self.is_launcher = False
         self._is_forked = False
-        self.distributed: Fields = {}  # set only in the rank's own process
         self._inherited_loader: object = None
         self._loader_role = ""  # kept, since torch 2.14 forgets the worker's number as it ends
         self._imported_torch = False  # in this process, and not before a fork
@@ -44,16 +39,12 @@ class TorchRoles:
         # For hooks that attach only after a fork, because torch was not on the path at arming.
         self._inherited_torch, self._inherited_group_id = False, 0
 
-    def read_environment(self, program: str) -> Fields:
-        """Returns the variables that tell new interpreters that this process is the rank."""
-        self.is_launcher = program in _LAUNCHERS
+    def read_environment(self, program: str) -> None:
+        rank.is_launcher = program in _LAUNCHERS
         self._has_kineto_variable = _KINETO_VARIABLE in os.environ
-        rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-        if not self.is_launcher and not self.rank and rank.isdecimal() and world_size.isdecimal():
-            self.rank = rank
-            if os.environ.get(_CLAIM_VARIABLE) != rank:
-                self.distributed = {"rank": rank, "world_size": world_size}
-        return {_CLAIM_VARIABLE: self.rank} if self.distributed else {}
+        number, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+        if number.isdecimal() and world_size.isdecimal():
+            rank.claim(number, world_size)
 
     def note_import(self) -> None:
         self._imported_torch = not self._inherited_torch
@@ -62,34 +53,29 @@ class TorchRoles:
     def facts(self) -> Fields:
         """With both flags, Kineto polls Dynolog from this process. Our daemon goes by that."""
         flags = {"imported_torch": self._imported_torch, "kineto_variable": self._has_kineto_variable}
-        return self.distributed | {name: "1" for name, is_set in flags.items() if is_set}
+        return {name: "1" for name, is_set in flags.items() if is_set}
 
     def note_process_group(self, group: Any) -> None:
         """The group overrides the environment: mp.spawn and some other launchers set no RANK."""
         if hasattr(group, "rank"):
-            self.rank = str(group.rank())
-            self.distributed = {"rank": self.rank, "world_size": str(group.size()), "backend": group.name()}
+            rank.join(str(group.rank()), str(group.size()), group.name())
 
     def note_earlier_process_group(self, group: Any) -> None:
         """One that was joined before our hook attached. If the parent joined it, we only serve that rank."""
         if id(group) != self._inherited_group_id:
             self.note_process_group(group)
         elif hasattr(group, "rank"):
-            self.rank = str(group.rank())
+            rank.number = str(group.rank())
 
     def reset_in_child(self) -> None:
-        self.is_launcher, self.distributed, self._is_forked = False, {}, True
+        self._is_forked = True
         self._inherited_loader, self._loader_role = _loader(), ""
         self._imported_torch, self._inherited_torch = False, bool(module_globals("torch"))
         self._inherited_group_id = id(getattr(module_globals(_DISTRIBUTED).get("_world"), "default_pg", None))
 
     def role(self, multiprocessing_name: str | None) -> str | None:
-        if self.is_launcher:
-            return "launcher"
-        if self.distributed:
-            return f"rank {self.rank}"
         service = self.service(multiprocessing_name)
-        return f"rank {self.rank} / {service}" if service and self.rank else service
+        return f"rank {rank.number} / {service}" if service and rank.number else service
 
     def service(self, multiprocessing_name: str | None = None) -> str | None:
         """The role of a process that loads or compiles for a trainer, without the rank."""
