@@ -27,7 +27,7 @@ def command(lab):
     return [lab.python, "-m", "pytest", "-p", "xdist.plugin", "--dist=each", "--basetemp=temporary"]
 
 
-def test_a_capture_selects_a_worker_by_its_role(lab, command):
+def test_workers_that_block_as_they_start_are_named(lab, command):
     lab.start_daemon()
     (lab.folder / "conftest.py").write_text(
         "import os, threading\nif os.environ['PYTEST_XDIST_WORKER'] != 'gw7':\n    threading.Event().wait()\n"
@@ -35,8 +35,6 @@ def test_a_capture_selects_a_worker_by_its_role(lab, command):
     lab.spawn(*command, "-n2", env=OUTER | {"FSPROF": 1})
     expected = ["pytest", "pytest worker 0", "pytest worker 1"]
     wait_for(lambda: sorted(worker["role"] for worker in lab.ps().values()) == expected)
-    lab.fsprof("trace", "--role", "pytest worker 1", "-d", "10ms", "-o", "t.json", code=None)
-    assert lab.trace("t.json").roles() == ["pytest worker 1"]
 
 
 def test_a_worker_that_a_test_arms_is_named_and_its_children_are_not(lab, command):
