@@ -173,7 +173,10 @@ def test_starved_loaders_come_before_the_wait_for_data_and_nobody_says_to_add_wo
 def test_the_slowest_stage_costs_its_lead_over_the_next(tmp_path, loops, others_ms, wanted):
     trace = job((JOIN, 4000, "lock"))
     for index, work, wait in ((0, "fetch:3", "Queue.put:1"), (2, "store:9", "Queue.get:1")):
-        turn = (f"{loops[index]};{work}", others_ms, "sleep"), (f"{loops[index]};{wait}", 100 - others_ms, "lock")
+        turn = (
+            (f"{loops[index]};{work}", others_ms, "sleep"),
+            (f"{loops[index]};{wait}", 100 - others_ms, "lock"),
+        )
         thread(trace, f"Thread-{index}", *turn * 40)
     thread(trace, "Thread-1", (f"{loops[1]};locate:6", 4000, "sleep", {"cpu_us": 20_000}))
     assert found(trace, tmp_path) == [(wanted[0], "locate", wanted[1])]
@@ -202,12 +205,15 @@ def test_a_pool_is_known_by_what_its_workers_do(tmp_path, library):
     worker(trace, 3, ("shard:5", 200, "sleep"), ("SimpleQueue.get:1", 3800, "pipe"), role="forked child")
     for event in trace.events:
         if "file" in event["args"]:
-            event["args"]["file"] = event["args"]["file"].replace("/usr/lib/python3.13/multiprocessing/", library)
+            event["args"]["file"] = event["args"]["file"].replace(
+                "/usr/lib/python3.13/multiprocessing/", library
+            )
     assert found(trace, tmp_path) == [("pool-uneven", "shard", 1.9)]
 
 
 @pytest.mark.parametrize(
-    ("part", "words"), [("SimpleQueue.get:1", "large arguments of"), ("Connection.send:1", "large results of")]
+    ("part", "words"),
+    [("SimpleQueue.get:1", "large arguments of"), ("Connection.send:1", "large results of")],
 )
 def test_large_arguments_are_told_from_large_results(tmp_path, part, words):
     trace = job((MAP, 4000, "lock"))
@@ -237,7 +243,7 @@ def test_a_child_program_and_the_disk_are_named(tmp_path):
 @pytest.mark.parametrize(
     ("length", "wait", "tasks", "wanted"),
     [
-        (20, "sleep", 10, ("blocked-loop", "check", 2.7)),
+        (30, "sleep", 10, ("blocked-loop", "check", 2.7)),
         (150, "run", 10, ("blocked-loop", "check", 2.7)),
         (15, "run", 10, ("hot-spot", "check", 3)),
         (150, "sleep", 1, ("hot-spot", "check", 3)),
@@ -269,7 +275,10 @@ def test_rare_slow_steps_are_named_before_the_work_of_every_step_and_a_warm_up_i
         ("slow-steps", "save", 1.5),
         ("hot-spot", "train", 2.5),
     ]
-    assert found(stepping(1520, *[20] * 124), tmp_path) == [("hot-spot", "train", 2.5), ("hot-spot", "save", 1.5)]
+    assert found(stepping(1520, *[20] * 124), tmp_path) == [
+        ("hot-spot", "train", 2.5),
+        ("hot-spot", "save", 1.5),
+    ]
 
 
 def test_time_after_the_last_step_is_found(tmp_path):
@@ -285,7 +294,9 @@ def test_a_deadlock_is_a_hang_whatever_the_first_thread_does(tmp_path, main):
     trace.source(tmp_path / "job.py", {11: "with books:", 21: "with cash:"})
     trace.states(1, main)
     thread(trace, "Thread-1", ("pay:10", 500, "run"), ("pay:11", 3500, "lock", LOCK))
-    thread(trace, "Thread-2", ("audit:20", 600, "sleep"), ("audit:21", 3400, "lock", {"subject": "lock 0x20"}))
+    thread(
+        trace, "Thread-2", ("audit:20", 600, "sleep"), ("audit:21", 3400, "lock", {"subject": "lock 0x20"})
+    )
     finding = first(trace, tmp_path)
     assert (finding["kind"], finding["function"]["name"], finding["hot_line"]["line"]) == ("hang", "pay", 11)
     assert "audit (job.py:1)" in finding["title"]

@@ -46,7 +46,7 @@ def find_all(path: CriticalPath) -> list[Finding]:
         return finding.is_outside, -max([finding.cost_ns, *(effects if is_cause else ())]), not is_cause
 
     found += memory.find(path.job)
-    found.sort(key=order)
+    found = sorted(found, key=order)
     return [*found, *hot_spots.find(path, found), *missing.find(path.job)]
 
 

@@ -61,7 +61,9 @@ def _functions(path: CriticalPath, losses: list[Finding]) -> Iterator[Finding]:
 
 def _unrecorded(path: CriticalPath) -> Finding:
     ns = path.job.duration_ns - total_ns(path.charges)
-    title = f"{chains.share_of_time(path, ns)} goes to code of which this trace has no stack, span or operator"
+    title = (
+        f"{chains.share_of_time(path, ns)} goes to code of which this trace has no stack, span or operator"
+    )
     return Finding(KIND, title, ns, [], "Capture again with Python stacks, which name the function.")
 
 
