@@ -30,6 +30,10 @@ class Series:
     def __len__(self) -> int:
         return len(self.times)
 
+    def last_by(self, time_ns: float) -> int:
+        """The index of the last reading up to then, or else of the first."""
+        return max(bisect_right(self.times, time_ns) - 1, 0)
+
     def at(self, time_ns: float) -> float:
         """On a straight line between the readings around it."""
         after = bisect_right(self.times, time_ns)
@@ -52,12 +56,19 @@ def describe_memory(processes: list[Process]) -> dict[str, Any]:
         return [max((row[1] for row in process.rows(kind)), default=-1) for kind in (PRIVATE, RESIDENT)]
 
     largest = max(processes, key=peaks)
-    end_ns = end_of_program(largest)
-    found: dict[str, Any] = {"pid": largest.pid if largest.rows(RESIDENT) else None}
-    for name, counter in _KINDS.items():
-        series = Series.of(largest, counter)
-        sizes, last = series.sizes, max(bisect_right(series.times, end_ns) - 1, 0)
-        figures = map(round, (sizes[0], sizes[last], max(sizes))) if sizes else (None,) * 3
+    end_ns: float = end_of_program(largest)
+    all_series = {name: Series.of(largest, counter) for name, counter in _KINDS.items()}
+    private, resident = all_series["private"], all_series["resident"]
+    # The private size is read less often. If memory was freed since, go back, so that the figures agree.
+    if (
+        private
+        and resident
+        and resident.sizes[resident.last_by(end_ns)] < private.sizes[private.last_by(end_ns)]
+    ):
+        end_ns = private.times[private.last_by(end_ns)]
+    found: dict[str, Any] = {"pid": largest.pid if resident else None}
+    for name, series in all_series.items():
+        sizes = series.sizes
+        figures = map(round, (sizes[0], sizes[series.last_by(end_ns)], max(sizes))) if sizes else (None,) * 3
         found |= zip((f"{name}_{when}_bytes" for when in ("start", "end", "peak")), figures, strict=True)
-    found["private_is_estimated"] = len(largest.rows(PRIVATE)) > len(largest.rows(PROPORTIONAL))
-    return found
+    return found | {"private_is_estimated": len(private) > len(all_series["proportional"])}

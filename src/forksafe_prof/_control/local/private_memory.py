@@ -13,7 +13,7 @@ from typing import NamedTuple
 from forksafe_prof._base.procfs import PAGE_BYTES
 from forksafe_prof._native import core
 
-LARGEST_WALKED_BYTES = 2 * 10**9
+LARGEST_WALKED_BYTES = 10**9
 _PLACES, _LEAST_PLACES, _MOST_PLACES = 1000, 100, 8000
 _RUN = struct.Struct("8Q")  # the entries of /proc/PID/pagemap that are read at each place
 _PRESENT, _FILE_OR_SHARED, _EXCLUSIVE = 1 << 63, 1 << 61, 1 << 56
