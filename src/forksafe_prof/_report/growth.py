@@ -33,12 +33,13 @@ def new_memory(process: Process) -> Growth | None:
     series = Series.of(process, ANONYMOUS) or Series.of(process, RESIDENT)
     if len(series) <= _PARTS or max(series.sizes) - min(series.sizes) < _LEAST_NEW_BYTES:
         return None
-    # Leave out the fall at its end, when the interpreter frees everything.
+    series = series.until(end_of_program(process))
+    # Leave out any fall at its end, as when the function that holds the memory returns.
     near_peak = 0.95 * max(series.sizes)
     count = 1 + max(index for index, size in enumerate(series.sizes) if size >= near_peak)
     times, sizes = series.times[:count], series.sizes[:count]
     first_ns, end_ns = max(times[0], _end_of_imports(process)), times[-1]
-    if end_ns - first_ns < 0.75 * (min(series.times[-1], end_of_program(process)) - first_ns):
+    if end_ns - first_ns < 0.75 * (series.times[-1] - first_ns):
         return None
     # What it never goes below again, which temporary allocations do not move.
     kept = Series(zip(times, reversed(list(accumulate(reversed(sizes), min))), strict=True))

@@ -3,6 +3,7 @@
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from forksafe_prof._formats.conventions import PRIVATE, PROPORTIONAL, RESIDENT
@@ -29,6 +30,12 @@ class Series:
 
     def __len__(self) -> int:
         return len(self.times)
+
+    def until(self, end_ns: float) -> "Series":
+        """It ends with a reading at that moment if it went on, since a flat stretch has only its two ends."""
+        count = self.last_by(end_ns) + 1
+        last = [(end_ns, self.sizes[count - 1])] if count < len(self) else []
+        return Series(chain(zip(self.times[:count], self.sizes[:count], strict=True), last))
 
     def last_by(self, time_ns: float) -> int:
         """The index of the last reading up to then, or else of the first."""

@@ -21,9 +21,10 @@ _READS_IN_A_TURN = 4
 _FIRST_READS_IN_A_TURN = 16
 
 _WALK_SHARE, _WALK_RESERVE_NS = 0.01, 200 * MS_NS  # of one core, for all processes together
-_EARLY_WALKS = 12  # of a process. Half of the reserve is kept for these, so that new workers find some left.
+_EARLY_WALKS = 12
 _WALKS_IN_A_TURN_NS = 10 * MS_NS
-_FORKED_GAP, _CHANGING_GAP, _QUIET_GAP = 30, 100, 1000  # between two walks, in lengths of the last
+# Between two walks of a process, in lengths of the last.
+_FORKED_GAP, _CHANGING_GAP, _OVERDUE_GAP, _QUIET_GAP = 30, 100, 250, 1000
 
 _FOLLOW_PERIOD_NS = 4 * MS_NS
 _FOLLOW_SHARE, _FOLLOW_RESERVE_NS = 0.002, 400 * MS_NS  # one process may take half of each
@@ -60,6 +61,7 @@ class _Reading(NamedTuple):
 class _Watched:
     worker: str
     pid: int
+    added_ns: int
     following: _Allowance
     rows: list[bytes] = field(default_factory=list)
     turn_ns: int = 0
@@ -87,6 +89,12 @@ class _Watched:
         gap = _FORKED_GAP if latest.stat.is_forked else _CHANGING_GAP
         return age_ns >= max(gap * self.walk_cost_ns, _TURN_NS)
 
+    def is_urgent(self, now_ns: int) -> bool:
+        """Half of the reserve is kept for a process's first walks, and for one that is long overdue."""
+        if not self.walked or self.walks < _EARLY_WALKS:
+            return True
+        return now_ns - self.walked.time_ns >= _OVERDUE_GAP * self.walk_cost_ns
+
     def note_size(self, kind: str, size: int, now_ns: int) -> None:
         if size >= self.highs.setdefault(kind, size) + _RISE_BYTES:
             if now_ns - self.rose_ns > _LONGEST_PAUSE_NS:
@@ -108,7 +116,8 @@ class MemoryWatch:
         self._following = _Allowance(_FOLLOW_SHARE, _FOLLOW_RESERVE_NS)
 
     def add(self, worker: str, pid: int) -> None:
-        self._live[worker] = _Watched(worker, pid, _Allowance(_FOLLOW_SHARE / 2, _FOLLOW_RESERVE_NS // 2))
+        following = _Allowance(_FOLLOW_SHARE / 2, _FOLLOW_RESERVE_NS // 2)
+        self._live[worker] = _Watched(worker, pid, core.now_ns(), following)
 
     def remove(self, worker: str) -> None:
         if watched := self._live.pop(worker, None):
@@ -157,8 +166,10 @@ class MemoryWatch:
         if (first_left_ns := self._walking.left_ns(now_ns)) <= 0:
             return
         wanting = (watched for watched in self._live.values() if watched.wants_walk(now_ns, len(self._live)))
-        for watched in sorted(wanting, key=lambda watched: watched.walked.time_ns if watched.walked else 0):
-            kept_ns = 0 if watched.walks < _EARLY_WALKS else _WALK_RESERVE_NS / 2
+        for watched in sorted(
+            wanting, key=lambda each: each.walked.time_ns if each.walked else each.added_ns
+        ):
+            kept_ns = 0 if watched.is_urgent(now_ns) else _WALK_RESERVE_NS / 2
             if self._walking.left_ns(now_ns) > max(first_left_ns - _WALKS_IN_A_TURN_NS, kept_ns):
                 self._walk(watched)
 
