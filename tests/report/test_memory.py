@@ -84,8 +84,9 @@ def test_a_slow_exit_does_not_hide_a_leak(tmp_path):
     assert growth_in(job_of(taking(lambda s: 20 + 50 * min(s, 3)), parts=[("main", 3000, 3000)]), tmp_path)
 
 
-def test_imports_are_no_leak(tmp_path):
-    parts = ("main;_find_and_load", 3800, 3800), ("main;work", 200, 200)
+@pytest.mark.parametrize("function", ["_find_and_load", "_compile"])
+def test_imports_and_compiling_are_no_leak(tmp_path, function):
+    parts = (f"main;{function}", 3800, 3800), ("main;work", 200, 200)
     assert not growth_in(job_of(taking(LEAKS["steady"]), parts=parts), tmp_path)
 
 

@@ -38,7 +38,7 @@ def new_memory(process: Process) -> Growth | None:
     near_peak = 0.95 * max(series.sizes)
     count = 1 + max(index for index, size in enumerate(series.sizes) if size >= near_peak)
     times, sizes = series.times[:count], series.sizes[:count]
-    first_ns, end_ns = max(times[0], _end_of_imports(process)), times[-1]
+    first_ns, end_ns = max(times[0], _end_of_start_up(process)), times[-1]
     if end_ns - first_ns < 0.75 * (series.times[-1] - first_ns):
         return None
     # What it never goes below again, which temporary allocations do not move.
@@ -56,10 +56,11 @@ def new_memory(process: Process) -> Growth | None:
     return None
 
 
-def _end_of_imports(process: Process) -> int:
-    """The latest moment up to which it has spent most of its time importing."""
+def _end_of_start_up(process: Process) -> int:
+    """When imports and torch.compile, which both take memory steadily, were last much of its time."""
+    marks = frames.IMPORT | frames.COMPILE
     end_ns = spent_ns = 0
-    for start, end in intervals.union(*(thread.marked(frames.IMPORT) for thread in process.threads)):
+    for start, end in intervals.union(*(thread.marked(marks) for thread in process.threads)):
         spent_ns += end - start
         if spent_ns >= (end - process.start_ns) / 2 or end - start >= process.life_ns / 10:
             end_ns = end
