@@ -1,7 +1,8 @@
 """python -m benchmarks.causes [PROGRAM...] [--keep FOLDER]
 
-Traces each program, and judges its findings. A finding's cost is held against the time that the program's fix
-saves, untraced. Some programs need numpy. Run it on two quiet cores, as under `taskset -c 0,1`.
+Traces each program, and judges its findings. A finding's cost is held against what the program's fix saves
+untraced, each as a share of its own run, since a machine's speed drifts.
+ Some programs need numpy. Run it on two quiet cores, as under `taskset -c 0,1`.
 """
 
 import argparse
@@ -11,12 +12,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from benchmarks import harness
 from benchmarks.causes.judging import PROGRAMS, expected_of, is_right
 
 _TIMEOUT_S = 120
+_ROUNDS = 3
 
 
 def _run(*command: object) -> tuple[str, float]:
@@ -27,12 +30,15 @@ def _run(*command: object) -> tuple[str, float]:
 
 
 def _measure(program: Path, folder: Path) -> tuple[dict[str, Any], float | None]:
-    """The report, and the time that the fix saves. What the folder already holds is not measured again."""
+    """The report, and the share of the run that the fix saves. What the folder holds is used again."""
     trace, saving = folder / f"{program.stem}.json", folder / f"{program.stem}.saved"
     if not trace.exists():
         _run(*harness.FSPROF, "run", "-o", trace, "--", sys.executable, program)
     if expected_of(program)["has_fix"] and not saving.exists():
-        saving.write_text(str(_run(sys.executable, program)[1] - _run(sys.executable, program, "fixed")[1]))
+        pairs = (
+            (_run(sys.executable, program), _run(sys.executable, program, "fixed")) for _ in range(_ROUNDS)
+        )
+        saving.write_text(str(median(1 - fixed[1] / planted[1] for planted, fixed in pairs)))
     report = json.loads(_run(*harness.FSPROF, "report", "--json", trace)[0])
     return report, float(saving.read_text()) if saving.exists() else None
 
@@ -54,16 +60,16 @@ def main() -> None:
         folder = options.keep or Path(home)
         folder.mkdir(exist_ok=True)
         for program in programs:
-            expected, (report, saved_s) = expected_of(program), _measure(program, folder)
+            expected, (report, saved) = expected_of(program), _measure(program, folder)
             first, right = report["findings"][0], is_right(report["findings"], expected)
             (planted if expected["kinds"] else healthy).append(right)
-            saved = ""
-            if saved_s is not None and first["cost_s"]:
-                costs.append(abs(first["cost_s"] - saved_s) <= saved_s / 3)
-                saved = f"{saved_s:.2f} s{'' if costs[-1] else ' (off)'}"
+            cost, saving = first["cost_s"] / report["duration_s"], ""
+            if saved is not None:
+                costs.append(abs(cost - saved) <= saved / 3)
+                saving = f"{saved:.0%}{'' if costs[-1] else ' (off)'}"
             name = program.stem + ("" if expected["kinds"] else " (healthy)")
             function = (first["function"] or {}).get("name", "")
-            cells = name, "yes" if right else "NO", first["kind"], function, f"{first['cost_s']:.2f} s", saved
+            cells = name, "yes" if right else "NO", first["kind"], function, f"{cost:.0%}", saving
             print(f"| {' | '.join(cells)} |", flush=True)
     print()
     for name, found in results.items():

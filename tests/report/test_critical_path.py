@@ -336,7 +336,7 @@ def test_a_rank_that_never_joins_a_collective_is_a_hang(tmp_path):
 def test_a_rank_that_spins_in_an_mpi_call_waits_for_the_late_one(tmp_path):
     prompt = [("main:3;solve:9", 20, "run"), ("main:4", 80, "run")] * 40
     trace = ranks(tmp_path, prompt, [("main:3;solve:9", 4000, "run")])
-    assert found(trace, tmp_path) == [("straggler", "solve", 1.6)]
+    assert found(trace, tmp_path) == [("straggler", "solve", 3.2)]
     assert first(trace, tmp_path)["title"].startswith("rank 1 is late")
 
 

@@ -27,7 +27,8 @@ from typing import NamedTuple
     POOL_WAIT,  # for results, or for workers to end
     POOL_START,
     THREAD_JOIN,
-    SIGNAL,  # on an event, a condition or a semaphore, which nobody holds
+    SIGNAL,  # waits on an event or a condition
+    SEMAPHORE,
     AWAIT_REQUEST,  # a server has nothing to do
     SUBPROCESS,
     MANAGER_CALL,
@@ -35,7 +36,7 @@ from typing import NamedTuple
     LOOP_CALLBACK,
     THREAD_TASK,
     AWAIT,  # an idle event loop; the frames after this one are the coroutines that wait
-) = (1 << bit for bit in range(25))
+) = (1 << bit for bit in range(26))
 TRANSFER = RECEIVE | SEND
 
 # The end of a file's path, the functions in it (empty for all), and their mark. The functions have no class
@@ -85,7 +86,8 @@ _BY_FILE = (
     ("concurrent/futures/thread.py", "run", THREAD_TASK),
     ("queue.py", "put", SEND),
     ("threading.py", "join _shutdown", THREAD_JOIN),
-    ("threading.py", "wait acquire", SIGNAL),
+    ("threading.py", "wait", SIGNAL),
+    ("threading.py", "acquire", SIGNAL | SEMAPHORE),
     ("multiprocessing/synchronize.py", "wait", SIGNAL),
     ("multiprocessing/connection.py", "wait", SIGNAL),
     ("socket.py", "accept", AWAIT_REQUEST),

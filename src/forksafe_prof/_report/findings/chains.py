@@ -51,7 +51,7 @@ def doing(charge: Charge) -> str:
     if end.activity is Activity.WORKERS:
         return "waits for its workers"
     if end.activity is Activity.IDLE and marks & frames.TRANSFER:
-        return "waits for a queue or pipe"
+        return f"waits for {'room in ' if marks & frames.SEND else ''}a queue or pipe"
     if end.activity is Activity.IDLE and end.wait == "lock":
         return "waits to be woken"
     if end.activity is Activity.WORK and end.native and charge.doing == "lock":

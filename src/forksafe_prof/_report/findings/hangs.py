@@ -131,7 +131,8 @@ def _nobody_works(path: CriticalPath, still: dict[State, list[Moment]]) -> Findi
                 why = f"{end.function} waits for a socket that does not answer"
                 return _finding(path, why, [end], moments, "Give the call a timeout.")
         elif stuck := _left_waiting(path, end, meanwhile, still):
-            why = f"{stuck[0].function} {_doing(stuck[0], moments[0])}, and nothing in the job is working"
+            shown = dict.fromkeys(f"{s.function} {_doing(s, moments[0])}" for s in (stuck[0], end))
+            why = f"{', '.join(shown)}, and nothing in the job is working"
             advice = (
                 "Look for a worker that died, a last item that is never sent, or a join() before a queue "
                 "is emptied."
@@ -152,11 +153,17 @@ def _left_waiting(
     # A lone wait for an event is a way to sleep.
     if not (needs_others or (others and end.activity is Activity.WORKERS)):
         return []
-    busy = (state for state in others if state not in still and state.stack.marks & frames.TRANSFER)
-    if any(busy):
+    if any(state not in still and _uses_a_queue(state) for state in others):
         return []
-    stuck = [*(state for state in others if state in still), end]
-    return sorted(stuck, key=lambda state: not state.stack.marks & frames.TRANSFER)
+    senders = [s for s in meanwhile if s.stack.marks & frames.SEND and s.wait == "pipe" and not s.stack.own]
+    waiting = [state for state in others if state in still]
+    # The likeliest cause comes first. A thread that waits for an event is often only a watchdog.
+    on_queues = [state for state in waiting if not state.stack.marks & frames.SIGNAL or _uses_a_queue(state)]
+    return list(dict.fromkeys([*on_queues, end, *waiting, *senders]))
+
+
+def _uses_a_queue(state: State) -> bool:
+    return bool(state.stack.marks & frames.TRANSFER)
 
 
 def _sees_all(path: CriticalPath, waiter: State) -> bool:

@@ -47,7 +47,7 @@ def find(path: CriticalPath, losses: list[Finding]) -> Iterator[Finding]:
 def _functions(path: CriticalPath, losses: list[Finding]) -> Iterator[Finding]:
     working = [charge for charge in path.charges if not charge.is_idle]
     idle_ns = total_ns(path.charges) - total_ns(working)
-    if total_ns(working) < _LEAST_WORK * idle_ns:
+    if total_ns(c for c in working if not c.end.stack.importing) < _LEAST_WORK * idle_ns:
         working, idle_ns = path.charges, 0
     if any(finding.kind == "input-starvation" for finding in losses):
         working = [c for c in working if not c.states()[0].stack.marks & frames.WAIT_FOR_BATCH]

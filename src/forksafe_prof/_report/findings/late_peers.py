@@ -18,7 +18,9 @@ def find(path: CriticalPath) -> Iterator[Finding]:
     for member, charges in list(waits.items())[:1]:
         # Peers that take turns at being last are only noisy.
         is_usual = total_ns(charges) >= _USUALLY * sum(map(total_ns, waits.values()))
-        cost_ns = total_ns(charge for charge in charges if charge.doing != "core")
+        # The charges are the share of those that wait, but the whole job is held up meanwhile.
+        size = member.group.size
+        cost_ns = total_ns(charge for charge in charges if charge.doing != "core") * size / (size - 1)
         if is_usual and chains.is_costly(path, cost_ns, _LEAST_SHARE):
             function, _ = chains.main_function(charges)
             title = (

@@ -8,8 +8,9 @@ from forksafe_prof._report.findings import chains
 from forksafe_prof._report.findings.finding import Finding, duration, percent, task_of
 from forksafe_prof._report.model import Process
 from forksafe_prof._report.path.activity import Activity
-from forksafe_prof._report.path.following import CriticalPath, largest, total_ns
+from forksafe_prof._report.path.following import Charge, CriticalPath, split, total_ns
 from forksafe_prof._report.path.groups import Group, parent_of
+from forksafe_prof._report.path.moments import State
 from forksafe_prof._report.stacks import Profile, Stack, combined
 
 KIND = "pool-overhead"
@@ -87,7 +88,14 @@ def _tasks(path: CriticalPath, parent: Process, group: Group) -> Finding | None:
 
     arguments_ns = _cpu_ns(feeding, frames.SEND) + _cpu_ns(workers, frames.RECEIVE)
     results_ns = _cpu_ns(feeding, frames.RECEIVE) + _cpu_ns(workers, frames.SEND)
-    task = task_of(work)
+    # A pool may be given several kinds of task in turn. The one that counts is the one waited for longest.
+    waits = (charge for charge in path.charges if start_ns <= charge.moment.time_ns < end_ns)
+    by_sender = split(waits, lambda charge: next((s.line for s in _own(charge, parent)), None))
+    place, charges = next(iter(by_sender.items()), (None, []))
+    sender = next(_own(charges[0], parent)).function if charges else None
+    during = list(path.intervals_of(charges)) if charges else None
+    tasks = combined(member.thread.profile(during) for member in group.members)
+    task = task_of(tasks.unmarked(frames.TRANSFER))
     of_task = f" of {task}" if task else ""
     if arguments_ns > _ONE_WAY * (arguments_ns + results_ns):
         what = f"the time goes to passing the large arguments{of_task}"
@@ -96,7 +104,7 @@ def _tasks(path: CriticalPath, parent: Process, group: Group) -> Finding | None:
         what = f"the time goes to passing back the large results{of_task}"
         advice = "Reduce them in the worker, or return a file name or shared memory."
     else:
-        what = f"the time goes to passing the many tasks{of_task}, and their results"
+        what = f"the time goes to passing the many tasks{of_task} and their results"
         advice = (
             "Give map() a larger chunksize, and send less: a file name or shared memory, not the contents."
         )
@@ -105,10 +113,14 @@ def _tasks(path: CriticalPath, parent: Process, group: Group) -> Finding | None:
         f"{path.job.name_of(parent)} and {duration(in_workers_ns)} in the workers",
         f"sending them out used {duration(arguments_ns)} of that, and sending back {duration(results_ns)}",
     ]
-    waits = (charge for charge in path.charges if start_ns <= charge.moment.time_ns < end_ns)
-    place = largest(waits, lambda c: next((s.line for s in c.states() if s.member.process is parent), None))
     title = f"Workers ({group.name}) run tasks only {percent(1 - idle)} of their time; {what}"
-    return Finding(KIND, title, cost_ns, evidence, advice, group.processes, task, place)
+    title += f", for {sender}" if sender else ""
+    return Finding(KIND, title, cost_ns, evidence, advice, group.processes, task or sender, place)
+
+
+def _own(charge: Charge, process: Process) -> Iterator[State]:
+    """The states on its chain in which that process is in the user's code."""
+    return (state for state in charge.states() if state.member.process is process and state.stack.own)
 
 
 def _is_called_back(stack: Stack) -> bool:

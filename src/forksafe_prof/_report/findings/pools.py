@@ -68,6 +68,9 @@ class _Pool:
     def _working(self, worker: Member) -> Iterator[Interval]:
         def is_working(row: Row) -> bool:
             stack = self._job.stacks.all[row[2]]
+            # A task that waits for something still keeps its worker from the next.
+            if stack.marks & frames.SEMAPHORE or (stack.own and stack.marks & _TASKS):
+                return True
             wait = row[model.WAIT] if worker.thread.states else "other"
             return not stack.marks & frames.TRANSFER and activity_of(stack, wait) is not Activity.IDLE
 

@@ -46,7 +46,7 @@ def _judge(path: CriticalPath, stage: Group, charges: list[Charge]) -> Iterator[
         and (loads[group] >= _LEAST_WORK or _uses_queues(group))
     ]
     load, next_load = loads[stage], max((loads[group] for group in others), default=0)
-    if not _is_pipeline(stage, others, loads, waiting) or load < _LEAST_LOAD:
+    if not _is_pipeline(stage, charges, others, loads, waiting) or load < _LEAST_LOAD:
         return
     cost_ns = total_ns(charges) * (1 - next_load / load)
     if next_load > _MOST_OTHER_LOAD * load or not chains.is_costly(path, cost_ns):
@@ -72,14 +72,30 @@ def _uses_queues(group: Group) -> bool:
 
 
 def _is_pipeline(
-    stage: Group, others: list[Group], loads: dict[Group, float], waiting: Counter[Group]
+    stage: Group,
+    charges: list[Charge],
+    others: list[Group],
+    loads: dict[Group, float],
+    waiting: Counter[Group],
 ) -> bool:
-    """Not a pool with a parent that hands out its tasks, and not a loop with a thread that reads ahead."""
+    """Not a pool with a parent that hands out its tasks, nor a loop with a thread that reads ahead."""
+    if total_ns(charge for charge in charges if charge.doing in ("sleep", "socket")) > total_ns(charges) / 2:
+        # It may be waiting for requests, and then a pool that has room to spare is a healthy service.
+        others = [group for group in others if _has_its_own_loop(group)]
+        if len(others) == 1 and others[0].size > 1:
+            return False
     if not others or stage.size > max(group.size for group in others):
         return False
     if not any(_uses_queues(group) or waiting[group] for group in [stage, *others]):
         return False
     if len(others) > 1:
         return True
-    is_first = stage.are_processes and not parent_of(stage.processes[0])
-    return not is_first and loads[others[0]] >= _LEAST_WORK
+    return not _is_first(stage) and loads[others[0]] >= _LEAST_WORK
+
+
+def _is_first(group: Group) -> bool:
+    return group.are_processes and not parent_of(group.processes[0])
+
+
+def _has_its_own_loop(group: Group) -> bool:
+    return _is_first(group) or bool(group.entry and group.entry.is_own_code())
