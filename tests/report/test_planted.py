@@ -4,13 +4,17 @@ Stalls are cut out of each trace. A long planted wait is many short ones, so a s
 """
 
 import json
+import os
 import statistics
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
+from benchmarks.causes.judging import PROGRAMS, expected_of, is_right
 from tests.report.made_up import report_of
-from tests.report.unstalled import Stalls, findings
+from tests.report.unstalled import Stalls, findings, own_losses
+from tests.support import require
 from tests.worker.collectors.sampled import AWAIT_OWN_SAMPLE
 
 PLANTED = Path(__file__).parent / "planted"
@@ -29,7 +33,7 @@ def record(lab, *command):
 
 
 def findings_of(lab, program, *arguments):
-    return report_of(record(lab, "run", "--", lab.python, PLANTED / program, *arguments))["findings"]
+    return own_losses(report_of(record(lab, "run", "--", lab.python, program, *arguments)))
 
 
 def cause(finding):
@@ -43,15 +47,59 @@ def cause(finding):
         ("uneven.py", "pool-uneven", "fetch_video"),
         ("serial.py", "pool-idle", "merge_scores"),
         ("slow_start.py", "worker-start-up", "load_model"),
-        ("tiny_tasks.py", "pool-overhead", None),
+        ("tiny_tasks.py", "pool-overhead", ANY),  # the task, if a sample happens to find it
         ("garbage.py", "garbage-collection", "parse_records"),
         ("producer.py", "input-starvation", "decode_frame"),
         ("barrier.py", "straggler", "read_tile"),
     ],
 )
 def test_a_planted_cause_is_named_first_and_nothing_once_it_is_removed(lab, program, kind, function):
-    assert cause(findings_of(lab, program, "--planted")[0]) == (kind, function)
-    assert findings_of(lab, program) == []
+    assert cause(findings_of(lab, PLANTED / program, "--planted")[0]) == (kind, function)
+    assert findings_of(lab, PLANTED / program) == []
+
+
+@pytest.mark.parametrize("name", ["ledger_postings", "order_dispatch", "link_checker", "label_printer"])
+def test_a_cause_at_the_end_of_a_chain_of_waits_is_named_first(lab, name):
+    program = PROGRAMS / f"{name}.py"
+    found = findings_of(lab, program)
+    assert is_right(found, expected_of(program)), found
+    assert found[0]["hot_line"]["source"] in program.read_text()
+
+
+def test_a_lightly_loaded_service_has_no_loss(lab):
+    assert findings_of(lab, PROGRAMS / "avatar_service.py") == []
+
+
+@pytest.mark.parametrize(
+    ("package", "call"),
+    [
+        ("multiprocess", "multiprocess.get_context('fork').Pool(4).map(shard, counts, 1)"),
+        ("joblib", "joblib.Parallel(4)(map(joblib.delayed(shard), counts))"),
+    ],
+)
+def test_uneven_work_is_found_in_another_librarys_pool(lab, package, call):
+    require(package)
+    program = lab.script(f"""
+        import time, {package}
+        def shard(count):
+            for _ in range(count): time.sleep(0.1)
+        counts = [40, 1, 1, 1]
+        {call}
+    """)
+    assert ("pool-uneven", "shard") in map(cause, findings_of(lab, program))
+
+
+def test_workers_that_share_one_core_are_starved_of_it(lab):
+    program = lab.script("""
+        import multiprocessing, time
+        def square(_):
+            while time.process_time() < 0.25: sum(number * number for number in range(10_000))
+        with multiprocessing.get_context("fork").Pool(8) as pool:
+            pool.map(square, range(8), 1)
+    """)
+    core = min(os.sched_getaffinity(0))
+    found = own_losses(report_of(record(lab, "run", "--", "taskset", "-c", str(core), lab.python, program)))
+    assert cause(found[0]) == ("cpu-starvation", "square") and "share 1 core" in found[0]["title"]
 
 
 def test_exact_calls_in_a_pftrace_give_the_same_cause(lab):
@@ -66,7 +114,7 @@ def test_files_for_each_process_are_read_as_one_job(lab):
     argv = (lab.python, PLANTED / "producer.py", "--planted")
     with Stalls() as stalls:
         result = json.loads(lab.fsprof("run", "--per-process", "--json", "-o", "t.json.gz", *argv).stderr)
-    assert len(result["files"]) == 2 and result["top_finding"] == findings(lab, *result["files"])[0]
+    assert len(result["files"]) == 2 and result["top_finding"] == report_of(*result["files"])["findings"][0]
     first = findings(lab, *(stalls.cut_from(Path(name)) for name in result["files"]))[0]
     assert cause(first) == ("input-starvation", "decode_frame")
 

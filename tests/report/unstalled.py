@@ -7,6 +7,7 @@ import threading
 import time
 
 from forksafe_prof._report import intervals
+from tests.report.made_up import losses
 
 _TICK_S = 0.01
 _LEAST_NS = 100_000_000
@@ -69,4 +70,9 @@ class Stalls:
 
 
 def findings(lab, *paths):
-    return json.loads(lab.fsprof("report", "--json", *paths).stdout)["findings"]
+    return own_losses(json.loads(lab.fsprof("report", "--json", *paths).stdout))
+
+
+def own_losses(report):
+    """Leaves out where the time goes, and that other tests kept the machine busy."""
+    return [finding for finding in losses(report) if "busy with other work" not in finding["title"]]
