@@ -115,6 +115,7 @@ _BARRIERS = ("Barrier.wait", "Barrier._wait")
 _BLOCKING = re.compile(
     r"(^|[. ])(sleep|acquire|wait|waitpid|select|poll|accept|recv|recv_into|_recv|read|_wait_for_tstate_lock)"
     r"(>?$| of )|(Lock|lock)\.__enter__$"
+    r"|_ThreadHandle\.join$|SimpleQueue\.get$"
     r"|_handle_tasks$|^wait for |_MultiProcessingDataLoaderIter\.__next__$|^(gloo|nccl):|^cu\w*Synchronize"
 )
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3[.\dt]*/")

@@ -1,9 +1,11 @@
 """A trace as the findings see it. Times are nanoseconds, and rows begin with a start and an end."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 from forksafe_prof._report import frames, intervals
@@ -33,6 +35,7 @@ CPU = "CPU (%)"  # only a time and a value, as for each of `conventions.MEMORY_C
 CALLS, SAMPLES, OPERATORS = "calls", "samples", "operators"
 
 MAIN_THREAD = "MainThread"
+_MOST_PROGRAMS = 16
 
 _STACK, _LINE_STACK, _NATIVE, WAIT = 2, 4, 5, 6  # columns of Thread.states
 
@@ -228,6 +231,25 @@ class Process:
 
     def marked(self, marks: int) -> Iterator[Interval]:
         return self.main.marked(marks) if self.main else iter(())
+
+    @cached_property
+    def last_sample_ns(self) -> int:
+        """Of its first thread."""
+        return (intervals.extent(self.threads[0].segments) or (0, self.end_ns))[1]
+
+    @cached_property
+    def programs(self) -> "list[Process]":
+        """Its children that are not Python, in order of start."""
+        return sorted((child for child in self.children if not child.is_python), key=attrgetter("start_ns"))
+
+    def program_during(self, start_ns: int, end_ns: int) -> "Process | None":
+        """Of the last few to start, the one that ran for most of that time."""
+        last = bisect_left(self.programs, end_ns, key=attrgetter("start_ns"))
+        shared_ns = {
+            program: min(program.end_ns, end_ns) - max(program.start_ns, start_ns)
+            for program in self.programs[max(last - _MOST_PROGRAMS, 0) : last]
+        }
+        return max((p for p in shared_ns if shared_ns[p] > 0), key=shared_ns.__getitem__, default=None)
 
     def descendants(self) -> "list[Process]":
         found = list(self.children)

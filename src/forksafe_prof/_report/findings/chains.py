@@ -11,6 +11,7 @@ from forksafe_prof._report.path.moments import State
 
 _LEAST_SHARE = 0.2
 _LEAST_NS = 100 * MS_NS
+_MOST_NAMED = 16
 _DOING = {
     RUNNING: "computes",
     "core": "queues for a core",
@@ -40,7 +41,7 @@ def doing(charge: Charge) -> str:
     if marks & frames.GPU_SYNC:
         return "waits for the GPU"
     if charge.doing == RUNNING and not end.member.thread.has_cpu_clock:
-        return "runs or waits"
+        return "runs"
     if charge.doing == RUNNING:
         return "passes data" if marks & frames.TRANSFER else _DOING[RUNNING]
     if end.activity is Activity.PROGRAM:
@@ -65,14 +66,21 @@ def usual_doing(charges: list[Charge]) -> str:
 
 def program_of(state: State) -> Process | None:
     """The program that a thread waits for. A short one may not have been seen; its like will do."""
-    children = [child for child in state.member.process.children if not child.is_python]
-    exact = [p for p in children if state.subject == f"pid {p.facts.get('os_pid')}"]
-    meanwhile = [p for p in children if p.start_ns < state.end_ns and state.start_ns < p.end_ns]
-    alike = children if len({child.role for child in children}) == 1 else []
-    program = next(iter(exact or meanwhile or alike), None)
+    process = state.member.process
+    program = process.program_during(state.start_ns, state.end_ns)
+    named = (p for p in process.programs[:_MOST_NAMED] if state.subject == f"pid {p.facts.get('os_pid')}")
+    program = next(named, program)
+    if not program and len({program.role for program in process.programs[:_MOST_NAMED]}) == 1:
+        program = process.programs[0]
     while program and program.role in ("sh", "bash", "dash") and program.children:
-        program = max(program.children, key=lambda child: child.life_ns)
+        program = max(program.children, key=_cpu_and_life)
     return program
+
+
+def _cpu_and_life(program: Process) -> tuple[float, int]:
+    """In a shell's pipeline, the one that computes holds up the rest."""
+    cpu_us = program.facts.get("cpu_us")
+    return cpu_us if isinstance(cpu_us, int | float) else 0, program.life_ns
 
 
 def _place(state: State) -> str:

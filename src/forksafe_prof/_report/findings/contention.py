@@ -71,7 +71,7 @@ def _lock(path: CriticalPath) -> Finding | None:
     what = "the work" if doing == "computes" else "the wait"
     advice = f"Move {what} in {inner.name} out of the lock, or give each worker or key a lock of its own."
     finding = chains.finding_of("lock-contention", title, cost_ns, charges, advice)
-    place = largest(charges, lambda charge: locks.place_of(waits[charge][0].waiter))
+    place = largest(charges, lambda charge: locks.place_of(waits[charge][0].waiter.lines))
     finding.evidence.insert(0, f"they take it at {place}")
     if holding != inner:
         finding.function = holding

@@ -6,7 +6,7 @@ from forksafe_prof._report.findings import chains
 from forksafe_prof._report.findings.finding import Finding, duration, percent
 from forksafe_prof._report.model import Process
 from forksafe_prof._report.path.activity import Activity
-from forksafe_prof._report.path.following import RUNNING, Charge, CriticalPath, largest
+from forksafe_prof._report.path.following import RUNNING, Charge, CriticalPath, largest, total_ns
 
 KIND = "cpu-starvation"
 _LEAST_SHARE = 0.3
@@ -92,7 +92,10 @@ def _finding(path: CriticalPath, why: str, working: list[Charge], cost_ns: float
     function, inside = chains.main_function(working)
     group = largest(inside, lambda charge: charge.end.member.group)
     title = f"{chains.share_of_time(path, cost_ns)} goes to queueing for a core: {why}; "
-    title += f"{function} is starved of CPU in {group}"
+    is_main = total_ns(inside) >= total_ns(working) / 5
+    title += (
+        f"{function} is starved of CPU in {group}" if is_main else f"the work of {group} is starved of CPU"
+    )
     return chains.finding_of(KIND, title, cost_ns, working, advice.replace("{function}", function.name))
 
 

@@ -18,7 +18,7 @@ _BUSY_GPU = 0.7
 _LONGEST_KERNEL = 100
 _ADVICE = {
     "computes": "Make {} do less, or spread it over more cores.",
-    "runs or waits": "Make {} do less.",
+    "runs": "Make {} do less.",
     "sleeps": "Sleep less in {}, or overlap its waits with threads or asyncio.",
     "waits for a socket": "Make fewer calls from {}, or overlap them with threads or asyncio.",
     "waits for the disk": "Read or write in larger pieces in {}, sync less often, or use a faster disk.",
@@ -54,9 +54,27 @@ def _functions(path: CriticalPath, losses: list[Finding]) -> Iterator[Finding]:
     by_function = split(working, lambda charge: charge.end.stack.importing or charge.end.function)
     for index, (function, charges) in enumerate(list(by_function.items())[:_MOST]):
         finding = _explain(path, function, charges)
+        if not index and total_ns(charges) < _LEAST_SHARE * total_ns(working):
+            finding = _spread(path, working, finding) or finding
         if not index and idle_ns >= _LEAST_SHARE * path.job.duration_ns:
             finding.evidence.append(f"for {chains.share_of_time(path, idle_ns)} it has nothing to do")
         yield finding
+
+
+def _spread(path: CriticalPath, working: list[Charge], top: Finding) -> Finding | None:
+    """Where no function takes much by itself: the innermost own one that takes half with its callees."""
+    times: dict[Function, float] = {}
+    for stack, charges in split(working, lambda charge: charge.end.stack).items():
+        for function in dict.fromkeys(filter(Function.is_own_code, stack.functions())):
+            times[function] = times.get(function, 0) + total_ns(charges)
+    large = [function for function in reversed(times) if times[function] > total_ns(working) / 2]
+    if not (caller := min(large, key=times.__getitem__, default=None)) or not top.function:
+        return None
+    ns = round(times[caller])
+    title = f"{chains.share_of_time(path, ns)} goes to {caller} and the many functions that it calls"
+    evidence = [f"the largest of any is {top.function}, with {chains.share_of_time(path, top.cost_ns)}"]
+    advice = "No one function stands out. The tables and the flame graph show how the time divides."
+    return Finding(KIND, title, ns, evidence, advice, top.processes, caller)
 
 
 def _unrecorded(path: CriticalPath) -> Finding:
@@ -64,7 +82,9 @@ def _unrecorded(path: CriticalPath) -> Finding:
     title = (
         f"{chains.share_of_time(path, ns)} goes to code of which this trace has no stack, span or operator"
     )
-    return Finding(KIND, title, ns, [], "Capture again with Python stacks, which name the function.")
+    is_sampled = any(process.source == model.SAMPLES for process in path.job.processes)
+    advice = "Capture for longer" if is_sampled else "Capture again with Python stacks"
+    return Finding(KIND, title, ns, [], f"{advice}, to name the function.")
 
 
 def _busy_gpu(path: CriticalPath) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from forksafe_prof._base.units import MS_NS
 from forksafe_prof._report import frames, intervals, model
-from forksafe_prof._report.findings import startup
+from forksafe_prof._report.findings import chains, startup
 from forksafe_prof._report.findings.finding import (
     Finding,
     cause_in,
@@ -24,6 +24,7 @@ from forksafe_prof._report.stacks import combined
 
 _LEAST_SHARE = 0.35
 _LEAST_UNEVEN_SHARE = 0.28  # with two workers, at most half can be lost
+_LEAST_JOB_SHARE = 0.1
 _LEAST_NS = 200 * MS_NS
 _LONG_TASK_NS = 50 * MS_NS
 _AWAITS_REQUESTS = ("accept", "select", "poll")
@@ -39,8 +40,15 @@ def find(path: CriticalPath) -> Iterator[Finding]:
         if not group.are_processes and len(group.processes) == 1:
             parent = group.processes[0]
         # A training loop's workers are meant to wait for it.
-        if parent and not (parent.is_helper or parent.step_ns) and _is_pool(group):
+        if parent and not (parent.is_helper or parent.step_ns) and _matters(path, group) and _is_pool(group):
             yield from _Pool(path, parent, group).judge()
+
+
+def _matters(path: CriticalPath, group: Group) -> bool:
+    life_ns = max(member.end_ns for member in group.members) - min(
+        member.start_ns for member in group.members
+    )
+    return chains.is_costly(path, life_ns, _LEAST_JOB_SHARE) and life_ns >= _LEAST_NS
 
 
 def _is_pool(group: Group) -> bool:
@@ -85,7 +93,7 @@ class _Pool:
                 yield end, -1, index
 
     def judge(self) -> Iterator[Finding]:
-        if self._whole_ns < _LEAST_NS or self._serves_requests():
+        if self._serves_requests():
             return
         store = self._parent.store
         began = startup.starts(self._group.processes) if self._group.are_processes else {}
@@ -155,7 +163,9 @@ class _Pool:
         )
 
     def _is_costly(self, cost_ns: int, least_share: float = _LEAST_SHARE) -> bool:
-        return cost_ns >= max(_LEAST_NS, least_share * self._whole_ns, 0.1 * self._job.duration_ns)
+        return cost_ns >= max(
+            _LEAST_NS, least_share * self._whole_ns, _LEAST_JOB_SHARE * self._job.duration_ns
+        )
 
     def _serial(self, working: Rows) -> Finding | None:
         def none_busy() -> Iterator[Interval]:
@@ -163,7 +173,8 @@ class _Pool:
             return intervals.without(alive, intervals.union(working))
 
         # If the pool's input is a generator, it runs on the thread that feeds the pool.
-        lazy = combined(thread.profile(none_busy()) for thread in self._parent.threads[1:])
+        feeders = (thread for thread in self._parent.threads[1:] if thread.marks & frames.POOL_FEEDER)
+        lazy = combined(thread.profile(none_busy()) for thread in feeders)
         profiles = (
             self._parent.profile(none_busy()).unmarked(_WAITS_FOR_WORKERS),
             lazy.marked(frames.POOL_FEEDER).where(lambda stack: stack.own),

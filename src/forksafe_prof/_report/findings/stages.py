@@ -43,9 +43,9 @@ def _judge(path: CriticalPath, stage: Group, charges: list[Charge]) -> Iterator[
         if group is not stage
         and top_of(group.processes[0]) is top_of(stage.processes[0])
         and group not in path.suppliers.background
-        and (loads[group] >= _LEAST_WORK or _uses_queues(group))
+        and (loads[group] >= _LEAST_WORK or _has_mark(group, frames.TRANSFER))
     ]
-    load, next_load = loads[stage], max((loads[group] for group in others), default=0)
+    load, next_load = loads.get(stage, 0), max((loads[group] for group in others), default=0)
     if not _is_pipeline(stage, charges, others, loads, waiting) or load < _LEAST_LOAD:
         return
     cost_ns = total_ns(charges) * (1 - next_load / load)
@@ -67,8 +67,8 @@ def _judge(path: CriticalPath, stage: Group, charges: list[Charge]) -> Iterator[
     yield finding
 
 
-def _uses_queues(group: Group) -> bool:
-    return any(member.thread.marks & frames.TRANSFER for member in group.members)
+def _has_mark(group: Group, marks: int) -> bool:
+    return any(member.thread.marks & marks for member in group.members)
 
 
 def _is_pipeline(
@@ -84,9 +84,13 @@ def _is_pipeline(
         others = [group for group in others if _has_its_own_loop(group)]
         if len(others) == 1 and others[0].size > 1:
             return False
+        # A source that waits in its own loop keeps a pace, as a camera's does.
+        is_source = all(_has_mark(group, frames.RECEIVE) for group in others)
+        if is_source and chains.main_function(charges)[0] == stage.entry:
+            return False
     if not others or stage.size > max(group.size for group in others):
         return False
-    if not any(_uses_queues(group) or waiting[group] for group in [stage, *others]):
+    if not any(_has_mark(group, frames.TRANSFER) or waiting[group] for group in [stage, *others]):
         return False
     if len(others) > 1:
         return True

@@ -81,6 +81,7 @@ class CriticalPath:
         self.moment_ns = job.duration_ns / max(len(self.moments), 1)
         correct_activities(job, self.moments)
         self.locks, self.suppliers = Locks(self.moments), Suppliers(self.moments)
+        self._gil_holders: tuple[Moment | None, list[State]] = None, []  # the likeliest first
         self.charges: list[Charge] = []
         for moment in self.moments:
             job.on_work()
@@ -160,7 +161,7 @@ class CriticalPath:
                 yield Charge(moment, ns * (1 - running), chain, state, state.wait)
                 continue
             # Threads that wait for the same thing are followed once.
-            is_local = state.activity is Activity.GIL or state.subject.startswith("lock ")
+            is_local = state.activity is Activity.GIL or state.waits_privately
             key = state.site, state.activity, state.member.process if is_local else None
             first, so_far_ns = waits.get(key, (state, 0))
             waits[key] = first, so_far_ns + ns * (1 - running)
@@ -171,7 +172,7 @@ class CriticalPath:
         before = [*(link.waiter for link in chain), waiter]
         link, following = Link(waiter), list[State]()
         if waiter.activity is Activity.GIL:
-            if holder := _gil_holder(moment, waiter):
+            if holder := self._gil_holder(moment, waiter):
                 queued_ns = ns * (1 - holder.running) if holder.wait == "core" else 0
                 for part_ns, doing in ((ns - queued_ns, RUNNING), (queued_ns, "core")):
                     if part_ns:
@@ -200,9 +201,13 @@ class CriticalPath:
                 yield Charge(moment, each_ns * share, chain, state, RUNNING)
         yield from self._charge(moment, [(s, each_ns) for s in states if busy_share(s) == 1], chain)
 
-
-def _gil_holder(moment: Moment, waiter: State) -> State | None:
-    process = waiter.member.process
-    others = (s for s in moment.all_states() if s.member.process is process and s is not waiter)
-    holder = max(others, key=lambda state: (state.holds_gil, state.running), default=None)
-    return holder if holder and (holder.holds_gil or holder.running > _LEAST_SHARE) else None
+    def _gil_holder(self, moment: Moment, waiter: State) -> State | None:
+        if self._gil_holders[0] is not moment:
+            running = (
+                state for state in moment.all_states() if state.holds_gil or state.running > _LEAST_SHARE
+            )
+            self._gil_holders = moment, sorted(running, key=lambda s: (s.holds_gil, s.running), reverse=True)
+        process = waiter.member.process
+        return next(
+            (s for s in self._gil_holders[1] if s.member.process is process and s is not waiter), None
+        )

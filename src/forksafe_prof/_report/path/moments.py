@@ -39,6 +39,20 @@ class State:
     activity: Activity
 
     @property
+    def length_ns(self) -> int:
+        return self.end_ns - self.start_ns
+
+    @property
+    def is_last(self) -> bool:
+        """Whether it lasts until about the end of its process's recording."""
+        return self.end_ns >= self.member.process.end_ns - self.length_ns // 20
+
+    @property
+    def waits_privately(self) -> bool:
+        """Whether it waits for a lock that only threads of its own process can hold."""
+        return self.subject.startswith("lock ")
+
+    @property
     def site(self) -> tuple[Group, Stack, Stack]:
         """Threads that wait at one site wait for the same reason."""
         return self.member.group, self.stack, self.lines

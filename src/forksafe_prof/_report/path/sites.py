@@ -32,6 +32,7 @@ def correct_activities(job: Job, moments: list[Moment]) -> None:
     texts = source_of(lines, job.processes)
     _find_collectives(states, texts)
     _find_idle_clients(states)
+    _find_readers_of_programs(states)
     _find_locks(states, moments, texts)
 
 
@@ -50,11 +51,20 @@ def _find_idle_clients(states: list[State]) -> None:
     spare: dict[Function | None, float] = {}
     for state in states:
         if state.stack.marks & frames.MANAGER_CALL:
-            cpu_ns = (state.running - _LEAST_ROUND_TRIP_CPU) * (state.end_ns - state.start_ns)
+            cpu_ns = (state.running - _LEAST_ROUND_TRIP_CPU) * state.length_ns
             spare[state.line] = spare.get(state.line, 0) + cpu_ns
     for state in states:
         if state.activity is Activity.MANAGER and spare[state.line] < 0:
             state.activity = Activity.IDLE
+
+
+def _find_readers_of_programs(states: list[State]) -> None:
+    """A plain read of a pipe, while a child program runs, is as a rule a read of its output."""
+    for state in states:
+        if state.wait == "pipe" and state.activity is Activity.IDLE and state.stack.own:
+            is_plain = not state.stack.marks & (frames.TRANSFER | frames.SIGNAL)
+            if is_plain and state.member.process.program_during(state.start_ns, state.end_ns):
+                state.activity = Activity.PROGRAM
 
 
 def _find_locks(states: list[State], moments: list[Moment], texts: dict[Function, str]) -> None:
@@ -62,9 +72,11 @@ def _find_locks(states: list[State], moments: list[Moment], texts: dict[Function
     waited: Counter[Stack] = Counter()
     held: Counter[Stack] = Counter()
     for moment in moments:
-        for state in {s.lines: s for s in moment.all_states() if s.activity is Activity.LOCK}.values():
-            waited[state.lines] += 1
-            held[state.lines] += locks.thread_inside(moment, state, [locks.place_of(state)]) is not None
+        waiters = {state.lines: state for state in moment.all_states() if state.activity is Activity.LOCK}
+        positions = locks.Positions(moment) if waiters else None
+        for site, state in waiters.items():
+            waited[site] += 1
+            held[site] += bool(positions and positions.past(state, [locks.place_of(site)]))
     for state in states:
         if state.activity is not Activity.LOCK or locks.is_acquire(state.stack.function):
             continue

@@ -24,6 +24,7 @@ _BACKGROUND_CPU = 0.0015  # about that of waking 20 times a second
 # How much each counts towards being the one that holds the job up. A wait may itself be for another group.
 _WEIGHTS = {Activity.WORKERS: 0.9, Activity.SOCKET: 0.7}
 _UNLIKELY = 0.5
+_NOT_JOINED = 0.75
 
 
 def busy_share(state: State) -> float:
@@ -34,6 +35,8 @@ def busy_share(state: State) -> float:
 
 class Suppliers:
     def __init__(self, moments: list[Moment]) -> None:
+        self._moments = moments
+        self._awaited: dict[_Site, set[str]] = {}  # the children that were joined there
         self._waits: dict[_Site, list[Moment]] = {}
         self._ranked: dict[_Site, list[Group]] = {}
         self._loads: dict[Moment, dict[Group, float]] = {}
@@ -50,16 +53,20 @@ class Suppliers:
                     running[group] += round(1e6 * state.running)
                     if state.activity is Activity.SLEEP:
                         asleep[state.site] += 1
+                    elif state.wait == "child" and state.subject:
+                        self._awaited.setdefault(state.site, set()).add(state.subject)
                     elif state.wait == "socket":
                         self._uses_sockets.add(state.member.process)
-        # A heartbeat looks as busy as a stage that sleeps, but it hardly ever wakes, and it never finishes.
-        self.background = {
+        self._tickers = {
             group
             for (group, _, _), count in asleep.items()
             if len(group.members) == 1
-            and count >= 0.97 * self._alive[group]
-            and running[group] < 1e6 * _BACKGROUND_CPU * count
+            and count >= _MOSTLY * self._alive[group]
             and _outlasts_its_starter(group)
+        }
+        # A heartbeat looks as busy as a stage that sleeps, but it hardly ever wakes, and it never finishes.
+        self.background = {
+            group for group in self._tickers if running[group] < 1e6 * _BACKGROUND_CPU * self._alive[group]
         }
 
     def of(self, moment: Moment, waiter: State, left_out: Container[Group]) -> Group | None:
@@ -113,7 +120,11 @@ class Suppliers:
             serves = bool({*group.processes, other.parent} & self._uses_sockets)
             return serves and not (is_same_kind and share < _MOSTLY)
         starts_it = waiter.member.is_first_thread and (other is process or _descends(other, process))
-        return starts_it and share >= _MOSTLY and not process.step_ns
+        if not starts_it or share < _MOSTLY or process.step_ns or group in self._tickers:
+            return False
+        # A parent that polls stops when its workers are done.
+        after = self._moments[self._waits[waiter.site][-1].index + 1 :]
+        return len(after) < len(self._moments) / 50 or group not in self._loads_at(after[len(after) // 4])
 
     def _likelihood(self, waiter: State, group: Group) -> float:
         process, other, marks = waiter.member.process, group.processes[0], waiter.stack.marks
@@ -133,13 +144,26 @@ class Suppliers:
             is_likely = waiter.wait == "socket" or top_of(other) is top_of(process)
             if not is_likely and waiter.wait != "pipe":
                 return 0
-        return 1 if is_likely else _UNLIKELY
+        if not is_likely:
+            return _UNLIKELY
+        return _NOT_JOINED if self._is_never_joined(waiter, group) else 1
+
+    def _is_never_joined(self, waiter: State, group: Group) -> bool:
+        """True for a daemon that works beside those that a join waits for."""
+        if waiter.stack.marks & frames.THREAD_JOIN:
+            return all(member.end_ns >= waiter.member.process.last_sample_ns for member in group.members)
+        joined = self._awaited.get(waiter.site)
+        return bool(joined) and not any(_subject_of(process) in (joined or ()) for process in group.processes)
 
 
 def _outlasts_its_starter(group: Group) -> bool:
     (member,) = group.members
     starter = member.process.parent if member.is_first_thread else member.process
     return bool(starter and member.end_ns >= starter.end_ns - starter.life_ns // 20)
+
+
+def _subject_of(process: Process) -> str:
+    return f"pid {process.facts.get('os_pid', process.pid)}"
 
 
 def _descends(process: Process | None, ancestor: Process) -> bool:
@@ -152,6 +176,6 @@ def _was_run_by(process: Process | None, runner: Process, waiter: State) -> bool
     """True for a program that `runner` ran and for its descendants, and not for the workers of its pools."""
     while process and process.parent is not runner:
         process = process.parent
-    if process and waiter.subject == f"pid {process.facts.get('os_pid', process.pid)}":
+    if process and waiter.subject == _subject_of(process):
         return True
     return bool(process and not process.target and not process.is_helper)
