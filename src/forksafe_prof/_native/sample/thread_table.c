@@ -38,6 +38,7 @@ SampledThread *threads_find(ThreadTable *threads, uint32_t tid, uint64_t now) {
     SampledThread *thread = &threads->all[threads->count];
     *thread = (SampledThread){
         .tid = tid, .is_new = true, .is_warm = true, .found_ns = now, .moved_ns = now, .wait = {WAIT_FOR_OTHER}};
+    thread->may_be_renamed = true; /* one that is found at a fork is no longer new at the next look */
     thread->is_ours = thread_is_ours(tid) || tid == proc_own_tid();
     if (tid) read_clock(thread, now);
     if (!tid || thread->has_ended) return NULL;
