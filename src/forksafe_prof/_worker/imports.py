@@ -9,9 +9,11 @@ from forksafe_prof._worker.wrapping import wrap
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from importlib.machinery import ModuleSpec
+    from importlib.machinery import ModuleSpec, PathFinder
     from types import ModuleType
     from typing import Any
+else:  # the same class, without importing importlib
+    from _frozen_importlib_external import PathFinder
 
 
 def module_globals(name: str) -> dict[str, Any]:
@@ -28,6 +30,7 @@ class ImportWatcher:
 
     def __init__(self, callbacks: dict[str, Callable[[ModuleType], None]]) -> None:
         self._pending = callbacks
+        self._packages = {name.partition(".")[0] for name in callbacks}
 
     @property
     def is_installed(self) -> bool:
@@ -37,6 +40,23 @@ class ImportWatcher:
         if not self.is_installed:
             sys.meta_path.insert(0, self)
         self._notify_loaded()
+
+    def install_if_present(self) -> None:
+        """The program can see the finder, so it is added only where one of the packages is installed."""
+        try:
+            is_present = self._is_loaded() or any(map(PathFinder.find_spec, self._packages))
+        except OSError:  # no descriptor is free; `install_if_loaded` notices a later import
+            return
+        if is_present:
+            self.install()
+
+    def install_if_loaded(self) -> None:
+        """For a package that came onto the path after arming."""
+        if self._is_loaded():
+            self.install()
+
+    def _is_loaded(self) -> bool:
+        return any(name in sys.modules for name in self._packages)
 
     def uninstall(self) -> None:
         # Make a new list: another thread may be halfway through this one, and would skip a finder.

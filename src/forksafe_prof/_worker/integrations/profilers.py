@@ -6,8 +6,6 @@ nothing. torch's monitor changes how CUPTI lays out its records.
 
 from __future__ import annotations
 
-import sys
-
 from forksafe_prof._native import core
 from forksafe_prof._worker.collectors.gpu.session import session as gpu
 from forksafe_prof._worker.imports import ImportWatcher
@@ -18,10 +16,7 @@ from forksafe_prof._worker.wrapping import patch
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from importlib.machinery import PathFinder
     from typing import Any
-else:  # the same class, without importing importlib
-    from _frozen_importlib_external import PathFinder
 
 _JAX = "JAX's profiler"
 _MONITOR = "torch's CUPTI monitor"
@@ -36,7 +31,6 @@ _STARTS = {
     "torch.profiler._cupti_monitor": (_MONITOR, ("CuptiMonitor.start",)),  # torch 2.13
     _EXCLUSIVE_MONITOR: (_MONITOR, ("CuptiMonitor._ensure_subscribed",)),
 }
-_PACKAGES = {name.partition(".")[0] for name in _STARTS}
 
 
 def _attacher(profiler: str, functions: tuple[str, ...]) -> Callable[[Any], None]:
@@ -68,19 +62,12 @@ class ProfilersIntegration(Integration):
         self._watcher = ImportWatcher({module: _attacher(*start) for module, start in _STARTS.items()})
 
     def install(self, on_new_role: Callable[[], None]) -> None:
-        # The program can see our finder in sys.meta_path, so add it only where it may be needed.
-        try:
-            is_needed = core.gpu_has_driver() and any(map(PathFinder.find_spec, _PACKAGES))
-        except OSError:  # no descriptor is free
-            is_needed = False
-        if is_needed:
-            self._watcher.install()
-        self.poll()
+        if core.gpu_has_driver():
+            self._watcher.install_if_present()
 
     def poll(self) -> None:
-        """For a package that came onto the path after arming."""
-        if core.gpu_has_driver() and any(name in sys.modules for name in _PACKAGES):
-            self._watcher.install()
+        if core.gpu_has_driver():
+            self._watcher.install_if_loaded()
 
     def uninstall(self) -> None:
         self._watcher.uninstall()

@@ -22,12 +22,9 @@ from forksafe_prof._worker.wrapping import do_nothing, patch
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from importlib.machinery import PathFinder
     from typing import Any
 
     from forksafe_prof._base.fields import Fields
-else:  # the same class, without importing importlib
-    from _frozen_importlib_external import PathFinder
 
 _GIVING_WAY = "giving way to torch.profiler"
 _BESIDE_COMPILER = "operators beside torch.compile"
@@ -134,13 +131,7 @@ class TorchIntegration(Integration):
     def install(self, on_new_role: Callable[[], None]) -> None:
         self._on_new_role = on_new_role
         self._is_late = "torch" in sys.modules
-        # The program can see our finder in sys.meta_path, so add it only where torch is installed.
-        try:
-            is_installed = self._is_late or PathFinder.find_spec("torch")
-        except OSError:  # no descriptor is free; `poll` notices a later import
-            return
-        if is_installed:
-            self._watcher.install()
+        self._watcher.install_if_present()
 
     def poll(self) -> None:
         """For a torch that came onto the path after arming."""
