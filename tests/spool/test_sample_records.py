@@ -38,7 +38,7 @@ class Records:
     def state(self, since, wait="core", running=0, native=0, node=1, flags=0):
         shares = (round(share * layout.WHOLE_SHARE) for share in (native, running))
         self.put(
-            layout.STATE, bodies.STATE.pack(since * MS_NS, 0, node, *shares, WAITS.index(wait), 0, flags)
+            layout.STATE, bodies.STATE.pack(since * MS_NS, 0, node, *shares, WAITS.index(wait), 0, flags, 0)
         )
 
     def tick(self, at, due):

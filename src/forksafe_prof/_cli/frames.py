@@ -19,4 +19,5 @@ def _describe_runs(frames: list[dict[str, Any]]) -> Iterator[str]:
     """A run of equal frames gets one line."""
     for frame, run in itertools.groupby(frames):
         count = len(list(run))
-        yield f"{frame['name']} ({frame['file']}:{frame['line']})" + (f" x{count}" if count > 1 else "")
+        place = f" ({frame['file']}:{frame['line']})" if frame["file"] else ""
+        yield frame["name"] + place + (f" x{count}" if count > 1 else "")

@@ -50,6 +50,7 @@ class _State(NamedTuple):
     wait: str
     subject: str
     holds_gil: bool
+    tasks: int
 
 
 @dataclass(slots=True)
@@ -99,7 +100,9 @@ class SampleExporter:
 
         if since_ns != thread.until_ns:
             self._switch(thread, None, thread.until_ns)
-        state = _State(stack, 2 * running_ns >= wall_ns, sample.wait, sample.subject, sample.holds_gil)
+        state = _State(
+            stack, 2 * running_ns >= wall_ns, sample.wait, sample.subject, sample.holds_gil, sample.tasks
+        )
         if state != thread.state:
             self._switch(thread, state, since_ns)
         thread.until_ns = until_ns
@@ -192,6 +195,8 @@ class SampleExporter:
             args["subject"] = state.subject
         if state.holds_gil:
             args["holds_gil"] = True
+        if state.tasks:
+            args["tasks"] = state.tasks
         if native_us := thread.native_ns // 1000 - native_ns // 1000:
             args["native_us"] = native_us
         name = RUNNING if state.is_running else _WAIT_NAMES.get(state.wait, "waiting")

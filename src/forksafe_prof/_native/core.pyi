@@ -208,6 +208,11 @@ def sample_into_ring(ring: Ring, keep_ns: int, /) -> None:
 def await_last_samples(deadline_ns: int, /) -> None:
     """Waits until the sampler has let go of each capture that this process has left."""
 
+# sample/greenlets.c
+
+def begin_greenlets() -> Callable[..., None]:
+    """Returns `note(greenlet, thread_ident=current)`, which makes a greenlet known to the reader."""
+
 # record/control.c
 
 @final

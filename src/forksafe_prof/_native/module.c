@@ -51,6 +51,7 @@ static const Part table[] = {
     {.forget_interpreter = bound_forget_interpreter},
 
     {.setup = sampling_setup, .reset_in_child = sampler_reset_in_child, .rebuild_in_child = sampling_rebuild_in_child},
+    {.setup = greenlets_setup, .forget_interpreter = greenlets_forget_interpreter},
     {.prepare_fork = stacks_note_fork, .reset_in_child = stacks_reset_in_child},
 
     {.setup = monitor_setup, .reset_in_child = monitor_reset_in_child, .rebuild_in_child = monitor_rebuild_in_child},

@@ -13,7 +13,8 @@ FRAME = Struct("<II")  # id, first line; then the name and the file
 STACK = Struct("<II")  # version 1: id, depth; then the frame ids, outermost first
 SAMPLE = Struct("<QQQII")  # version 1: since, until, the thread's CPU time, stack id, frames left out
 NODE = Struct("<IIII")  # id, parent, function, line
-STATE = Struct("<QQIIHBBI")  # since, subject, node, native share, running share, wait, kind of subject, flags
+# since, subject, node, native share, running share, wait, kind of subject, flags, tasks
+STATE = Struct("<QQIIHBBHH")
 TICK = Struct("<QQ")  # when the threads were looked at, when the next look was due
 SAMPLING = Struct("<QQIBBBx")  # since, period, millicores, begins anew, slowed by, lacks; then a fault
 LINK = Struct("<QI")  # task, side; then the key

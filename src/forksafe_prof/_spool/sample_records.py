@@ -29,6 +29,7 @@ class _State(NamedTuple):
     wait: str
     subject_kind: int
     flags: int
+    tasks: int
 
 
 class SampleDecoder:
@@ -119,14 +120,14 @@ class SampleDecoder:
         return stack
 
     def _on_state(self, thread: int, time_ns: int, body: bytes) -> None:
-        since_ns, subject, node, native, running, wait, subject_kind, flags = bodies.STATE.unpack_from(body)
+        since_ns, subject, node, native, running, wait, kind, flags, tasks = bodies.STATE.unpack_from(body)
         self._end(thread, since_ns)
         if not flags & layout.HAS_ENDED:
             words = WAITS[wait] if wait < len(WAITS) else "other"
             running = min(running, layout.WHOLE_SHARE)
             stack = self._stack_of(node)
             self._states[thread] = _State(
-                since_ns, subject, stack, native, running, words, subject_kind, flags
+                since_ns, subject, stack, native, running, words, kind, flags, tasks
             )
 
     def _on_tick(self, thread: int, time_ns: int, body: bytes) -> None:
@@ -186,6 +187,7 @@ class SampleDecoder:
                 cut_at=state.stack.cut_at,
                 cut=state.stack.cut,
                 is_torn=is_torn,
+                tasks=state.tasks,
             )
         )
 

@@ -266,7 +266,8 @@ def test_an_event_loop_does_not_wait_for_the_socket_that_wakes_it(lab):
     ours, theirs = socket.socketpair()
     ours.setblocking(False)
     async def receive(): await asyncio.get_running_loop().sock_recv(ours, 1)
-    works = {"timer": asyncio.sleep(1000), "socket": receive(), "event": asyncio.Event().wait()}
+    async def for_ever(): await asyncio.Future()
+    works = {"timer": asyncio.sleep(1000), "socket": receive(), "event": for_ever()}
     for name, work in works.items():
         threading.Thread(target=asyncio.run, args=(work,), name=name, daemon=True).start()
     tell(_os.fstat(ours.fileno()).st_ino)

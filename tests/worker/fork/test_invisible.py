@@ -76,7 +76,7 @@ def test_the_programs_global_state_is_as_it_was(lab, state):
         import _thread, builtins, gc, logging, multiprocessing.process, os, random, signal, socket
         import subprocess, sys, threading, time, warnings
 
-        HAS_TORCH = {bool(importlib.util.find_spec("torch"))}
+        HAS_FINDER = {any(map(importlib.util.find_spec, ("torch", "gevent")))}
 
         def snapshot():
             with open("/proc/self/status") as file:
@@ -90,8 +90,8 @@ def test_the_programs_global_state_is_as_it_was(lab, state):
                 "start method": multiprocessing.get_start_method(allow_none=True),
                 "functions": [{{k: v for k, v in vars(each).items() if callable(v)}} for each in patchable],
                 "lists": [list(x) for x in (sys.argv, sys.path, warnings.filters)],
-                # Where torch is installed, one of ours waits for its import.
-                "finders": [f for f in sys.meta_path if not (HAS_TORCH and "Watcher" in repr(f))],
+                # Where torch or gevent is installed, one of ours waits for its import.
+                "finders": [f for f in sys.meta_path if not (HAS_FINDER and "Watcher" in repr(f))],
                 "hooks": (sys.excepthook, sys.unraisablehook, sys.gettrace(), sys.getprofile()),
                 "tuning": (sys.getswitchinterval(), sys.getrecursionlimit()),
                 "collector": (gc.isenabled(), gc.get_threshold()),

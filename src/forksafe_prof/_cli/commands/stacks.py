@@ -18,6 +18,8 @@ from forksafe_prof._control.local.stacks import TIMEOUT_NS, StackData, group_sta
 
 _LONGEST_TIMEOUT_NS = 10 * SECOND_NS  # the longest that the daemon waits for workers' answers
 _MOST_NAMED = 8
+_MOST_TASK_NAMES = 3
+_MOST_TASK_STACKS = 50
 
 
 @click.command("stacks")
@@ -33,7 +35,7 @@ _MOST_NAMED = 8
 def command(
     cluster: Cluster | None, pids: tuple[int, ...], job: str, role: str, timeout: int | None, as_json: bool
 ) -> None:
-    """Show what every thread of every worker is doing now.
+    """Show what every thread of every worker is doing now, and where its tasks or greenlets wait.
 
     For a forked child, it also shows where it was forked and what the parent's other threads were doing
     then. Exits 0 if every match answered, 3 if only some did, and 1 if none did.
@@ -83,6 +85,7 @@ def _describe(workers: list[StackData]) -> Iterator[str]:
             yield f"{len(group['threads'])} threads:"
         yield from _some([f"{_process(thread)}, {_thread(thread)}" for thread in group["threads"]])
         yield from _stack(group, _all_local(group["threads"]))
+        yield from _describe_tasks(group["threads"])
     yield from _describe_forks(workers)
     for worker in workers:
         if worker["threads_left_out"]:
@@ -93,6 +96,33 @@ def _describe(workers: list[StackData]) -> Iterator[str]:
         if not worker["answered"]:
             yield from ("", f"No stacks from {_process(worker)}: {worker['reason']}")
             yield from _some([f"  {_thread(thread)}" for thread in worker["threads"]])
+
+
+def _describe_tasks(threads: list[StackData]) -> Iterator[str]:
+    """Of threads that have the same stack. Their tasks are counted together."""
+    alike: dict[str, list[tuple[StackData, StackData]]] = {}
+    for thread in threads:
+        for tasks in thread.get("tasks", ()):
+            alike.setdefault(repr((tasks["frames"], tasks["depth"])), []).append((thread, tasks))
+    counted = [(sum(tasks["count"] for _, tasks in members), members) for members in alike.values()]
+    counted.sort(key=lambda pair: pair[0])
+    for count, members in counted[:_MOST_TASK_STACKS]:
+        first = members[0][1]
+        names = [f'"{terminal.shorten(name, 40)}"' for _, tasks in members for name in tasks["names"]]
+        names = list(dict.fromkeys(names))[:_MOST_TASK_NAMES]
+        listed = f" ({', '.join(names)}{', ...' if count > len(names) else ''})" if names else ""
+        owner = f"{_process(members[0][0])}, thread {members[0][0]['tid']}"
+        where = (
+            "" if len(threads) == 1 else f" in {owner if len(members) == 1 else f'{len(members)} threads'}"
+        )
+        yield f"  {_count(count, 'suspended ' + first['kind'])}{listed}{where}:"
+        yield from (f"  {line}" for line in _stack(first, _all_local([thread for thread, _ in members])))
+    if rest := sum(count for count, _ in counted[_MOST_TASK_STACKS:]):
+        yield f"  ... and {rest} more that are suspended; --json lists them"
+    if left_out := sum(thread.get("tasks_left_out", 0) for thread in threads):
+        yield f"  ... and {left_out} more that are suspended, with too many different stacks to show"
+    if any(thread.get("tasks_unread") for thread in threads):
+        yield "  ... and more that are suspended, too many to read"
 
 
 def _describe_forks(workers: list[StackData]) -> Iterator[str]:

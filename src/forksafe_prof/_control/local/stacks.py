@@ -57,8 +57,10 @@ def _worker(report: Fields) -> StackData:
                 return _silent(worker, answer["fault"])
             threads = _threads(answer)
             forks = [_fork(fork) for fork in json.loads(report["answer.forks"])]
+            loops = {(loop["tid"], loop["interpreter"]): _tasks(loop) for loop in answer.get("loops", ())}
             for thread in threads:
                 thread |= _kernel_state(pid if pid == own_pid else 0, thread["tid"])
+                thread |= loops.get((thread["tid"], thread["interpreter"]), {})
             found = {"threads": threads, "threads_left_out": answer["left_out"], "forks": forks}
             return worker | {"answered": True, "reason": ""} | found
         except (ValueError, LookupError, TypeError):
@@ -75,17 +77,33 @@ def _threads(answer: StackData) -> list[StackData]:
     threads: list[StackData] = []
     for entry in answer["threads"]:
         stack = answer["threads"][entry["like"]] if "like" in entry else entry
-        frames = [
-            {"name": name, "file": file, "line": line} for name, file, line in reversed(stack["frames"])
-        ]
         # Earlier releases send the names apart.
         name = entry["name"] if "name" in entry else answer["names"].get(str(entry["key"]), "")
         threads.append(
             {"tid": entry["tid"], "name": name, "interpreter": entry.get("interpreter", 0)}
-            | {"holds_gil": entry.get("gil", False), "frames": frames, "depth": stack["depth"]}
-            | {"cut_at": stack.get("cut_at", 0), "torn": stack.get("torn", False)}
+            | {"holds_gil": entry.get("gil", False)}
+            | _stack(stack)
         )
     return threads
+
+
+def _stack(entry: StackData) -> StackData:
+    frames = [{"name": name, "file": file, "line": line} for name, file, line in reversed(entry["frames"])]
+    cut_at, is_torn = entry.get("cut_at", 0), entry.get("torn", False)
+    return {"frames": frames, "depth": entry["depth"], "cut_at": cut_at, "torn": is_torn}
+
+
+def _tasks(loop: StackData) -> StackData:
+    """The rarest stacks come first."""
+    groups: list[StackData] = []
+    for entry in loop["tasks"]:
+        if "like" not in entry:
+            groups.append({"kind": loop["kind"], "count": loop["counts"][len(groups)], "names": []})
+            groups[-1] |= _stack(entry)
+        if entry["name"]:
+            groups[entry.get("like", -1)]["names"].append(entry["name"])
+    groups.sort(key=lambda group: (group["count"], repr(group["frames"])))
+    return {"tasks": groups, "tasks_left_out": loop["left_out"], "tasks_unread": loop.get("unread", False)}
 
 
 def _fork(fork: StackData) -> StackData:

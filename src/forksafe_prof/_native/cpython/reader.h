@@ -34,6 +34,7 @@ typedef struct {
 typedef struct {
     const ReadFunction *function;
     uint32_t line;
+    uintptr_t address; /* where it was */
 } ReadFrame;
 
 typedef struct {
@@ -66,6 +67,46 @@ void reader_update_gil_holders(Reader *reader, size_t count);
 bool reader_stack(Reader *reader, const ReadThread *thread, ReadStack *stack);
 /* Its name in `threading`; empty if it has none. */
 ReadText reader_thread_name(Reader *reader, const ReadThread *thread);
+
+bool text_ends_with(ReadText text, const char *ending);
+
+/* An asyncio loop or a gevent hub. Its *tasks* are asyncio's tasks, or greenlets. */
+typedef struct {
+    ReadThread thread;
+    uintptr_t address, main; /* `main` is what it is run for, or 0 */
+    uint32_t idle_depth; /* if the stack is that of an idle loop, how many frames lead down to the loop; else 0 */
+    bool waits_in_c; /* it has no frames, so the stack does not prove it idle */
+    bool is_gevent, is_in_greenlet; /* the second if a greenlet other than the hub is running */
+} ReadLoop;
+
+typedef enum {
+    AWAITS_UNKNOWN,
+    AWAITS_TIMER,
+    AWAITS_SOCKET,
+    AWAITS_PIPE,
+    AWAITS_CHILD,
+    AWAITS_LOCK, /* or a queue, an event, or another thread */
+    AWAITS_TASKS,
+} AwaitCause;
+
+typedef struct {
+    AwaitCause cause;
+    uint32_t pid; /* of the child, or 0 */
+    bool has_others; /* another turn could give another chain */
+    uint64_t digest; /* the same for every turn, while the tasks wait where they do */
+    uint64_t cost_ns; /* an estimate, from how much was copied */
+} ReadAwait;
+
+/* The loop that the thread runs, given the stack that was just read, which stays valid. False if it has none. */
+bool reader_loop(Reader *reader, const ReadThread *thread, const ReadStack *stack, ReadLoop *loop);
+uint32_t reader_count_tasks(Reader *reader, const ReadLoop *loop, uint64_t *cost_ns); /* unfinished; 0 if unknown */
+/* A chain that an idle loop waits on; false if none can be told. Successive turns share fairly between several. */
+bool reader_awaited(Reader *reader, const ReadLoop *loop, uint64_t turn, ReadStack *stack, ReadAwait *found);
+/* Visits the suspended tasks. The visitor must not use the reader. False if there were too many to visit them all. */
+typedef void (*TaskVisitor)(void *context, ReadText name, const ReadStack *stack);
+bool reader_each_task(Reader *reader, const ReadLoop *loop, TaskVisitor visit, void *context);
+/* Nothing lists a process's greenlets. This is 0, or a dict from each thread's ident to a set of weak references. */
+extern uintptr_t reader_spawned_greenlets;
 
 int reader_setup(PyObject *module);
 void reader_reset_in_child(ForkFacts fork);

@@ -9,9 +9,11 @@ static size_t slot_of(const Code *generator, const Code *base) {
     return (generator->serial * 31 + base->serial) % REMEMBERED_CHAINS;
 }
 
-void callers_remember(Reader *reader, const Code *generator, const Code *base, const ReadFrame *between, size_t count) {
+void callers_remember(Reader *reader, const Code *generator, const Code *base, uint32_t base_line,
+                      const ReadFrame *between, size_t count) {
     Callers *callers = &reader->callers[slot_of(generator, base)];
     callers->generator = generator->serial, callers->base = base->serial, callers->count = (uint32_t)count;
+    callers->base_line = base_line;
     memcpy(callers->frames, between, count * sizeof *between);
 }
 

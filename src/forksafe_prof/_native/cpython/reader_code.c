@@ -42,6 +42,7 @@ static bool parse_fields(const Reader *reader, const char *bytes, CodeFields *fi
     fields->first_line = (uint32_t)Py_MAX(FIELD(int, bytes, layout.code.first_line), 0);
     fields->version = layout.code.version ? FIELD(uint32_t, bytes, layout.code.version) : 0;
     fields->units = (uint32_t)units;
+    fields->locals = FIELD(uint32_t, bytes, layout.code.locals);
     fields->frame_bytes = (uint32_t)(layout.frame.locals + slots * sizeof(void *));
     fields->first_traceable = FIELD(int32_t, bytes, layout.code.first_traceable);
     return POINTER(bytes, offsetof(PyObject, ob_type)) == reader->addresses.code_type && units <= INT_MAX &&
@@ -176,7 +177,7 @@ static bool is_within(const Code *code, uintptr_t bytecode, uintptr_t instructio
 }
 
 /* The known code object that has this instruction. A frame that has returned may have nothing else left. */
-Code *code_around(Reader *reader, uintptr_t instruction) {
+static Code *code_around(Reader *reader, uintptr_t instruction) {
     Codes *codes = &reader->codes;
     for (Code *code = codes->all + codes->count; code-- != codes->all;) {
         if (code->address && (is_within(code, code->address + layout.code.bytecode, instruction) ||
@@ -216,7 +217,7 @@ static uint8_t effect_of(Reader *reader, uintptr_t instruction) {
 }
 
 /* False if the instruction is not one of this code's. */
-bool code_place(Reader *reader, Code *code, uintptr_t instruction, int bytecode_index, Place *place) {
+static bool code_place(Reader *reader, Code *code, uintptr_t instruction, int bytecode_index, Place *place) {
     Place *known = &reader->codes.places[slot_of(instruction, MAX_PLACES)];
     if (known->instruction != instruction || known->serial != code->serial) {
         uintptr_t bytecode = find_bytecode(reader, code, instruction, bytecode_index);
@@ -230,4 +231,15 @@ bool code_place(Reader *reader, Code *code, uintptr_t instruction, int bytecode_
     }
     *place = *known;
     return true;
+}
+
+/* A frame that is being filled in, or has been cleared, can have one code object and another's instruction. The
+ * instruction alone says both which function and which line, so it is believed. */
+Code *code_of_frame(Reader *reader, const char *bytes, Place *place) {
+    uintptr_t instruction = POINTER(bytes, layout.frame.instruction);
+    int index = layout.frame.bytecode_index ? FIELD(int32_t, bytes, layout.frame.bytecode_index) : 0;
+    Code *code = code_at(reader, POINTER(bytes, layout.frame.code) & ~REFERENCE_TAGS);
+    if (code && code_place(reader, code, instruction, index, place)) return code;
+    code = reader->copier.way == DIRECTLY ? NULL : code_around(reader, instruction);
+    return code && code_place(reader, code, instruction, index, place) ? code : NULL;
 }

@@ -11,6 +11,9 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#define PAGE_COST_NS 2000
+#define KEPT_COPY_COST_NS 20
+
 /* Asked each time, since the program can install a filter for all its threads at any moment. */
 bool reader_is_filtered(void) { return prctl(PR_GET_SECCOMP, 0, 0, 0, 0) > 0; }
 
@@ -33,7 +36,13 @@ void copier_close(Copier *copier) {
     copier->has_pipe = copier->pipe_is_widened = false;
 }
 
+void copier_keep_pages(Copier *copier, Pages *pages) {
+    pages->cost_ns = pages->count = pages->last = 0;
+    copier->pages = pages;
+}
+
 void copier_end(Copier *copier) {
+    copier->pages = NULL;
     if (!copier->keeps_descriptors) copier_close(copier);
 }
 
@@ -73,12 +82,48 @@ static size_t transfer(Copier *copier, const struct iovec *to, const struct iove
     return (size_t)Py_MAX(size, 0);
 }
 
-bool copy_bytes(Copier *copier, void *to, uintptr_t from, size_t size) {
-    if (from < 4096) return false; /* a field of NULL */
-    if (copier->way == DIRECTLY) return memcpy(to, (void *)from, size), true;
+static bool copy_now(Copier *copier, void *to, uintptr_t from, size_t size) {
     for (size_t done = 0, more; done < size; done += more) {
         struct iovec target = {(char *)to + done, size - done}, source = {(void *)(from + done), size - done};
         if (!(more = transfer(copier, &target, &source, 1))) return false;
+    }
+    return true;
+}
+
+static size_t longest_unused(const Pages *pages) {
+    size_t found = 0;
+    for (size_t i = 1; i < KEPT_PAGES; i++) {
+        if (pages->all[i].used_at < pages->all[found].used_at) found = i;
+    }
+    return found;
+}
+
+/* NULL if it cannot be read. */
+static const char *kept_page(Copier *copier, uintptr_t address) {
+    Pages *pages = copier->pages;
+    size_t at = pages->last;
+    if (!pages->count || pages->all[at].address != address) {
+        for (at = 0; at < pages->count && pages->all[at].address != address;) at++;
+    }
+    if (at == pages->count) {
+        at = at < KEPT_PAGES ? pages->count++ : longest_unused(pages);
+        pages->all[at].address = address;
+        pages->all[at].is_copied = copy_now(copier, pages->bytes[at], address, PAGE_BYTES);
+        pages->cost_ns += PAGE_COST_NS;
+    }
+    pages->all[pages->last = at].used_at = pages->cost_ns += KEPT_COPY_COST_NS;
+    return pages->all[at].is_copied ? pages->bytes[at] : NULL;
+}
+
+bool copy_bytes(Copier *copier, void *to, uintptr_t from, size_t size) {
+    if (from < 4096) return false; /* a field of NULL */
+    if (copier->way == DIRECTLY) return memcpy(to, (void *)from, size), true;
+    if (!copier->pages) return copy_now(copier, to, from, size);
+    for (size_t done = 0, more; done < size; done += more) {
+        size_t offset = (from + done) % PAGE_BYTES;
+        const char *page = kept_page(copier, from + done - offset);
+        if (!page) return false;
+        memcpy((char *)to + done, page + offset, more = Py_MIN(size - done, PAGE_BYTES - offset));
     }
     return true;
 }
@@ -106,7 +151,9 @@ static size_t copy_together(Copier *copier, Piece *pieces, size_t count) {
 void copy_pieces(Copier *copier, Piece *pieces, size_t count) {
     for (size_t done = 0; done < count;) {
         Piece *next = &pieces[done];
-        size_t whole = copier->way == DIRECTLY ? 0 : copy_together(copier, next, Py_MIN(count - done, MAX_PIECES));
+        size_t whole = copier->way == DIRECTLY || copier->pages
+                           ? 0
+                           : copy_together(copier, next, Py_MIN(count - done, MAX_PIECES));
         if (!whole) next->is_copied = copy_bytes(copier, next->to, next->from, next->size);
         done += Py_MAX(whole, 1);
     }

@@ -16,10 +16,8 @@
 #define MAX_STEPS (1u << 21)
 #define MAX_STEPS_OUTSIDE (1u << 16) /* each of these may take a system call */
 #define MAX_LOOKS 4
+#define MAX_LATER_FRAMES 6
 #define MAX_ATTEMPTS 3
-#define KEPT_INNER (READER_MAX_FRAMES * 3 / 4)
-#define KEPT_OUTER (READER_MAX_FRAMES - KEPT_INNER)
-#define REFERENCE_TAGS ((uintptr_t)3) /* from 3.14, a frame's references have flags in their low bits */
 
 typedef struct {
     uintptr_t address, previous;
@@ -45,22 +43,12 @@ typedef struct {
 
 static bool chunk_has(const Chunk *chunk, uintptr_t address) { return address >= chunk->first && address < chunk->end; }
 
-/* A frame that is being filled in, or has been cleared, can have one code object and another's instruction. The
- * instruction alone says both which function and which line, so it is believed. */
-static bool identify(Reader *reader, const char *bytes, Frame *frame) {
-    uintptr_t instruction = POINTER(bytes, layout.frame.instruction);
-    int index = layout.frame.bytecode_index ? FIELD(int32_t, bytes, layout.frame.bytecode_index) : 0;
-    frame->code = code_at(reader, POINTER(bytes, layout.frame.code) & ~REFERENCE_TAGS);
-    if (frame->code && code_place(reader, frame->code, instruction, index, &frame->place)) return true;
-    frame->code = reader->copier.way == DIRECTLY ? NULL : code_around(reader, instruction);
-    return frame->code && code_place(reader, frame->code, instruction, index, &frame->place);
-}
-
 static Frame parse_frame(Walk *walk, uintptr_t address, const char *bytes) {
     Frame frame = {address, POINTER(bytes, layout.frame.previous), BAD};
     uint8_t owner = FIELD(uint8_t, bytes, layout.frame.owner);
     if (owner == FRAME_OWNED_BY_THREAD || owner == FRAME_OWNED_BY_GENERATOR) {
-        if (identify(walk->reader, bytes, &frame)) frame.kind = owner == FRAME_OWNED_BY_THREAD ? ORDINARY : GENERATOR;
+        frame.code = code_of_frame(walk->reader, bytes, &frame.place);
+        if (frame.code) frame.kind = owner == FRAME_OWNED_BY_THREAD ? ORDINARY : GENERATOR;
     } else if (PY_VERSION_HEX >= 0x030C0000 && owner > FRAME_OWNED_BY_FRAME_OBJECT &&
                owner <= FRAME_OWNED_BY_FRAME_OBJECT + 2) {
         frame.kind = ENTRY; /* its owner's name and number differ between versions */
@@ -238,7 +226,7 @@ static void remember_chain(Walk *walk, const Frame *base) {
     if (length > MAX_CHAIN || walk->depth > KEPT_INNER || walk->reader->copier.way == DIRECTLY) return;
     const ReadFrame *frames = walk->stack->frames + walk->depth - length;
     for (uint32_t i = 0; i < length; i++)
-        callers_remember(walk->reader, walk->chain[i], base->code, frames + i + 1, length - i - 1);
+        callers_remember(walk->reader, walk->chain[i], base->code, base->place.line, frames + i + 1, length - i - 1);
 }
 
 static void visit(Walk *walk, const Frame *frame) {
@@ -253,7 +241,22 @@ static void visit(Walk *walk, const Frame *frame) {
         if (walk->chain_length++ < MAX_CHAIN) walk->chain[walk->chain_length - 1] = frame->code;
     }
     if (frame->kind == GENERATOR || (frame->kind == ORDINARY && frame->place.has_begun))
-        keep(walk, (ReadFrame){&frame->code->function, frame->place.line});
+        keep(walk, (ReadFrame){&frame->code->function, frame->place.line, frame->address});
+}
+
+/* Once a coroutine has yielded, its task calls the loop, so the data stack's newest frames are not its callers. They
+ * are passed over if a frame below them stands at the line from which this generator was last seen to be resumed. */
+static const Callers *recall_further_down(Walk *walk, Frame *base) {
+    Walk trial = *walk;
+    for (int i = 0; i < MAX_LATER_FRAMES && floor_of(&trial) > trial.chunk->first; i++) {
+        Frame frame = next_in_data_stack(&trial);
+        if (frame.kind == BAD) break;
+        const Callers *callers = callers_recall(walk->reader, walk->generator.code, frame.code);
+        if (!callers || callers->base_line != frame.place.line) continue;
+        *walk = trial, *base = frame;
+        return callers;
+    }
+    return NULL;
 }
 
 /* Where a link leads nowhere, finds the frame to go on from. */
@@ -261,6 +264,7 @@ static Frame mend(Walk *walk) {
     Frame frame = walk->chain_length ? await_caller(walk, &walk->generator) : (Frame){0};
     if (frame.kind != BAD || (frame = next_in_data_stack(walk)).kind == BAD || !walk->chain_length) return frame;
     const Callers *callers = callers_recall(walk->reader, walk->generator.code, frame.code);
+    if (!callers) callers = recall_further_down(walk, &frame);
     if (!callers) walk->is_unsure = true;
     for (uint32_t i = 0; callers && i < callers->count; i++) keep(walk, callers->frames[i]);
     walk->chain_length = 0; /* only what was seen is remembered */

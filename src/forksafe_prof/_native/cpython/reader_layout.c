@@ -81,6 +81,47 @@ static void find_code_fields(void) {
 #endif
 }
 
+/* No header has asyncio's structs: see Modules/_asynciomodule.c. reader_kinds.c holds these sizes against the types'.
+ */
+static void find_task_fields(void) {
+    const size_t word = sizeof(void *), head = sizeof(PyObject);
+#if PY_VERSION_HEX < 0x030D0000
+    layout.task.state = head + 9 * word;
+    layout.task.waiter = layout.task.future_size = head + 14 * word;
+    layout.task.size = layout.task.waiter + 6 * word;
+    layout.task.running_loop = offsetof(PyThreadState, dict);
+#else
+    layout.task.state = head + (PY_VERSION_HEX < 0x030E0000 ? 10 : 11) * word;
+    layout.task.future_size = layout.task.state + word;
+    layout.task.waiter = layout.task.future_size + word;
+    layout.task.size = layout.task.node = layout.task.waiter + 4 * word;
+    /* The private part of a state lies after the public one, which grows between patch releases. */
+    size_t growth = (size_t)_PyRuntime.debug_offsets.thread_state.size - sizeof(PyThreadState);
+    layout.task.running_loop = offsetof(_PyThreadStateImpl, asyncio_running_loop) + growth;
+#endif
+#if PY_VERSION_HEX >= 0x030E0000
+    layout.task.ring = offsetof(_PyThreadStateImpl, asyncio_tasks_head) + growth;
+    layout.task.size += sizeof(struct llist_node);
+#endif
+#ifdef Py_GIL_DISABLED
+    layout.task.size += PY_VERSION_HEX >= 0x030E0000 ? word : 0;
+#endif
+}
+
+static void find_suspended_fields(void) {
+#if PY_VERSION_HEX >= 0x030E0000
+    layout.task.frame = OFFSET(PyGenObject, gi_iframe, gen_object.gi_iframe);
+    layout.task.frame_state = OFFSET(PyGenObject, gi_frame_state, gen_object.gi_frame_state);
+    layout.task.stack_top = OFFSET(_PyInterpreterFrame, stackpointer, interpreter_frame.stackpointer);
+#else
+    layout.task.frame = offsetof(PyGenObject, gi_iframe);
+    layout.task.frame_state = offsetof(PyGenObject, gi_frame_state);
+    layout.task.stack_top = offsetof(_PyInterpreterFrame, stacktop);
+#endif
+    layout.task.frame_of_object = offsetof(PyFrameObject, f_frame);
+    layout.task.created = FRAME_CREATED, layout.task.executing = FRAME_EXECUTING;
+}
+
 /* A pthread_t is the address of the C library's record of the thread, which has the id within its first kilobyte. */
 static void find_pthread_field(void) {
     Copier copier = {.pid = getpid(), .is_own = true, .caller = (pid_t)PyThread_get_thread_native_id()};
@@ -110,6 +151,8 @@ bool layout_setup(void) {
     find_state_fields();
     find_frame_fields();
     find_code_fields();
+    find_task_fields();
+    find_suspended_fields();
     find_pthread_field();
     return FITS(state, MAX_STATE_BYTES, 0) && FITS(frame, MAX_FRAME_BYTES, 1) && FITS(code, MAX_CODE_BYTES, 1);
 }
@@ -124,6 +167,16 @@ Addresses addresses_in(pid_t pid) {
         .int_type = (uintptr_t)&PyLong_Type,
         .module_type = (uintptr_t)&PyModule_Type,
         .str_type = (uintptr_t)&PyUnicode_Type,
+        .list_type = (uintptr_t)&PyList_Type,
+        .tuple_type = (uintptr_t)&PyTuple_Type,
+        .set_type = (uintptr_t)&PySet_Type,
+        .weak_reference_type = (uintptr_t)&_PyWeakref_RefType,
+        .function_type = (uintptr_t)&PyFunction_Type,
+        .frame_type = (uintptr_t)&PyFrame_Type,
+        .coroutine_type = (uintptr_t)&PyCoro_Type,
+        .generator_type = (uintptr_t)&PyGen_Type,
+        .async_generator_type = (uintptr_t)&PyAsyncGen_Type,
+        .none = (uintptr_t)Py_None,
 #if PY_VERSION_HEX < 0x030C0000
         .gil = (uintptr_t)&_PyRuntime.ceval.gil,
         .gil_holder = (uintptr_t)&_PyRuntime.gilstate.tstate_current,

@@ -1,7 +1,7 @@
 /* A thread's name: sys.modules["threading"]._active[ident]._name, in the thread's own interpreter. */
 #include "cpython/reader_parts.h"
 
-static bool objects_are_known = true;
+bool objects_are_known = true;
 
 static uintptr_t find_name(Reader *reader, const ReadThread *thread) {
     Names *names = &reader->names;

@@ -50,17 +50,18 @@ static bool is_name(Reader *reader, uintptr_t object, const char *name) {
            copy_bytes(&reader->copier, characters, object + sizeof head, length) && !memcmp(characters, name, length);
 }
 
-static bool is_number(Reader *reader, uintptr_t object, uint64_t number) {
+bool copy_number(Reader *reader, uintptr_t object, uint64_t *number) {
     char head[DIGITS_OFFSET];
     digit digits[64 / PyLong_SHIFT + 1];
-    if (!copy_bytes(&reader->copier, head, object, sizeof head)) return false;
+    if (type_of(reader, object) != reader->addresses.int_type ||
+        !copy_bytes(&reader->copier, head, object, sizeof head))
+        return false;
     size_t count = DIGIT_COUNT(head);
     if (count > Py_ARRAY_LENGTH(digits) ||
         !copy_bytes(&reader->copier, digits, object + sizeof head, count * sizeof *digits))
         return false;
-    uint64_t value = 0;
-    while (count--) value = value << PyLong_SHIFT | digits[count];
-    return value == number;
+    for (*number = 0; count--;) *number = *number << PyLong_SHIFT | digits[count];
+    return true;
 }
 
 /* Returns the index of the key among `count` entries from `first`, or -1. One copy rules out nearly all of them. */
@@ -86,9 +87,10 @@ static ssize_t search_batch(Reader *reader, const Entries *entries, size_t first
     for (size_t i = 0; i < asked; i++) {
         if (!pieces[i].is_copied) continue;
         uintptr_t type = (uintptr_t)heads[i].ob_base.ob_type, object = pieces[i].from;
+        uint64_t number;
         bool may_fit = key.name && (entries->key_offset || (size_t)heads[i].ob_size == strlen(key.name));
         if (key.name ? may_fit && type == reader->addresses.str_type && is_name(reader, object, key.name)
-                     : type == reader->addresses.int_type && is_number(reader, object, key.number))
+                     : copy_number(reader, object, &number) && number == key.number)
             return (ssize_t)indices[i];
     }
     return -1;
@@ -112,7 +114,7 @@ static uintptr_t look_up(Reader *reader, uintptr_t keys, uintptr_t values, Key k
                                                 : entry + entries.key_offset + sizeof(void *));
 }
 
-static uintptr_t type_of(Reader *reader, uintptr_t object) {
+uintptr_t type_of(Reader *reader, uintptr_t object) {
     return copy_pointer(&reader->copier, object + offsetof(PyObject, ob_type));
 }
 

@@ -21,6 +21,13 @@
 /* Up to 3.12, _xxsubinterpreters runs a subinterpreter on its first state, from whichever thread asks. */
 #define SHARES_FIRST_STATE (PY_VERSION_HEX < 0x030D0000)
 
+/* From 3.15, what a frame awaits has an index above it on the stack of values. */
+#define AWAITED_DEPTH (PY_VERSION_HEX >= 0x030F0000 ? 2 : 1)
+#define REFERENCE_TAGS ((uintptr_t)3) /* from 3.14, a frame's references have flags in their low bits */
+
+#define KEPT_INNER (READER_MAX_FRAMES * 3 / 4)
+#define KEPT_OUTER (READER_MAX_FRAMES - KEPT_INNER)
+
 /* reader_layout.c. Offsets in CPython's structs. Each `size` reaches to the end of the last field that we read. */
 #define MAX_STATE_BYTES 384
 #define MAX_FRAME_BYTES 96
@@ -38,6 +45,13 @@ typedef struct {
     struct {
         size_t size, name, file, line_table, first_line, version, locals, stack, first_traceable, copies, bytecode;
     } code;
+    struct {
+        size_t size, future_size, state, waiter, node; /* a task's coroutine and name follow its `waiter` */
+        size_t running_loop, ring; /* in a thread's state */
+        size_t frame, frame_state; /* in a coroutine */
+        size_t stack_top, frame_of_object;
+        int8_t created, executing; /* values of `frame_state`; those between them are of a suspended one */
+    } task;
     size_t cframe_frame;
     size_t pthread_thread; /* where the C library keeps a thread's kernel id; 0 if that is not known */
 } Layout;
@@ -49,17 +63,32 @@ bool layout_setup(void);
 typedef struct {
     uintptr_t interpreters; /* holds the address of the newest one */
     uintptr_t code_type, dict_type, int_type, module_type, str_type;
+    uintptr_t list_type, tuple_type, set_type, weak_reference_type, function_type, frame_type;
+    uintptr_t coroutine_type, generator_type, async_generator_type, none;
     uintptr_t gil, gil_holder; /* 3.11 only, whose interpreters share them */
 } Addresses;
 Addresses addresses_in(pid_t pid);
 
 /* reader_copy.c */
+#define PAGE_BYTES 4096u
+#define KEPT_PAGES 32
+typedef struct {
+    uint64_t cost_ns; /* an estimate for the copies so far */
+    size_t count, last;
+    struct {
+        uintptr_t address;
+        uint64_t used_at; /* by `cost_ns` */
+        bool is_copied;
+    } all[KEPT_PAGES];
+    char bytes[KEPT_PAGES][PAGE_BYTES];
+} Pages;
 typedef struct {
     pid_t pid, caller; /* `caller` is the thread that uses the reader */
     enum { BY_SYSTEM_CALL, BY_PIPE, DIRECTLY } way;
     bool is_own, keeps_descriptors, call_is_refused, has_pipe, pipe_is_widened;
     int pipe[2];
     const char *fault;
+    Pages *pages;
 } Copier;
 typedef struct {
     void *to;
@@ -70,6 +99,8 @@ typedef struct {
 #define MAX_PIECES 64
 void copier_begin(Copier *copier); /* each public function copies between these two */
 void copier_end(Copier *copier);
+/* Until `copier_end`, whole pages are copied and kept. It is for many small objects that mostly keep still. */
+void copier_keep_pages(Copier *copier, Pages *pages);
 void copier_close(Copier *copier);
 void copy_pieces(Copier *copier, Piece *pieces, size_t count); /* in order, and as close in time as can be */
 bool copy_bytes(Copier *copier, void *to, uintptr_t from, size_t size);
@@ -84,6 +115,9 @@ typedef struct {
 } Extent;
 /* Writes a str as UTF-8, and returns the size, or -1. `source` says which of its bytes were read. */
 int copy_text(Reader *reader, uintptr_t string, char to[MAX_TEXT_BYTES], Extent *source);
+#define MAX_C_TEXT_BYTES 128
+ReadText copy_c_text(Reader *reader, uintptr_t string, char to[MAX_C_TEXT_BYTES]);
+bool function_is(const ReadFunction *function, const char *file_ending, const char *name_ending);
 
 /* reader_lines.c. The line of the instruction with this index; 0 if there is none, and -1 if the table is bad. */
 int line_in_table(Copier *copier, Extent table, int first_line, int index);
@@ -95,7 +129,7 @@ int line_in_table(Copier *copier, Extent table, int first_line, int index);
 #define COMPARED_BYTES 128
 typedef struct {
     uintptr_t name, file, line_table;
-    uint32_t first_line, version, units, frame_bytes;
+    uint32_t first_line, version, units, locals, frame_bytes;
     int32_t first_traceable;
 } CodeFields;
 typedef struct {
@@ -106,6 +140,8 @@ typedef struct {
     uint64_t digest;
     uint32_t serial, used_in;
     uint16_t next; /* in its bucket, counted from 1 */
+    uint8_t rule; /* how far reader_rules.c has gone through its table */
+    bool has_rule;
     ReadFunction function;
 } Code;
 enum { STAYS_IN_FRAME, RETURNS, RESUMES_GENERATOR }; /* an instruction's effect */
@@ -126,8 +162,7 @@ typedef struct {
 } Codes;
 void codes_begin(Reader *reader);
 Code *code_at(Reader *reader, uintptr_t address);
-Code *code_around(Reader *reader, uintptr_t instruction);
-bool code_place(Reader *reader, Code *code, uintptr_t instruction, int bytecode_index, Place *place);
+Code *code_of_frame(Reader *reader, const char *frame_copy, Place *place); /* NULL if that is no frame */
 bool codes_confirm(Reader *reader);
 
 /* reader_callers.c */
@@ -135,10 +170,11 @@ bool codes_confirm(Reader *reader);
 #define REMEMBERED_CHAINS 128
 typedef struct {
     uint32_t generator, base; /* serials: of a generator's code, and of the nearest ordinary frame's below it */
-    uint32_t count;
+    uint32_t base_line, count;
     ReadFrame frames[MAX_CHAIN]; /* innermost first */
 } Callers;
-void callers_remember(Reader *reader, const Code *generator, const Code *base, const ReadFrame *between, size_t count);
+void callers_remember(Reader *reader, const Code *generator, const Code *base, uint32_t base_line,
+                      const ReadFrame *between, size_t count);
 const Callers *callers_recall(const Reader *reader, const Code *generator, const Code *base); /* or NULL */
 
 /* reader_snapshot.c */
@@ -202,6 +238,8 @@ typedef struct {
 void threads_note_first(void);
 
 /* reader_objects.c. Each returns 0 for what is missing. `position` remembers where the key was found last time. */
+uintptr_t type_of(Reader *reader, uintptr_t object);
+bool copy_number(Reader *reader, uintptr_t object, uint64_t *number); /* false unless it is an int that fits */
 uintptr_t dict_item_by_name(Reader *reader, uintptr_t dict, const char *name, size_t *position);
 uintptr_t dict_item_by_number(Reader *reader, uintptr_t dict, uint64_t number, size_t *position);
 uintptr_t module_global(Reader *reader, uintptr_t module, const char *name, size_t *position);
@@ -213,6 +251,34 @@ typedef struct {
     char text[MAX_TEXT_BYTES];
 } Names;
 void names_check(Reader *reader); /* at import */
+extern bool objects_are_known; /* false if that found dicts or objects to be laid out otherwise */
+
+/* For the files of reader_tasks.h */
+#define MAX_TASKS 65536
+#define MAX_GREENLET_FRAMES 4096
+#define KNOWN_TYPES 61
+typedef struct {
+    uintptr_t type, name;
+    uint8_t kind;
+} KnownType;
+typedef struct {
+    struct {
+        size_t loop, module, set, thread, attribute, rule;
+    } positions;
+    uintptr_t set, set_of_loop; /* asyncio's set of tasks, and the loop that it was looked up for */
+    uintptr_t listed_state, main; /* of the thread whose tasks are in `all` */
+    struct {
+        uint64_t thread; /* its state's id */
+        uintptr_t address, main;
+    } hub; /* the last that was seen, since finding its main greenlet takes dozens of copies */
+    uint64_t most_cost_ns;
+    uint32_t count;
+    bool is_list_cut; /* for lack of time */
+    KnownType types[KNOWN_TYPES];
+    Pages pages;
+    uintptr_t greenlet_frames[MAX_GREENLET_FRAMES];
+    uintptr_t all[MAX_TASKS];
+} Tasks;
 
 /* Pages that are never touched cost nothing, so what every call uses comes first in each part. */
 struct Reader {
@@ -224,6 +290,7 @@ struct Reader {
     Callers callers[REMEMBERED_CHAINS];
     Threads threads;
     Codes codes;
+    Tasks tasks;
 };
 
 #endif

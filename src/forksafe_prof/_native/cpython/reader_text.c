@@ -1,4 +1,4 @@
-/* Copies a str of any kind as UTF-8. */
+/* Copies a str of any kind as UTF-8, or a C string, and compares the copies. */
 #include "cpython/reader_parts.h"
 
 static char *put_character(char *to, Py_UCS4 c) {
@@ -45,4 +45,24 @@ int copy_text(Reader *reader, uintptr_t string, char to[MAX_TEXT_BYTES], Extent 
         end = put_character(end, c);
     }
     return (int)(end - to);
+}
+
+/* It stops at the end of each page, since the next may not be mapped. */
+ReadText copy_c_text(Reader *reader, uintptr_t string, char to[MAX_C_TEXT_BYTES]) {
+    size_t size = 0;
+    while (size < MAX_C_TEXT_BYTES && !memchr(to, 0, size)) {
+        size_t more = Py_MIN(MAX_C_TEXT_BYTES - size, PAGE_BYTES - (string + size) % PAGE_BYTES);
+        if (!copy_bytes(&reader->copier, to + size, string + size, more)) break;
+        size += more;
+    }
+    return (ReadText){to, (uint32_t)strnlen(to, size)};
+}
+
+bool text_ends_with(ReadText text, const char *ending) {
+    size_t size = strlen(ending);
+    return text.size >= size && !memcmp(text.data + text.size - size, ending, size);
+}
+
+bool function_is(const ReadFunction *function, const char *file_ending, const char *name_ending) {
+    return text_ends_with(function->name, name_ending) && text_ends_with(function->file, file_ending);
 }

@@ -127,7 +127,8 @@ typedef struct {
     uint32_t node, native_share;
     uint16_t running_share;
     uint8_t wait, subject_kind;
-    uint32_t flags;
+    uint16_t flags;
+    uint16_t tasks; /* roughly how many its event loop has; 0 if it has none, or that is not known */
 } StateBody;
 
 /* Every state so far held until `at_ns`. It changes in place while nothing else does. */

@@ -38,15 +38,11 @@ static const ReadThread *next_state(const Observer *self, const SampledThread *t
     return next;
 }
 
-static bool ends_with(ReadText text, const char *ending) {
-    size_t size = strlen(ending);
-    return text.size >= size && !memcmp(text.data + text.size - size, ending, size);
-}
-
 static void read_stack(Observer *self, SampledThread *thread) {
     ReadStack *stack = &self->stack;
     thread->state.node = thread->state.flags = 0;
     thread->has_stack = true;
+    thread->awaits.has_loop = false;
     for (const ReadThread *state = NULL; (state = next_state(self, thread, state));) {
         if (state->holds_gil) thread->state.flags |= STATE_HOLDS_GIL;
         if (!reader_stack(self->reader, state, stack)) {
@@ -56,16 +52,20 @@ static void read_stack(Observer *self, SampledThread *thread) {
         }
         if (stack->is_torn) thread->state.flags |= STATE_IS_TORN;
         if (!stack->count) continue;
-        thread->is_in_library_wait = ends_with(stack->frames[stack->count - 1].function->file, "/threading.py");
-        thread->is_in_event_loop =
-            stack->count > 1 && ends_with(stack->frames[stack->count - 2].function->file, "/asyncio/base_events.py");
-        thread->state.node = log_stack(&self->log, thread->state.node, stack);
+        thread->is_in_library_wait = text_ends_with(stack->frames[stack->count - 1].function->file, "/threading.py");
+        thread->is_in_event_loop = stack->count > 1 && text_ends_with(stack->frames[stack->count - 2].function->file,
+                                                                      "/asyncio/base_events.py");
+        uint32_t parent = thread->state.node;
+        thread->state.node = log_stack(&self->log, parent, stack);
+        awaits_note_stack(&thread->awaits, self->reader, &self->log, state, stack, parent, thread->state.node);
     }
     thread->is_python = thread->state_count || thread->has_python_name || thread->tid == proc_first_tid();
     if (!thread->is_python) thread->state.flags |= STATE_IS_NATIVE;
 }
 
-static bool equals(ReadText text, const char *other) { return text.size == strlen(other) && ends_with(text, other); }
+static bool equals(ReadText text, const char *other) {
+    return text.size == strlen(other) && text_ends_with(text, other);
+}
 
 static bool is_our_name(ReadText name) {
     for (const Thread *ours = threads; ours != threads + THREAD_COUNT; ours++) {
@@ -211,6 +211,11 @@ static void refresh_states(Observer *self, uint64_t now) {
     else if (has_any_run) reader_update_gil_holders(self->reader, self->state_count);
 }
 
+static void observe_awaits(Observer *self, SampledThread *thread, uint64_t now) {
+    awaits_update(&thread->awaits, self->reader, &self->log, &self->stack, &thread->state, thread->wait.is_in_epoll,
+                  now);
+}
+
 void observe_threads(Observer *self, uint64_t now, uint64_t interval_ns) {
     ThreadTable *threads = &self->threads;
     self->is_first_look = !threads->count;
@@ -227,7 +232,7 @@ void observe_threads(Observer *self, uint64_t now, uint64_t interval_ns) {
     }
     for (SampledThread *thread = threads->all; thread != end; thread++) {
         if (!is_reported(thread)) continue;
-        thread->may_be_renamed |= thread->ran_ns || thread->is_new;
+        thread->may_be_renamed |= thread->ran_ns != 0;
         if (thread->may_be_renamed && now >= thread->name_due_ns) read_name(self, thread, now);
         if (thread->has_ended) return_share(threads, thread, now, interval_ns);
         if (!thread->is_warm) continue;
@@ -235,6 +240,10 @@ void observe_threads(Observer *self, uint64_t now, uint64_t interval_ns) {
         thread->state.wait = wait.kind;
         thread->state.subject_kind = wait.subject_kind;
         thread->state.subject = wait.subject;
+    }
+    /* Last, since it can take long, and the threads' own stacks should be of one instant. */
+    for (SampledThread *thread = threads->all; thread != end; thread++) {
+        if (is_reported(thread)) observe_awaits(self, thread, now);
     }
     share_native_work(threads, &self->native_spell, now, interval_ns);
 }
@@ -244,6 +253,8 @@ void observe_stacks_again(Observer *self, uint64_t now) {
     for (SampledThread *thread = self->threads.all; thread != self->threads.all + self->threads.count; thread++) {
         if (!is_reported(thread)) continue;
         read_stack(self, thread);
+        awaits_forget_nodes(&thread->awaits);
+        observe_awaits(self, thread, now);
         thread->recent = (RecentSightings){0};
         thread->name_hash = 0;
         read_name(self, thread, now);

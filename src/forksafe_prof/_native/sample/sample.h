@@ -13,6 +13,10 @@ void sampling_end_flight(void);
 void sampling_rebuild_in_child(void);
 int sampling_setup(PyObject *module);
 
+/* greenlets.c */
+int greenlets_setup(PyObject *module);
+void greenlets_forget_interpreter(void);
+
 /* stacks.c */
 /* These two need no GIL. Each returns `size` bytes of JSON for the caller to free(), or NULL if there is no memory. */
 char *stacks_describe_threads(size_t *size);

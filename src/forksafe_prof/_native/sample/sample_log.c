@@ -78,12 +78,24 @@ static uint32_t child_node(SampleLog *log, NewNodes *fresh, uint32_t parent, con
     return nodes[parent].first_child = id;
 }
 
-uint32_t log_stack(SampleLog *log, uint32_t parent, const ReadStack *stack) {
-    if (log->has_failed) return 0;
-    if (log->node_count + stack->count >= LOG_MAX_NODES || log->function_count + stack->count >= LOG_MAX_FUNCTIONS) {
+static bool has_room(SampleLog *log, uint32_t frames) {
+    if (log->has_failed) return false;
+    if (log->node_count + frames >= LOG_MAX_NODES || log->function_count + frames >= LOG_MAX_FUNCTIONS)
         log->has_failed = log->is_full = true;
-        return 0;
-    }
+    return !log->has_failed;
+}
+
+uint32_t log_frame(SampleLog *log, uint32_t parent, const ReadFunction *function) {
+    if (!has_room(log, 1)) return 0;
+    NewNodes fresh;
+    fresh.count = 0;
+    uint32_t node = child_node(log, &fresh, parent, function, 0);
+    write_nodes(log, &fresh);
+    return node;
+}
+
+uint32_t log_stack(SampleLog *log, uint32_t parent, const ReadStack *stack) {
+    if (!has_room(log, stack->count)) return 0;
     NewNodes fresh;
     fresh.count = 0;
     uint32_t node = parent;

@@ -43,6 +43,7 @@ typedef struct {
 void log_begin_anew(SampleLog *log);
 /* The node of this stack, as called from the node `parent`. */
 uint32_t log_stack(SampleLog *log, uint32_t parent, const ReadStack *stack);
+uint32_t log_frame(SampleLog *log, uint32_t parent, const ReadFunction *function); /* one with no line */
 void log_name(SampleLog *log, uint32_t tid, ReadText name, bool is_kernels);
 void log_state(SampleLog *log, uint32_t tid, const StateBody *state);
 void log_sampling(SampleLog *log, const SamplingBody *sampling, const char *fault);

@@ -61,11 +61,11 @@ static bool is_near(uint32_t one, uint32_t other) {
     return !one == !other && (one > other ? one - other : other - one) <= SAME_SHARE;
 }
 
-static bool has_changed(const SampledThread *thread) {
-    const StateBody *new = &thread->state, *old = &thread->written;
+static bool has_changed(const SampledThread *thread, const StateBody *new) {
+    const StateBody *old = &thread->written;
     return !thread->is_written || new->node != old->node || new->flags != old->flags || new->wait != old->wait ||
-           new->subject != old->subject || !is_near(new->running_share, old->running_share) ||
-           !is_near(new->native_share, old->native_share);
+           new->subject != old->subject || new->tasks != old->tasks ||
+           !is_near(new->running_share, old->running_share) || !is_near(new->native_share, old->native_share);
 }
 
 /* Since when a thread's new state holds. Usually that is the look before, which is unbiased because looks come at
@@ -97,13 +97,14 @@ static bool write_states(Sampler *self, uint64_t now) {
             if (!thread->is_written) continue;
             thread->state = (StateBody){.flags = STATE_HAS_ENDED};
         }
-        if (!has_changed(thread)) continue;
+        StateBody state = awaits_shown(&thread->awaits, thread->state);
+        if (!has_changed(thread, &state)) continue;
         bool is_repeat = !thread->is_written && !thread->is_new && !thread->ran_ns;
-        thread->state.since_ns = is_repeat ? self->looked_ns : time_of_change(self, thread, now);
-        log_state(&self->observer.log, thread->tid, &thread->state);
-        thread->written = thread->state;
-        thread->is_written = !(thread->state.flags & STATE_HAS_ENDED);
-        has_any_changed = true;
+        state.since_ns = is_repeat ? self->looked_ns : time_of_change(self, thread, now);
+        log_state(&self->observer.log, thread->tid, &state);
+        thread->written = state;
+        thread->is_written = !(state.flags & STATE_HAS_ENDED);
+        has_any_changed |= !thread->awaits.has_only_turned; /* or an idle loop would keep the sampler busy */
     }
     return has_any_changed;
 }

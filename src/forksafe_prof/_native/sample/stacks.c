@@ -18,6 +18,9 @@
 #define NOTE_BYTES (128u << 10)
 #define CLOSING_BYTES 256
 #define REMEMBERED 32
+#define MAX_TASK_STACKS 512 /* of one loop */
+#define NAMED_TASKS 8 /* of each stack */
+#define COUNT_BYTES 16
 
 typedef struct {
     char *data;
@@ -136,6 +139,69 @@ static bool is_ours(const ReadThread *thread) {
     return door_owns_state((PyThreadState *)thread->state);
 }
 
+/* One loop's tasks. Those with the same stack are counted together, and only the first few are named. */
+typedef struct {
+    Text *text;
+    struct {
+        uint64_t digest;
+        unsigned count;
+    } stacks[MAX_TASK_STACKS];
+    unsigned count, left_out;
+} SeenTasks;
+
+static void put_task(void *context, ReadText name, const ReadStack *stack) {
+    SeenTasks *seen = context;
+    Text *text = seen->text;
+    uint64_t digest = digest_of(stack);
+    size_t start = text->size;
+    unsigned index = 0;
+    while (index < seen->count && seen->stacks[index].digest != digest) index++;
+    bool is_new = index == seen->count;
+    if (is_new ? index < MAX_TASK_STACKS : seen->stacks[index].count < NAMED_TASKS) {
+        put_string(text, seen->count ? ",{\"name\":" : "{\"name\":", name);
+        if (is_new) put_frames(text, stack);
+        else put_number(text, ",\"like\":", index);
+        put_word(text, "}");
+        if (text->is_full) text->size = start;
+    }
+    if (is_new && text->size == start) seen->left_out++;
+    else if (is_new) seen->stacks[seen->count++] = (__typeof__(seen->stacks[0])){digest, 1};
+    else seen->stacks[index].count++;
+}
+
+/* False if it has no loop, or there is no room. */
+static bool put_loop(Text *text, const char *before, Reader *reader, const ReadThread *thread) {
+    ReadStack stack;
+    ReadLoop loop;
+    if (!reader_stack(reader, thread, &stack) || !reader_loop(reader, thread, &stack, &loop)) return false;
+    size_t start = text->size, limit = text->limit, closing_bytes = CLOSING_BYTES + MAX_TASK_STACKS * COUNT_BYTES;
+    if (limit - start < CLOSING_BYTES + closing_bytes) return false;
+    text->limit -= closing_bytes;
+    put_word(text, before);
+    put_number(text, "{\"tid\":", thread->thread);
+    put_number(text, ",\"interpreter\":", (uint64_t)thread->interpreter);
+    put_word(text, loop.is_gevent ? ",\"kind\":\"greenlet\",\"tasks\":[" : ",\"kind\":\"task\",\"tasks\":[");
+    SeenTasks seen = {text};
+    bool is_whole = reader_each_task(reader, &loop, put_task, &seen);
+    text->limit = limit, text->is_full = false;
+    put_word(text, "],\"counts\":[");
+    for (unsigned i = 0; i < seen.count; i++) put_number(text, i ? "," : "", seen.stacks[i].count);
+    put_number(text, "],\"left_out\":", seen.left_out);
+    put_word(text, is_whole ? "}" : ",\"unread\":true}");
+    return true;
+}
+
+/* They come after all the threads, and get the room that those have left. */
+static void put_loops(Text *text, Reader *reader, const ReadThread *threads, size_t count) {
+    bool has_any = false;
+    put_word(text, ",\"loops\":[");
+    text->limit -= CLOSING_BYTES;
+    for (size_t i = 0; i < count && text->size < text->limit; i++)
+        has_any |= !is_ours(&threads[i]) && put_loop(text, has_any ? "," : "", reader, &threads[i]);
+    text->limit += CLOSING_BYTES;
+    put_word(text, "]");
+}
+
 /* Returns how many threads there are. A forker comes first; then the oldest, so that the main one has room. */
 static unsigned describe(Text *text, size_t capacity, Reader *reader, PyThreadState *forker) {
     size_t count;
@@ -153,6 +219,7 @@ static unsigned describe(Text *text, size_t capacity, Reader *reader, PyThreadSt
     }
     text->limit = capacity, text->is_full = false;
     put_number(text, "],\"left_out\":", seen.left_out);
+    if (!forker) put_loops(text, reader, threads, count);
     const char *fault = reader_fault(reader);
     if (fault) put_string(text, ",\"fault\":", (ReadText){fault, (uint32_t)strlen(fault)});
     put_word(text, "}");

@@ -3,6 +3,7 @@
 #define FSPROF_THREAD_TABLE_H
 
 #include "cpython/reader.h"
+#include "sample/awaits.h"
 #include "sample/sightings.h"
 #include "sample/waits.h"
 
@@ -30,6 +31,7 @@ typedef struct {
     Wait wait; /* at its last look */
     bool is_in_library_wait; /* it waits for a lock in `threading`, so not for native threads */
     bool is_in_event_loop; /* asyncio's */
+    Awaits awaits;
     bool is_where_it_blocks; /* some thread has been seen blocked with the stack that it has now */
     Sighting sighting;
     RecentSightings recent;

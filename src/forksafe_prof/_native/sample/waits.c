@@ -114,6 +114,7 @@ static Wait wait_by_channel(uint32_t tid) {
         const char *found = strstr(name, channels[i].part);
         if (found && (found == name || found[-1] == '_')) return (Wait){channels[i].kind};
     }
+    if (strstr(name, "ep_poll") || strstr(name, "epoll")) return (Wait){WAIT_FOR_OTHER, .is_in_epoll = true};
     return (Wait){state_letter(tid) == 'D' ? WAIT_FOR_DISK : WAIT_FOR_OTHER};
 }
 
@@ -135,7 +136,11 @@ Wait explain_wait(uint32_t tid, TaskState state, const BlockedCall *call, bool i
     case SYS_epoll_wait:
 #endif
     case SYS_epoll_pwait2:
-    case SYS_epoll_pwait: return wait_in_epoll(tid, args[0], is_in_event_loop, (int32_t)args[3] != -1);
+    case SYS_epoll_pwait: {
+        Wait wait = wait_in_epoll(tid, args[0], is_in_event_loop, (int32_t)args[3] != -1);
+        wait.is_in_epoll = true;
+        return wait;
+    }
     case SYS_ppoll: return wait_in_poll(tid, args[0], args[1]);
     case SYS_pselect6: return wait_in_select(tid, args[0], args + 1);
 

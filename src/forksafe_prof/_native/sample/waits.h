@@ -10,6 +10,7 @@ typedef struct {
                      WAIT_FOR_LOCK. */
     uint8_t subject_kind;
     uint64_t subject;
+    bool is_in_epoll;
 } Wait;
 
 typedef struct {

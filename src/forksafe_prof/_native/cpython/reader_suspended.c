@@ -1,0 +1,31 @@
+/* The frames of suspended tasks, and the bounds on reading them. */
+#include "cpython/reader_tasks.h"
+
+bool suspended_frame(Reading *reading, uintptr_t address, Suspended *frame) {
+    char bytes[MAX_FRAME_BYTES];
+    Place place;
+    if (!copy_bytes(&reading->reader->copier, bytes, address, layout.frame.size)) return false;
+    Code *code = code_of_frame(reading->reader, bytes, &place);
+    if (code) *frame = (Suspended){address, POINTER(bytes, layout.frame.previous), code, place.line};
+    return code != NULL;
+}
+
+/* As in a thread's stack, those in the middle are cut if there are too many. */
+void add_frame(Reading *reading, const Suspended *frame) {
+    ReadStack *stack = reading->stack;
+    uint64_t hash = (frame->code->function.key + frame->line) * 0x9E3779B97F4A7C15ULL;
+    reading->digest += hash ^ hash >> 32;
+    if (!stack) return;
+    if (stack->count == READER_MAX_FRAMES) {
+        memmove(stack->frames + KEPT_OUTER, stack->frames + KEPT_OUTER + 1, (KEPT_INNER - 1) * sizeof *stack->frames);
+        stack->count--, stack->cut++, stack->cut_at = KEPT_OUTER;
+    }
+    stack->frames[stack->count++] = (ReadFrame){&frame->code->function, frame->line, frame->address};
+}
+
+void add_task(Reader *reader, uintptr_t task) {
+    Tasks *tasks = &reader->tasks;
+    if (tasks->count < MAX_TASKS) tasks->all[tasks->count++] = task;
+}
+
+bool may_go_on(const Reader *reader) { return reader->tasks.pages.cost_ns < reader->tasks.most_cost_ns; }
