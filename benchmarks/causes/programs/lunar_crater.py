@@ -31,6 +31,8 @@ with tempfile.TemporaryDirectory() as tmp:
     for table in ("sales", "refunds", "stock"):
         source = Path(tmp, table + ".csv")
         dump(source, table)
+        with source.open(newline="") as written:
+            assert sum(int(row["cents"]) for row in csv.DictReader(written, ["id", "store", "cents"])) > 0
         parts.append(pack(source))
     with zipfile.ZipFile(Path(tmp, "nightly.zip"), "w") as bundle:
         for part in parts:

@@ -31,7 +31,7 @@ def best_match(typed):
 
 
 if __name__ == "__main__":
-    typed = [street[:7] + street[8:] for street in STREETS[:80]]
+    typed = [street[:7] + street[8:] for street in STREETS[:140]]
     with (Pool if FIXED else ThreadPool)(4) as pool:
         matches = pool.map(best_match, typed, chunksize=2)
-    assert matches == STREETS[:80]
+    assert matches == STREETS[:140]

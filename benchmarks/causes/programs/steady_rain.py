@@ -36,7 +36,7 @@ if __name__ == "__main__":
     for _ in range(240):
         forksafe_prof.step()
         x, y = batches.get()
-        for _ in range(500):
+        for _ in range(380):
             w -= 0.01 * clip(gradient(x, forward(x, w) - y, w))
     loader.join()
     assert w[0] > 0
