@@ -20,7 +20,7 @@ def clean(addresses):
 
 
 def enrol(team, path, lock):
-    for n in range(42):
+    for n in range(54):
         name, *aliases = clean(f"User.{team}.{n}.{k}@example.org" for k in range(1500))
         digest = derive(name) if FIXED else None
         with lock, path.open("a") as out:
@@ -37,7 +37,7 @@ def main():
             process.start()
         for process in teams:
             process.join()
-        assert len(path.read_text().splitlines()) == 85
+        assert len(path.read_text().splitlines()) == 109
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ class Shard(mp.Process):
         with closing(sqlite3.connect(":memory:")) as db:
             db.execute("create table event (user int, spent int)")
             db.execute("create index by_user on event (user)")
-            for day in range(68):
+            for day in range(84):
                 rows = self.decode(self.events(day + self.number))
                 with db:
                     db.executemany("insert into event values (?, ?)", rows)
@@ -40,4 +40,4 @@ if __name__ == "__main__":
         shard.start()
     for shard in shards:
         shard.join()
-    assert done.value == 136
+    assert done.value == 168

@@ -35,5 +35,5 @@ def daily_totals(day):
 if __name__ == "__main__":
     history = list(csv.reader(io.StringIO("".join(export(-day) for day in range(20)))))
     with Pool(2) as pool:
-        totals = sum(pool.map(daily_totals, range(24), chunksize=1), Counter())
+        totals = sum(pool.map(daily_totals, range(32), chunksize=1), Counter())
     assert set(totals) <= {row[1] for row in history}
