@@ -344,3 +344,63 @@ def test_a_trace_with_no_stacks_says_that_it_cannot_tell(tmp_path):
     trace = MadeUp()
     trace.slice(trace.process(1, "job.py"), "fsprof", "recording", 0, 4000)
     assert found(trace, tmp_path) == [("hot-spot", None, 4)]
+
+
+def test_an_await_leads_to_its_executor_and_a_timer_to_nobody(tmp_path):
+    for wait, wanted in (("lock", "lay_out"), ("sleep", "render")):
+        trace = job((f"{LOOP};(await):0;render:4", 4000, wait, {"tasks": 3}))
+        worker(trace, 2, ("lay_out:5", 4000, "run"))
+        assert found(trace, tmp_path) == [("hot-spot", wanted, 4)]
+
+
+def test_a_long_sleep_is_not_put_down_to_a_thread_that_ticks_meanwhile(tmp_path):
+    trace = job(("download:3", 4000, "sleep"))
+    thread(trace, "Thread-1", *[("monitor:9", 95, "sleep"), ("monitor:10", 5, "run")] * 40)
+    assert found(trace, tmp_path) == [("hot-spot", "download", 4)]
+
+
+def test_a_join_leads_to_the_child_that_is_joined_and_not_to_a_busy_daemon(tmp_path):
+    trace = job(("main:2;BaseProcess.join:1", 3900, "child", {"subject": "pid 3"}), ("main:3", 100, "run"))
+    worker(trace, 2, ("spin:5", 4000, "run"), role="Process-1", under=CHILD_AT)
+    worker(trace, 3, ("fetch:9", 3900, "sleep", {"cpu_us": 20_000}), role="Process-2", under=CHILD_AT)
+    assert found(trace, tmp_path) == [("hot-spot", "fetch", 3.9)]
+
+
+def test_a_read_of_a_child_programs_output_is_a_wait_for_it(tmp_path):
+    trace = job(("drain:4", 4000, "pipe"))
+    trace.slice(trace.process(9, "gzip", 1), "process", "gzip", 0, 4000)
+    assert "drain (train.py:1), which waits for the child program gzip" in first(trace, tmp_path)["title"]
+
+
+@pytest.mark.parametrize(
+    ("main", "other"),
+    [
+        (("rebuild:5", 4000, "run"), ("lookup:10", 4000, "lock", LOCK)),
+        (("lookup:10", 4000, "lock"), ("beat:30", 4000, "sleep")),  # on a file, which another job may hold
+        ((JOIN, 4000, "lock"), ("fetch:7", 4000, "socket")),
+        (("main:2;Queue.get:1", 4000, "lock"), ("poll:8;Event.wait:1", 4000, "lock")),
+        (("main:2;Queue.get:1", 4000, "lock"), ("read_input:8", 4000, "pipe")),
+    ],
+)
+def test_a_long_wait_that_something_can_end_is_no_hang(tmp_path, main, other):
+    trace = job()
+    trace.source(tmp_path / "job.py", {10: "with cache_lock:"})
+    thread(trace.states(1, main), "Thread-1", other)
+    assert {kind for kind, _, _ in found(trace, tmp_path)} == {"hot-spot"}
+
+
+def test_a_source_that_keeps_a_pace_is_no_slow_stage(tmp_path):
+    trace = job(*[("main:2;Queue.get:1", 90, "lock"), ("main:3;show:9", 10, "run")] * 40)
+    thread(trace, "Thread-1", ("camera:5", 4000, "sleep", {"cpu_us": 20_000}))
+    thread(trace, "Thread-2", *[("detect:7;Queue.get:1", 80, "lock"), ("detect:8", 20, "run")] * 40)
+    assert {kind for kind, _, _ in found(trace, tmp_path)} == {"hot-spot"}
+
+
+def test_a_thread_that_only_joins_now_and_then_is_no_stage(tmp_path):
+    trace = job(("main:2;Thread.join:1", 4000, "lock", {"cpu_us": 3_000_000}))
+    assert found(trace, tmp_path) == [("hot-spot", "main", 3)]
+
+
+def test_time_that_is_spread_over_many_functions_goes_to_their_caller(tmp_path):
+    trace = job(*[(f"main:2;convert:5;rule{number}:9", 100, "run") for number in range(40)])
+    assert found(trace, tmp_path) == [("hot-spot", "convert", 4)]

@@ -148,7 +148,7 @@ def test_an_idle_gpu_is_put_down_to_what_the_cpu_did_in_the_gaps(tmp_path):
 
 def test_a_gpu_that_waits_for_launches_and_a_busy_one(tmp_path):
     tiny = [("add", number / 50, 0.005) for number in range(500)]
-    (finding,) = report_of(kineto(tmp_path / "t.json", 0, *tiny))["findings"]
+    (finding,) = losses(report_of(kineto(tmp_path / "t.json", 0, *tiny)))
     assert "CUDA graphs" in finding["advice"]
     (finding,) = report_of(kineto(tmp_path / "t.json", 0, ("gemm", 0, 9)))["findings"]
     assert (finding["kind"], finding["title"]) == (

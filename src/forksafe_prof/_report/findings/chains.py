@@ -12,6 +12,7 @@ from forksafe_prof._report.path.moments import State
 _LEAST_SHARE = 0.2
 _LEAST_NS = 100 * MS_NS
 _MOST_NAMED = 16
+_AWAITED = {"sleep": "a timer", "socket": "a socket", "pipe": "a pipe", "lock": "another task or an executor"}
 _DOING = {
     RUNNING: "computes",
     "core": "queues for a core",
@@ -47,6 +48,8 @@ def doing(charge: Charge) -> str:
     if end.activity is Activity.PROGRAM:
         program = program_of(end)
         return f"waits for the child program {program.role}" if program else _DOING["child"]
+    if marks & frames.AWAIT and charge.doing in _AWAITED:
+        return f"awaits {_AWAITED[charge.doing]}"
     if end.activity is Activity.PEERS:
         return "waits in a collective"
     if end.activity is Activity.WORKERS:

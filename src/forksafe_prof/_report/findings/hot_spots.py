@@ -8,17 +8,19 @@ from forksafe_prof._report.findings import chains
 from forksafe_prof._report.findings.finding import Finding, duration, listed, percent
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.model import Device
+from forksafe_prof._report.path.activity import Activity
 from forksafe_prof._report.path.following import Charge, CriticalPath, largest, split, total_ns
 
 KIND = "hot-spot"
 _MOST = 3
 _LEAST_SHARE = 0.2  # for any but the first
-_LEAST_WORK = 0.02
+_LEAST_WORK = 0.05
 _BUSY_GPU = 0.7
 _LONGEST_KERNEL = 100
 _ADVICE = {
     "computes": "Make {} do less, or spread it over more cores.",
     "runs": "Make {} do less.",
+    "awaits": "Make what {} awaits faster, or await less of it, or more at once.",
     "sleeps": "Sleep less in {}, or overlap its waits with threads or asyncio.",
     "waits for a socket": "Make fewer calls from {}, or overlap them with threads or asyncio.",
     "waits for the disk": "Read or write in larger pieces in {}, sync less often, or use a faster disk.",
@@ -35,8 +37,9 @@ def find(path: CriticalPath, losses: list[Finding]) -> Iterator[Finding]:
     if lost_ns > whole_ns / 2 or not whole_ns:
         return
     named = " ".join(finding.title for finding in losses if finding.cost_ns)
-    found = sorted([*_functions(path, losses), *_busy_gpu(path)], key=lambda finding: -finding.cost_ns)
-    if not lost_ns and (not found or found[0].cost_ns < whole_ns - total_ns(path.charges) > whole_ns / 2):
+    on_gpu = list(_busy_gpu(path))
+    found = sorted([*_functions(path, losses), *on_gpu], key=lambda finding: -finding.cost_ns)
+    if not (lost_ns or on_gpu) and (not found or total_ns(path.charges) < whole_ns / 2):
         found.insert(0, _unrecorded(path))
     for index, finding in enumerate(found[:_MOST]):
         is_large = finding.cost_ns >= _LEAST_SHARE * whole_ns or not (index or lost_ns)
@@ -45,7 +48,9 @@ def find(path: CriticalPath, losses: list[Finding]) -> Iterator[Finding]:
 
 
 def _functions(path: CriticalPath, losses: list[Finding]) -> Iterator[Finding]:
-    working = [charge for charge in path.charges if not charge.is_idle]
+    working = [
+        charge for charge in path.charges if not charge.is_idle or charge.end.activity is Activity.LOCK
+    ]
     idle_ns = total_ns(path.charges) - total_ns(working)
     if total_ns(c for c in working if not c.end.stack.importing) < _LEAST_WORK * idle_ns:
         working, idle_ns = path.charges, 0

@@ -79,7 +79,10 @@ def _is_pipeline(
     waiting: Counter[Group],
 ) -> bool:
     """Not a pool with a parent that hands out its tasks, nor a loop with a thread that reads ahead."""
-    if total_ns(charge for charge in charges if charge.doing in ("sleep", "socket")) > total_ns(charges) / 2:
+    if (
+        total_ns(charge for charge in charges if charge.doing in ("sleep", "socket", "other"))
+        > total_ns(charges) / 2
+    ):
         # It may be waiting for requests, and then a pool that has room to spare is a healthy service.
         others = [group for group in others if _has_its_own_loop(group)]
         if len(others) == 1 and others[0].size > 1:

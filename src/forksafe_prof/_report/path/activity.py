@@ -45,6 +45,8 @@ def activity_of(stack: Stack, wait: str) -> Activity:
     if wait == "other" and not stack.waits and not marks & frames.AWAIT:
         return Activity.WORK
     is_polling = stack.function.short_name in _POLLS and not stack.function.is_own_code()
+    if marks & frames.AWAIT and wait == "lock" and stack.own:
+        return Activity.WORKERS  # an executor's, if any is busy
     has_work = stack.own or marks & (frames.POOL_WORKER | frames.THREAD_TASK | frames.PRODUCE_BATCH)
     if not has_work or wait == "pipe" or (is_polling and wait != "socket") or _is_serving(stack):
         return Activity.IDLE

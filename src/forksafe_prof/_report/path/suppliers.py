@@ -111,8 +111,8 @@ class Suppliers:
         process, other = waiter.member.process, group.processes[0]
         if group in self.background:
             return False
-        if waiter.stack.marks & frames.AWAIT and group.entry and not group.entry.is_own_code():
-            return other is process or _descends(other, process)  # an executor
+        if waiter.stack.marks & frames.AWAIT and waiter.wait != "socket":
+            return False
         if waiter.activity is Activity.SOCKET:
             is_same_kind = other is process and not any(
                 m.thread.marks & frames.AWAIT_REQUEST for m in group.members
@@ -135,7 +135,7 @@ class Suppliers:
         is_own_thread = process in group.processes
         if marks & frames.WAIT_FOR_BATCH:
             is_likely = _descends(other, process)
-        elif marks & frames.POOL_WAIT:
+        elif marks & (frames.POOL_WAIT | frames.AWAIT):
             is_users_thread = is_own_thread and bool(group.entry and group.entry.is_own_code())
             is_likely = not is_users_thread and (is_own_thread or _descends(other, process))
         elif marks & frames.THREAD_JOIN:
