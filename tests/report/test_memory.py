@@ -196,6 +196,6 @@ def test_a_real_child_that_copies_its_parents_pages(lab):
     (finding,) = (each for each in report["findings"] if each["kind"] == "memory-growth")
     assert "copy-on-write" in finding["title"]
     (found,) = (role["memory"] for role in report["roles"] if role["role"] == finding["processes"][0]["role"])
-    assert found["private_start_bytes"] < 16e6 < 96e6 <= found["private_end_bytes"]
+    assert found["private_start_bytes"] < 16e6 < 96e6 <= found["private_peak_bytes"]
     assert found["private_peak_bytes"] <= found["proportional_peak_bytes"] <= found["resident_peak_bytes"]
     assert "\nMemory: private " in lab.fsprof("report", "run.json").stdout

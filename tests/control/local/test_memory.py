@@ -1,5 +1,8 @@
 """What the owner of a capture reads of its processes' memory, and what that may cost."""
 
+import os
+from collections import Counter
+from threading import current_thread
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +11,8 @@ from forksafe_prof._base import procfs
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._control.local import memory, private_memory
 from forksafe_prof._spool import layout
+from tests.patience import LONG_NS
+from tests.support import wait_for
 
 MB = 10**6
 
@@ -39,23 +44,22 @@ def test_the_private_size_of_a_forked_child_is_what_it_wrote(lab, monkeypatch, i
 class Job:
     """Forked workers on a made-up clock. A walk takes 8 ms, and a reading 0.05."""
 
-    def __init__(
-        self, monkeypatch, count, size=lambda seconds: 500 * MB, faults=lambda seconds: 0, state="R"
-    ):
-        self.now_ns, self.cpu_ns = SECOND_NS, 0
+    def __init__(self, monkeypatch, count, size=lambda seconds: 500 * MB, faults=lambda seconds: 0):
+        self.now_ns, self.cpu_ns = SECOND_NS, Counter()  # by thread
 
         def stat(pid):
-            self.cpu_ns += MS_NS // 20
-            return SimpleNamespace(
-                start_ticks=1, state=state, is_forked=True, faults=faults(self.now_ns / 1e9)
-            )
+            self.cpu_ns[current_thread()] += MS_NS // 20
+            return SimpleNamespace(start_ticks=1, is_forked=True, faults=faults(self.now_ns / 1e9))
 
         def read_sizes(pid, resident, anonymous):
-            self.cpu_ns += 8 * MS_NS
+            self.cpu_ns[current_thread()] += 8 * MS_NS
             return private_memory.Sizes(resident, MB, MB)
 
         monkeypatch.setattr(memory, "core", SimpleNamespace(now_ns=lambda: self.now_ns))
-        monkeypatch.setattr(memory, "time", SimpleNamespace(thread_time_ns=lambda: self.cpu_ns))
+        monkeypatch.setattr(
+            memory, "time", SimpleNamespace(thread_time_ns=lambda: self.cpu_ns[current_thread()])
+        )
+        monkeypatch.setattr(memory, "_WALK_DEADLINE_NS", LONG_NS)
         monkeypatch.setattr(memory, "read_sizes", read_sizes)
         monkeypatch.setattr(procfs, "stat", stat)
         monkeypatch.setattr(procfs, "resident_bytes", lambda pid: (round(size(self.now_ns / 1e9)), 0))
@@ -80,7 +84,7 @@ def test_hundreds_of_busy_workers_are_all_walked_at_a_bounded_cost(monkeypatch):
     job = Job(monkeypatch, 300, size=lambda seconds: (500 + 10 * seconds) * MB, faults=copying)
     counts = job.run(240)
     assert min(walks for _, walks in counts) >= 1
-    assert job.cpu_ns < 0.02 * 240 * SECOND_NS
+    assert job.cpu_ns.total() < 0.02 * 240 * SECOND_NS
 
 
 def test_walks_hold_one_process_for_a_small_share_of_its_time(monkeypatch):
@@ -92,8 +96,31 @@ def test_a_process_that_does_not_change_is_seldom_walked(monkeypatch):
     assert Job(monkeypatch, 1).run(10) == [(102, 2)]
 
 
-def test_one_that_is_stuck_in_the_kernel_is_not_walked(monkeypatch):
-    assert Job(monkeypatch, 1, state="D").run(1) == [(10, 0)]
+def test_a_walk_that_blocks_holds_up_nothing_else_and_counts_if_it_ends(monkeypatch, tmp_path):
+    """A FIFO stands in for the file of a process whose mmap lock is held."""
+    job, walked = Job(monkeypatch, 2), []
+    os.mkfifo(tmp_path / "smaps_rollup")
+
+    def read_sizes(pid, resident, anonymous):
+        walked.append(pid)
+        return private_memory.read_sizes(os.getpid() if pid else f"..{tmp_path}", MB, MB)
+
+    monkeypatch.setattr(memory, "read_sizes", read_sizes)
+    monkeypatch.setattr(memory, "_WALK_DEADLINE_NS", MS_NS)
+    wait_for(lambda: job.run(1)[1][1] and 0 in walked)
+    assert job.run(3)[0] == (30, 0)
+    assert walked.count(0) == 1
+    (tmp_path / "smaps_rollup").write_text("\nRss: 9 kB\nPss: 5 kB\nPrivate_Clean: 0 kB\nPrivate_Dirty: 1 kB")
+    (tmp_path / "smaps_rollup").unlink()
+    wait_for(lambda: job.run(1)[0][1])
+
+
+def test_the_counters_are_still_read_if_no_thread_can_start(monkeypatch):
+    def start(walk):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(memory._Walk, "start", start)
+    assert Job(monkeypatch, 1).run(1) == [(11, 0)]
 
 
 def test_a_process_is_followed_only_while_it_grows(monkeypatch):

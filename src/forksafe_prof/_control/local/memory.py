@@ -5,13 +5,15 @@ its private size, which is neither. A process that keeps growing is *followed*: 
 is sampled, so that the report can tell which of two functions that take turns makes it grow.
 """
 
+import contextlib
+import threading
 import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from forksafe_prof._base import procfs
 from forksafe_prof._base.units import MS_NS, SECOND_NS
-from forksafe_prof._control.local.private_memory import read_sizes
+from forksafe_prof._control.local.private_memory import Sizes, read_sizes
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout
 
@@ -23,6 +25,7 @@ _FIRST_READS_IN_A_TURN = 16
 _WALK_SHARE, _WALK_RESERVE_NS = 0.01, 200 * MS_NS  # of one core, for all processes together
 _EARLY_WALKS = 12
 _WALKS_IN_A_TURN_NS = 10 * MS_NS
+_WALK_DEADLINE_NS, _MOST_LATE_WALKS = 50 * MS_NS, 8
 # Between two walks of a process, in lengths of the last.
 _FORKED_GAP, _CHANGING_GAP, _OVERDUE_GAP, _QUIET_GAP = 30, 100, 250, 1000
 
@@ -57,6 +60,23 @@ class _Reading(NamedTuple):
         return layout.MEMORY.pack(self.time_ns, self.anonymous, self.stat.faults * procfs.PAGE_BYTES, *sizes)
 
 
+class _Walk(threading.Thread):
+    """A walk waits for the process's mmap lock, which any of its threads can hold while stuck in the kernel.
+
+    Only a fatal signal ends that wait, so it needs a thread that we can leave behind.
+    """
+
+    def __init__(self, pid: int, reading: _Reading) -> None:
+        super().__init__(daemon=True)
+        self._pid, self.reading = pid, reading
+        self.sizes: Sizes | None = None
+        self.cost_ns = 0
+
+    def run(self) -> None:
+        self.sizes = read_sizes(self._pid, self.reading.resident, self.reading.anonymous)
+        self.cost_ns = time.thread_time_ns()
+
+
 @dataclass(eq=False)
 class _Watched:
     worker: str
@@ -75,8 +95,7 @@ class _Watched:
 
     def wants_walk(self, now_ns: int, workers: int) -> bool:
         latest, walked = self.latest, self.walked
-        # One that is stuck in the kernel may hold the lock that a walk needs, and we would wait with it.
-        if not latest or latest.stat.state == "D":
+        if not latest:
             return False
         if not walked:
             return True
@@ -95,6 +114,13 @@ class _Watched:
             return True
         return now_ns - self.walked.time_ns >= _OVERDUE_GAP * self.walk_cost_ns
 
+    def note_walk(self, walk: _Walk) -> None:
+        self.walked, self.walk_cost_ns = walk.reading, walk.cost_ns
+        self.walks += 1
+        if walk.sizes and self.latest:
+            self.note_size("private", walk.sizes.private, self.latest.time_ns)
+            self.rows[-1:] = [self.latest.as_row(walk.sizes)]  # in place of its row, if we still hold that
+
     def note_size(self, kind: str, size: int, now_ns: int) -> None:
         if size >= self.highs.setdefault(kind, size) + _RISE_BYTES:
             if now_ns - self.rose_ns > _LONGEST_PAUSE_NS:
@@ -111,6 +137,7 @@ class MemoryWatch:
         self._live: dict[str, _Watched] = {}
         self._ended: dict[str, _Watched] = {}  # until their rows are taken
         self._followed: list[_Watched] = []
+        self._walks: dict[_Watched, _Walk] = {}  # between turns, only those that are late
         self._turn_ns = 0
         self._walking = _Allowance(_WALK_SHARE, _WALK_RESERVE_NS)
         self._following = _Allowance(_FOLLOW_SHARE, _FOLLOW_RESERVE_NS)
@@ -163,15 +190,19 @@ class MemoryWatch:
                 self._read(watched)
 
     def _walk_some(self, now_ns: int) -> None:
-        if (first_left_ns := self._walking.left_ns(now_ns)) <= 0:
+        self._collect_walks()
+        if (first_left_ns := self._walking.left_ns(now_ns)) <= 0 or len(self._walks) >= _MOST_LATE_WALKS:
             return
         wanting = (watched for watched in self._live.values() if watched.wants_walk(now_ns, len(self._live)))
         for watched in sorted(
             wanting, key=lambda each: each.walked.time_ns if each.walked else each.added_ns
         ):
             kept_ns = 0 if watched.is_urgent(now_ns) else _WALK_RESERVE_NS / 2
-            if self._walking.left_ns(now_ns) > max(first_left_ns - _WALKS_IN_A_TURN_NS, kept_ns):
+            has_time = self._walking.left_ns(now_ns) > max(first_left_ns - _WALKS_IN_A_TURN_NS, kept_ns)
+            if has_time and watched not in self._walks:
                 self._walk(watched)
+                if core.now_ns() - now_ns >= _TURN_NS:
+                    return
 
     def _choose_followed(self, now_ns: int) -> None:
         def has_time(watched: _Watched) -> bool:
@@ -203,12 +234,20 @@ class MemoryWatch:
         return reading
 
     def _walk(self, watched: _Watched) -> None:
-        if not (reading := self._read(watched)) or reading.stat.state == "D":
-            return
         began_ns = time.thread_time_ns()
-        if sizes := read_sizes(watched.pid, reading.resident, reading.anonymous):
-            watched.note_size("private", sizes.private, reading.time_ns)
-            watched.rows[-1] = reading.as_row(sizes)
-        watched.walked, watched.walk_cost_ns = reading, time.thread_time_ns() - began_ns
-        watched.walks += 1
-        self._walking.spend(reading.time_ns, watched.walk_cost_ns)
+        if not (reading := self._read(watched)):
+            return
+        walk = self._walks[watched] = _Walk(watched.pid, reading)
+        with contextlib.suppress(RuntimeError):  # the limit on threads is reached, so it has no result
+            walk.start()
+            walk.join(_WALK_DEADLINE_NS / SECOND_NS)
+        self._walking.spend(reading.time_ns, time.thread_time_ns() - began_ns)
+        self._collect_walks()
+
+    def _collect_walks(self) -> None:
+        for watched, walk in list(self._walks.items()):
+            if not walk.is_alive():
+                del self._walks[watched]
+                self._walking.spend(walk.reading.time_ns, walk.cost_ns)
+                if watched.worker in self._live:  # after an exec, the sizes may be the new program's
+                    watched.note_walk(walk)

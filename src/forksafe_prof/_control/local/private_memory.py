@@ -11,7 +11,6 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from forksafe_prof._base.procfs import PAGE_BYTES
-from forksafe_prof._native import core
 
 LARGEST_WALKED_BYTES = 10**9
 _PLACES, _LEAST_PLACES, _MOST_PLACES = 1000, 100, 8000
@@ -38,7 +37,8 @@ def read_sizes(pid: int, resident: int, anonymous: int) -> Sizes | None:
 
 
 def _walk(pid: int) -> Sizes:
-    lines = core.read_file(f"/proc/{pid}/smaps_rollup", 4096).splitlines()[1:]
+    with open(f"/proc/{pid}/smaps_rollup", "rb") as file:  # `core.read_file` would block with the GIL held
+        lines = file.read().splitlines()[1:]
     sizes = {words[0]: int(words[1]) * 1024 for words in map(bytes.split, lines)}
     return Sizes(sizes[b"Rss:"], sizes[b"Private_Clean:"] + sizes[b"Private_Dirty:"], sizes[b"Pss:"])
 

@@ -69,6 +69,9 @@ class ResourceMonitor:
         with contextlib.suppress(OSError):
             self._save_memory()
 
+    def _has_room_for(self, workers: int) -> bool:
+        return self._capture.control.disk_room(os.fsencode(self._capture.path)) >= workers * _ROUND_BYTES
+
     def _search_for_workers(self, now_ns: int) -> None:
         """Between the rounds too, since a worker's first reading should show it as it began."""
         if (made := self._capture.segments_made()) != self._segments_seen:
@@ -96,10 +99,10 @@ class ResourceMonitor:
         return self._due_ns
 
     def _measure_all(self) -> None:
-        segments, control = segments_by_worker(self._capture.path), self._capture.control
-        live = sum(not self.has_ended(worker) for worker in segments)
-        if control.disk_room(os.fsencode(self._capture.path)) < live * _ROUND_BYTES:
-            control.stop(layout.STOP_DISK)
+        segments = segments_by_worker(self._capture.path)
+        if not self._has_room_for(sum(not self.has_ended(worker) for worker in segments)):
+            self._capture.control.stop(layout.STOP_DISK)
+            return
         self._adopt_new(segments)
         for worker in segments:
             if process := self._processes.get(worker):
@@ -108,15 +111,16 @@ class ResourceMonitor:
                 except psutil.Error:
                     self._processes[worker] = None
                     self._memory.remove(worker)
+        self._save_memory()
         pids = {worker: process.pid for worker, process in self._processes.items() if process}
         roots = (pid for pid, seen_ns in self._capture.selection.roots if procfs.is_alive(pid, seen_ns))
         for worker, row in self._load.look(pids, self.programs.look(set(pids.values()), roots)).items():
             self._append(f"{worker}.load", row)
-        self._save_memory()
 
     def _save_memory(self) -> None:
-        for worker, rows in self._memory.take_rows().items():
-            self._append(f"{worker}.mem", rows)
+        if self._has_room_for(len(held := self._memory.take_rows())):
+            for worker, rows in held.items():
+                self._append(f"{worker}.mem", rows)
 
     def _adopt_new(self, segments: dict[str, list[str]]) -> None:
         for worker, paths in segments.items():
@@ -156,7 +160,8 @@ class ResourceMonitor:
         if not self._capture.has_ended():
             self._append(f"{worker}.res", layout.RESOURCES.pack(*reading))
 
-    def _append(self, name: str, row: bytes) -> None:
-        if self._capture.control.spend(len(row)):
+    def _append(self, name: str, rows: bytes) -> None:
+        if self._capture.control.spend(len(rows)):
             with open(f"{self._capture.path}/{name}", "ab", buffering=0) as file:
-                file.write(row)
+                if (written := file.write(rows)) < len(rows):  # the disk is full
+                    file.truncate(file.tell() - written)  # part of a row would garble all later ones

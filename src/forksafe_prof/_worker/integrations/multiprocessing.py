@@ -43,9 +43,7 @@ class MultiprocessingIntegration(Integration):
     )
 
     def __init__(self) -> None:
-        self._inherited: dict[
-            str, object
-        ] = {}  # by package: the parent's process object and name at the fork
+        self._inherited: dict[str, object] = {}  # by package: the parent's process and its name, at the fork
         self._finalizers: dict[Callable[[], None], _Finalizer] = {}
         self._watched: set[tuple[str, str]] = set()  # a child inherits this, as it does the wrappers
         self._on_new_role: Callable[[], None] = do_nothing
