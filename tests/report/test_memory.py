@@ -173,6 +173,7 @@ def test_functions_that_take_turns_too_fast_to_tell_are_both_named(tmp_path):
 
 
 def test_a_real_child_that_copies_its_parents_pages(lab):
+    lab.hang_s *= 2  # it waits for seven walks, which are rarer on a busy machine
     lab.record("""
         import glob, mmap, os, time
         from forksafe_prof._spool import layout

@@ -46,6 +46,7 @@ class Job:
 
     def __init__(self, monkeypatch, count, size=lambda seconds: 500 * MB, faults=lambda seconds: 0):
         self.now_ns, self.cpu_ns = SECOND_NS, Counter()  # by thread
+        self.walk_wall_ns = 0
 
         def stat(pid):
             self.cpu_ns[current_thread()] += MS_NS // 20
@@ -53,6 +54,7 @@ class Job:
 
         def read_sizes(pid, resident, anonymous):
             self.cpu_ns[current_thread()] += 8 * MS_NS
+            self.now_ns += self.walk_wall_ns
             return private_memory.Sizes(resident, MB, MB)
 
         monkeypatch.setattr(memory, "core", SimpleNamespace(now_ns=lambda: self.now_ns))
@@ -90,6 +92,12 @@ def test_hundreds_of_busy_workers_are_all_walked_at_a_bounded_cost(monkeypatch):
 def test_walks_hold_one_process_for_a_small_share_of_its_time(monkeypatch):
     ((_, walks),) = Job(monkeypatch, 1, faults=copying).run(3)
     assert 8 <= walks <= 13
+
+
+def test_walks_that_have_to_wait_for_a_core_are_rarer(monkeypatch):
+    job = Job(monkeypatch, 1, faults=copying)
+    job.walk_wall_ns = 40 * MS_NS
+    assert job.run(3)[0][1] == 3
 
 
 def test_a_process_that_does_not_change_is_seldom_walked(monkeypatch):

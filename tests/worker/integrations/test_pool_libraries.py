@@ -78,6 +78,7 @@ def test_blocked_workers_and_their_helpers_are_named(lab, package, code, workers
 
 def test_dask_workers_have_the_numbers_that_dask_gives_them(lab):
     require("distributed")
+    lab.hang_s *= 2  # it mostly waits, while three interpreters import Dask
     program = """
         if __name__ == "__main__":
             import forksafe_prof.auto, multiprocessing

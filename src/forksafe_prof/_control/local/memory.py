@@ -26,6 +26,7 @@ _WALK_SHARE, _WALK_RESERVE_NS = 0.01, 200 * MS_NS  # of one core, for all proces
 _EARLY_WALKS = 12
 _WALKS_IN_A_TURN_NS = 10 * MS_NS
 _WALK_DEADLINE_NS, _MOST_LATE_WALKS = 50 * MS_NS, 8
+_MOST_STRETCH = 8
 # Between two walks of a process, in lengths of the last.
 _FORKED_GAP, _CHANGING_GAP, _OVERDUE_GAP, _QUIET_GAP = 30, 100, 250, 1000
 
@@ -70,11 +71,14 @@ class _Walk(threading.Thread):
         super().__init__(daemon=True)
         self._pid, self.reading = pid, reading
         self.sizes: Sizes | None = None
-        self.cost_ns = 0
+        self.cost_ns = self.length_ns = 0
 
     def run(self) -> None:
+        began_ns = core.now_ns()
         self.sizes = read_sizes(self._pid, self.reading.resident, self.reading.anonymous)
         self.cost_ns = time.thread_time_ns()
+        # It holds up the process while it waits for a core, too. The cap is for one long stall.
+        self.length_ns = min(max(core.now_ns() - began_ns, self.cost_ns), _MOST_STRETCH * self.cost_ns)
 
 
 @dataclass(eq=False)
@@ -89,6 +93,7 @@ class _Watched:
     walked: _Reading | None = None  # taken for its last walk
     walks: int = 0
     walk_cost_ns: int = 0
+    walk_length_ns: int = 0
     highs: dict[str, int] = field(default_factory=dict)
     rising_since_ns: int = 0  # with no long pause
     rose_ns: int = 0
@@ -106,7 +111,7 @@ class _Watched:
         if change < max(latest.anonymous / 100, _RISE_BYTES):  # other processes can still have changed it
             return age_ns >= max(_QUIET_GAP * workers * self.walk_cost_ns, SECOND_NS)
         gap = _FORKED_GAP if latest.stat.is_forked else _CHANGING_GAP
-        return age_ns >= max(gap * self.walk_cost_ns, _TURN_NS)
+        return age_ns >= max(gap * self.walk_length_ns, _TURN_NS)
 
     def is_urgent(self, now_ns: int) -> bool:
         """Half of the reserve is kept for a process's first walks, and for one that is long overdue."""
@@ -115,7 +120,7 @@ class _Watched:
         return now_ns - self.walked.time_ns >= _OVERDUE_GAP * self.walk_cost_ns
 
     def note_walk(self, walk: _Walk) -> None:
-        self.walked, self.walk_cost_ns = walk.reading, walk.cost_ns
+        self.walked, self.walk_cost_ns, self.walk_length_ns = walk.reading, walk.cost_ns, walk.length_ns
         self.walks += 1
         if walk.sizes and self.latest:
             self.note_size("private", walk.sizes.private, self.latest.time_ns)
