@@ -33,6 +33,7 @@ FILES = {
     "Event.wait": f"{LIB}threading.py",
     "Semaphore.acquire": f"{LIB}threading.py",
     "Queue.get": f"{LIB}queue.py",
+    "Queue.join": f"{LIB}queue.py",
     "Queue.put": f"{LIB}queue.py",
     "SemLock.__enter__": f"{LIB}multiprocessing/synchronize.py",
     "Connection.send": f"{LIB}multiprocessing/connection.py",

@@ -398,9 +398,24 @@ def test_a_source_that_keeps_a_pace_is_no_slow_stage(tmp_path):
 
 def test_a_thread_that_only_joins_now_and_then_is_no_stage(tmp_path):
     trace = job(("main:2;Thread.join:1", 4000, "lock", {"cpu_us": 3_000_000}))
-    assert found(trace, tmp_path) == [("hot-spot", "main", 3)]
+    assert found(trace, tmp_path) == [("hot-spot", "main", 4)]
 
 
 def test_time_that_is_spread_over_many_functions_goes_to_their_caller(tmp_path):
     trace = job(*[(f"main:2;convert:5;rule{number}:9", 100, "run") for number in range(40)])
     assert found(trace, tmp_path) == [("hot-spot", "convert", 4)]
+
+
+def test_a_join_of_a_queue_whose_consumers_wait_for_more_is_a_hang(tmp_path):
+    trace = job(("main:2", 500, "run"), ("main:3;Queue.join:1;Event.wait:1", 3500, "lock"))
+    thread(trace, "Thread-1", ("consume:6", 500, "run"), ("consume:5;Queue.get:1", 3500, "lock"))
+    assert found(trace, tmp_path) == [("hang", "consume", 3.5)]
+
+
+def test_the_path_goes_through_a_lock_to_the_server_that_its_holder_calls(tmp_path):
+    trace = job((JOIN, 4000, "lock"))
+    for index in range(4):
+        turns = in_turns(4, index, ("quote:10", "lock", LOCK), ("quote:11", "socket"))
+        thread(trace, f"Thread-{index}", *turns)
+    thread(trace, "Thread-9", *[("serve:20", 98, "sleep"), ("serve:19;socket.accept:1", 2, "socket")] * 40)
+    assert found(trace, tmp_path) == [("lock-contention", "quote", 3)]

@@ -85,6 +85,8 @@ _BY_FILE = (
     ("joblib/parallel.py", "_retrieve retrieve", POOL_WAIT),
     ("concurrent/futures/thread.py", "run", THREAD_TASK),
     ("queue.py", "put", SEND),
+    ("queue.py", "join", POOL_WAIT),
+    ("multiprocessing/queues.py", "join", POOL_WAIT),
     ("threading.py", "join _shutdown", THREAD_JOIN),
     ("threading.py", "wait", SIGNAL),
     ("threading.py", "acquire", SIGNAL | SEMAPHORE),

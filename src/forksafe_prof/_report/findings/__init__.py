@@ -26,7 +26,7 @@ from forksafe_prof._report.path.following import CriticalPath
 # These find the end of a chain: why the work that others wait for is slow.
 _ROOT_CAUSES = (hangs, contention, cores, event_loop, passing)
 # These know who waits, and need no states, so they also serve Kineto's traces.
-_SHAPES = (starvation, straggler, compiling, startup, garbage_collection, gpu)
+_SHAPES = (straggler, compiling, startup, garbage_collection, gpu)
 # These would tell of the same function again, in more general words.
 _GENERAL = (pools, late_peers, stages, slow_steps)
 
@@ -34,7 +34,7 @@ _GENERAL = (pools, late_peers, stages, slow_steps)
 def find_all(path: CriticalPath) -> list[Finding]:
     """Losses, the most costly first; then what takes time and is no loss; then what the trace lacks."""
     causes = [finding for kind in _ROOT_CAUSES for finding in kind.find(path)]
-    found = causes + [finding for kind in _SHAPES for finding in kind.find(path.job)]
+    found = [*causes, *starvation.find(path), *(it for kind in _SHAPES for it in kind.find(path.job))]
     for finding in (finding for kind in _GENERAL for finding in kind.find(path)):
         if not any(_explains(other, finding) and other.function == finding.function for other in found):
             found.append(finding)

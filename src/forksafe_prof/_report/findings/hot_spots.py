@@ -8,7 +8,6 @@ from forksafe_prof._report.findings import chains
 from forksafe_prof._report.findings.finding import Finding, duration, listed, percent
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.model import Device
-from forksafe_prof._report.path.activity import Activity
 from forksafe_prof._report.path.following import Charge, CriticalPath, largest, split, total_ns
 
 KIND = "hot-spot"
@@ -48,9 +47,7 @@ def find(path: CriticalPath, losses: list[Finding]) -> Iterator[Finding]:
 
 
 def _functions(path: CriticalPath, losses: list[Finding]) -> Iterator[Finding]:
-    working = [
-        charge for charge in path.charges if not charge.is_idle or charge.end.activity is Activity.LOCK
-    ]
+    working = [charge for charge in path.charges if not _awaits_requests(charge)]
     idle_ns = total_ns(path.charges) - total_ns(working)
     if total_ns(c for c in working if not c.end.stack.importing) < _LEAST_WORK * idle_ns:
         working, idle_ns = path.charges, 0
@@ -64,6 +61,12 @@ def _functions(path: CriticalPath, losses: list[Finding]) -> Iterator[Finding]:
         if not index and idle_ns >= _LEAST_SHARE * path.job.duration_ns:
             finding.evidence.append(f"for {chains.share_of_time(path, idle_ns)} it has nothing to do")
         yield finding
+
+
+def _awaits_requests(charge: Charge) -> bool:
+    """For a service, what matters is where the rest of its time goes."""
+    listeners = (state for state in charge.moment.all_states() if state.wait == "socket")
+    return charge.is_idle and (not charge.end.stack.own or any(listeners))
 
 
 def _spread(path: CriticalPath, working: list[Charge], top: Finding) -> Finding | None:

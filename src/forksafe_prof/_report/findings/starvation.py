@@ -13,7 +13,8 @@ from forksafe_prof._report.findings.finding import (
     percent,
 )
 from forksafe_prof._report.intervals import Interval
-from forksafe_prof._report.model import Job, Process
+from forksafe_prof._report.model import Process
+from forksafe_prof._report.path.following import CriticalPath, split, total_ns
 from forksafe_prof._report.rows import Rows
 from forksafe_prof._report.stacks import Profile, combined
 
@@ -23,8 +24,8 @@ _LEAST_BATCHES = 3
 _NOT_WORK = frames.RECEIVE | frames.SEND | frames.POOL_FEEDER | frames.IMPORT | frames.SPAWN
 
 
-def find(job: Job) -> Iterator[Finding]:
-    for family in model.by_family(job.processes):
+def find(path: CriticalPath) -> Iterator[Finding]:
+    for family in model.by_family(path.job.processes):
         shares = {process: _waited_ns(process) for process in family if not process.is_loader}
         starved = [
             process
@@ -32,7 +33,7 @@ def find(job: Job) -> Iterator[Finding]:
             if waited_ns >= _LEAST_NS and waited_ns >= _LEAST_SHARE * intervals.length(_window(process))
         ]
         if starved:
-            yield _explain(job, max(starved, key=shares.__getitem__), len(starved) - 1, len(family) > 1)
+            yield _explain(path, max(starved, key=shares.__getitem__), len(starved) - 1, len(family) > 1)
 
 
 def _window(process: Process) -> Iterator[Interval]:
@@ -74,7 +75,8 @@ def _waited_ns(process: Process) -> int:
     return intervals.length(waits(process))
 
 
-def _explain(job: Job, process: Process, others: int, has_peers: bool) -> Finding:
+def _explain(path: CriticalPath, process: Process, others: int, has_peers: bool) -> Finding:
+    job = path.job
     waited_ns, whole_ns = _waited_ns(process), intervals.length(_window(process))
     steps = len(process.rows(model.STEPS))
     where = f" in {job.name_of(process)}" if has_peers else ""
@@ -91,7 +93,7 @@ def _explain(job: Job, process: Process, others: int, has_peers: bool) -> Findin
     elif (own := process.profile(waits(process))).marked(frames.PRODUCE_BATCH).times:
         _blame(finding, own.marked(frames.PRODUCE_BATCH), waited_ns, "it has no loader workers and spends")
         finding.advice = "Give the DataLoader num_workers, so that batches are made while the model runs."
-    elif not _blame_producers(finding, process):
+    elif not _blame_producers(path, finding, process):
         finding.advice = (
             "This trace does not show what makes the data. Capture the whole job with `fsprof trace` or "
             "`fsprof run`, and no --role; or try more loader workers."
@@ -161,31 +163,22 @@ def _blame_loaders(finding: Finding, process: Process, loaders: list[Process]) -
         )
 
 
-def _is_peer(one: Process, other: Process) -> bool:
-    """True if both do the same work. Roles are not enough: unnamed children are all `Process-N`."""
-    return (one.family, one.target, bool(one.step_ns)) == (other.family, other.target, bool(other.step_ns))
-
-
-def _blame_producers(finding: Finding, process: Process) -> bool:
-    """With a plain queue, the producer is whichever relative or thread ran the user's code meanwhile."""
-    relatives = [p for p in process.descendants() if not p.is_helper] or (
-        [process.parent, *process.parent.children] if process.parent else []
+def _blame_producers(path: CriticalPath, finding: Finding, process: Process) -> bool:
+    """With a plain queue, the producer is where the critical path ends meanwhile."""
+    during = path.moments_in(waits(process))
+    meanwhile = [charge for charge in path.charges if charge.moment in during]
+    working = (
+        c for c in meanwhile if c.end.stack.own and not c.is_idle and not c.end.stack.marks & _NOT_WORK
     )
-    groups = [
-        (model.name_of_family(family), family, [thread for p in family for thread in p.threads[:1]])
-        for family in model.by_work(
-            p for p in relatives if not (_is_peer(p, process) or p.is_helper or p.is_loader)
-        )
-    ]
-    groups.append(("its other threads", [process], [t for t in process.threads if t is not process.main]))
-    best: tuple[int, str, list[Process], Profile] | None = None
-    for name, family, threads in groups:
-        profile = combined(thread.profile(waits(process)) for thread in threads)
+    for group, charges in split(working, lambda charge: charge.end.member.group).items():
+        if any(member.thread is process.main for member in group.members):
+            continue
+        if total_ns(charges) < total_ns(meanwhile) / 3:
+            break
+        profile = combined(member.thread.profile(waits(process)) for member in group.members)
         profile = profile.unmarked(_NOT_WORK | frames.POOL_WAIT).where(lambda stack: stack.own)
-        if (busy_ns := profile.total().wall_ns) > (best[0] if best else finding.cost_ns / 2):
-            best = busy_ns, name, family, profile
-    if best:
-        _, name, family, profile = best
-        finding.processes = family
-        _blame(finding, profile, 0, f"meanwhile {name} " + ("spend" if family == [process] else "spends"))
-    return bool(best)
+        finding.processes = group.processes
+        who = "its other threads spend" if group.processes == [process] else f"{group.name} spends"
+        _blame(finding, profile, 0, f"meanwhile {who}")
+        return True
+    return False

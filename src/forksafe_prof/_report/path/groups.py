@@ -88,11 +88,12 @@ def top_of(process: Process) -> Process:
 
 
 def groups_of(job: Job) -> list[Group]:
-    siblings: dict[Process | None, list[Process]] = {}
+    siblings: dict[tuple[Process | None, bool], list[Process]] = {}
     for process in job.processes:
         if process.threads:
             # The ranks of a job work together, whichever launcher or host each has.
-            siblings.setdefault(parent_of(process) if process.rank is None else None, []).append(process)
+            kind = (parent_of(process), bool(process.step_ns)) if process.rank is None else (None, True)
+            siblings.setdefault(kind, []).append(process)
     groups: list[Group] = []
     for processes in (found for children in siblings.values() for found in model.by_work(children)):
         firsts = [Member(p, p.threads[0], p.start_ns, p.end_ns) for p in processes]

@@ -22,9 +22,11 @@ _MOSTLY = 0.8
 _MOST_JUDGED = 300  # moments for each site
 _BACKGROUND_CPU = 0.0015  # about that of waking 20 times a second
 # How much each counts towards being the one that holds the job up. A wait may itself be for another group.
-_WEIGHTS = {Activity.WORKERS: 0.9, Activity.SOCKET: 0.7}
+# A queue for a lock counts more, so that the path goes through it on the way to what its holder waits for.
+_WEIGHTS = {Activity.LOCK: 1.3, Activity.WORKERS: 0.9, Activity.SOCKET: 0.7}
 _UNLIKELY = 0.5
 _NOT_JOINED = 0.75
+_OF_A_POOL = frames.THREAD_TASK | frames.POOL_WORKER | frames.POOL_FEEDER | frames.TRANSFER
 
 
 def busy_share(state: State) -> float:
@@ -136,8 +138,11 @@ class Suppliers:
         if marks & frames.WAIT_FOR_BATCH:
             is_likely = _descends(other, process)
         elif marks & (frames.POOL_WAIT | frames.AWAIT):
-            is_users_thread = is_own_thread and bool(group.entry and group.entry.is_own_code())
-            is_likely = not is_users_thread and (is_own_thread or _descends(other, process))
+            is_likely = (
+                any(m.thread.marks & _OF_A_POOL for m in group.members)
+                if is_own_thread
+                else _descends(other, process)
+            )
         elif marks & frames.THREAD_JOIN:
             is_likely = is_own_thread
         else:
