@@ -419,3 +419,17 @@ def test_the_path_goes_through_a_lock_to_the_server_that_its_holder_calls(tmp_pa
         thread(trace, f"Thread-{index}", *turns)
     thread(trace, "Thread-9", *[("serve:20", 98, "sleep"), ("serve:19;socket.accept:1", 2, "socket")] * 40)
     assert found(trace, tmp_path) == [("lock-contention", "quote", 3)]
+
+
+def test_a_long_import_does_not_hide_starved_workers(tmp_path):
+    trace = job(("main:1;_find_and_load:1", 12_000, "run"), (MAP, 4000, "lock"), cores=1)
+    for pid in range(2, 6):
+        trace.process(pid, f"ForkPoolWorker-{pid}", 1, **trace.facts)
+        trace.states(pid, (f"{WORKER};square:5", 4000, "core", {"cpu_us": 10**6}), start=12_000)
+    assert found(trace, tmp_path)[0] == ("cpu-starvation", "square", 3)
+
+
+def test_workers_that_are_pinned_to_one_of_many_cores_are_starved(tmp_path):
+    trace = sharing(4, 0.25, cores=1)
+    trace.processes[0]["cores"] = 64
+    assert "4 busy workers or threads share 1 core" in first(trace, tmp_path)["title"]

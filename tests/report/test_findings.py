@@ -15,7 +15,9 @@ def titles(trace, folder):
 def test_starvation_names_the_function_that_the_comprehension_is_in(tmp_path):
     report = starved().report(tmp_path)
     (finding,) = losses(report)
-    title = "90% of step time waits for data; loader workers spend 100% in slow_denoise (train.py:7)"
+    title = (
+        "90% of step time waits for data; loader workers spend 100% of that time in slow_denoise (train.py:7)"
+    )
     assert (finding["title"], finding["cost_s"]) == (title, 1.8)
     trainer, loaders = report["roles"]
     assert {part["name"]: part["time_s"] for part in trainer["steps"]["split"]} == {
@@ -141,7 +143,8 @@ def test_an_idle_gpu_is_put_down_to_what_the_cpu_did_in_the_gaps(tmp_path):
     report = report_of(kineto(tmp_path / "t.json", 0, ("gemm", 0, 2), ("gemm", 8, 2), cpu=cpu))
     (finding,) = losses(report)
     assert finding["title"] == (
-        "GPU 0 of rank 0 is idle 60% of the time; meanwhile the CPU spends 100% in log_metrics (train.py:30)"
+        "GPU 0 of rank 0 is idle 60% of the time; "
+        "meanwhile the CPU spends 100% of that time in log_metrics (train.py:30)"
     )
     assert report["gpus"][0]["kernels"] == [{"name": "gemm", "count": 40, "time_s": 0.08}]
 
@@ -427,7 +430,7 @@ def test_a_prefetching_threads_wait_counts_only_if_the_loop_waits_too(tmp_path, 
     assert titles(fetching_on_a_thread([], [], stepping), tmp_path) == []  # with no stacks
     hungry = [("main;solve", 30, 30), ("main;SimpleQueue.get", 30, 0), ("main;solve", 40, 40)]
     (title,) = titles(fetching_on_a_thread(hungry, prefetch, stepping), tmp_path)
-    assert title.startswith("30% of ") and "100% in decode" in title
+    assert title.startswith("30% of ") and "100% of that time in decode" in title
 
 
 @pytest.mark.parametrize("stepping", [True, False])
@@ -435,7 +438,7 @@ def test_a_prefetching_threads_wait_counts_only_if_the_loop_waits_too(tmp_path, 
 def test_a_loop_on_another_thread_can_starve(tmp_path, main, work, stepping):
     loop = [(f"train;{FETCH}", 60, 60), (f"train;{work}", 40, 40)]
     (title,) = titles(fetching_on_a_thread([(main, 100, 0)], loop, stepping), tmp_path)
-    assert title.startswith("60% of ") and "100% in decode" in title
+    assert title.startswith("60% of ") and "100% of that time in decode" in title
 
 
 @pytest.mark.parametrize(("tid", "count"), [(4242, 0), (77, 1)])

@@ -135,7 +135,7 @@ def test_a_trace_of_a_running_job_ends_with_its_top_finding(lab):
     """).hear()
     title = report_of(record(lab, "trace", "--steps", "15"))["findings"][0]["title"]
     assert "of step time waits for data; meanwhile its other threads spend" in title
-    assert "% in download (program0.py:" in title
+    assert "% of that time in download (program0.py:" in title
 
 
 def test_running_and_waiting_are_told_apart_line_by_line(lab):

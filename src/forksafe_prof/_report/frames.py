@@ -187,6 +187,8 @@ class Function(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _is_users_file(file: str) -> bool:
+    if file == "<dynamic-code>":  # what cloudpickle calls the file of a function that it sends to a worker
+        return True
     if not file or file.startswith("<") or _INSTALLED.search(file):
         return False
     return file.partition("/")[0].removesuffix(".py") not in _WELL_KNOWN

@@ -10,6 +10,7 @@ from forksafe_prof._report.path.following import RUNNING, Charge, CriticalPath, 
 from forksafe_prof._report.path.moments import State
 
 _LEAST_SHARE = 0.2
+_LEAST_OF_ALL = 0.05
 _LEAST_NS = 100 * MS_NS
 _MOST_NAMED = 16
 _AWAITED = {"sleep": "a timer", "socket": "a socket", "pipe": "a pipe", "lock": "another task or an executor"}
@@ -27,7 +28,7 @@ _DOING = {
 
 
 def is_costly(path: CriticalPath, cost_ns: float, least_share: float = _LEAST_SHARE) -> bool:
-    return cost_ns >= max(_LEAST_NS, least_share * path.job.duration_ns)
+    return cost_ns >= max(_LEAST_NS, least_share * path.own_ns, _LEAST_OF_ALL * path.job.duration_ns)
 
 
 def share_of_time(path: CriticalPath, ns: float) -> str:

@@ -1,5 +1,6 @@
 """Work that queues for a core: because of the job's own threads, a quota, or other work on the machine."""
 
+import math
 from collections.abc import Iterator
 
 from forksafe_prof._report.findings import chains
@@ -10,28 +11,28 @@ from forksafe_prof._report.path.following import RUNNING, Charge, CriticalPath, 
 
 KIND = "cpu-starvation"
 _LEAST_SHARE = 0.3
-# Two workers to a core waste next to nothing. Native threads spin as they wait for each other, and do.
-_LEAST_SHARE_FOR_WORKERS = 0.58
+# Busy threads to a core. Two workers waste next to nothing. Native threads spin as they wait for each other.
+_TOO_MANY_WORKERS = 2.4
+_TOO_MANY_THREADS = 1.4
 _BUSY_SHARE = 0.25  # of the cores' time
 _THROTTLED_SHARE = 0.15
 
 
 def find(path: CriticalPath) -> Iterator[Finding]:
-    working = [charge for charge in path.charges if _wants_a_core(charge)]
+    working = [c for c in path.charges if _wants_a_core(c) and (c.chain or not c.end.stack.importing)]
     queued_ns = sum(_queued_ns(path, charge) for charge in working)
-    if not chains.is_costly(path, queued_ns, _LEAST_SHARE):
+    if not chains.is_costly(path, queued_ns):
         return
     process = largest(working, lambda charge: charge.end.member.process)
     assert process
-    own_ns = min(sum(charge.ns * _excess(path, charge) for charge in working), queued_ns)
     if _share_of_life(process, "throttled_us") >= _THROTTLED_SHARE:
         yield _throttled(path, process, working, queued_ns)
-    elif not _was_busy(path, process):
-        yield from _too_many(path, process, working, queued_ns)
-    elif own_ns >= queued_ns / 2 and (found := list(_too_many(path, process, working, own_ns))):
-        yield from found
-    elif chains.is_costly(path, queued_ns - own_ns):
-        yield _busy_machine(path, process, working, queued_ns - own_ns)
+    elif finding := _too_many(path, process, working):
+        yield finding
+    elif _was_busy(path, process):
+        others_ns = queued_ns - sum(charge.ns * _excess(path, charge) for charge in working)
+        if chains.is_costly(path, others_ns, _LEAST_SHARE):
+            yield _busy_machine(path, process, working, others_ns)
 
 
 def notes(path: CriticalPath) -> list[str]:
@@ -59,10 +60,19 @@ def _queued_ns(path: CriticalPath, charge: Charge) -> float:
     return charge.ns if charge.doing == "core" else 0
 
 
+def _threads_per_core(path: CriticalPath, charge: Charge) -> float:
+    """Of the job's own, that have or want a core."""
+    process = charge.end.member.process
+    wanted = charge.moment.wanted.get(process.host, 0)
+    on_host = wanted / path.cores.get(process.host, math.inf)
+    # Workers that are pinned share fewer cores than their parent has. Only their queueing tells how many.
+    is_pinned = _cores(path, process) < path.cores.get(process.host, 0) and not _was_busy(path, process)
+    return max(on_host, 1 / max(charge.end.running, 1 / max(wanted, 1))) if is_pinned else on_host
+
+
 def _excess(path: CriticalPath, charge: Charge) -> float:
     """The share of its time that a thread would queue if the job had the machine to itself."""
-    host = charge.end.member.process.host
-    return max(1 - path.cores.get(host, 1e9) / max(charge.moment.wanted.get(host, 0), 1e-9), 0)
+    return 1 - 1 / max(_threads_per_core(path, charge), 1)
 
 
 def _share_of_life(process: Process, key: str) -> float:
@@ -80,7 +90,7 @@ def _cores(path: CriticalPath, process: Process) -> float:
 
 
 def _was_busy(path: CriticalPath, process: Process) -> bool:
-    """A trace that does not say is taken to be from a busy machine: then only its own threads are blamed."""
+    """If the trace does not say, that is the likeliest cause of queueing that the job does not explain."""
     return "other_cpu_us" not in process.facts or _others_share(path, process) >= _BUSY_SHARE / 2
 
 
@@ -99,28 +109,33 @@ def _finding(path: CriticalPath, why: str, working: list[Charge], cost_ns: float
     return chains.finding_of(KIND, title, cost_ns, working, advice.replace("{function}", function.name))
 
 
-def _too_many(
-    path: CriticalPath, process: Process, working: list[Charge], cost_ns: float
-) -> Iterator[Finding]:
-    queued = [charge for charge in working if _queued_ns(path, charge)]
-    whole_ns, host = sum(charge.ns for charge in queued), process.host
-    wanted = sum(c.ns * c.moment.wanted.get(host, 0) for c in queued) / whole_ns
-    native = sum(c.ns * c.moment.wanted_by_native.get(host, 0) for c in queued) / whole_ns
+def _too_many(path: CriticalPath, process: Process, working: list[Charge]) -> Finding | None:
+    def is_crowded(charge: Charge) -> bool:
+        host = charge.end.member.process.host
+        has_native = charge.moment.wanted_by_native.get(host, 0) >= charge.moment.wanted.get(host, 0) / 3
+        return _threads_per_core(path, charge) >= (_TOO_MANY_THREADS if has_native else _TOO_MANY_WORKERS)
+
+    crowded = list(filter(is_crowded, working))
+    own_ns = sum(charge.ns * _excess(path, charge) for charge in crowded)
+    cost_ns = min(own_ns, sum(_queued_ns(path, charge) for charge in crowded))
+    if not chains.is_costly(path, cost_ns, _LEAST_SHARE):
+        return None
+    whole_ns, host = total_ns(crowded), process.host
+    wanted = sum(charge.ns * charge.moment.wanted.get(host, 0) for charge in crowded) / whole_ns
+    native = sum(charge.ns * charge.moment.wanted_by_native.get(host, 0) for charge in crowded) / whole_ns
     cores = _count_of_cores(_cores(path, process))
+    why = f"{wanted:.0f} busy workers or threads share {cores}"
+    advice = (
+        "More workers would not help. Use no more than there are cores, give the job more cores, or make "
+        "{function} cheaper."
+    )
     if native >= wanted / 3:
         why = f"{wanted:.0f} threads share {cores}, {native:.0f} of them native (BLAS or OpenMP)"
         advice = (
             "Set OMP_NUM_THREADS, or torch.set_num_threads(), so that workers times threads is no more than "
             "the cores."
         )
-        if chains.is_costly(path, cost_ns, _LEAST_SHARE):
-            yield _finding(path, why, working, cost_ns, advice)
-    elif chains.is_costly(path, cost_ns, _LEAST_SHARE_FOR_WORKERS):
-        advice = (
-            "More workers would not help. Use no more than there are cores, give the job more cores, or make "
-            "{function} cheaper."
-        )
-        yield _finding(path, f"{wanted:.0f} busy workers or threads share {cores}", working, cost_ns, advice)
+    return _finding(path, why, crowded, cost_ns, advice)
 
 
 def _throttled(path: CriticalPath, process: Process, working: list[Charge], cost_ns: float) -> Finding:

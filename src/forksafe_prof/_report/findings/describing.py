@@ -1,5 +1,6 @@
 """The findings as plain data, each with its hot line and that line's source."""
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -42,7 +43,8 @@ def _figure_in_tables(job: Job, finding: Finding, function: Function) -> list[st
     role = next((role for role in roles_of(job) if set(role.processes) & set(finding.processes[:1])), None)
     times = [thread.profile().by_total().get(function) for _, thread in role.threads] if role else []
     found = [time.wall_ns for time in times if time]
-    if not role or not found or any(f" {duration(sum(found))}" in line for line in finding.evidence):
+    is_said = any(f" {duration(sum(found))}" in line for line in finding.evidence)
+    if not role or not found or is_said or math.isclose(sum(found), finding.cost_ns, rel_tol=0.02):
         return []
     threads = f" in {len(found):,} threads" if len(found) > 1 else ""
     return [

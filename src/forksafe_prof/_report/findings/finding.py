@@ -44,7 +44,7 @@ class Cause:
     detail: str
 
     def __str__(self) -> str:
-        return f"{percent(self.share)} in {self.function}"
+        return f"{percent(self.share)} of that time in {self.function}"
 
 
 def cause_in(profile: Profile, whole_ns: int = 0) -> Cause | None:

@@ -88,6 +88,12 @@ class CriticalPath:
             self.charges += self._charges_at(moment)
 
     @cached_property
+    def own_ns(self) -> int:
+        """The job's time, less its first thread's imports, which take long beside a short trial run."""
+        importing = (charge for charge in self.charges if not charge.chain and charge.end.stack.importing)
+        return self.job.duration_ns - total_ns(importing)
+
+    @cached_property
     def cores(self) -> dict[str, float]:
         """By host, where the trace says."""
         found: dict[str, float] = {}
