@@ -19,7 +19,7 @@ _THROTTLED_SHARE = 0.15
 
 
 def find(path: CriticalPath) -> Iterator[Finding]:
-    working = [c for c in path.charges if _wants_a_core(c) and (c.chain or not c.end.stack.importing)]
+    working = [c for c in path.charges if _wants_a_core(c) and not c.end.stack.importing]
     queued_ns = sum(_queued_ns(path, charge) for charge in working)
     if not chains.is_costly(path, queued_ns):
         return

@@ -89,8 +89,8 @@ class CriticalPath:
 
     @cached_property
     def own_ns(self) -> int:
-        """The job's time, less its first thread's imports, which take long beside a short trial run."""
-        importing = (charge for charge in self.charges if not charge.chain and charge.end.stack.importing)
+        """The job's time, less its imports, which take long beside a short trial run."""
+        importing = (charge for charge in self.charges if charge.end.stack.importing)
         return self.job.duration_ns - total_ns(importing)
 
     @cached_property
