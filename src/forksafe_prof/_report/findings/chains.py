@@ -93,11 +93,9 @@ def _place(state: State) -> str:
 
 def chain_of(charges: list[Charge]) -> str:
     """The commonest way from the job's first thread to these charges. Empty if they are that thread's own."""
-    usual = next(
-        iter(split(charges, lambda c: tuple((k.waiter.site[0], k.waiter.activity) for k in c.chain)).values())
-    )
-    usual = next(iter(split(usual, lambda c: (doing(c), *map(_place, c.states()))).values()))
-    charge = usual[0]
+    by_route = split(charges, lambda c: tuple((k.waiter.member.group, k.waiter.activity) for k in c.chain))
+    by_places = split(next(iter(by_route.values())), lambda c: (doing(c), *map(_place, c.states())))
+    charge = next(iter(by_places.values()))[0]
     states = charge.states()
     if len(states) == 1:
         return ""
@@ -130,7 +128,7 @@ def finding_of(kind: str, title: str, cost_ns: float, charges: list[Charge], adv
     evidence = [chain] if (chain := chain_of(inside)) else []
     parts = {name: total_ns(found) / max(whole_ns, 1) for name, found in split(inside, doing).items()}
     shares = [f"{name} for {percent(share)}" for name, share in parts.items() if share >= 0.05]
-    detail = f"{function.name} is on this path for {duration(whole_ns)}"
+    detail = f"{function.name} is on the critical path for {duration(whole_ns)}"
     if len(shares) > 1:
         detail += f"; of that time it {', '.join(shares)}"
     for callee, found in list(split(inside, _library_call).items())[:1]:

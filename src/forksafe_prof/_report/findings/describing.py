@@ -17,7 +17,7 @@ def describe_findings(path: CriticalPath, with_source: bool) -> list[dict[str, A
     described = []
     for finding in find_all(path):
         source = None
-        if finding.function:
+        if finding.function and finding.cost_ns:
             finding.evidence += _figure_in_tables(path.job, finding, finding.function)
         if line := finding.hot_line or _hot_line(path, finding):
             source = source_of([line], path.job.processes).get(line) if with_source else None

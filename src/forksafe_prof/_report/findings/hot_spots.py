@@ -8,6 +8,7 @@ from forksafe_prof._report.findings import chains
 from forksafe_prof._report.findings.finding import Finding, duration, listed, percent
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.model import Device
+from forksafe_prof._report.path.activity import Activity
 from forksafe_prof._report.path.following import Charge, CriticalPath, largest, split, total_ns
 
 KIND = "hot-spot"
@@ -121,6 +122,9 @@ def _explain(path: CriticalPath, function: Function, charges: list[Charge]) -> F
     is_import = function == charges[0].end.stack.importing
     title = f"{chains.share_of_time(path, ns)} goes to {function}"
     title += f" in {group}" if is_import else f", which {doing} in {group}"
+    # Calling a server less often helps as much as speeding it up.
+    if call := next(iter(split(charges, _client_of).items()), None):
+        title += f", while {call[0]} waits for its answer" * (total_ns(call[1]) > ns / 2)
     advice = next(
         (text for start, text in _ADVICE.items() if doing.startswith(start)), "See what {} waits for."
     )
@@ -133,6 +137,11 @@ def _explain(path: CriticalPath, function: Function, charges: list[Charge]) -> F
         finding.evidence.append(f"it is called from {listed(callers, 3)}")
     finding.evidence += _outside_steps(path, charges)
     return finding
+
+
+def _client_of(charge: Charge) -> Function | None:
+    call = charge.link(Activity.SOCKET)
+    return call[0].waiter.function if call else None
 
 
 def _callers(function: Function, charges: list[Charge]) -> list[str]:

@@ -62,7 +62,7 @@ def _cpu_ns(profile: Profile, marks: int) -> int:
 
 def _tasks(path: CriticalPath, parent: Process, group: Group) -> Finding | None:
     """Compares CPU times, since a busy machine inflates wall times."""
-    start_ns, end_ns = min(m.start_ns for m in group.members), max(m.end_ns for m in group.members)
+    start_ns, end_ns = group.life
     whole_ns = end_ns - start_ns
     if whole_ns < _LEAST_NS:
         return None

@@ -45,9 +45,7 @@ def find(path: CriticalPath) -> Iterator[Finding]:
 
 
 def _matters(path: CriticalPath, group: Group) -> bool:
-    life_ns = max(member.end_ns for member in group.members) - min(
-        member.start_ns for member in group.members
-    )
+    life_ns = group.life[1] - group.life[0]
     return chains.is_costly(path, life_ns, _LEAST_JOB_SHARE) and life_ns >= _LEAST_NS
 
 
@@ -68,8 +66,7 @@ class _Pool:
     def __init__(self, path: CriticalPath, parent: Process, group: Group) -> None:
         self._path, self._job, self._parent, self._group = path, path.job, parent, group
         self._workers, self._size = group.members, group.size
-        self._start_ns = min(worker.start_ns for worker in self._workers)
-        self._whole_ns = max(worker.end_ns for worker in self._workers) - self._start_ns
+        self._start_ns, self._whole_ns = group.life[0], group.life[1] - group.life[0]
         self._busy = {worker: Rows(parent.store, self._working(worker)) for worker in self._workers}
         self._awaited = Rows(parent.store, path.intervals_of(path.through(group)))
 

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from forksafe_prof._report import frames, intervals, model
 from forksafe_prof._report.frames import Function
+from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Job, Process, Thread
 from forksafe_prof._report.stacks import Stack
 
@@ -48,6 +49,10 @@ class Group:
     @property
     def are_processes(self) -> bool:
         return self.members[0].is_first_thread
+
+    @cached_property
+    def life(self) -> Interval:
+        return min(member.start_ns for member in self.members), max(member.end_ns for member in self.members)
 
     @cached_property
     def size(self) -> int:

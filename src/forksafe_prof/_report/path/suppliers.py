@@ -116,11 +116,11 @@ class Suppliers:
         if waiter.stack.marks & frames.AWAIT and waiter.wait != "socket":
             return False
         if waiter.activity is Activity.SOCKET:
-            is_same_kind = other is process and not any(
+            is_no_server = other is process and not any(
                 m.thread.marks & frames.AWAIT_REQUEST for m in group.members
             )
             serves = bool({*group.processes, other.parent} & self._uses_sockets)
-            return serves and not (is_same_kind and share < _MOSTLY)
+            return serves and not (is_no_server and share < _MOSTLY)
         starts_it = waiter.member.is_first_thread and (other is process or _descends(other, process))
         if not starts_it or share < _MOSTLY or process.step_ns or group in self._tickers:
             return False
@@ -157,8 +157,8 @@ class Suppliers:
         """True for a daemon that works beside those that a join waits for."""
         if waiter.stack.marks & frames.THREAD_JOIN:
             return all(member.end_ns >= waiter.member.process.last_sample_ns for member in group.members)
-        joined = self._awaited.get(waiter.site)
-        return bool(joined) and not any(_subject_of(process) in (joined or ()) for process in group.processes)
+        joined = self._awaited.get(waiter.site, set())
+        return bool(joined) and joined.isdisjoint(map(_subject_of, group.processes))
 
 
 def _outlasts_its_starter(group: Group) -> bool:
