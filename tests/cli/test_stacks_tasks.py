@@ -93,3 +93,57 @@ def test_suspended_greenlets_are_listed_while_another_blocks_the_hub(lab):
         ("stuck_on_lock",): ("greenlet", 1, ["stuck"]),
         ("nap", "sleep"): ("greenlet", 1000, []),
     }
+
+
+def test_a_child_forked_inside_a_task_has_only_the_tasks_of_its_own_loop(lab):
+    code = """
+    import asyncio, os
+    async def nap(): await asyncio.sleep(10_000)
+    async def childs_nap(): await asyncio.sleep(10_000)
+    async def block(sleeper):
+        task = asyncio.create_task(sleeper())
+        await asyncio.sleep(0)
+        if sleeper is childs_nap:
+            tell(); hear()
+        elif os.fork():
+            os.wait()
+        else:
+            tell(os.getpid()); hear()
+            asyncio.run(block(childs_nap))
+    asyncio.run(block(nap))
+    """
+    program = lab.start(code, env=ARMED)
+    pid = int(program.hear())
+
+    def childs_tasks():
+        (thread,) = wait_for(lambda: stacks(lab)[0].get(pid))["threads"]
+        return [names(tasks) for tasks in thread.get("tasks", ())]
+
+    assert childs_tasks() == []
+    program.tell()
+    program.hear()
+    assert childs_tasks() == [["childs_nap", "sleep"]]
+
+
+def test_a_thread_does_not_get_the_greenlets_of_an_ended_one_that_had_its_ident(lab):
+    require("gevent")
+    code = """
+    import gevent, os, threading
+    kept, idents = [], set()
+    def spawn_and_end():
+        idents.add(threading.get_ident())
+        kept.append(gevent.spawn(gevent.sleep, 10_000))
+        gevent.sleep(0)
+    def block_if_reused():
+        if threading.get_ident() in idents:
+            tell(); hear()
+    while True:
+        for target in spawn_and_end, block_if_reused:
+            thread = threading.Thread(target=target, name=target.__name__)
+            thread.start()
+            thread.join()
+    """
+    program = lab.start(code, env=ARMED | {"PYTHONWARNINGS": "ignore"})
+    program.hear()
+    threads = {thread["name"]: thread for thread in stacks(lab)[0][program.pid]["threads"]}
+    assert "tasks" not in threads["block_if_reused"]

@@ -242,6 +242,27 @@ def test_among_ten_thousand_tasks_the_one_that_waits_for_an_event_is_found(lab):
     settle(Job(lab, code, prelude=PRELUDE), expected)
 
 
+def test_loops_that_one_look_has_no_time_for_are_read_at_later_looks(lab):
+    """Reading one of these takes about a tenth of what a look may spend."""
+    code = """
+    async def wide():
+        await gather(*[recurse(500) for _ in range(30)])
+    async def recurse(depth): await (recurse(depth - 1) if depth else query())
+    for number in range(30):
+        threading.Thread(target=asyncio.run, args=[wide()], name=f"loop {number}", daemon=True).start()
+    """
+    # Before the capture, so that the first look finds them all.
+    prelude = f"""{PRELUDE}{code}
+    def innermost(): return [frame.f_code.co_name for frame in _sys._current_frames().values()]
+    wait_for(lambda: innermost().count("select") == 30)
+    """
+
+    def have_all_been_read(sampled):
+        return len({sample.tid for sample in sampled.inside("query") if sample.tasks == 30}) == 30
+
+    Job(lab, "", prelude=prelude).until(have_all_been_read)
+
+
 GREENLETS = """
     import os, socket, threading
     import gevent, gevent.event, gevent.pool, gevent.queue, gevent.server, gevent.socket

@@ -102,7 +102,8 @@ bool reader_loop(Reader *reader, const ReadThread *thread, const ReadStack *stac
 uint32_t reader_count_tasks(Reader *reader, const ReadLoop *loop, uint64_t *cost_ns); /* unfinished; 0 if unknown */
 /* A chain that an idle loop waits on; false if none can be told. Successive turns share fairly between several. */
 bool reader_awaited(Reader *reader, const ReadLoop *loop, uint64_t turn, ReadStack *stack, ReadAwait *found);
-/* Visits the suspended tasks. The visitor must not use the reader. False if there were too many to visit them all. */
+/* Visits the suspended tasks. The visitor must not use the reader. False if there were too many to visit them all,
+ * counting those of earlier calls: a reader has one allowance for all its loops. */
 typedef void (*TaskVisitor)(void *context, ReadText name, const ReadStack *stack);
 bool reader_each_task(Reader *reader, const ReadLoop *loop, TaskVisitor visit, void *context);
 /* Nothing lists a process's greenlets. This is 0, or a dict from each thread's ident to a set of weak references. */

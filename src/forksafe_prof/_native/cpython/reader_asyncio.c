@@ -33,7 +33,11 @@ static uintptr_t running_loop(Reader *reader, uintptr_t state) {
 #if PY_VERSION_HEX < 0x030D0000 /* that is the thread's dict */
     found = dict_item_by_name(reader, found, "__asyncio_running_event_loop__", &reader->tasks.positions.loop);
 #endif
-#if PY_VERSION_HEX < 0x030C0000 /* and that a holder of the loop and a pid */
+#if PY_VERSION_HEX < 0x030C0000 /* and that a holder of the loop and a pid. A forked child inherits its parent's. */
+    pid_t pid;
+    if (!copy_bytes(&reader->copier, &pid, found + sizeof(PyObject) + sizeof(void *), sizeof pid) ||
+        pid != reader->copier.pid)
+        return 0;
     found = field_of(reader, found, sizeof(PyObject));
 #endif
     return found == reader->addresses.none ? 0 : found;

@@ -42,7 +42,8 @@ static uintptr_t find_spawned(Reader *reader, const ReadLoop *loop) {
     uintptr_t by_thread = reader->copier.is_own ? LOAD(reader_spawned_greenlets) : 0;
     if (!by_thread) return 0;
     uintptr_t ident = copy_pointer(&reader->copier, loop->thread.state + layout.state.pthread);
-    return dict_item_by_number(reader, by_thread, ident, &reader->tasks.positions.thread);
+    uintptr_t set = dict_item_by_number(reader, by_thread, ident, &reader->tasks.positions.thread);
+    return copy_pointer(&reader->copier, set + offsetof(PySetObject, used)) ? set : 0;
 }
 
 /* The hub is a greenlet too, so its stack begins at Hub.run. A loop that uses cffi has frames of its own. */

@@ -74,7 +74,7 @@ static void empty(ReadStack *stack) { memset(stack, 0, offsetof(ReadStack, frame
 bool reader_each_task(Reader *reader, const ReadLoop *loop, TaskVisitor visit, void *context) {
     ReadStack stack;
     Reading reading = {reader, loop, &stack};
-    begin(reader, LISTING_COST_NS);
+    begin(reader, LISTING_COST_NS - Py_MIN(reader->tasks.visits_cost_ns, LISTING_COST_NS));
     list_tasks(reader, loop);
     for (size_t i = 0; i < reader->tasks.count && may_go_on(reader); i++) {
         uintptr_t task = reader->tasks.all[i];
@@ -85,7 +85,7 @@ bool reader_each_task(Reader *reader, const ReadLoop *loop, TaskVisitor visit, v
             visit(context, loop->is_gevent ? greenlets_name(reader, task) : asyncio_name(reader, task), &stack);
     }
     bool is_whole = may_go_on(reader) && reader->tasks.count < MAX_TASKS;
-    end(reader);
+    reader->tasks.visits_cost_ns += end(reader);
     return is_whole;
 }
 

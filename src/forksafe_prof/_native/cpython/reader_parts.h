@@ -271,7 +271,7 @@ typedef struct {
         uint64_t thread; /* its state's id */
         uintptr_t address, main;
     } hub; /* the last that was seen, since finding its main greenlet takes dozens of copies */
-    uint64_t most_cost_ns;
+    uint64_t most_cost_ns, visits_cost_ns; /* the second is of all calls of reader_each_task */
     uint32_t count;
     bool is_list_cut; /* for lack of time */
     KnownType types[KNOWN_TYPES];

@@ -30,18 +30,24 @@ static uint16_t rounded(uint32_t count) {
     return (uint16_t)Py_MIN((count + unit / 2) / unit * unit, 60000u);
 }
 
-static void update_count(Awaits *self, Reader *reader, uint64_t now) {
-    if (!self->is_count_old || now < self->count_due_ns) return;
+static uint64_t update_count(Awaits *self, Reader *reader, uint64_t now) {
+    if (!self->is_count_old || now < self->count_due_ns) return 0;
     uint64_t cost_ns;
     self->tasks = rounded(reader_count_tasks(reader, &self->loop, &cost_ns));
     self->is_count_old = false;
     self->count_due_ns = self->tasks > MOST_EXACT_COUNT || cost_ns > SMALL_COST_NS ? now + COUNT_KEPT * cost_ns : 0;
+    return cost_ns;
 }
 
-static void update_chain(Awaits *self, Reader *reader, SampleLog *log, ReadStack *stack, uint64_t now) {
+static uint64_t update_chain(Awaits *self, Reader *reader, SampleLog *log, ReadStack *stack, bool may_read,
+                             uint64_t now) {
     bool is_turn = !self->is_chain_old;
     bool is_due = is_turn ? self->chain.has_others && now >= self->turn_due_ns : now >= self->chain_due_ns;
-    if (self->chain_parent == self->idle_node && !is_due) return;
+    if (self->chain_parent == self->idle_node && !is_due) return 0;
+    if (!may_read) { /* a chain that is overdue is not shown, unless it only stays for another turn */
+        if (!is_turn || self->chain_parent != self->idle_node) self->chain_node = 0;
+        return 0;
+    }
     uint64_t digest = self->chain.digest;
     self->chain_node = 0;
     self->chain_parent = self->idle_node;
@@ -53,10 +59,11 @@ static void update_chain(Awaits *self, Reader *reader, SampleLog *log, ReadStack
     /* The first turn after the thread has run includes listing the tasks, which later ones need not do. */
     self->turn_due_ns = is_turn && self->chain.cost_ns > SMALL_COST_NS ? now + STILL_CHAIN_KEPT * self->chain.cost_ns
                                                                        : self->chain_due_ns;
+    return self->chain.cost_ns;
 }
 
-void awaits_update(Awaits *self, Reader *reader, SampleLog *log, ReadStack *scratch, const StateBody *state,
-                   bool is_in_epoll, uint64_t now) {
+uint64_t awaits_update(Awaits *self, Reader *reader, SampleLog *log, ReadStack *scratch, const StateBody *state,
+                       bool is_in_epoll, bool may_read, uint64_t now) {
     self->has_only_turned = false;
     bool is_idle = self->has_loop && self->idle_node && state->node == self->stack_node && !state->running_share;
     if (is_idle && self->loop.waits_in_c) { /* its stack is the same when it runs, so the kernel has to tell */
@@ -64,9 +71,9 @@ void awaits_update(Awaits *self, Reader *reader, SampleLog *log, ReadStack *scra
         is_idle = state->node == self->epoll_node &&
                   (is_in_epoll || state->wait == WAIT_FOR_CORE || state->wait == WAIT_FOR_GIL);
     }
-    if (is_idle) update_chain(self, reader, log, scratch, now);
+    uint64_t cost_ns = is_idle ? update_chain(self, reader, log, scratch, may_read, now) : 0;
     self->is_awaiting = is_idle && self->chain_node;
-    if (self->has_loop) update_count(self, reader, now);
+    return cost_ns + (self->has_loop && may_read ? update_count(self, reader, now) : 0);
 }
 
 void awaits_forget_nodes(Awaits *self) { self->epoll_node = self->chain_node = self->chain_parent = 0; }

@@ -25,9 +25,9 @@ typedef struct {
 /* Straight after a stack of the thread was read and logged as `node`, below `parent`. */
 void awaits_note_stack(Awaits *awaits, Reader *reader, SampleLog *log, const ReadThread *thread, ReadStack *stack,
                        uint32_t parent, uint32_t node);
-/* At each look, once the thread's own state is known. `scratch` is overwritten. */
-void awaits_update(Awaits *awaits, Reader *reader, SampleLog *log, ReadStack *scratch, const StateBody *state,
-                   bool is_in_epoll, uint64_t now);
+/* At each look, once the thread's own state is known. `scratch` is overwritten. Returns the cost of what it read. */
+uint64_t awaits_update(Awaits *awaits, Reader *reader, SampleLog *log, ReadStack *scratch, const StateBody *state,
+                       bool is_in_epoll, bool may_read, uint64_t now);
 void awaits_forget_nodes(Awaits *awaits);
 /* The state to write for a thread whose own state is this. */
 StateBody awaits_shown(const Awaits *awaits, StateBody state);

@@ -3,6 +3,7 @@
 
 #include "runtime/runtime.h"
 
+#define AWAITS_COST_NS (100 * MS_NS) /* for one look */
 #define MAX_STILL_THREADS 32
 #define SAME_WORK_NS (50 * MS_NS) /* after a longer wait, no earlier stack stands in for what a thread does */
 #define LIST_KEPT_NS (200 * MS_NS)
@@ -211,9 +212,18 @@ static void refresh_states(Observer *self, uint64_t now) {
     else if (has_any_run) reader_update_gil_holders(self->reader, self->state_count);
 }
 
-static void observe_awaits(Observer *self, SampledThread *thread, uint64_t now) {
-    awaits_update(&thread->awaits, self->reader, &self->log, &self->stack, &thread->state, thread->wait.is_in_epoll,
-                  now);
+/* A fork waits for the look to end, so only so many loops are read in one. The next look goes on with the others. */
+static void observe_awaits(Observer *self, uint64_t now) {
+    size_t first = self->first_for_awaits, count = self->threads.count;
+    uint64_t cost_ns = 0;
+    for (size_t i = first; i < first + count; i++) {
+        SampledThread *thread = &self->threads.all[i % count];
+        if (!is_reported(thread)) continue;
+        bool may_read = cost_ns < AWAITS_COST_NS;
+        cost_ns += awaits_update(&thread->awaits, self->reader, &self->log, &self->stack, &thread->state,
+                                 thread->wait.is_in_epoll, may_read, now);
+        if (may_read && cost_ns >= AWAITS_COST_NS) self->first_for_awaits = (i + 1) % count;
+    }
 }
 
 void observe_threads(Observer *self, uint64_t now, uint64_t interval_ns) {
@@ -242,9 +252,7 @@ void observe_threads(Observer *self, uint64_t now, uint64_t interval_ns) {
         thread->state.subject = wait.subject;
     }
     /* Last, since it can take long, and the threads' own stacks should be of one instant. */
-    for (SampledThread *thread = threads->all; thread != end; thread++) {
-        if (is_reported(thread)) observe_awaits(self, thread, now);
-    }
+    observe_awaits(self, now);
     share_native_work(threads, &self->native_spell, now, interval_ns);
 }
 
@@ -254,9 +262,9 @@ void observe_stacks_again(Observer *self, uint64_t now) {
         if (!is_reported(thread)) continue;
         read_stack(self, thread);
         awaits_forget_nodes(&thread->awaits);
-        observe_awaits(self, thread, now);
         thread->recent = (RecentSightings){0};
         thread->name_hash = 0;
         read_name(self, thread, now);
     }
+    observe_awaits(self, now);
 }

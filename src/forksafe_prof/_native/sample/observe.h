@@ -12,6 +12,7 @@ typedef struct {
     NativeSpell native_spell;
     const ReadThread *states; /* the reader's latest list */
     size_t state_count;
+    size_t first_for_awaits; /* the thread whose loop is read first */
     uint64_t listed_ns;
     uint32_t forker, fork_node; /* the thread whose fork has kept us away, or 0; and its stack then */
     SightingTotals sightings;

@@ -28,7 +28,7 @@ def _note_earlier_greenlets(note: Callable[..., None]) -> None:
     hub_class, greenlet_class = module_globals("gevent.hub")["Hub"], module_globals("greenlet")["greenlet"]
     for hub in _instances(hub_class, hub_class, *hub_class.__subclasses__()):
         for greenlet in _instances(greenlet_class, hub):
-            if greenlet.parent is hub:
+            if greenlet.parent is hub and not hub.dead:
                 note(greenlet, hub.thread_ident)
 
 
