@@ -226,39 +226,40 @@ def test_tasks_that_take_turns_leave_the_sampler_idle(lab):
     job.until(have_both_had_a_turn)
 
 
-def test_among_ten_thousand_tasks_the_one_that_waits_for_an_event_is_found(lab):
+def test_among_thousands_of_tasks_the_one_that_waits_for_an_event_is_found(lab):
+    """With many more, whether one search reaches them all would depend on where the allocator put them."""
     code = """
     async def limited(semaphore):
         async with semaphore: await query()
     async def crowd():
         semaphore = asyncio.Semaphore(1)
-        await gather(*[limited(semaphore) for _ in range(10_000)])
+        await gather(*[limited(semaphore) for _ in range(3000)])
     async def server():
-        keep([create_task(stuck()) for _ in range(10_000)] + [create_task(query())])
+        keep([create_task(stuck()) for _ in range(3000)] + [create_task(query())])
         await asyncio.Future()
     start(crowd, server)
     """
-    expected = {"crowd": ({"crowd limited query"}, "sleep", 10_000), "server": ({"query"}, "sleep", 10_000)}
+    expected = {"crowd": ({"crowd limited query"}, "sleep", 3000), "server": ({"query"}, "sleep", 3000)}
     settle(Job(lab, code, prelude=PRELUDE), expected)
 
 
 def test_loops_that_one_look_has_no_time_for_are_read_at_later_looks(lab):
-    """Reading one of these takes about a tenth of what a look may spend."""
+    """One look may read about 25 of these."""
     code = """
     async def wide():
         await gather(*[recurse(500) for _ in range(30)])
     async def recurse(depth): await (recurse(depth - 1) if depth else query())
-    for number in range(30):
+    for number in range(40):
         threading.Thread(target=asyncio.run, args=[wide()], name=f"loop {number}", daemon=True).start()
     """
     # Before the capture, so that the first look finds them all.
     prelude = f"""{PRELUDE}{code}
     def innermost(): return [frame.f_code.co_name for frame in _sys._current_frames().values()]
-    wait_for(lambda: innermost().count("select") == 30)
+    wait_for(lambda: innermost().count("select") == 40)
     """
 
     def have_all_been_read(sampled):
-        return len({sample.tid for sample in sampled.inside("query") if sample.tasks == 30}) == 30
+        return len({sample.tid for sample in sampled.inside("query") if sample.tasks == 30}) == 40
 
     Job(lab, "", prelude=prelude).until(have_all_been_read)
 

@@ -122,7 +122,7 @@ def _describe_tasks(threads: list[StackData]) -> Iterator[str]:
     if left_out := sum(thread.get("tasks_left_out", 0) for thread in threads):
         yield f"  ... and {left_out} more that are suspended, with too many different stacks to show"
     if any(thread.get("tasks_unread") for thread in threads):
-        yield "  ... and more that are suspended, too many to read"
+        yield "  ... and perhaps more that are suspended, which there was no time to read"
 
 
 def _describe_forks(workers: list[StackData]) -> Iterator[str]:

@@ -106,6 +106,11 @@ bool reader_awaited(Reader *reader, const ReadLoop *loop, uint64_t turn, ReadSta
  * counting those of earlier calls: a reader has one allowance for all its loops. */
 typedef void (*TaskVisitor)(void *context, ReadText name, const ReadStack *stack);
 bool reader_each_task(Reader *reader, const ReadLoop *loop, TaskVisitor visit, void *context);
+/* Reading many tasks can take longer than a fork waits for our threads. So once a call has cost `READER_BRIEF_NS`, it
+ * keeps asking `must_stop`, and ends as if it had run out of time. */
+#define READER_BRIEF_NS (5 * MS_NS)
+void reader_stop_when(Reader *reader, bool (*must_stop)(void));
+bool reader_was_stopped(const Reader *reader); /* in the latest of the three calls above */
 /* Nothing lists a process's greenlets. This is 0, or a dict from each thread's ident to a set of weak references. */
 extern uintptr_t reader_spawned_greenlets;
 

@@ -26,10 +26,12 @@ static void begin(Reader *reader, uint64_t most_cost_ns) {
     copier_begin(&reader->copier);
     copier_keep_pages(&reader->copier, &reader->tasks.pages);
     reader->tasks.most_cost_ns = most_cost_ns;
+    reader->tasks.is_stopped = false;
     codes_begin(reader);
 }
 
 static uint64_t end(Reader *reader) {
+    if (reader->tasks.is_stopped) reader->tasks.listed_state = 0; /* the list may be incomplete */
     copier_end(&reader->copier);
     return reader->tasks.pages.cost_ns;
 }

@@ -273,6 +273,8 @@ typedef struct {
     } hub; /* the last that was seen, since finding its main greenlet takes dozens of copies */
     uint64_t most_cost_ns, visits_cost_ns; /* the second is of all calls of reader_each_task */
     uint32_t count;
+    bool (*must_stop)(void);
+    bool is_stopped;
     bool is_list_cut; /* for lack of time */
     KnownType types[KNOWN_TYPES];
     Pages pages;

@@ -28,4 +28,13 @@ void add_task(Reader *reader, uintptr_t task) {
     if (tasks->count < MAX_TASKS) tasks->all[tasks->count++] = task;
 }
 
-bool may_go_on(const Reader *reader) { return reader->tasks.pages.cost_ns < reader->tasks.most_cost_ns; }
+void reader_stop_when(Reader *reader, bool (*must_stop)(void)) { reader->tasks.must_stop = must_stop; }
+
+bool reader_was_stopped(const Reader *reader) { return reader->tasks.is_stopped; }
+
+bool may_go_on(Reader *reader) {
+    Tasks *tasks = &reader->tasks;
+    if (tasks->must_stop && tasks->visits_cost_ns + tasks->pages.cost_ns >= READER_BRIEF_NS)
+        tasks->is_stopped |= tasks->must_stop();
+    return !tasks->is_stopped && tasks->pages.cost_ns < tasks->most_cost_ns;
+}

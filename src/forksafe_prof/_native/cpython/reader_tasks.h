@@ -70,7 +70,7 @@ typedef struct {
 bool suspended_frame(Reading *reading, uintptr_t address, Suspended *frame);
 void add_frame(Reading *reading, const Suspended *frame); /* the next one inwards */
 void add_task(Reader *reader, uintptr_t task);
-bool may_go_on(const Reader *reader); /* false once this call has done as much as one may */
+bool may_go_on(Reader *reader); /* false once this call has done as much as one may */
 
 /* reader_asyncio.c and reader_greenlets.c. Each `list` adds the loop's unfinished tasks. */
 bool asyncio_find_loop(Reader *reader, const ReadStack *stack, ReadLoop *loop);

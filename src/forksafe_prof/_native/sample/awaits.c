@@ -33,8 +33,9 @@ static uint16_t rounded(uint32_t count) {
 static uint64_t update_count(Awaits *self, Reader *reader, uint64_t now) {
     if (!self->is_count_old || now < self->count_due_ns) return 0;
     uint64_t cost_ns;
-    self->tasks = rounded(reader_count_tasks(reader, &self->loop, &cost_ns));
-    self->is_count_old = false;
+    uint32_t count = reader_count_tasks(reader, &self->loop, &cost_ns);
+    self->is_count_old = reader_was_stopped(reader);
+    if (!self->is_count_old) self->tasks = rounded(count);
     self->count_due_ns = self->tasks > MOST_EXACT_COUNT || cost_ns > SMALL_COST_NS ? now + COUNT_KEPT * cost_ns : 0;
     return cost_ns;
 }
@@ -54,7 +55,7 @@ static uint64_t update_chain(Awaits *self, Reader *reader, SampleLog *log, ReadS
     if (reader_awaited(reader, &self->loop, self->turn++, stack, &self->chain))
         self->chain_node = log_stack(log, log_frame(log, self->idle_node, &await_function), stack);
     self->has_only_turned = self->is_awaiting && self->chain.digest == digest;
-    self->is_chain_old = false;
+    self->is_chain_old = reader_was_stopped(reader);
     self->chain_due_ns = now + CHAIN_KEPT * self->chain.cost_ns;
     /* The first turn after the thread has run includes listing the tasks, which later ones need not do. */
     self->turn_due_ns = is_turn && self->chain.cost_ns > SMALL_COST_NS ? now + STILL_CHAIN_KEPT * self->chain.cost_ns

@@ -212,17 +212,21 @@ static void refresh_states(Observer *self, uint64_t now) {
     else if (has_any_run) reader_update_gil_holders(self->reader, self->state_count);
 }
 
-/* A fork waits for the look to end, so only so many loops are read in one. The next look goes on with the others. */
+static bool sampler_must_leave(void) { return thread_must_leave(&threads[SAMPLER_THREAD]); }
+
+/* Only so many loops are read in one look, and fewer if a fork is waiting for it. The next goes on with the others. */
 static void observe_awaits(Observer *self, uint64_t now) {
     size_t first = self->first_for_awaits, count = self->threads.count;
     uint64_t cost_ns = 0;
+    bool may_read = true;
+    reader_stop_when(self->reader, sampler_must_leave);
     for (size_t i = first; i < first + count; i++) {
         SampledThread *thread = &self->threads.all[i % count];
         if (!is_reported(thread)) continue;
-        bool may_read = cost_ns < AWAITS_COST_NS;
         cost_ns += awaits_update(&thread->awaits, self->reader, &self->log, &self->stack, &thread->state,
                                  thread->wait.is_in_epoll, may_read, now);
-        if (may_read && cost_ns >= AWAITS_COST_NS) self->first_for_awaits = (i + 1) % count;
+        if (may_read && cost_ns >= (sampler_must_leave() ? READER_BRIEF_NS : AWAITS_COST_NS))
+            may_read = false, self->first_for_awaits = (i + 1) % count;
     }
 }
 

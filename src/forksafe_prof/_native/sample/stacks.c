@@ -226,9 +226,12 @@ static unsigned describe(Text *text, size_t capacity, Reader *reader, PyThreadSt
     return seen.threads + seen.left_out;
 }
 
+static bool monitor_must_leave(void) { return thread_must_leave(&threads[MONITOR_THREAD]); }
+
 char *stacks_describe_threads(size_t *size) {
     if (reader_is_filtered()) pause_main_thread();
     Reader *reader = reader_new(getpid());
+    if (reader) reader_stop_when(reader, monitor_must_leave);
     Text text = {.data = reader ? calloc(1, LIVE_BYTES) : NULL};
     if (text.data) describe(&text, LIVE_BYTES, reader, NULL);
     reader_free(reader);
