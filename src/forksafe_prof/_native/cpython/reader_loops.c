@@ -26,10 +26,12 @@ static void begin(Reader *reader, uint64_t most_cost_ns) {
     copier_begin(&reader->copier);
     copier_keep_pages(&reader->copier, &reader->tasks.pages);
     reader->tasks.most_cost_ns = most_cost_ns;
+    reader->tasks.is_stopped = false;
     codes_begin(reader);
 }
 
 static uint64_t end(Reader *reader) {
+    if (reader->tasks.is_stopped) reader->tasks.listed_state = 0; /* the list may be incomplete */
     copier_end(&reader->copier);
     return reader->tasks.pages.cost_ns;
 }
@@ -74,7 +76,7 @@ static void empty(ReadStack *stack) { memset(stack, 0, offsetof(ReadStack, frame
 bool reader_each_task(Reader *reader, const ReadLoop *loop, TaskVisitor visit, void *context) {
     ReadStack stack;
     Reading reading = {reader, loop, &stack};
-    begin(reader, LISTING_COST_NS);
+    begin(reader, LISTING_COST_NS - Py_MIN(reader->tasks.visits_cost_ns, LISTING_COST_NS));
     list_tasks(reader, loop);
     for (size_t i = 0; i < reader->tasks.count && may_go_on(reader); i++) {
         uintptr_t task = reader->tasks.all[i];
@@ -85,7 +87,7 @@ bool reader_each_task(Reader *reader, const ReadLoop *loop, TaskVisitor visit, v
             visit(context, loop->is_gevent ? greenlets_name(reader, task) : asyncio_name(reader, task), &stack);
     }
     bool is_whole = may_go_on(reader) && reader->tasks.count < MAX_TASKS;
-    end(reader);
+    reader->tasks.visits_cost_ns += end(reader);
     return is_whole;
 }
 
