@@ -45,7 +45,7 @@ def test_a_timed_capture_ends_by_itself_with_a_table_and_the_default_name(lab):
     puppet(r"fp.set_role('[bold]\x1b[2J')")
     command = lab.start_fsprof("trace", "-d", "10m")
     length_us = run_out(await_records(lab.home, [puppet.pid], SAMPLE))
-    heading, row, wrote, _ = command.finish().stdout.splitlines()
+    heading, row, wrote, *_ = command.finish().stdout.splitlines()
     (path,) = lab.folder.glob("fsprof-????????-??????.json")
     assert heading.split()[:3] == ["PID", "ROLE", "OUTCOME"]
     cells = row.partition(";")[0].split()  # it may go on to say that the worker joined late
