@@ -34,6 +34,7 @@ FILES = {
     "Semaphore.acquire": f"{LIB}threading.py",
     "Queue.get": f"{LIB}queue.py",
     "Queue.join": f"{LIB}queue.py",
+    "_exit_function": f"{LIB}multiprocessing/util.py",
     "Queue.put": f"{LIB}queue.py",
     "SemLock.__enter__": f"{LIB}multiprocessing/synchronize.py",
     "Connection.send": f"{LIB}multiprocessing/connection.py",

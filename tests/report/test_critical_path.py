@@ -433,3 +433,16 @@ def test_workers_that_are_pinned_to_one_of_many_cores_are_starved(tmp_path):
     trace = sharing(4, 0.25, cores=1)
     trace.processes[0]["cores"] = 64
     assert "4 busy workers or threads share 1 core" in first(trace, tmp_path)["title"]
+
+
+def test_a_child_that_cannot_end_is_not_put_in_the_code_that_forked_it(tmp_path):
+    trace = job(("main:3;collect:9;BaseProcess.join:1", 4000, "child"))
+    worker(trace, 2, ("_exit_function:1;Thread.join:1", 4000, "lock"), role="Process-1", under="main:2")
+    assert found(trace, tmp_path) == [("hang", "collect", 4)]
+
+
+def test_a_parent_that_queues_for_the_gil_to_take_results_loses_no_more_than_its_workers(tmp_path):
+    trace = job((MAP, 4000, "gil"), cores=2)
+    for index in range(4):
+        thread(trace, f"Thread-{index}", *in_turns(4, index, ("score:5", "gil"), ("score:5", "run", GIL)))
+    assert found(trace, tmp_path)[0] == ("gil-contention", "score", 2)

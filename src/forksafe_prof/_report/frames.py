@@ -175,7 +175,12 @@ class Function(NamedTuple):
         return self.name.endswith(_INLINE)
 
     def begins_a_child(self) -> bool:
-        """True where a multiprocessing child begins. After a fork, the callers are only its parent's."""
+        """True where a multiprocessing child begins. After a fork, the callers are only its parent's.
+
+        From Python 3.13 a forked child runs its exit function later, under those callers too.
+        """
+        if self.name == "_exit_function":
+            return self.is_in("multiprocessing/util.py")
         return self.short_name == "_bootstrap" and self.is_in("multiprocessing/process.py")
 
     def calls_a_target(self) -> bool:

@@ -27,11 +27,15 @@ def _waits(path: CriticalPath, activity: Activity) -> dict[Charge, tuple[Link, S
     return {c: wait for c, wait in found.items() if not wait[0].waiter.stack.marks & frames.POOL_FEEDER}
 
 
+def _are_peers(waiter: State, holder: State) -> bool:
+    """A thread that only waits for the holder's results is no sooner done than the holder is."""
+    collects = waiter.stack.marks & (frames.POOL_WAIT | frames.THREAD_JOIN)
+    return waiter.member.group is holder.member.group or bool(collects and holder.member.group.size > 1)
+
+
 def _cost_ns(path: CriticalPath, waits: dict[Charge, tuple[Link, State]]) -> int:
     """Peers that no longer took turns would each need a core, so their loss is bounded by the spare ones."""
-    among_peers = [
-        c for c, (link, holder) in waits.items() if link.waiter.member.group is holder.member.group
-    ]
+    among_peers = [c for c, (link, holder) in waits.items() if _are_peers(link.waiter, holder)]
     peers_ns = total_ns(among_peers)
     others_ns = total_ns(waits) - peers_ns
     if not (group := largest(among_peers, lambda charge: waits[charge][1].member.group)):
