@@ -446,3 +446,11 @@ def test_a_parent_that_queues_for_the_gil_to_take_results_loses_no_more_than_its
     for index in range(4):
         thread(trace, f"Thread-{index}", *in_turns(4, index, ("score:5", "gil"), ("score:5", "run", GIL)))
     assert found(trace, tmp_path)[0] == ("gil-contention", "score", 2)
+
+
+def test_workers_that_import_for_long_do_not_hide_uneven_work(tmp_path):
+    trace = job((MAP, 14_000, "lock"))
+    importing = "_find_and_load:1", 10_000, "run"
+    worker(trace, 2, importing, ("shard:5", 4000, "sleep"))
+    worker(trace, 3, importing, ("shard:5", 200, "sleep"), ("SimpleQueue.get:1", 3800, "pipe"))
+    assert ("pool-uneven", "shard", 1.9) in found(trace, tmp_path)

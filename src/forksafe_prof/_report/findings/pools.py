@@ -17,7 +17,7 @@ from forksafe_prof._report.findings.finding import (
 from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Process
 from forksafe_prof._report.path.activity import Activity, activity_of
-from forksafe_prof._report.path.following import CriticalPath
+from forksafe_prof._report.path.following import CriticalPath, total_ns
 from forksafe_prof._report.path.groups import Group, Member, parent_of
 from forksafe_prof._report.rows import Row, Rows
 from forksafe_prof._report.stacks import combined
@@ -160,9 +160,10 @@ class _Pool:
         )
 
     def _is_costly(self, cost_ns: int, least_share: float = _LEAST_SHARE) -> bool:
-        return cost_ns >= max(
-            _LEAST_NS, least_share * self._whole_ns, _LEAST_JOB_SHARE * self._job.duration_ns
-        )
+        """New interpreters can import for longer than their tasks take, which must not hide a loss."""
+        importing = (charge for charge in self._path.through(self._group) if charge.end.stack.importing)
+        least_ns = max(_LEAST_NS, least_share * (self._whole_ns - total_ns(importing)))
+        return cost_ns >= least_ns and chains.is_costly(self._path, cost_ns, _LEAST_JOB_SHARE)
 
     def _serial(self, working: Rows) -> Finding | None:
         def none_busy() -> Iterator[Interval]:
