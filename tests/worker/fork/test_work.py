@@ -75,7 +75,8 @@ def test_a_child_forked_past_a_main_thread_that_is_stuck_in_our_work_lacks_nothi
             assert handled
             cycle.itself, reference = cycle, weakref.ref(cycle)
             del cycle
-            wait_for(lambda: [[] for _ in range(5000)] and not reference())
+            # A free-threaded Python collects only once the new objects are a quarter of the old.
+            wait_for(lambda: [[] for _ in range(200_000)] and not reference())
             probes.be_patient()
             probes.await_callbacks(probes.CONFIG)
             probes.precede(probes.core, "halt_threads", lambda: os.kill(os.getpid(), signal.SIGUSR1))
