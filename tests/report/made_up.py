@@ -43,6 +43,8 @@ FILES = {
     "Popen.wait": f"{LIB}subprocess.py",
     "BaseEventLoop._run_once": f"{LIB}asyncio/base_events.py",
     "Handle._run": f"{LIB}asyncio/events.py",
+    "Lock.acquire": f"{LIB}asyncio/locks.py",
+    "Condition.wait": f"{LIB}asyncio/locks.py",
     "(await)": "",
     "socket.accept": f"{LIB}socket.py",
 }

@@ -396,6 +396,23 @@ def test_a_source_that_keeps_a_pace_is_no_slow_stage(tmp_path):
     assert {kind for kind, _, _ in found(trace, tmp_path)} == {"hot-spot"}
 
 
+@pytest.mark.parametrize(("between", "kind"), [("main:4", "hot-spot"), ("main:4;fetch:9", "pool-idle")])
+def test_a_parent_that_keeps_a_pace_between_bursts_leaves_no_pool_idle(tmp_path, between, kind):
+    trace = job(*[(MAP, 50, "lock"), (between, 450, "sleep")] * 8)
+    for pid in (2, 3):
+        worker(trace, pid, *[("serve:5", 50, "run"), ("SimpleQueue.get:1", 450, "pipe")] * 8)
+    assert found(trace, tmp_path)[0][0] == kind
+
+
+@pytest.mark.parametrize(("line", "kind"), [(3, "worker-start-up"), (9, "hot-spot")])
+def test_a_pools_initializer_is_told_from_a_first_task_by_the_line_that_calls_it(tmp_path, line, kind):
+    trace = job((MAP, 4000, "lock"))
+    for pid in (2, 3):
+        parts = (f"worker:{line};learn:5", 3000, "run"), ("worker:9;classify:7", 1000, "run")
+        worker(trace, pid, *parts, under=CHILD_AT)
+    assert found(trace, tmp_path)[0][:2] == (kind, "learn")
+
+
 def test_a_thread_that_only_joins_now_and_then_is_no_stage(tmp_path):
     trace = job(("main:2;Thread.join:1", 4000, "lock", {"cpu_us": 3_000_000}))
     assert found(trace, tmp_path) == [("hot-spot", "main", 4)]

@@ -37,6 +37,7 @@ class ProcessResult:
     gpu: GpuResult = field(default_factory=GpuResult)
     cores: float | None = None  # that it may use
     is_forked: bool = False  # with no exec since
+    has_returned: bool = False  # its program came to its end, or its own trace() did
     load: dict[str, float] = field(default_factory=dict)  # see `describe_load`
     cut_ns: int = 0  # the sampled time with a stack that was cut
     torn_ns: int = 0  # likewise
@@ -60,6 +61,7 @@ class ProcessResult:
             "cores": self.cores,
             **self.load,
             **({"forked": True} if self.is_forked else {}),
+            "returned": self.has_returned,
             "cut_us": self.cut_ns / 1000,
             "torn_us": self.torn_ns / 1000,
             **({"gpu_uuids": self.gpu.uuids} if self.gpu.uuids else {}),
@@ -180,6 +182,8 @@ def describe_recording(
     is_outdated = timeline.first_ns < capture.renewed_ns
     stayed = timeline.last_ns >= window_end_ns or (worker in observed.alive and not left and not is_outdated)
     end_ns = window_end_ns if stayed else min(window_end_ns, max(timeline.last_ns, 0 if left else seen_ns))
+    has_exited = left == "exit" and "raised" not in fields and timeline.last_ns <= window_end_ns
+    process.has_returned = has_exited or process.os_pid == capture.owner
     start_ns = max(timeline.first_ns, scope.start_ns)
     process.recorded_ns = (start_ns - capture.start_ns, max(end_ns, start_ns) - capture.start_ns)
     when = f"{format_duration(max(end_ns - capture.start_ns, 0))} into the capture"

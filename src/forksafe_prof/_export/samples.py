@@ -61,6 +61,7 @@ class _SampledThread:
     starts: list[tuple[int, int]] = field(default_factory=list)  # of each frame: the time, and `ran_ns` then
     state: _State | None = None
     state_start: tuple[int, int, int] = (0, 0, 0)  # the time, and `ran_ns` and `native_ns` then
+    woke_ns: int | None = None  # the latest wake in this state
     until_ns: int = 0
     ran_ns: int = 0  # these two are sums over its samples so far
     native_ns: int = 0
@@ -105,6 +106,8 @@ class SampleExporter:
         )
         if state != thread.state:
             self._switch(thread, state, since_ns)
+        if sample.has_woken and since_ns == sample.since_ns:
+            thread.woke_ns = since_ns
         thread.until_ns = until_ns
         thread.ran_ns += running_ns
         thread.native_ns += native_ns
@@ -168,6 +171,7 @@ class SampleExporter:
         if thread.state:  # after the functions: of slices with equal times, the first written is the outer
             self._write_state(thread, thread.state, time_ns)
         thread.state, thread.state_start = state, (time_ns, thread.ran_ns, thread.native_ns)
+        thread.woke_ns = None
 
     def _switch_functions(
         self, thread: _SampledThread, functions: tuple[_Function, ...], time_ns: int
@@ -197,6 +201,8 @@ class SampleExporter:
             args["holds_gil"] = True
         if state.tasks:
             args["tasks"] = state.tasks
+        if thread.woke_ns is not None:
+            args["woke_us"] = max((thread.woke_ns - start_ns) // 1000, 1)
         if native_us := thread.native_ns // 1000 - native_ns // 1000:
             args["native_us"] = native_us
         name = RUNNING if state.is_running else _WAIT_NAMES.get(state.wait, "waiting")

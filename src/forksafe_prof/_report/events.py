@@ -186,7 +186,8 @@ class EventReader:
         wait = _WAITS.get(str(args.get("wait")), "other")
         subject = str(args.get("subject", ""))[:_LONGEST_SUBJECT]
         tasks = min(max(_as_int(args.get("tasks")) or 0, 0), _MOST_TASKS)
-        rest = _as_ns(args.get("native_us")), wait, subject, _is_true(args.get("holds_gil")), tasks
+        woke_ns = min(start + _as_ns(args.get("woke_us")), end)
+        rest = _as_ns(args.get("native_us")), wait, subject, _is_true(args.get("holds_gil")), tasks, woke_ns
         row = (start, end, 0, cpu_ns, 0, *rest) if is_native else (start, end, cpu_ns, lines, *rest)
         rows.add(row, 1 + len(lines) // _ROW_CHARACTERS)
 

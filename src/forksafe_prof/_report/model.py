@@ -37,7 +37,7 @@ CALLS, SAMPLES, OPERATORS = "calls", "samples", "operators"
 MAIN_THREAD = "MainThread"
 _MOST_PROGRAMS = 16
 
-_STACK, _LINE_STACK, _NATIVE, WAIT = 2, 4, 5, 6  # columns of Thread.states
+_STACK, LINE_STACK, _NATIVE, WAIT = 2, 4, 5, 6  # columns of Thread.states
 
 _RANK = re.compile(r"rank (\d{1,9})")
 _NUMBER = re.compile(r"(?<![A-Za-z\d.])\d+(:\d+)*(?![\w.])")
@@ -62,8 +62,8 @@ class Thread:
     key: str  # see Process.key_of
     marks: int = 0  # of all its stacks
     # The segments in finer stretches, if the trace has states. After those four columns: the stack's number
-    # in `Job.line_stacks` (0 if it has no lines), native CPU time, the wait, its subject, holds_gil, and how
-    # many tasks its event loop had (0 if that is unknown).
+    # in `Job.line_stacks` (0 if it has no lines), native CPU time, the wait, its subject, holds_gil, how
+    # many tasks its event loop had (0 if that is unknown), and when it last woke (else the start).
     states: Rows | tuple[()] = ()
 
     def profile(self, windows: Iterable[Interval] | None = None) -> Profile:
@@ -79,7 +79,7 @@ class Thread:
 
     def line_profile(self, line_stacks: Stacks, windows: Iterable[Interval] | None = None) -> Profile:
         """Its functions' `line` is the one that was running."""
-        return self._profile_of_states(windows, line_stacks, _LINE_STACK).where(lambda stack: stack.parent)
+        return self._profile_of_states(windows, line_stacks, LINE_STACK).where(lambda stack: stack.parent)
 
     def _profile_of_states(self, windows: Iterable[Interval] | None, stacks: Stacks, column: int) -> Profile:
         found, before = Profile(), None

@@ -30,3 +30,4 @@ class Sample(NamedTuple):
     cut: int = 0  # this many frames are left out before frames[cut_at]
     is_torn: bool = False  # its outer frames may be missing or wrong
     tasks: int = 0  # roughly how many unfinished tasks or greenlets its event loop has; 0 if unknown
+    has_woken: bool = False  # it ran at about `since_ns`, though it was found blocked

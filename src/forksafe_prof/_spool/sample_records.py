@@ -188,6 +188,7 @@ class SampleDecoder:
                 cut=state.stack.cut,
                 is_torn=is_torn,
                 tasks=state.tasks,
+                has_woken=bool(state.flags & layout.HAS_WOKEN),
             )
         )
 

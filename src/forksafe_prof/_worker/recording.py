@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from forksafe_prof._base import diagnostics
 from forksafe_prof._base.errors import describe
@@ -108,6 +109,8 @@ class Recording:
 
     def note_exit(self) -> None:
         """The recorder stays on: exit handlers that run after ours may still have spans."""
+        if hasattr(sys, "last_value"):  # an exception ended the program, as Ctrl-C does a hung one
+            self._note({"raised": "1"})
         self._note_leaving("exit")
         self._stop_collectors()
 

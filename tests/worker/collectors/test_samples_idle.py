@@ -7,6 +7,7 @@ import resource
 import signal
 import statistics
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,47 @@ def test_idle_threads_write_nothing_and_are_not_asked_about(lab):
         before = after
     assert after.size == before.size < 300_000
     assert int(io.read_text().split()[5]) - reads_before < 50
+
+
+def test_a_wait_that_is_left_only_for_moments_is_told_from_an_unbroken_one(lab):
+    program = """
+    import threading, time
+    def tick():
+        while True: time.sleep(0.05)
+    def stand(): threading.Event().wait()
+    for target in (tick, stand): threading.Thread(target=target, daemon=True).start()
+    """
+    job = Job(lab, program)
+
+    def wakes(sampled, function):
+        return [sample.since_ns for sample in sampled.inside(function) if sample.has_woken]
+
+    def has_woken_within_a_wait(sampled):
+        return any(
+            before.until_ns == sample.since_ns and before.wait == "sleep" and sample.has_woken
+            for before, sample in pairwise(sampled.inside("tick"))
+        )
+
+    def is_blocked(sampled):
+        return any(sample.wait == "lock" and sample.frames[-1].name == "Condition.wait" for sample in sampled)
+
+    job.until(lambda sampled: is_blocked(sampled.inside("stand")))
+    since_ns = job.now().decoder.latest_ns
+    sampled = job.until(lambda it: has_woken_within_a_wait(it) and max(wakes(it, "tick")) > since_ns)
+    assert [time_ns for time_ns in wakes(sampled, "stand") if time_ns > since_ns] == []
+    trace = job.finish()
+    assert any(event["args"].get("woke_us", 0) > 1 for event in trace.find(cat="python_state"))
+    assert trace.processes[job.pid]["returned"]  # from its own trace()
+
+
+@pytest.mark.parametrize(
+    ("end", "returned"),
+    [("pass", True), ("sys.exit(3)", True), ("raise KeyError", False), ("os._exit(0)", False)],
+)
+def test_a_trace_says_whether_the_program_came_to_its_end(lab, end, returned):
+    program = lab.script(f"import os, sys\n{end}")
+    lab.fsprof("run", "-o", "t.json", "--", "sh", "-c", '"$@"; true', "sh", lab.python, program)
+    assert [process["returned"] for process in lab.trace("t.json").processes.values()] == [returned]
 
 
 @pytest.mark.parametrize("bystanders", [0, 100])

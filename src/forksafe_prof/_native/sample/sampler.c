@@ -13,6 +13,7 @@
 #define GAP_NS (500 * MS_NS)
 #define LONGEST_FORK_NS (5000 * MS_NS)
 #define CORES_KEPT_NS (1000 * MS_NS)
+#define WAKE_KEPT_NS (500 * MS_NS)
 #define MOST_NOISE_NS 500000
 #define CROWD_PER_CORE 8
 #define SAME_SHARE (WHOLE_SHARE / 100)
@@ -88,6 +89,12 @@ static void follow_burst(const Sampler *self, SampledThread *thread, bool is_wok
     thread->unseen_ns = is_spent ? 0 : Py_MIN(thread->unseen_ns + thread->ran_ns, self->pace.period_ns);
 }
 
+/* A thread that only leaves its wait for moments is found in it by every look, as a hung one is. Its clock tells. */
+static bool has_woken(const SampledThread *thread, const StateBody *state, uint64_t now) {
+    bool is_blocked = state->node && state->wait != WAIT_FOR_CORE && state->wait != WAIT_FOR_GIL;
+    return is_blocked && thread->ran_ns && !thread->is_new && now >= thread->wake_due_ns;
+}
+
 /* Returns whether any had changed. */
 static bool write_states(Sampler *self, uint64_t now) {
     ThreadTable *threads = &self->observer.threads;
@@ -98,13 +105,16 @@ static bool write_states(Sampler *self, uint64_t now) {
             thread->state = (StateBody){.flags = STATE_HAS_ENDED};
         }
         StateBody state = awaits_shown(&thread->awaits, thread->state);
-        if (!has_changed(thread, &state)) continue;
+        bool is_change = has_changed(thread, &state), is_wake = has_woken(thread, &state, now);
+        if (!is_change && !is_wake) continue;
         bool is_repeat = !thread->is_written && !thread->is_new && !thread->ran_ns;
         state.since_ns = is_repeat ? self->looked_ns : time_of_change(self, thread, now);
-        log_state(&self->observer.log, thread->tid, &state);
         thread->written = state;
+        if (is_wake) state.flags |= STATE_HAS_WOKEN, thread->wake_due_ns = now + WAKE_KEPT_NS;
+        log_state(&self->observer.log, thread->tid, &state);
         thread->is_written = !(state.flags & STATE_HAS_ENDED);
-        has_any_changed |= !thread->awaits.has_only_turned; /* or an idle loop would keep the sampler busy */
+        /* Neither a wake nor a turn may keep the sampler from being idle. */
+        has_any_changed |= is_change && !thread->awaits.has_only_turned;
     }
     return has_any_changed;
 }

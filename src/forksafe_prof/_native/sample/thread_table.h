@@ -38,6 +38,7 @@ typedef struct {
     uint64_t runnable_ns; /* when it was last found so */
     StateBody state, written;
     bool is_written, has_stack;
+    uint64_t wake_due_ns; /* until then, no further wake is written */
     uint64_t unseen_ns; /* CPU time that it used between the rare looks at an idle process */
     bool is_bursting; /* it has been runnable at every look since the process was idle */
 

@@ -7,6 +7,7 @@ from forksafe_prof._base.units import MS_NS
 from forksafe_prof._report import frames, intervals, model
 from forksafe_prof._report.findings import chains, startup
 from forksafe_prof._report.findings.finding import (
+    Cause,
     Finding,
     cause_in,
     duration,
@@ -93,7 +94,7 @@ class _Pool:
         if self._serves_requests():
             return
         store = self._parent.store
-        began = startup.starts(self._group.processes) if self._group.are_processes else {}
+        began = startup.starts(self._job, self._group.processes) if self._group.are_processes else {}
         ready = [began.get(worker.process, (0, 0))[1] for worker in self._workers]
 
         def edges() -> Iterator[tuple[int, int, int]]:
@@ -188,7 +189,7 @@ class _Pool:
             full = intervals.union(row for row in working if row[2] > self._size / 2)
             if intervals.length(intervals.common(full, self._awaited)) < intervals.length(working) / 2:
                 return None
-            if len(working) < 2 or not cause.function.is_own_code():
+            if len(working) < 2 or not cause.function.is_own_code() or self._keeps_a_pace(cause):
                 return None
         parent = self._job.name_of(self._parent)
         return Finding(
@@ -201,6 +202,11 @@ class _Pool:
             [self._parent],
             cause.function,
         )
+
+    def _keeps_a_pace(self, cause: Cause) -> bool:
+        """The very loop that hands out the tasks sleeps between its rounds."""
+        senders = self._parent.profile().marked(frames.POOL_WAIT).by_owner()
+        return cause.function in senders and cause.time.waited_ns("sleep") > cause.time.wall_ns / 2
 
     def _uneven(self, few: Rows, cost_ns: int) -> Finding | None:
         def long_tasks(worker: Member) -> Iterator[Interval]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import pairwise
@@ -76,11 +76,31 @@ def _calls_of(worker: Process) -> _LoopCalls:
 
 def _is_housekeeping(function: Function) -> bool:
     """The loop also calls built-ins, closes pipes and logs."""
-    return function.name not in _TASK_RUNNERS and (not function.file or "multiprocessing/" in function.file)
+    is_the_pools = "multiprocessing/" in function.file or function.is_in("concurrent/futures/process.py")
+    return function.name not in _TASK_RUNNERS and (not function.file or is_the_pools)
 
 
-def _initializer(calls: dict[Process, _LoopCalls]) -> Function | None:
+def _called_before_the_loop(job: Job, workers: Iterable[Process]) -> set[tuple[str, str]]:
+    """Names and files. A pool's worker calls its initializer on a line above those that get and run tasks."""
+    lines: dict[tuple[str, str], int] = {}
+    last = 0
+    for number in {row[model.LINE_STACK] for worker in workers for row in worker.threads[0].states}:
+        stack = loop = job.line_stacks.all[number]
+        while loop.task and loop.parent:
+            loop = loop.parent
+        if not (task := stack.task) or not loop.function.line:
+            continue
+        if task.is_own_code() or task.name in _TASK_RUNNERS or task.marks() & frames.RECEIVE:
+            lines[task[:2]] = max(lines.get(task[:2], 0), loop.function.line)
+            last = max(last, loop.function.line)
+    return {name for name, line in lines.items() if line < last}
+
+
+def _initializer(job: Job, calls: dict[Process, _LoopCalls]) -> Function | None:
     """A trace does not name it. It is a function that workers call before they receive work, never after."""
+    before = _called_before_the_loop(job, calls)
+    if found := next((one.first for one in calls.values() if one.first and one.first[:2] in before), None):
+        return found
     firsts = [one.first for one in calls.values() if one.first and one.tasks]
     tasks = {task for one in calls.values() for task in one.tasks}
     usual = max(firsts, key=Counter(firsts).__getitem__, default=None)
@@ -107,10 +127,10 @@ def _waits_in_map(parent: Process | None, window: Interval) -> bool:
     return mapping.total().wall_ns > (window[1] - window[0]) / 2
 
 
-def starts(workers: list[Process]) -> dict[Process, Interval]:
+def starts(job: Job, workers: list[Process]) -> dict[Process, Interval]:
     """From each one's birth to the end of its preparation, its first imports, or the pool's initializer."""
     calls = {worker: _calls_of(worker) for worker in workers}
-    initializer = _initializer(calls)
+    initializer = _initializer(job, calls)
     found = {}
     for worker, one in calls.items():
         thread, ready_ns = worker.threads[0], worker.start_ns
@@ -146,7 +166,7 @@ def _certain_ns(worker: Process, start: Interval) -> int:
 
 
 def _judge(job: Job, parent: Process, workers: list[Process]) -> Finding | None:
-    began = starts(workers)
+    began = starts(job, workers)
     spent_ns, life_ns = intervals.length(began.values()), sum(worker.life_ns for worker in workers)
     forking_ns = intervals.length(parent.rows(model.FORKS)) * len(workers) // len(parent.children)
     certain_ns = sum(_certain_ns(worker, start) for worker, start in began.items())

@@ -36,6 +36,7 @@ class State:
     subject: str
     holds_gil: bool
     tasks: int
+    woke_ns: int  # about when it last left its wait for a moment; `start_ns` if it never did
     activity: Activity
 
     @property
@@ -46,6 +47,11 @@ class State:
     def is_last(self) -> bool:
         """Whether it lasts until about the end of its process's recording."""
         return self.end_ns >= self.member.process.end_ns - self.length_ns // 20
+
+    @property
+    def keeps_waking(self) -> bool:
+        """Whether it is really many waits, with too little work between them for a sample to find."""
+        return self.woke_ns > self.end_ns - self.length_ns // 2
 
     @property
     def waits_privately(self) -> bool:
@@ -129,7 +135,15 @@ def _add(counts: dict[str, float], host: str, amount: float) -> None:
 
 def _state_of(job: Job, member: Member, row: Row) -> State:
     start_ns, end_ns, number, cpu_ns, *more = row
-    lines, native_ns, wait, subject, holds_gil, tasks = more or (0, 0, "other", "", False, 0)
+    lines, native_ns, wait, subject, holds_gil, tasks, woke_ns = more or (
+        0,
+        0,
+        "other",
+        "",
+        False,
+        0,
+        start_ns,
+    )
     stack, length_ns = job.stacks.all[number], end_ns - start_ns
     running, native = cpu_ns / length_ns, native_ns / length_ns
     activity = activity_of(stack, wait)
@@ -149,5 +163,6 @@ def _state_of(job: Job, member: Member, row: Row) -> State:
         subject,
         holds_gil,
         tasks,
+        woke_ns,
         activity,
     )
