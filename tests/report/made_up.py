@@ -45,6 +45,7 @@ FILES = {
     "Handle._run": f"{LIB}asyncio/events.py",
     "Lock.acquire": f"{LIB}asyncio/locks.py",
     "Condition.wait": f"{LIB}asyncio/locks.py",
+    "launch_agent": f"{TORCH}distributed/launcher/api.py",
     "(await)": "",
     "socket.accept": f"{LIB}socket.py",
 }

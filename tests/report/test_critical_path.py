@@ -189,6 +189,21 @@ def test_a_parent_that_polls_waits_for_its_workers(tmp_path):
     assert found(trace, tmp_path) == [("pool-uneven", "shard", 1.9)]
 
 
+def test_a_parent_that_polls_is_known_though_it_starts_slowly_and_its_children_end_slowly(tmp_path):
+    trace = job(("main:1", 1500, "run"), ("main:5", 4000, "sleep"))
+    for pid in (2, 3):
+        trace.process(pid, "child.py", 1, **trace.facts)
+        trace.states(pid, ("crunch:2", 3000, "run"), start=1700)
+    assert found(trace, tmp_path)[0] == ("hot-spot", "crunch", 3)
+
+
+def test_the_script_of_an_installed_command_is_not_the_users_code(tmp_path):
+    trace = job()
+    trace.file = "/env/bin/torchrun"
+    trace.states(1, ("<module>:8;launch_agent:374", 4000, "run"))
+    assert found(trace, tmp_path) == [("hot-spot", "launch_agent", 4)]
+
+
 def test_a_lightly_loaded_service_has_lost_nothing(tmp_path):
     trace = job(*[("main:7;next_request:3", 160, "sleep"), (MAP, 40, "lock")] * 20)
     idle = "SimpleQueue.get:1"

@@ -121,6 +121,7 @@ _BLOCKING = re.compile(
     r"|_handle_tasks$|^wait for |_MultiProcessingDataLoaderIter\.__next__$|^(gloo|nccl):|^cu\w*Synchronize"
 )
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3[.\dt]*/")
+_COMMAND = re.compile(r"/bin/[^/]+(?<!\.py)$")
 # Kineto cuts the folders of sys.path off a file's path, so only a name tells a package from the user's code.
 # Names that projects also give to their own folders, such as `datasets`, are left out.
 _WELL_KNOWN = sys.stdlib_module_names | frozenset(
@@ -167,8 +168,8 @@ class Function(NamedTuple):
         return path.endswith(file) and path[-len(file) - 1 : -len(file)] in ("", "/")
 
     def is_own_code(self) -> bool:
-        """Not Python's, and not an installed package's."""
-        return _is_users_file(self.file)
+        """Not Python's, and not an installed package's, such as the script `bin/torchrun` that starts it."""
+        return _is_users_file(self.file) and not (self.name == "<module>" and _COMMAND.search(self.file))
 
     def is_inline(self) -> bool:
         """True for a comprehension or generator expression, whose time goes to the function that runs it."""

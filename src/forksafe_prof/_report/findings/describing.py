@@ -19,9 +19,10 @@ def describe_findings(path: CriticalPath, with_source: bool) -> list[dict[str, A
         source = None
         if finding.function and finding.cost_ns:
             finding.evidence += _figure_in_tables(path.job, finding, finding.function)
-        if line := finding.hot_line or _hot_line(path, finding):
+        line = finding.hot_line or _hot_line(path, finding)
+        finding.hot_line = line = line if line and line.line else None  # an import has no lines
+        if line:
             source = source_of([line], path.job.processes).get(line) if with_source else None
-            finding.hot_line = line
             finding.evidence.append(f"hot line: {line}" + (f": {source}" if source else ""))
         described.append(finding.as_data(source))
     return described

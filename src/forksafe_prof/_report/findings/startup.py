@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._report import frames, intervals, model
@@ -20,7 +20,7 @@ from forksafe_prof._report.findings.finding import (
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Job, Process
-from forksafe_prof._report.stacks import Profile, combined
+from forksafe_prof._report.stacks import combined
 
 _LEAST_SHARE = 0.25
 _LEAST_NS = 500 * MS_NS
@@ -195,21 +195,22 @@ def _judge(job: Job, parent: Process, workers: list[Process]) -> Finding | None:
     ]
     profile = combined(worker.profile([start]) for worker, start in began.items())
     finding = Finding("worker-start-up", title, cost_ns, evidence, f"{advice}.", workers)
-    if cause := cause_in(profile):
+    imports = profile.by(lambda stack: filter(None, [stack.importing]))
+    is_importing = profile.marked(frames.IMPORT).total().wall_ns > spent_ns / 2
+    cause = cause_in(profile)
+    if is_importing and imports and not (cause and cause.function.is_own_code()):
+        # The package that the user asked for, and not the largest of those that it brings in.
+        finding.function, time = next(iter(imports.items()))
+        finding.title += f", {percent(time.wall_ns / spent_ns)} of that in {finding.function}"
+    elif cause:
         finding.title += f", {percent(cause.share)} of that in {cause.function}"
         finding.evidence.append(cause.detail)
         finding.function = cause.function
         if not mostly_waits(cause.time):
             finding.advice = f"{advice}, or do this work once before they are forked."
-    if imports := _imports(profile):
-        finding.evidence.append(f"the longest imports, in all: {imports}")
-        if profile.marked(frames.IMPORT).total().wall_ns > spent_ns / 2:
-            finding.advice = (
-                f"{advice}, import less in them, or use forkserver with set_forkserver_preload()."
-            )
+    if imports:
+        longest = (f"{function.name} {duration(time.wall_ns)}" for function, time in islice(imports.items(), 3))
+        finding.evidence.append(f"the longest imports, in all: {', '.join(longest)}")
+    if is_importing:
+        finding.advice = f"{advice}, import less in them, or use forkserver with set_forkserver_preload()."
     return finding
-
-
-def _imports(profile: Profile) -> str:
-    longest = list(profile.by(lambda stack: filter(None, [stack.importing])).items())[:3]
-    return ", ".join(f"{function.name} {duration(time.wall_ns)}" for function, time in longest)

@@ -19,6 +19,7 @@ _Site = tuple[Group, Stack, Stack]
 _LEAST_BUSY = 0.3
 _ALWAYS = 0.9
 _MOSTLY = 0.8
+_LEAST_ALIVE = 0.6
 _MOST_JUDGED = 300  # moments for each site
 _BACKGROUND_CPU = 0.0015  # about that of waking 20 times a second
 # How much each counts towards being the one that holds the job up. A wait may itself be for another group.
@@ -99,18 +100,16 @@ class Suppliers:
         # A sleep or a socket is as a rule for something outside the job. It is for a group, as when a parent
         # polls or a client calls a server, only if that group is nearly always busy meanwhile.
         if waiter.activity in (Activity.SLEEP, Activity.SOCKET):
-            share = len(waits) / self._alive[waiter.member.group]
             load = {
                 group: it
                 for group, it in load.items()
-                if busy[group] >= _ALWAYS * len(judged) and self._may_be_polled(waiter, share, group)
+                if busy[group] >= _least_busy(waiter, group, judged) and self._may_be_polled(waiter, group)
             }
         scores = {group: it * self._likelihood(waiter, group) for group, it in load.items()}
         return sorted((group for group in scores if scores[group]), key=lambda group: -scores[group])
 
-    def _may_be_polled(self, waiter: State, share: float, group: Group) -> bool:
-        """`share` is how much of the waiter's life went by at this site."""
-        process, other = waiter.member.process, group.processes[0]
+    def _may_be_polled(self, waiter: State, group: Group) -> bool:
+        process, other, waits = waiter.member.process, group.processes[0], self._waits[waiter.site]
         if group in self.background:
             return False
         if waiter.stack.marks & frames.AWAIT and waiter.wait != "socket":
@@ -120,12 +119,13 @@ class Suppliers:
                 m.thread.marks & frames.AWAIT_REQUEST for m in group.members
             )
             serves = bool({*group.processes, other.parent} & self._uses_sockets)
-            return serves and not (is_no_server and share < _MOSTLY)
+            return serves and not (is_no_server and len(waits) < _MOSTLY * self._alive[waiter.member.group])
         starts_it = waiter.member.is_first_thread and (other is process or _descends(other, process))
+        share = sum(group in moment.states for moment in waits) / self._alive[group]
         if not starts_it or share < _MOSTLY or process.step_ns or group in self._tickers:
             return False
         # A parent that polls stops when its workers are done.
-        after = self._moments[self._waits[waiter.site][-1].index + 1 :]
+        after = self._moments[waits[-1].index + 1 :]
         return len(after) < len(self._moments) / 50 or group not in self._loads_at(after[len(after) // 4])
 
     def _likelihood(self, waiter: State, group: Group) -> float:
@@ -159,6 +159,13 @@ class Suppliers:
             return all(member.end_ns >= waiter.member.process.last_sample_ns for member in group.members)
         joined = self._awaited.get(waiter.site, set())
         return bool(joined) and joined.isdisjoint(map(_subject_of, group.processes))
+
+
+def _least_busy(waiter: State, group: Group, waits: list[Moment]) -> float:
+    """A parent also polls while its children's interpreters start and end, when they have no stacks."""
+    if waiter.activity is Activity.SLEEP and group.are_processes:
+        return max(_ALWAYS * sum(group in moment.states for moment in waits), _LEAST_ALIVE * len(waits))
+    return _ALWAYS * len(waits)
 
 
 def _outlasts_its_starter(group: Group) -> bool:
