@@ -46,6 +46,8 @@ FILES = {
     "Lock.acquire": f"{LIB}asyncio/locks.py",
     "Condition.wait": f"{LIB}asyncio/locks.py",
     "launch_agent": f"{TORCH}distributed/launcher/api.py",
+    "Timer.run": f"{LIB}threading.py",
+    "TMonitor.run": "/env/site-packages/tqdm/_monitor.py",
     "(await)": "",
     "socket.accept": f"{LIB}socket.py",
 }

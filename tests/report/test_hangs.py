@@ -2,10 +2,11 @@
 
 import pytest
 
-from tests.report.test_critical_path import JOIN, LOOP, MAP, first, found, job, thread, worker
+from tests.report.test_critical_path import JOIN, LOCK, LOOP, MAP, first, found, job, thread, worker
 
 GET, START = "drain:5;Queue.get:1", ("main:1", 4, "run")
-TIMERS = [("beat:30", 4004, "sleep"), ("beat:30;Event.wait:1", 4004, "lock")]
+WAKING = {"woke_us": 3_800_000}
+TIMERS = [("beat:30", 4004, "sleep", WAKING), ("beat:30;Event.wait:1", 4004, "lock", WAKING)]
 AWAIT = f"{LOOP};(await):0"
 
 
@@ -34,6 +35,26 @@ def test_beside_a_timer_a_wait_is_a_hang_only_if_it_began_and_was_never_broken_o
     assert kind != "hang" or finding["function"]["name"] == "drain"
 
 
+@pytest.mark.parametrize(("line", "kind"), [("os._exit(1)", "hang"), ("items.put(batch)", "hot-spot")])
+def test_one_long_sleep_is_a_slow_producers_unless_it_is_a_watchdogs(tmp_path, line, kind):
+    trace = job(returned=False)
+    trace.source(tmp_path / "job.py", {30: "time.sleep(5)", 31: line})
+    trace.states(1, START, (GET, 4000, "lock"))
+    assert kind_of(thread(trace, "Thread-1", ("later:30", 4004, "sleep")), tmp_path) == kind
+
+
+@pytest.mark.parametrize(("entry", "kind"), [("TMonitor.run", "hang"), ("Timer.run", "hot-spot")])
+def test_a_librarys_monitor_is_no_excuse_even_if_the_program_handles_ctrl_c(tmp_path, entry, kind):
+    trace = job(START, (GET, 4000, "lock"), returned=True)
+    assert kind_of(thread(trace, "Thread-1", (f"{entry}:1;Event.wait:1", 4004, "lock")), tmp_path) == kind
+
+
+def test_a_signal_does_not_hide_a_lock_that_is_taken_twice(tmp_path):
+    trace = job()
+    trace.source(tmp_path / "job.py", {7: "with books:"})
+    assert kind_of(trace.states(1, START, ("pay:7", 4000, "lock", LOCK | WAKING)), tmp_path) == "hang"
+
+
 @pytest.mark.parametrize(("line", "kind"), [("stop.wait()", "hang"), ("stop.wait(60)", "hot-spot")])
 def test_a_join_of_a_thread_that_waits_with_a_timeout_is_no_hang(tmp_path, line, kind):
     trace = job(returned=False)
@@ -48,9 +69,15 @@ def test_a_heartbeat_cannot_answer_a_pool(tmp_path):
     assert first(trace, tmp_path)["title"].endswith("no thread has work but to sleep in beat")
 
 
-def test_a_pools_only_worker_that_sleeps_is_no_heartbeat(tmp_path):
-    trace = worker(job(START, (MAP, 4000, "lock"), returned=False), 2, ("fetch:9", 4004, "sleep"))
-    assert found(trace, tmp_path) == [("hot-spot", "fetch", 4)]
+@pytest.mark.parametrize("timer", TIMERS)
+def test_a_pools_only_worker_that_waits_for_a_timer_has_a_task(tmp_path, timer):
+    trace = worker(job(START, (MAP, 4000, "lock"), returned=False), 2, timer)
+    assert {kind for kind, _, _ in found(trace, tmp_path)} == {"hot-spot"}
+
+
+@pytest.mark.parametrize(("returned", "kind"), [(False, "hang"), (True, "hot-spot")])
+def test_one_task_at_a_lock_is_no_hang_if_the_program_returned(tmp_path, returned, kind):
+    assert kind_of(job((f"{AWAIT};pay:4;Lock.acquire:1", 4000, "lock"), returned=returned), tmp_path) == kind
 
 
 @pytest.mark.parametrize(

@@ -116,6 +116,19 @@ def test_a_flood_of_spans_keeps_the_newest_the_open_one_and_the_stack(lab):
     assert "no worker is running" in result["notes"][0]
 
 
+def test_a_thread_that_polls_does_not_fill_the_ring_with_its_wakes(lab):
+    program = """
+    for _ in range(20): _time.sleep(0.05)
+    tell()
+    hear()
+    """
+    worker = lab.start(IMPORTS + program, env=FLIGHT)
+    worker.hear()
+    await_sample(lab, worker.pid, "hear")
+    states = snapshot(lab)[0].find(cat="python_state")
+    assert states and not any("woke_us" in state["args"] for state in states)
+
+
 def test_a_snapshot_of_a_ring_that_keeps_turning_has_whole_records_in_order(lab):
     program = """
     def flood(name):

@@ -182,7 +182,7 @@ def describe_recording(
     is_outdated = timeline.first_ns < capture.renewed_ns
     stayed = timeline.last_ns >= window_end_ns or (worker in observed.alive and not left and not is_outdated)
     end_ns = window_end_ns if stayed else min(window_end_ns, max(timeline.last_ns, 0 if left else seen_ns))
-    has_exited = left == "exit" and "raised" not in fields and timeline.last_ns <= window_end_ns
+    has_exited = left == "exit" and "interrupted" not in fields and timeline.last_ns <= window_end_ns
     process.has_returned = has_exited or process.os_pid == capture.owner
     start_ns = max(timeline.first_ns, scope.start_ns)
     process.recorded_ns = (start_ns - capture.start_ns, max(end_ns, start_ns) - capture.start_ns)

@@ -109,8 +109,8 @@ class Recording:
 
     def note_exit(self) -> None:
         """The recorder stays on: exit handlers that run after ours may still have spans."""
-        if hasattr(sys, "last_value"):  # an exception ended the program, as Ctrl-C does a hung one
-            self._note({"raised": "1"})
+        if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            self._note({"interrupted": "1"})
         self._note_leaving("exit")
         self._stop_collectors()
 

@@ -85,7 +85,7 @@ def test_a_wait_that_is_left_only_for_moments_is_told_from_an_unbroken_one(lab):
 
 @pytest.mark.parametrize(
     ("end", "returned"),
-    [("pass", True), ("sys.exit(3)", True), ("raise KeyError", False), ("os._exit(0)", False)],
+    [("pass", True), ("sys.exit(3)", True), ("raise KeyboardInterrupt", False), ("os._exit(0)", False)],
 )
 def test_a_trace_says_whether_the_program_came_to_its_end(lab, end, returned):
     program = lab.script(f"import os, sys\n{end}")

@@ -89,8 +89,10 @@ static void follow_burst(const Sampler *self, SampledThread *thread, bool is_wok
     thread->unseen_ns = is_spent ? 0 : Py_MIN(thread->unseen_ns + thread->ran_ns, self->pace.period_ns);
 }
 
-/* A thread that only leaves its wait for moments is found in it by every look, as a hung one is. Its clock tells. */
-static bool has_woken(const SampledThread *thread, const StateBody *state, uint64_t now) {
+/* A thread that only leaves its wait for moments is found in it by every look, as a hung one is. Its clock tells.
+ * A ring is not told: threads that poll would push its past out. */
+static bool has_woken(const Sampler *self, const SampledThread *thread, const StateBody *state, uint64_t now) {
+    if (self->observer.log.sink.begin_chunk) return false;
     bool is_blocked = state->node && state->wait != WAIT_FOR_CORE && state->wait != WAIT_FOR_GIL;
     return is_blocked && thread->ran_ns && !thread->is_new && now >= thread->wake_due_ns;
 }
@@ -105,7 +107,7 @@ static bool write_states(Sampler *self, uint64_t now) {
             thread->state = (StateBody){.flags = STATE_HAS_ENDED};
         }
         StateBody state = awaits_shown(&thread->awaits, thread->state);
-        bool is_change = has_changed(thread, &state), is_wake = has_woken(thread, &state, now);
+        bool is_change = has_changed(thread, &state), is_wake = has_woken(self, thread, &state, now);
         if (!is_change && !is_wake) continue;
         bool is_repeat = !thread->is_written && !thread->is_new && !thread->ran_ns;
         state.since_ns = is_repeat ? self->looked_ns : time_of_change(self, thread, now);

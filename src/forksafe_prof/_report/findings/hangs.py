@@ -4,20 +4,17 @@ A trace does not show whether a wait has a timeout. So a hang is claimed only wh
 have ended it, and the title says that it looks like one.
 """
 
-import re
 from collections.abc import Iterator
 
 from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._report import frames
-from forksafe_prof._report.findings import chains
+from forksafe_prof._report.findings import chains, waking
 from forksafe_prof._report.findings.finding import Finding, duration, listed
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.model import Process
 from forksafe_prof._report.path.activity import Activity
 from forksafe_prof._report.path.following import RUNNING, Charge, CriticalPath, split, total_ns
-from forksafe_prof._report.path.groups import top_of
 from forksafe_prof._report.path.moments import Moment, State
-from forksafe_prof._report.sources import source_of
 
 _LEAST_NS = SECOND_NS
 _LEAST_SHARE = 0.25
@@ -25,9 +22,6 @@ _MOST_RUNNING = 0.0005  # a thread that uses more wakes now and then, as a servi
 _MOSTLY = 0.8
 _MOST_PLACES = 6
 _MOST_JUDGED = 20
-_HAS_A_TIMEOUT = re.compile(r"\.wait\((?!\)|(timeout=)?None)")
-_HAS_NO_TIMEOUT = re.compile(r"\.wait\(\)")
-_POOL_FILE = "multiprocessing/pool.py"
 _TASK_FILES = ("asyncio/locks.py", "asyncio/queues.py")
 _NEED_A_TASK = ("Lock.acquire", "Queue.join", "Queue.put")
 _ADVICE = "`fsprof stacks` shows where every thread of a hung job stands."
@@ -49,16 +43,10 @@ def find(path: CriticalPath) -> Iterator[Finding]:
 
 def _last_waiter(path: CriticalPath, charge: Charge) -> State | None:
     """The wait in which the path ends, or from which it leads to a heartbeat for lack of anyone better."""
-    if charge.chain and _is_heartbeat(path, charge.end):
+    if charge.chain and waking.is_heartbeat(path, charge.end):
         waiter = charge.chain[-1].waiter
         return waiter if waiter.activity in (Activity.IDLE, Activity.WORKERS) else None
     return charge.end if charge.is_idle else None
-
-
-def _is_heartbeat(path: CriticalPath, state: State) -> bool:
-    """A pool's worker that sleeps has a task."""
-    has_a_task = state.stack.marks & (frames.POOL_WORKER | frames.THREAD_TASK | frames.POOL_FEEDER)
-    return state.member.group in path.suppliers.background and not has_a_task
 
 
 def _middle(still: _Still, state: State) -> Moment:
@@ -76,7 +64,7 @@ def _locks(path: CriticalPath, still: _Still) -> Finding | None:
             return holder.state in still and (holder.state in ends or holder.state.activity is Activity.LOCK)
         if waiter.is_last and any(_may_hold_each_others(waiter, other) for other in waiters):
             return True
-        if waiter.keeps_waking:
+        if waiter.keeps_waking and waking.timers_at(path, moment):
             return False
         if waiter not in ends or not (waiter.waits_privately or _sees_all(path, waiter.member.process)):
             return False
@@ -135,7 +123,7 @@ def _nobody_works(path: CriticalPath, still: _Still) -> Finding | None:
         if total_ns(charges) >= _MOSTLY * end.length_ns and (stuck := _left_waiting(path, still, end)):
             shown = dict.fromkeys(f"{s.function} {_doing(s, still[end][0])}" for s in (stuck[0], end))
             why = f"{', '.join(shown)}, and no thread has work"
-            beats = (s for s in _middle(still, end).all_states() if _is_heartbeat(path, s))
+            beats = (s for s in _middle(still, end).all_states() if waking.is_heartbeat(path, s))
             if names := list(dict.fromkeys(state.function.name for state in beats)):
                 why += f" but to sleep in {listed(names, 2)}"
             advice = (
@@ -149,63 +137,23 @@ def _nobody_works(path: CriticalPath, still: _Still) -> Finding | None:
 def _left_waiting(path: CriticalPath, still: _Still, end: State) -> list[State]:
     """The threads that wait for one another's queues and ends, the likeliest cause first."""
     moment = _middle(still, end)
-    meanwhile = [state for state in moment.all_states() if not state.member.process.is_helper]
-    on_events = list(filter(_waits_for_an_event, meanwhile))
-    texts = source_of((state.line for state in on_events if state.line), path.job.processes)
-
-    def says(state: State, pattern: re.Pattern[str]) -> bool:
-        return bool(state.line and pattern.search(texts.get(state.line, "")))
-
+    meanwhile = list(moment.all_states())
     # A wait for an event is a way to sleep if it has a timeout, and a lone one as a rule.
-    idle = (s for s in meanwhile if s is not end and s.stack.own and s.activity is Activity.IDLE)
-    others = [state for state in idle if not says(state, _HAS_A_TIMEOUT)]
+    idle = [s for s in meanwhile if s is not end and s.stack.own and s.activity is Activity.IDLE]
+    sites = {state.site: state for state in idle}
+    timed = {site for site, state in sites.items() if waking.has_a_timeout(path, state)}
+    others = [state for state in idle if state.site not in timed]
     needs_others = end.stack.marks & (frames.TRANSFER | frames.POOL_WAIT | frames.WAIT_FOR_BATCH)
     if end.activity is Activity.LOCK or not (needs_others or (others and end.activity is Activity.WORKERS)):
         return []
-    on_queues = [state for state in others if state not in on_events]
+    on_queues = [state for state in others if not waking.waits_for_an_event(state)]
     if any(state not in still for state in on_queues) or not _sees_all(path, end.member.process):
         return []
     stuck = [*on_queues, end, *(state for state in others if state in still)]
-    has_timers = any(not says(state, _HAS_NO_TIMEOUT) for state in on_events)
-    has_timers |= any(_is_heartbeat(path, state) for state in meanwhile)
-    if _may_be_woken_from_outside(path, moment) or (has_timers and _may_await_a_timer(path, end, stuck)):
+    if waking.may_be_woken(path, moment, end, stuck):
         return []
     senders = [state for state in meanwhile if state.stack.marks & frames.SEND and state.wait == "pipe"]
     return list(dict.fromkeys([*stuck, *senders]))
-
-
-def _waits_for_an_event(state: State) -> bool:
-    """Or for a timer: a watchdog's, or that of a loop which polls."""
-    others = frames.TRANSFER | frames.POOL_WAIT | frames.POOL_FEEDER
-    return state.wait == "lock" and bool(state.stack.marks & frames.SIGNAL) and not state.stack.marks & others
-
-
-def _may_be_woken_from_outside(path: CriticalPath, moment: Moment) -> bool:
-    """By a request or another program."""
-    states = [state for state in moment.all_states() if not state.member.process.is_helper]
-    if any(state.wait == "socket" for state in states):
-        return True
-    if any(not p.is_python and p.start_ns <= moment.time_ns < p.end_ns for p in path.job.processes):
-        return True
-    return any(s.wait == "pipe" and s.stack.own and not s.stack.marks & ~frames.SPAWN for s in states)
-
-
-def _may_await_a_timer(path: CriticalPath, end: State, stuck: list[State]) -> bool:
-    """A timer is no excuse for a wait that was seen to begin, that was never broken, and that never ended."""
-    if any(state.keeps_waking for state in stuck):
-        return True
-    latest = {state.site: state for state in stuck}
-    first_ns = next((row[0] for row in end.member.process.threads[0].segments), end.start_ns)
-    for state in (state for moment in path.moments for state in moment.all_states()):
-        if state.site == end.site and state.start_ns <= first_ns:
-            return True
-        last = latest.get(state.site)
-        if last and state.end_ns <= last.start_ns and state.length_ns > last.length_ns / 3:
-            return True  # long waits are usual there
-    # Only its workers can answer a pool, so if the parent goes on, it has given up.
-    if end.stack.marks & frames.POOL_WAIT and any(f.is_in(_POOL_FILE) for f in end.stack.functions()):
-        return False
-    return not end.is_last or top_of(end.member.process).facts.get("returned") is not False
 
 
 def _tasks(path: CriticalPath, least_ns: float) -> Finding | None:
@@ -222,6 +170,10 @@ def _tasks(path: CriticalPath, least_ns: float) -> Finding | None:
     # A callback can set an event, fill a queue or release a semaphore. These waits need a task.
     stuck = list({s.lines: s for s in states if any(map(_needs_a_task, s.stack.functions()))}.values())
     if not stuck or end_ns < stuck[0].member.process.end_ns - (end_ns - start_ns) // 20:
+        return None
+    # The task that is needed may await a callback, unless it too waits at a lock.
+    at_locks = sum(state.stack.function.name == "Lock.acquire" for state in stuck)
+    if at_locks < 2 and not waking.was_cut_short(stuck[0].member.process):
         return None
     functions = listed(list(dict.fromkeys(str(state.function) for state in stuck)))
     why = f"every task waits for another, at a lock or a queue, as in {functions}"

@@ -90,9 +90,10 @@ def _called_before_the_loop(job: Job, workers: Iterable[Process]) -> set[tuple[s
             loop = loop.parent
         if not (task := stack.task) or not loop.function.line:
             continue
-        if task.is_own_code() or task.name in _TASK_RUNNERS or task.marks() & frames.RECEIVE:
-            lines[task[:2]] = max(lines.get(task[:2], 0), loop.function.line)
+        if task.name in _TASK_RUNNERS or task.marks() & frames.RECEIVE:
             last = max(last, loop.function.line)
+        else:
+            lines[task[:2]] = max(lines.get(task[:2], 0), loop.function.line)
     return {name for name, line in lines.items() if line < last}
 
 
@@ -209,7 +210,9 @@ def _judge(job: Job, parent: Process, workers: list[Process]) -> Finding | None:
         if not mostly_waits(cause.time):
             finding.advice = f"{advice}, or do this work once before they are forked."
     if imports:
-        longest = (f"{function.name} {duration(time.wall_ns)}" for function, time in islice(imports.items(), 3))
+        longest = (
+            f"{function.name} {duration(time.wall_ns)}" for function, time in islice(imports.items(), 3)
+        )
         finding.evidence.append(f"the longest imports, in all: {', '.join(longest)}")
     if is_importing:
         finding.advice = f"{advice}, import less in them, or use forkserver with set_forkserver_preload()."
