@@ -423,7 +423,7 @@ def test_a_parent_that_keeps_a_pace_between_bursts_leaves_no_pool_idle(tmp_path,
 def test_a_pools_initializer_is_told_from_a_first_task_by_the_line_that_calls_it(tmp_path, line, kind):
     trace = job((MAP, 4000, "lock"))
     for pid in (2, 3):
-        parts = (f"worker:{line};learn:5", 3000, "run"), ("worker:9;mapstar:1;classify:7", 1000, "run")
+        parts = (f"worker:{line};learn:5", 3000, "run"), ("worker:9;classify:7", 1000, "run")
         worker(trace, pid, *parts, ("worker:12;Result.__del__:2", 10, "run"), under=CHILD_AT)
     assert found(trace, tmp_path)[0][:2] == (kind, "learn")
 

@@ -63,6 +63,14 @@ def test_a_join_of_a_thread_that_waits_with_a_timeout_is_no_hang(tmp_path, line,
     assert kind_of(thread(trace, "Thread-1", ("poll:30;Event.wait:1", 4004, "lock")), tmp_path) == kind
 
 
+@pytest.mark.parametrize(("timer", "kind"), list(zip(TIMERS, ["hot-spot", "hang"], strict=True)))
+def test_a_join_of_a_queue_is_given_up_unless_a_consumer_may_be_asleep(tmp_path, timer, kind):
+    trace = job(START, ("main:3;Queue.join:1;Event.wait:1", 4000, "lock"), returned=True)
+    assert (
+        kind_of(thread(thread(trace, "Thread-1", timer), "Thread-2", (GET, 4004, "lock")), tmp_path) == kind
+    )
+
+
 def test_a_heartbeat_cannot_answer_a_pool(tmp_path):
     trace = thread(job(START, (MAP, 4000, "lock"), returned=True), "Thread-1", TIMERS[0])
     worker(trace, 2, ("SimpleQueue.get:1", 4004, "pipe"))

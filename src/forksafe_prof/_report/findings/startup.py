@@ -90,10 +90,10 @@ def _called_before_the_loop(job: Job, workers: Iterable[Process]) -> set[tuple[s
             loop = loop.parent
         if not (task := stack.task) or not loop.function.line:
             continue
-        if task.name in _TASK_RUNNERS or task.marks() & frames.RECEIVE:
+        lines[task[:2]] = max(lines.get(task[:2], 0), loop.function.line)
+        is_task = task.is_own_code() and task.short_name != "__del__"  # which runs below the task's line
+        if is_task or task.name in _TASK_RUNNERS or task.marks() & frames.RECEIVE:
             last = max(last, loop.function.line)
-        else:
-            lines[task[:2]] = max(lines.get(task[:2], 0), loop.function.line)
     return {name for name, line in lines.items() if line < last}
 
 

@@ -13,6 +13,7 @@ _HAS_A_TIMEOUT = re.compile(r"\.wait\((?!\)|(timeout=)?None)")
 _HAS_NO_TIMEOUT = re.compile(r"\.(wait|acquire)\(\)|\.wait_for\([^,]*\)$|^with\b")
 _ENDS_THE_PROCESS = re.compile(r"\b(_exit|abort|kill|killpg)\(")
 _WATCHDOG_LINES = 4
+_QUEUE_JOINS = ("Queue.join", "JoinableQueue.join")
 _OF_A_POOL = frames.POOL_WORKER | frames.POOL_FEEDER
 
 
@@ -62,11 +63,14 @@ def may_be_woken(path: CriticalPath, moment: Moment, end: State, stuck: list[Sta
         return False
     if any(state.keeps_waking for state in stuck) or _is_usual(path, end, stuck):
         return True
-    # Only its workers can answer a pool. If none has a task and the parent goes on, it has given up.
-    if end.stack.marks & frames.POOL_WAIT and any(
-        f.is_in("multiprocessing/pool.py") for f in end.stack.functions()
-    ):
+    # Only workers can end these two waits. If none has a task and the waiter goes on, it has given up.
+    waits_in = end.stack.functions() if end.stack.marks & frames.POOL_WAIT else []
+    if any(function.is_in("multiprocessing/pool.py") for function in waits_in):
         return any(state.stack.own and state.stack.marks & _OF_A_POOL for state in states)
+    consumers = {state.member.group for state in stuck if state.stack.marks & frames.RECEIVE}
+    is_join = consumers and any(function.name in _QUEUE_JOINS for function in waits_in)
+    if is_join and all(waits_for_an_event(it) and it.member.group not in consumers for it in timers):
+        return False
     return not end.is_last or any(_may_supply(path, timer, end) for timer in timers)
 
 
