@@ -24,6 +24,9 @@ def kind_of(trace, folder):
         ([START, (GET, 4000, "lock")], {"returned": True}, "hot-spot"),
         ([START, (GET, 4000, "lock")], {}, "hot-spot"),  # a trace that cannot tell
         ([(GET, 200, "lock"), START, (GET, 3800, "lock")], {"returned": False}, "hot-spot"),
+        ([(GET, 4004, "lock")], {"returned": False}, "hot-spot"),
+        ([(GET, 4004, "lock")], {"returned": False, "new": True}, "hang"),
+        ([(GET, 200, "lock"), START, (GET, 3800, "lock")], {"returned": False, "new": True}, "hang"),
         ([START, (GET, 1500, "lock"), START, (GET, 2496, "lock")], {"returned": False}, "hot-spot"),
     ],
 )

@@ -37,6 +37,7 @@ class ProcessResult:
     gpu: GpuResult = field(default_factory=GpuResult)
     cores: float | None = None  # that it may use
     is_forked: bool = False  # with no exec since
+    is_new: bool = False  # it was forked or armed within the window
     has_returned: bool = False  # its program came to its end, or its own trace() did
     load: dict[str, float] = field(default_factory=dict)  # see `describe_load`
     cut_ns: int = 0  # the sampled time with a stack that was cut
@@ -61,6 +62,7 @@ class ProcessResult:
             "cores": self.cores,
             **self.load,
             **({"forked": True} if self.is_forked else {}),
+            **({"new": True} if self.is_new else {}),
             "returned": self.has_returned,
             "cut_us": self.cut_ns / 1000,
             "torn_us": self.torn_ns / 1000,
@@ -167,6 +169,8 @@ def describe_recording(
         process.distributed["backend"] = fields.get("backend", "")
     process.role = fields.get("role", "forked child")
     process.is_forked = bool(fields.get("parent"))
+    birth_ns = layout.split_worker_id(worker)[1]
+    process.is_new = birth_ns >= scope.start_ns
     process.job, process.command = fields.get("job", ""), fields.get("command", "")
     if "before_python" in fields and "collector.gc" not in fields:
         for name in ("gc", "gpu", *(() if fields.get("python") == "sample" else ("python",))):
@@ -195,7 +199,7 @@ def describe_recording(
         process.outcome = "exited"
         process.reasons.append(f"it ended {when}")
 
-    due_ns = max(capture.start_ns, observed.ready_ns, layout.split_worker_id(worker)[1])
+    due_ns = max(capture.start_ns, observed.ready_ns, birth_ns)
     if timeline.first_ns - due_ns > LATE_NS and due_ns > capture.renewed_ns:
         process.reasons.append(f"it joined {format_duration(timeline.first_ns - due_ns)} late")
     # A worker can record spans before the record that names its mode. If it died in between, the mode is

@@ -81,16 +81,18 @@ def test_a_wait_that_is_left_only_for_moments_is_told_from_an_unbroken_one(lab):
     trace = job.finish()
     assert any(event["args"].get("woke_us", 0) > 1 for event in trace.find(cat="python_state"))
     assert trace.processes[job.pid]["returned"]  # from its own trace()
+    assert "new" not in trace.processes[job.pid]
 
 
 @pytest.mark.parametrize(
     ("end", "returned"),
     [("pass", True), ("sys.exit(3)", True), ("raise KeyboardInterrupt", False), ("os._exit(0)", False)],
 )
-def test_a_trace_says_whether_the_program_came_to_its_end(lab, end, returned):
+def test_a_trace_says_that_the_program_is_new_and_whether_it_came_to_its_end(lab, end, returned):
     program = lab.script(f"import os, sys\n{end}")
     lab.fsprof("run", "-o", "t.json", "--", "sh", "-c", '"$@"; true', "sh", lab.python, program)
-    assert [process["returned"] for process in lab.trace("t.json").processes.values()] == [returned]
+    (process,) = lab.trace("t.json").processes.values()
+    assert (process["new"], process["returned"]) == (True, returned)
 
 
 @pytest.mark.parametrize("bystanders", [0, 100])

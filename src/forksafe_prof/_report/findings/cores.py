@@ -126,8 +126,8 @@ def _too_many(path: CriticalPath, process: Process, working: list[Charge]) -> Fi
     cores = _count_of_cores(_cores(path, process))
     why = f"{wanted:.0f} busy workers or threads share {cores}"
     advice = (
-        "More workers would not help. Use no more than there are cores, give the job more cores, or make "
-        "{function} cheaper."
+        "More workers would not help. Give the job more cores, or make {function} cheaper. Using no more "
+        "workers than cores saves only their memory, start-up and switching."
     )
     if native >= wanted / 3:
         why = f"{wanted:.0f} threads share {cores}, {native:.0f} of them native (BLAS or OpenMP)"

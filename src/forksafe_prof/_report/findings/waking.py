@@ -89,9 +89,12 @@ def _says(path: CriticalPath, state: State, pattern: re.Pattern[str], count: int
 def _is_usual(path: CriticalPath, end: State, stuck: list[State]) -> bool:
     """It was waiting there when the recording began, or long waits there have ended before."""
     latest = {state.site: state for state in stuck}
-    first_ns = next((row[0] for row in end.member.process.threads[0].segments), end.start_ns)
+    process = end.member.process
+    first_ns = next((row[0] for row in process.threads[0].segments), end.start_ns)
+    # A new process can reach its wait before the first sample, but cannot have been there for long.
+    is_new = process.facts.get("new") is True
     for state in (state for moment in path.moments for state in moment.all_states()):
-        if state.site == end.site and state.start_ns <= first_ns:
+        if state.site == end.site and state.start_ns <= first_ns and not is_new:
             return True
         last = latest.get(state.site)
         if last and state.end_ns <= last.start_ns and state.length_ns > last.length_ns / 3:
