@@ -17,6 +17,7 @@ import textwrap
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests import patience
@@ -120,6 +121,14 @@ class Trace:
         return named["args"]["name"]
 
 
+def _describe_thread(pid, thread):
+    folder = Path(f"/proc/{pid}/task/{thread.id}")
+    name, place = ((folder / file).read_text(errors="replace").strip() for file in ("comm", "wchan"))
+    state = "runs" if place == "0" else f"waits in {place}"
+    cpu_s = thread.user_time + thread.system_time
+    return f"  process {pid}, thread {thread.id} ({name}) {state}, after {cpu_s:.1f} s of CPU"
+
+
 class Running:
     """A process that a test started, in a process group of its own."""
 
@@ -148,12 +157,22 @@ class Running:
             self._queued_s = int(Path(f"/proc/{self.pid}/schedstat").read_text().split()[1]) / 1e9
         return time.monotonic() - self._queued_s
 
+    def _hang(self):
+        """Says where each thread stands, since a rare hang may not come again."""
+        lines = []
+        with contextlib.suppress(psutil.Error):
+            top = psutil.Process(self.pid)
+            for process in (top, *top.children(recursive=True)):
+                with contextlib.suppress(OSError, psutil.Error):
+                    lines += (_describe_thread(process.pid, thread) for thread in process.threads())
+        return TimeoutError("\n".join([f"process {self.pid} hangs:", *lines, "its stderr:", self.stderr]))
+
     def hear(self, timeout_s=None):
         """Its next line of output."""
         while b"\n" not in self._unread:
             tries = _tries(timeout_s or self._hang_s, self._own_time_s)
             if not any(select.select([self.process.stdout], [], [], 1)[0] for _ in tries):
-                raise TimeoutError(f"process {self.pid} hangs; its stderr:\n{self.stderr}")
+                raise self._hang()
             data = os.read(self.process.stdout.fileno(), 65536)
             assert data, f"it ended with {self.process.wait(HANG_S)}; its stderr:\n{self.stderr}"
             self._unread += data
@@ -171,7 +190,7 @@ class Running:
                 out, _ = self.process.communicate(timeout=1)
                 break
         else:
-            raise TimeoutError(f"process {self.pid} hangs; its stderr:\n{self.stderr}")
+            raise self._hang()
         stdout = (self._unread + out).decode(errors="replace")
         done = subprocess.CompletedProcess(self.process.args, self.process.returncode, stdout, self.stderr)
         assert code in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"

@@ -24,4 +24,8 @@ def add_probes(lab, tmp_path_factory):
 @pytest.fixture
 def lab(lab, tmp_path_factory):
     add_probes(lab, tmp_path_factory)
+    # AddressSanitizer keeps freed memory in a quarantine, whose lock it does not take for a fork. A thread
+    # holds that lock as it ends, and a child that is forked just then spins for ever in free().
+    if "ASAN_OPTIONS" in lab.env:
+        lab.env["ASAN_OPTIONS"] += ":quarantine_size_mb=0:thread_local_quarantine_size_kb=0"
     return lab
