@@ -22,7 +22,7 @@ def is_running(process: psutil.Process) -> bool:
 def dump_stacks(processes: list[psutil.Process], logs: list[Path]) -> str:
     """Python's stacks come from faulthandler, which writes to one of `logs` on SIGABRT."""
     # The kernel's view comes first: stopping a thread takes it out of its wait.
-    views = [_kernel_view(process) for process in processes]
+    views = [kernel_view(process) for process in processes]
     for process in processes:  # all stopped, or the end of one would unblock the next
         with contextlib.suppress(psutil.Error):
             process.suspend()
@@ -31,7 +31,7 @@ def dump_stacks(processes: list[psutil.Process], logs: list[Path]) -> str:
     return "\n".join(reversed(dumps))
 
 
-def _kernel_view(process: psutil.Process) -> str:
+def kernel_view(process: psutil.Process) -> str:
     lines = [f"--- process {process.pid}"]
     with contextlib.suppress(psutil.Error, OSError):
         lines[0] += f", child of {process.ppid()}: {' '.join(process.cmdline())[:120]}"

@@ -20,6 +20,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from stress.watchdog import kernel_view
 from tests import patience
 
 ROOT = Path(__file__).parent.parent
@@ -121,14 +122,6 @@ class Trace:
         return named["args"]["name"]
 
 
-def _describe_thread(pid, thread):
-    folder = Path(f"/proc/{pid}/task/{thread.id}")
-    name, place = ((folder / file).read_text(errors="replace").strip() for file in ("comm", "wchan"))
-    state = "runs" if place == "0" else f"waits in {place}"
-    cpu_s = thread.user_time + thread.system_time
-    return f"  process {pid}, thread {thread.id} ({name}) {state}, after {cpu_s:.1f} s of CPU"
-
-
 class Running:
     """A process that a test started, in a process group of its own."""
 
@@ -159,13 +152,11 @@ class Running:
 
     def _hang(self):
         """Says where each thread stands, since a rare hang may not come again."""
-        lines = []
+        views = ""
         with contextlib.suppress(psutil.Error):
             top = psutil.Process(self.pid)
-            for process in (top, *top.children(recursive=True)):
-                with contextlib.suppress(OSError, psutil.Error):
-                    lines += (_describe_thread(process.pid, thread) for thread in process.threads())
-        return TimeoutError("\n".join([f"process {self.pid} hangs:", *lines, "its stderr:", self.stderr]))
+            views = "".join(map(kernel_view, [top, *top.children(recursive=True)]))
+        return TimeoutError(f"process {self.pid} hangs:\n{views}its stderr:\n{self.stderr}")
 
     def hear(self, timeout_s=None):
         """Its next line of output."""
