@@ -238,6 +238,21 @@ def test_large_arguments_are_told_from_large_results(tmp_path, part, words):
     assert words in first(trace, tmp_path)["title"]
 
 
+@pytest.mark.parametrize("share", [1, 0.05])
+@pytest.mark.parametrize(("task", "is_found"), [(("run", 20), True), (("sleep", 400), False)])
+def test_a_busy_machine_neither_hides_nor_invents_the_cost_of_passing_tasks(tmp_path, share, task, is_found):
+    def part(stack, wait, ms):
+        """What runs gets only a share of a core, and takes that much longer."""
+        return (stack, ms / share, "core", {"cpu_us": 1000 * ms}) if wait == "run" else (stack, ms, wait)
+
+    parts = [part("SimpleQueue.get:1", "run", 80), part("total:5", *task)] * 10
+    length = sum(ms for _, ms, *_ in parts)
+    trace = job((MAP, length, "lock"), cores=2, other_cpu_us=2000 * length * (1 - share))
+    for pid in (2, 3):
+        worker(trace, pid, *parts)
+    assert (first(trace, tmp_path)["kind"] == "pool-overhead") == is_found
+
+
 @pytest.mark.parametrize(("cpu_us", "kind"), [(400_000, "pool-overhead"), (1000, "hot-spot")])
 def test_round_trips_to_a_manager_are_told_from_a_wait_on_its_queue(tmp_path, cpu_us, kind):
     call = "tally:5;BaseProxy._callmethod:1;Connection.recv:1"

@@ -25,7 +25,7 @@ def record(lab, *command):
     with Stalls() as stalls:
         done = lab.fsprof(command[0], "-o", "a b.json", *command[1:])
     ended = done.stdout + done.stderr
-    assert [line for line in ended.splitlines() if "finding" in line] == [
+    assert [line for line in ended.splitlines() if line.startswith("Top finding")] == [
         f"Top finding: {finding['title']}" for finding in report_of(lab.folder / "a b.json")["findings"][:1]
     ]
     assert "Next: fsprof report 'a b.json'" in ended

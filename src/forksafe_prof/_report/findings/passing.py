@@ -61,7 +61,6 @@ def _cpu_ns(profile: Profile, marks: int) -> int:
 
 
 def _tasks(path: CriticalPath, parent: Process, group: Group) -> Finding | None:
-    """Compares CPU times, since a busy machine inflates wall times."""
     start_ns, end_ns = group.life
     whole_ns = end_ns - start_ns
     if whole_ns < _LEAST_NS:
@@ -81,7 +80,11 @@ def _tasks(path: CriticalPath, parent: Process, group: Group) -> Finding | None:
     in_parent_ns = _cpu_ns(feeding, frames.POOL_FEEDER | frames.TRANSFER)
     in_workers_ns = _cpu_ns(workers, frames.TRANSFER)
     overhead_ns = in_parent_ns + in_workers_ns
-    if overhead_ns < max(_LEAST_NS, done.cpu_ns / 2, done.wall_ns / 4, idle * whole_ns / 4):
+    # A busy machine stretches wall times and not CPU times, so the two compare only without the queueing.
+    waits = [charge for charge in path.charges if start_ns <= charge.moment.time_ns < end_ns]
+    idle_ns = idle * (whole_ns - total_ns(charge for charge in waits if charge.doing == "core"))
+    tasks_ns = done.wall_ns - done.waited_ns("core")
+    if overhead_ns < max(_LEAST_NS, done.cpu_ns / 2, tasks_ns / 4, idle_ns / 4):
         return None
     if not chains.is_costly(path, cost_ns := round(idle * whole_ns), 0.1):
         return None
@@ -89,7 +92,6 @@ def _tasks(path: CriticalPath, parent: Process, group: Group) -> Finding | None:
     arguments_ns = _cpu_ns(feeding, frames.SEND) + _cpu_ns(workers, frames.RECEIVE)
     results_ns = _cpu_ns(feeding, frames.RECEIVE) + _cpu_ns(workers, frames.SEND)
     # A pool may be given several kinds of task in turn. The one that counts is the one waited for longest.
-    waits = (charge for charge in path.charges if start_ns <= charge.moment.time_ns < end_ns)
     by_sender = split(waits, lambda charge: next((s.line for s in _own(charge, parent)), None))
     place, charges = next(iter(by_sender.items()), (None, []))
     sender = next(_own(charges[0], parent)).function if charges else None
