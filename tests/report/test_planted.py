@@ -1,6 +1,7 @@
 """Real programs, each with a cause planted and then removed.
 
 Stalls are cut out of each trace. A long planted wait is many short ones, so a stall shortens only one.
+Planted work goes on for a set CPU time, so that it passes the findings' thresholds on a machine of any speed.
 """
 
 import json
@@ -54,7 +55,8 @@ def cause(finding):
     ],
 )
 def test_a_planted_cause_is_named_first_and_nothing_once_it_is_removed(lab, program, kind, function):
-    assert cause(findings_of(lab, PLANTED / program, "--planted")[0]) == (kind, function)
+    report = report_of(record(lab, "run", "--", lab.python, PLANTED / program, "--planted"))
+    assert list(map(cause, own_losses(report)))[:1] == [(kind, function)], report["findings"]
     assert findings_of(lab, PLANTED / program) == []
 
 

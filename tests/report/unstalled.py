@@ -56,6 +56,8 @@ class Stalls:
             time_ns = round(1000 * time_us)
             return time_ns - sum(max(min(end, time_ns) - start, 0) for start, end in stalls)
 
+        # A cut can give a caller and its callee equal times, and then the first in the file is the caller.
+        data["traceEvents"].sort(key=lambda event: (event.get("ts", 0), -event.get("dur", 0)))
         for event in data["traceEvents"]:
             if "dur" in event:
                 event["dur"] = (moved_ns(event["ts"] + event["dur"]) - moved_ns(event["ts"])) / 1000

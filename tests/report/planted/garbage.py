@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import time
 
 index = []
 
@@ -13,5 +14,7 @@ def parse_records():
 if __name__ == "__main__":
     if "--planted" not in sys.argv:
         gc.set_threshold(0)
-    for _ in range(12):
-        index.append(parse_records())
+    while time.process_time() < 2:
+        index.clear()
+        for _ in range(12):
+            index.append(parse_records())

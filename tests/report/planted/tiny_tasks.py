@@ -11,6 +11,9 @@ def square(number):
 
 if __name__ == "__main__":
     with multiprocessing.get_context("fork").Pool(2) as pool:
-        pool.map(square, range(20_000), chunksize=1 if "--planted" in sys.argv else None)
-        if "--planted" not in sys.argv:
+        if "--planted" in sys.argv:
+            while time.process_time() < 1.5:
+                pool.map(square, range(20_000), chunksize=1)
+        else:
+            pool.map(square, range(20_000))
             pool.map(time.sleep, [0.1] * 44, chunksize=1)
