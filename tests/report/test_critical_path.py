@@ -189,6 +189,15 @@ def test_a_parent_that_polls_waits_for_its_workers(tmp_path):
     assert found(trace, tmp_path) == [("pool-uneven", "shard", 1.9)]
 
 
+def test_short_tasks_that_came_one_by_one_do_not_hide_a_long_one_after_them(tmp_path):
+    trace, idle = job((MAP, 4000, "lock")), "SimpleQueue.get:1"
+    for index, length in enumerate((50, 50, 50, 3649)):
+        before = 50 + 100 * index
+        parts = (idle, before, "pipe"), ("shard:5", length, "run"), (idle, 4000 - before - length, "pipe")
+        worker(trace, 2 + index, *parts)
+    assert found(trace, tmp_path) == [("pool-uneven", "shard", 2.8)]
+
+
 def test_a_parent_that_polls_is_known_though_it_starts_slowly_and_its_children_end_slowly(tmp_path):
     trace = job(("main:1", 1500, "run"), ("main:5", 4000, "sleep"))
     for pid in (2, 3):

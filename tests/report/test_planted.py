@@ -7,6 +7,7 @@ Planted work goes on for a set CPU time, so that it passes the findings' thresho
 import json
 import os
 import statistics
+import time
 from pathlib import Path
 from unittest.mock import ANY
 
@@ -60,12 +61,37 @@ def test_a_planted_cause_is_named_first_and_nothing_once_it_is_removed(lab, prog
     assert findings_of(lab, PLANTED / program) == []
 
 
-@pytest.mark.parametrize("name", ["ledger_postings", "order_dispatch", "link_checker", "label_printer"])
+@pytest.mark.parametrize("name", ["ledger_postings", "order_dispatch", "link_checker"])
 def test_a_cause_at_the_end_of_a_chain_of_waits_is_named_first(lab, name):
     program = PROGRAMS / f"{name}.py"
     found = findings_of(lab, program)
     assert is_right(found, expected_of(program)), found
     assert found[0]["hot_line"]["source"] in program.read_text()
+
+
+def test_a_job_that_is_ended_for_hanging_is_called_hung(lab):
+    """The test ends it, since a stall would use up the time of a watchdog's timer."""
+    program = lab.script("""
+        import queue, threading
+        def print_labels():
+            while labels.get() is not None: pass
+        labels = queue.Queue()
+        printers = [threading.Thread(target=print_labels) for _ in range(3)]
+        for printer in printers: printer.start()
+        labels.put(None)
+        wait_for(lambda: not all(printer.is_alive() for printer in printers))
+        tell()
+        for printer in printers: printer.join()
+    """)
+    with Stalls() as stalls:
+        job = lab.start_fsprof("run", "-o", "t.json", "--", lab.python, program)
+        job.hear()
+        for _ in range(30):
+            time.sleep(0.1)
+        job.process.terminate()
+        job.finish(code=None)
+    (finding,) = findings(lab, stalls.cut_from(lab.folder / "t.json"))
+    assert cause(finding) == ("hang", "print_labels") and "labels.get()" in finding["hot_line"]["source"]
 
 
 def test_a_lightly_loaded_service_has_no_loss(lab):

@@ -1,6 +1,7 @@
 """Workers that have nothing to do: because the parent is busy, or the tasks are uneven."""
 
 import heapq
+from collections import Counter
 from collections.abc import Iterator
 
 from forksafe_prof._base.units import MS_NS
@@ -26,6 +27,7 @@ from forksafe_prof._report.stacks import combined
 _LEAST_SHARE = 0.35
 _LEAST_UNEVEN_SHARE = 0.28  # with two workers, at most half can be lost
 _LEAST_JOB_SHARE = 0.1
+_LEAST_PART = 0.1  # of the busiest worker's work
 _LEAST_NS = 200 * MS_NS
 _LONG_TASK_NS = 50 * MS_NS
 _AWAITS_REQUESTS = ("accept", "select", "poll")
@@ -121,23 +123,28 @@ class _Pool:
     def _tails(self, edges: Iterator[tuple[int, int, int]]) -> Iterator[Interval]:
         """The stretches in which at most half of the workers are busy, and the same ones throughout.
 
-        If more than half begin and finish a task in a stretch, tasks are only arriving slowly: no tail.
+        If most of them begin and finish tasks in a stretch, tasks are only arriving slowly: no tail.
         """
         count, since_ns, time = 0, self._start_ns, self._start_ns
-        begun, done = set[int](), set[int]()
+        begun, done = dict[int, int](), Counter[int]()  # when each began its task; for how long each worked
         for time, change, index in edges:
             was_few, count = count <= self._size / 2, count + change
             if change > 0:
-                begun.add(index)
+                begun[index] = time
             elif index in begun:
-                done.add(index)
+                done[index] += time - begun[index]
             if count > self._size / 2:
-                if was_few and len(done) <= self._size / 2:
+                if was_few and not self._share_the_work(done):
                     yield since_ns, time
             elif not was_few:
-                since_ns, begun, done = time, set(), set()
-        if len(done) <= self._size / 2:
+                since_ns, begun, done = time, {}, Counter()
+        if not self._share_the_work(done):
             yield since_ns, time
+
+    def _share_the_work(self, done: Counter[int]) -> bool:
+        """Whether more than half of the workers do. One that did next to nothing does not count."""
+        least_ns = _LEAST_PART * max(done.values(), default=0)
+        return sum(ns >= least_ns for ns in done.values()) > self._size / 2
 
     def _one_by_one(self, working: Rows) -> Finding | None:
         alone_ns = intervals.length(row for row in working if row[2] == 1)
