@@ -46,6 +46,11 @@ class Time:
         return self.cpu_ns + self.native_ns
 
     @property
+    def unqueued_ns(self) -> int:
+        """Its time, less the queueing for a core that a busy machine adds."""
+        return self.wall_ns - self.waited_ns("core")
+
+    @property
     def blocked_ns(self) -> int:
         """Its waiting, apart from that for a core or the GIL."""
         return self.wall_ns - self.cpu_ns - self.waited_ns("core") - self.waited_ns("gil")

@@ -83,8 +83,7 @@ def _tasks(path: CriticalPath, parent: Process, group: Group) -> Finding | None:
     # A busy machine stretches wall times and not CPU times, so the two compare only without the queueing.
     waits = [charge for charge in path.charges if start_ns <= charge.moment.time_ns < end_ns]
     idle_ns = idle * (whole_ns - total_ns(charge for charge in waits if charge.doing == "core"))
-    tasks_ns = done.wall_ns - done.waited_ns("core")
-    if overhead_ns < max(_LEAST_NS, done.cpu_ns / 2, tasks_ns / 4, idle_ns / 4):
+    if overhead_ns < max(_LEAST_NS, done.cpu_ns / 2, done.unqueued_ns / 4, idle_ns / 4):
         return None
     if not chains.is_costly(path, cost_ns := round(idle * whole_ns), 0.1):
         return None

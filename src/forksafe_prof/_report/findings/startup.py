@@ -163,7 +163,7 @@ def _certain_ns(worker: Process, start: Interval) -> int:
         else:
             certain_ns += cpu_ns
     asleep = thread.profile(sleeps).total()
-    return certain_ns + asleep.wall_ns - asleep.waited_ns("core")
+    return certain_ns + asleep.unqueued_ns
 
 
 def _judge(job: Job, parent: Process, workers: list[Process]) -> Finding | None:

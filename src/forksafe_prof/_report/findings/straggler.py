@@ -179,10 +179,6 @@ def _advice(function: Function, time: Time) -> str:
     return f"Even out the work that {function.name} gets, or check that host's CPUs."
 
 
-def _unqueued_ns(time: Time) -> int:
-    return time.wall_ns - time.waited_ns("core")
-
-
 def _excess(late: _Rank, on_time: list[_Rank], cost_ns: int) -> tuple[Function, Time, Time] | None:
     """The function in which the late rank differs most, by more than noise or a busy machine explains."""
     grain_ns = _GRAIN_NS.get(late.process.source, _LEAST_GRAIN_NS)
@@ -197,10 +193,10 @@ def _excess(late: _Rank, on_time: list[_Rank], cost_ns: int) -> tuple[Function, 
             round(median(other.wall_ns * scale for other, scale in scaled)),
             round(median(other.cpu_ns * scale for other, scale in scaled)),
         )
-        usual_unqueued_ns = round(median(_unqueued_ns(other) * scale for other, scale in scaled))
+        usual_unqueued_ns = round(median(other.unqueued_ns * scale for other, scale in scaled))
         works_more = late.process.has_cpu_clock and stands_out(time.cpu_ns, usual.cpu_ns, 1.5)
         is_repeated = time.visits >= 3 or time.wall_ns >= SECOND_NS / 2
-        if is_repeated and (works_more or stands_out(_unqueued_ns(time), usual_unqueued_ns, 3)):
+        if is_repeated and (works_more or stands_out(time.unqueued_ns, usual_unqueued_ns, 3)):
             found.append((function, time, usual))
     if sum(time.wall_ns - usual.wall_ns for _, time, usual in found) < cost_ns / 2:
         return None
