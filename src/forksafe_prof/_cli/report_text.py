@@ -6,15 +6,15 @@ import textwrap
 from typing import IO, Any
 
 from forksafe_prof._base.units import format_size
-from forksafe_prof._cli import terminal
-from forksafe_prof._report.findings.finding import counted, duration, percent
-from forksafe_prof._report.frames import Function
+from forksafe_prof._cli import terminal, torch_tables
+from forksafe_prof._cli.cells import place, seconds
+from forksafe_prof._report.findings.finding import counted, percent
 from forksafe_prof._report.report import Report
 
 _NARROWEST = 40
 _MOST_GPUS = 8
-_LONGEST_SOURCE = 80
 _LEAST_NATIVE_S = 0.005  # of CPU time, to be shown
+_MOST_IN_STEPS = 0.9  # past this share of the time, the phases would only repeat the step split
 _STRETCHES = {
     "before_s": "before the first whole step",
     "whole_s": "in whole steps",
@@ -22,10 +22,6 @@ _STRETCHES = {
     "unfinished_s": "in an unfinished last step",
     "after_s": "after the last step",
 }
-
-
-def _seconds(seconds: float) -> str:
-    return duration(seconds * 1e9)
 
 
 def _paragraph(text: str, first: str, file: IO[str]) -> None:
@@ -41,10 +37,10 @@ def show_report(report: Report, file: IO[str]) -> None:
     name = files[0] if len(files) == 1 else counted(len(files), "file")
     where = f" on {len(hosts)} hosts" if len(hosts) > 1 else ""
     processes = counted(report["processes"], "process", "processes")
-    terminal.write_line(f"{name}: {_seconds(report['duration_s'])}, {processes}{where}", file)
+    terminal.write_line(f"{name}: {seconds(report['duration_s'])}, {processes}{where}", file)
     for number, finding in enumerate(report["findings"], 1):
         verb = "takes" if finding["kind"] == "hot-spot" else "costs"  # a hot spot's time is no loss
-        cost = f" [{verb} {_seconds(finding['cost_s'])}]" if finding["cost_s"] else ""
+        cost = f" [{verb} {seconds(finding['cost_s'])}]" if finding["cost_s"] else ""
         terminal.write_line("", file)
         _paragraph(finding["title"] + cost, f"{number}. ", file)
         for line in finding["evidence"]:
@@ -64,10 +60,11 @@ def show_report(report: Report, file: IO[str]) -> None:
         whose = f" of {gpu['role']}" if gpu["role"] else ""
         idle = "idle time unknown, since some of its work was lost"
         if gpu["idle_s"] is not None:
-            idle = f"idle {percent(gpu['idle_s'] / (gpu['time_s'] or 1))} of {_seconds(gpu['time_s'])}"
+            idle = f"idle {percent(gpu['idle_s'] / (gpu['time_s'] or 1))} of {seconds(gpu['time_s'])}"
         terminal.write_line("", file)
         terminal.write_line(f"== {gpu['device']}{whose}: {idle}", file)
         _show_totals(gpu["kernels"], "KERNEL OR COPY", file)
+        torch_tables.show_gpu_causes(gpu, file)
     more = len(report["gpus"]) - _MOST_GPUS
     for note in report["notes"] + [f"--json lists {counted(more, 'more GPU')}."] * (more > 0):
         terminal.write_line("", file)
@@ -76,15 +73,15 @@ def show_report(report: Report, file: IO[str]) -> None:
 
 def _name_and_size(role: dict[str, Any]) -> str:
     processes = counted(len(role["pids"]), "process", "processes")
-    return f"{terminal.shorten(role['role'], 60)}: {processes}, {_seconds(role['time_s'])} in all"
+    return f"{terminal.shorten(role['role'], 60)}: {processes}, {seconds(role['time_s'])} in all"
 
 
 def _show_idle(role: dict[str, Any], file: IO[str]) -> None:
     parts = [_name_and_size(role)]
     if row := max(role["by_self"], key=lambda row: row["self"]["waiting_s"], default=None):
-        parts.append(f"waited in {_place(row)}")
+        parts.append(f"waited in {place(row)}")
         if role["running_is_measured"]:
-            parts.append(f"ran for {_seconds(_cpu_s(role))}")
+            parts.append(f"ran for {seconds(_cpu_s(role))}")
     _paragraph("; ".join(parts), "Idle: ", file)
 
 
@@ -93,13 +90,17 @@ def _show_role(role: dict[str, Any], file: IO[str]) -> None:
     terminal.write_line(f"== {_name_and_size(role)}", file)
     if role["steps"]:
         _show_steps(role["steps"], role["time_s"], file)
+    if role["phases"] and (not role["steps"] or role["steps"]["whole_s"] < _MOST_IN_STEPS * role["time_s"]):
+        _paragraph(
+            f"{_shares(role['phases'], role['time_s'])} (of all {seconds(role['time_s'])})", "Phases: ", file
+        )
     if busy := [thread for thread in role["native_threads"] if thread["running_s"] >= _LEAST_NATIVE_S]:
         parts = (
-            f"{terminal.shorten(thread['name'], 40)} ({thread['count']}) {_seconds(thread['running_s'])}"
+            f"{terminal.shorten(thread['name'], 40)} ({thread['count']}) {seconds(thread['running_s'])}"
             for thread in busy
         )
         _paragraph(
-            f"{_seconds(role['native_running_s'])} of CPU: {', '.join(parts)}", "Native threads: ", file
+            f"{seconds(role['native_running_s'])} of CPU: {', '.join(parts)}", "Native threads: ", file
         )
     _show_memory(role, file)
     if role["by_self"]:
@@ -107,21 +108,31 @@ def _show_role(role: dict[str, Any], file: IO[str]) -> None:
     _show_times(role, "by_self", ["self"], file)
     _show_times(role, "by_total", ["total"], file)
     _show_times(role, "by_line", ["self", "total"], file)
+    torch_tables.show_modules(role, file)
+    torch_tables.show_operators(role, file)
     _show_totals(role["spans"], "SPAN", file)
 
 
 def _show_steps(steps: dict[str, Any], time_s: float, file: IO[str]) -> None:
-    mean = f" of {_seconds(steps['mean_s'])}" if steps["count"] else ""
-    longest = _seconds(steps["longest_s"]) + (", unfinished" if steps["longest_is_unfinished"] else "")
+    mean = f" of {seconds(steps['mean_s'])}" if steps["count"] else ""
+    longest = seconds(steps["longest_s"]) + (", unfinished" if steps["longest_is_unfinished"] else "")
     _paragraph(f"{counted(steps['count'], 'whole step')}{mean} (longest {longest})", "Steps: ", file)
     stretches = (
-        f"{_seconds(steps[key])} ({percent(steps[key] / time_s)}) {words}"
+        f"{seconds(steps[key])} ({percent(steps[key] / time_s)}) {words}"
         for key, words in _STRETCHES.items()
         if steps[key] >= time_s / 200
     )
-    _paragraph(", ".join(stretches), f"Of the {_seconds(time_s)}: ", file)
-    if parts := [f"{part['name']} {percent(part['time_s'] / steps['whole_s'])}" for part in steps["split"]]:
-        _paragraph(f"{', '.join(parts)} (of the time in whole steps)", "Step split: ", file)
+    _paragraph(", ".join(stretches), f"Of the {seconds(time_s)}: ", file)
+    if steps["split"]:
+        _paragraph(
+            f"{_shares(steps['split'], steps['whole_s'])} (of the time in whole steps)", "Step split: ", file
+        )
+
+
+def _shares(parts: list[dict[str, Any]], whole_s: float) -> str:
+    return ", ".join(
+        f"{terminal.shorten(part['name'], 60)} {percent(part['time_s'] / whole_s)}" for part in parts
+    )
 
 
 def _cpu_s(times: dict[str, Any]) -> float:
@@ -136,10 +147,10 @@ def _has_cpu_column(role: dict[str, Any]) -> bool:
 
 
 def _what_shares_are_of(role: dict[str, Any]) -> str:
-    text = f"SELF and TOTAL are of the {_seconds(role['thread_time_s'])}"
+    text = f"SELF and TOTAL are of the {seconds(role['thread_time_s'])}"
     if role["thread_time_s"] > role["time_s"]:
         text += f" of {counted(role['threads'], 'thread')} together"
-    return text + (f"; CPU is of the {_seconds(_cpu_s(role))} of CPU time" if _has_cpu_column(role) else "")
+    return text + (f"; CPU is of the {seconds(_cpu_s(role))} of CPU time" if _has_cpu_column(role) else "")
 
 
 def _show_memory(role: dict[str, Any], file: IO[str]) -> None:
@@ -162,13 +173,13 @@ def _show_times(role: dict[str, Any], table: str, kinds: list[str], file: IO[str
     columns = {f"{kind.upper():>5}": [f"{_share(row[kind], role):>5}" for row in rows] for kind in kinds}
     if _has_cpu_column(role):
         columns["  CPU"] = [f"{percent(min(_cpu_s(time) / _cpu_s(role), 1)):>5}" for time in times]
-    columns[" RUNNING"] = [f"{_seconds(time['running_s']):>8}" for time in times]
+    columns[" RUNNING"] = [f"{seconds(time['running_s']):>8}" for time in times]
     if role["native_running_s"] >= _LEAST_NATIVE_S:
-        columns["  NATIVE"] = [f"{_seconds(time['native_running_s']):>8}" for time in times]
-    columns[" WAITING"] = [f"{_seconds(time['waiting_s']):>8}" for time in times]
+        columns["  NATIVE"] = [f"{seconds(time['native_running_s']):>8}" for time in times]
+    columns[" WAITING"] = [f"{seconds(time['waiting_s']):>8}" for time in times]
     if any(waits := [_main_waits(time) for time in times]):
         columns["FOR"] = waits
-    columns["LINE" if table == "by_line" else "FUNCTION"] = [_place(row) for row in rows]
+    columns["LINE" if table == "by_line" else "FUNCTION"] = [place(row) for row in rows]
     terminal.print_table(list(columns), list(zip(*columns.values(), strict=True)), file)
 
 
@@ -181,22 +192,16 @@ def _main_waits(time: dict[str, Any]) -> str:
     if time["waiting_s"] <= time["running_s"] / 20:
         return ""
     longest = sorted(time["waits_s"].items(), key=lambda item: -item[1])[:2]
-    waits = [wait for wait, seconds in longest if seconds >= time["waiting_s"] / 5]
+    waits = [wait for wait, waited_s in longest if waited_s >= time["waiting_s"] / 5]
     return "" if waits == ["other"] else ", ".join(waits)
-
-
-def _place(row: dict[str, Any]) -> str:
-    place = str(Function(terminal.shorten(row["name"], 80), row["file"], row["line"]))
-    source = row.get("source")
-    return f"{place}: {terminal.shorten(source.expandtabs(1), _LONGEST_SOURCE)}" if source else place
 
 
 def _show_totals(totals: list[dict[str, Any]], heading: str, file: IO[str]) -> None:
     rows = [
         (
             f"{row['count']:>5}",
-            f"{_seconds(row['time_s']):>8}",
-            f"{_seconds(row['time_s'] / row['count']):>8}",
+            f"{seconds(row['time_s']):>8}",
+            f"{seconds(row['time_s'] / row['count']):>8}",
             terminal.shorten(row["name"], 80),
         )
         for row in totals

@@ -16,6 +16,13 @@ PYTHON_SAMPLE = "python_sample"
 PYTHON_STATE = "python_state"
 NATIVE_STATE = "native_state"
 
+# Kineto's categories, some of which we write too. Those with capitals are of torch 1.8 and 1.9.
+OPERATOR_CATEGORIES = frozenset(("cpu_op", "Operator"))
+CALL_CATEGORIES = frozenset(("cuda_runtime", "cuda_driver", "mtia_runtime", "Runtime"))
+WORK_CATEGORIES = frozenset(
+    ("kernel", "gpu_memcpy", "gpu_memset", "mtia_ccp_events", "Kernel", "Memcpy", "Memset")
+)
+
 SOURCE_FILE = "source_file"  # the name of a metadata event
 
 COLLECTOR_OK = collector_states.OK  # in a process's `collectors`; any other text says what is missing

@@ -1,5 +1,6 @@
 """Sorts the events of one file into the rows of its processes and devices, in one pass."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,17 +8,20 @@ from typing import Any
 from forksafe_prof._base.errors import FormatError
 from forksafe_prof._formats.conventions import (
     BEGAN_EARLIER,
+    CALL_CATEGORIES,
     MEMORY_COUNTERS,
     NATIVE_STATE,
+    OPERATOR_CATEGORIES,
     PYTHON_SAMPLE,
     PYTHON_STATE,
     SOURCE_FILE,
     UNFINISHED,
+    WORK_CATEGORIES,
 )
 from forksafe_prof._formats.sink import Event
 from forksafe_prof._report import frames, model
 from forksafe_prof._report.model import Process
-from forksafe_prof._report.rows import Rows, Store
+from forksafe_prof._report.rows import Row, Rows, Store
 from forksafe_prof._report.stacks import NO_CLOCK, Stacks
 from forksafe_prof._spool.sample import WAITS
 
@@ -31,8 +35,9 @@ _LONGEST_SUBJECT = 200
 _MOST_TASKS = 10**9
 _ROW_CHARACTERS = 200  # this much text takes the memory of a row
 _WAITS = {wait: wait for wait in WAITS}  # so that rows share these strings
-_GPU_WORK = frozenset(("kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset"))
-_LAUNCHES = frozenset(("cuda_runtime", "cuda_driver"))
+_LONGEST_SHAPES = 200
+# Up to torch 1.12, these ranges have the operators' category.
+_RANGE = re.compile(r"ProfilerStep#|Optimizer\.|enumerate\(DataLoader\)#|(gloo|nccl):")
 _NOT_STACKS = frozenset(("fsprof", "handoff", "Trace", "overhead", "cuda_sync", "cuda_event"))
 _NOT_STACKS |= {"gpu_user_annotation", "process"}
 _BY_NAME = {"produce batch": model.BATCHES, "compile job": model.COMPILE_TASKS}
@@ -64,10 +69,11 @@ class PidContents:
 
 
 class EventReader:
-    def __init__(self, store: Store, stacks: Stacks, shift_ns: int) -> None:
+    def __init__(self, store: Store, stacks: Stacks, line_stacks: Stacks, shift_ns: int) -> None:
         self.seen: dict[Id, PidContents] = {}
         self._store = store
         self._stacks = stacks
+        self._line_stacks = line_stacks
         self._shift_ns = shift_ns
         self._tracks = 0
         self._kinds: dict[int, str | None] = {}
@@ -147,6 +153,7 @@ class EventReader:
             seen.end_ns = end
 
         clocks = NO_CLOCK, NO_CLOCK
+        details: Row = ()
         if category == PYTHON_SAMPLE or category == "python_function":
             source = model.SAMPLES if category == PYTHON_SAMPLE else model.CALLS
             function = self._stacks.number_of(name, args.get("file"), _as_int(args.get("line")) or 0)
@@ -157,7 +164,7 @@ class EventReader:
         elif category in (PYTHON_STATE, NATIVE_STATE):
             self._on_state(seen, event["tid"], category == NATIVE_STATE, args, start, end)
             return
-        elif self._on_other_slice(seen, event, category, args, start, end):
+        elif details := self._on_other_slice(seen, event, category, args, start, end):
             source, function = model.OPERATORS, self._stacks.number_of(name)
         else:
             return
@@ -165,7 +172,7 @@ class EventReader:
         if rows is None:
             self._count_track()
             rows = seen.slices[source, event["tid"]] = Rows(self._store)
-        rows.add((start, -end, order, function, *clocks))
+        rows.add((start, -end, order, function, *clocks, *details), 1 + bool(details))
 
     def _on_state(
         self, seen: PidContents, tid: Id, is_native: bool, args: Event, start: int, end: int
@@ -193,23 +200,28 @@ class EventReader:
 
     def _on_other_slice(
         self, seen: PidContents, event: Event, category: str, args: Event, *times: int
-    ) -> bool:
-        """Records a slice that is no Python frame. True if it can serve as one where there are none."""
+    ) -> Row:
+        """Records a slice that is no Python frame.
+
+        If it can serve as one where there are none, returns its last columns in `Process.activity`.
+        """
         process, name = seen.process, event["name"]
-        if category == "cpu_op":
-            return True
-        if category in _GPU_WORK:
+        if category in OPERATOR_CATEGORIES and not _RANGE.match(name):
+            shapes = str(args["Input Dims"])[:_LONGEST_SHAPES] if "Input Dims" in args else ""
+            return model.OPERATOR, _id_in(args, "External id"), shapes, self._caller_in(args)
+        if category in WORK_CATEGORIES:
             device = str(args.get("device", args.get("inDevice", "")))[:20]
             if device not in seen.gpu_work:
                 self._count_track()
                 seen.gpu_work[device] = Rows(self._store)
             is_collective = name[:4].lower() in ("nccl", "rccl") or "Collective name" in args
-            seen.gpu_work[device].add((*times, self._stacks.number_of(name), is_collective))
+            is_copy = "mem" in category.lower() or name == "dma_request"
+            facts = is_collective, _id_in(args, "correlation"), is_copy
+            seen.gpu_work[device].add((*times, self._stacks.number_of(name), *facts))
             _note_correlation(seen.executed, args)
-        elif category in _LAUNCHES:
-            process.add(model.LAUNCHES, times)
+        elif category in CALL_CATEGORIES:
             _note_correlation(seen.launched, args)
-            return True
+            return model.GPU_CALL, _id_in(args, "External id"), _id_in(args, "correlation")
         elif category == "gc":
             counts = (_as_int(args.get(key)) or 0 for key in ("generation", "collected"))
             process.add(model.COLLECTIONS, (*times, *counts, str(_as_int(args.get("thread")))))
@@ -225,8 +237,15 @@ class EventReader:
                 seen.step_tid = event["tid"]
         else:
             self._on_span(process, event, args, times)
-            return True
-        return False
+            return (model.SPAN,)
+        return ()
+
+    def _caller_in(self, args: Event) -> int:
+        """Up to torch 1.10, an operator has the lines that called it, from the innermost."""
+        if "Call stack" not in args:
+            return 0
+        callers = str(args["Call stack"])[:_LONGEST_TEXT].split(";")
+        return self._line_stacks.stack_of(map(frames.from_kineto, filter(None, reversed(callers)))).number
 
     def _on_span(self, process: Process, event: Event, args: Event, times: tuple[int, ...]) -> None:
         name = event["name"]
@@ -234,7 +253,11 @@ class EventReader:
         if number not in self._kinds:
             self._kinds[number] = _BY_NAME.get(name) or _BY_MARK.get(self._stacks.functions[number].marks())
         if kind := self._kinds[number]:
-            process.add(kind, (*times, str(event["tid"])) if kind == model.BATCH_WAITS else times)
+            is_wait = kind == model.BATCH_WAITS
+            loader = str(args.get("loader", ""))[:_LONGEST_SUBJECT]
+            process.add(kind, (*times, str(event["tid"]), loader) if is_wait else times)
+            if "#_SingleProcessDataLoaderIter" in name:  # Kineto has no range for the making of a batch
+                process.add(model.BATCHES, times)
         elif name.startswith("run ") and "command" in args:
             process.add(model.COMPILERS, (*times, number))
         if event.get("cat") == "user_annotation":
@@ -266,6 +289,11 @@ def _is_true(value: Any) -> bool:
 
 def _as_ns(microseconds: Any) -> int:
     return 1000 * min(max(_as_int(microseconds) or 0, 0), _LONGEST_US)
+
+
+def _id_in(args: Event, key: str) -> int:
+    number = _as_int(args.get(key))
+    return model.NO_ID if number is None else number
 
 
 def _note_correlation(ids: set[int], args: Event) -> None:

@@ -106,9 +106,9 @@ _BY_NAME = (
     (re.compile(r"wait for batch$|enumerate\(DataLoader\)#"), WAIT_FOR_BATCH),
     (re.compile(r"produce batch$"), PRODUCE_BATCH),
     (re.compile(r"nn\.Module: |DistributedDataParallel\.forward$"), FORWARD),
-    (re.compile(r"autograd::engine::evaluate_function"), BACKWARD),
+    (re.compile(r"autograd::engine::evaluate_function|torch::autograd::|\w+Backward\d*$"), BACKWARD),
     (re.compile(r"Optimizer\.(step|zero_grad)#"), OPTIMIZER),
-    (re.compile(r"(gloo|nccl|mpi|ucc|xccl):|c10d::"), COLLECTIVE),
+    (re.compile(r"(gloo|nccl|mpi|ucc|xccl|hccl):|c10d::"), COLLECTIVE),
     (re.compile(r"cu\w*Synchronize"), GPU_SYNC),
     (re.compile(r"wait for compile job$|.* \(dynamo_timed\)$"), COMPILE),
     (re.compile(r"\(await\)$"), AWAIT),
@@ -121,6 +121,7 @@ _BLOCKING = re.compile(
     r"|_handle_tasks$|^wait for |_MultiProcessingDataLoaderIter\.__next__$|^(gloo|nccl):|^cu\w*Synchronize"
 )
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3[.\dt]*/")
+_TORCH = re.compile(r"(^|/)torch/")
 _COMMAND = re.compile(r"/bin/[^/]+(?<!\.py)$")
 # Kineto cuts the folders of sys.path off a file's path, so only a name tells a package from the user's code.
 # Names that projects also give to their own folders, such as `datasets`, are left out.
@@ -166,6 +167,9 @@ class Function(NamedTuple):
         """`file` is the end of a library's path."""
         path = _library_path(self.file)
         return path.endswith(file) and path[-len(file) - 1 : -len(file)] in ("", "/")
+
+    def is_torch(self) -> bool:
+        return bool(_TORCH.search(self.file)) and not self.is_own_code()
 
     def is_own_code(self) -> bool:
         """Not Python's, and not an installed package's, such as the script `bin/torchrun` that starts it."""

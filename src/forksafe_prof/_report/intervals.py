@@ -38,6 +38,19 @@ def pieces(rows: Iterable[Row], windows: Iterable[Interval]) -> Iterator[tuple[i
             return
 
 
+def pieces_outside(rows: Iterable[Row], removed: Iterable[Interval]) -> Iterator[tuple[int, int, Row]]:
+    return pieces(rows, _gaps(removed))
+
+
+def outermost(rows: Iterable[Row]) -> Iterator[Row]:
+    """Leaves out each row that begins before the last one that was kept has ended."""
+    until_ns = None
+    for row in rows:
+        if until_ns is None or row[0] >= until_ns:
+            until_ns = row[1]
+            yield row
+
+
 def common(one: Iterable[Interval], other: Iterable[Interval]) -> Iterator[Interval]:
     return ((start, end) for start, end, _ in pieces(one, other))
 

@@ -11,7 +11,7 @@ from forksafe_prof._base.errors import FormatError
 from forksafe_prof._formats.conventions import FIRST_MADE_UP_ID, TRACE_VERSION
 from forksafe_prof._formats.reading import TraceFile, open_trace
 from forksafe_prof._formats.sink import Event
-from forksafe_prof._report import intervals, model
+from forksafe_prof._report import intervals, kineto_steps, model
 from forksafe_prof._report.events import EventReader, Id, PidContents
 from forksafe_prof._report.model import Device, Job, Process, Thread
 from forksafe_prof._report.rows import HELD_ROWS, Rows, Store
@@ -80,7 +80,7 @@ class _Loader:
         """
 
         def take(shift_ns: int) -> dict[Id, PidContents]:
-            reader = EventReader(self._store, self._stacks, shift_ns)
+            reader = EventReader(self._store, self._stacks, self._line_stacks, shift_ns)
             reader.take(trace.events())
             return reader.seen
 
@@ -158,10 +158,14 @@ class _Loader:
                 (s for s in (model.CALLS, model.SAMPLES, model.OPERATORS) if s in sources), ""
             )
             process.has_cpu_clock &= process.source == model.SAMPLES
+            process.activity = {
+                str(tid): rows for (source, tid), rows in seen.slices.items() if source == model.OPERATORS
+            }
             threads = _threads(seen)
             process.thread_keys = _thread_keys(seen, threads[0][0] if threads else None)
             if seen.step_tid is not None and not _is_made_up(process, seen.step_tid):
                 process.step_key = process.key_of(str(seen.step_tid))
+                kineto_steps.mend(process, [d.work for d in self._devices if d.owner is process])
             for tid, name, slices in threads:
                 key = process.key_of(str(tid))
                 thread = Thread(name, self._stacks, Rows(self._store), process.has_cpu_clock, key)
@@ -186,7 +190,15 @@ class _Loader:
         edges += filter(None, (intervals.extent(device.work) for device in self._devices))
         start_ns, end_ns = min((e[0] for e in edges), default=0), max((e[1] for e in edges), default=0)
         return Job(
-            files, self._stacks, self._line_stacks, processes, self._devices, self._hosts, start_ns, end_ns
+            files,
+            self._stacks,
+            self._line_stacks,
+            processes,
+            self._devices,
+            self._hosts,
+            start_ns,
+            end_ns,
+            self._store,
         )
 
     def _link(self, processes: list[Process]) -> None:

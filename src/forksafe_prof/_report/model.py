@@ -17,7 +17,7 @@ from forksafe_prof._report.stacks import Profile, Stacks
 # The kinds of rows that a process has. A row is a start and an end, then any columns that are noted here.
 STEPS = "steps"  # whole ones only
 UNFINISHED_STEPS = "unfinished steps"  # no step() ended them before the recording did
-BATCH_WAITS = "batch waits"  # of any thread; then the tid
+BATCH_WAITS = "batch waits"  # of any thread; then the tid, and the loader's name if the trace has it
 BATCHES = "batches"
 COLLECTIVES = "collectives"
 COLLECTIONS = "collections"  # then the generation, how many objects were freed, and the thread's id
@@ -27,12 +27,17 @@ COMPILE_SUBMITS = "compile submits"
 COMPILE_TASKS = "compile tasks"  # the spans called "compile job"
 COMPILERS = "compilers"  # then the number of the name
 SPANS = "spans"  # then the number of the name, and the tid
-LAUNCHES = "launches"
 SOURCES = "sources"  # only a file and its SHA-256, which is empty if it is not known
 CPU = "CPU (%)"  # only a time and a value, as for each of `conventions.MEMORY_COUNTERS`
 
 # Where stacks come from, best first.
 CALLS, SAMPLES, OPERATORS = "calls", "samples", "operators"
+
+# A row of `Process.activity` is a slice as `Stacks.flatten` takes it, then one of these kinds, and then:
+OPERATOR = 0  # its External id, its inputs' shapes as text, and its number in `Job.line_stacks` or 0
+GPU_CALL = 1  # its operator's External id, and the correlation id that it shares with the work it launched
+SPAN = 2
+NO_ID = -1
 
 MAIN_THREAD = "MainThread"
 _MOST_PROGRAMS = 16
@@ -41,6 +46,7 @@ _STACK, LINE_STACK, _NATIVE, WAIT = 2, 4, 5, 6  # columns of Thread.states
 
 _RANK = re.compile(r"rank (\d{1,9})")
 _NUMBER = re.compile(r"(?<![A-Za-z\d.])\d+(:\d+)*(?![\w.])")
+_LOADER = re.compile(r"(?:.* / )?loader \d+(?: \((.*)\))?", re.DOTALL)
 _HELPERS = re.compile(r"(^|/ )(launcher|resource tracker|fork server|compile sidecar|compile worker( \d+)?)$")
 
 
@@ -130,6 +136,7 @@ class Process:
     source: str = ""
     has_cpu_clock: bool = False
     kinds: dict[str, Rows] = field(default_factory=dict)
+    activity: dict[str, Rows] = field(default_factory=dict)  # by tid: operators, spans and calls to a GPU
     thread_keys: dict[str, str] = field(default_factory=dict)  # by tid
     step_key: str | None = None  # of the thread that steps, which Kineto's traces tell and ours do not
 
@@ -163,6 +170,10 @@ class Process:
     def step_ns(self) -> int:
         return intervals.length(self.during(STEPS))
 
+    @property
+    def has_steps(self) -> bool:
+        return bool(self.step_ns or self.rows(UNFINISHED_STEPS))
+
     @cached_property
     def rank(self) -> int | None:
         found = _RANK.fullmatch(self.role)
@@ -182,7 +193,13 @@ class Process:
 
     @property
     def is_loader(self) -> bool:
-        return self.family.endswith("loader *")
+        return self.loader_name is not None
+
+    @cached_property
+    def loader_name(self) -> str | None:
+        """Of the DataLoader that it works for. The first that had workers in its process has an empty one."""
+        found = _LOADER.fullmatch(self.role)
+        return found[1] or "" if found else None
 
     @property
     def is_helper(self) -> bool:
@@ -219,12 +236,17 @@ class Process:
 
     @cached_property
     def batch_waits(self) -> Rows:
-        """The loop's own waits for a batch. Those of a thread that prefetches for it cost nothing."""
+        """The loop's own waits for a batch, each with its loader. A prefetching thread's cost nothing."""
         key, main = self.step_key or MAIN_THREAD, self.main
         # With no stacks, a thread that prefetches can be the only one that has a row.
         if main and not self.step_key and (main is not self.threads[0] or main.runs_a_model):
             key = main.key
-        return Rows(self.store, (row[:2] for row in self.rows(BATCH_WAITS) if self.key_of(row[2]) == key))
+        # With operators, torch's own range stands beside each of our spans, and does not name the loader.
+        are_named = any(row[3] for row in self.rows(BATCH_WAITS))
+        waits = (
+            row for row in self.rows(BATCH_WAITS) if self.key_of(row[2]) == key and bool(row[3]) == are_named
+        )
+        return Rows(self.store, ((start, end, loader) for start, end, _, loader in waits))
 
     def profile(self, windows: Iterable[Interval] | None = None) -> Profile:
         return self.main.profile(windows) if self.main else Profile()
@@ -264,7 +286,9 @@ class Device:
 
     name: str
     owner: Process | None
-    work: Rows  # then the number of the name, and whether it is a collective
+    work: (
+        Rows  # then the number of the name, whether it is a collective, its correlation id, and if it copies
+    )
     uuid: str = ""  # if the trace has it
     shared: Rows | None = None  # when it works for anyone, if other processes use it too
     # From then on, some of its work may not be in the trace, so a gap may not be idle time.
@@ -287,6 +311,7 @@ class Job:
     hosts: list[dict[str, Any]]
     start_ns: int
     end_ns: int
+    store: Store
 
     @property
     def duration_ns(self) -> int:
@@ -294,15 +319,15 @@ class Job:
 
     def on_work(self) -> None:
         """For a long pass that reads no rows: shows progress, and may raise to give up."""
-        if self.processes:
-            self.processes[0].store.on_work()
+        self.store.on_work()
 
     @cached_property
     def has_many_hosts(self) -> bool:
         return len({process.host for process in self.processes}) > 1
 
     def name_of(self, process: Process) -> str:
-        return f"{process.role} on {process.host}" if self.has_many_hosts and process.host else process.role
+        is_enough = not self.has_many_hosts or not process.host or f"({process.host})" in process.role
+        return process.role if is_enough else f"{process.role} on {process.host}"
 
 
 def by_family(processes: Iterable[Process]) -> list[list[Process]]:

@@ -24,7 +24,7 @@ def make_report(job: Job, rows: int = 10, with_source: bool = True) -> Report:
         "hosts": sorted({process.host for process in job.processes} - {""}),
         "findings": describe_findings(path, with_source),
         "roles": [tables.describe_role(job, role, rows, with_source) for role in roles_of(job)],
-        "gpus": [tables.describe_device(job, device, rows) for device in job.devices],
+        "gpus": [tables.describe_device(job, device, rows, with_source) for device in job.devices],
         "notes": _notes(job, cores.notes(path)),
     }
 

@@ -30,7 +30,7 @@ class Role:
     @property
     def has_steps(self) -> bool:
         """Whether every process has. Only the role that stands for all the rest can be a mix."""
-        return all(map(_has_steps, self.processes))
+        return all(process.has_steps for process in self.processes)
 
     @cached_property
     def threads(self) -> list[tuple[Process, Thread]]:
@@ -50,7 +50,7 @@ class Role:
 
     def is_idle(self, profile: Profile) -> bool:
         """Whether it only waited, in library code, once it had started. `profile` is its own."""
-        if any(_is_main(p) or _has_steps(p) or p.rows(model.SPANS) for p in self.processes):
+        if any(_is_main(p) or p.has_steps or p.rows(model.SPANS) for p in self.processes):
             return False
         if not profile.times and not all(process.is_helper for process in self.processes):
             return False  # nothing says whose code it ran
@@ -63,10 +63,6 @@ class Role:
         cpu_ns = sum(map(_cpu_ns, self.processes)) - _START_CPU_NS * len(self.processes)
         later_ns = cpu_ns - profile.marked(starting).total().all_cpu_ns
         return cpu_ns < self.life_ns / 2 and later_ns < _IDLE_SHARE * self.life_ns
-
-
-def _has_steps(process: Process) -> bool:
-    return bool(process.step_ns or process.rows(model.UNFINISHED_STEPS))
 
 
 def _does_something(thread: Thread) -> bool:
@@ -120,7 +116,7 @@ def roles_of(job: Job) -> list[Role]:
 
 def _roles_named(name: str, members: list[Process]) -> list[Role]:
     """Splits off the processes that do not step, since they do other work than those that do."""
-    groups = [p for p in members if _has_steps(p)], [p for p in members if not _has_steps(p)]
+    groups = [p for p in members if p.has_steps], [p for p in members if not p.has_steps]
     roles = [
         Role(group[0].role if len({p.role for p in group}) == 1 else name, group) for group in groups if group
     ]

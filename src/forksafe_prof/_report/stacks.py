@@ -92,6 +92,13 @@ class Stack:
             stack = stack.parent
         return stack.own
 
+    def taker(self) -> Function | None:
+        """In a wait for a batch: the user's function that asked for it."""
+        stack = self
+        while stack.parent and stack.marks & frames.WAIT_FOR_BATCH:
+            stack = stack.parent
+        return stack.own
+
 
 class Stacks:
     """Numbers each function and each stack. Once it is full, a new frame's time goes to its caller."""
@@ -192,7 +199,7 @@ class Stacks:
         """From nested slices of one thread to its segments: start, end, the one stack then, and CPU time.
 
         A slice is its start, minus its end, its place in the file, its function, and the CPU clock at both
-        edges. In that order, callers come before their callees.
+        edges; any further columns are ignored. In that order, callers come before their callees.
         """
         nest: list[tuple[int, int, int]] = []  # end, stack, and the clock at the end
         now = clock = 0
@@ -202,7 +209,7 @@ class Stacks:
                 return now, until, stack, 0 if self.all[stack].waits else until - now
             return now, until, stack, min(max(clock_then - clock, 0), until - now)
 
-        for start, minus_end, _, function, start_clock, end_clock in slices:
+        for start, minus_end, _, function, start_clock, end_clock, *_ in slices:
             end = -minus_end
             while nest and (nest[-1][0] <= start or nest[-1][0] < min(start + _ROUNDING_NS, end)):
                 until, stack, clock_then = nest.pop()

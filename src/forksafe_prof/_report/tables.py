@@ -9,12 +9,15 @@ from typing import Any
 from forksafe_prof._report import intervals, model, totals
 from forksafe_prof._report.findings import gpu
 from forksafe_prof._report.frames import NATIVE_THREADS, Function
+from forksafe_prof._report.gpu_time.tables import describe_causes
 from forksafe_prof._report.memory import describe_memory
 from forksafe_prof._report.model import Device, Job
+from forksafe_prof._report.modules import describe_modules
+from forksafe_prof._report.operators import describe_operators
 from forksafe_prof._report.roles import Role
 from forksafe_prof._report.sources import source_of
 from forksafe_prof._report.stacks import Profile, Time, native_left_over
-from forksafe_prof._report.step_table import describe_steps
+from forksafe_prof._report.step_table import describe_phases, describe_steps
 from forksafe_prof._spool.sample import WAITS
 
 _THREAD_NUMBER = re.compile(r"\d+$")
@@ -45,6 +48,7 @@ def describe_role(job: Job, role: Role, count: int, with_source: bool) -> dict[s
         "sources": sources,
         "running_is_measured": all(process.has_cpu_clock for process in role.processes if process.threads),
         "steps": describe_steps(job, role) if role.has_steps else None,
+        "phases": describe_phases(job, role),
         "by_self": [_row(function, own, total) for function in inner[:count]],
         "by_total": [_row(function, own, total) for function in outer],
         "by_line": _describe_lines(role, role.line_profile(job), weight_ns, count, with_source),
@@ -55,6 +59,8 @@ def describe_role(job: Job, role: Role, count: int, with_source: bool) -> dict[s
         ],
         "memory": describe_memory(role.processes),
         "spans": _describe_spans(job, role, count),
+        "modules": describe_modules(profile, count),
+        **describe_operators(job, role.processes, count),
     }
 
 
@@ -143,9 +149,9 @@ def _longest(job: Job, found: dict[int, Time], count: int) -> list[dict[str, Any
     ]
 
 
-def describe_device(job: Job, device: Device, count: int) -> dict[str, Any]:
+def describe_device(job: Job, device: Device, count: int, with_source: bool) -> dict[str, Any]:
     found: defaultdict[int, Time] = defaultdict(Time)
-    for start, end, number, _ in device.work:
+    for start, end, number, *_ in device.work:
         time = found[number]
         time.wall_ns += end - start
         time.visits += 1
@@ -157,4 +163,5 @@ def describe_device(job: Job, device: Device, count: int) -> dict[str, Any]:
         "time_s": window_ns / 1e9,
         "idle_s": None if is_unknown else intervals.length(gpu.gaps(device)) / 1e9,
         "kernels": _longest(job, found, count),
+        **describe_causes(job, device, count, with_source),
     }

@@ -105,7 +105,7 @@ class _CallTree:
 
 def _best_named(chain: list[Stack], is_entry: bool) -> Stack | None:
     """The first public function. A special method, such as __getitem__, counts if the user called it."""
-    named = [stack for stack in chain if stack.parent and not _is_wrapper(stack.function)]
+    named = [stack for stack in chain if stack.parent and not is_wrapper(stack.function)]
     public = [stack for stack in named if not _is_private(stack.function)]
     if is_entry:
         public += [stack for stack in chain[:1] if stack.function.short_name == "__call__"]
@@ -118,7 +118,7 @@ def _is_private(function: Function) -> bool:
     return function.short_name.startswith("_") and not function.short_name.endswith("__")
 
 
-def _is_wrapper(function: Function) -> bool:
+def is_wrapper(function: Function) -> bool:
     if function.short_name == "run" and _RUNS_A_TARGET.search(function.file):
         return True
     return bool(_WRAPPER_NAME.search(function.name) or _WRAPPER_FILE.search(function.file))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from forksafe_prof._base.errors import FormatError, FsprofError, describe
 from forksafe_prof._base.output import has_content
 from forksafe_prof._export.results import ProcessResult
-from forksafe_prof._formats.conventions import TRACE_VERSION
+from forksafe_prof._formats.conventions import CALL_CATEGORIES, OPERATOR_CATEGORIES, TRACE_VERSION
 from forksafe_prof._formats.copying import Copier
 from forksafe_prof._formats.free_space import Margin
 from forksafe_prof._formats.reading import open_trace
@@ -23,7 +23,7 @@ SummaryData = dict[str, Any]
 
 _FIRST_SPARE_PID = 100_000_000  # for pids that clash; clear of the ids that an export makes up for its rows
 _BASE = "baseTimeNanoseconds"
-_CPU_CATEGORIES = ("cpu_op", "user_annotation", "python_function", "cuda_runtime")
+_CPU_CATEGORIES = OPERATOR_CATEGORIES | CALL_CATEGORIES | {"user_annotation", "python_function"}
 
 
 @dataclass
@@ -227,7 +227,8 @@ def _summary_of_foreign(top: SummaryData, host: str, times_us: dict[int, list[fl
     Kineto gives the rank and the host once for the file. A merged trace needs them for each process.
     """
     about = top.get("distributedInfo")
-    role = f"rank {about['rank']}" if isinstance(about, dict) and "rank" in about else "python"
+    role = "python" if "host_name" in top else f"python ({host})"  # `host` is then the file's name
+    role = f"rank {about['rank']}" if isinstance(about, dict) and "rank" in about else role
     processes = [
         ProcessResult(pid, pid, 0, host, role=role).as_data() | {"start_us": start_us, "end_us": end_us}
         for pid, (start_us, end_us) in times_us.items()

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from forksafe_prof._base.units import MS_NS
 from forksafe_prof._report import intervals, model
-from forksafe_prof._report.findings import compiling, starvation
+from forksafe_prof._report.findings import compiling
 from forksafe_prof._report.findings.finding import Finding, cause_in, counted, duration, percent
 from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Device, Job, Process
+from forksafe_prof._report.phases import data_waits
 from forksafe_prof._report.rows import Rows
 
 _LEAST_SHARE = 0.3
@@ -36,9 +37,11 @@ def find(job: Job) -> Iterator[Finding]:
 def window(device: Device) -> Iterator[Interval]:
     """From its first work to its last, since it may not have been recorded outside that; whole steps only.
 
-    It is empty if work was lost.
+    Kineto records the GPU for all of its steps. The window is empty if work was lost.
     """
     start_ns, end_ns = intervals.extent(device.work) or (0, 0)
+    if device.owner and device.owner.step_key and device.owner.step_ns:
+        start_ns, end_ns = device.owner.start_ns, device.owner.end_ns
     end_ns = min(end_ns, device.known_until_ns)
     active = iter([(start_ns, end_ns)] if start_ns < end_ns else [])
     if device.owner and device.owner.step_ns:
@@ -54,7 +57,7 @@ def _unexplained(device: Device) -> Iterator[Interval]:
     """The gaps, less waits for data and for compiling. Those have findings of their own."""
     if not device.owner:
         return gaps(device)
-    known = intervals.union(starvation.waits(device.owner), compiling.waits(device.owner))
+    known = intervals.union(data_waits.waits(device.owner), compiling.waits(device.owner))
     return intervals.without(gaps(device), known)
 
 

@@ -106,7 +106,7 @@ def _busy_gpu(path: CriticalPath) -> Iterator[Finding]:
     if not device or (ns := busy_ns(device)) <= _BUSY_GPU * path.job.duration_ns:
         return
     times: Counter[int] = Counter()
-    for start, end, number, is_collective in device.work:
+    for start, end, number, is_collective, *_ in device.work:
         times[number] += 0 if is_collective else end - start
     ((number, longest_ns),) = times.most_common(1)
     name = path.job.stacks.functions[number].name[:_LONGEST_KERNEL]

@@ -2,19 +2,18 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from statistics import median
 
 from forksafe_prof._report import frames, intervals, model
-from forksafe_prof._report.findings import chains
+from forksafe_prof._report.findings import chains, pauses
 from forksafe_prof._report.findings.finding import Finding, counted, duration
 from forksafe_prof._report.model import Process
 from forksafe_prof._report.path.following import CriticalPath, split, total_ns
+from forksafe_prof._report.phases import over_time
 
 _LEAST_SHARE = 0.15
 _LEAST_STEPS = 6
 _FACTOR = 3
 _RARE = 1 / 3
-_MOST_FOR_MEDIAN = 10_000
 
 
 def find(path: CriticalPath) -> Iterator[Finding]:
@@ -30,8 +29,7 @@ def _longest_ns(process: Process) -> int:
 
 def _judge(path: CriticalPath, process: Process) -> Iterator[Finding]:
     steps = process.rows(model.STEPS)
-    lengths = (end - start for start, end in steps)
-    usual_ns = median(islice(lengths, 0, None, len(steps) // _MOST_FOR_MEDIAN + 1))
+    usual_ns = over_time.usual_step_ns(process)
     # The first step warms up.
     slow = [(start, end) for start, end in islice(steps, 1, None) if end - start > _FACTOR * usual_ns]
     cost_ns = intervals.length(slow) - len(slow) * usual_ns
@@ -42,11 +40,15 @@ def _judge(path: CriticalPath, process: Process) -> Iterator[Finding]:
     usual = {
         function: total_ns(found) for function, found in split(ordinary, lambda c: c.end.function).items()
     }
-    # Queueing for a core makes any step slow, and compiling has a finding of its own.
+    # Queueing for a core makes any step slow. Compiling and a model's pauses have findings of their own.
+    paused = path.moments_in(pauses.during(path, process))
     candidates = (
         c
         for c in path.charges
-        if c.moment in during and c.doing != "core" and not c.end.stack.marks & frames.COMPILE
+        if c.moment in during
+        and c.moment not in paused
+        and c.doing != "core"
+        and not c.end.stack.marks & frames.COMPILE
     )
     inside = split(candidates, lambda charge: charge.end.function)
     scale = len(slow) / (len(steps) - len(slow))

@@ -13,14 +13,16 @@ from forksafe_prof._report.findings.finding import (
     percent,
 )
 from forksafe_prof._report.intervals import Interval
-from forksafe_prof._report.model import Process
+from forksafe_prof._report.model import Job, Process
 from forksafe_prof._report.path.following import CriticalPath, split, total_ns
+from forksafe_prof._report.phases import over_time
+from forksafe_prof._report.phases.data_waits import LEAST_SHARE, loop_time, waits, waits_by_loader
+from forksafe_prof._report.phases.of_stacks import EVALUATION
 from forksafe_prof._report.rows import Rows
 from forksafe_prof._report.stacks import Profile, combined
 
-_LEAST_SHARE = 0.2
 _LEAST_NS = 50 * MS_NS
-_LEAST_BATCHES = 3
+_LEAST_LOADER_SHARE = 0.1  # for any loader but the one that is waited for longest
 _NOT_WORK = frames.RECEIVE | frames.SEND | frames.POOL_FEEDER | frames.IMPORT | frames.SPAWN
 
 
@@ -30,37 +32,20 @@ def find(path: CriticalPath) -> Iterator[Finding]:
         starved = [
             process
             for process, waited_ns in shares.items()
-            if waited_ns >= _LEAST_NS and waited_ns >= _LEAST_SHARE * intervals.length(_window(process))
+            if waited_ns >= _LEAST_NS and waited_ns >= LEAST_SHARE * intervals.length(loop_time(process))
         ]
-        if starved:
-            yield _explain(path, max(starved, key=shares.__getitem__), len(starved) - 1, len(family) > 1)
-
-
-def _window(process: Process) -> Iterator[Interval]:
-    """A loop that does not step, such as inference, runs from its first batch to its last.
-
-    The wait for the first is the loader's start, which is left out as a first step is.
-    """
-    if process.step_ns:
-        return process.during(model.STEPS)
-    batches = process.batch_waits or process.rows(model.BATCH_WAITS)
-    if len(batches) < _LEAST_BATCHES:
-        return iter(())
-    return iter([(next(iter(batches))[1], max(row[1] for row in batches))])
-
-
-def waits(process: Process) -> Rows:
-    return process.remember("waits for data", lambda: _waits(process))
-
-
-def _waits(process: Process) -> Iterator[Interval]:
-    """When the loop waited for a DataLoader or, if it has none, for a queue or pipe during a step."""
-    if process.batch_waits:
-        return intervals.common(intervals.union(process.batch_waits), _window(process))
-    marks = frames.RECEIVE if process.rows(model.BATCH_WAITS) else frames.RECEIVE | frames.WAIT_FOR_BATCH
-    waiting = intervals.common(process.marked(marks), _window(process))
-    # With no steps, a queue is known to hold data only while another thread fetches a batch.
-    return waiting if process.step_ns else intervals.common(waiting, process.during(model.BATCH_WAITS))
+        if not starved:
+            continue
+        process = max(starved, key=shares.__getitem__)
+        by_loader = sorted(waits_by_loader(process).items(), key=lambda item: -intervals.length(item[1]))
+        least_ns = _LEAST_LOADER_SHARE * intervals.length(loop_time(process))
+        for index, (loader, waiting) in enumerate(by_loader):
+            if not index or intervals.length(waiting) >= least_ns:
+                finding = _explain(path, process, loader, waiting, has_peers=len(family) > 1)
+                if others := len(starved) - 1:
+                    peers = counted(others, "other process", "other processes")
+                    finding.evidence.insert(1, f"{peers} of its kind waited too")
+                yield finding
 
 
 def _is_held_up_by_a_prefetcher(process: Process) -> bool:
@@ -75,30 +60,68 @@ def _waited_ns(process: Process) -> int:
     return intervals.length(waits(process))
 
 
-def _explain(path: CriticalPath, process: Process, others: int, has_peers: bool) -> Finding:
+def _explain(path: CriticalPath, process: Process, loader: str, waiting: Rows, has_peers: bool) -> Finding:
     job = path.job
-    waited_ns, whole_ns = _waited_ns(process), intervals.length(_window(process))
+    waited_ns, whole_ns = intervals.length(waiting), intervals.length(loop_time(process))
     steps = len(process.rows(model.STEPS))
     where = f" in {job.name_of(process)}" if has_peers else ""
     title = f"{percent(waited_ns / whole_ns)} of {'step' if steps else 'loop'} time{where} waits for data"
     evidence = [f"{job.name_of(process)} waited {duration(waited_ns)} of {duration(whole_ns)}"]
     if steps:
-        evidence[0] += f" in {counted(steps, 'step')}: {duration(waited_ns / steps)} a step"
-    if others:
-        evidence.append(f"{counted(others, 'other process', 'other processes')} of its kind waited too")
+        evidence[0] += f" in {counted(steps, 'step')}"
+    is_evaluation = _within_ns(waiting, over_time.during(job, process, EVALUATION)) > waited_ns / 2
+    if steps and not is_evaluation:
+        evidence[0] += f": {duration(waited_ns / steps)} a step"
     finding = Finding("input-starvation", title, waited_ns, evidence, "", [process])
-    loaders = [p for p in process.descendants() if p.is_loader and p.life_ns]
-    if loaders and not _is_held_up_by_a_prefetcher(process):
-        _blame_loaders(finding, process, loaders)
-    elif (own := process.profile(waits(process))).marked(frames.PRODUCE_BATCH).times:
-        _blame(finding, own.marked(frames.PRODUCE_BATCH), waited_ns, "it has no loader workers and spends")
+    _say_which(job, finding, loader, waiting, is_evaluation)
+    own = process.profile(waiting).marked(frames.PRODUCE_BATCH)
+    makes_its_own = _within_ns(waiting, process.during(model.BATCHES)) > waited_ns / 2 and process.batch_waits
+    workers = [] if makes_its_own else _workers_of(process, loader)
+    if workers and not _is_held_up_by_a_prefetcher(process):
+        _blame_loaders(finding, process, waiting, workers)
+    elif own.times or makes_its_own:
+        _blame(finding, own, waited_ns, "it has no loader workers and spends")
         finding.advice = "Give the DataLoader num_workers, so that batches are made while the model runs."
     elif not _blame_producers(path, finding, process):
         finding.advice = (
             "This trace does not show what makes the data. Capture the whole job with `fsprof trace` or "
             "`fsprof run`, and no --role; or try more loader workers."
         )
+    finding.advice += " Or evaluate less often, or on less data." * is_evaluation
     return finding
+
+
+def _within_ns(waiting: Rows, windows: Iterable[Interval]) -> int:
+    return intervals.length(intervals.common(waiting, windows))
+
+
+def _say_which(job: Job, finding: Finding, loader: str, waiting: Rows, is_evaluation: bool) -> None:
+    """Names the loader and the function that takes its batches, unless it is the only one and trains."""
+    (process,) = finding.processes
+    has_several = len({row[2] for row in process.batch_waits}) > 1
+    if has_several:
+        finding.title += f" from the DataLoader of {'the ' * loader[:1].isdigit()}{loader}"
+    if is_evaluation:
+        finding.title += ", in evaluation"
+        training_ns = intervals.length(
+            intervals.without(waits(process), over_time.during(job, process, EVALUATION))
+        )
+        finding.evidence.append(f"apart from evaluation, its steps waited {duration(training_ns)} for data")
+    if has_several or is_evaluation:
+        phases = over_time.stack_phases(process)
+        takers = (
+            process.profile(waiting)
+            .marked(frames.WAIT_FOR_BATCH)
+            .by(lambda stack: filter(None, [phases.entry_of(stack, EVALUATION) or stack.taker()]))
+        )
+        finding.title += next((f", in {taker}" for taker in takers), "")
+
+
+def _workers_of(process: Process, loader: str) -> list[Process]:
+    """With no name for the loader, they are all the process's."""
+    workers = [p for p in process.descendants() if p.is_loader and p.life_ns]
+    named = [worker for worker in workers if worker.loader_name == loader]
+    return (named or [worker for worker in workers if not worker.loader_name]) if loader else workers
 
 
 def _blame(finding: Finding, profile: Profile, whole_ns: int, who: str) -> None:
@@ -119,9 +142,8 @@ def _shared_ns(waiting: Rows, loader: Process, doing: Iterable[Interval]) -> int
     return intervals.length(intervals.common(doing, waiting.since(loader.start_ns)))
 
 
-def _blame_loaders(finding: Finding, process: Process, loaders: list[Process]) -> None:
+def _blame_loaders(finding: Finding, process: Process, waiting: Rows, loaders: list[Process]) -> None:
     """Only what they did while the trainer waited can be the cause."""
-    waiting = waits(process)
     alive_ns = making_ns = collecting_ns = 0
     profile = Profile()
     for loader in loaders:

@@ -10,7 +10,7 @@ from enum import IntEnum
 
 from forksafe_prof._control.dynolog.server.targets import Target
 
-_LAUNCHER_OR_LOADER = re.compile(r"(^|/ )(launcher|loader \d+)$")
+_LAUNCHER_OR_LOADER = re.compile(r"(^|/ )(launcher|loader \d+( \(.*\))?)$")
 _HELPER = re.compile(r"(^|/ )(resource tracker|fork server|compile sidecar|compile worker( \d+)?)$")
 
 

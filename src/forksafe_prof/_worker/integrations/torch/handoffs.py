@@ -8,6 +8,7 @@ import sys
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout
 from forksafe_prof._worker import signatures
+from forksafe_prof._worker.integrations.torch import loader_names
 from forksafe_prof._worker.integrations.torch.operators import operators
 from forksafe_prof._worker.wrapping import CALLER_DEPTH, patch, wrap
 
@@ -36,7 +37,7 @@ def attach_loader(module: Any, on_new_role: Callable[[], None]) -> None:
             operators.confine_to_batches()
             on_new_role()
 
-    patch(module._BaseDataLoaderIter, "__next__", _before_wait, _close)
+    patch(module._BaseDataLoaderIter, "__next__", _before_wait, _close, reads=("self",))
     signatures.require_names(signatures.find(module._utils.worker, "_worker_loop"), "create_fetcher", "fetch")
     patch(module._DatasetKind, "create_fetcher", before_fetcher)
     for fetcher in (module._utils.fetch._MapDatasetFetcher, module._utils.fetch._IterableDatasetFetcher):
@@ -74,9 +75,9 @@ def _take_batch(iterator: Any, worker: int, number: int) -> None:
     core.link(layout.TAKES, f"batch {iterator._workers[worker].pid} {number}")
 
 
-def _before_wait() -> core.span:
+def _before_wait(iterator: object) -> core.span:
     operators.safe_point()
-    return _open("wait for batch")
+    return _open("wait for batch", loader=loader_names.name_of(iterator))
 
 
 def _before_fetch() -> tuple[core.span, str]:

@@ -13,7 +13,7 @@ from forksafe_prof._worker import signatures
 from forksafe_prof._worker.collectors.gpu.session import session as gpu
 from forksafe_prof._worker.imports import ImportWatcher
 from forksafe_prof._worker.integrations.contract import Integration
-from forksafe_prof._worker.integrations.torch import handoffs, nvtx, optimizers
+from forksafe_prof._worker.integrations.torch import handoffs, loader_names, nvtx, optimizers
 from forksafe_prof._worker.integrations.torch.neighbours import is_profiler_under_way
 from forksafe_prof._worker.integrations.torch.operators import Ops, operators
 from forksafe_prof._worker.integrations.torch.roles import roles
@@ -107,6 +107,7 @@ class TorchIntegration(Integration):
             "torch.optim.optimizer": {"optimizer steps": optimizers.attach},
             "torch.utils.data.dataloader": {
                 "batches": lambda module: handoffs.attach_loader(module, self._on_new_role),
+                "loaders' names": loader_names.attach,
                 "batch arrows": handoffs.attach_batch_arrows,
             },
             "torch.distributed.distributed_c10d": {"ranks": self._attach_ranks},

@@ -6,6 +6,7 @@ import os
 import sys
 
 from forksafe_prof._worker.imports import module_globals
+from forksafe_prof._worker.integrations.torch import loader_names
 from forksafe_prof._worker.rank import rank
 
 TYPE_CHECKING = False
@@ -81,7 +82,8 @@ class TorchRoles:
         """The role of a process that loads or compiles for a trainer, without the rank."""
         loader = _loader()
         if loader is not None and loader is not self._inherited_loader:
-            self._loader_role = f"loader {loader.id}"
+            name = loader_names.name_in_worker()
+            self._loader_role = f"loader {loader.id} ({name})" if name else f"loader {loader.id}"
         if self._loader_role:
             return self._loader_role
         argv = getattr(sys, "argv", None) or [""]

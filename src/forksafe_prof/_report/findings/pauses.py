@@ -1,0 +1,77 @@
+"""Evaluations and checkpoints that hold training up, in the words of those phases."""
+
+from collections.abc import Iterator
+
+from forksafe_prof._report import intervals, model
+from forksafe_prof._report.findings import chains
+from forksafe_prof._report.findings.finding import Finding, counted, detail_of, duration, percent
+from forksafe_prof._report.frames import Function
+from forksafe_prof._report.intervals import Interval
+from forksafe_prof._report.model import Process
+from forksafe_prof._report.path.following import CriticalPath
+from forksafe_prof._report.phases import data_waits, over_time
+from forksafe_prof._report.phases.of_stacks import CHECKPOINTS, EVALUATION
+from forksafe_prof._report.rows import Rows
+
+_LEAST_SHARE = 0.15
+_ADVICE = {
+    EVALUATION: "Evaluate less often, on less data, or in a process of its own.",
+    CHECKPOINTS: "Save less often, save less, or write in the background.",
+}
+
+
+def find(path: CriticalPath) -> Iterator[Finding]:
+    for family in model.by_family(filter(_trains, path.job.processes)):
+        for phase in _ADVICE:
+            # Often one rank does it, while the others wait for that one.
+            found = {process: _in_steps(path, process, phase) for process in family}
+            process = max(family, key=lambda process: intervals.length(found[process]))
+            if finding := _judge(path, process, phase, found[process]):
+                yield finding
+
+
+def during(path: CriticalPath, process: Process) -> Iterator[Interval]:
+    phases = _ADVICE if _trains(process) else ()
+    return intervals.union(*(over_time.during(path.job, process, phase) for phase in phases))
+
+
+def _trains(process: Process) -> bool:
+    return bool(process.step_ns and process.main and process.main.runs_a_model)
+
+
+def _in_steps(path: CriticalPath, process: Process, phase: str) -> Rows:
+    """One after the last step holds no training up."""
+    whole = over_time.during(path.job, process, phase)
+    return Rows(process.store, intervals.common(whole, process.during(model.STEPS)))
+
+
+def _judge(path: CriticalPath, process: Process, phase: str, paused: Rows) -> Finding | None:
+    cost_ns = intervals.length(paused)
+    waited_ns = intervals.length(intervals.common(paused, data_waits.waits(process)))
+    is_starved = waited_ns > max(
+        cost_ns / 2, data_waits.LEAST_SHARE * process.step_ns
+    )  # a finding of its own
+    if is_starved or not chains.is_costly(path, cost_ns, _LEAST_SHARE):
+        return None
+    phases, profile = over_time.stack_phases(process), process.profile(paused)
+    entries = profile.by(lambda stack: filter(None, [phases.entry_of(stack, phase) or stack.users_frame()]))
+    function: Function | None = next(iter(entries), None)
+    title = f"{percent(cost_ns / process.step_ns)} of step time goes to {phase}" + f", in {function}" * bool(
+        function
+    )
+    steps = process.rows(model.STEPS)
+    slow = len({row[0] for _, _, row in intervals.pieces(intervals.outermost(steps), paused)})
+    evidence = [
+        f"it takes {duration(cost_ns / slow)} in each of {counted(slow, 'step')} of {len(steps):,}, "
+        f"and a usual step of {path.job.name_of(process)} takes {duration(over_time.usual_step_ns(process))}"
+    ]
+    if waited_ns > cost_ns / 10:
+        evidence.append(f"{percent(waited_ns / cost_ns)} of it waits for data")
+    # The user's function inside it, if there is one, is the one to speed up.
+    inner = profile.by(lambda stack: filter(None, [phases.own_inside(stack, phase)]))
+    for own, time in list(inner.items())[:1]:
+        if own != function and time.wall_ns > cost_ns / 2:
+            title += f"; {percent(time.wall_ns / cost_ns)} of that is in {own}"
+            evidence.append(detail_of(profile, own))
+            function = own
+    return Finding("slow-steps", title, cost_ns, evidence, _ADVICE[phase], [process], function)
