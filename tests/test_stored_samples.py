@@ -48,6 +48,8 @@ def test_a_stored_spool_gives_all_that_its_stored_trace_held(lab, just_booted, s
     assert {event.get("cat") for event in then.events} >= categories
     for event in now.samples():
         del event["args"]["cpu_start_us"], event["args"]["cpu_us"]  # the stored traces are older than these
+    for event in now.events:
+        event.get("args", {}).pop("External id", None)
     assert [event for event in then.events if event not in now.events] == []
     for pid, process in then.processes.items():
         assert process.items() <= now.processes[pid].items()

@@ -246,8 +246,22 @@ def torch_sharing(run: CheckRun) -> None:
             )
         if name in ("ours-first", "ours-after"):
             run.expect(f"operators in {name}", len(trace.find(name="aten::add_")), count)
+            run.expect(
+                f"{name} joins each kernel to its operator",
+                [kernel["args"].get("External id", 0) for kernel in kernels]
+                == [operator["args"].get("External id") for operator in trace.find(name="aten::add_")],
+            )
         elif name.startswith("ours"):
             run.expect(f"{name} gave way", "torch.profiler" in trace.states()[0])
+
+
+def torch_backward(run: CheckRun) -> None:
+    run.job("backward", module="torch_jobs")
+    trace = run.trace("t.json")
+    names = {op["args"].get("External id", 0): op["name"] for op in trace.find(cat="cpu_op")}
+    causes = [names.get(kernel["args"].get("External id")) for kernel in trace.find(cat="kernel")]
+    run.expect("kernels with no operator", causes.count(None), 0)
+    run.expect("kernels of aten::sigmoid_backward", causes.count("aten::sigmoid_backward"), 20)
 
 
 def torch_graph(run: CheckRun) -> None:
@@ -275,6 +289,7 @@ CHECKS = {
     "idle": Check(idle, 80),
     "torch-cost": Check(partial(cost, "torch_jobs"), 100, "torch_jobs"),
     "torch-sharing": Check(torch_sharing, 90, "torch_jobs"),
+    "torch-backward": Check(torch_backward, 40, "torch_jobs"),
     "torch-graph": Check(torch_graph, 60, "torch_jobs"),
     "poisoned": Check(poisoned, 40),
     "clock": Check(clock, 40),

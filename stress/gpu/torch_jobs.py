@@ -63,6 +63,15 @@ def sharing() -> None:
         _add(tensor, 16)
 
 
+def backward() -> None:
+    """It runs on autograd's thread."""
+    tensor = _warm_tensor().requires_grad_()
+    with _trace("t.json", ops=True):
+        for _ in range(20):
+            tensor.sigmoid().sum().backward()
+        torch.cuda.synchronize()
+
+
 def _make_graph(tensor: torch.Tensor, nodes: int, pause_s: float = 0) -> torch.cuda.CUDAGraph:
     made = torch.cuda.CUDAGraph()
     with torch.cuda.graph(made):

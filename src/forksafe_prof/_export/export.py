@@ -14,6 +14,7 @@ from forksafe_prof._base.output import has_content, path_aside, split_ending
 from forksafe_prof._export import gpu_results, rank_files, results
 from forksafe_prof._export.clipping import ClippingSink
 from forksafe_prof._export.deletions import Survivors
+from forksafe_prof._export.external_ids import ExternalIds
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.memory import write_memory
 from forksafe_prof._export.programs import describe_programs, write_programs
@@ -113,6 +114,7 @@ class _Exporter:
         self._links = Links()
         self._sources = SourceExporter()
         self._correlations = 0
+        self._external_ids = count(1)
         self._scope = Scope(capture, observed)
         self._notes = results.capture_notes(capture) + self._survivors.notes() + self._scope.notes()
         self._margin = _margin_for(capture, observed, self._segments)
@@ -231,12 +233,14 @@ class _Exporter:
     def _replay(self, sink: Sink, tracks: Tracks, worker: str, segments: list[str]) -> Timeline:
         window_ns = max(self._scope.start_ns, self._observed.ready_ns), self._scope.end_ns
         samples = SampleExporter(sink, tracks, window_ns, self._listener)
-        timeline = Timeline(sink, tracks, self._links, samples, self._scope.steps_of(worker))
+        ids = ExternalIds(segments, tracks.os_pid, self._external_ids)
+        timeline = Timeline(sink, tracks, self._links, samples, self._scope.steps_of(worker), ids)
         timeline.gpu.correlation_base = self._correlations
         for segment in segments:
             timeline.read(segment)
             if self._progress:
                 self._progress(next(self._segments_done), self._segment_count)
+        ids.free()
         self._correlations += timeline.gpu.highest_correlation
         timeline.last_ns = max(timeline.last_ns, timeline.gpu.latest_call_ns)
         timeline.first_ns = timeline.first_ns or self._capture.start_ns

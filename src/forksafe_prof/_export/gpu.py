@@ -3,11 +3,15 @@
 import math
 import re
 from collections import OrderedDict
+from functools import lru_cache
 from struct import Struct
 
 from forksafe_prof._base.fields import Fields
+from forksafe_prof._export.cuda_calls import CALL, LAUNCHES
+from forksafe_prof._export.external_ids import ExternalIds
 from forksafe_prof._export.gpu_rows import GpuRows
 from forksafe_prof._export.tracks import Tracks
+from forksafe_prof._formats.conventions import EXTERNAL_ID
 from forksafe_prof._formats.sink import Sink, Track
 from forksafe_prof._native import core
 from forksafe_prof._spool import bodies
@@ -18,14 +22,11 @@ _WORK = Struct("<QQQIIIII4x")
 _KERNEL = Struct("<QII3I3I")
 # after the work: bytes, kind, direction, the memories, and for a peer copy each end's device and context
 _TRANSFER = Struct("<QHHHHIIII")
-# start, end, name, correlation, callback id, kind
-_CALL = Struct("<QQQIHH")
 
 _SET, _DRIVER, _PEER_COPY = 2, 4, 22
 _DIRECTIONS = ("Unknown", "HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP")
 _MEMORIES = ("Unknown", "Pageable", "Pinned", "Device", "Array", "Managed", "Device Static", "Managed Static")
 _VERSION_SUFFIX = re.compile(r"(_ptsz|_ptds|_v\d+)+$")
-_LAUNCHES = re.compile("Launch|Memcpy|Memset")
 _REMEMBERED = 200_000  # launches; far more than a GPU can have queued
 
 _End = tuple[Track, int]
@@ -33,6 +34,12 @@ _End = tuple[Track, int]
 
 def _one_of(names: tuple[str, ...], index: int) -> str:
     return names[index if index < len(names) else 0]
+
+
+@lru_cache(maxsize=1024)
+def _about_call(name: str) -> tuple[str, bool]:
+    """Kineto's name for it, and whether it launches work."""
+    return _VERSION_SUFFIX.sub("", name), bool(LAUNCHES.search(name))
 
 
 class _Arrows:
@@ -64,11 +71,12 @@ class _Arrows:
 
 
 class GpuExporter:
-    def __init__(self, sink: Sink, tracks: Tracks, fields: Fields) -> None:
+    def __init__(self, sink: Sink, tracks: Tracks, fields: Fields, ids: ExternalIds) -> None:
         """`fields` are the process's, and fill as its records are read."""
         self._sink = sink
         self._tracks = tracks
         self._fields = fields
+        self._ids = ids
         self._arrows = _Arrows(sink)
         self._names: dict[int, str] = {}
         self.rows = GpuRows(tracks.made_up_id)
@@ -84,14 +92,21 @@ class GpuExporter:
         self._names[bodies.U64.unpack_from(body)[0]] = core.demangle(name) if is_mangled else name
 
     def on_call(self, thread: int, time_ns: int, body: bytes) -> None:
-        start_ns, end_ns, key, correlation, callback_id, kind = _CALL.unpack_from(body)
-        name = _VERSION_SUFFIX.sub("", self._names.get(key, f"CUDA call {callback_id}"))
-        track = self._tracks.of_thread(thread)
+        start_ns, end_ns, key, correlation, callback_id, kind = CALL.unpack_from(body)
+        name, is_launch = _about_call(self._names.get(key) or f"CUDA call {callback_id}")
         category = "cuda_driver" if kind == _DRIVER else "cuda_runtime"
         link = self._link(correlation, name.endswith("GraphLaunch"))
-        self._sink.slice(track, category, name, start_ns, max(end_ns, start_ns), {"cbid": callback_id} | link)
+        args = {"cbid": callback_id, **link}
+        external_id, operator_track = self._ids.calls[thread].place(start_ns)
+        if external_id:
+            args[EXTERNAL_ID] = external_id
+        # HolisticTraceAnalysis finds an operator's calls by how they nest on one row, and not by their ids.
+        track = self._tracks.of_thread(thread)
+        if operator_track:
+            track, args["thread"] = operator_track, thread
+        self._sink.slice(track, category, name, start_ns, max(end_ns, start_ns), args)
         self.latest_call_ns = max(self.latest_call_ns, end_ns)
-        if link and _LAUNCHES.search(name):
+        if link and is_launch:
             self._arrows.launch(link["correlation"], (track, start_ns))
 
     def on_kernel(self, thread: int, time_ns: int, body: bytes) -> None:
@@ -137,6 +152,8 @@ class GpuExporter:
         start_ns, end_ns, graph_node, device, _, stream, correlation, graph = work
         end_ns, link = max(end_ns, start_ns), self._link(correlation, bool(graph))
         args |= {"stream": stream, **link, "graph id": graph, "graph node id": graph_node}
+        if link and (external_id := self._ids.of_work(correlation)):
+            args[EXTERNAL_ID] = external_id
         track = self.rows.place(device, stream, start_ns, end_ns)
         self._sink.slice(track, category, name, start_ns, end_ns, args)
         if link:

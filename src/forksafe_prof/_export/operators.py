@@ -3,10 +3,12 @@
 import json
 from collections import deque
 
+from forksafe_prof._base.errors import FormatError
 from forksafe_prof._base.fields import unpack_fields
+from forksafe_prof._export.external_ids import ExternalIds
 from forksafe_prof._export.spans import CATEGORY
 from forksafe_prof._export.tracks import Tracks
-from forksafe_prof._formats.conventions import UNFINISHED
+from forksafe_prof._formats.conventions import EXTERNAL_ID, UNFINISHED
 from forksafe_prof._formats.sink import Sink, Track
 from forksafe_prof._spool import bodies, layout
 
@@ -34,7 +36,9 @@ class _OperatorRow:
 
 
 class OperatorExporter:
-    def __init__(self, sink: Sink, tracks: Tracks) -> None:
+    def __init__(self, sink: Sink, tracks: Tracks, ids: ExternalIds) -> None:
+        self._ids = ids
+        self._os_threads = {0: tracks.os_pid} | ids.torch_threads  # by torch's number
         self._sink = sink
         self._tracks = tracks
         self._rows: dict[tuple[int, bool], list[_OperatorRow]] = {}
@@ -42,11 +46,22 @@ class OperatorExporter:
     def write(self, body: bytes) -> None:
         end = 8 + bodies.U64.unpack_from(body)[0] * layout.OPERATOR.size
         texts = {int(key): text for key, text in unpack_fields(body[end:]).items()}
+        has_ids, unused_ids = bool(self._ids), self._ids.unused
+        calls_of = {number: self._ids.calls.get(tid) for number, tid in self._os_threads.items()}
         for start_ns, end_ns, name, shapes, thread, flags in layout.OPERATOR.iter_unpack(body[8:end]):
             args: dict[str, object] = {"Input Dims": json.loads(texts[shapes])} if shapes else {}
             if flags & layout.IS_UNFINISHED:
                 args[UNFINISHED] = True
-            track = self._place(thread, bool(flags & layout.IS_ASYNC), start_ns, end_ns)
+            if end_ns < start_ns:
+                raise FormatError("an operator ends before it starts")
+            is_async = flags & layout.IS_ASYNC != 0
+            track = self._place(thread, is_async, start_ns, end_ns)
+            if has_ids:
+                args[EXTERNAL_ID] = external_id = next(unused_ids)
+                # An async range goes on while its thread does other things.
+                if not is_async and (calls := calls_of.get(thread)):
+                    calls.operator_track = calls.operator_track or track
+                    calls.claim(external_id, start_ns, end_ns, is_operator=True)
             category = CATEGORY if flags & layout.IS_ANNOTATION else "cpu_op"
             self._sink.slice(track, category, texts[name], start_ns, end_ns, args)
 
@@ -58,10 +73,10 @@ class OperatorExporter:
         number = f" {len(rows) + 1}" if rows else ""
         if is_async:
             track = self._tracks.of_thread(0, f"async operators{number}")
-        elif thread:
-            track = self._tracks.of_thread(0, f"torch thread {thread} operators{number}")
+        elif thread in self._os_threads:
+            track = self._tracks.of_thread(self._os_threads[thread], f"operators{number}")
         else:
-            track = self._tracks.of_thread(self._tracks.os_pid, f"operators{number}")
+            track = self._tracks.of_thread(0, f"torch thread {thread} operators{number}")
         rows.append(_OperatorRow(track))
         rows[-1].take(start_ns, end_ns, True)
         return track

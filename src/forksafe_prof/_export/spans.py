@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from forksafe_prof._export.external_ids import ExternalIds
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.tracks import Tracks
-from forksafe_prof._formats.conventions import UNFINISHED
+from forksafe_prof._formats.conventions import EXTERNAL_ID, UNFINISHED
 from forksafe_prof._formats.sink import Sink, Track
 
 CATEGORY = "user_annotation"
@@ -17,6 +18,7 @@ class _OpenSpan:
     args: dict[str, object]
     thread: int
     task: int
+    external_id: int = 0
     link: tuple[int, str] | None = None
 
 
@@ -30,7 +32,8 @@ class _SpanRow:
 class SpanExporter:
     """A thread's spans go on its own row. An asyncio task borrows a row for as long as it has spans open."""
 
-    def __init__(self, sink: Sink, tracks: Tracks, links: Links) -> None:
+    def __init__(self, sink: Sink, tracks: Tracks, links: Links, ids: ExternalIds) -> None:
+        self._ids = ids or None
         self._links = links
         self._sink = sink
         self._tracks = tracks
@@ -50,7 +53,9 @@ class SpanExporter:
         row = self._row_of_owner.get((thread, task))
         if row is None:
             row = self._row_of_owner[thread, task] = self._borrow_row(thread, task)
-        row.open[key] = _OpenSpan(name, time_ns, args, thread, task)
+        span = row.open[key] = _OpenSpan(name, time_ns, args, thread, task)
+        if self._ids is not None:
+            args[EXTERNAL_ID] = span.external_id = next(self._ids.unused)
         self._row_of_span[key] = row
 
     def _borrow_row(self, thread: int, task: int) -> _SpanRow:
@@ -71,12 +76,25 @@ class SpanExporter:
             return
         is_innermost = key == next(reversed(row.open))
         span = row.open.pop(key)
+        if span.external_id:
+            self._claim(span, time_ns)
         # Generators and greenlets can end a span while a later one is open. It must then leave the row.
         self._write(row.track if is_innermost else self._overlap_track(span, time_ns), span, time_ns)
         if span.task and not row.open:
             self._idle_rows.setdefault(span.thread, []).append(
                 self._row_of_owner.pop((span.thread, span.task))
             )
+
+    def claim_for_open(self) -> None:
+        """Spans that never end are written last, but the CUDA calls in them need their ids before that."""
+        for row in self._row_of_owner.values():
+            for span in reversed(row.open.values()):
+                self._claim(span, 2**64)
+
+    def _claim(self, span: _OpenSpan, end_ns: int) -> None:
+        # A task's span stays open while other tasks run, so a call made meanwhile may be any task's.
+        if self._ids and not span.task and (calls := self._ids.calls.get(span.thread)):
+            calls.claim(span.external_id, span.start_ns, end_ns, is_operator=False)
 
     def _overlap_track(self, span: _OpenSpan, end_ns: int) -> Track:
         rows = self._overlap_rows.setdefault(span.thread, [])

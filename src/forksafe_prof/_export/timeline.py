@@ -8,6 +8,7 @@ from collections.abc import Callable
 from forksafe_prof._base.errors import FormatError, describe
 from forksafe_prof._base.fields import Fields, unpack_fields
 from forksafe_prof._export.calls import CallExporter
+from forksafe_prof._export.external_ids import ExternalIds
 from forksafe_prof._export.gpu import GpuExporter
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.operators import OperatorExporter
@@ -25,14 +26,20 @@ _RecordHandler = Callable[[int, int, bytes], None]
 
 class Timeline:
     def __init__(
-        self, sink: Sink, tracks: Tracks, links: Links, samples: SampleExporter, steps: range | None
+        self,
+        sink: Sink,
+        tracks: Tracks,
+        links: Links,
+        samples: SampleExporter,
+        steps: range | None,
+        ids: ExternalIds,
     ) -> None:
         """With `steps`, only the steps with those numbers are written."""
         self._sink = sink
         self._tracks = tracks
         self._wanted_steps = steps
-        self._spans = SpanExporter(sink, tracks, links)
-        self._operators = OperatorExporter(sink, tracks)
+        self._spans = SpanExporter(sink, tracks, links, ids)
+        self._operators = OperatorExporter(sink, tracks, ids)
         self._calls = CallExporter(sink, tracks)
         self.samples = samples
         self.decoder = SampleDecoder(samples.add, tracks.thread_names)
@@ -41,7 +48,7 @@ class Timeline:
         self._named_by_python: set[int] = set()
         self._field_times_ns: dict[str, int] = {}
         self._writer = 0
-        self.gpu = GpuExporter(sink, tracks, self.fields)
+        self.gpu = GpuExporter(sink, tracks, self.fields, ids)
         self.ppid = 0
         self.first_ns = 0
         self.last_ns = 0
@@ -77,6 +84,8 @@ class Timeline:
             segment = Segment(data)
             self.ppid = self.ppid or segment.ppid
             self._calls.begin_segment(segment.writer)
+            if segment.writer == layout.GPU_WRITER != self._writer:
+                self._spans.claim_for_open()
             self._writer = segment.writer
             # Other writers save their records later than the events happened.
             is_prompt = segment.writer in (0, layout.SAMPLE_WRITER)

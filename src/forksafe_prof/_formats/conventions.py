@@ -11,6 +11,9 @@ FIRST_MADE_UP_ID = 10_000_000
 BEGAN_EARLIER = "fsprof.began_earlier"
 UNFINISHED = "fsprof.unfinished"
 
+# An argument of an operator or span, which the CUDA calls made in it and their GPU work repeat.
+EXTERNAL_ID = "External id"
+
 # Categories. A state is the innermost slice of a row of samples, and the only kind in a native thread's row.
 PYTHON_SAMPLE = "python_sample"
 PYTHON_STATE = "python_state"

@@ -40,6 +40,11 @@ def segments_by_worker(spool: str) -> dict[str, list[str]]:
     return {worker: [file.path for file in files] for worker, files in segment_files(spool).items()}
 
 
+def writer_of(path: str) -> int:
+    """Of a path that `segment_files` gave."""
+    return int(os.path.basename(path).split("-")[2])
+
+
 def namespace_of(path: str) -> int | None:
     """The writer's pid namespace, once its header is there."""
     try:

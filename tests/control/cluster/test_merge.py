@@ -17,7 +17,16 @@ FORKS = """
 def kineto(rank, base_ns):
     """As torch's profiler writes it, less most events. Both ranks have one pid, as in containers."""
     events = [
-        {"ph": "X", "cat": "cpu_op", "name": "aten::mm", "pid": 7, "tid": 7, "ts": 10.5, "dur": 5},
+        {
+            "ph": "X",
+            "cat": "cpu_op",
+            "name": "aten::mm",
+            "pid": 7,
+            "tid": 7,
+            "ts": 10.5,
+            "dur": 5,
+            "args": {"External id": 4},
+        },
         {
             "ph": "X",
             "cat": "kernel",
@@ -26,7 +35,7 @@ def kineto(rank, base_ns):
             "tid": 3,
             "ts": 20,
             "dur": 5,
-            "args": {"correlation": 1},
+            "args": {"correlation": 1, "External id": 4},
         },
         {"ph": "s", "cat": "ac2g", "name": "ac2g", "id": 1, "pid": 7, "tid": 7, "ts": 11},
         {"ph": "f", "cat": "ac2g", "name": "ac2g", "id": 1, "bp": "e", "pid": 0, "tid": 3, "ts": 20},
@@ -98,6 +107,8 @@ def test_kinetos_traces_keep_their_ranks_and_a_gap_is_pointed_out(lab):
     ]
     assert len({kernel["pid"] for kernel in trace.find(cat="kernel")}) == 2
     assert len({kernel["args"]["correlation"] for kernel in trace.find(cat="kernel")}) == 2
+    ids = [[event["args"]["External id"] for event in trace.find(cat=cat)] for cat in ("cpu_op", "kernel")]
+    assert ids[0] == ids[1] and len(set(ids[0])) == 2
     assert len({arrow["id"] for arrow in trace.find(cat="ac2g")}) == 2
 
 

@@ -11,7 +11,12 @@ from typing import Any, NamedTuple
 from forksafe_prof._base.errors import FormatError, FsprofError, describe
 from forksafe_prof._base.output import has_content
 from forksafe_prof._export.results import ProcessResult
-from forksafe_prof._formats.conventions import CALL_CATEGORIES, OPERATOR_CATEGORIES, TRACE_VERSION
+from forksafe_prof._formats.conventions import (
+    CALL_CATEGORIES,
+    EXTERNAL_ID,
+    OPERATOR_CATEGORIES,
+    TRACE_VERSION,
+)
 from forksafe_prof._formats.copying import Copier
 from forksafe_prof._formats.free_space import Margin
 from forksafe_prof._formats.reading import open_trace
@@ -143,8 +148,8 @@ class _Union:
             events = self._adapted(trace.events(), head, times_us)
             self._copier.copy(events, shift_ns, lambda pid: self._pids.of(head, pid))
             top = trace.top
-        # Correlation ids have 32 bits, and each file gets the next unused block of them. A file that was
-        # itself merged uses several blocks.
+        # Correlation and external ids have 32 bits, and each file gets the next unused block of them. A file
+        # that was itself merged uses several blocks.
         self._correlation_base = ((self._highest_correlation >> 32) + 1) << 32
         self._ranks += [top["distributedInfo"]] if "distributedInfo" in top else []
         self._devices = self._devices or top.get("deviceProperties", [])
@@ -170,6 +175,9 @@ class _Union:
                     known[0] = start_us
                 if end_us > known[1]:
                     known[1] = end_us
+            if EXTERNAL_ID in args and type(args[EXTERNAL_ID]) is int and args[EXTERNAL_ID]:  # 0 is none
+                args[EXTERNAL_ID] += self._correlation_base
+                self._highest_correlation = max(self._highest_correlation, args[EXTERNAL_ID])
             if "correlation" in args and category != "user_annotation" and type(args["correlation"]) is int:
                 # These ids link GPU work to the process that launched it, so they must not clash.
                 args["correlation"] += self._correlation_base

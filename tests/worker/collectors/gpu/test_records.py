@@ -57,7 +57,7 @@ def test_each_kind_of_record_has_kinetos_names_and_arguments(gpu):
         *(("cuda_driver", name) for name in ("cuLaunchKernel", "cuMemsetD8", "cuMemcpyHtoD", "cuMemcpyPeer")),
         *[("cuda_runtime", "cudaLaunchKernel")] * 2,
     ]
-    common = {"stream": 7, "graph id": 0, "graph node id": 0}
+    common = {"stream": 7, "External id": 1, "graph id": 0, "graph node id": 0}
     assert (kernel["dur"], kernel["tid"]) == (30, 7)
     assert kernel["args"] == common | {
         "queued": 0,

@@ -6,7 +6,7 @@ import os
 
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._native import core
-from forksafe_prof._spool import gpu_reasons, notices
+from forksafe_prof._spool import gpu_reasons, layout, notices
 from forksafe_prof._worker.collectors.contract import Collector, Context
 from forksafe_prof._worker.collectors.gpu import library_folders
 from forksafe_prof._worker.fork.lock import Lock
@@ -14,7 +14,6 @@ from forksafe_prof._worker.fork.lock import Lock
 # The values of `core.gpu_phase()`. docs/gpu.md has a table of these states.
 IDLE, PREPARING, WATCHING, STARTING, RUNNING, OVERDUE, POISONED = range(7)
 
-_WRITER = 2
 _POLL_NS = 50 * MS_NS
 _GRACE_NS = 250 * MS_NS  # for kernels that are still running
 _EXIT_GRACE_NS = SECOND_NS
@@ -120,7 +119,7 @@ class Session:
         # That costs nothing more under `fsprof run`, whose capture is meant to last as long as the process.
         is_wanted = context.settings.gpu != "auto" or context.capture.asks_for_gpu
         refusal = None if is_wanted else gpu_reasons.NOT_ASKED
-        writer = context.new_writer(_WRITER)
+        writer = context.new_writer(layout.GPU_WRITER)
         return core.gpu_watch(writer, hold, wheels, toolkits, refusal, self._follow_start)
 
     def _follow_start(self) -> None:
