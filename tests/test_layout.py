@@ -65,11 +65,12 @@ def test_code_in_the_job_imports_only_the_standard_library():
         for name in imported_names(path)
         if name.partition(".")[0] not in {"forksafe_prof", *sys.stdlib_module_names, "_sha2"}  # from 3.12
     }
-    assert foreign == set()
+    assert foreign == {("_worker.notebook.magic", "IPython")}  # which is what imports that module
 
 
 def test_the_public_names():
     public = {name for name in vars(forksafe_prof) if not name.startswith("_")} - {"auto"}
+    public.remove("load_ipython_extension")  # for IPython to call, by this name
     assert public == set(forksafe_prof.__all__)
     assert public == {"start", "stop", "trace", "status", "set_role", "fork_guard", "FsprofError"} | {
         *("span", "instant", "counter", "step")
@@ -93,3 +94,12 @@ def test_a_recording_worker_loads_only_a_few_small_modules(lab):
     lab.start_fsprof("trace", "-d", "1m")
     allowed = {"forksafe_prof", "__future__", "atexit", "errno", "gc", "struct", "_struct", "_tracemalloc"}
     assert {"forksafe_prof"} <= set(worker.hear().split()) <= allowed
+
+
+def test_importing_loads_nothing_that_only_a_notebook_needs(lab):
+    loaded = lab.run("""
+        import sys, forksafe_prof
+        with forksafe_prof.trace("t.json"): pass
+        print(*(name for name in sys.modules if "IPython" in name or "notebook" in name))
+    """)
+    assert loaded.split() == []

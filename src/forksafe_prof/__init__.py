@@ -21,6 +21,14 @@ except Exception as _error:
     globals().update(_inactive_names(_error, _handled))  # unseen by type checkers, which keep the real types
 del _handled
 
+
+def load_ipython_extension(shell: object) -> None:
+    """For `%load_ext forksafe_prof`, which gives the `%%fsprof` cell magic."""
+    from forksafe_prof._worker.notebook.magic import load
+
+    load(shell, trace)
+
+
 __all__ = [
     "FsprofError",
     "counter",

@@ -11,6 +11,8 @@ except ImportError:  # on 3.11, and in builds that have only OpenSSL's hashes
     from hashlib import sha256
 
 _LARGEST = 4 << 20
+# A cell has no file. The kernel that displays a report puts its cells in a folder, which this names.
+CELLS_VARIABLE = "FSPROF_CELLS"
 
 
 class SourceFile(NamedTuple):
@@ -35,6 +37,8 @@ def is_source_name(path: str) -> bool:
 
 def read_source(path: str) -> SourceFile | None:
     """None unless the name, and what its links lead to, is a regular `.py` file of a bounded size."""
+    if path.startswith("Cell ") and os.sep not in path and (folder := os.environ.get(CELLS_VARIABLE)):
+        path = os.path.join(folder, f"{path}.py")
     try:
         if not is_source_name(path) or not is_source_name(target := os.path.realpath(path)):
             return None

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from struct import Struct
 
 from forksafe_prof._base.errors import FormatError
+from forksafe_prof._export import shell
+from forksafe_prof._export.cells import CellNames
 from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.sink import CALL, Sink
 from forksafe_prof._spool import bodies, layout
@@ -23,11 +25,27 @@ class _WriterPair:
     open_calls: list[tuple[int, int, int]] = field(default_factory=list)
     last_start_ns: int = 0
     last_end_ns: int = 0
+    is_in_shell: bool = False  # IPython's
+
+    def shown(self, rows: bytes) -> bytes:
+        """Leaves out the shell's own calls that were under way when the capture began."""
+        if not self.is_in_shell:
+            return rows
+        return b"".join(
+            CALL.pack(start_ns, end_ns, function, flags)
+            for start_ns, end_ns, function, flags in CALL.iter_unpack(rows)
+            if not (
+                flags & layout.BEGAN_EARLIER
+                and function < len(self.functions)
+                and shell.is_dispatch(self.functions[function][1])
+            )
+        )
 
 
 class CallExporter:
-    def __init__(self, sink: Sink, tracks: Tracks) -> None:
+    def __init__(self, sink: Sink, tracks: Tracks, cells: CellNames) -> None:
         self._sink = sink
+        self._cells = cells
         self._tracks = tracks
         self._pairs: dict[int, _WriterPair] = {}
         self._pair = _WriterPair()
@@ -49,11 +67,13 @@ class CallExporter:
         if not 0 <= key - len(functions) <= _MOST_LOST_NAMES:
             raise FormatError("a function's id is out of order")
         functions += [_UNKNOWN] * (key - len(functions))
-        functions.append((name, bodies.text_at(body, offset)[0], line))
+        file = bodies.text_at(body, offset)[0]
+        functions.append((name, self._cells.name_of(file), line))
+        self._pair.is_in_shell |= shell.is_shell(name, file)
 
     def _on_calls(self, thread: int, time_ns: int, body: bytes) -> None:
         pair = self._pair
-        self._sink.calls(self._tracks.of_thread(thread, "calls"), pair.functions, body)
+        self._sink.calls(self._tracks.of_thread(thread, "calls"), pair.functions, pair.shown(body))
         pair.last_start_ns, pair.last_end_ns, _, _ = CALL.unpack(body[-CALL.size :])
         self.latest_ns = max(self.latest_ns, pair.last_end_ns)
 
@@ -83,4 +103,4 @@ class CallExporter:
                 if start_ns < outermost_ns - depth < 2**63
             ]
             track = self._tracks.of_thread(pair.thread, "calls")
-            self._sink.calls(track, pair.functions, b"".join(reversed(rows)))
+            self._sink.calls(track, pair.functions, pair.shown(b"".join(reversed(rows))))

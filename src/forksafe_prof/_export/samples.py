@@ -1,9 +1,12 @@
 """Turns samples into slices: one for each run of a function, and under those, one for each line and state."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from forksafe_prof._export import shell
+from forksafe_prof._export.cells import CellNames
 from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.conventions import NATIVE_STATE, PYTHON_SAMPLE, PYTHON_STATE
 from forksafe_prof._formats.sink import Sink, Track
@@ -40,6 +43,8 @@ class _ShownStack(NamedTuple):
     frames: tuple[SampledFrame, ...] = ()
     functions: tuple[_Function, ...] = ()
     lines: str = ""  # of the frames, as the trace has them; empty if none is known
+    kernel_tasks: int = 0  # these two are as in `shell.UsersPart`
+    is_service: bool = False
 
 
 class _State(NamedTuple):
@@ -67,6 +72,13 @@ class _SampledThread:
     native_ns: int = 0
 
 
+def _with_cut(sample: Sample) -> list[SampledFrame]:
+    frames = list(sample.frames)
+    if sample.cut:
+        frames.insert(sample.cut_at, SampledFrame(f"({sample.cut:,} frames cut)", "", 0))
+    return frames
+
+
 class SampleExporter:
     """Of one process."""
 
@@ -82,7 +94,8 @@ class SampleExporter:
         self._threads: dict[tuple[int, bool], _SampledThread] = {}
         self.own_folder = ""  # time in our own frames goes to their caller
         self.cut_ns = self.torn_ns = 0
-        self.files: set[str] = set()  # those with a line in the trace
+        self.cells = CellNames()
+        self.files: dict[str, str] = {}  # those with a line in the trace, and for a cell its hash
 
     def add(self, sample: Sample) -> None:
         thread = self._threads.get((sample.tid, sample.is_native))
@@ -94,6 +107,8 @@ class SampleExporter:
         stack = _ShownStack() if sample.is_native else self._stack_of(sample)
         if not stack.frames and not sample.is_native:
             return
+        if stack.is_service and not sample.running_ns and not sample.holds_gil:
+            return
         thread = thread or self._add_thread(sample)
         wall_ns, whole_ns = until_ns - since_ns, sample.until_ns - sample.since_ns
         running_ns = min(max(sample.running_ns, 0), whole_ns) * wall_ns // whole_ns
@@ -101,9 +116,8 @@ class SampleExporter:
 
         if since_ns != thread.until_ns:
             self._switch(thread, None, thread.until_ns)
-        state = _State(
-            stack, 2 * running_ns >= wall_ns, sample.wait, sample.subject, sample.holds_gil, sample.tasks
-        )
+        tasks = sample.tasks and max(sample.tasks - stack.kernel_tasks, 1)
+        state = _State(stack, 2 * running_ns >= wall_ns, sample.wait, sample.subject, sample.holds_gil, tasks)
         if state != thread.state:
             self._switch(thread, state, since_ns)
         if sample.has_woken and since_ns == sample.since_ns:
@@ -142,17 +156,17 @@ class SampleExporter:
             if self._cached_frames > _MOST_CACHED_FRAMES:
                 self._stacks, self._cached_frames = {}, 0
             self._cached_frames += len(sample.frames) + 1
-            frames = self._shown_frames(sample)
-            self.files.update(frame.file for frame in frames if frame.line)
+            part = shell.users_part(_with_cut(sample))
+            frames = self._shown_frames(part.frames, sample.is_torn)
+            self.files.update((f.file, self.cells.hashes.get(f.file, "")) for f in frames if f.line)
             lines = " ".join(str(frame.line) for frame in frames) if any(f.line for f in frames) else ""
-            stack = self._stacks[key] = _ShownStack(frames, tuple(frame[:3] for frame in frames), lines)
+            functions = tuple(frame[:3] for frame in frames)
+            stack = _ShownStack(frames, functions, lines, part.kernel_tasks, part.is_service)
+            self._stacks[key] = stack
         return stack
 
-    def _shown_frames(self, sample: Sample) -> tuple[SampledFrame, ...]:
-        frames = list(sample.frames)
-        if sample.cut:
-            frames.insert(sample.cut_at, SampledFrame(f"({sample.cut:,} frames cut)", "", 0))
-        shown = [_TORN] if sample.is_torn else []
+    def _shown_frames(self, frames: Sequence[SampledFrame], is_torn: bool) -> tuple[SampledFrame, ...]:
+        shown = [_TORN] if is_torn else []
         own_prefix = self.own_folder + os.sep
         for frame in frames:
             is_own = self.own_folder and frame.file.startswith(own_prefix)
@@ -161,7 +175,8 @@ class SampleExporter:
                 shown and frame.file.startswith(_IMPORTLIB) and shown[-1].file.startswith(_IMPORTLIB)
             )
             if not is_own and not is_machinery:
-                shown.append(frame)
+                file = self.cells.name_of(frame.file)
+                shown.append(frame if file is frame.file else frame._replace(file=file))
         return tuple(shown)
 
     def _switch(self, thread: _SampledThread, state: _State | None, time_ns: int) -> None:

@@ -1,6 +1,6 @@
 """Records which source each process ran, so that a report can tell whether a file still holds it."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 
 from forksafe_prof._base.source import is_source_name, read_source
@@ -14,14 +14,21 @@ class SourceExporter:
     def __init__(self) -> None:
         self._found: dict[str, tuple[str, int]] = {}  # the hash, and when the file last changed
 
-    def write(self, sink: Sink, track: Track, time_ns: int, files: Iterable[str], started_ns: int) -> None:
-        """A file that changed after `started_ns` (Unix time) gets no hash: either version may have run."""
-        for file in filter(is_source_name, sorted(files)):
-            if file not in self._found:
-                self._found[file] = _inspect(file)
-            sha256, changed_ns = self._found[file]
-            args = {"file": file, "sha256": sha256 if changed_ns < started_ns else ""}
-            sink.event(track, time_ns, {"ph": "M", "name": SOURCE_FILE, "args": args})
+    def write(
+        self, sink: Sink, track: Track, time_ns: int, files: Mapping[str, str], started_ns: int
+    ) -> None:
+        """`files` has the hash of each cell, and an empty one for the rest."""
+        for file, cell_sha256 in sorted(files.items()):
+            if cell_sha256 or is_source_name(file):
+                args = {"file": file, "sha256": cell_sha256 or self._hash_of(file, started_ns)}
+                sink.event(track, time_ns, {"ph": "M", "name": SOURCE_FILE, "args": args})
+
+    def _hash_of(self, file: str, started_ns: int) -> str:
+        """A file that changed after `started_ns` (Unix time) gets none: either version may have run."""
+        if file not in self._found:
+            self._found[file] = _inspect(file)
+        sha256, changed_ns = self._found[file]
+        return sha256 if changed_ns < started_ns else ""
 
 
 def _inspect(file: str) -> tuple[str, int]:

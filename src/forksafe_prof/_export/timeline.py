@@ -40,7 +40,7 @@ class Timeline:
         self._wanted_steps = steps
         self._spans = SpanExporter(sink, tracks, links, ids)
         self._operators = OperatorExporter(sink, tracks, ids)
-        self._calls = CallExporter(sink, tracks)
+        self._calls = CallExporter(sink, tracks, samples.cells)
         self.samples = samples
         self.decoder = SampleDecoder(samples.add, tracks.thread_names)
         self._step: tuple[int, int, bool] | None = None  # number, start, whether it began earlier
@@ -80,6 +80,7 @@ class Timeline:
         """Damage costs the rest of one segment at most, and is noted. A failure to read or write raises."""
         with open(path, "rb") as file:
             data = file.read()
+        self.samples.cells.read_beside(path)
         try:
             segment = Segment(data)
             self.ppid = self.ppid or segment.ppid

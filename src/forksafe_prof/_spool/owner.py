@@ -13,7 +13,7 @@ from forksafe_prof._base.late_imports import late_imports
 from forksafe_prof._base.settings import CAPTURE_OPTIONS, Settings
 from forksafe_prof._base.units import MS_NS, NEVER_NS, SECOND_NS
 from forksafe_prof._native import core
-from forksafe_prof._spool import disk, layout, notices
+from forksafe_prof._spool import cells, disk, layout, notices
 from forksafe_prof._spool.capture import Capture, StepPlan, announcement_path, spool_path
 from forksafe_prof._spool.segments import namespace_of, segments_by_worker
 
@@ -27,7 +27,7 @@ _LOSS_SLOTS = 512
 _ABANDONED = "abandoned"
 _REMOVED = ".removed-"
 _OWN_ENDINGS = (".seg", ".res", ".load", ".mem", f".{notices.HOLD}", f".{notices.STEPS}")
-_OWN_NAMES = ("control", "observed", _ABANDONED)
+_OWN_NAMES = ("control", "observed", cells.FILE_NAME, _ABANDONED)
 _SAVE_DEADLINE_NS = 5 * SECOND_NS
 
 

@@ -7,7 +7,7 @@ import sys
 
 from forksafe_prof._base.errors import UsageError
 from forksafe_prof._base.output import check_output, default_output
-from forksafe_prof._base.settings import CAPTURE_OPTIONS, Settings
+from forksafe_prof._base.settings import CAPTURE_OPTIONS, Settings, is_switched_off
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,6 +37,11 @@ class TraceRequest:
         self.processes: list[dict[str, Any]] = []
         self.error: str | None = None
         self._options = options
+
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
+        """What IPython displays."""
+        why = "FSPROF switches tracing off" if is_switched_off() else "its `with` block has not run"
+        return {"text/plain": f"No trace: {self.error or why}"}
 
     def _fail(self, message: str) -> None:
         self.error = message

@@ -18,6 +18,7 @@ from forksafe_prof._spool.keeper import SpoolKeeper
 from forksafe_prof._spool.observed import Observed
 from forksafe_prof._spool.selection import Selection
 from forksafe_prof._worker import checks, lifecycle
+from forksafe_prof._worker.integrations.ipython import known_cells
 from forksafe_prof._worker.trace_request import TraceRequest
 
 TYPE_CHECKING = False
@@ -42,12 +43,14 @@ class trace(TraceRequest):
 
     _process = 0  # the key of the one that is in the block
     _running: tuple[Capture, DescendantScan, Observed] | None = None
+    # The version of the file that it wrote, and the text of IPython's cells by the names that they had then.
+    _written: tuple[tuple[int, int] | None, dict[str, str]] | None = None
 
     def __enter__(self) -> Self:
         if self._process:
             raise UsageError("this trace() is already running")
         self._process = core.process_key()
-        self.processes, self.error = [], None
+        self.processes, self.error, self._written = [], None, None
         try:
             lifecycle.arm_for(self)
             self._try_to_begin()
@@ -118,12 +121,26 @@ class trace(TraceRequest):
             self.processes = [process.as_data() for process in result.processes]
             if result.spared:
                 self._fail(result.why_spared())
+            else:
+                self._written = _version_of(self.path), {name: text for _, name, text in known_cells()}
         except Exception as error:
             raise_if_interrupted(error, handled)
             cure = (
                 "" if isinstance(error, FsprofError) else "; try `fsprof recover` once the program has ended"
             )
             self._fail(f"no trace was written: {describe(error)}{cure}")
+
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
+        if self._running:
+            return {"text/plain": f"Still tracing to {self.path}; the report comes once the block has ended"}
+        if not self._written:
+            return super()._repr_mimebundle_()
+        version, cells = self._written
+        if version != _version_of(self.path):
+            return {"text/plain": f"No report: {self.path} has been replaced or removed since this trace"}
+        with late_imports():
+            from forksafe_prof._worker.notebook.display import report_bundle
+        return report_bundle(self.path, cells)
 
     def _discard(self) -> None:
         if self._running:
@@ -134,3 +151,11 @@ class trace(TraceRequest):
     def _fail(self, message: str) -> None:
         diagnostics.report("trace", message)
         super()._fail(message)
+
+
+def _version_of(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns

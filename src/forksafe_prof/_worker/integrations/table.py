@@ -4,6 +4,7 @@ from forksafe_prof._worker.integrations.contract import Integration
 from forksafe_prof._worker.integrations.dask import DaskIntegration
 from forksafe_prof._worker.integrations.gevent import GeventIntegration
 from forksafe_prof._worker.integrations.gunicorn import GunicornIntegration
+from forksafe_prof._worker.integrations.ipython import IPythonIntegration
 from forksafe_prof._worker.integrations.mpi import MpiIntegration
 from forksafe_prof._worker.integrations.multiprocessing import MultiprocessingIntegration
 from forksafe_prof._worker.integrations.profilers import ProfilersIntegration
@@ -23,4 +24,5 @@ INTEGRATIONS: tuple[Integration, ...] = (
     XdistIntegration(),
     GeventIntegration(),
     ProfilersIntegration(),
+    IPythonIntegration(),
 )

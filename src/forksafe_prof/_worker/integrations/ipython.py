@@ -1,0 +1,75 @@
+"""IPython and Jupyter: tells each capture which cell each made-up file name stands for."""
+
+from __future__ import annotations
+
+from forksafe_prof._spool import cells
+from forksafe_prof._worker.collectors.contract import Collector
+from forksafe_prof._worker.imports import module_globals
+from forksafe_prof._worker.integrations.contract import Integration
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+_is_forked = False  # since arming
+
+
+def _shell() -> Any:
+    return getattr(module_globals("IPython.core.interactiveshell").get("InteractiveShell"), "_instance", None)
+
+
+def known_cells() -> Iterator[tuple[str, str, str]]:
+    """The file name, name and text of each cell that this process's shell has compiled, if it has one."""
+    shell = _shell()
+    numbers = getattr(getattr(shell, "compile", None), "_filename_map", {}).copy()
+    if not numbers:
+        return
+    history = getattr(shell.history_manager, "input_hist_parsed", ())
+    typed = {tuple(text.rstrip().splitlines()): text for text in history}
+    cached = module_globals("linecache")["cache"]
+    named: set[int] = set()
+    others = 0
+    for file, number in numbers.items():
+        text = "".join(cached[file][2]) if file in cached else ""
+        # The cache's lines also end at a form feed, and so are not those that the interpreter counts.
+        whole_text = typed.get(tuple(text.rstrip().splitlines()))
+        # What a magic such as %%capture runs, or a front end runs silently, has the number of another cell.
+        if whole_text is not None and number not in named:
+            named.add(number)
+            yield file, f"Cell In[{number}]", whole_text
+        else:
+            others += 1
+            yield file, f"Cell unnumbered-{others}", text
+
+
+class _CellNames(Collector):
+    name = "cells"
+
+    def start(self) -> None:
+        self._noted: set[tuple[str, str]] = set()
+        self.stop()  # now too, since the process may be killed, or still be busy when the export begins
+
+    def stop(self) -> None:
+        if _shell():
+            # A forked child has a copy of its parent's cells, and perhaps older numbers for them.
+            cells.add(self._context.capture.path, self._new_cells(), only_if_first=_is_forked)
+
+    def _new_cells(self) -> Iterator[tuple[str, str, str]]:
+        sha256 = module_globals("hashlib").get("sha256")  # a collector must not import, and a shell has it
+        for file, name, text in known_cells():
+            if (file, name) not in self._noted:
+                self._noted.add((file, name))
+                yield file, name, sha256(text.encode("utf-8", "replace")).hexdigest() if sha256 else ""
+
+
+class IPythonIntegration(Integration):
+    collectors = (_CellNames,)
+
+    def identify(self, program: str) -> None:
+        global _is_forked
+        _is_forked = False
+
+    def reset_in_child(self) -> None:
+        global _is_forked
+        _is_forked = True

@@ -1,0 +1,1 @@
+"""What a notebook loads on first use: the `%%fsprof` magic, and the display of a trace."""
