@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from tests.support import Lab, require
+from tests.support import Lab, require, within
 
 # A front end in a process of its own: a line of JSON in for each cell, and one out for each of its outputs.
 FRONT_END = """
@@ -104,6 +104,10 @@ def places(role, table="by_total"):
     return {(row["name"], row["file"], row["line"]) for row in role[table]}
 
 
+def lines_of_stacks(trace):
+    return {state["args"].get("lines") for state in trace.find(cat="python_state")}
+
+
 def frame_of(page):
     found = {}
 
@@ -112,7 +116,7 @@ def frame_of(page):
             found[tag] = dict(attributes)
 
     Finder().feed(page)
-    assert set(found) == {"iframe", "p"}
+    assert set(found) == {"iframe", "details", "summary", "pre", "p"}
     return found["iframe"]
 
 
@@ -143,7 +147,7 @@ def test_a_cell_and_its_workers_are_reported_by_the_names_and_lines_of_cells(ker
     assert ("<module>", cell.name, 3) in places(roles["ipykernel_launcher.py"], "by_line")
     assert "blocked-loop" not in {finding["kind"] for finding in report["findings"]}
     trace = kernel.lab.trace(cell.path)
-    assert not trace.samples(name="InteractiveShell.run_ast_nodes", pid=min(trace.processes))
+    assert "3 3" in lines_of_stacks(trace)  # the cell's and spin's, with no frame of the kernel's around them
     assert not trace.samples(name="Heartbeat.run")
     assert SPIN_LINE not in trace.path.read_text() + json.dumps(report)
     assert kernel.lab.spools() == []
@@ -181,10 +185,10 @@ def test_the_report_follows_an_interrupt(kernel):
 
 
 def test_the_end_of_a_cell_that_another_magic_runs_does_not_end_the_trace(kernel):
-    cell = kernel.run("%%fsprof\n%%capture caught\nprint('inside'); spin()")
+    cell = kernel.run("%%fsprof\n%%capture caught\n%timeit -q -n1 -r1 spin()\nprint('inside'); spin()")
     assert cell.printed == ""
-    modules = kernel.lab.trace(cell.path).samples(name="<module>")
-    assert {cell.name, "Cell unnumbered-1"} <= {module["args"]["file"] for module in modules}
+    files = {sample["args"]["file"] for sample in kernel.lab.trace(cell.path).samples()}
+    assert {cell.name, "Cell unnumbered-1", "Cell %timeit"} <= files
     assert kernel.run("caught.stdout, caught.outputs").results == [{"text/plain": "('inside\\n', [])"}]
 
 
@@ -258,4 +262,32 @@ def test_the_terminal_shows_the_report_as_text(lab):
     shown = shell.finish(timeout_s=120).stdout
     assert "Out[4]: 42" in shown and "<iframe" not in shown
     assert f"spin (Cell In[3]:3): {SPIN_LINE}" in shown
-    assert not lab.trace("t.json").samples(name="InteractiveShell.run_ast_nodes")
+    assert "2 3" in lines_of_stacks(lab.trace("t.json"))
+
+
+def test_cells_are_named_under_run_although_the_shell_has_dropped_its_history_by_its_exit(lab):
+    require("IPython")
+    command = [lab.python, "-m", "IPython", "--simple-prompt"]
+    shell = lab.start_fsprof("run", "-o", "t.json", "--", *command, env={"IPYTHONDIR": lab.folder})
+    shell.tell(f"import time\n{SPIN}\nspin()")
+    shell.finish(timeout_s=120)
+    assert {sample["args"]["file"] for sample in lab.trace("t.json").samples(name="spin")} == {"Cell In[2]"}
+
+
+def test_a_program_that_embeds_a_shell_keeps_its_own_frames(lab):
+    require("IPython")
+    lab.run(
+        f"""
+        import time, forksafe_prof
+        from IPython.core.interactiveshell import InteractiveShell
+
+        shell = InteractiveShell.instance(user_ns={{"time": time}})
+        def serve(code): shell.run_cell(code, store_history=True)
+        with forksafe_prof.trace("t.json"): serve({SPIN + "spin()"!r})
+        """,
+        env={"IPYTHONDIR": lab.folder},
+    )
+    trace = lab.trace("t.json")
+    spin = trace.samples(name="spin")[0]
+    assert spin["args"]["file"] == "Cell In[1]"
+    assert any(within(serve, spin) for serve in trace.samples(name="serve"))

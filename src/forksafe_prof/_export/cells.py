@@ -6,6 +6,8 @@ import re
 from forksafe_prof._spool import cells
 
 _TERMINAL_FILE = re.compile(r"<ipython-input-(\d+)-[0-9a-f]+>")
+# The user's code too, although a report takes names in angle brackets for Python's own.
+_TIMED = {"<timed exec>": "Cell %time", "<timed eval>": "Cell %time", "<magic-timeit>": "Cell %timeit"}
 
 
 class CellNames:
@@ -26,4 +28,4 @@ class CellNames:
             return name
         if file.startswith("<") and (match := _TERMINAL_FILE.fullmatch(file)):
             return f"Cell In[{match[1]}]"
-        return file
+        return _TIMED.get(file, file)

@@ -25,22 +25,27 @@ def known_cells() -> Iterator[tuple[str, str, str]]:
     numbers = getattr(getattr(shell, "compile", None), "_filename_map", {}).copy()
     if not numbers:
         return
-    history = getattr(shell.history_manager, "input_hist_parsed", ())
-    typed = {tuple(text.rstrip().splitlines()): text for text in history}
     cached = module_globals("linecache")["cache"]
-    named: set[int] = set()
+    texts = {file: "".join(cached[file][2]) if file in cached else "" for file in numbers}
+    # What a magic such as %%capture runs, or a front end runs silently, has the number of another cell, but
+    # is not in the history. At exit there is none any more, and a number that two share is given to neither.
+    typed = {_lines_of(text): text for text in getattr(shell.history_manager, "input_hist_parsed", ())}
+    claims: dict[int, list[str]] = {}
+    for file, number in numbers.items():
+        if not typed or _lines_of(texts[file]) in typed:
+            claims.setdefault(number, []).append(file)
     others = 0
     for file, number in numbers.items():
-        text = "".join(cached[file][2]) if file in cached else ""
-        # The cache's lines also end at a form feed, and so are not those that the interpreter counts.
-        whole_text = typed.get(tuple(text.rstrip().splitlines()))
-        # What a magic such as %%capture runs, or a front end runs silently, has the number of another cell.
-        if whole_text is not None and number not in named:
-            named.add(number)
-            yield file, f"Cell In[{number}]", whole_text
+        if claims.get(number) == [file]:
+            # The cache's lines also end at a form feed, and so are not those that the interpreter counts.
+            yield file, f"Cell In[{number}]", typed.get(_lines_of(texts[file]), texts[file])
         else:
             others += 1
-            yield file, f"Cell unnumbered-{others}", text
+            yield file, f"Cell unnumbered-{others}", texts[file]
+
+
+def _lines_of(text: str) -> tuple[str, ...]:
+    return tuple(text.rstrip().splitlines())
 
 
 class _CellNames(Collector):

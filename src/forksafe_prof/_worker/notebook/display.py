@@ -16,10 +16,11 @@ from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._base.source import CELLS_VARIABLE
 
 # The page's scripts may run, but in an origin of their own, from which they cannot reach the notebook.
-# Jupyter takes the frame out of a notebook that is not trusted, and then shows the text.
-_FRAME = (
+# Jupyter takes the frame out of a notebook that is not trusted, so the text is here too.
+_HTML = (
     '<iframe sandbox="allow-scripts" title="fsprof report" srcdoc="{page}" '
     'style="width: 100%; height: 720px; border: 1px solid #8884; resize: vertical"></iframe>'
+    "<details><summary>As text</summary><pre>{text}</pre></details><p>{where}</p>"
 )
 _COLOUR_VARIABLES = ("FORCE_COLOR", "TTY_COMPATIBLE")  # a kernel sets the first; rich then draws into a pipe
 
@@ -34,10 +35,8 @@ def report_bundle(path: str, cells: Mapping[str, str]) -> dict[str, str]:
     except KeyboardInterrupt:  # the cell itself has run to its end, and keeps its result
         reason = "interrupted"
     else:
-        return {
-            "text/plain": f"{text}\n{where}",
-            "text/html": f"{_FRAME.format(page=html.escape(page))}<p>{html.escape(where)}</p>",
-        }
+        markup = _HTML.format(page=html.escape(page), text=html.escape(text), where=html.escape(where))
+        return {"text/plain": f"{text}\n{where}", "text/html": markup}
     return {"text/plain": f"No report: {reason}\n{where}; try: fsprof report {shlex.quote(path)}"}
 
 
