@@ -9,7 +9,7 @@ from tests.support import ROOT
 
 PACKAGE = ROOT / "src/forksafe_prof"
 # A part imports only from rows above its own.
-IN_THE_JOB = ["_native", "_base", "_spool", "_worker", "__init__", "auto", "_boot"]
+IN_THE_JOB = ["_native", "_base", "_spool", "_notebook", "_worker", "__init__", "auto", "_boot"]
 OUTSIDE_THE_JOB = ["_formats", "_export", "_report", "_control", "_cli", "__main__"]
 ROWS = IN_THE_JOB + OUTSIDE_THE_JOB
 MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
@@ -65,7 +65,7 @@ def test_code_in_the_job_imports_only_the_standard_library():
         for name in imported_names(path)
         if name.partition(".")[0] not in {"forksafe_prof", *sys.stdlib_module_names, "_sha2"}  # from 3.12
     }
-    assert foreign == {("_worker.notebook.magic", "IPython")}  # which is what imports that module
+    assert foreign == {("_notebook.magic", "IPython")}  # which is what imports that module
 
 
 def test_the_public_names():

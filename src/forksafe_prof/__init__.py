@@ -24,7 +24,7 @@ del _handled
 
 def load_ipython_extension(shell: object) -> None:
     """For `%load_ext forksafe_prof`, which gives the `%%fsprof` cell magic."""
-    from forksafe_prof._worker.notebook.magic import load
+    from forksafe_prof._notebook.magic import load
 
     load(shell, trace)
 

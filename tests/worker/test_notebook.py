@@ -1,5 +1,6 @@
 """`%%fsprof` and the display of a trace(), in a real Jupyter kernel and in IPython's terminal."""
 
+import hashlib
 import json
 import re
 import signal
@@ -291,3 +292,21 @@ def test_a_program_that_embeds_a_shell_keeps_its_own_frames(lab):
     spin = trace.samples(name="spin")[0]
     assert spin["args"]["file"] == "Cell In[1]"
     assert any(within(serve, spin) for serve in trace.samples(name="serve"))
+
+
+def test_the_cells_of_a_shell_that_is_killed_are_known_to_recover(lab):
+    require("IPython")
+    program = f"""
+        import os, signal, time, forksafe_prof
+        from IPython.core.interactiveshell import InteractiveShell
+
+        shell = InteractiveShell.instance(user_ns={{"time": time}})
+        shell.run_cell({SPIN!r}, store_history=True)
+        with forksafe_prof.trace("t.json"):
+            shell.user_ns["spin"]()
+            os.kill(os.getpid(), signal.SIGKILL)
+    """
+    lab.start(program, env={"IPYTHONDIR": lab.folder}).finish(-signal.SIGKILL)
+    lab.fsprof("recover")
+    hashes = {e["args"]["file"]: e["args"]["sha256"] for e in lab.trace("t.json").find(name="source_file")}
+    assert hashes["Cell In[1]"] == hashlib.sha256(SPIN.rstrip().encode()).hexdigest()

@@ -18,7 +18,7 @@ from forksafe_prof._spool.keeper import SpoolKeeper
 from forksafe_prof._spool.observed import Observed
 from forksafe_prof._spool.selection import Selection
 from forksafe_prof._worker import checks, lifecycle
-from forksafe_prof._worker.integrations.ipython import known_cells
+from forksafe_prof._worker.integrations.table import INTEGRATIONS
 from forksafe_prof._worker.trace_request import TraceRequest
 
 TYPE_CHECKING = False
@@ -122,7 +122,8 @@ class trace(TraceRequest):
             if result.spared:
                 self._fail(result.why_spared())
             else:
-                self._written = _version_of(self.path), {name: text for _, name, text in known_cells()}
+                cells = {name: text for it in INTEGRATIONS for name, text in it.cells().items()}
+                self._written = _version_of(self.path), cells
         except Exception as error:
             raise_if_interrupted(error, handled)
             cure = (
@@ -139,7 +140,7 @@ class trace(TraceRequest):
         if version != _version_of(self.path):
             return {"text/plain": f"No report: {self.path} has been replaced or removed since this trace"}
         with late_imports():
-            from forksafe_prof._worker.notebook.display import report_bundle
+            from forksafe_prof._notebook.display import report_bundle
         return report_bundle(self.path, cells)
 
     def _discard(self) -> None:

@@ -48,6 +48,10 @@ class Integration:
         """More fields for this process's record in a trace. They may change."""
         return {}
 
+    def cells(self) -> dict[str, str]:
+        """The text of the program's code that is in no file, by the name that a trace gives it."""
+        return {}
+
     # For a recorder that can only start and stop at certain points. These run on the program's threads.
 
     def at_safe_point(self) -> None:

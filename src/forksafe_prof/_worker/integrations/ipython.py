@@ -19,7 +19,7 @@ def _shell() -> Any:
     return getattr(module_globals("IPython.core.interactiveshell").get("InteractiveShell"), "_instance", None)
 
 
-def known_cells() -> Iterator[tuple[str, str, str]]:
+def _known_cells() -> Iterator[tuple[str, str, str]]:
     """The file name, name and text of each cell that this process's shell has compiled, if it has one."""
     shell = _shell()
     numbers = getattr(getattr(shell, "compile", None), "_filename_map", {}).copy()
@@ -62,7 +62,7 @@ class _CellNames(Collector):
 
     def _new_cells(self) -> Iterator[tuple[str, str, str]]:
         sha256 = module_globals("hashlib").get("sha256")  # a collector must not import, and a shell has it
-        for file, name, text in known_cells():
+        for file, name, text in _known_cells():
             if (file, name) not in self._noted:
                 self._noted.add((file, name))
                 yield file, name, sha256(text.encode("utf-8", "replace")).hexdigest() if sha256 else ""
@@ -74,6 +74,9 @@ class IPythonIntegration(Integration):
     def identify(self, program: str) -> None:
         global _is_forked
         _is_forked = False
+
+    def cells(self) -> dict[str, str]:
+        return {name: text for _, name, text in _known_cells()}
 
     def reset_in_child(self) -> None:
         global _is_forked
