@@ -9,7 +9,7 @@ _PAUSES = ("evaluation", "checkpoints")
 
 
 class Clock:
-    """Time goes to the innermost phase, except that all inside an evaluation or a checkpoint is part of that."""
+    """Time goes to the innermost phase, but all inside an evaluation or a checkpoint is part of that."""
 
     def __init__(self):
         self._open = ["other"]

@@ -9,6 +9,7 @@ from forksafe_prof._base.errors import FormatError
 from forksafe_prof._formats.conventions import (
     BEGAN_EARLIER,
     CALL_CATEGORIES,
+    EXTERNAL_ID,
     MEMORY_COUNTERS,
     NATIVE_STATE,
     OPERATOR_CATEGORIES,
@@ -208,7 +209,7 @@ class EventReader:
         process, name = seen.process, event["name"]
         if category in OPERATOR_CATEGORIES and not _RANGE.match(name):
             shapes = str(args["Input Dims"])[:_LONGEST_SHAPES] if "Input Dims" in args else ""
-            return model.OPERATOR, _id_in(args, "External id"), shapes, self._caller_in(args)
+            return model.OPERATOR, _id_in(args, EXTERNAL_ID), shapes, self._caller_in(args)
         if category in WORK_CATEGORIES:
             device = str(args.get("device", args.get("inDevice", "")))[:20]
             if device not in seen.gpu_work:
@@ -221,7 +222,7 @@ class EventReader:
             _note_correlation(seen.executed, args)
         elif category in CALL_CATEGORIES:
             _note_correlation(seen.launched, args)
-            return model.GPU_CALL, _id_in(args, "External id"), _id_in(args, "correlation")
+            return model.GPU_CALL, _id_in(args, EXTERNAL_ID), _id_in(args, "correlation")
         elif category == "gc":
             counts = (_as_int(args.get(key)) or 0 for key in ("generation", "collected"))
             process.add(model.COLLECTIONS, (*times, *counts, str(_as_int(args.get("thread")))))

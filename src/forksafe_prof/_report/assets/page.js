@@ -11,6 +11,7 @@ const STRETCHES = {
   unfinished_s: "in an unfinished last step",
   after_s: "after the last step",
 };
+const MOST_IN_STEPS = 0.9; // past this share of the time, the phases would only repeat the step split
 const PART_COLOURS = ["#d1603d", "#3d7dd1", "#3fa672", "#c9a227", "#8d62c9", "#35a5b5", "#c9609c", "#7c8f3a"];
 const FRAME_COLOURS = { running: ["#f29a4a", "#f9d2ad"], both: ["#e6cb4f", "#f3e8b5"], waiting: ["#86b6ec", "#c9def6"] };
 
@@ -227,9 +228,25 @@ function showRole(index) {
     ...tables,
     lines,
     tableOf("Native threads", ["name", "count", "running"], natives),
+    modulesOf(role),
+    operatorsOf("Operators", role.operators),
+    operatorsOf("Operators by shape", role.operators_by_shape),
     totalsOf("Spans", "name", role.spans),
     memoryOf(role),
   );
+}
+
+const moduleName = (row) => (row.class ? `${row.name} (${row.class})` : row.name);
+
+function modulesOf({ modules, thread_time_s }) {
+  const rowOf = (row) => [moduleName(row), percent(row.self_s / thread_time_s), percent(row.total_s / thread_time_s), duration(row.self_s)];
+  return tableOf("Modules, in forward", ["module", "self", "total", "self time"], modules.map(rowOf));
+}
+
+function operatorsOf(caption, rows) {
+  const rowOf = ({ name, shapes, count, self_s }) =>
+    [shapes ? `${name} ${shapes}` : name, count.toLocaleString("en"), duration(self_s), duration(self_s / count)];
+  return tableOf(caption, ["operator", "count", "self time", "mean"], rows.map(rowOf));
 }
 
 function memoryOf({ memory, pids }) {
@@ -283,8 +300,23 @@ function timesOf(caption, role, rows, kinds) {
   return tableOf(caption, columns.map(([heading]) => heading), cells, columns.map((column) => column[2]));
 }
 
-function showSplit({ steps, time_s }) {
-  if (!steps) return byId("split").replaceChildren();
+// A part has one colour in both of a role's bars.
+let partNames = [];
+
+function colourOf(name) {
+  if (name === "other") return "#9aa3b2";
+  if (!partNames.includes(name)) partNames.push(name);
+  return PART_COLOURS[partNames.indexOf(name) % PART_COLOURS.length];
+}
+
+function showSplit({ steps, phases, time_s }) {
+  byId("split").replaceChildren();
+  partNames = [];
+  if (steps) showSteps(steps, time_s);
+  if (!steps || steps.whole_s < MOST_IN_STEPS * time_s) showParts(`Of all ${duration(time_s)}:`, phases, time_s);
+}
+
+function showSteps(steps, time_s) {
   const each = steps.count ? ` of ${duration(steps.mean_s)}` : "";
   const longest = ` (longest ${duration(steps.longest_s)}${steps.longest_is_unfinished ? ", unfinished" : ""}).`;
   const stretches = Object.entries(STRETCHES)
@@ -292,15 +324,19 @@ function showSplit({ steps, time_s }) {
     .map(([key, words]) => `${duration(steps[key])} (${percent(steps[key] / time_s)}) ${words}`);
   const division = ` Of the ${duration(time_s)}: ${stretches.join(", ")}.`;
   byId("split").replaceChildren(make("p", {}, make("b", {}, counted(steps.count, "whole step")), each, longest, division));
-  if (!steps.split.length) return;
+  showParts("Of the time in whole steps:", steps.split, steps.whole_s);
+}
+
+function showParts(heading, parts, whole_s) {
+  if (!parts.length) return;
   const bar = make("div", { className: "parts" });
-  const line = make("p", {}, "Of the time in whole steps:");
-  steps.split.forEach((part, index) => {
+  const line = make("p", {}, heading);
+  parts.forEach((part) => {
     const [key, piece] = [make("i", { className: "key" }), make("span", { title: part.name })];
-    key.style.background = piece.style.background = part.name === "other" ? "#9aa3b2" : PART_COLOURS[index];
-    piece.style.flexGrow = (1000 * part.time_s) / steps.whole_s;
+    key.style.background = piece.style.background = colourOf(part.name);
+    piece.style.flexGrow = (1000 * part.time_s) / whole_s;
     bar.append(piece);
-    line.append(" ", key, `${part.name} ${percent(part.time_s / steps.whole_s)}`);
+    line.append(" ", key, `${part.name} ${percent(part.time_s / whole_s)}`);
   });
   byId("split").append(line, bar);
 }
@@ -405,14 +441,30 @@ function showDetail() {
 
 function showGpus() {
   byId("gpus").hidden = !report.gpus.length;
-  for (const { device, role, idle_s, time_s, kernels } of report.gpus) {
+  for (const gpu of report.gpus) {
+    const { device, role, idle_s, time_s, kernels } = gpu;
     const idle =
       idle_s === null
         ? "idle time unknown, since some of its work was lost"
         : `idle ${percent(idle_s / (time_s || 1))} of ${duration(time_s)}`;
     const caption = `${device}${role ? ` of ${role}` : ""}: ${idle}`;
-    byId("gpus").lastChild.append(totalsOf(caption, "kernel or copy", kernels));
+    byId("gpus").lastChild.append(totalsOf(caption, "kernel or copy", kernels), ...causesOf(gpu));
   }
+}
+
+function causesOf(gpu) {
+  const isNear = (row) => row.near_s > (row.time_s + row.copy_s) / 2;
+  const lineName = (row) => `${isNear(row) ? "near " : ""}${labelOf(row.name, row.file, row.line)}${row.source ? `: ${row.source}` : ""}`;
+  const tables = [
+    ["operator", gpu.by_operator, (row) => row.name],
+    ["span", gpu.by_span, (row) => row.name],
+    ["module", gpu.by_module, moduleName],
+    [`${gpu.has_lines ? "line" : "function"}${gpu.lines_are_sampled ? " (from samples)" : ""}`, gpu.by_line, lineName],
+  ];
+  return tables.map(([kind, rows, nameOf]) => {
+    const cells = rows.map((row) => [nameOf(row), duration(row.time_s), duration(row.copy_s)]);
+    return tableOf(`${gpu.device}${gpu.role ? ` of ${gpu.role}` : ""}, by ${kind}`, ["launched by", "kernels", "copies"], cells);
+  });
 }
 
 showHeader();

@@ -10,6 +10,7 @@ from forksafe_prof._report.frames import Function
 from forksafe_prof._report.model import Device
 from forksafe_prof._report.path.activity import Activity
 from forksafe_prof._report.path.following import Charge, CriticalPath, largest, split, total_ns
+from forksafe_prof._report.phases import over_time
 
 KIND = "hot-spot"
 _MOST = 3
@@ -135,8 +136,23 @@ def _explain(path: CriticalPath, function: Function, charges: list[Charge]) -> F
         finding.evidence.pop()
     elif callers := _callers(function, charges):
         finding.evidence.append(f"it is called from {listed(callers, 3)}")
-    finding.evidence += _outside_steps(path, charges)
+    finding.evidence += _phases_in(charges) + _outside_steps(path, charges)
     return finding
+
+
+def _phases_in(charges: list[Charge]) -> list[str]:
+    """Under a framework, the user's one line that calls it holds all the phases."""
+    process = charges[0].end.member.process
+    if not process.main or not process.main.runs_a_model:
+        return []
+    phases, whole_ns = over_time.stack_phases(process), total_ns(charges)
+    own = (charge for charge in charges if charge.end.member.thread is process.main)
+    shares = {
+        name: total_ns(it) / whole_ns
+        for name, it in split(own, lambda c: phases.phase_of(c.end.stack)).items()
+    }
+    parts = [f"{name} {percent(share)}" for name, share in shares.items() if share >= _LEAST_WORK]
+    return [f"of that time: {', '.join(parts)}"] if len(parts) > 1 else []
 
 
 def _client_of(charge: Charge) -> Function | None:

@@ -1,5 +1,6 @@
 """Evaluations and checkpoints that hold training up, in the words of those phases."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from forksafe_prof._report import intervals, model
@@ -11,7 +12,7 @@ from forksafe_prof._report.model import Process
 from forksafe_prof._report.path.following import CriticalPath
 from forksafe_prof._report.phases import data_waits, over_time
 from forksafe_prof._report.phases.of_stacks import CHECKPOINTS, EVALUATION
-from forksafe_prof._report.rows import Rows
+from forksafe_prof._report.rows import Row, Rows
 
 _LEAST_SHARE = 0.15
 _ADVICE = {
@@ -60,9 +61,13 @@ def _judge(path: CriticalPath, process: Process, phase: str, paused: Rows) -> Fi
         function
     )
     steps = process.rows(model.STEPS)
-    slow = len({row[0] for _, _, row in intervals.pieces(intervals.outermost(steps), paused)})
+    by_step: Counter[Row] = Counter()
+    for start, end, step in intervals.pieces(intervals.outermost(steps), paused):
+        by_step[step] += end - start
+    least_ns = max(by_step.values()) / 10  # less is a sample that reaches into the step before
+    slow = sum(ns >= least_ns for ns in by_step.values())
     evidence = [
-        f"it takes {duration(cost_ns / slow)} in each of {counted(slow, 'step')} of {len(steps):,}, "
+        f"it takes {duration(cost_ns / slow)} at a time, in {slow:,} of {counted(len(steps), 'step')}, "
         f"and a usual step of {path.job.name_of(process)} takes {duration(over_time.usual_step_ns(process))}"
     ]
     if waited_ns > cost_ns / 10:

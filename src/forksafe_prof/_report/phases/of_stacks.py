@@ -100,8 +100,8 @@ class StackPhases:
         return entry if found == phase else None
 
     def own_inside(self, stack: Stack, phase: str) -> Function | None:
-        """The user's innermost function, unless that is a caller of this phase."""
-        while stack.parent and self.entry_of(stack, phase):
+        """The user's innermost function within this phase, unless that only leads to the model."""
+        while stack.parent and stack not in self._below and self.entry_of(stack, phase):
             if stack.function.is_own_code():
                 return stack.function
             stack = stack.parent

@@ -121,7 +121,7 @@ def _with_passes(job: Job, process: Process, parts: Rows) -> Rows:
 
 
 def _passes(process: Process, parts: Rows, wanted: str) -> Iterator[Interval]:
-    """A backward pass lasts from its first operator to its last. Forward is the operators that lead up to it."""
+    """Backward lasts from its first operator to its last. Forward is the operators that lead up to it."""
     step_ends = (
         (end, end, DATA) for _, end in process.rows(model.STEPS)
     )  # as a new batch does, they end a pass

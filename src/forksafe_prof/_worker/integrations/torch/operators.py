@@ -21,7 +21,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_WRITER = 1
 _POLL_NS = 20 * MS_NS
 # Events wait in torch's memory until a stop. Restarting bounds that memory, and what a kill loses.
 # The time between restarts aims at this many events, within the shortest and longest time below.
@@ -51,7 +50,7 @@ class Ops(Collector):
     def start(self) -> str | None:
         if not self.context.settings.wants_ops:
             return None
-        self._writer = self.context.new_writer(_WRITER)
+        self._writer = self.context.new_writer(layout.OPERATOR_WRITER)
         self.set_state(operators.why_not() or OPS_NOT_STARTED)
         operators.request(self)
         return None  # the state changes later, so `set_state` records it

@@ -131,6 +131,8 @@ class Profiler:
             kind = event.kind()
             if kind == "pop":
                 if found := opened.pop(event.handle(), None):
+                    if event.thread_id() != (found[3] or own_thread):  # its own thread has gone on without it
+                        found = (*found[:4], found[4] | layout.IS_ASYNC)
                     yield found, mark_ns + round(1000 * since_mark_us(event))
             elif kind == "push" and not (name := event.name()).startswith(_HIDDEN):
                 thread = event.thread_id()
