@@ -8,6 +8,9 @@ from forksafe_prof._report.report import make_report
 
 LIB = "/usr/lib/python3.13/"
 TORCH = "/env/site-packages/torch/"
+TRAINER = "/env/site-packages/transformers/trainer.py"
+GENERATION = "/env/site-packages/transformers/generation/utils.py"
+LIGHTNING = "/env/site-packages/lightning/pytorch/"
 FILES = {
     "all_reduce": f"{TORCH}distributed/distributed_c10d.py",
     "Tensor.backward": f"{TORCH}_tensor.py",
@@ -49,6 +52,22 @@ FILES = {
     "Timer.run": f"{LIB}threading.py",
     "TMonitor.run": "/env/site-packages/tqdm/_monitor.py",
     "(await)": "",
+    "Linear.forward": f"{TORCH}nn/modules/linear.py",
+    "cross_entropy": f"{TORCH}nn/functional.py",
+    "wrapper": f"{TORCH}optim/optimizer.py",
+    "SGD.step": f"{TORCH}optim/sgd.py",
+    "save": f"{TORCH}serialization.py",
+    "Trainer.train": TRAINER,
+    "Trainer.evaluate": TRAINER,
+    "Trainer.log": TRAINER,
+    "Trainer._save_checkpoint": TRAINER,
+    "Strategy.training_step": f"{LIGHTNING}strategies/strategy.py",
+    "Closure.closure": f"{LIGHTNING}loops/optimization/automatic.py",
+    "_EvaluationLoop.run": f"{LIGHTNING}loops/evaluation_loop.py",
+    "Trainer.save_checkpoint": f"{LIGHTNING}trainer/trainer.py",
+    "GenerationMixin._sample": GENERATION,
+    "GenerationMixin._prefill": GENERATION,
+    "LogitsProcessorList.__call__": GENERATION,
     "socket.accept": f"{LIB}socket.py",
 }
 CHILD = "BaseProcess._bootstrap;BaseProcess.run"
@@ -76,6 +95,9 @@ class MadeUp:
     def span(self, pid, name, start, length, **args):
         self.slice(pid, "user_annotation", name, start, length, **args)
 
+    def _file_of(self, name, default):
+        return "" if name.startswith("nn.Module: ") else FILES.get(name, default)
+
     def name_row(self, pid, tid, name):
         self.events.append({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": name}})
 
@@ -93,7 +115,7 @@ class MadeUp:
             clock = self._clocks.get(tid, 0)
             self._clocks[tid] = clock + round(cpu * 1000)
             for name in stack.split(";"):
-                args = {"file": FILES.get(name, "/job/train.py"), "line": 7}
+                args = {"file": self._file_of(name, "/job/train.py"), "line": 7}
                 args |= {"cpu_start_us": clock, "cpu_us": round(cpu * 1000)}
                 self.slice(pid, "python_sample", name, start, length, 10**7 + tid, **args)
             start += length
@@ -105,12 +127,12 @@ class MadeUp:
         tid = self._rows.setdefault((pid, thread), 3 * 10**7 + len(self._rows))
         self.name_row(pid, tid, f"{thread} samples")
         for stack, length, wait, *more in parts:
-            names, lines = zip(*(frame.split(":") for frame in stack.split(";")), strict=True)
+            names, lines = zip(*(frame.rsplit(":", 1) for frame in stack.split(";")), strict=True)
             cpu_us = round(1000 * length) if wait == "run" else 0
             args = {"lines": " ".join(lines), "cpu_us": cpu_us, "wait": "core" if wait == "run" else wait}
             args |= more[0] if more else {}
             for name in names:
-                place = {"file": FILES.get(name, self.file), "line": 1, "cpu_start_us": 0, "cpu_us": 0}
+                place = {"file": self._file_of(name, self.file), "line": 1, "cpu_start_us": 0, "cpu_us": 0}
                 self.slice(pid, "python_sample", name, start, length, tid, **place)
             self.slice(pid, "python_state", wait, start, length, tid, **args)
             start += length

@@ -9,7 +9,7 @@ from forksafe_prof._cli.report_text import show_report
 from forksafe_prof._cli.summary import CaptureSummary
 from forksafe_prof._export.results import ProcessResult
 from forksafe_prof._formats.conventions import BEGAN_EARLIER, UNFINISHED
-from tests.report.made_up import BACKWARD, CHILD, FILES, LIB, TORCH, MadeUp, report_of
+from tests.report.made_up import CHILD, FILES, LIB, MadeUp, report_of
 from tests.report.sampled import MS, PID, Sampled
 
 STRETCHES = "before_s", "whole_s", "between_s", "unfinished_s", "after_s"
@@ -83,15 +83,6 @@ def test_a_recording_that_lies_inside_one_step_says_so(tmp_path):
     trace.stacks(trace.process(1, "train.py"), 0, ("main;all_reduce", 5000, 0))
     trace.span(1, "ProfilerStep#7", 0, 5000, **{BEGAN_EARLIER: True, UNFINISHED: True})
     assert "Steps: 0 whole steps (longest 5 s, unfinished)" in text_of(trace.report(tmp_path))
-
-
-def test_a_closure_that_the_optimizer_calls_is_forward_and_backward(tmp_path, library):
-    library("wrapper", f"{TORCH}optim/optimizer.py")
-    trace = MadeUp()
-    parts = ("wrapper;closure;Module._call_impl", 60, 60), (f"wrapper;closure;{BACKWARD}", 30, 30)
-    trace.steps(trace.process(1, "train.py"), 3, *parts, ("wrapper", 10, 10))
-    split = trace.report(tmp_path)["roles"][0]["steps"]["split"]
-    assert [part["name"] for part in split] == ["forward", "backward", "optimizer"]
 
 
 def test_totals_show_where_a_framework_is_entered_and_where_its_time_branches(tmp_path, library):

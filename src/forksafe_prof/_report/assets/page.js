@@ -12,7 +12,7 @@ const STRETCHES = {
   after_s: "after the last step",
 };
 const MOST_IN_STEPS = 0.9; // past this share of the time, the phases would only repeat the step split
-const PART_COLOURS = ["#d1603d", "#3d7dd1", "#3fa672", "#c9a227", "#8d62c9", "#35a5b5", "#c9609c", "#7c8f3a"];
+const PART_COLOURS = ["#d1603d", "#3d7dd1", "#3fa672", "#c9a227", "#8d62c9", "#35a5b5", "#c9609c", "#7c8f3a", "#8a5a44", "#4b5bb5"];
 const FRAME_COLOURS = { running: ["#f29a4a", "#f9d2ad"], both: ["#e6cb4f", "#f3e8b5"], waiting: ["#86b6ec", "#c9def6"] };
 
 function make(tag, properties = {}, ...children) {

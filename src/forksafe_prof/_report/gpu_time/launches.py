@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
-from itertools import repeat
+from itertools import repeat, takewhile
 from typing import NamedTuple
 
 from forksafe_prof._report import frames, model
@@ -17,7 +17,7 @@ class Launch(NamedTuple):
     """Launches sort by thread, and then by time. Names are numbers in `Job.stacks`."""
 
     thread: str  # the key of the Python thread that asked for it; empty if the call is not in the trace
-    # The outermost operator, or else the call itself. All that while, Python stays at one line.
+    # The built-in operator that Python called, or else the call itself. Python is at one line all that while.
     start_ns: int
     end_ns: int
     is_backward: bool  # another thread made the call, while this one waited in backward()
@@ -67,16 +67,21 @@ def _calls(job: Job, process: Process) -> Iterator[Row]:
         spans = open_slices.at(start_ns, key, model.SPAN)
         if is_backward and operators and not spans:
             spans = open_slices.at(start_ns, main, model.SPAN)
+        # Any other operator, such as an autograd.Function, may be written in Python.
+        built_in = takewhile(
+            lambda it: job.stacks.functions[it[_NAME]].name.startswith("aten::"), operators[::-1]
+        )
+        *_, called = (outermost,) if is_backward else (row, *built_in)
         yield (
             correlation,
             main if is_backward else key,
-            outermost[0],
-            -outermost[1],
+            called[0],
+            -called[1],
             is_backward,
             innermost[_NAME] if innermost else NONE,
             innermost[8] if innermost else "",
             spans[-1][_NAME] if spans else NONE,
-            outermost[9] if innermost else 0,
+            innermost[9] if innermost else 0,
         )
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from forksafe_prof._spool import layout
+from tests.report.made_up import report_of
 from tests.support import Trace, require
 from tests.worker.collectors.gpu.made_up import Process, export, make_spool
 
@@ -209,8 +210,13 @@ def test_real_operators_get_their_kernels_on_torchs_own_thread_too(gpu):
                 with fp.span("step"):
                     device.launch(1, "step")
                     script.forked(torch.ops.my.here(torch.ones(1)))
+                    device.launch(1, "step")  # the script's own range may still be open, on torch's thread
             device.synchronise()
     """)
     trace = gpu.trace("t.json")
-    assert_as_named(trace, 56)
+    assert_as_named(trace, 64)
+    (work,) = report_of(trace.path)["gpus"]
+    assert {row["name"] for row in work["by_operator"]} == {"my::here", "my::there", "(no operator)"}
+    times_s = {row["name"]: row["time_s"] for row in work["kernels"]}
+    assert all(row["time_s"] == times_s.get(row["name"], times_s["step"]) for row in work["by_operator"])
     assert trace.find(name="my::here")[0]["tid"] != trace.find(name="my::there")[0]["tid"]
