@@ -82,6 +82,8 @@ static void answer_look(void) {
         if (worker.problems[problem]) fields_add_text(&fields, name, worker.problems[problem]);
     }
     if (bytes_are(fields_get(client.look, "ask"), "stacks")) {
+        uint64_t began_ns = marks_step_began_ns();
+        if (began_ns) fields_add_number(&fields, "answer.step_age_ns", now_ns() - began_ns);
         add_answer(&fields, "answer.threads", stacks_describe_threads);
         add_answer(&fields, "answer.forks", stacks_describe_forks);
     }

@@ -1,7 +1,7 @@
 /* instant(), counter(), step() and links, and which asyncio task is running. */
 #include "record/record.h"
 
-static uint64_t steps_done;
+static uint64_t steps_done, step_began_ns;
 static bool steps_are_explicit;
 static PyObject *step_observer;
 
@@ -111,6 +111,7 @@ static PyObject *pass_boundary(void) {
     /* The count follows, so that a ring which turns here replays the step that is ending. */
     if (wanted) append_step(*active_recorder, steps_done + 1, 0);
     if (wanted) append_step(*active_ring, steps_done + 1, 0);
+    STORE(step_began_ns, now_ns());
     steps_done++;
     UNLOCK_STATE();
     tell_observer(Py_True);
@@ -130,6 +131,8 @@ static PyObject *infer_step(PyObject *module, PyObject *unused) {
 }
 
 uint64_t marks_steps_done(void) { return LOAD(steps_done); }
+
+uint64_t marks_step_began_ns(void) { return LOAD(step_began_ns); }
 
 static PyObject *py_steps_done(PyObject *module, PyObject *unused) { return PyLong_FromUnsignedLongLong(steps_done); }
 
@@ -171,7 +174,7 @@ void marks_replay(Recorder *recorder) {
 }
 
 void marks_reset_in_child(ForkFacts fork) {
-    steps_done = 0;
+    steps_done = step_began_ns = 0;
     steps_are_explicit = false;
 }
 

@@ -158,6 +158,7 @@ int recorder_setup(PyObject *module);
 /* marks.c */
 uint64_t current_task(void);
 uint64_t marks_steps_done(void); /* no GIL is needed */
+uint64_t marks_step_began_ns(void); /* nor here; 0 until a step has ended */
 void marks_replay(Recorder *recorder);
 void marks_reset_in_child(ForkFacts fork);
 void marks_forget_interpreter(void);
