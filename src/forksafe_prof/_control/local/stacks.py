@@ -2,19 +2,23 @@
 
 import json
 import os
-from typing import Any
+import time
 
 from forksafe_prof._base.fields import Fields
 from forksafe_prof._base.units import SECOND_NS
 from forksafe_prof._control.daemon.remote import Daemon, ensure_running
 from forksafe_prof._control.local.capturing import NoMatchError
-from forksafe_prof._control.local.discovery import reports_from_outside, wait_for_workers
+from forksafe_prof._control.local.discovery import first_environment, reports_from_outside, wait_for_workers
+from forksafe_prof._control.local.stack_sources import Sources
+from forksafe_prof._native import core
+from forksafe_prof._report.live.idle import mark_idle
+from forksafe_prof._report.live.places import StackData, locate, own_frame_at
+from forksafe_prof._report.live.worlds import has_peers
 from forksafe_prof._spool.selection import Selection
 
-StackData = dict[str, Any]
-
 TIMEOUT_NS = 2 * SECOND_NS
-_OF_A_STACK = ("frames", "depth", "cut_at", "torn")
+_BETWEEN_LOOKS_NS = SECOND_NS
+_OF_A_STACK = ("frames", "depth", "cut_at", "torn", "own_at", "sources")
 _STATES = {"R": "running", "S": "sleeping", "D": "in uninterruptible sleep", "T": "stopped", "Z": "ended"}
 _STATES |= {"t": "stopped by a debugger", "X": "ended", "I": "idle"}
 
@@ -24,11 +28,17 @@ def take_stacks(directory: str, selection: Selection, timeout_ns: int = TIMEOUT_
     ensure_running(directory)
     with Daemon(directory) as daemon:
         python_processes = wait_for_workers(daemon, directory)
-        reports = [report for report in daemon.ask("stacks", timeout_ns) if report["state"] != "exited"]
-    reports += reports_from_outside(python_processes, reports)
-    workers = [_worker(report) for report in reports if selection.includes_report(report)]
-    if not workers:
-        raise NoMatchError(reports, python_processes)
+        reports = _ask(daemon, timeout_ns)
+        reports += reports_from_outside(python_processes, reports)
+        workers = [_worker(report) for report in reports if selection.includes_report(report)]
+        if not workers:
+            raise NoMatchError(reports, python_processes)
+        if ranks := [worker for worker in workers if worker["answered"] and has_peers(worker)]:
+            _look_again(daemon, ranks, timeout_ns)
+    sources, by_pid = Sources(), {int(report["pid"]): report for report in reports}
+    for worker in workers:
+        sources.add_to(worker, int(by_pid[worker["pid"]].get("started_ns", 0)))
+        mark_idle(worker)
     return sorted(workers, key=lambda worker: worker["pid"])
 
 
@@ -39,15 +49,50 @@ def group_stacks(workers: list[StackData]) -> list[StackData]:
         for thread in worker["threads"] if worker["answered"] else ():
             stack = {name: thread[name] for name in _OF_A_STACK if name in thread}
             group = groups.setdefault(repr(stack), stack | {"threads": []})
-            owner = {name: worker[name] for name in ("host", "pid", "role")}
+            owner = {name: worker[name] for name in ("host", "pid", "role", "step")}
             group["threads"].append(owner | {name: thread[name] for name in thread if name not in stack})
     return sorted(groups.values(), key=lambda group: len(group["threads"]))
+
+
+def _ask(daemon: Daemon, timeout_ns: int) -> list[Fields]:
+    return [report for report in daemon.ask("stacks", timeout_ns) if report["state"] != "exited"]
+
+
+def _look_again(daemon: Daemon, ranks: list[StackData], timeout_ns: int) -> None:
+    """Healthy ranks wait for each other all the time, so one look says nothing of who is stuck."""
+    began_ns = core.now_ns()
+    naps = {
+        thread["tid"]: _naps(rank["pid"], thread["tid"])
+        for rank in ranks
+        for thread in rank["threads"]
+        if thread["state"] == _STATES["S"]
+    }
+    time.sleep(_BETWEEN_LOOKS_NS / SECOND_NS)
+    after_s = (core.now_ns() - began_ns) / SECOND_NS
+    reports = {int(report["pid"]): report for report in _ask(daemon, timeout_ns)}
+    for rank in ranks:
+        if rank["pid"] not in reports or not (later := _worker(reports[rank["pid"]]))["answered"]:
+            continue
+        rank["second_look"] = {"after_s": after_s, "step": later["step"]}
+        paths = {thread["tid"]: locate(thread).path for thread in later["threads"]}
+        for thread in rank["threads"]:
+            tid = thread["tid"]
+            thread["moved"] = paths.get(tid) != locate(thread).path
+            thread["slept"] = bool(naps.get(tid)) and naps[tid] == _naps(rank["pid"], tid)
+
+
+def _naps(pid: int, tid: int) -> str:
+    """How often a thread that is asleep has gone to sleep. It is empty if the thread is not asleep."""
+    status = _read(f"/proc/{pid}/task/{tid}/status")
+    count = status.partition("\nvoluntary_ctxt_switches:")[2].partition("\n")[0]
+    return count if "\nState:\tS" in status else ""
 
 
 def _worker(report: Fields) -> StackData:
     pid = int(report["pid"])
     worker: StackData = {"host": os.uname().nodename, "pid": pid, "ppid": int(report["ppid"])}
     worker |= {name: report.get(name, "") for name in ("role", "job", "command")}
+    worker |= _membership(report) | {"step": None, "step_age_s": None, "second_look": None}
     reason = report.get("reason") or "its forksafe-prof cannot report stacks"
     if "answer.threads" in report:
         own_pid = int(report["worker"].partition("-")[0])  # differs from `pid` inside a container
@@ -62,10 +107,29 @@ def _worker(report: Fields) -> StackData:
                 thread |= _kernel_state(pid if pid == own_pid else 0, thread["tid"])
                 thread |= loops.get((thread["tid"], thread["interpreter"]), {})
             found = {"threads": threads, "threads_left_out": answer["left_out"], "forks": forks}
-            return worker | {"answered": True, "reason": ""} | found
+            return worker | _step(report) | {"answered": True, "reason": ""} | found
         except (ValueError, LookupError, TypeError):
             reason = "its answer cannot be read"
     return _silent(worker, reason)
+
+
+def _membership(report: Fields) -> StackData:
+    numbers = {name: report.get(name, "") for name in ("rank", "world_size")}
+    environment = first_environment(int(report["pid"])) if numbers["rank"] else {}
+    host, port = environment.get("MASTER_ADDR"), environment.get("MASTER_PORT")
+    return {name: int(text) if text.isdecimal() else None for name, text in numbers.items()} | {
+        "backend": report.get("backend", ""),
+        "master": f"{host}:{port}" if host and port else "",
+    }
+
+
+def _step(report: Fields) -> StackData:
+    """Only of a report that is an answer: a silent worker's is the last that it sent."""
+    age_ns = report.get("answer.step_age_ns")
+    return {
+        "step": int(report.get("step", 0)) or None,
+        "step_age_s": int(age_ns) / SECOND_NS if age_ns else None,
+    }
 
 
 def _silent(worker: StackData, reason: str) -> StackData:
@@ -90,7 +154,8 @@ def _threads(answer: StackData) -> list[StackData]:
 def _stack(entry: StackData) -> StackData:
     frames = [{"name": name, "file": file, "line": line} for name, file, line in reversed(entry["frames"])]
     cut_at, is_torn = entry.get("cut_at", 0), entry.get("torn", False)
-    return {"frames": frames, "depth": entry["depth"], "cut_at": cut_at, "torn": is_torn}
+    stack = {"frames": frames, "depth": entry["depth"], "cut_at": cut_at, "torn": is_torn}
+    return stack | {"own_at": own_frame_at(frames)}
 
 
 def _tasks(loop: StackData) -> StackData:
@@ -125,7 +190,7 @@ def _kernel_threads(pid: int) -> list[StackData]:
     except OSError:
         return []
     names = {tid: _read(f"/proc/{pid}/task/{tid}/comm").rstrip("\n") for tid in tids}
-    unknown = {"interpreter": 0, "holds_gil": False, "frames": [], "depth": 0, "cut_at": 0, "torn": False}
+    unknown = {"interpreter": 0, "holds_gil": False} | _stack({"frames": [], "depth": 0})
     return [
         {"tid": tid, "name": name} | unknown | _kernel_state(pid, tid)
         for tid, name in names.items()

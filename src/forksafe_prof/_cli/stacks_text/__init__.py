@@ -1,0 +1,1 @@
+"""What `fsprof stacks` prints."""
