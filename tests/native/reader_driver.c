@@ -55,6 +55,23 @@ PyObject *driver_read(Reader *reader) {
     return result;
 }
 
+/* The names of the modules in a thread's stack. `between` is called once the stack has been read. */
+PyObject *driver_modules(Reader *reader, uint32_t tid, uint64_t now, void (*between)(void)) {
+    size_t count;
+    const ReadThread *thread = reader_threads(reader, &count);
+    while (thread->thread != tid) thread++;
+    ReadStack stack;
+    reader_stack(reader, thread, &stack);
+    between();
+    reader_name_modules(reader, &stack, now);
+    PyObject *names = PyList_New(0);
+    for (uint32_t i = 0; stack.modules && i < stack.count; i++) {
+        ReadText name = stack.modules[i].name;
+        if (name.size) PyList_Append(names, PyUnicode_FromStringAndSize(name.data, name.size));
+    }
+    return names;
+}
+
 static struct {
     pthread_t thread;
     FILE *out;

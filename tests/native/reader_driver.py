@@ -14,6 +14,7 @@ library = ctypes.PyDLL(os.environ["READER_LIBRARY"])
 library.reader_new.restype = ctypes.c_void_p
 library.reader_fault.restype = ctypes.c_char_p
 library.driver_read.restype = ctypes.py_object
+library.driver_modules.restype = ctypes.py_object
 library.reader_setup(None)
 
 
@@ -63,6 +64,11 @@ class Reader:
         """The calling thread, without the frames of this file."""
         (thread,) = [each for each in self.threads() if each.tid == _thread.get_native_id()]
         return thread._replace(frames=thread.frames[:-2])
+
+    def modules(self, tid, now_s, between=lambda: None):
+        now_ns = ctypes.c_uint64(int(now_s * 1e9))
+        names = library.driver_modules(self.pointer, tid, now_ns, ctypes.PYFUNCTYPE(None)(between))
+        return [name.removeprefix("nn.Module: ") for name in names]
 
     def fault(self):
         return library.reader_fault(self.pointer)

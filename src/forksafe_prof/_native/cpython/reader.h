@@ -6,6 +6,7 @@
 #include "native.h"
 
 #define READER_MAX_FRAMES 256
+#define READER_MAX_NAME_BYTES 256 /* of a module; a sample keeps no more of any name */
 
 typedef struct Reader Reader;
 
@@ -35,12 +36,14 @@ typedef struct {
     const ReadFunction *function;
     uint32_t line;
     uintptr_t address; /* where it was */
+    uintptr_t first_local; /* as the same copy had it; 0 if that did not */
 } ReadFrame;
 
 typedef struct {
     uint32_t count;
     uint32_t cut_at, cut; /* `cut` frames are left out before frames[cut_at] */
     bool is_torn; /* it changed while it was read, so its outer frames may be missing, or from a later stack */
+    const ReadFunction *modules; /* NULL; or for each frame, the torch module that it calls, if that has a name */
     ReadFrame frames[READER_MAX_FRAMES]; /* outermost first */
 } ReadStack;
 
@@ -65,6 +68,9 @@ bool reader_states_can_move(const Reader *reader);
 void reader_update_gil_holders(Reader *reader, size_t count);
 /* False if the thread has gone. A thread with no Python frames has a count of 0. */
 bool reader_stack(Reader *reader, const ReadThread *thread, ReadStack *stack);
+/* Sets `modules` in the stack that was just read. They last until the next call of this function. False if some are
+ * left for a later stack, since finding them takes long. It must not be used after `reader_enter_fork`. */
+bool reader_name_modules(Reader *reader, ReadStack *stack, uint64_t now);
 /* Its name in `threading`; empty if it has none. */
 ReadText reader_thread_name(Reader *reader, const ReadThread *thread);
 
@@ -106,8 +112,8 @@ bool reader_awaited(Reader *reader, const ReadLoop *loop, uint64_t turn, ReadSta
  * counting those of earlier calls: a reader has one allowance for all its loops. */
 typedef void (*TaskVisitor)(void *context, ReadText name, const ReadStack *stack);
 bool reader_each_task(Reader *reader, const ReadLoop *loop, TaskVisitor visit, void *context);
-/* Reading many tasks can take longer than a fork waits for our threads. So once a call has cost `READER_BRIEF_NS`, it
- * keeps asking `must_stop`, and ends as if it had run out of time. */
+/* Reading many tasks or modules can take longer than a fork waits for our threads. So once a call has cost
+ * `READER_BRIEF_NS`, it keeps asking `must_stop`, and ends as if it had run out of time. */
 #define READER_BRIEF_NS (5 * MS_NS)
 void reader_stop_when(Reader *reader, bool (*must_stop)(void));
 bool reader_was_stopped(const Reader *reader); /* in the latest of the three calls above */

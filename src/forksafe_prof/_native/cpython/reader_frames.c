@@ -216,6 +216,7 @@ static void put_in_order(ReadStack *stack, uint32_t depth) {
     stack->count = Py_MIN(depth, READER_MAX_FRAMES);
     stack->cut = depth - stack->count;
     stack->cut_at = stack->cut ? KEPT_OUTER : 0;
+    stack->modules = NULL;
     ReadFrame *ring = stack->frames + KEPT_INNER, *oldest = ring + stack->cut % KEPT_OUTER, *end = ring + KEPT_OUTER;
     if (stack->cut) reverse(ring, oldest), reverse(oldest, end), reverse(ring, end);
     reverse(stack->frames, stack->frames + stack->count);
@@ -227,6 +228,12 @@ static void remember_chain(Walk *walk, const Frame *base) {
     const ReadFrame *frames = walk->stack->frames + walk->depth - length;
     for (uint32_t i = 0; i < length; i++)
         callers_remember(walk->reader, walk->chain[i], base->code, base->place.line, frames + i + 1, length - i - 1);
+}
+
+static uintptr_t first_local(const Walk *walk, const Frame *frame) {
+    uintptr_t address = frame->address + layout.frame.locals;
+    const char *bytes = snapshot_find(&walk->reader->snapshot, walk->chunk, address, sizeof(void *));
+    return bytes && frame->code->fields.locals ? POINTER(bytes, 0) & ~REFERENCE_TAGS : 0;
 }
 
 static void visit(Walk *walk, const Frame *frame) {
@@ -241,7 +248,7 @@ static void visit(Walk *walk, const Frame *frame) {
         if (walk->chain_length++ < MAX_CHAIN) walk->chain[walk->chain_length - 1] = frame->code;
     }
     if (frame->kind == GENERATOR || (frame->kind == ORDINARY && frame->place.has_begun))
-        keep(walk, (ReadFrame){&frame->code->function, frame->place.line, frame->address});
+        keep(walk, (ReadFrame){&frame->code->function, frame->place.line, frame->address, first_local(walk, frame)});
 }
 
 /* Once a coroutine has yielded, its task calls the loop, so the data stack's newest frames are not its callers. They

@@ -173,6 +173,7 @@ Addresses addresses_in(pid_t pid) {
         .weak_reference_type = (uintptr_t)&_PyWeakref_RefType,
         .function_type = (uintptr_t)&PyFunction_Type,
         .frame_type = (uintptr_t)&PyFrame_Type,
+        .cell_type = (uintptr_t)&PyCell_Type,
         .coroutine_type = (uintptr_t)&PyCoro_Type,
         .generator_type = (uintptr_t)&PyGen_Type,
         .async_generator_type = (uintptr_t)&PyAsyncGen_Type,

@@ -23,10 +23,7 @@ typedef struct {
 } Search;
 
 static void begin(Reader *reader, uint64_t most_cost_ns) {
-    copier_begin(&reader->copier);
-    copier_keep_pages(&reader->copier, &reader->tasks.pages);
-    reader->tasks.most_cost_ns = most_cost_ns;
-    reader->tasks.is_stopped = false;
+    begin_paged(reader, most_cost_ns);
     codes_begin(reader);
 }
 

@@ -1,7 +1,7 @@
 /* Looks up items of dicts and attributes of objects. A str's hash differs from process to process, so a key is found
  * by going through the entries, from where it was last time. */
 #define Py_BUILD_CORE_MODULE 1
-#include "cpython/reader_parts.h"
+#include "cpython/reader_tasks.h"
 
 #include "internal/pycore_dict.h"
 #include "internal/pycore_moduleobject.h"
@@ -132,6 +132,20 @@ uintptr_t dict_item_by_name(Reader *reader, uintptr_t dict, const char *name, si
 
 uintptr_t dict_item_by_number(Reader *reader, uintptr_t dict, uint64_t number, size_t *position) {
     return dict_item(reader, dict, (Key){NULL, number}, position);
+}
+
+Items dict_values(Reader *reader, uintptr_t address) {
+    uintptr_t flags = copy_pointer(&reader->copier, type_of(reader, address) + offsetof(PyTypeObject, tp_flags));
+    PyDictObject dict;
+    Entries entries;
+    if (!(flags & Py_TPFLAGS_DICT_SUBCLASS) || !copy_bytes(&reader->copier, &dict, address, sizeof dict) ||
+        !dict.ma_used || dict.ma_values || !find_entries(reader, (uintptr_t)dict.ma_keys, &entries))
+        return (Items){0};
+    return (Items){entries.first + entries.key_offset + sizeof(void *), 0, entries.count, entries.entry_bytes};
+}
+
+uintptr_t dict_key_at(Reader *reader, const Items *values, size_t index) {
+    return copy_pointer(&reader->copier, values->first + index * values->slot_bytes - sizeof(void *));
 }
 
 uintptr_t module_global(Reader *reader, uintptr_t module, const char *name, size_t *position) {

@@ -30,7 +30,7 @@
 
 /* reader_layout.c. Offsets in CPython's structs. Each `size` reaches to the end of the last field that we read. */
 #define MAX_STATE_BYTES 384
-#define MAX_FRAME_BYTES 96
+#define MAX_FRAME_BYTES 96 /* with its first local */
 #define MAX_CODE_BYTES 256
 typedef struct {
     struct {
@@ -63,7 +63,7 @@ bool layout_setup(void);
 typedef struct {
     uintptr_t interpreters; /* holds the address of the newest one */
     uintptr_t code_type, dict_type, int_type, module_type, str_type;
-    uintptr_t list_type, tuple_type, set_type, weak_reference_type, function_type, frame_type;
+    uintptr_t list_type, tuple_type, set_type, weak_reference_type, function_type, frame_type, cell_type;
     uintptr_t coroutine_type, generator_type, async_generator_type, none;
     uintptr_t gil, gil_holder; /* 3.11 only, whose interpreters share them */
 } Addresses;
@@ -282,6 +282,28 @@ typedef struct {
     uintptr_t all[MAX_TASKS];
 } Tasks;
 
+/* reader_modules.c */
+#define MAX_LISTED_MODULES (1u << 17)
+typedef struct {
+    uintptr_t module, class;
+    uint32_t listing, parent; /* indices: of the holder's entry, which begins the listing, and of its own parent's */
+    uint32_t position, next; /* in the parent's `_modules`, and in its bucket */
+    uint64_t since_ns; /* when it was first seen at this address */
+    uint64_t kept_until_ns; /* of a listing */
+} ListedModule;
+typedef struct {
+    uint32_t size;
+    char text[READER_MAX_NAME_BYTES];
+} ModuleName;
+typedef struct {
+    size_t position; /* of `_modules` among a module's attributes */
+    uint64_t paid_until_ns;
+    uint32_t count, buckets[1u << 14];
+    ReadFunction functions[READER_MAX_FRAMES];
+    ModuleName names[READER_MAX_FRAMES];
+    ListedModule all[MAX_LISTED_MODULES]; /* from 1 */
+} Modules;
+
 /* Pages that are never touched cost nothing, so what every call uses comes first in each part. */
 struct Reader {
     Copier copier;
@@ -293,6 +315,7 @@ struct Reader {
     Threads threads;
     Codes codes;
     Tasks tasks;
+    Modules modules;
 };
 
 #endif

@@ -32,6 +32,13 @@ void reader_stop_when(Reader *reader, bool (*must_stop)(void)) { reader->tasks.m
 
 bool reader_was_stopped(const Reader *reader) { return reader->tasks.is_stopped; }
 
+void begin_paged(Reader *reader, uint64_t most_cost_ns) {
+    copier_begin(&reader->copier);
+    copier_keep_pages(&reader->copier, &reader->tasks.pages);
+    reader->tasks.most_cost_ns = most_cost_ns;
+    reader->tasks.is_stopped = false;
+}
+
 bool may_go_on(Reader *reader) {
     Tasks *tasks = &reader->tasks;
     if (tasks->must_stop && tasks->visits_cost_ns + tasks->pages.cost_ns >= READER_BRIEF_NS)

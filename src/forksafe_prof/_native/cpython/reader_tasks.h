@@ -23,6 +23,9 @@ typedef struct {
 } Items;
 Items items_of(Reader *reader, uintptr_t container); /* none if it is something else */
 uintptr_t item_at(Reader *reader, const Items *items, size_t index);
+/* In reader_objects.c. The values of a dict or an OrderedDict, as they were inserted; a deleted one is empty. */
+Items dict_values(Reader *reader, uintptr_t dict);
+uintptr_t dict_key_at(Reader *reader, const Items *values, size_t index);
 uintptr_t referent_of(Reader *reader, uintptr_t weak_reference);
 bool is_cython_function(Reader *reader, uintptr_t object, const char *part_of_name);
 uintptr_t local_of(Reader *reader, uintptr_t frame, size_t index);
@@ -70,6 +73,7 @@ typedef struct {
 bool suspended_frame(Reading *reading, uintptr_t address, Suspended *frame);
 void add_frame(Reading *reading, const Suspended *frame); /* the next one inwards */
 void add_task(Reader *reader, uintptr_t task);
+void begin_paged(Reader *reader, uint64_t most_cost_ns); /* a call that keeps pages, until `copier_end` */
 bool may_go_on(Reader *reader); /* false once this call has done as much as one may */
 
 /* reader_asyncio.c and reader_greenlets.c. Each `list` adds the loop's unfinished tasks. */

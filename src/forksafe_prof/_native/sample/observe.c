@@ -53,6 +53,7 @@ static void read_stack(Observer *self, SampledThread *thread) {
         }
         if (stack->is_torn) thread->state.flags |= STATE_IS_TORN;
         if (!stack->count) continue;
+        if (!reader_name_modules(self->reader, stack, now_ns())) thread->has_stack = false;
         thread->is_in_library_wait = text_ends_with(stack->frames[stack->count - 1].function->file, "/threading.py");
         thread->is_in_event_loop = stack->count > 1 && text_ends_with(stack->frames[stack->count - 2].function->file,
                                                                       "/asyncio/base_events.py");
@@ -219,7 +220,6 @@ static void observe_awaits(Observer *self, uint64_t now) {
     size_t first = self->first_for_awaits, count = self->threads.count;
     uint64_t cost_ns = 0;
     bool may_read = true;
-    reader_stop_when(self->reader, sampler_must_leave);
     for (size_t i = first; i < first + count; i++) {
         SampledThread *thread = &self->threads.all[i % count];
         if (!is_reported(thread)) continue;
@@ -233,6 +233,7 @@ static void observe_awaits(Observer *self, uint64_t now) {
 void observe_threads(Observer *self, uint64_t now, uint64_t interval_ns) {
     ThreadTable *threads = &self->threads;
     self->is_first_look = !threads->count;
+    reader_stop_when(self->reader, sampler_must_leave);
     threads_update(threads, now);
     refresh_states(self, now);
     SampledThread *end = threads->all + threads->count;

@@ -1,7 +1,7 @@
 /* Stacks are stored as a tree, so a new one costs only the frames in which it differs from those before it. */
 #include "sample/sample_log.h"
 
-#define MAX_NAME_BYTES 256
+#define MAX_NAME_BYTES READER_MAX_NAME_BYTES
 #define MAX_FILE_BYTES 1024
 
 static void *append(SampleLog *log, uint8_t type, uint32_t tid, const void *body, size_t size) {
@@ -95,12 +95,13 @@ uint32_t log_frame(SampleLog *log, uint32_t parent, const ReadFunction *function
 }
 
 uint32_t log_stack(SampleLog *log, uint32_t parent, const ReadStack *stack) {
-    if (!has_room(log, stack->count)) return 0;
+    if (!has_room(log, stack->modules ? 2 * stack->count : stack->count)) return 0;
     NewNodes fresh;
     fresh.count = 0;
     uint32_t node = parent;
     for (uint32_t i = 0; i < stack->count; i++) {
         if (stack->cut && i == stack->cut_at) node = child_node(log, &fresh, node, NULL, stack->cut);
+        if (stack->modules && stack->modules[i].name.size) node = child_node(log, &fresh, node, &stack->modules[i], 0);
         node = child_node(log, &fresh, node, stack->frames[i].function, stack->frames[i].line);
     }
     write_nodes(log, &fresh);

@@ -1,0 +1,274 @@
+/* Names the torch modules that a stack is in, as `nn.Module: h.3 (Block)`: the path from the enclosing one, which is
+ * its *holder* here, and the class.
+ *
+ * A module does not know its name, so all that a holder holds is listed once. A listing only says where to look: each
+ * step of a path, and its name, is read again for every stack.
+ *
+ * That is some microseconds after the stack was copied, when a short call has returned, and its module may have made
+ * way for another. To leave out all such calls would give their time to their callers. So they are named if the module
+ * was there before the stack was copied, and its address has never been seen to change hands. */
+#include "cpython/reader_tasks.h"
+
+#define MODULE_FILE "torch/nn/modules/module.py"
+#define MAX_PATH_STEPS 32
+#define LISTING_COST_NS (15 * MS_NS) /* past it, a listing goes two steps deep; past twice that, one */
+#define LISTING_KEPT 200 /* times its cost, once it has been made in vain */
+#define LISTINGS_PACE 20 /* all listings together take one part in this many of the time, */
+#define LISTINGS_AHEAD_NS (200 * MS_NS * LISTINGS_PACE) /* after the first 200 ms of them */
+#define NEVER UINT64_MAX
+
+/* A frame of `_call_impl`. */
+typedef struct {
+    uintptr_t module, class;
+    uint32_t frame;
+} Call;
+
+typedef struct {
+    Reader *reader;
+    Modules *modules;
+    uint64_t now;
+    uint32_t count; /* of the calls that have been named; the last is the holder of the next */
+    Call calls[READER_MAX_FRAMES];
+} Naming;
+
+static uint32_t *bucket_of(Modules *modules, uintptr_t module) {
+    return &modules->buckets[(module * 0x9E3779B97F4A7C15ULL >> 40) % Py_ARRAY_LENGTH(modules->buckets)];
+}
+
+/* Its newest entry in the listing that begins at that index, or 0. */
+#define ANY_LISTING UINT32_MAX
+#define OWN_LISTING (UINT32_MAX - 1)
+static uint32_t find(Modules *modules, uintptr_t module, uint32_t listing) {
+    uint32_t at = *bucket_of(modules, module);
+    for (; at; at = modules->all[at].next) {
+        const ListedModule *entry = &modules->all[at];
+        if (entry->module != module) continue;
+        if (listing == ANY_LISTING || entry->listing == (listing == OWN_LISTING ? at : listing)) break;
+    }
+    return at;
+}
+
+/* Returns its index, or 0 if there is no room. */
+static uint32_t add(Naming *naming, ListedModule entry) {
+    Modules *modules = naming->modules;
+    if (modules->count + 1 == MAX_LISTED_MODULES) return 0;
+    uint32_t known = find(modules, entry.module, ANY_LISTING), *bucket = bucket_of(modules, entry.module);
+    entry.since_ns = naming->now;
+    if (known) entry.since_ns = modules->all[known].class == entry.class ? modules->all[known].since_ns : NEVER;
+    entry.next = *bucket;
+    modules->all[ *bucket = ++modules->count] = entry;
+    return modules->count;
+}
+
+static void drop_from(Modules *modules, uint32_t first) {
+    for (; modules->count >= first; modules->count--)
+        *bucket_of(modules, modules->all[modules->count].module) = modules->all[modules->count].next;
+}
+
+static Items children_of(Naming *naming, uintptr_t module) {
+    Reader *reader = naming->reader;
+    return dict_values(reader, object_attribute(reader, module, "_modules", &naming->modules->position));
+}
+
+static bool is_enclosing(const Naming *naming, uintptr_t module) {
+    for (uint32_t i = 0; i < naming->count; i++) {
+        if (naming->calls[i].module == module) return true;
+    }
+    return false;
+}
+
+/* In the order of named_modules(), so that a module with two names gets the same one. */
+static void list_children(Naming *naming, uint32_t parent, uint32_t steps, uint64_t began_ns) {
+    Reader *reader = naming->reader;
+    Modules *modules = naming->modules;
+    uint32_t listing = modules->all[parent].listing;
+    Items children = children_of(naming, modules->all[parent].module);
+    for (uint32_t i = 0; i < children.count && may_go_on(reader); i++) {
+        uintptr_t child = item_at(reader, &children, i);
+        if (!child || child == reader->addresses.none || find(modules, child, listing)) continue;
+        uint32_t entry = add(naming, (ListedModule){child, type_of(reader, child), listing, parent, i});
+        if (!entry) return;
+        bool has_time = reader->tasks.pages.cost_ns - began_ns < (steps == 1 ? 2 : 1) * LISTING_COST_NS;
+        if (has_time && steps < MAX_PATH_STEPS && !is_enclosing(naming, child))
+            list_children(naming, entry, steps + 1, began_ns);
+    }
+}
+
+/* Returns where the new listing begins, or 0 if it has to wait for a later stack. */
+static uint32_t list_holder(Naming *naming, const Call *holder) {
+    Modules *modules = naming->modules;
+    Tasks *tasks = &naming->reader->tasks;
+    uint64_t now = naming->now, began_ns = tasks->pages.cost_ns;
+    if (began_ns > LISTING_COST_NS || modules->paid_until_ns > now + LISTINGS_AHEAD_NS) return 0;
+    uint32_t listing = add(naming, (ListedModule){holder->module, holder->class, modules->count + 1});
+    if (!listing) return 0;
+    list_children(naming, listing, 1, began_ns);
+    modules->paid_until_ns = Py_MAX(modules->paid_until_ns, now) + LISTINGS_PACE * (tasks->pages.cost_ns - began_ns);
+    if (!tasks->is_stopped) return listing;
+    drop_from(modules, listing);
+    return 0;
+}
+
+static bool append(ModuleName *name, const char *text, size_t size) {
+    if (size > sizeof name->text - name->size) return false;
+    memcpy(name->text + name->size, text, size);
+    name->size += (uint32_t)size;
+    return true;
+}
+
+typedef enum { PATH_HOLDS, PATH_IS_GONE, PATH_CANNOT_BE_WRITTEN } PathState;
+
+static PathState append_path(Naming *naming, const ListedModule *entry, char text[MAX_TEXT_BYTES], ModuleName *name) {
+    Reader *reader = naming->reader;
+    const ListedModule *parent = &naming->modules->all[entry->parent];
+    bool is_first = entry->parent == entry->listing;
+    PathState state = is_first ? PATH_HOLDS : append_path(naming, parent, text, name);
+    if (state != PATH_HOLDS) return state;
+    Items children = children_of(naming, parent->module);
+    if (item_at(reader, &children, entry->position) != entry->module) return PATH_IS_GONE;
+    int size = copy_text(reader, dict_key_at(reader, &children, entry->position), text, &(Extent){0});
+    bool fits = size >= 0 && append(name, ".", !is_first) && append(name, text, (size_t)size);
+    return fits ? PATH_HOLDS : PATH_CANNOT_BE_WRITTEN;
+}
+
+static PathState write_path(Naming *naming, uint32_t listing, uintptr_t module, ModuleName *path) {
+    Modules *modules = naming->modules;
+    uint32_t entry = listing ? find(modules, module, listing) : 0;
+    if (!entry) return PATH_IS_GONE;
+    char text[MAX_TEXT_BYTES];
+    path->size = 0;
+    PathState state = append_path(naming, &modules->all[entry], text, path);
+    if (state == PATH_IS_GONE) modules->all[find(modules, module, ANY_LISTING)].since_ns = NEVER;
+    return state;
+}
+
+/* Leaves the path empty if it has none. False if that cannot be told yet. */
+static bool find_path(Naming *naming, const Call *holder, uintptr_t module, ModuleName *path) {
+    Modules *modules = naming->modules;
+    const uint64_t *cost_ns = &naming->reader->tasks.pages.cost_ns;
+    uint32_t old = find(modules, holder->module, OWN_LISTING);
+    PathState state = write_path(naming, old, module, path);
+    if (state == PATH_IS_GONE && (!old || naming->now >= modules->all[old].kept_until_ns)) {
+        uint64_t began_ns = *cost_ns;
+        uint32_t listing = list_holder(naming, holder);
+        if (!listing) return false;
+        state = write_path(naming, listing, module, path);
+        if (state == PATH_IS_GONE) { /* it is not held, and such a module must not have its holder listed each time */
+            modules->all[old ? old : listing].kept_until_ns = naming->now + LISTING_KEPT * (*cost_ns - began_ns);
+            if (old) drop_from(modules, listing);
+        }
+    }
+    if (state != PATH_HOLDS) path->size = 0;
+    return true;
+}
+
+/* A path that is too long is left out whole, since a part of it could be another module's. */
+static bool write_name(Naming *naming, const Call *call, const ModuleName *path, ModuleName *name) {
+    Reader *reader = naming->reader;
+    char text[MAX_C_TEXT_BYTES];
+    uintptr_t string = copy_pointer(&reader->copier, call->class + offsetof(PyTypeObject, tp_name));
+    ReadText class = copy_c_text(reader, string, text);
+    name->size = 0;
+    append(name, "nn.Module: ", strlen("nn.Module: "));
+    bool has_path = path->size && name->size + path->size + strlen(" ()") + class.size <= sizeof name->text;
+    if (has_path) append(name, path->text, path->size), append(name, " (", 2);
+    append(name, class.data, class.size);
+    append(name, ")", has_path);
+    return class.size != 0;
+}
+
+static ReadFunction function_named(const ModuleName *name) {
+    uint64_t key = 0xCBF29CE484222325ULL;
+    for (uint32_t i = 0; i < name->size; i++) key = (key ^ (uint8_t)name->text[i]) * 0x100000001B3ULL;
+    return (ReadFunction){key, .name = {name->text, name->size}};
+}
+
+/* From torch 2.5, `_call_impl` has its `self` in a cell, which by now may serve the next call. Its caller has the same
+ * one in the frame. After Module.compile() other frames lie between the two, so the cell has to agree. */
+static uintptr_t module_of(Reader *reader, const ReadStack *stack, const ReadFrame *frame, const ReadFrame *wrapper) {
+    if (wrapper && wrapper + 1 == frame) return wrapper->first_local;
+    if (type_of(reader, frame->first_local) != reader->addresses.cell_type) return frame->first_local;
+    uintptr_t module = copy_pointer(&reader->copier, frame->first_local + offsetof(PyCellObject, ob_ref));
+    bool has_callee = frame + 1 < stack->frames + stack->count;
+    return (wrapper && wrapper->first_local == module) || (has_callee && frame[1].first_local == module) ? module : 0;
+}
+
+/* Outermost first. False if the inner ones have to wait for a listing. */
+static bool name_calls(Naming *naming, const ReadStack *stack) {
+    Reader *reader = naming->reader;
+    Modules *modules = naming->modules;
+    const ReadFrame *wrapper = NULL;
+    const Call *holder = NULL;
+    for (uint32_t i = 0; i < stack->count && may_go_on(reader); i++) {
+        const ReadFrame *frame = &stack->frames[i];
+        if (stack->cut && i == stack->cut_at) wrapper = NULL, holder = NULL;
+        if (function_is(frame->function, MODULE_FILE, "Module._wrapped_call_impl")) wrapper = frame;
+        if (!function_is(frame->function, MODULE_FILE, "Module._call_impl")) continue;
+        Call call = {module_of(reader, stack, frame, wrapper), .frame = i};
+        wrapper = NULL;
+        if (!(call.class = type_of(reader, call.module))) continue;
+        ModuleName path;
+        path.size = 0;
+        if (holder && holder->module != call.module && !find_path(naming, holder, call.module, &path)) return false;
+        if (!write_name(naming, &call, &path, &modules->names[naming->count])) continue;
+        uint32_t known = find(modules, call.module, ANY_LISTING);
+        if (!known || modules->all[known].class != call.class) add(naming, (ListedModule){call.module, call.class});
+        naming->calls[naming->count] = call;
+        holder = &naming->calls[naming->count++];
+    }
+    return true;
+}
+
+static bool was_there_before(Naming *naming, const Call *call) {
+    uint32_t known = find(naming->modules, call->module, ANY_LISTING);
+    const ListedModule *entry = &naming->modules->all[known];
+    return known && entry->class == call->class && entry->since_ns < naming->now;
+}
+
+/* The next call puts its frames in the same memory, so the caller and the callee are compared too. */
+static bool is_still_in_call(Reader *reader, const ReadStack *stack, const Call *call) {
+    char copies[3][MAX_FRAME_BYTES];
+    uintptr_t class;
+    uint32_t first = call->frame - (call->frame > 0), count = Py_MIN(call->frame + 2, stack->count) - first;
+    Piece pieces[4];
+    for (uint32_t i = 0; i < count; i++)
+        pieces[i] = (Piece){copies[i], stack->frames[first + i].address, layout.frame.locals + sizeof(void *)};
+    pieces[count] = (Piece){&class, call->module + offsetof(PyObject, ob_type), sizeof class};
+    copy_pieces(&reader->copier, pieces, count + 1);
+    for (uint32_t i = 0; i < count; i++) {
+        const ReadFrame *frame = &stack->frames[first + i];
+        Place place;
+        Code *code = pieces[i].is_copied ? code_of_frame(reader, copies[i], &place) : NULL;
+        if (!code || &code->function != frame->function || place.effect == RETURNS) return false;
+        if (frame->first_local && (POINTER(copies[i], layout.frame.locals) & ~REFERENCE_TAGS) != frame->first_local)
+            return false;
+    }
+    return pieces[count].is_copied && class == call->class;
+}
+
+static bool has_calls(const ReadStack *stack) {
+    for (uint32_t i = 0; i < stack->count; i++) {
+        if (function_is(stack->frames[i].function, MODULE_FILE, "Module._call_impl")) return true;
+    }
+    return false;
+}
+
+bool reader_name_modules(Reader *reader, ReadStack *stack, uint64_t now) {
+    if (!has_calls(stack) || stack->is_torn || !objects_are_known) return true;
+    Modules *modules = &reader->modules;
+    if (modules->count > MAX_LISTED_MODULES * 3 / 4) drop_from(modules, 1);
+    Naming naming = {reader, modules, now};
+    begin_paged(reader, 4 * LISTING_COST_NS);
+    bool is_done = name_calls(&naming, stack);
+    copier_end(&reader->copier);
+
+    stack->modules = memset(modules->functions, 0, stack->count * sizeof *modules->functions);
+    copier_begin(&reader->copier); /* the kept pages are of an earlier moment */
+    for (uint32_t i = 0; i < naming.count; i++) {
+        const Call *call = &naming.calls[i];
+        if (!was_there_before(&naming, call) && !is_still_in_call(reader, stack, call)) break;
+        modules->functions[call->frame] = function_named(&modules->names[i]);
+    }
+    copier_end(&reader->copier);
+    return is_done;
+}
