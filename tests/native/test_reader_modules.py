@@ -120,6 +120,19 @@ def test_a_call_that_has_returned_is_not_named_after_what_took_its_modules_place
     )
 
 
+def test_a_forward_of_another_module_is_believed_only_while_it_runs(check):
+    """Once it has returned, it cannot be told from a copy that has parts of two calls."""
+    check(
+        MOVING
+        + """
+    net["b"].forward = net["a"].forward
+    go(net["b"])
+    assert seen_while(lambda: None) == ["Net", "b (Conv)"]
+    assert seen_while(lambda: go(net["a"])) == ["Net"]
+    """
+    )
+
+
 def test_a_module_that_nothing_holds_does_not_have_the_model_listed_again_and_again(check):
     check("""
     net, loss = Net(layers=wide(1000)), Conv()

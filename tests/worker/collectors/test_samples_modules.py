@@ -41,8 +41,8 @@ CASES = r"""
     park("compiled", compiled, compiled["fc"])
     park("unwrapped", net._call_impl, net["lm_head"]._call_impl)
 
-    odd = Net(**{"größe 层 😀": type("Schicht层", (Module,), {})(), 'a"\n\0\udc80 (b)': Conv(), "x" * 240: Conv()})
-    odd._modules[7] = Conv()
+    odd = Net(**{"größe 层 😀": type("Schicht层", (Module,), {})(), 'a"\n\0\udc80 (b)': Conv()})
+    odd._modules.update({"x" * 240: Conv(), 7: Conv()})
     for name, module in zip(["wide", "any_characters", "too_long", "no_text"], odd._modules.values()):
         park(name, odd, module)
     hear()

@@ -6,7 +6,8 @@
  *
  * That is some microseconds after the stack was copied, when a short call has returned, and its module may have made
  * way for another. To leave out all such calls would give their time to their callers. So they are named if the module
- * was there before the stack was copied, and its address has never been seen to change hands. */
+ * was there before the stack was copied, and its address has never been seen to change hands. Any other
+ * is named only if the thread is found to be still in that call. */
 #include "cpython/reader_tasks.h"
 
 #define MODULE_FILE "torch/nn/modules/module.py"
@@ -17,10 +18,12 @@
 #define LISTINGS_AHEAD_NS (200 * MS_NS * LISTINGS_PACE) /* after the first 200 ms of them */
 #define NEVER UINT64_MAX
 
-/* A frame of `_call_impl`. */
 typedef struct {
+    const ReadFrame *frame; /* of `_call_impl` */
+    const ReadFrame *wrapper, *callee; /* or NULL. The second is of `forward`, if there is one. */
     uintptr_t module, class;
-    uint32_t frame;
+    uintptr_t item, key; /* the last step of its path: where the dict has the key and the module; 0 with no path */
+    bool is_doubtful; /* something suggests that it was read from two moments */
 } Call;
 
 typedef struct {
@@ -29,6 +32,7 @@ typedef struct {
     uint64_t now;
     uint32_t count; /* of the calls that have been named; the last is the holder of the next */
     Call calls[READER_MAX_FRAMES];
+    char text[MAX_TEXT_BYTES];
 } Naming;
 
 static uint32_t *bucket_of(Modules *modules, uintptr_t module) {
@@ -118,47 +122,48 @@ static bool append(ModuleName *name, const char *text, size_t size) {
 
 typedef enum { PATH_HOLDS, PATH_IS_GONE, PATH_CANNOT_BE_WRITTEN } PathState;
 
-static PathState append_path(Naming *naming, const ListedModule *entry, char text[MAX_TEXT_BYTES], ModuleName *name) {
+static PathState append_path(Naming *naming, const ListedModule *entry, Call *call, ModuleName *path) {
     Reader *reader = naming->reader;
     const ListedModule *parent = &naming->modules->all[entry->parent];
     bool is_first = entry->parent == entry->listing;
-    PathState state = is_first ? PATH_HOLDS : append_path(naming, parent, text, name);
+    PathState state = is_first ? PATH_HOLDS : append_path(naming, parent, call, path);
     if (state != PATH_HOLDS) return state;
     Items children = children_of(naming, parent->module);
     if (item_at(reader, &children, entry->position) != entry->module) return PATH_IS_GONE;
-    int size = copy_text(reader, dict_key_at(reader, &children, entry->position), text, &(Extent){0});
-    bool fits = size >= 0 && append(name, ".", !is_first) && append(name, text, (size_t)size);
+    call->item = dict_key_address(&children, entry->position);
+    call->key = copy_pointer(&reader->copier, call->item);
+    int size = copy_text(reader, call->key, naming->text, &(Extent){0});
+    bool fits = size >= 0 && append(path, ".", !is_first) && append(path, naming->text, (size_t)size);
     return fits ? PATH_HOLDS : PATH_CANNOT_BE_WRITTEN;
 }
 
-static PathState write_path(Naming *naming, uint32_t listing, uintptr_t module, ModuleName *path) {
+static PathState write_path(Naming *naming, uint32_t listing, Call *call, ModuleName *path) {
     Modules *modules = naming->modules;
-    uint32_t entry = listing ? find(modules, module, listing) : 0;
+    uint32_t entry = listing ? find(modules, call->module, listing) : 0;
     if (!entry) return PATH_IS_GONE;
-    char text[MAX_TEXT_BYTES];
-    path->size = 0;
-    PathState state = append_path(naming, &modules->all[entry], text, path);
-    if (state == PATH_IS_GONE) modules->all[find(modules, module, ANY_LISTING)].since_ns = NEVER;
+    PathState state = append_path(naming, &modules->all[entry], call, path);
+    if (state == PATH_IS_GONE) modules->all[find(modules, call->module, ANY_LISTING)].since_ns = NEVER;
+    if (state != PATH_HOLDS) path->size = call->item = 0;
     return state;
 }
 
 /* Leaves the path empty if it has none. False if that cannot be told yet. */
-static bool find_path(Naming *naming, const Call *holder, uintptr_t module, ModuleName *path) {
+static bool find_path(Naming *naming, const Call *holder, Call *call, ModuleName *path) {
     Modules *modules = naming->modules;
-    const uint64_t *cost_ns = &naming->reader->tasks.pages.cost_ns;
     uint32_t old = find(modules, holder->module, OWN_LISTING);
-    PathState state = write_path(naming, old, module, path);
-    if (state == PATH_IS_GONE && (!old || naming->now >= modules->all[old].kept_until_ns)) {
-        uint64_t began_ns = *cost_ns;
-        uint32_t listing = list_holder(naming, holder);
-        if (!listing) return false;
-        state = write_path(naming, listing, module, path);
-        if (state == PATH_IS_GONE) { /* it is not held, and such a module must not have its holder listed each time */
-            modules->all[old ? old : listing].kept_until_ns = naming->now + LISTING_KEPT * (*cost_ns - began_ns);
-            if (old) drop_from(modules, listing);
-        }
-    }
-    if (state != PATH_HOLDS) path->size = 0;
+    PathState state = write_path(naming, old, call, path);
+    if (state != PATH_IS_GONE) return true;
+    call->is_doubtful |= old != 0;
+    if (old && naming->now < modules->all[old].kept_until_ns) return true;
+    const Pages *pages = &naming->reader->tasks.pages;
+    uint64_t began_ns = pages->cost_ns;
+    uint32_t listing = list_holder(naming, holder);
+    if (!listing) return false;
+    if (write_path(naming, listing, call, path) != PATH_IS_GONE) return true;
+    /* It is not held, like a loss that `forward` makes, and must not have its holder listed at every sample. */
+    call->is_doubtful = true;
+    modules->all[old ? old : listing].kept_until_ns = naming->now + LISTING_KEPT * (pages->cost_ns - began_ns);
+    if (old) drop_from(modules, listing);
     return true;
 }
 
@@ -183,14 +188,29 @@ static ReadFunction function_named(const ModuleName *name) {
     return (ReadFunction){key, .name = {name->text, name->size}};
 }
 
-/* From torch 2.5, `_call_impl` has its `self` in a cell, which by now may serve the next call. Its caller has the same
- * one in the frame. After Module.compile() other frames lie between the two, so the cell has to agree. */
-static uintptr_t module_of(Reader *reader, const ReadStack *stack, const ReadFrame *frame, const ReadFrame *wrapper) {
-    if (wrapper && wrapper + 1 == frame) return wrapper->first_local;
-    if (type_of(reader, frame->first_local) != reader->addresses.cell_type) return frame->first_local;
-    uintptr_t module = copy_pointer(&reader->copier, frame->first_local + offsetof(PyCellObject, ob_ref));
-    bool has_callee = frame + 1 < stack->frames + stack->count;
-    return (wrapper && wrapper->first_local == module) || (has_callee && frame[1].first_local == module) ? module : 0;
+static bool is_call(const ReadFrame *frame) { return function_is(frame->function, MODULE_FILE, "Module._call_impl"); }
+
+/* From torch 2.5, `_call_impl` has its `self` in a cell, which by now may serve the next call. The wrapper has the same
+ * one in its frame. After Module.compile() other frames lie between the two, so the cell has to agree. */
+static uintptr_t module_of(Reader *reader, const Call *call) {
+    uintptr_t self = call->frame->first_local;
+    if (call->wrapper && call->wrapper + 1 == call->frame) return call->wrapper->first_local;
+    if (type_of(reader, self) != reader->addresses.cell_type) return self;
+    self = copy_pointer(&reader->copier, self + offsetof(PyCellObject, ob_ref));
+    const ReadFrame *witness = call->wrapper ? call->wrapper : call->callee;
+    return witness && witness->first_local == self ? self : 0;
+}
+
+static Call read_call(Reader *reader, const ReadFrame *wrapper, const ReadFrame *frame, const ReadFrame *end) {
+    const ReadFrame *forward = frame + 1;
+    while (forward != end && !is_call(forward) && !text_ends_with(forward->function->name, ".forward")) forward++;
+    bool has_forward = forward != end && !is_call(forward);
+    Call call = {frame, wrapper, has_forward ? forward : frame + 1 != end ? frame + 1 : NULL};
+    call.module = module_of(reader, &call);
+    call.class = type_of(reader, call.module);
+    /* Even within one copy, `forward` can return and the next module be called. */
+    call.is_doubtful = has_forward && forward->first_local != call.module;
+    return call;
 }
 
 /* Outermost first. False if the inner ones have to wait for a listing. */
@@ -203,13 +223,12 @@ static bool name_calls(Naming *naming, const ReadStack *stack) {
         const ReadFrame *frame = &stack->frames[i];
         if (stack->cut && i == stack->cut_at) wrapper = NULL, holder = NULL;
         if (function_is(frame->function, MODULE_FILE, "Module._wrapped_call_impl")) wrapper = frame;
-        if (!function_is(frame->function, MODULE_FILE, "Module._call_impl")) continue;
-        Call call = {module_of(reader, stack, frame, wrapper), .frame = i};
+        if (!is_call(frame)) continue;
+        Call call = read_call(reader, wrapper, frame, stack->frames + stack->count);
         wrapper = NULL;
-        if (!(call.class = type_of(reader, call.module))) continue;
-        ModuleName path;
-        path.size = 0;
-        if (holder && holder->module != call.module && !find_path(naming, holder, call.module, &path)) return false;
+        if (!call.class) continue;
+        ModuleName path = {0};
+        if (holder && holder->module != call.module && !find_path(naming, holder, &call, &path)) return false;
         if (!write_name(naming, &call, &path, &modules->names[naming->count])) continue;
         uint32_t known = find(modules, call.module, ANY_LISTING);
         if (!known || modules->all[known].class != call.class) add(naming, (ListedModule){call.module, call.class});
@@ -225,30 +244,37 @@ static bool was_there_before(Naming *naming, const Call *call) {
     return known && entry->class == call->class && entry->since_ns < naming->now;
 }
 
-/* The next call puts its frames in the same memory, so the caller and the callee are compared too. */
-static bool is_still_in_call(Reader *reader, const ReadStack *stack, const Call *call) {
+static bool is_same_frame(Reader *reader, const ReadFrame *frame, const char *copy) {
+    Place place;
+    Code *code = code_of_frame(reader, copy, &place);
+    return code && &code->function == frame->function && place.effect != RETURNS &&
+           (!frame->first_local || (POINTER(copy, layout.frame.locals) & ~REFERENCE_TAGS) == frame->first_local);
+}
+
+/* The next call puts its frames in the same memory, so one copy takes all that the name was made from. */
+static bool is_still_in_call(Reader *reader, const Call *call) {
+    const ReadFrame *frames[] = {call->frame, call->wrapper, call->callee};
     char copies[3][MAX_FRAME_BYTES];
-    uintptr_t class;
-    uint32_t first = call->frame - (call->frame > 0), count = Py_MIN(call->frame + 2, stack->count) - first;
-    Piece pieces[4];
-    for (uint32_t i = 0; i < count; i++)
-        pieces[i] = (Piece){copies[i], stack->frames[first + i].address, layout.frame.locals + sizeof(void *)};
-    pieces[count] = (Piece){&class, call->module + offsetof(PyObject, ob_type), sizeof class};
-    copy_pieces(&reader->copier, pieces, count + 1);
-    for (uint32_t i = 0; i < count; i++) {
-        const ReadFrame *frame = &stack->frames[first + i];
-        Place place;
-        Code *code = pieces[i].is_copied ? code_of_frame(reader, copies[i], &place) : NULL;
-        if (!code || &code->function != frame->function || place.effect == RETURNS) return false;
-        if (frame->first_local && (POINTER(copies[i], layout.frame.locals) & ~REFERENCE_TAGS) != frame->first_local)
-            return false;
+    uintptr_t class, item[2];
+    Piece pieces[5], *next = pieces;
+    for (size_t i = 0; i < 3; i++) {
+        if (frames[i]) *next++ = (Piece){copies[i], frames[i]->address, layout.frame.locals + sizeof(void *)};
     }
-    return pieces[count].is_copied && class == call->class;
+    *next++ = (Piece){&class, call->module + offsetof(PyObject, ob_type), sizeof class};
+    if (call->item) *next++ = (Piece){item, call->item, sizeof item};
+    copy_pieces(&reader->copier, pieces, (size_t)(next - pieces));
+    while (next != pieces) {
+        if (!(--next)->is_copied) return false;
+    }
+    for (size_t i = 0; i < 3; i++) {
+        if (frames[i] && !is_same_frame(reader, frames[i], copies[i])) return false;
+    }
+    return class == call->class && (!call->item || (item[0] == call->key && item[1] == call->module));
 }
 
 static bool has_calls(const ReadStack *stack) {
     for (uint32_t i = 0; i < stack->count; i++) {
-        if (function_is(stack->frames[i].function, MODULE_FILE, "Module._call_impl")) return true;
+        if (is_call(&stack->frames[i])) return true;
     }
     return false;
 }
@@ -266,8 +292,8 @@ bool reader_name_modules(Reader *reader, ReadStack *stack, uint64_t now) {
     copier_begin(&reader->copier); /* the kept pages are of an earlier moment */
     for (uint32_t i = 0; i < naming.count; i++) {
         const Call *call = &naming.calls[i];
-        if (!was_there_before(&naming, call) && !is_still_in_call(reader, stack, call)) break;
-        modules->functions[call->frame] = function_named(&modules->names[i]);
+        if ((call->is_doubtful || !was_there_before(&naming, call)) && !is_still_in_call(reader, call)) break;
+        modules->functions[call->frame - stack->frames] = function_named(&modules->names[i]);
     }
     copier_end(&reader->copier);
     return is_done;

@@ -144,8 +144,8 @@ Items dict_values(Reader *reader, uintptr_t address) {
     return (Items){entries.first + entries.key_offset + sizeof(void *), 0, entries.count, entries.entry_bytes};
 }
 
-uintptr_t dict_key_at(Reader *reader, const Items *values, size_t index) {
-    return copy_pointer(&reader->copier, values->first + index * values->slot_bytes - sizeof(void *));
+uintptr_t dict_key_address(const Items *values, size_t index) {
+    return values->first + index * values->slot_bytes - sizeof(void *);
 }
 
 uintptr_t module_global(Reader *reader, uintptr_t module, const char *name, size_t *position) {

@@ -25,7 +25,7 @@ Items items_of(Reader *reader, uintptr_t container); /* none if it is something 
 uintptr_t item_at(Reader *reader, const Items *items, size_t index);
 /* In reader_objects.c. The values of a dict or an OrderedDict, as they were inserted; a deleted one is empty. */
 Items dict_values(Reader *reader, uintptr_t dict);
-uintptr_t dict_key_at(Reader *reader, const Items *values, size_t index);
+uintptr_t dict_key_address(const Items *values, size_t index); /* the value follows it */
 uintptr_t referent_of(Reader *reader, uintptr_t weak_reference);
 bool is_cython_function(Reader *reader, uintptr_t object, const char *part_of_name);
 uintptr_t local_of(Reader *reader, uintptr_t frame, size_t index);
