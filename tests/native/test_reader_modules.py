@@ -147,7 +147,7 @@ def test_a_module_that_nothing_holds_does_not_have_the_model_listed_again_and_ag
 
 def test_a_huge_model_is_listed_at_a_bounded_pace_and_not_while_a_fork_waits(check):
     check("""
-    net = Net(layers=wide(20_000), head=Linear())
+    net = Net(layers=wide(10_000), towers=Module(**{str(i): wide(1000) for i in range(60)}), head=Linear())
     must_stop = ctypes.PYFUNCTYPE(ctypes.c_bool)(lambda: True)
     library.reader_stop_when(reader.pointer, must_stop)
     assert seen(net, net["head"]) == ["Net"]

@@ -67,12 +67,11 @@ EXPECTED = {
 
 def parked(job, names):
     def all_parked(sampled):
-        latest = sampled.latest()
-        return all(name in latest and latest[name].frames[-1].name == "parked" for name in names)
+        inside = {sampled.names.get(sample.tid) for sample in sampled.inside("parked")}
+        return inside >= set(names)
 
-    return job.until(
-        lambda sampled: all(one.frames for one in sampled.latest().values()) and all_parked(sampled)
-    ).latest()
+    job.until(all_parked)
+    return job.now().latest()  # a look at a thread that was still moving may be torn
 
 
 def modules_of(sample):
@@ -108,7 +107,6 @@ def test_names_do_not_count_as_frames_of_a_stack_that_is_cut(lab):
     """
     job = Job(lab, program, prelude=PRELUDE)
     depth = int(job.hear())
-    job.now()
     sample = parked(job, ["deep"])["deep"]
     outer, inner = sample.frames[: sample.cut_at], sample.frames[sample.cut_at :]
     real = [sum(bool(frame.file) for frame in part) for part in (outer, inner)]
