@@ -25,17 +25,25 @@ def slow_denoise(x):  # the planted bottleneck: a 5x5 median filter written in P
     return torch.tensor(out).unsqueeze(0)
 
 
+def fast_denoise(x):  # the same filter in torch's operators; the padding sorts last
+    padded = nn.functional.pad(x, (2, 2, 2, 2), value=torch.inf)
+    return padded.unfold(1, 5, 1).unfold(2, 5, 1).flatten(3).kthvalue(5).values
+
+
 def flip(x):
     return x.flip(-1)
 
 
 class Images(Dataset):
+    def __init__(self, denoise):
+        self.denoise = denoise
+
     def __len__(self):
         return 128
 
     def __getitem__(self, i):
         x = torch.rand(1, 32, 32, generator=torch.Generator().manual_seed(i))
-        for transform in (normalize, slow_denoise, flip):
+        for transform in (normalize, self.denoise, flip):
             x = transform(x)
         return x, i % 10
 
@@ -43,12 +51,13 @@ class Images(Dataset):
 def main():
     ap = argparse.ArgumentParser()
     ap.add_argument("--seconds", type=float, default=3)
+    ap.add_argument("--fixed", action="store_true", help="use fast_denoise")
     args = ap.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(1)
     model = nn.Sequential(nn.Flatten(), nn.Linear(1024, 64), nn.ReLU(), nn.Linear(64, 10))
     opt = torch.optim.SGD(model.parameters(), lr=0.01)
-    loader = DataLoader(Images(), batch_size=16, num_workers=2)
+    loader = DataLoader(Images(fast_denoise if args.fixed else slow_denoise), batch_size=16, num_workers=2)
     steps = epochs = 0
     checksum = None
     end = time.monotonic() + args.seconds

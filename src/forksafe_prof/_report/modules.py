@@ -10,7 +10,7 @@ from forksafe_prof._report.stacks import Profile, Stack, Time
 
 _PREFIX = "nn.Module: "
 # A module that its caller holds, as `h.3 (Block)`. Any other has only its class, or Kineto's `Linear_0`.
-_HELD = re.compile(r"(.*) \(([^()]*)\)", re.DOTALL)
+_HELD = re.compile(r"(.*) \((.*)\)", re.DOTALL)
 _LIST_INDEX = re.compile(r"(?<=\.)\d+(?![^.])")
 
 

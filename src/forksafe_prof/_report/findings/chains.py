@@ -1,7 +1,7 @@
 """Puts a part of the critical path into words, and makes a finding of it."""
 
 from forksafe_prof._base.units import MS_NS
-from forksafe_prof._report import frames
+from forksafe_prof._report import frames, totals
 from forksafe_prof._report.findings.finding import Finding, duration, percent
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.model import Process
@@ -140,8 +140,9 @@ def finding_of(kind: str, title: str, cost_ns: float, charges: list[Charge], adv
 
 
 def _library_call(charge: Charge) -> Function | None:
-    """What the user's function has called."""
+    """What the user's function has called, past any decorators."""
     stack, function, callee = charge.end.stack, charge.end.function, None
     while stack.parent and stack.function != function:
-        stack, callee = stack.parent, stack.function
+        callee = callee if callee and totals.is_wrapper(stack.function) else stack.function
+        stack = stack.parent
     return callee

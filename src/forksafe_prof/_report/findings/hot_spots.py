@@ -136,23 +136,32 @@ def _explain(path: CriticalPath, function: Function, charges: list[Charge]) -> F
         finding.evidence.pop()
     elif callers := _callers(function, charges):
         finding.evidence.append(f"it is called from {listed(callers, 3)}")
-    finding.evidence += _phases_in(charges) + _outside_steps(path, charges)
+    if not is_import:
+        _tell_parts(finding, charges)
+    finding.evidence += _outside_steps(path, charges)
     return finding
 
 
-def _phases_in(charges: list[Charge]) -> list[str]:
+def _tell_parts(finding: Finding, charges: list[Charge]) -> None:
     """Under a framework, the user's one line that calls it holds all the phases."""
     process = charges[0].end.member.process
     if not process.main or not process.main.runs_a_model:
-        return []
+        return
     phases, whole_ns = over_time.stack_phases(process), total_ns(charges)
     own = (charge for charge in charges if charge.end.member.thread is process.main)
     shares = {
         name: total_ns(it) / whole_ns
-        for name, it in split(own, lambda c: phases.phase_of(c.end.stack)).items()
+        for name, it in split(own, lambda c: phases.name_of(c.end.stack)).items()
     }
-    parts = [f"{name} {percent(share)}" for name, share in shares.items() if share >= _LEAST_WORK]
-    return [f"of that time: {', '.join(parts)}"] if len(parts) > 1 else []
+    names = [name for name, share in shares.items() if share >= _LEAST_WORK]
+    if len(names) > 1:
+        finding.evidence.append(
+            "of that time: " + ", ".join(f"{name} {percent(shares[name])}" for name in names)
+        )
+        finding.advice = (
+            f"Begin with {names[0]}, its largest part. The tables by module and, with --ops, by operator "
+            "show what takes the time."
+        )
 
 
 def _client_of(charge: Charge) -> Function | None:

@@ -91,8 +91,12 @@ class StackPhases:
         self._evaluators = self._find_evaluators(profile, in_usual_steps) if in_usual_steps else set()
         self._known: dict[Stack, tuple[str | None, Function | None]] = {}
 
-    def phase_of(self, stack: Stack) -> str | None:
-        return self._place(stack)[0] or (IMPORTS if stack.importing else None)
+    def name_of(self, stack: Stack) -> str | None:
+        """Its phase, or else the name of the function that stands for it."""
+        if phase := self._place(stack)[0] or (IMPORTS if stack.importing else None):
+            return phase
+        function = self._part_of(stack)
+        return function.name if function else None
 
     def entry_of(self, stack: Stack, phase: str) -> Function | None:
         """The frame at which it entered this phase. None if it is in another."""
@@ -107,7 +111,7 @@ class StackPhases:
             stack = stack.parent
         return None
 
-    def part_of(self, stack: Stack) -> Function | None:
+    def _part_of(self, stack: Stack) -> Function | None:
         """For a stack in no phase: the user's function, or what the loop called, or else the loop itself."""
         aside: list[Function] = []
         while stack.parent and stack not in self._below:

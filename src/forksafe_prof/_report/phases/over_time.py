@@ -90,8 +90,7 @@ def _from_stacks(job: Job, process: Process, thread: Thread) -> Iterator[Row]:
     for start, end, number, _ in thread.segments:
         stack = job.stacks.all[number]
         if number not in names:
-            function = None if (phase := phases.phase_of(stack)) else phases.part_of(stack)
-            names[number] = phase or (function.name if function else "")
+            names[number] = phases.name_of(stack) or ""
         if names[number] == DATA and stack.marks & frames.WAIT_FOR_BATCH and start >= timed_from_ns:
             unnamed_ns = start if unnamed_ns is None else unnamed_ns
             continue
