@@ -106,3 +106,11 @@ def test_an_mtia_is_a_device_and_no_process(tmp_path):
     assert (report["processes"], gpu["device"], gpu["idle_s"], gpu["time_s"]) == (1, "MTIA 9", 0.04, 0.1)
     wanted = [("aten::mm", 0.05, 0), ("(no operator)", 0, 0.01)]
     assert [(row["name"], row["time_s"], row["copy_s"]) for row in gpu["by_operator"]] == wanted
+
+
+def test_gpu_work_long_after_the_last_step_is_no_part_of_it(tmp_path):
+    trace = MadeUp()
+    trace.span(PID, "ProfilerStep#1", 0, 100)
+    trace.slice(PID, "cuda_runtime", "cudaLaunchKernel", 500, 1, correlation=1)
+    trace.slice(0, "kernel", "evaluate", 500, 10, 7, device=0, correlation=1)
+    assert report_of(saved(trace, tmp_path / "t.json"))["roles"][0]["steps"]["mean_s"] == 0.1

@@ -97,12 +97,13 @@ def test_backward_on_autograds_thread_goes_to_the_line_and_span_that_wait_for_it
     operator(trace, "autograd::engine::evaluate_function: MmBackward0", 11, 9, AUTOGRAD, **{"External id": 1})
     operator(trace, "aten::mm", 12, 2, AUTOGRAD, **{"External id": 2})
     launch(trace, 13, "gemm", 3, tid=8, **{"External id": 2})
+    launch(trace, 5, "of a library's thread", 1, tid=9)
     (gpu,) = trace.report(tmp_path)["gpus"]
-    assert [in_ms(gpu[table], "time_s") for table in ("by_operator", "by_span")] == [
+    assert [in_ms(gpu[table], "time_s")[:1] for table in ("by_operator", "by_span")] == [
         [("aten::mm", 3)],
         [("learn", 3)],
     ]
-    assert lines_of(gpu) == {("main", 5): 3}
+    assert lines_of(gpu) == {("main", 5): 3, ("(unknown)", 0): 1}
 
 
 def gpu_bound(sighted_steps):
@@ -129,9 +130,9 @@ def test_a_launch_that_no_sample_saw_is_not_blamed_on_the_wait_after_it(tmp_path
 
 
 def test_with_too_few_samples_inside_launches_a_line_is_only_called_near(tmp_path):
-    report, text = gpu_bound([]).report(tmp_path), io.StringIO()
+    report, text = gpu_bound([4]).report(tmp_path), io.StringIO()
     show_report(report, text)
-    assert in_ms(report["gpus"][0]["by_line"], "time_s", "near_s") == [("main", 1800, 1800)]
+    assert in_ms(report["gpus"][0]["by_line"], "time_s", "near_s") == [("main", 1740, 1740), ("main", 60, 0)]
     assert "near main (train.py:5)" in text.getvalue()
 
 

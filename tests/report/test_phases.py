@@ -126,7 +126,7 @@ def test_samples_of_short_waits_take_nothing_from_the_other_phases(tmp_path):
 
 
 def test_a_loop_with_no_optimizer_is_split_by_what_it_calls(tmp_path):
-    trace, inside = MadeUp(), "evaluate;GenerationMixin._sample"
+    trace, inside = MadeUp(), "evaluate;Trainer.evaluate;GenerationMixin._sample"
     token = [
         (f"{inside};{MODEL}", 6, 6),
         (f"{inside};LogitsProcessorList.__call__;cross_entropy", 2, 2),
@@ -152,7 +152,7 @@ def test_an_evaluation_after_the_last_step_is_a_phase_and_no_loss(tmp_path):
     ("pause", "title"),
     [
         (
-            f"Trainer.evaluate;{MODEL}",
+            f"Trainer.evaluate;compute_loss;{MODEL}",
             "60% of step time goes to evaluation, in Trainer.evaluate (trainer.py:7)",
         ),
         (
@@ -168,6 +168,8 @@ def test_an_evaluation_after_the_last_step_is_a_phase_and_no_loss(tmp_path):
 )
 def test_a_frameworks_pauses_are_named_and_not_the_line_that_started_it(tmp_path, pause, title):
     steps = [[(f"main;Trainer.train;{pause}", 1500)] * (number % 10 == 5) + TRAIN for number in range(20)]
+    steps[4] = [*TRAIN, (steps[5][0][0], 4)]  # the first sample of a pause can reach into the step before
+    steps[5] = [(steps[5][0][0], 1496), *TRAIN]
     (finding,) = losses(loop(*steps).report(tmp_path))
     assert (finding["kind"], finding["title"], finding["cost_s"]) == ("slow-steps", title, 3)
     assert finding["evidence"][0].startswith("it takes 1.5 s at a time, in 2 of 20 steps")
@@ -200,3 +202,27 @@ def test_each_loader_has_its_own_finding_and_workers(tmp_path):
         "loader workers spend 100% of that time in augment (train.py:7)",
     ]
     assert [role["role"] for role in report["roles"]] == ["train.py", "loader 0", "loader 0 (2nd Images)"]
+
+
+def test_torchs_own_range_for_a_wait_does_not_hide_the_loaders_name(tmp_path):
+    trace = loop(*[[(f"main;{NEXT}", 200, "Images"), (f"main;{NEXT}", 20, "Masks"), *TRAIN]] * 10)
+    for start in range(0, 3200, 320):
+        trace.span(1, "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__", start - 0.001, 200)
+    (finding,) = losses(trace.report(tmp_path))
+    assert "from the DataLoader of Images" in finding["title"]
+
+
+def test_a_wait_that_began_before_the_capture_has_no_span_and_is_still_a_wait(tmp_path):
+    trace = loop([(f"main;{NEXT}", 500), *TRAIN], batches("Images", 1, TRAIN))
+    assert split_of(trace, tmp_path)["wait for data"] == 505
+
+
+def test_a_pass_over_the_data_before_training_is_no_evaluation(tmp_path):
+    trace = loop(*[TRAIN] * 4)
+    for start in range(-500, 0, 50):
+        trace.span(1, "wait for batch", start, 50, loader="Images")
+    assert in_ms(trace.report(tmp_path)["roles"][0]["phases"])["wait for data"] == 500
+
+
+def test_the_only_steps_batches_are_no_evaluation(tmp_path):
+    assert split_of(loop(batches("Images", 4, []) + TRAIN), tmp_path)["wait for data"] == 20

@@ -69,7 +69,9 @@ def _add_up(job: Job, device: Device) -> dict[str, dict[Function, _Work]]:
         module, line = places_in(stack) if stack else (None, None)
         module = None if is_near else module  # its table has no mark for a guess
         is_near = is_near and line is not None
-        places = (_BACKWARD, line or _BACKWARD) if launch.is_backward else (module, line)
+        # With neither an operator nor a stack to say so, it may be any native thread's.
+        is_backward = launch.is_backward and (launch.operator != NONE or stack is not None)
+        places = (_BACKWARD, line or _BACKWARD) if is_backward else (module, line)
         for table, cause in zip(_REST, (*names, *places), strict=True):
             work, ns = found[table][cause or _REST[table]], launch.work_ns * share
             work.kernel_ns += ns * (not launch.is_copy)
