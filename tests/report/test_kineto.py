@@ -114,3 +114,17 @@ def test_gpu_work_long_after_the_last_step_is_no_part_of_it(tmp_path):
     trace.slice(PID, "cuda_runtime", "cudaLaunchKernel", 500, 1, correlation=1)
     trace.slice(0, "kernel", "evaluate", 500, 10, 7, device=0, correlation=1)
     assert report_of(saved(trace, tmp_path / "t.json"))["roles"][0]["steps"]["mean_s"] == 0.1
+
+
+def test_with_no_stacks_a_closures_passes_are_still_not_the_optimizer(tmp_path):
+    """Lightning zeroes between forward and backward. LBFGS calls its closure again, after work of its own."""
+    trace = MadeUp()
+    trace.span(PID, "ProfilerStep#1", 0, 100), trace.span(PID, "Optimizer.step#LBFGS.step", 0, 100)
+    for name, at, length in ("mm", 0, 10), ("dot", 32, 18), ("mm", 52, 10), ("add_", 82, 18):
+        trace.slice(PID, "cpu_op", f"aten::{name}", at, length)
+    for at in 10, 50:
+        trace.span(PID, "Optimizer.zero_grad#LBFGS.zero_grad", at, 2)
+    for at in 12, 24, 62, 74:
+        trace.slice(PID, "cpu_op", NODE + "MmBackward0", at, 8, AUTOGRAD)
+    (role,) = report_of(saved(trace, tmp_path / "t.json"))["roles"]
+    assert split_of(role) == {"forward": 20, "backward": 40, "optimizer": 40}

@@ -62,9 +62,11 @@ def test_modules_have_paths_and_a_lists_items_share_one(tmp_path):
     trace = job()
     parts = [(inside("GPT", "lm_head (Linear)"), 50), (inside("GPT"), 1), (inside("GPT", "Loss"), 2)]
     parts += [(inside("GPT", f"h.{n} (Block)", "mlp (Sequential)", "0 (Linear)"), 10) for n in range(3)]
+    parts += [(inside("DistributedDataParallel", "module (GPT)", "lm_head (Linear)"), 5)]
+    parts += [(inside("Block", "mlp (Sequential)").replace("main", f"main;{BACKWARD}"), 9)]  # repeated there
     trace.stacks(1, 0, *((stack, length, length) for stack, length in parts))
     rows = trace.report(tmp_path)["roles"][0]["modules"]
-    wanted = [("GPT.lm_head", 50, 50), ("GPT.h.*.mlp.0", 30, 30), ("Loss", 2, 2), ("GPT", 1, 83)]
+    wanted = [("GPT.lm_head", 55, 55), ("GPT.h.*.mlp.0", 30, 30), ("Loss", 2, 2), ("GPT", 1, 88)]
     assert in_ms(rows, "self_s", "total_s") == wanted
     assert [row["class"] for row in rows] == ["Linear", "Linear", None, None]
 

@@ -200,3 +200,17 @@ def test_a_real_child_that_copies_its_parents_pages(lab):
     assert found["private_start_bytes"] < 16e6 < 96e6 <= found["private_peak_bytes"]
     assert found["private_peak_bytes"] <= found["proportional_peak_bytes"] <= found["resident_peak_bytes"]
     assert "\nMemory: private " in lab.fsprof("report", "run.json").stdout
+
+
+@pytest.mark.parametrize(
+    ("leak", "saves_ms", "count"),
+    [(0, [3950], 0), (0, range(390, 4000, 400), 0), (40, range(390, 4000, 400), 1)],
+)
+def test_operators_that_wait_to_be_saved_are_no_leak_and_hide_none(tmp_path, leak, saves_ms, count):
+    def size(s):
+        return 20 + leak * s + 40 * (s - max((ms / 1000 for ms in saves_ms if ms < 1000 * s), default=0))
+
+    trace = job_of(taking(size))
+    for ms in saves_ms:
+        trace.span(1, "fsprof: save operators", ms, 5)
+    assert len(growth_in(trace, tmp_path)) == count

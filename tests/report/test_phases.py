@@ -88,10 +88,13 @@ def batches(loader, count, then):
     return [(f"main;{NEXT}", 5, loader), *then] * count
 
 
-def test_a_pass_over_a_loader_that_feeds_no_steps_is_an_evaluation(tmp_path):
-    inline = [*batches("Held", 10, [(f"main;{MODEL}", 45)]), (f"main;{NEXT}", 5, "Held")]
+@pytest.mark.parametrize("loader", ["Held", "Images"])
+def test_a_pass_over_a_loader_that_trains_nothing_is_an_evaluation(tmp_path, loader):
+    inline = [*batches(loader, 10, [(f"main;{MODEL}", 45)]), (f"main;{NEXT}", 5, loader)]
     steps = [inline * (number % 4 == 3) + batches("Images", 1, TRAIN) for number in range(8)]
     wanted = {"evaluation": 1010, "backward": 480, "forward": 240, "optimizer": 80, "wait for data": 40}
+    # Over the training loader, a pass runs on into the wait for the next step's batch.
+    wanted |= {"evaluation": 1020, "wait for data": 30} if loader == "Images" else {}
     assert split_of(loop(*steps), tmp_path) == wanted
 
 
@@ -100,7 +103,7 @@ def test_a_pass_over_a_loader_that_feeds_no_steps_is_an_evaluation(tmp_path):
     [
         [batches("Images", 4, TRAIN[:2]) + TRAIN[2:]] * 8,  # gradients add up over several batches
         [batches("Images", 4, []) + TRAIN] * 8,  # or all of those are fetched first
-        [batches("Easy", 4, []) + TRAIN] * 3 + [batches("Hard", 4, []) + TRAIN] * 7,
+        [batches("Easy", 8, []) + TRAIN] * 3 + [batches("Hard", 8, []) + TRAIN] * 7,
         [batches("Replay", 4, TRAIN[:2]) * (number % 4 == 3) + TRAIN for number in range(8)],
     ],
 )
@@ -226,3 +229,37 @@ def test_a_pass_over_the_data_before_training_is_no_evaluation(tmp_path):
 
 def test_the_only_steps_batches_are_no_evaluation(tmp_path):
     assert split_of(loop(batches("Images", 4, []) + TRAIN), tmp_path)["wait for data"] == 20
+
+
+def test_with_no_stacks_to_show_backward_a_rare_loader_is_not_called_an_evaluation(tmp_path):
+    trace = loop(*(batches("Replay", 6, TRAIN[:2]) * (number == 3) + TRAIN for number in range(8)))
+    trace.events = [event for event in trace.events if event["cat"] != "python_sample"]
+    assert split_of(trace, tmp_path).keys() == {"wait for data", "other"}
+
+
+def test_our_saving_of_operators_is_neither_the_users_span_nor_the_optimizer(tmp_path):
+    trace = loop(*(TRAIN + [("main;wrapper", 1000)] * (number % 5 == 4) for number in range(10)))
+    trace.span(1, "fsprof: save operators", 500, 1000), trace.span(1, "fsprof: save operators", 2000, 1000)
+    report = trace.report(tmp_path)
+    wanted = {"fsprof (saving operators)": 2000, "backward": 600, "forward": 300, "optimizer": 100}
+    assert in_ms(report["roles"][0]["steps"]["split"]) == wanted and not losses(report)
+    assert report["notes"][0].startswith("Saving operators took 67% of the time of train.py")
+
+
+def test_an_evaluation_on_one_rank_has_its_own_line_and_is_no_fault_of_the_host(tmp_path):
+    trace = MadeUp()
+    for pid in 1, 2:
+        trace.process(pid, f"rank {pid - 1}")
+        pause = ("main:8;validate:20;Module._call_impl:1", 1000, "run")
+        pause = pause if pid == 1 else ("main:9;all_reduce:1", 1000, "lock")
+        now = 0
+        for number in range(20):
+            parts = [pause] * (number % 5 == 4) + [("main:5;Module._call_impl:1", 100, "run")]
+            length = sum(part[1] for part in parts)
+            trace.states(pid, *parts, start=now).span(
+                pid, f"ProfilerStep#{number}", now, length, tid=2 * 10**7
+            )
+            now += length
+    found = {finding["kind"]: finding for finding in losses(trace.report(tmp_path))}
+    assert found["slow-steps"]["hot_line"]["line"] == 20
+    assert found["straggler"]["advice"].startswith("Share it among the ranks. Evaluate less often")

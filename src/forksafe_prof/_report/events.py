@@ -42,6 +42,7 @@ _RANGE = re.compile(r"ProfilerStep#|Optimizer\.|enumerate\(DataLoader\)#|(gloo|n
 _NOT_STACKS = frozenset(("fsprof", "handoff", "Trace", "overhead", "cuda_sync", "cuda_event"))
 _NOT_STACKS |= {"gpu_user_annotation", "process"}
 _BY_NAME = {"produce batch": model.BATCHES, "compile job": model.COMPILE_TASKS}
+_BY_NAME["fsprof: save operators"] = model.SAVES
 _BY_MARK = {
     frames.WAIT_FOR_BATCH: model.BATCH_WAITS,
     frames.COLLECTIVE: model.COLLECTIVES,

@@ -7,7 +7,7 @@ from statistics import median
 
 from forksafe_prof._base.units import MS_NS
 from forksafe_prof._formats.conventions import ANONYMOUS, FAULTED, PRIVATE, RESIDENT
-from forksafe_prof._report import frames, intervals
+from forksafe_prof._report import frames, intervals, model
 from forksafe_prof._report.memory import Series, end_of_program
 from forksafe_prof._report.model import Process
 
@@ -31,6 +31,9 @@ def new_memory(process: Process) -> Growth | None:
     """Memory that it takes at a steady pace until its recording ends, and does not give back."""
     # The resident size also grows when a mapped file is read, but an older trace has nothing else.
     series = Series.of(process, ANONYMOUS) or Series.of(process, RESIDENT)
+    if saves := process.rows(model.SAVES):  # between two of ours, operators pile up in its memory
+        after = sorted({bisect_left(series.times, end) for _, end in saves} - {len(series)})
+        series = Series((series.times[index], series.sizes[index]) for index in after)
     if len(series) <= _PARTS or max(series.sizes) - min(series.sizes) < _LEAST_NEW_BYTES:
         return None
     series = series.until(end_of_program(process))

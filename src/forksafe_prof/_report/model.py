@@ -26,6 +26,7 @@ COMPILING = "compiling"
 COMPILE_SUBMITS = "compile submits"
 COMPILE_TASKS = "compile tasks"  # the spans called "compile job"
 COMPILERS = "compilers"  # then the number of the name
+SAVES = "saves"  # of operators, by us
 SPANS = "spans"  # then the number of the name, and the tid
 SOURCES = "sources"  # only a file and its SHA-256, which is empty if it is not known
 CPU = "CPU (%)"  # only a time and a value, as for each of `conventions.MEMORY_COUNTERS`

@@ -11,19 +11,28 @@ from forksafe_prof._report.stacks import Profile, Stack, Time
 _PREFIX = "nn.Module: "
 # A module that its caller holds, as `h.3 (Block)`. Any other has only its class, or Kineto's `Linear_0`.
 _HELD = re.compile(r"(.*) \((.*)\)", re.DOTALL)
+# A model has the same paths whether it is called through one of these or not.
+_WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "OptimizedModule")
 _LIST_INDEX = re.compile(r"(?<=\.)\d+(?![^.])")
 
 
 def modules_of(stack: Stack) -> Iterator[Function]:
     """From the outermost, each with its path as the `name` and its class as the `file`.
 
-    The items of a list share one path, as `h.*`, since they are the like layers of a model.
+    The items of a list share one path, as `h.*`, since they are the like layers of a model. A forward
+    pass that backward repeats has none: its stack shows only the end of the path.
     """
     path = ""
-    for function in stack.functions() if stack.marks & frames.FORWARD else ():
+    for function in (
+        stack.functions() if stack.marks & (frames.FORWARD | frames.BACKWARD) == frames.FORWARD else ()
+    ):
         if function.name.startswith(_PREFIX) and not function.file:
             name = function.name.removeprefix(_PREFIX)
-            if held := _HELD.fullmatch(name):
+            held = _HELD.fullmatch(name)
+            if held and path in _WRAPPERS:
+                path = held[2]
+                yield Function(path)
+            elif held:
                 path = f"{path}.{_LIST_INDEX.sub('*', held[1])}".removeprefix(".")
                 yield Function(path, held[2])
             else:

@@ -4,15 +4,17 @@ from typing import Any
 
 from forksafe_prof._base.units import format_duration
 from forksafe_prof._export.results import cut_stack_notes
-from forksafe_prof._report import model, tables
+from forksafe_prof._report import intervals, model, tables
 from forksafe_prof._report.findings import cores, missing
 from forksafe_prof._report.findings.describing import describe_findings
-from forksafe_prof._report.model import Job
+from forksafe_prof._report.findings.finding import percent
+from forksafe_prof._report.model import Job, Process
 from forksafe_prof._report.path.following import CriticalPath
 from forksafe_prof._report.roles import roles_of
 
 Report = dict[str, Any]
 _MOST_REMARKS = 8
+_LEAST_SAVING_SHARE = 0.05
 
 
 def make_report(job: Job, rows: int = 10, with_source: bool = True) -> Report:
@@ -38,6 +40,12 @@ def _notes(job: Job, more: list[str]) -> list[str]:
             f"for {format_duration(torn_ns)} a stack was torn: it changed while it was read, "
             "so its outer frames are unsure"
         )
+    for process in sorted(job.processes, key=_saving_share)[-1:]:
+        if (share := _saving_share(process)) >= _LEAST_SAVING_SHARE:
+            phrases.append(
+                f"saving operators took {percent(share)} of the time of {job.name_of(process)}. The tables "
+                "of functions and lines count that where it happened; capture without --ops for true times"
+            )
     notes = [f"{phrase[0].upper()}{phrase[1:]}." for phrase in phrases]
     sources = {process.source for process in job.processes if process.is_python and process.life_ns}
     if sources and not sources & {model.SAMPLES, model.CALLS}:
@@ -55,6 +63,10 @@ def _notes(job: Job, more: list[str]) -> list[str]:
     elif job.line_stacks.is_full:
         notes.append("It has too many different lines to keep. The time of some is given to their callers.")
     return notes
+
+
+def _saving_share(process: Process) -> float:
+    return intervals.length(process.rows(model.SAVES)) / max(process.life_ns, 1)
 
 
 def _sum_ns(job: Job, key: str) -> int:

@@ -36,7 +36,9 @@ def find_all(path: CriticalPath) -> list[Finding]:
     """Losses, the most costly first; then what takes time and is no loss; then what the trace lacks."""
     causes = [finding for kind in _ROOT_CAUSES for finding in kind.find(path)]
     found = [*causes, *starvation.find(path), *(it for kind in _SHAPES for it in kind.find(path.job))]
-    found += pauses.find(path)
+    paused = list(pauses.find(path))
+    pauses.advise_late_ranks(paused, found)
+    found += paused
     for finding in (finding for kind in _GENERAL for finding in kind.find(path)):
         if not any(_explains(other, finding) and other.function == finding.function for other in found):
             found.append(finding)

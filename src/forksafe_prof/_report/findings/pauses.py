@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import product
 
 from forksafe_prof._report import intervals, model
 from forksafe_prof._report.findings import chains
@@ -13,6 +14,7 @@ from forksafe_prof._report.path.following import CriticalPath
 from forksafe_prof._report.phases import data_waits, over_time
 from forksafe_prof._report.phases.of_stacks import CHECKPOINTS, EVALUATION
 from forksafe_prof._report.rows import Row, Rows
+from forksafe_prof._report.stacks import Profile
 
 _LEAST_SHARE = 0.15
 _ADVICE = {
@@ -79,4 +81,15 @@ def _judge(path: CriticalPath, process: Process, phase: str, paused: Rows) -> Fi
             title += f"; {percent(time.wall_ns / cost_ns)} of that is in {own}"
             evidence.append(detail_of(profile, own))
             function = own
-    return Finding("slow-steps", title, cost_ns, evidence, _ADVICE[phase], [process], function)
+    lines = process.main.line_profile(path.job.line_stacks, paused) if process.main else Profile()
+    own_lines = lines.by(lambda stack: filter(None, [stack.users_frame()]))
+    line = next((line for line in own_lines if function and line[:2] == function[:2]), None)
+    return Finding("slow-steps", title, cost_ns, evidence, _ADVICE[phase], [process], function, line)
+
+
+def advise_late_ranks(pauses: list[Finding], others: list[Finding]) -> None:
+    """A rank that is late because it alone evaluates or saves has no fault of its host."""
+    for pause, other in product(pauses, others):
+        is_same = pause.processes[0] in other.processes and pause.cost_ns >= other.cost_ns / 2
+        if other.kind == "straggler" and is_same and other.function == pause.function:
+            other.advice = f"Share it among the ranks. {pause.advice}"

@@ -40,8 +40,9 @@ def _judge(path: CriticalPath, process: Process) -> Iterator[Finding]:
     usual = {
         function: total_ns(found) for function, found in split(ordinary, lambda c: c.end.function).items()
     }
-    # Queueing for a core makes any step slow. Compiling and a model's pauses have findings of their own.
-    paused = path.moments_in(pauses.during(path, process))
+    # Queueing for a core makes any step slow. Compiling and a model's pauses have findings of their own,
+    # and the saving of operators is our time and not the program's.
+    paused = path.moments_in(intervals.union(pauses.during(path, process), process.rows(model.SAVES)))
     candidates = (
         c
         for c in path.charges
@@ -66,6 +67,8 @@ def _judge(path: CriticalPath, process: Process) -> Iterator[Finding]:
     advice = (
         f"Do {function.name} less often, make it cheaper, or move it off the loop, to a thread or process."
     )
+    if process.source == model.OPERATORS:
+        advice = f"Capture again with Python stacks, to see what runs {function.name} in those steps."
     finding = chains.finding_of("slow-steps", title, cost_ns, inside[function], advice)
     finding.evidence.insert(
         0,

@@ -178,7 +178,7 @@ def _blame_loaders(finding: Finding, process: Process, waiting: Rows, loaders: l
         _blame(finding, making, making_ns, "loader workers spend")
     else:
         finding.title += "; loader workers are mostly idle, so the time goes in handing batches over"
-        if cause := cause_in(process.profile(waiting)):
+        if cause := cause_in(process.profile(waiting).marked(frames.WAIT_FOR_BATCH | frames.RECEIVE)):
             finding.evidence.append(cause.detail)
         finding.advice = (
             "Use larger batches made of a few big tensors, and check that the machine has free cores."

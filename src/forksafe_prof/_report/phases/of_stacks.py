@@ -16,7 +16,8 @@ EVALUATION, CHECKPOINTS, PREFILL, IMPORTS = "evaluation", "checkpoints", "prefil
 # are equals, since either can run inside the other.
 _RANKS = {FORWARD: 1, OPTIMIZER: 1, PREFILL: 2, BACKWARD: 2, GPU_WAIT: 3, COLLECTIVES: 3}
 _RANKS |= {DATA: 4, COMPILE: 4, EVALUATION: 5, CHECKPOINTS: 6, IMPORTS: 0}
-PHASES = frozenset(_RANKS)
+SAVING = "fsprof (saving operators)"  # our own time, which must not pass for the program's
+PHASES = frozenset([*_RANKS, SAVING])
 _MOST_IN_USUAL_STEPS = 0.2  # of an evaluation's time
 _BY_MARK = {
     frames.WAIT_FOR_BATCH: DATA,

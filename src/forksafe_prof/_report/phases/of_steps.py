@@ -19,9 +19,11 @@ def _stretches(job: Job, process: Process) -> Iterator[Row]:
         return Rows(job.store, ((start, end, part[2]) for start, end, part in pieces))
 
     functions, spans = job.stacks.functions, in_steps(_outermost_spans(process))
+    pieces = intervals.pieces_outside(spans, process.during(model.SAVES))
+    unsaved = Rows(job.store, ((start, end, span[2]) for start, end, span in pieces))
     # Spans that are all ours or torch's cover only some phases.
-    is_users = any(not functions[number].marks() for number in {row[2] for row in spans})
-    if is_users and intervals.length(spans) >= process.step_ns / 2:
+    is_users = any(not functions[number].marks() for number in {row[2] for row in unsaved})
+    if is_users and intervals.length(unsaved) >= process.step_ns / 2:
         return ((start, end, functions[number].name) for start, end, number in spans)
     return over_time.without_small_functions(in_steps(over_time.parts_of(job, process)), process.step_ns)
 

@@ -3,7 +3,6 @@
 Stacks give each part its name. Spans then correct the edges of those that they time exactly.
 """
 
-import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby, islice
@@ -13,16 +12,17 @@ from statistics import median
 from forksafe_prof._report import frames, intervals, model
 from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Job, Process, Thread
-from forksafe_prof._report.phases import data_waits
+from forksafe_prof._report.phases import data_waits, of_operators
+from forksafe_prof._report.phases.loader_passes import evaluations
 from forksafe_prof._report.phases.of_stacks import (
-    BACKWARD,
     CHECKPOINTS,
     COLLECTIVES,
     COMPILE,
     DATA,
     EVALUATION,
-    FORWARD,
+    OPTIMIZER,
     PHASES,
+    SAVING,
     StackPhases,
 )
 from forksafe_prof._report.rows import Row, Rows
@@ -30,7 +30,6 @@ from forksafe_prof._report.rows import Row, Rows
 _LEAST_SHARE = 0.02  # for a function to be a part
 _USUAL_STEP = 1.5  # times the median
 _MOST_FOR_MEDIAN = 10_000
-_MOVES = ("aten::to", "aten::copy_", "aten::empty", "aten::zeros", "detach_")  # they come before a model
 
 
 def usual_step_ns(process: Process) -> float:
@@ -70,12 +69,14 @@ def without_small_functions(parts: Rows, whole_ns: int) -> Iterator[Row]:
 def _parts(job: Job, process: Process) -> Iterator[Row]:
     parts = Rows(job.store, _from_stacks(job, process, process.main) if process.main else ())
     if process.source == model.OPERATORS:
-        parts = _with_passes(job, process, parts)
+        for name, windows in of_operators.passes(job, process).items():
+            kept = () if name == COLLECTIVES else PHASES - {OPTIMIZER}  # which may have called a closure
+            parts = _overlaid(job, parts, windows, name, kept)
     waits = intervals.union(process.batch_waits, data_waits.waits(process))
     parts = _overlaid(job, parts, waits, DATA, (EVALUATION, CHECKPOINTS, COMPILE))
     if process.has_steps:
-        parts = _overlaid(job, parts, data_waits.evaluations(process), EVALUATION, (CHECKPOINTS,))
-    return iter(parts)
+        parts = _overlaid(job, parts, evaluations(process), EVALUATION, (CHECKPOINTS,))
+    return iter(_overlaid(job, parts, process.during(model.SAVES), SAVING, ()))
 
 
 def _from_stacks(job: Job, process: Process, thread: Thread) -> Iterator[Row]:
@@ -99,44 +100,6 @@ def _from_stacks(job: Job, process: Process, thread: Thread) -> Iterator[Row]:
         if names[number]:
             yield start if unnamed_ns is None else unnamed_ns, end, names[number]
         unnamed_ns = None
-
-
-def _with_passes(job: Job, process: Process, parts: Rows) -> Rows:
-    """For a trace that has operators and no stacks, which tells forward and backward only by their order.
-
-    With a GPU, backward's operators run on autograd's threads, while the loop's thread records none.
-    """
-    others = [thread for thread in process.threads if thread is not process.main]
-    elsewhere = intervals.union(*(thread.marked(frames.BACKWARD) for thread in others))
-    parts = _overlaid(job, parts, elsewhere, BACKWARD, PHASES)
-    parts = _overlaid(job, parts, _passes(process, parts, BACKWARD), BACKWARD, PHASES)
-    parts = _overlaid(job, parts, _passes(process, parts, FORWARD), FORWARD, PHASES)
-    starting = intervals.union(
-        *(thread.marked(frames.COLLECTIVE) for thread in others if thread.runs_a_model)
-    )
-    return _overlaid(
-        job, parts, intervals.common(starting, process.during(model.COLLECTIVES)), COLLECTIVES, ()
-    )
-
-
-def _passes(process: Process, parts: Rows, wanted: str) -> Iterator[Interval]:
-    """Backward lasts from its first operator to its last. Forward is the operators that lead up to it."""
-    step_ends = (
-        (end, end, DATA) for _, end in process.rows(model.STEPS)
-    )  # as a new batch does, they end a pass
-    ordered = heapq.merge(parts, step_ends)
-    leading: Interval | None = None
-    for is_backward, run in groupby(ordered, key=lambda part: part[2] == BACKWARD):
-        if is_backward:
-            if found := (intervals.extent(run) if wanted == BACKWARD else leading):
-                yield found
-            continue
-        leading = None
-        for start, end, name in run:
-            if name == DATA:
-                leading = None
-            elif name not in PHASES and (leading or name not in _MOVES):
-                leading = leading[0] if leading else start, end
 
 
 def _overlaid(job: Job, parts: Rows, windows: Iterable[Interval], name: str, kept: Iterable[str]) -> Rows:
