@@ -20,6 +20,7 @@ _COMMANDS = (
     "snapshot",
     "daemon",
     "report",
+    "diff",
     "view",
     "merge",
     "recover",

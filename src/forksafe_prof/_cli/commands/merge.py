@@ -12,6 +12,7 @@ from forksafe_prof._cli import hosts, options, terminal, top_finding
 from forksafe_prof._cli.summary import show_files
 from forksafe_prof._control.cluster.merging import Part, SummaryData, merge
 from forksafe_prof._formats import temporaries
+from forksafe_prof._report.diff import two_runs
 
 
 @click.command("merge")
@@ -39,7 +40,8 @@ def command(files: tuple[str, ...], output: str | None, as_json: bool) -> None:
         summary, has_events = merge(
             [Part(file) for file in distinct.values()], path, (), lambda done: show("merging", done)
         )
-    notes = _check_overlap(summary["processes"])
+    notes = two_runs.remarks(list(distinct.values()), summary["processes"])
+    notes += _check_overlap(summary["processes"])
     if as_json:
         data = {"files": [path], "duration_s": summary["duration_us"] / 1e6, "notes": notes}
         data["top_finding"] = top_finding.find([path]).finding

@@ -1,0 +1,1 @@
+"""Whether `fsprof diff` names a planted change, and finds none where there is none."""

@@ -1,0 +1,1 @@
+"""What got slower or faster between two traces. docs/diff.md has the rules."""
