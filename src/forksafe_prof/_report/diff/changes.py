@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from forksafe_prof._report import model, operators, phases
+from forksafe_prof._report import model, operators
 from forksafe_prof._report.diff import noise, work
 from forksafe_prof._report.diff.amounts import Amount, Tally, per_unit
 from forksafe_prof._report.diff.matching import RolePair
@@ -15,6 +15,7 @@ from forksafe_prof._report.diff.runs import SECOND, STEP, Run
 from forksafe_prof._report.diff.work import Meter, Part
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.model import Job, Process
+from forksafe_prof._report.phases import of_steps
 from forksafe_prof._report.stacks import Stack
 
 FUNCTION, OPERATOR, KERNEL, PHASE, WAIT = "function", "operator", "kernel", "phase", "wait"
@@ -175,7 +176,7 @@ class RoleChanges:
 
     def _operators(self) -> list[Change]:
         """Their times include queueing for a core, which the samples beside them have measured."""
-        pairs = self._tallied(lambda job, process: operators.self_stretches(process))
+        pairs = self._tallied(operators.self_stretches)
         queued = (m.sum_ns(work.QUEUEING) / max(m.sum_ns(work.WORK), 1) for m in (self.before, self.after))
         stretch = noise.WALL_CLOCK + max(queued) / 2
         named, _ = noise.changed(pairs, Noise(stretch, stretch, self._wall_noise.least_ns))
@@ -241,7 +242,7 @@ class RoleChanges:
 
 
 def _phases(job: Job, process: Process) -> Iterator[tuple[int, int, Function]]:
-    return ((start, end, Function(name)) for start, end, name in phases.stretches(job, process))
+    return ((start, end, Function(name)) for start, end, name in of_steps.stretches(job, process))
 
 
 def _kernels(job: Job, process: Process) -> Iterator[tuple[int, int, Function]]:
