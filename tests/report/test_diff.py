@@ -219,6 +219,17 @@ def test_a_slower_transform_is_named_for_one_step(diff):
     assert [times for _, *times in named(found, "phases")] == [[10, 15]]
 
 
+def test_spans_divide_the_steps_only_if_both_runs_have_them(diff):
+    def with_spans(trace):
+        for step in [event for event in trace.events if event["name"].startswith("ProfilerStep#")]:
+            trace.span(1, "all of it", step["ts"] / 1000, step["dur"] / 1000)
+        return trace
+
+    slower = with_spans(training(backward=50))
+    assert named(diff(with_spans(training()), slower), "phases") == [("all of it", 40, 60)]
+    assert named(diff(training(), slower), "phases") == [("backward", 30, 50)]
+
+
 def test_step_counts_and_warm_up_change_nothing(diff):
     found = diff(training(6, warm_up=500), training(40, warm_up=500))
     assert (found["verdict"], found["changes"], found["runs_are_comparable"]) == ("same", [], False)

@@ -41,7 +41,7 @@ def command(files: tuple[str, ...], output: str | None, as_json: bool) -> None:
             [Part(file) for file in distinct.values()], path, (), lambda done: show("merging", done)
         )
     notes = two_runs.remarks(list(distinct.values()), summary["processes"])
-    notes += _check_overlap(summary["processes"])
+    notes = notes or _check_overlap(summary["processes"])
     if as_json:
         data = {"files": [path], "duration_s": summary["duration_us"] / 1e6, "notes": notes}
         data["top_finding"] = top_finding.find([path]).finding

@@ -15,7 +15,8 @@ from forksafe_prof._report.diff.runs import SECOND, STEP, Run
 from forksafe_prof._report.diff.work import Meter, Part
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.model import Job, Process
-from forksafe_prof._report.phases import of_steps
+from forksafe_prof._report.phases import of_steps, over_time
+from forksafe_prof._report.rows import Rows
 from forksafe_prof._report.stacks import Stack
 
 FUNCTION, OPERATOR, KERNEL, PHASE, WAIT = "function", "operator", "kernel", "phase", "wait"
@@ -162,7 +163,12 @@ class RoleChanges:
 
     def phases(self) -> list[Change]:
         """They add up to the step's change, so none is left out as noise."""
-        pairs = self._tallied(_phases) if self._per == STEP else {}
+        if self._per != STEP:
+            return []
+        pairs, split = self._tallied(_named(over_time.parts_of)), self._tallied(_named(of_steps.stretches))
+        # The user's spans serve only if they divide the steps of both runs.
+        if any(pair.before.ns and pair.after.ns for name, pair in split.items() if name not in pairs):
+            pairs = split
         least_ns = self._wall_noise.least_ns
         return [Change(PHASE, self.role, f, it) for f, it in pairs.items() if abs(it.change_ns) > least_ns]
 
@@ -241,8 +247,8 @@ class RoleChanges:
         )
 
 
-def _phases(job: Job, process: Process) -> Iterator[tuple[int, int, Function]]:
-    return ((start, end, Function(name)) for start, end, name in of_steps.stretches(job, process))
+def _named(parts: Callable[[Job, Process], Rows]) -> _Rows:
+    return lambda job, process: ((start, end, Function(name)) for start, end, name in parts(job, process))
 
 
 def _kernels(job: Job, process: Process) -> Iterator[tuple[int, int, Function]]:

@@ -13,7 +13,7 @@ from forksafe_prof._report.diff.amounts import Amount, Key
 
 # Each is the standard deviation of the difference between two runs, as a share of the time.
 MACHINE, LUCK = 0.02, 0.015
-BUSY_MACHINE, BUSY_LUCK = 0.02, 0.02  # more, if other work took all of the cores' time
+BUSY_MACHINE, BUSY_LUCK = 0.01, 0.015  # more, if other work took all of the cores' time
 WALL_CLOCK = 0.06  # for either, where queueing for a core cannot be taken out
 KERNEL = 0.02  # for either; the CPU's load does not stretch a kernel
 THROUGHPUT = 0.5  # in place of the machine's: a timed capture holds an unknown amount of work
