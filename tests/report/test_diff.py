@@ -222,11 +222,11 @@ def test_a_slower_transform_is_named_for_one_step(diff):
 def test_spans_divide_the_steps_only_if_both_runs_have_them(diff):
     def with_spans(trace):
         for step in [event for event in trace.events if event["name"].startswith("ProfilerStep#")]:
-            trace.span(1, "all of it", step["ts"] / 1000, step["dur"] / 1000)
+            trace.span(1, "learn", step["ts"] / 1000 + 10, step["dur"] / 1000 - 10)
         return trace
 
     slower = with_spans(training(backward=50))
-    assert named(diff(with_spans(training()), slower), "phases") == [("all of it", 40, 60)]
+    assert named(diff(with_spans(training()), slower), "phases") == [("learn", 30, 50)]
     assert named(diff(training(), slower), "phases") == [("backward", 30, 50)]
 
 

@@ -248,7 +248,10 @@ class RoleChanges:
 
 
 def _named(parts: Callable[[Job, Process], Rows]) -> _Rows:
-    return lambda job, process: ((start, end, Function(name)) for start, end, name in parts(job, process))
+    """Only a process that steps has phases."""
+    return lambda job, p: (
+        (start, end, Function(name)) for start, end, name in (parts(job, p) if p.step_ns else ())
+    )
 
 
 def _kernels(job: Job, process: Process) -> Iterator[tuple[int, int, Function]]:
