@@ -233,6 +233,7 @@ def test_spans_divide_the_steps_only_if_both_runs_have_them(diff):
 def test_step_counts_and_warm_up_change_nothing(diff):
     found = diff(training(6, warm_up=500), training(40, warm_up=500))
     assert (found["verdict"], found["changes"], found["runs_are_comparable"]) == ("same", [], False)
+    assert found["before_s"] == found["after_s"] == 0.04
 
 
 def test_work_that_moved_to_workers_is_one_change(diff):
