@@ -3,11 +3,10 @@
 from typing import IO, Any
 
 from forksafe_prof._cli import terminal
-from forksafe_prof._cli.report_text import _paragraph
+from forksafe_prof._cli.cells import place, seconds
 from forksafe_prof._report.diff.comparison import BUSY_SHARE, SAME, Comparison
 from forksafe_prof._report.diff.runs import RUN, SECOND, STEP
-from forksafe_prof._report.findings.finding import counted, duration
-from forksafe_prof._report.frames import Function
+from forksafe_prof._report.findings.finding import counted
 
 _MOST_ROWS = 10
 _FOR = {STEP: "in one step", RUN: "in the whole run", SECOND: "in one second"}
@@ -37,7 +36,7 @@ def show_comparison(comparison: Comparison, file: IO[str]) -> None:
     if comparison["notes"]:
         terminal.write_line("", file)
     for note in comparison["notes"]:
-        _paragraph(note, "Note: ", file)
+        terminal.paragraph(note, "Note: ", file)
 
 
 def _verdict(comparison: Comparison) -> str:
@@ -51,15 +50,11 @@ def _verdict(comparison: Comparison) -> str:
 def _about(run: dict[str, Any]) -> str:
     steps = f", {counted(run['steps'], 'step')}" if run["steps"] else ""
     processes = counted(run["processes"], "process", "processes")
-    return f"{run['file']}: {_seconds(run['duration_s'])}, {processes}{steps}"
-
-
-def _seconds(seconds: float) -> str:
-    return duration(seconds * 1e9)
+    return f"{run['file']}: {seconds(run['duration_s'])}, {processes}{steps}"
 
 
 def _from_to(before_s: float, after_s: float) -> str:
-    return f"{_seconds(before_s)} -> {_seconds(after_s)} ({_ratio(before_s, after_s)})"
+    return f"{seconds(before_s)} -> {seconds(after_s)} ({_ratio(before_s, after_s)})"
 
 
 def _ratio(before_s: float, after_s: float) -> str:
@@ -81,20 +76,16 @@ def _show_table(title: str, changes: list[dict[str, Any]], file: IO[str]) -> Non
 
 def _row(change: dict[str, Any]) -> tuple[str, ...]:
     before_s, after_s = change["before_s"], change["after_s"]
-    name = _place(change)
+    name = place(change)
     if change["inside"]:
-        name += f", in {_place(change['inside'])}"
+        name += f", in {place(change['inside'])}"
     if change["moved"]:
         name += f", {'from' if after_s else 'to'} {terminal.shorten(change['moved'], 40)}"
     return (
-        f"{'+-'[after_s < before_s] + _seconds(abs(after_s - before_s)):>9}",
+        f"{'+-'[after_s < before_s] + seconds(abs(after_s - before_s)):>9}",
         "moved" if change["moved"] else _ratio(before_s, after_s),
-        f"{_seconds(before_s):>8}",
-        f"{_seconds(after_s):>8}",
+        f"{seconds(before_s):>8}",
+        f"{seconds(after_s):>8}",
         terminal.shorten(change["role"], 30),
         name,
     )
-
-
-def _place(function: dict[str, Any]) -> str:
-    return str(Function(terminal.shorten(function["name"], 80), function["file"], function["line"]))

@@ -1,8 +1,5 @@
 """A report as text for the terminal."""
 
-import shutil
-import sys
-import textwrap
 from typing import IO, Any
 
 from forksafe_prof._base.units import format_size
@@ -11,7 +8,6 @@ from forksafe_prof._cli.cells import place, seconds
 from forksafe_prof._report.findings.finding import counted, percent
 from forksafe_prof._report.report import Report
 
-_NARROWEST = 40
 _MOST_GPUS = 8
 _LEAST_NATIVE_S = 0.005  # of CPU time, to be shown
 _MOST_IN_STEPS = 0.9  # past this share of the time, the phases would only repeat the step split
@@ -24,16 +20,11 @@ _STRETCHES = {
 }
 
 
-def _paragraph(text: str, first: str, file: IO[str]) -> None:
-    """Wrapped for a terminal. What is piped is for grep."""
-    width = max(shutil.get_terminal_size().columns - 1, _NARROWEST) if file.isatty() else sys.maxsize
-    text, indent = terminal.printable(text), " " * len(first)
-    for line in textwrap.wrap(text, width, initial_indent=first, subsequent_indent=indent):
-        terminal.write_line(line, file)
-
-
 def show_report(report: Report, file: IO[str]) -> None:
     files, hosts = report["files"], report["hosts"]
+    if report["are_separate_runs"]:  # a report is long, so this is at its start as well as at its end
+        terminal.paragraph(report["notes"][0], "Note: ", file)
+        terminal.write_line("", file)
     name = files[0] if len(files) == 1 else counted(len(files), "file")
     where = f" on {len(hosts)} hosts" if len(hosts) > 1 else ""
     processes = counted(report["processes"], "process", "processes")
@@ -42,13 +33,13 @@ def show_report(report: Report, file: IO[str]) -> None:
         verb = "takes" if finding["kind"] == "hot-spot" else "costs"  # a hot spot's time is no loss
         cost = f" [{verb} {seconds(finding['cost_s'])}]" if finding["cost_s"] else ""
         terminal.write_line("", file)
-        _paragraph(finding["title"] + cost, f"{number}. ", file)
+        terminal.paragraph(finding["title"] + cost, f"{number}. ", file)
         for line in finding["evidence"]:
-            _paragraph(line, "   - ", file)
-        _paragraph(finding["advice"], "   Try: ", file)
+            terminal.paragraph(line, "   - ", file)
+        terminal.paragraph(finding["advice"], "   Try: ", file)
     if not report["findings"]:
         terminal.write_line("", file)
-        _paragraph("No findings: no time went by in this trace.", "", file)
+        terminal.paragraph("No findings: no time went by in this trace.", "", file)
     for role in report["roles"]:
         if not role["idle"]:
             _show_role(role, file)
@@ -68,7 +59,7 @@ def show_report(report: Report, file: IO[str]) -> None:
     more = len(report["gpus"]) - _MOST_GPUS
     for note in report["notes"] + [f"--json lists {counted(more, 'more GPU')}."] * (more > 0):
         terminal.write_line("", file)
-        _paragraph(note, "Note: ", file)
+        terminal.paragraph(note, "Note: ", file)
 
 
 def _name_and_size(role: dict[str, Any]) -> str:
@@ -82,7 +73,7 @@ def _show_idle(role: dict[str, Any], file: IO[str]) -> None:
         parts.append(f"waited in {place(row)}")
         if role["running_is_measured"]:
             parts.append(f"ran for {seconds(_cpu_s(role))}")
-    _paragraph("; ".join(parts), "Idle: ", file)
+    terminal.paragraph("; ".join(parts), "Idle: ", file)
 
 
 def _show_role(role: dict[str, Any], file: IO[str]) -> None:
@@ -91,7 +82,7 @@ def _show_role(role: dict[str, Any], file: IO[str]) -> None:
     if role["steps"]:
         _show_steps(role["steps"], role["time_s"], file)
     if role["phases"] and (not role["steps"] or role["steps"]["whole_s"] < _MOST_IN_STEPS * role["time_s"]):
-        _paragraph(
+        terminal.paragraph(
             f"{_shares(role['phases'], role['time_s'])} (of all {seconds(role['time_s'])})", "Phases: ", file
         )
     if busy := [thread for thread in role["native_threads"] if thread["running_s"] >= _LEAST_NATIVE_S]:
@@ -99,12 +90,12 @@ def _show_role(role: dict[str, Any], file: IO[str]) -> None:
             f"{terminal.shorten(thread['name'], 40)} ({thread['count']}) {seconds(thread['running_s'])}"
             for thread in busy
         )
-        _paragraph(
+        terminal.paragraph(
             f"{seconds(role['native_running_s'])} of CPU: {', '.join(parts)}", "Native threads: ", file
         )
     _show_memory(role, file)
     if role["by_self"]:
-        _paragraph(_what_shares_are_of(role), "Shares: ", file)
+        terminal.paragraph(_what_shares_are_of(role), "Shares: ", file)
     _show_times(role, "by_self", ["self"], file)
     _show_times(role, "by_total", ["total"], file)
     _show_times(role, "by_line", ["self", "total"], file)
@@ -116,15 +107,15 @@ def _show_role(role: dict[str, Any], file: IO[str]) -> None:
 def _show_steps(steps: dict[str, Any], time_s: float, file: IO[str]) -> None:
     mean = f" of {seconds(steps['mean_s'])}" if steps["count"] else ""
     longest = seconds(steps["longest_s"]) + (", unfinished" if steps["longest_is_unfinished"] else "")
-    _paragraph(f"{counted(steps['count'], 'whole step')}{mean} (longest {longest})", "Steps: ", file)
+    terminal.paragraph(f"{counted(steps['count'], 'whole step')}{mean} (longest {longest})", "Steps: ", file)
     stretches = (
         f"{seconds(steps[key])} ({percent(steps[key] / time_s)}) {words}"
         for key, words in _STRETCHES.items()
         if steps[key] >= time_s / 200
     )
-    _paragraph(", ".join(stretches), f"Of the {seconds(time_s)}: ", file)
+    terminal.paragraph(", ".join(stretches), f"Of the {seconds(time_s)}: ", file)
     if steps["split"]:
-        _paragraph(
+        terminal.paragraph(
             f"{_shares(steps['split'], steps['whole_s'])} (of the time in whole steps)", "Step split: ", file
         )
 
@@ -162,7 +153,9 @@ def _show_memory(role: dict[str, Any], file: IO[str]) -> None:
             change = start if start == end else f"{start} to {end}"
             parts.append(f"{kind} {about}{change}" + f" (peak {peak})" * (peak not in (start, end)))
     if parts:
-        _paragraph(", ".join(parts), "Memory of the largest: " if len(role["pids"]) > 1 else "Memory: ", file)
+        terminal.paragraph(
+            ", ".join(parts), "Memory of the largest: " if len(role["pids"]) > 1 else "Memory: ", file
+        )
 
 
 def _show_times(role: dict[str, Any], table: str, kinds: list[str], file: IO[str]) -> None:

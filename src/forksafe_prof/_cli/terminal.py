@@ -2,11 +2,14 @@
 
 import contextlib
 import json
+import shutil
 import sys
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, TypeVar
 
 _Item = TypeVar("_Item")
+_NARROWEST = 40
 _PIPED_WIDTH = 10_000  # so that piped output is never wrapped, and grep sees whole rows
 
 
@@ -21,6 +24,15 @@ def shorten(text: str, limit: int) -> str:
 def write_line(text: str, file: IO[str]) -> None:
     encoding = getattr(file, "encoding", None) or "utf-8"
     print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
+
+
+def paragraph(text: str, first: str, file: IO[str]) -> None:
+    """Wrapped for a terminal. What is piped is for grep."""
+    width = max(shutil.get_terminal_size().columns - 1, _NARROWEST) if file.isatty() else sys.maxsize
+    for line in textwrap.wrap(
+        printable(text), width, initial_indent=first, subsequent_indent=" " * len(first)
+    ):
+        write_line(line, file)
 
 
 def say(message: str) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 from forksafe_prof._base.units import format_duration
 from forksafe_prof._export.results import cut_stack_notes
 from forksafe_prof._report import intervals, model, tables
+from forksafe_prof._report.diff import two_runs
 from forksafe_prof._report.findings import cores, missing
 from forksafe_prof._report.findings.describing import describe_findings
 from forksafe_prof._report.findings.finding import percent
@@ -19,6 +20,7 @@ _LEAST_SAVING_SHARE = 0.05
 
 def make_report(job: Job, rows: int = 10, with_source: bool = True) -> Report:
     path = CriticalPath(job)
+    apart = two_runs.remarks(job.files, two_runs.entries_of(job))
     return {
         "files": job.files,
         "duration_s": job.duration_ns / 1e9,
@@ -27,13 +29,14 @@ def make_report(job: Job, rows: int = 10, with_source: bool = True) -> Report:
         "findings": describe_findings(path, with_source),
         "roles": [tables.describe_role(job, role, rows, with_source) for role in roles_of(job)],
         "gpus": [tables.describe_device(job, device, rows, with_source) for device in job.devices],
-        "notes": _notes(job, cores.notes(path)),
+        "are_separate_runs": bool(apart),
+        "notes": _notes(job, apart, cores.notes(path)),
     }
 
 
-def _notes(job: Job, more: list[str]) -> list[str]:
+def _notes(job: Job, first: list[str], more: list[str]) -> list[str]:
     remarks = (host["reason"] for host in job.hosts if host.get("reason") and not missing.is_in_trouble(host))
-    phrases = list(dict.fromkeys(map(str, remarks)))[:_MOST_REMARKS] + more
+    phrases = first + list(dict.fromkeys(map(str, remarks)))[:_MOST_REMARKS] + more
     phrases += cut_stack_notes(_sum_ns(job, "cut_us"))
     if torn_ns := _sum_ns(job, "torn_us"):
         phrases.append(

@@ -16,7 +16,6 @@ from forksafe_prof._cli.report_text import show_report
 from forksafe_prof._formats import collapsed, speedscope, temporaries
 from forksafe_prof._formats.free_space import Margin
 from forksafe_prof._formats.writing import replacing
-from forksafe_prof._report.diff import two_runs
 from forksafe_prof._report.loading import open_job
 from forksafe_prof._report.model import Job
 from forksafe_prof._report.page import is_page, make_page
@@ -55,22 +54,15 @@ def command(files: tuple[str, ...], top: int, no_source: bool, as_json: bool, **
     }
     with analysis_progress() as progress, open_job(files, progress) as job:
         report = make_report(job, top, with_source=not no_source)
-        remarks = [f"{it[0].upper()}{it[1:]}." for it in two_runs.remarks(files, two_runs.entries_of(job))]
         for kind, path in wanted.items():
             try:
                 with replacing(path, partial(_check_replaceable, kind), Margin()) as write:
                     writers[kind](job, write)
             except OSError as error:
                 raise FsprofError(f"cannot write {path}: {describe(error)}") from None
-    report["notes"][:0] = remarks
     if as_json:
         terminal.print_json(report, sys.stdout)
     else:
-        for (
-            remark
-        ) in remarks:  # a report is long, so this is both at its start and among the notes at its end
-            terminal.write_line(f"Note: {remark}", sys.stdout)
-            terminal.write_line("", sys.stdout)
         show_report(report, sys.stdout)
     for path in wanted.values():
         terminal.say(f"wrote {path} ({format_size(os.path.getsize(path))})")
