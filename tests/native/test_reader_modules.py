@@ -103,6 +103,19 @@ def test_a_call_that_returns_while_it_is_read_keeps_its_own_name(check):
     )
 
 
+def test_the_first_call_of_a_module_far_down_keeps_its_name_when_it_returns(check):
+    check(
+        MOVING
+        + """
+    net._modules["body"] = Module(h=wide(3))
+    go(net["a"])
+    assert seen_while(lambda: None) == ["Net", "a (Linear)"]
+    go(net["body"]["h"]["2"]["fc"])
+    assert seen_while(lambda: go(net["a"])) == ["Net", "body.h.2.fc (Linear)"]
+    """
+    )
+
+
 @pytest.mark.parametrize("change", ["module.__class__ = Block", "net._modules = {'c': module}"])
 def test_a_call_that_has_returned_is_not_named_after_what_took_its_modules_place(check, change):
     """To change the module in place is the sure way to have another at its address."""
@@ -145,20 +158,57 @@ def test_a_module_that_nothing_holds_does_not_have_the_model_listed_again_and_ag
     """)
 
 
+def test_a_loss_that_is_seen_first_does_not_cost_a_held_module_its_path(check):
+    check("""
+    net, loss = Net(head=Linear(), layers=wide(1000)), Conv()
+    assert seen(net, net["head"], now_s=1) == ["Net", "head (Linear)"]
+    assert seen(net, loss, now_s=1.001) == ["Net", "Conv"]
+    assert seen(net, net["layers"]["7"], now_s=1.002) == ["Net", "layers.7 (Block)"]
+    net._modules["head"] = Linear()
+    assert seen(net, loss, now_s=100) == ["Net", "Conv"]
+    assert seen(net, net["head"], now_s=100.001) == ["Net", "head (Linear)"]
+    """)
+
+
 def test_a_huge_model_is_listed_at_a_bounded_pace_and_not_while_a_fork_waits(check):
     check("""
     net = Net(layers=wide(10_000), towers=Module(**{str(i): wide(1000) for i in range(60)}), head=Linear())
+    block, far = net["layers"]["9000"], net["towers"]["59"]["999"]["fc"]
     must_stop = ctypes.PYFUNCTYPE(ctypes.c_bool)(lambda: True)
     library.reader_stop_when(reader.pointer, must_stop)
-    assert seen(net, net["head"]) == ["Net"]
+    assert seen(net, far) == ["Net"]
     library.reader_stop_when(reader.pointer, None)
     assert seen(net, net["head"]) == ["Net", "head (Linear)"]
-    block = net["layers"]["9000"]
     assert seen(net, block, block["fc"]) == ["Net", "layers.9000 (Block)", "fc (Linear)"]
 
     holders, now_s = [Net(net=net) for _ in range(30)], next(seconds)
-    names = [seen(holder, net, now_s=now_s) for holder in holders]
-    assert (names[0], names[-1]) == (["Net", "net (Net)"], ["Net"])
+    names = [seen(holder, far, now_s=now_s) for holder in holders]
+    assert (names[0], names[-1]) == (["Net", "Linear"], ["Net"])
     for holder in holders:  # these fill the table
-        assert seen(holder, net) == ["Net", "net (Net)"]
+        assert seen(holder, block) == ["Net", "net.layers.9000 (Block)"]
+    """)
+
+
+def test_a_fork_does_not_wait_for_a_listing_in_each_thread(check):
+    check("""
+    layers, now_s = wide(10_000), next(seconds)
+    holders = [Net(layers=layers) for _ in range(30)]
+    must_stop = ctypes.PYFUNCTYPE(ctypes.c_bool)(lambda: True)
+    library.reader_stop_when(reader.pointer, must_stop)
+    first, *others = [copies_for(lambda: seen(net, layers["7"]["fc"], now_s=now_s)) for net in holders]
+    assert sum(copies > first / 2 for copies in others) <= 1
+    """)
+
+
+def test_a_model_of_many_experts_has_all_its_names_at_the_default_rate(check):
+    check("""
+    def expert(): return Block(**{name: Linear() for name in "abcd"})
+    def mixture(): return Block(experts=Module(**{str(i): expert() for i in range(256)}))
+    net = Net(**{str(i): Block(mlp=mixture()) for i in range(60)})
+    for look in range(300):
+        at, chosen = str(look % 60), str(look % 256)
+        mlp = net[at]["mlp"]
+        one = mlp["experts"][chosen]
+        names = ["Net", f"{at} (Block)", "mlp (Block)", f"experts.{chosen} (Block)", "d (Linear)"]
+        assert seen(net, net[at], mlp, one, one["d"], now_s=1 + look / 100) == names
     """)

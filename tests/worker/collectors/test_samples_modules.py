@@ -27,7 +27,8 @@ CASES = r"""
     park("child", net, net["lm_head"])
     park("through_lists", net, block, block["fc"])
     park("forward_called_directly", net, block.forward, block["fc"])
-    park("first_of_two_names", net, shared)
+    park("shorter_of_two_paths", net, shared)
+    park("first_of_equal_paths", blocks, shared)
     park("shared", net, block, shared)
     park("not_held", net, block, net["lm_head"])
     park("itself", net, net)
@@ -51,7 +52,8 @@ EXPECTED = {
     "child": ["Net", "lm_head (Linear)"],
     "through_lists": ["Net", "body.h.3 (Block)", "fc (Linear)"],
     "forward_called_directly": ["Net", "body.h.3.fc (Linear)"],
-    "first_of_two_names": ["Net", "body.h.0.act (Linear)"],
+    "shorter_of_two_paths": ["Net", "again (Linear)"],
+    "first_of_equal_paths": ["Module", "0.act (Linear)"],
     "shared": ["Net", "body.h.3 (Block)", "act (Linear)"],
     "not_held": ["Net", "body.h.3 (Block)", "Linear"],
     "itself": ["Net", "Net"],

@@ -1,8 +1,8 @@
 /* Names the torch modules that a stack is in, as `nn.Module: h.3 (Block)`: the path from the enclosing one, which is
  * its *holder* here, and the class.
  *
- * A module does not know its name, so all that a holder holds is listed once. A listing only says where to look: each
- * step of a path, and its name, is read again for every stack.
+ * A module does not know its name, so what a holder holds is listed, as deep as it takes. A listing only says where to
+ * look: each step of a path, and its name, is read again for every stack.
  *
  * That is some microseconds after the stack was copied, when a short call has returned, and its module may have made
  * way for another. To leave out all such calls would give their time to their callers. So they are named if the module
@@ -12,10 +12,11 @@
 
 #define MODULE_FILE "torch/nn/modules/module.py"
 #define MAX_PATH_STEPS 32
-#define LISTING_COST_NS (15 * MS_NS) /* past it, a listing goes two steps deep; past twice that, one */
+#define LISTING_COST_NS (15 * MS_NS) /* past it, a stack begins no listing; past twice that, a listing ends */
+#define NOTING_COST_NS MS_NS /* for one stack */
 #define LISTING_KEPT 200 /* times its cost, once it has been made in vain */
 #define LISTINGS_PACE 20 /* all listings together take one part in this many of the time, */
-#define LISTINGS_AHEAD_NS (200 * MS_NS * LISTINGS_PACE) /* after the first 200 ms of them */
+#define LISTINGS_AHEAD_NS (200 * MS_NS) /* after this much of them */
 #define NEVER UINT64_MAX
 
 typedef struct {
@@ -46,6 +47,7 @@ static uint32_t find(Modules *modules, uintptr_t module, uint32_t listing) {
     uint32_t at = *bucket_of(modules, module);
     for (; at; at = modules->all[at].next) {
         const ListedModule *entry = &modules->all[at];
+        if (listing < OWN_LISTING && at < listing) return 0; /* the rest are older still */
         if (entry->module != module) continue;
         if (listing == ANY_LISTING || entry->listing == (listing == OWN_LISTING ? at : listing)) break;
     }
@@ -59,6 +61,7 @@ static uint32_t add(Naming *naming, ListedModule entry) {
     uint32_t known = find(modules, entry.module, ANY_LISTING), *bucket = bucket_of(modules, entry.module);
     entry.since_ns = naming->now;
     if (known) entry.since_ns = modules->all[known].class == entry.class ? modules->all[known].since_ns : NEVER;
+    entry.is_opened = known && modules->all[known].is_opened;
     entry.next = *bucket;
     modules->all[ *bucket = ++modules->count] = entry;
     return modules->count;
@@ -67,6 +70,7 @@ static uint32_t add(Naming *naming, ListedModule entry) {
 static void drop_from(Modules *modules, uint32_t first) {
     for (; modules->count >= first; modules->count--)
         *bucket_of(modules, modules->all[modules->count].module) = modules->all[modules->count].next;
+    modules->noted_count = Py_MIN(modules->noted_count, modules->count);
 }
 
 static Items children_of(Naming *naming, uintptr_t module) {
@@ -81,36 +85,68 @@ static bool is_enclosing(const Naming *naming, uintptr_t module) {
     return false;
 }
 
-/* In the order of named_modules(), so that a module with two names gets the same one. */
-static void list_children(Naming *naming, uint32_t parent, uint32_t steps, uint64_t began_ns) {
+/* Adds those that the listing lacks. With ANY_LISTING, they become part of none. */
+static void list_children(Naming *naming, uint32_t parent, uint32_t listing) {
     Reader *reader = naming->reader;
     Modules *modules = naming->modules;
-    uint32_t listing = modules->all[parent].listing;
+    modules->all[parent].is_opened = true;
     Items children = children_of(naming, modules->all[parent].module);
     for (uint32_t i = 0; i < children.count && may_go_on(reader); i++) {
         uintptr_t child = item_at(reader, &children, i);
         if (!child || child == reader->addresses.none || find(modules, child, listing)) continue;
-        uint32_t entry = add(naming, (ListedModule){child, type_of(reader, child), listing, parent, i});
-        if (!entry) return;
-        bool has_time = reader->tasks.pages.cost_ns - began_ns < (steps == 1 ? 2 : 1) * LISTING_COST_NS;
-        if (has_time && steps < MAX_PATH_STEPS && !is_enclosing(naming, child))
-            list_children(naming, entry, steps + 1, began_ns);
+        if (!add(naming, (ListedModule){child, type_of(reader, child), listing, parent, i})) return;
     }
 }
 
+/* Level by level, so that a module's path does not depend on how far a listing went. If each holder listed all that is
+ * below it, a model with thousands of experts would fill the table again and again. */
+static void list_levels(Naming *naming, uint32_t listing, uintptr_t wanted) {
+    Reader *reader = naming->reader;
+    Modules *modules = naming->modules;
+    uint64_t most_cost_ns = reader->tasks.pages.cost_ns + 2 * LISTING_COST_NS;
+    for (uint32_t steps = 0, parent = listing; steps < MAX_PATH_STEPS && !find(modules, wanted, listing); steps++) {
+        for (uint32_t last = modules->count; parent <= last; parent++) {
+            if (reader->tasks.pages.cost_ns >= most_cost_ns || !may_go_on(reader)) return;
+            if (!steps || !is_enclosing(naming, modules->all[parent].module)) list_children(naming, parent, listing);
+        }
+    }
+}
+
+/* A fork waits for the whole look, so then all its threads share one brief allowance. */
+static bool may_spend(const Naming *naming, uint64_t ahead_ns) {
+    bool (*must_stop)(void) = naming->reader->tasks.must_stop;
+    if (must_stop && must_stop()) ahead_ns = READER_BRIEF_NS;
+    return naming->modules->paid_until_ns <= naming->now + LISTINGS_PACE * ahead_ns;
+}
+
+static void pay(Naming *naming, uint64_t cost_ns) {
+    naming->modules->paid_until_ns = Py_MAX(naming->modules->paid_until_ns, naming->now) + LISTINGS_PACE * cost_ns;
+}
+
 /* Returns where the new listing begins, or 0 if it has to wait for a later stack. */
-static uint32_t list_holder(Naming *naming, const Call *holder) {
+static uint32_t list_holder(Naming *naming, const Call *holder, uintptr_t wanted) {
     Modules *modules = naming->modules;
     Tasks *tasks = &naming->reader->tasks;
-    uint64_t now = naming->now, began_ns = tasks->pages.cost_ns;
-    if (began_ns > LISTING_COST_NS || modules->paid_until_ns > now + LISTINGS_AHEAD_NS) return 0;
+    uint64_t began_ns = tasks->pages.cost_ns;
+    if (began_ns > LISTING_COST_NS || !may_spend(naming, LISTINGS_AHEAD_NS)) return 0;
     uint32_t listing = add(naming, (ListedModule){holder->module, holder->class, modules->count + 1});
     if (!listing) return 0;
-    list_children(naming, listing, 1, began_ns);
-    modules->paid_until_ns = Py_MAX(modules->paid_until_ns, now) + LISTINGS_PACE * (tasks->pages.cost_ns - began_ns);
+    list_levels(naming, listing, wanted);
+    pay(naming, tasks->pages.cost_ns - began_ns);
     if (!tasks->is_stopped) return listing;
     drop_from(modules, listing);
     return 0;
+}
+
+/* Whether the last listing has anything that an older one of the same holder lacks. */
+static bool has_news(const Modules *modules, uint32_t listing, uint32_t old) {
+    for (uint32_t i = 1; listing + i <= modules->count; i++) {
+        const ListedModule *is = &modules->all[listing + i], *was = &modules->all[old + i];
+        if (was->listing != old || was->module != is->module || was->position != is->position ||
+            was->parent - old != is->parent - listing)
+            return true;
+    }
+    return false;
 }
 
 static bool append(ModuleName *name, const char *text, size_t size) {
@@ -153,17 +189,18 @@ static bool find_path(Naming *naming, const Call *holder, Call *call, ModuleName
     uint32_t old = find(modules, holder->module, OWN_LISTING);
     PathState state = write_path(naming, old, call, path);
     if (state != PATH_IS_GONE) return true;
-    call->is_doubtful |= old != 0;
-    if (old && naming->now < modules->all[old].kept_until_ns) return true;
+    uint64_t kept_until_ns = old ? modules->all[old].kept_until_ns : 0;
+    call->is_doubtful |= kept_until_ns != 0; /* any other listing may just not have gone deep enough */
+    if (naming->now < kept_until_ns) return true;
     const Pages *pages = &naming->reader->tasks.pages;
     uint64_t began_ns = pages->cost_ns;
-    uint32_t listing = list_holder(naming, holder);
+    uint32_t listing = list_holder(naming, holder, call->module);
     if (!listing) return false;
     if (write_path(naming, listing, call, path) != PATH_IS_GONE) return true;
     /* It is not held, like a loss that `forward` makes, and must not have its holder listed at every sample. */
     call->is_doubtful = true;
-    modules->all[old ? old : listing].kept_until_ns = naming->now + LISTING_KEPT * (pages->cost_ns - began_ns);
-    if (old) drop_from(modules, listing);
+    if (old && !has_news(modules, listing, old)) drop_from(modules, listing), listing = old;
+    modules->all[listing].kept_until_ns = naming->now + LISTING_KEPT * (pages->cost_ns - began_ns);
     return true;
 }
 
@@ -235,7 +272,7 @@ static bool name_calls(Naming *naming, const ReadStack *stack) {
         naming->calls[naming->count] = call;
         holder = &naming->calls[naming->count++];
     }
-    return true;
+    return !reader->tasks.is_stopped;
 }
 
 static bool was_there_before(Naming *naming, const Call *call) {
@@ -272,6 +309,23 @@ static bool is_still_in_call(Reader *reader, const Call *call) {
     return class == call->class && (!call->item || (item[0] == call->key && item[1] == call->module));
 }
 
+/* Notes what the known modules hold, a few at a time, so that even the first short call of one finds that it was there
+ * before. Half of the time and of the table stay for listings. */
+static void note_children(Naming *naming) {
+    Reader *reader = naming->reader;
+    Modules *modules = naming->modules;
+    const Pages *pages = &reader->tasks.pages;
+    if (modules->noted_count == modules->count || !may_spend(naming, LISTINGS_AHEAD_NS / 2)) return;
+    begin_paged(reader, LISTING_COST_NS);
+    while (modules->noted_count < modules->count && modules->count < MAX_LISTED_MODULES / 2 &&
+           pages->cost_ns < NOTING_COST_NS) {
+        uint32_t newest = find(modules, modules->all[++modules->noted_count].module, ANY_LISTING);
+        if (!modules->all[newest].is_opened) list_children(naming, newest, ANY_LISTING);
+    }
+    pay(naming, pages->cost_ns);
+    copier_end(&reader->copier);
+}
+
 static bool has_calls(const ReadStack *stack) {
     for (uint32_t i = 0; i < stack->count; i++) {
         if (is_call(&stack->frames[i])) return true;
@@ -296,5 +350,6 @@ bool reader_name_modules(Reader *reader, ReadStack *stack, uint64_t now) {
         modules->functions[call->frame - stack->frames] = function_named(&modules->names[i]);
     }
     copier_end(&reader->copier);
+    note_children(&naming);
     return is_done;
 }

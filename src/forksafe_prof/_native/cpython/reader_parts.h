@@ -290,6 +290,7 @@ typedef struct {
     uint32_t position, next; /* in the parent's `_modules`, and in its bucket */
     uint64_t since_ns; /* when it was first seen at this address */
     uint64_t kept_until_ns; /* of a listing */
+    bool is_opened; /* its children have entries */
 } ListedModule;
 typedef struct {
     uint32_t size;
@@ -298,7 +299,8 @@ typedef struct {
 typedef struct {
     size_t position; /* of `_modules` among a module's attributes */
     uint64_t paid_until_ns;
-    uint32_t count, buckets[1u << 14];
+    uint32_t count, noted_count; /* the first so many have been opened */
+    uint32_t buckets[1u << 14];
     ReadFunction functions[READER_MAX_FRAMES];
     ModuleName names[READER_MAX_FRAMES];
     ListedModule all[MAX_LISTED_MODULES]; /* from 1 */
