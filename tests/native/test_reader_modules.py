@@ -133,6 +133,23 @@ def test_a_call_that_has_returned_is_not_named_after_what_took_its_modules_place
     )
 
 
+def test_a_call_that_has_returned_is_not_named_by_a_path_that_came_later(check):
+    check(
+        MOVING
+        + """
+    module = Linear()
+    assert seen(module) == ["Linear"]
+    def adopt():
+        go(net["a"])
+        net._modules["b"] = module
+    go(net["a"])
+    assert seen_while(lambda: None) == ["Net", "a (Linear)"]
+    go(module)
+    assert seen_while(adopt) == ["Net"]
+    """
+    )
+
+
 def test_a_forward_of_another_module_is_believed_only_while_it_runs(check):
     """Once it has returned, it cannot be told from a copy that has parts of two calls."""
     check(

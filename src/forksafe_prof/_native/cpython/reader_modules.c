@@ -138,15 +138,16 @@ static uint32_t list_holder(Naming *naming, const Call *holder, uintptr_t wanted
     return 0;
 }
 
-/* Whether the last listing has anything that an older one of the same holder lacks. */
-static bool has_news(const Modules *modules, uint32_t listing, uint32_t old) {
-    for (uint32_t i = 1; listing + i <= modules->count; i++) {
-        const ListedModule *is = &modules->all[listing + i], *was = &modules->all[old + i];
+/* How many entries the last listing and an older one of the same holder begin with alike. */
+static uint32_t count_alike(const Modules *modules, uint32_t listing, uint32_t old) {
+    uint32_t count = 1;
+    for (; listing + count <= modules->count; count++) {
+        const ListedModule *is = &modules->all[listing + count], *was = &modules->all[old + count];
         if (was->listing != old || was->module != is->module || was->position != is->position ||
             was->parent - old != is->parent - listing)
-            return true;
+            break;
     }
-    return false;
+    return count;
 }
 
 static bool append(ModuleName *name, const char *text, size_t size) {
@@ -196,10 +197,12 @@ static bool find_path(Naming *naming, const Call *holder, Call *call, ModuleName
     uint64_t began_ns = pages->cost_ns;
     uint32_t listing = list_holder(naming, holder, call->module);
     if (!listing) return false;
+    uint32_t alike = old ? count_alike(modules, listing, old) : 0;
+    call->is_doubtful |= old && modules->all[old + alike].listing == old; /* the holder has changed */
     if (write_path(naming, listing, call, path) != PATH_IS_GONE) return true;
     /* It is not held, like a loss that `forward` makes, and must not have its holder listed at every sample. */
     call->is_doubtful = true;
-    if (old && !has_news(modules, listing, old)) drop_from(modules, listing), listing = old;
+    if (listing + alike > modules->count) drop_from(modules, listing), listing = old;
     modules->all[listing].kept_until_ns = naming->now + LISTING_KEPT * (pages->cost_ns - began_ns);
     return true;
 }
