@@ -52,6 +52,7 @@ FILES = {
     "Timer.run": f"{LIB}threading.py",
     "TMonitor.run": "/env/site-packages/tqdm/_monitor.py",
     "(await)": "",
+    "(torn stack)": "",
     "Linear.forward": f"{TORCH}nn/modules/linear.py",
     "cross_entropy": f"{TORCH}nn/functional.py",
     "wrapper": f"{TORCH}optim/optimizer.py",

@@ -134,6 +134,18 @@ def test_a_small_change_in_a_library_is_not_hidden_by_its_large_caller(diff):
     assert named(diff(before, after)) == [("Tensor.backward", 300, 600)]
 
 
+@pytest.mark.parametrize(
+    ("stack", "wait"), [("(torn stack):0", "other"), ("(torn stack):0;mapstar:3", "run")]
+)
+def test_a_torn_stack_is_no_new_function(diff, stack, wait):
+    def torn(trace):
+        for event in trace.states(1, (stack, 300, wait), thread="ending").events:
+            event["args"] |= {"line": 0} if event["name"] == "(torn stack)" else {}
+        return trace
+
+    assert not diff(pool(), torn(pool()))["changes"]
+
+
 def test_a_busier_machine_is_no_change(diff):
     found = diff(pool(), pool(queued=1))
     assert (found["verdict"], found["changes"], found["waits"], found["after_s"]) == ("same", [], [], 3.6)

@@ -8,12 +8,12 @@ from typing import NamedTuple, Protocol
 from forksafe_prof._export import shell
 from forksafe_prof._export.cells import CellNames
 from forksafe_prof._export.tracks import Tracks
-from forksafe_prof._formats.conventions import NATIVE_STATE, PYTHON_SAMPLE, PYTHON_STATE
+from forksafe_prof._formats.conventions import NATIVE_STATE, PYTHON_SAMPLE, PYTHON_STATE, TORN_STACK
 from forksafe_prof._formats.sink import Sink, Track
 from forksafe_prof._spool.sample import RUNNING, Sample, SampledFrame
 
 _IMPORTLIB = "<frozen importlib."
-_TORN = SampledFrame("(torn stack)", "", 0)
+_TORN = SampledFrame(TORN_STACK, "", 0)
 _WAIT_NAMES = {
     "core": "waiting for a core",
     "gil": "waiting for the GIL",

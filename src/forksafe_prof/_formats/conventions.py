@@ -26,6 +26,8 @@ WORK_CATEGORIES = frozenset(
     ("kernel", "gpu_memcpy", "gpu_memset", "mtia_ccp_events", "Kernel", "Memcpy", "Memset")
 )
 
+TORN_STACK = "(torn stack)"  # the outermost frame of a sample whose outer frames may be missing
+
 SOURCE_FILE = "source_file"  # the name of a metadata event
 
 COLLECTOR_OK = collector_states.OK  # in a process's `collectors`; any other text says what is missing

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
+from forksafe_prof._formats.conventions import TORN_STACK
 from forksafe_prof._report import frames, model
 from forksafe_prof._report.diff.amounts import Amount, Tally
 from forksafe_prof._report.diff.runs import Run, Windows
@@ -74,7 +75,8 @@ class Meter:
         for thread in process.threads:
             visits = Visits[Part]()
             for start_ns, end_ns, stack, cpu_ns, own_ns, kind in self._divide(thread):
-                parts = self._parts_of(stack)
+                if not (parts := self._parts_of(stack)):
+                    continue
                 for index, ns in windows.clip(start_ns, end_ns):
                     share = ns / (end_ns - start_ns)
                     if own_ns:
@@ -97,6 +99,8 @@ class Meter:
         return self._same.get((function.name, function.file), function)
 
     def _parts(self, stack: Stack) -> tuple[Part, ...]:
+        if not stack.own and Function(TORN_STACK) in stack.functions()[:1]:
+            return ()  # whose time it is was lost with its callers, so it would read as a new function's
         owner, inner = self.function(owner_of(stack)), self.function(stack.function)
         if stack.marks & _STARTS:
             return (Part(START_UP, owner),)
