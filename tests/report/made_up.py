@@ -26,6 +26,7 @@ FILES = {
     "BaseProcess.run": f"{LIB}multiprocessing/process.py",
     "BaseProcess.join": f"{LIB}multiprocessing/process.py",
     "_BaseDataLoaderIter.__next__": f"{TORCH}utils/data/dataloader.py",
+    "_MultiProcessingDataLoaderIter.__init__": f"{TORCH}utils/data/dataloader.py",
     "Thread.join": f"{LIB}threading.py",
     "mapstar": f"{LIB}multiprocessing/pool.py",
     "Pool.map": f"{LIB}multiprocessing/pool.py",

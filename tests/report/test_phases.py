@@ -112,20 +112,28 @@ def test_batches_that_are_trained_on_are_no_evaluation(tmp_path, steps):
     assert "evaluation" not in split and "wait for data" in split
 
 
-def test_samples_of_short_waits_take_nothing_from_the_other_phases(tmp_path):
-    """Steps of 4 ms, sampled every 10 ms or so. Each sample stands for the time since the one before."""
-    trace, dice, count = MadeUp(), random.Random(0), 4000
+@pytest.mark.parametrize("quarter", [1, 4, 30])
+def test_samples_beside_timed_waits_take_nothing_from_any_phase(tmp_path, quarter):
+    """Samples come every 10 ms or so, and each stands for the time since the one before."""
+    trace, dice, whole = MadeUp(), random.Random(0), 36_000
     trace.process(1, "train.py")
-    for number in range(count):
-        trace.span(1, f"ProfilerStep#{number}", 4 * number, 4, tid=2 * 10**7)
-        trace.span(1, "wait for batch", 4 * number, 2, loader="Images")
+    for start in range(0, whole, 4 * quarter):
+        trace.span(1, f"ProfilerStep#{start}", start, 4 * quarter, tid=2 * 10**7)
+        trace.span(1, "wait for batch", start, quarter, loader="Images")
     now = 0
-    while now < 4 * count:
+    while now < whole:
         length = dice.randrange(5000, 15000) / 1000
-        stack = (NEXT, NEXT, MODEL, BACKWARD)[int(now + length) % 4]
+        stack = (NEXT, MODEL, BACKWARD, BACKWARD)[int((now + length) / quarter) % 4]
         now = trace.stacks(1, now, (f"main;{stack}", length, length))
-    shares = {name: 100 * ms / (4 * count) for name, ms in split_of(trace, tmp_path).items()}
-    assert shares == pytest.approx({"wait for data": 50, "forward": 25, "backward": 25}, abs=2)
+    shares = {name: 100 * ms / whole for name, ms in split_of(trace, tmp_path).items()}
+    assert shares == pytest.approx({"wait for data": 25, "forward": 25, "backward": 50}, abs=1.5)
+
+
+def test_slow_steps_that_start_a_loaders_workers_say_so(tmp_path):
+    start = [("main;_MultiProcessingDataLoaderIter.__init__", 600)]
+    (finding,) = losses(loop(*(start * (number % 5 == 4) + TRAIN for number in range(20))).report(tmp_path))
+    assert finding["title"].endswith("in main (train.py:7), which starts a DataLoader's workers")
+    assert "persistent_workers" in finding["advice"]
 
 
 def test_a_loop_with_no_optimizer_is_split_by_what_it_calls(tmp_path):

@@ -6,6 +6,7 @@ from itertools import islice
 from forksafe_prof._report import frames, intervals, model
 from forksafe_prof._report.findings import chains, pauses
 from forksafe_prof._report.findings.finding import Finding, counted, duration
+from forksafe_prof._report.frames import Function
 from forksafe_prof._report.model import Process
 from forksafe_prof._report.path.following import CriticalPath, split, total_ns
 from forksafe_prof._report.phases import over_time
@@ -25,6 +26,10 @@ def find(path: CriticalPath) -> Iterator[Finding]:
 
 def _longest_ns(process: Process) -> int:
     return max(int(end - start) for start, end in process.rows(model.STEPS))
+
+
+def _starts_loader_workers(function: Function) -> bool:
+    return function.name == "_MultiProcessingDataLoaderIter.__init__"
 
 
 def _judge(path: CriticalPath, process: Process) -> Iterator[Finding]:
@@ -59,15 +64,20 @@ def _judge(path: CriticalPath, process: Process) -> Iterator[Finding]:
     if sum(excess.values()) < cost_ns / 2:
         return
     function = max(excess, key=excess.__getitem__)
+    starting = (c for c in inside[function] if any(map(_starts_loader_workers, c.end.stack.functions())))
+    is_start = total_ns(starting) > total_ns(inside[function]) / 2
+    doing = "starts a DataLoader's workers" if is_start else chains.usual_doing(inside[function])
     title = (
         f"{counted(len(slow), 'slow step')} of {len(steps):,} cost{'s' * (len(slow) == 1)} "
         f"{chains.share_of_time(path, cost_ns)}; most of the extra time is in {function}, "
-        f"which {chains.usual_doing(inside[function])}"
+        f"which {doing}"
     )
     advice = (
         f"Do {function.name} less often, make it cheaper, or move it off the loop, to a thread or process."
     )
-    if process.source == model.OPERATORS:
+    if is_start:
+        advice = "Give the DataLoader persistent_workers=True."
+    elif process.source == model.OPERATORS:
         advice = f"Capture again with Python stacks, to see what runs {function.name} in those steps."
     finding = chains.finding_of("slow-steps", title, cost_ns, inside[function], advice)
     finding.evidence.insert(

@@ -3,8 +3,10 @@
 Stacks give each part its name. Spans then correct the edges of those that they time exactly.
 """
 
+import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import chain, groupby, islice
 from operator import itemgetter
 from statistics import median
@@ -30,6 +32,7 @@ from forksafe_prof._report.rows import Row, Rows
 _LEAST_SHARE = 0.02  # for a function to be a part
 _USUAL_STEP = 1.5  # times the median
 _MOST_FOR_MEDIAN = 10_000
+_HOLD_WAITS = (EVALUATION, CHECKPOINTS, COMPILE)  # a wait for data inside these is part of them
 
 
 def usual_step_ns(process: Process) -> float:
@@ -73,33 +76,40 @@ def _parts(job: Job, process: Process) -> Iterator[Row]:
             kept = () if name == COLLECTIVES else PHASES - {OPTIMIZER}  # which may have called a closure
             parts = _overlaid(job, parts, windows, name, kept)
     waits = intervals.union(process.batch_waits, data_waits.waits(process))
-    parts = _overlaid(job, parts, waits, DATA, (EVALUATION, CHECKPOINTS, COMPILE))
+    parts = _overlaid(job, parts, waits, DATA, _HOLD_WAITS)
     if process.has_steps:
         parts = _overlaid(job, parts, evaluations(process), EVALUATION, (CHECKPOINTS,))
     return iter(_overlaid(job, parts, process.during(model.SAVES), SAVING, ()))
 
 
 def _from_stacks(job: Job, process: Process, thread: Thread) -> Iterator[Row]:
-    """Where spans time the waits for a batch, a sample of one must not stand for the time around it too.
+    """A sample stands for the time since the one before, so it does not end where a timed wait does.
 
-    That time gets the name of the next other sample, which loses as much to the wait before it.
+    Samples after a wait lose some of their time to it, and samples in it reach out of it by as much in all.
+    Giving each phase back what it lost keeps its total true.
     """
-    phases, names = stack_phases(process), dict[int, str]()
-    is_timed = process.source == model.SAMPLES and bool(process.batch_waits)
-    timed_from_ns = next(iter(process.batch_waits))[0] if is_timed else process.end_ns
-    unnamed_ns = None
-    for start, end, number, _ in thread.segments:
-        stack = job.stacks.all[number]
-        if number not in names:
-            names[number] = phases.name_of(stack) or ""
-        if names[number] == DATA and stack.marks & frames.WAIT_FOR_BATCH and start >= timed_from_ns:
-            unnamed_ns = start if unnamed_ns is None else unnamed_ns
-            continue
-        if unnamed_ns is not None and names[number] in (EVALUATION, CHECKPOINTS):
-            unnamed_ns = None  # it is none of those, or its stack would have said so
-        if names[number]:
-            yield start if unnamed_ns is None else unnamed_ns, end, names[number]
-        unnamed_ns = None
+    name_of, stacks = cache(stack_phases(process).name_of), job.stacks.all
+    waits = Rows(job.store, intervals.union(process.batch_waits) if process.source == model.SAMPLES else ())
+    timed_from_ns = next(iter(waits), (process.end_ns,))[0]
+    inside = ((start, end, row[2], True) for start, end, row in intervals.pieces(thread.segments, waits))
+    outside = (
+        (start, end, row[2], False) for start, end, row in intervals.pieces_outside(thread.segments, waits)
+    )
+    lost_ns: dict[str | None, int] = {}
+    for start, end, number, is_timed in heapq.merge(inside, outside):
+        name = name_of(stacks[number])
+        if is_timed and name != DATA and name not in _HOLD_WAITS:
+            lost_ns[name] = lost_ns.get(name, 0) + end - start
+        elif (
+            not is_timed
+            and name == DATA
+            and stacks[number].marks & frames.WAIT_FOR_BATCH
+            and start >= timed_from_ns
+        ):
+            name = max(lost_ns, key=lost_ns.__getitem__, default=None)
+            lost_ns[name] = lost_ns.get(name, 0) - (end - start)
+        if name:
+            yield start, end, name
 
 
 def _overlaid(job: Job, parts: Rows, windows: Iterable[Interval], name: str, kept: Iterable[str]) -> Rows:
