@@ -15,6 +15,7 @@ import pytest
 from tests.perfetto import screenshot
 from tests.report.made_up import MadeUp, starved
 from tests.report.sampled import busy_job
+from tests.report.test_launches import gpu_bound
 from tests.report.test_tables import hung_with_a_helper
 
 
@@ -98,6 +99,19 @@ def test_from_a_finding_to_the_flame_graph_with_search_and_zoom(lab, page):
     assert width(page, "flip") == pytest.approx(width(page, "all"))
     page.click("#reset")
     assert width(page, "flip") == pytest.approx(0.05 * width(page, "all"))
+
+
+def test_the_page_has_a_models_phases_modules_operators_and_launches(lab, page):
+    show(lab, page, gpu_bound(range(3, 9)))
+
+    def cells(place, text):
+        return page.locator(f"{place} tr:has-text('{text}') td").all_inner_texts()
+
+    assert "forward 2%" in page.inner_text("#split")
+    assert cells("#tables", "aten::mm") == ["aten::mm", "20", "8 ms", "400 µs"]
+    assert cells("#tables table:has-text('Modules')", "head (M)") == ["head (M)", "1%", "1%", "24 ms"]
+    for cause in "aten::mm", "head (M)", "main (train.py:3)":
+        assert cells("#gpus", cause) == [cause, "1.2 s", "0 s"]
 
 
 def test_names_stay_text(lab, page):

@@ -174,7 +174,7 @@ class EventReader:
         if rows is None:
             self._count_track()
             rows = seen.slices[source, event["tid"]] = Rows(self._store)
-        rows.add((start, -end, order, function, *clocks, *details), 1 + bool(details))
+        rows.add((start, -end, order, function, *clocks, *details), 1 + ("Input Dims" in args))
 
     def _on_state(
         self, seen: PidContents, tid: Id, is_native: bool, args: Event, start: int, end: int

@@ -157,7 +157,8 @@ class Process:
     def remember(self, kind: str, compute: Callable[[], Iterable[Row]]) -> Rows:
         """Rows that are derived from others, computed on first use."""
         if kind not in self.kinds:
-            self.kinds[kind] = Rows(self.store, compute())
+            rows = compute()
+            self.kinds[kind] = rows if isinstance(rows, Rows) else Rows(self.store, rows)
         return self.kinds[kind]
 
     def during(self, kind: str) -> Iterator[Interval]:

@@ -6,9 +6,9 @@ from typing import Any
 
 from forksafe_prof._report import intervals, model
 from forksafe_prof._report.model import Job, Process
-from forksafe_prof._report.phases import of_steps, over_time
+from forksafe_prof._report.phases import of_steps
+from forksafe_prof._report.phases.over_time import large_parts, named_times, parts_of
 from forksafe_prof._report.roles import Role
-from forksafe_prof._report.rows import Row
 
 _MOST_PARTS = 10
 
@@ -27,7 +27,9 @@ def describe_steps(job: Job, role: Role) -> dict[str, Any]:
         "longest_s": max(longest_whole_ns, longest_unfinished_ns) / 1e9,
         "longest_is_unfinished": longest_unfinished_ns > longest_whole_ns,
         **{f"{name}_s": sum(one[name] for one in stretches) / 1e9 for name in stretches[0]},
-        "split": _split((of_steps.stretches(job, p) for p in role.processes if p.step_ns), whole_ns),
+        "split": _split(
+            (named_times(of_steps.stretches(job, p)) for p in role.processes if p.step_ns), whole_ns
+        ),
     }
 
 
@@ -51,12 +53,12 @@ def describe_phases(job: Job, role: Role) -> list[dict[str, Any]]:
         process.main and process.main.runs_a_model and not process.is_loader for process in role.processes
     ):
         return []
-    parts = (over_time.without_small_functions(over_time.parts_of(job, p), p.life_ns) for p in role.processes)
+    parts = (large_parts(named_times(parts_of(job, p)), p.life_ns) for p in role.processes)
     return _split(parts, role.life_ns)
 
 
-def _split(parts_of_each: Iterable[Iterable[Row]], whole_ns: int) -> list[dict[str, Any]]:
-    parts = sum(map(over_time.named_times, parts_of_each), Counter[str]()).most_common(_MOST_PARTS)
+def _split(times_of_each: Iterable[Counter[str]], whole_ns: int) -> list[dict[str, Any]]:
+    parts = sum(times_of_each, Counter[str]()).most_common(_MOST_PARTS)
     parts = [(name, ns) for name, ns in parts if ns >= whole_ns / 200 and name != "other"]
     parts.append(("other", whole_ns - sum(ns for _, ns in parts)))
     return [{"name": name, "time_s": ns / 1e9} for name, ns in parts if ns and ns >= whole_ns / 200]

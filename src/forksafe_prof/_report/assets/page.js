@@ -240,13 +240,13 @@ const moduleName = (row) => (row.class ? `${row.name} (${row.class})` : row.name
 
 function modulesOf({ modules, thread_time_s }) {
   const rowOf = (row) => [moduleName(row), percent(row.self_s / thread_time_s), percent(row.total_s / thread_time_s), duration(row.self_s)];
-  return tableOf("Modules, in forward", ["module", "self", "total", "self time"], modules.map(rowOf));
+  return tableOf("Modules, in forward", ["module", "self", "total", "time"], modules.map(rowOf));
 }
 
 function operatorsOf(caption, rows) {
   const rowOf = ({ name, shapes, count, self_s }) =>
     [shapes ? `${name} ${shapes}` : name, count.toLocaleString("en"), duration(self_s), duration(self_s / count)];
-  return tableOf(caption, ["operator", "count", "self time", "mean"], rows.map(rowOf));
+  return tableOf(caption, ["operator", "count", "self", "mean"], rows.map(rowOf));
 }
 
 function memoryOf({ memory, pids }) {
@@ -303,7 +303,7 @@ function timesOf(caption, role, rows, kinds) {
 // A part has one colour in both of a role's bars.
 let partNames = [];
 
-function colourOf(name) {
+function colourOfPart(name) {
   if (name === "other") return "#9aa3b2";
   if (!partNames.includes(name)) partNames.push(name);
   return PART_COLOURS[partNames.indexOf(name) % PART_COLOURS.length];
@@ -333,7 +333,7 @@ function showParts(heading, parts, whole_s) {
   const line = make("p", {}, heading);
   parts.forEach((part) => {
     const [key, piece] = [make("i", { className: "key" }), make("span", { title: part.name })];
-    key.style.background = piece.style.background = colourOf(part.name);
+    key.style.background = piece.style.background = colourOfPart(part.name);
     piece.style.flexGrow = (1000 * part.time_s) / whole_s;
     bar.append(piece);
     line.append(" ", key, `${part.name} ${percent(part.time_s / whole_s)}`);

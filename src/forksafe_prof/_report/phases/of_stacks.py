@@ -1,6 +1,7 @@
 """Which phase of a model's loop a stack is in, or else which function stands for it."""
 
 import re
+from collections.abc import Callable
 from functools import lru_cache
 
 from forksafe_prof._report import frames, totals
@@ -78,7 +79,7 @@ def _phase_of(function: Function) -> str | None:
 class StackPhases:
     """For the stacks of one thread, since what a function is depends on what it was seen to call."""
 
-    def __init__(self, profile: Profile, in_usual_steps: Profile | None) -> None:
+    def __init__(self, profile: Profile, in_usual_steps: Callable[[], Profile] | None) -> None:
         """With no steps there is no evaluation: to call all of an inference that would tell nothing."""
         self._has_steps = in_usual_steps is not None
         self._below: dict[Stack, set[str]] = {}  # for each stack that leads to a phase: those that it does
@@ -124,7 +125,7 @@ class StackPhases:
         called = (function for function in reversed(aside) if function.short_name == "__call__")
         return next(called, None) or next(named, stack.function if stack.parent else None)
 
-    def _find_evaluators(self, profile: Profile, in_usual_steps: Profile) -> set[Function]:
+    def _find_evaluators(self, profile: Profile, in_usual_steps: Callable[[], Profile]) -> set[Function]:
         """The user's functions that are named as evaluations are, and do what those do.
 
         They do not train, as `test_training` does. They take batches, or run a model apart from the usual
@@ -134,7 +135,7 @@ class StackPhases:
         for stack, phases in self._below.items():
             if stack.function.is_own_code() and _EVALUATES.fullmatch(stack.function.short_name):
                 below.setdefault(stack.function, set()).update(phases)
-        total, usual = (profile.by_total(), in_usual_steps.by_total()) if below else ({}, {})
+        total, usual = (profile.by_total(), in_usual_steps().by_total()) if below else ({}, {})
 
         def is_rare(function: Function) -> bool:
             return usual.get(function, Time()).wall_ns < _MOST_IN_USUAL_STEPS * total[function].wall_ns

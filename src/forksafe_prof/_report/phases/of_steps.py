@@ -1,6 +1,6 @@
 """The parts of a process's whole steps: the user's own spans if those cover half, and else the phases."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from forksafe_prof._report import intervals, model
 from forksafe_prof._report.model import Job, Process
@@ -14,18 +14,21 @@ def stretches(job: Job, process: Process) -> Rows:
 
 
 def _stretches(job: Job, process: Process) -> Iterator[Row]:
-    def in_steps(parts: Iterator[Row] | Rows) -> Rows:
-        pieces = intervals.pieces(parts, process.during(model.STEPS))
-        return Rows(job.store, ((start, end, part[2]) for start, end, part in pieces))
+    def in_steps(parts: Iterable[Row]) -> Iterator[Row]:
+        return (
+            (start, end, part[2]) for start, end, part in intervals.pieces(parts, process.during(model.STEPS))
+        )
 
-    functions, spans = job.stacks.functions, in_steps(_outermost_spans(process))
+    functions, spans = job.stacks.functions, Rows(job.store, in_steps(_outermost_spans(process)))
     pieces = intervals.pieces_outside(spans, process.during(model.SAVES))
     unsaved = Rows(job.store, ((start, end, span[2]) for start, end, span in pieces))
     # Spans that are all ours or torch's cover only some phases.
     is_users = any(not functions[number].marks() for number in {row[2] for row in unsaved})
     if is_users and intervals.length(unsaved) >= process.step_ns / 2:
         return ((start, end, functions[number].name) for start, end, number in spans)
-    return over_time.without_small_functions(in_steps(over_time.parts_of(job, process)), process.step_ns)
+    parts = over_time.parts_of(job, process)
+    names = over_time.large_parts(over_time.named_times(in_steps(parts)), process.step_ns)
+    return in_steps(part for part in parts if part[2] in names)
 
 
 def _outermost_spans(process: Process) -> Iterator[Row]:

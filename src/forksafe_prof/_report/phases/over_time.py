@@ -7,8 +7,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import chain, groupby, islice
-from operator import itemgetter
+from itertools import chain, islice
 from statistics import median
 
 from forksafe_prof._report import frames, intervals, model
@@ -28,6 +27,7 @@ from forksafe_prof._report.phases.of_stacks import (
     StackPhases,
 )
 from forksafe_prof._report.rows import Row, Rows
+from forksafe_prof._report.stacks import Profile
 
 _LEAST_SHARE = 0.02  # for a function to be a part
 _USUAL_STEP = 1.5  # times the median
@@ -43,14 +43,18 @@ def usual_step_ns(process: Process) -> float:
 
 
 def stack_phases(process: Process) -> StackPhases:
-    longest_ns = _USUAL_STEP * usual_step_ns(process)
-    usual = process.profile((s, e) for s, e in process.rows(model.STEPS) if e - s <= longest_ns)
-    return StackPhases(process.profile(), usual if process.has_steps else None)
+    def in_usual_steps() -> Profile:
+        longest_ns = _USUAL_STEP * usual_step_ns(process)
+        return process.profile(
+            (start, end) for start, end in process.rows(model.STEPS) if end - start <= longest_ns
+        )
+
+    return StackPhases(process.profile(), in_usual_steps if process.has_steps else None)
 
 
 def parts_of(job: Job, process: Process) -> Rows:
     """Over its whole recording. The time that has no name is left out."""
-    return process.remember("parts", lambda: _joined(_parts(job, process)))
+    return process.remember("parts", lambda: _parts(job, process))
 
 
 def during(job: Job, process: Process, phase: str) -> Iterator[Interval]:
@@ -64,13 +68,15 @@ def named_times(parts: Iterable[Row]) -> Counter[str]:
     return found
 
 
-def without_small_functions(parts: Rows, whole_ns: int) -> Iterator[Row]:
-    times = named_times(parts)
-    return (part for part in parts if part[2] in PHASES or times[part[2]] >= _LEAST_SHARE * whole_ns)
+def large_parts(times: Counter[str], whole_ns: int) -> Counter[str]:
+    """Every phase, and the functions that take enough of the whole."""
+    return Counter(
+        {name: ns for name, ns in times.items() if name in PHASES or ns >= _LEAST_SHARE * whole_ns}
+    )
 
 
-def _parts(job: Job, process: Process) -> Iterator[Row]:
-    parts = Rows(job.store, _from_stacks(job, process, process.main) if process.main else ())
+def _parts(job: Job, process: Process) -> Rows:
+    parts = Rows(job.store, _joined(_from_stacks(job, process, process.main)) if process.main else ())
     if process.source == model.OPERATORS:
         for name, windows in of_operators.passes(job, process).items():
             kept = () if name == COLLECTIVES else PHASES - {OPTIMIZER}  # which may have called a closure
@@ -79,7 +85,7 @@ def _parts(job: Job, process: Process) -> Iterator[Row]:
     parts = _overlaid(job, parts, waits, DATA, _HOLD_WAITS)
     if process.has_steps:
         parts = _overlaid(job, parts, evaluations(process), EVALUATION, (CHECKPOINTS,))
-    return iter(_overlaid(job, parts, process.during(model.SAVES), SAVING, ()))
+    return _overlaid(job, parts, process.during(model.SAVES), SAVING, ())
 
 
 def _from_stacks(job: Job, process: Process, thread: Thread) -> Iterator[Row]:
@@ -116,10 +122,20 @@ def _overlaid(job: Job, parts: Rows, windows: Iterable[Interval], name: str, kep
     """The windows get this name, except where they have one of the `kept`."""
     kept = frozenset(kept)
     taken = Rows(job.store, intervals.without(windows, (part[:2] for part in parts if part[2] in kept)))
+    if not taken:
+        return parts
     rest = ((start, end, part[2]) for start, end, part in intervals.pieces_outside(parts, taken))
     return Rows(job.store, chain(rest, ((start, end, name) for start, end in taken)))
 
 
 def _joined(parts: Iterable[Row]) -> Iterator[Row]:
-    for name, run in groupby(parts, key=itemgetter(2)):
-        yield from ((start, end, name) for start, end in intervals.union(run))
+    run: Row = ()
+    for part in parts:
+        if run and run[1] == part[0] and run[2] == part[2]:
+            run = run[0], part[1], part[2]
+            continue
+        if run:
+            yield run
+        run = part
+    if run:
+        yield run
