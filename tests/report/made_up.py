@@ -58,7 +58,7 @@ FILES = {
     "cross_entropy": f"{TORCH}nn/functional.py",
     "wrapper": f"{TORCH}optim/optimizer.py",
     "SGD.step": f"{TORCH}optim/sgd.py",
-    "save": f"{TORCH}serialization.py",
+    "torch.save": f"{TORCH}serialization.py",
     "Trainer.train": TRAINER,
     "Trainer.evaluate": TRAINER,
     "Trainer.log": TRAINER,

@@ -56,7 +56,7 @@ def test_lightnings_hooks_can_nest_either_way(tmp_path):
     automatic = [(f"main;wrapper;SGD.step;Closure.closure;{hook};cross_entropy", 10)]
     manual = [(f"main;{hook};wrapper;SGD.step", 20), (f"main;{hook};{BACKWARD}", 30)]
     validation = "main;_EvaluationLoop.run"
-    pause = [(f"{validation};{MODEL}", 40), (f"{validation};Trainer.save_checkpoint;save", 50)]
+    pause = [(f"{validation};{MODEL}", 40), (f"{validation};Trainer.save_checkpoint;torch.save", 50)]
     wanted = {"forward": 10, "optimizer": 20, "backward": 30, "evaluation": 40, "checkpoints": 50}
     assert split_of(loop(automatic + manual + pause), tmp_path) == wanted
 
@@ -172,7 +172,7 @@ def test_an_evaluation_after_the_last_step_is_a_phase_and_no_loss(tmp_path):
             "100% of that is in compute_metrics (train.py:7)",
         ),
         (
-            "Trainer._save_checkpoint;save",
+            "Trainer._save_checkpoint;torch.save",
             "60% of step time goes to checkpoints, in Trainer._save_checkpoint (trainer.py:7)",
         ),
     ],
