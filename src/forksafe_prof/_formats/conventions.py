@@ -19,7 +19,7 @@ PYTHON_SAMPLE = "python_sample"
 PYTHON_STATE = "python_state"
 NATIVE_STATE = "native_state"
 
-# Kineto's categories, some of which we write too. Those with capitals are of torch 1.8 and 1.9.
+# Kineto's categories, some of which we write too. Those with capitals are of its releases of 2021.
 OPERATOR_CATEGORIES = frozenset(("cpu_op", "Operator"))
 CALL_CATEGORIES = frozenset(("cuda_runtime", "cuda_driver", "mtia_runtime", "Runtime"))
 WORK_CATEGORIES = frozenset(

@@ -37,7 +37,7 @@ _MOST_TASKS = 10**9
 _ROW_CHARACTERS = 200  # this much text takes the memory of a row
 _WAITS = {wait: wait for wait in WAITS}  # so that rows share these strings
 _LONGEST_SHAPES = 200
-# Up to torch 1.12, these ranges have the operators' category.
+# In older Kineto traces, these ranges have the operators' category.
 _RANGE = re.compile(r"ProfilerStep#|Optimizer\.|enumerate\(DataLoader\)#|(gloo|nccl):")
 _NOT_STACKS = frozenset(("fsprof", "handoff", "Trace", "overhead", "cuda_sync", "cuda_event"))
 _NOT_STACKS |= {"gpu_user_annotation", "process"}
@@ -243,7 +243,7 @@ class EventReader:
         return ()
 
     def _caller_in(self, args: Event) -> int:
-        """Up to torch 1.10, an operator has the lines that called it, from the innermost."""
+        """In older Kineto traces, an operator has the lines that called it, from the innermost."""
         if "Call stack" not in args:
             return 0
         callers = str(args["Call stack"])[:_LONGEST_TEXT].split(";")

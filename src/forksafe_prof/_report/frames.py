@@ -5,7 +5,9 @@ import re
 import sys
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+_Value = TypeVar("_Value")
 
 # A *mark* is a bit that says what a thread is doing while inside a function. A stack has the marks of all
 # its frames.
@@ -158,10 +160,14 @@ class Function(NamedTuple):
             return next((mark for pattern, mark in _BY_NAME if pattern.match(self.name)), 0)
         if self.name in _BARRIERS:
             return COLLECTIVE
-        for file, names, mark in _BY_FILE:
+        return self.look_up(_BY_FILE) or 0
+
+    def look_up(self, table: Iterable[tuple[str, str, _Value]]) -> _Value | None:
+        """A row has the end of a library file's path, the functions in it (empty for all), and a value."""
+        for file, names, value in table:
             if self.is_in(file) and (not names or self.short_name in names.split()):
-                return mark
-        return 0
+                return value
+        return None
 
     def is_in(self, file: str) -> bool:
         """`file` is the end of a library's path."""

@@ -56,7 +56,7 @@ def common(one: Iterable[Interval], other: Iterable[Interval]) -> Iterator[Inter
 
 
 def without(kept: Iterable[Interval], removed: Iterable[Interval]) -> Iterator[Interval]:
-    return common(kept, _gaps(removed))
+    return ((start, end) for start, end, _ in pieces_outside(kept, removed))
 
 
 def _gaps(stretches: Iterable[Interval]) -> Iterator[Interval]:

@@ -39,6 +39,8 @@ OPERATOR = 0  # its External id, its inputs' shapes as text, and its number in `
 GPU_CALL = 1  # its operator's External id, and the correlation id that it shares with the work it launched
 SPAN = 2
 NO_ID = -1
+NAME, KIND, EXTERNAL_ID, SHAPES, CALLERS = 3, 6, 7, 8, 9  # its columns
+CORRELATION = 8  # for a call, in place of the shapes
 
 MAIN_THREAD = "MainThread"
 _MOST_PROGRAMS = 16
@@ -236,6 +238,10 @@ class Process:
             key=lambda thread: in_loop(thread).unmarked(frames.WAIT_FOR_BATCH).total().cpu_ns,
         )
 
+    @property
+    def runs_a_model(self) -> bool:
+        return self.main is not None and self.main.runs_a_model
+
     @cached_property
     def batch_waits(self) -> Rows:
         """The loop's own waits for a batch, each with its loader. A prefetching thread's cost nothing."""
@@ -288,9 +294,8 @@ class Device:
 
     name: str
     owner: Process | None
-    work: (
-        Rows  # then the number of the name, whether it is a collective, its correlation id, and if it copies
-    )
+    # Then the name's number, whether it is a collective, its correlation id, and whether it is a copy.
+    work: Rows
     uuid: str = ""  # if the trace has it
     shared: Rows | None = None  # when it works for anyone, if other processes use it too
     # From then on, some of its work may not be in the trace, so a gap may not be idle time.

@@ -7,10 +7,9 @@ from typing import Any
 
 from forksafe_prof._report import model
 from forksafe_prof._report.frames import Function
-from forksafe_prof._report.model import Job, Process
+from forksafe_prof._report.model import KIND, NAME, SHAPES, Job, Process
 from forksafe_prof._report.rows import Row
 
-_KIND, _SHAPES = 6, 8  # columns of Process.activity
 _MOST_SHAPES = 100_000
 _OTHER_SHAPES = "(others)"
 
@@ -25,7 +24,7 @@ def self_stretches(job: Job, process: Process) -> Iterator[tuple[int, int, Funct
     """When each operator was the innermost. They are in order within a thread, and thread follows thread."""
     for rows in process.activity.values():
         for start, end, row in _innermost(_operators(rows)):
-            yield start, end, job.stacks.functions[row[3]]
+            yield start, end, job.stacks.functions[row[NAME]]
 
 
 def describe_operators(job: Job, processes: list[Process], count: int) -> dict[str, list[dict[str, Any]]]:
@@ -34,10 +33,10 @@ def describe_operators(job: Job, processes: list[Process], count: int) -> dict[s
     by_shape: defaultdict[tuple[int, str], _Calls] = defaultdict(_Calls)
 
     def totals_of(row: Row) -> list[_Calls]:
-        if not row[_SHAPES]:
-            return [by_name[row[3]]]
-        has_room = len(by_shape) < _MOST_SHAPES or (row[3], row[_SHAPES]) in by_shape
-        return [by_name[row[3]], by_shape[row[3], row[_SHAPES] if has_room else _OTHER_SHAPES]]
+        if not row[SHAPES]:
+            return [by_name[row[NAME]]]
+        has_room = len(by_shape) < _MOST_SHAPES or (row[NAME], row[SHAPES]) in by_shape
+        return [by_name[row[NAME]], by_shape[row[NAME], row[SHAPES] if has_room else _OTHER_SHAPES]]
 
     def counted(rows: Iterable[Row]) -> Iterator[Row]:
         for row in rows:
@@ -71,7 +70,7 @@ def describe_operators(job: Job, processes: list[Process], count: int) -> dict[s
 
 
 def _operators(rows: Iterable[Row]) -> Iterator[Row]:
-    return (row for row in rows if row[_KIND] == model.OPERATOR)
+    return (row for row in rows if row[KIND] == model.OPERATOR)
 
 
 def _innermost(slices: Iterable[Row]) -> Iterator[tuple[int, int, Row]]:

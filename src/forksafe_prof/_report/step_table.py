@@ -49,9 +49,7 @@ def _stretches_ns(process: Process) -> dict[str, int]:
 
 def describe_phases(job: Job, role: Role) -> list[dict[str, Any]]:
     """They divide all its time, in steps or not. Empty unless it runs a model."""
-    if not any(
-        process.main and process.main.runs_a_model and not process.is_loader for process in role.processes
-    ):
+    if not any(process.runs_a_model and not process.is_loader for process in role.processes):
         return []
     parts = (large_parts(named_times(parts_of(job, p)), p.life_ns) for p in role.processes)
     return _split(parts, role.life_ns)

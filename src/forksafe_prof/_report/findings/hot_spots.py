@@ -145,7 +145,7 @@ def _explain(path: CriticalPath, function: Function, charges: list[Charge]) -> F
 def _tell_parts(finding: Finding, charges: list[Charge]) -> None:
     """Under a framework, the user's one line that calls it holds all the phases."""
     process = charges[0].end.member.process
-    if not process.main or not process.main.runs_a_model:
+    if not process.runs_a_model:
         return
     phases, whole_ns = over_time.stack_phases(process), total_ns(charges)
     own = (charge for charge in charges if charge.end.member.thread is process.main)

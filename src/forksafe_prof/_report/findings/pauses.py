@@ -39,7 +39,7 @@ def during(path: CriticalPath, process: Process) -> Iterator[Interval]:
 
 
 def _trains(process: Process) -> bool:
-    return bool(process.step_ns and process.main and process.main.runs_a_model)
+    return bool(process.step_ns) and process.runs_a_model
 
 
 def _in_steps(path: CriticalPath, process: Process, phase: str) -> Rows:
@@ -51,17 +51,15 @@ def _in_steps(path: CriticalPath, process: Process, phase: str) -> Rows:
 def _judge(path: CriticalPath, process: Process, phase: str, paused: Rows) -> Finding | None:
     cost_ns = intervals.length(paused)
     waited_ns = intervals.length(intervals.common(paused, data_waits.waits(process)))
-    is_starved = waited_ns > max(
-        cost_ns / 2, data_waits.LEAST_SHARE * process.step_ns
-    )  # a finding of its own
+    # Starvation has a finding of its own.
+    is_starved = waited_ns > max(cost_ns / 2, data_waits.LEAST_SHARE * process.step_ns)
     if is_starved or not chains.is_costly(path, cost_ns, _LEAST_SHARE):
         return None
     phases, profile = over_time.stack_phases(process), process.profile(paused)
     entries = profile.by(lambda stack: filter(None, [phases.entry_of(stack, phase) or stack.users_frame()]))
     function: Function | None = next(iter(entries), None)
-    title = f"{percent(cost_ns / process.step_ns)} of step time goes to {phase}" + f", in {function}" * bool(
-        function
-    )
+    title = f"{percent(cost_ns / process.step_ns)} of step time goes to {phase}"
+    title += f", in {function}" if function else ""
     steps = process.rows(model.STEPS)
     by_step: Counter[Row] = Counter()
     for start, end, step in intervals.pieces(intervals.outermost(steps), paused):

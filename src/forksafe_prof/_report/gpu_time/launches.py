@@ -6,11 +6,20 @@ from itertools import repeat, takewhile
 from typing import NamedTuple
 
 from forksafe_prof._report import frames, model
-from forksafe_prof._report.model import Device, Job, Process
+from forksafe_prof._report.model import (
+    CALLERS,
+    CORRELATION,
+    EXTERNAL_ID,
+    KIND,
+    NAME,
+    SHAPES,
+    Device,
+    Job,
+    Process,
+)
 from forksafe_prof._report.rows import Row, Rows
 
 NONE = -1  # in place of a name's number
-_NAME, _KIND, _EXTERNAL_ID = 3, 6, 7  # columns of Process.activity
 
 
 class Launch(NamedTuple):
@@ -51,17 +60,17 @@ def _calls(job: Job, process: Process) -> Iterator[Row]:
     main = process.main.key if process.main else model.MAIN_THREAD
     open_slices = _OpenSlices(process)
     for row, tid in heapq.merge(*(zip(rows, repeat(tid)) for tid, rows in process.activity.items())):
-        if row[_KIND] != model.GPU_CALL:
+        if row[KIND] != model.GPU_CALL:
             open_slices.add(tid, row)
             continue
-        start_ns, key, correlation = row[0], process.key_of(tid), row[8]
+        start_ns, key, correlation = row[0], process.key_of(tid), row[CORRELATION]
         if correlation == model.NO_ID:
             continue
         operators = open_slices.at(start_ns, key, model.OPERATOR) or open_slices.around_id(row)
         outermost, innermost = (operators[0], operators[-1]) if operators else (row, None)
         # Autograd's threads have no Python stacks, so with no operators that is all that tells them.
         is_backward = key != main and (
-            bool(job.stacks.functions[outermost[_NAME]].marks() & frames.BACKWARD)
+            bool(job.stacks.functions[outermost[NAME]].marks() & frames.BACKWARD)
             or (not operators and key not in with_stacks)
         )
         spans = open_slices.at(start_ns, key, model.SPAN)
@@ -69,7 +78,7 @@ def _calls(job: Job, process: Process) -> Iterator[Row]:
             spans = open_slices.at(start_ns, main, model.SPAN)
         # Any other operator, such as an autograd.Function, may be written in Python.
         built_in = takewhile(
-            lambda it: job.stacks.functions[it[_NAME]].name.startswith("aten::"), operators[::-1]
+            lambda it: job.stacks.functions[it[NAME]].name.startswith("aten::"), operators[::-1]
         )
         *_, called = (outermost,) if is_backward else (row, *built_in)
         yield (
@@ -78,10 +87,10 @@ def _calls(job: Job, process: Process) -> Iterator[Row]:
             called[0],
             -called[1],
             is_backward,
-            innermost[_NAME] if innermost else NONE,
-            innermost[8] if innermost else "",
-            spans[-1][_NAME] if spans else NONE,
-            innermost[9] if innermost else 0,
+            innermost[NAME] if innermost else NONE,
+            innermost[SHAPES] if innermost else "",
+            spans[-1][NAME] if spans else NONE,
+            innermost[CALLERS] if innermost else 0,
         )
 
 
@@ -101,12 +110,12 @@ class _OpenSlices:
     def at(self, time_ns: int, key: str, kind: int) -> list[Row]:
         """From the outermost."""
         nests = self._nests.get(key, {}).values()
-        return sorted(row for nest in nests for row in nest if row[_KIND] == kind and -row[1] > time_ns)
+        return sorted(row for nest in nests for row in nest if row[KIND] == kind and -row[1] > time_ns)
 
     def around_id(self, call: Row) -> list[Row]:
         """For operators on a row that does not say whose it is, as those of autograd's threads can be."""
-        for key in self._nests if call[_EXTERNAL_ID] != model.NO_ID else ():
+        for key in self._nests if call[EXTERNAL_ID] != model.NO_ID else ():
             operators = self.at(call[0], key, model.OPERATOR)
-            if any(row[_EXTERNAL_ID] == call[_EXTERNAL_ID] for row in operators):
+            if any(row[EXTERNAL_ID] == call[EXTERNAL_ID] for row in operators):
                 return operators
         return []

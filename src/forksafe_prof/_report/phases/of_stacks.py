@@ -29,8 +29,7 @@ _BY_MARK = {
     frames.GPU_SYNC: GPU_WAIT,
     frames.COMPILE: COMPILE,
 }
-# As in `frames`: the end of a file's path, the functions in it (empty for all), and their phase. Lightning
-# has two names for its package, so its paths begin below that.
+# For `Function.look_up`. Lightning has two names for its package, so its paths begin below that.
 _BY_FILE = (
     ("torch/utils/data/dataloader.py", "__iter__ __del__", DATA),
     ("accelerate/data_loader.py", "__iter__", DATA),
@@ -70,10 +69,7 @@ def _phase_of(function: Function) -> str | None:
         return FORWARD
     if function.is_own_code():
         return CHECKPOINTS if _SAVES.fullmatch(name) else None
-    for file, names, phase in _BY_FILE:
-        if function.is_in(file) and (not names or name in names.split()):
-            return phase
-    return None
+    return function.look_up(_BY_FILE)
 
 
 class StackPhases:
