@@ -271,3 +271,21 @@ def test_an_evaluation_on_one_rank_has_its_own_line_and_is_no_fault_of_the_host(
     found = {finding["kind"]: finding for finding in losses(trace.report(tmp_path))}
     assert found["slow-steps"]["hot_line"]["line"] == 20
     assert found["straggler"]["advice"].startswith("Share it among the ranks. Evaluate less often")
+
+
+def test_an_inline_evaluation_has_its_own_hot_line_and_not_its_functions_longest(tmp_path):
+    trace, now = MadeUp(), 0
+    trace.process(1, "train.py")
+    for number in range(20):
+        start = now
+        for _ in range(10 * (number % 10 == 5)):
+            trace.span(1, "wait for batch", now, 1, loader="Held")
+            trace.states(
+                1, (f"main:19;{NEXT}:1", 1, "run"), ("main:20;Module._call_impl:1", 49, "run"), start=now
+            )
+            now += 50
+        trace.states(1, ("main:5;Module._call_impl:1", 100, "run"), start=now)
+        now += 100
+        trace.span(1, f"ProfilerStep#{number}", start, now - start, tid=2 * 10**7)
+    (finding,) = losses(trace.report(tmp_path))
+    assert (finding["function"]["name"], finding["hot_line"]["line"]) == ("main", 20)
