@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from forksafe_prof._report import frames, intervals
 from forksafe_prof._report.frames import Function
@@ -51,6 +51,26 @@ _RANK = re.compile(r"rank (\d{1,9})")
 _NUMBER = re.compile(r"(?<![A-Za-z\d.])\d+(:\d+)*(?![\w.])")
 _LOADER = re.compile(r"(?:.* / )?loader \d+(?: \((.*)\))?", re.DOTALL)
 _HELPERS = re.compile(r"(^|/ )(launcher|resource tracker|fork server|compile sidecar|compile worker( \d+)?)$")
+
+
+class Coarse(NamedTuple):
+    """A stretch in which one sample stands for each period. It shows shares of time, but no durations."""
+
+    start_ns: int
+    end_ns: int
+    period_ns: int
+
+
+class LeftOut(NamedTuple):
+    """The short events of one name that were thinned out of a stretch. Later ones are all there."""
+
+    start_ns: int
+    end_ns: int
+    category: str
+    name: str
+    events: int
+    total_ns: int
+    shorter_than_ns: int
 
 
 def _pieces(rows: Iterable[Row], windows: Iterable[Interval] | None) -> Iterator[tuple[int, int, Row]]:
@@ -142,6 +162,8 @@ class Process:
     activity: dict[str, Rows] = field(default_factory=dict)  # by tid: operators, spans and calls to a GPU
     thread_keys: dict[str, str] = field(default_factory=dict)  # by tid
     step_key: str | None = None  # of the thread that steps, which Kineto's traces tell and ours do not
+    coarse: Coarse | None = None
+    left_out: list[LeftOut] = field(default_factory=list)
 
     def key_of(self, tid: str) -> str:
         """Identifies a tid's thread. In our traces a thread has many tids, so the key is its name."""

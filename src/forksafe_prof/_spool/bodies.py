@@ -17,6 +17,9 @@ NODE = Struct("<IIII")  # id, parent, function, line
 STATE = Struct("<QQIIHBBHH")
 TICK = Struct("<QQ")  # when the threads were looked at, when the next look was due
 SAMPLING = Struct("<QQIBBBx")  # since, period, millicores, begins anew, slowed by, lacks; then a fault
+TOTAL = Struct("<IBxHQQQ")  # node, wait, flags; wall, CPU and native time
+# since, until, period; time in gaps, the longest period that the sampler slowed to, time slowed by each cause
+COARSE = Struct("<QQQQQ4Q")
 LINK = Struct("<QI")  # task, side; then the key
 GC = Struct("<QII")  # began, generation, objects collected
 
