@@ -39,7 +39,7 @@ _WAITS = {wait: wait for wait in WAITS}  # so that rows share these strings
 _LONGEST_SHAPES = 200
 # In older Kineto traces, these ranges have the operators' category.
 _RANGE = re.compile(r"ProfilerStep#|Optimizer\.|enumerate\(DataLoader\)#|(gloo|nccl):")
-_NOT_STACKS = frozenset(("fsprof", "handoff", "Trace", "overhead", "cuda_sync", "cuda_event"))
+_NOT_STACKS = frozenset(("handoff", "Trace", "overhead", "cuda_sync", "cuda_event"))
 _NOT_STACKS |= {"gpu_user_annotation", "process"}
 _BY_NAME = {"produce batch": model.BATCHES, "compile job": model.COMPILE_TASKS}
 _BY_NAME["fsprof: save operators"] = model.SAVES
@@ -229,6 +229,8 @@ class EventReader:
             process.add(model.COLLECTIONS, (*times, *counts, str(_as_int(args.get("thread")))))
         elif category == "fork":
             process.add(model.FORKS, times)
+        elif category == "fsprof":
+            _note_thinning(process, name, args, *times)
         elif category in _NOT_STACKS:
             process.is_python = process.is_python and category != "process"
         elif name.startswith("ProfilerStep#"):
@@ -264,6 +266,19 @@ class EventReader:
             process.add(model.COMPILERS, (*times, number))
         if event.get("cat") == "user_annotation":
             process.add(model.SPANS, (*times, number, str(event["tid"])))
+
+
+def _note_thinning(process: Process, name: str, args: Event, start: int, end: int) -> None:
+    if name == "coarse samples":
+        # A process has one for each generation of its spool.
+        known = process.coarse or model.Coarse(start, end, 0)
+        period_ns = max(known.period_ns, _as_ns(args.get("period_us")), 1000)
+        process.coarse = model.Coarse(min(known.start_ns, start), max(known.end_ns, end), period_ns)
+    elif name.startswith("left out: "):
+        category, lost = (str(args.get(key, ""))[:_LONGEST_TEXT] for key in ("cat", "name"))
+        count = max(_as_int(args.get("count")) or 0, 0)
+        lengths = (round(1000 * (_as_reading(args.get(key)) or 0)) for key in ("total_us", "shorter_than_us"))
+        process.left_out.append(model.LeftOut(start, end, category, lost, count, *lengths))
 
 
 def _as_int(value: Any) -> int | None:
