@@ -239,6 +239,13 @@ class Control:
     def spend(self, size: int, /) -> bool:
         """Takes bytes from the budget, or ends the capture."""
 
+    def adjust(self, size: int, made: int, removed: int) -> None:
+        """Adds `size`, which may be negative, to the bytes used, and the others to the counts of segments.
+
+        Count a segment as made once it is there, and as removed while it still is. The counts are of this
+        generation's segments only.
+        """
+
     def report(self, pid: int, ppid: int, birth_ns: int, cause: int, /) -> None: ...
 
 # record/disk.c, record/mapped_file.c, record/ring_sweep.c

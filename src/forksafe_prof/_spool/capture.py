@@ -134,6 +134,10 @@ class Capture:
         """In its present generation. Version 1 did not count them, and gives 0."""
         return int(layout.CONTROL.unpack_from(self.control.read())[12])
 
+    def segments_removed(self) -> int:
+        """How many of those thinning has removed. Read it after a listing, and `segments_made` before."""
+        return int(layout.CONTROL_END.unpack_from(self.control.read())[0])
+
     def losses(self) -> tuple[list[Loss], int, int]:
         """The losses that have a slot, how many workers found no free slot, and the events those dropped."""
         data = self.control.read()

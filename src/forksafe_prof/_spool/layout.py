@@ -9,6 +9,8 @@ SEGMENT_MAGIC = b"FSPRSEG\0"
 # magic, version, stop reason, start, end, wall clock at start, budget, used, slots used, slots, text size,
 # generation, segments made
 CONTROL = Struct("<8sIIQQQQQIIIII20x")
+# The end of that header, which a new control file has as zeros: segments that thinning removed
+CONTROL_END = Struct("<88xI4x")
 # pid, ppid, birth, dropped, cause. One shared slot follows the header, and then the numbered ones.
 LOSS_SLOT = Struct("<IIQQi4x")
 # magic, version, kind, header size, pid, ppid, birth, namespace, size, writer, sequence, clock, generation

@@ -28,7 +28,8 @@ size_t control_reserve(Control *control, size_t least, size_t wanted) {
 
 uint64_t control_disk_room(const Control *control, const char *spool, uint64_t pending_bytes) {
     const ControlHeader *header = control->header;
-    return disk_room(spool, LOAD(header->used_bytes), LOAD(header->segment_count), pending_bytes);
+    uint32_t removed = LOAD(header->removed_count), made = LOAD(header->segment_count);
+    return disk_room(spool, LOAD(header->used_bytes), made - Py_MIN(removed, made), pending_bytes);
 }
 
 LossSlot *control_claim_slot(Control *control, uint32_t pid, uint32_t ppid, uint64_t birth_ns, int32_t cause) {
@@ -172,6 +173,20 @@ static PyObject *control_spend(ControlObject *self, PyObject *args) {
     return PyBool_FromLong(control_reserve(self->control, size, size) == size);
 }
 
+static PyObject *control_adjust(ControlObject *self, PyObject *args, PyObject *keywords) {
+    static char *names[] = {"size", "made", "removed", NULL};
+    long long size;
+    unsigned int made, removed;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "LII", names, &size, &made, &removed)) return NULL;
+    ControlHeader *header = self->control->header;
+    uint64_t used;
+    do used = LOAD(header->used_bytes);
+    while (!SWAP_IF(header->used_bytes, used, (uint64_t)Py_MAX((long long)used + size, 0)));
+    ADD(header->removed_count, removed); /* first, or a check in between would miss a segment */
+    ADD(header->segment_count, made);
+    Py_RETURN_NONE;
+}
+
 static PyObject *control_report(ControlObject *self, PyObject *args) {
     unsigned int pid, ppid;
     unsigned long long birth_ns;
@@ -186,6 +201,7 @@ static PyMethodDef control_methods[] = {
     {"read", METHOD(control_read), METH_NOARGS, NULL},
     {"stop", METHOD(control_end), METH_VARARGS, NULL},
     {"spend", METHOD(control_spend), METH_VARARGS, NULL},
+    {"adjust", METHOD(control_adjust), METH_VARARGS | METH_KEYWORDS, NULL},
     {"report", METHOD(control_report), METH_VARARGS, NULL},
     {"stop_reason", METHOD(control_stop_reason), METH_NOARGS, NULL},
     {"generation", METHOD(control_generation), METH_NOARGS, NULL},

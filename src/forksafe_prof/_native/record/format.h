@@ -82,7 +82,8 @@ typedef struct {
     uint32_t generation; /* how many control files of this capture came before this one */
     uint32_t segment_count, damage;
     uint64_t pending_bytes; /* of the segments that are being made */
-    uint64_t reserved;
+    uint32_t removed_count; /* of `segment_count`, by thinning */
+    uint32_t reserved;
     LossSlot overflow; /* shared by all who find no slot */
     LossSlot slots[];
 } ControlHeader;

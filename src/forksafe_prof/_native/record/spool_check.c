@@ -22,8 +22,9 @@ static bool is_segment_of(const char *name, uint32_t generation) {
     return found == generation;
 }
 
-/* A segment is counted after it is made, and the count is read before the listing. So a listing that comes up short
- * means a deletion, however many workers are adding segments. */
+/* A segment is counted as made once it is there, and that count is read before the listing. It is counted as removed
+ * while it is still there, and that count is read after the listing. So a listing that comes up short means a deletion,
+ * whatever workers and thinning do meanwhile. */
 static bool lacks_segments(const ControlHeader *header, const char *spool) {
     uint32_t made = LOAD(header->segment_count), found = 0;
     pause_main_thread();
@@ -31,7 +32,7 @@ static bool lacks_segments(const ControlHeader *header, const char *spool) {
     bool is_listed = with_free_descriptor(listing_read, &files) == 0;
     for (char *name; (name = listing_next(&files));) found += is_segment_of(name, header->generation);
     free(files.entries);
-    return is_listed && found < made;
+    return is_listed && found + LOAD(header->removed_count) < made;
 }
 
 static uint32_t find_damage(const Control *control, const char *home, const char *id) {

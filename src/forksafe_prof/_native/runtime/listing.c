@@ -1,4 +1,7 @@
-/* Lists a folder all at once, so that its descriptor is open for as short a time as can be. No GIL is needed. */
+/* Lists a folder all at once, so that its descriptor is open for as short a time as can be. No GIL is needed.
+ *
+ * A file that a rename replaces between two reads can be missing from both. The kernel holds renames off during one
+ * read, so a listing that outgrows its buffer begins again with a larger one. */
 #include "runtime/runtime.h"
 
 #include <dirent.h>
@@ -15,7 +18,10 @@ int listing_read(void *argument) {
     size_t capacity = 0;
     for (long got = 1; got > 0; listing->size += (size_t)Py_MAX(got, 0)) {
         char *entries = listing->entries;
-        if (capacity - listing->size < BLOCK_BYTES) entries = realloc(entries, capacity = 2 * capacity + BLOCK_BYTES);
+        if (capacity - listing->size < BLOCK_BYTES) {
+            entries = realloc(entries, capacity = 4 * capacity + 4 * BLOCK_BYTES);
+            if (listing->size && lseek(fd, 0, SEEK_SET) == 0) listing->size = 0;
+        }
         if (entries) listing->entries = entries;
         got = entries ? syscall(SYS_getdents64, fd, entries + listing->size, capacity - listing->size) : -1;
         if (got < 0) code = errno;
