@@ -234,6 +234,8 @@ class EventReader:
         elif category in _NOT_STACKS:
             process.is_python = process.is_python and category != "process"
         elif name.startswith("ProfilerStep#"):
+            if (number := _as_int(name.partition("#")[2])) is not None:
+                process.add(model.STEP_NUMBERS, (*times, number))
             if _is_true(args.get(UNFINISHED)):
                 process.add(model.UNFINISHED_STEPS, times)
             elif not _is_true(args.get(BEGAN_EARLIER)):

@@ -17,6 +17,7 @@ from forksafe_prof._report.stacks import Profile, Stacks
 # The kinds of rows that a process has. A row is a start and an end, then any columns that are noted here.
 STEPS = "steps"  # whole ones only
 UNFINISHED_STEPS = "unfinished steps"  # no step() ended them before the recording did
+STEP_NUMBERS = "step numbers"  # of every step, whole or not: then its number
 BATCH_WAITS = "batch waits"  # of any thread; then the tid, and the loader's name if the trace has it
 BATCHES = "batches"
 COLLECTIVES = "collectives"
@@ -89,6 +90,7 @@ class Thread:
     segments: Rows  # stretches with one stack: start, end, the stack's number, CPU time
     has_cpu_clock: bool
     key: str  # see Process.key_of
+    whole: "Thread | None" = field(default=None, kw_only=True)  # in a stretch: what it was clipped from
     marks: int = 0  # of all its stacks
     # The segments in finer stretches, if the trace has states. After those four columns: the stack's number
     # in `Job.line_stacks` (0 if it has no lines), native CPU time, the wait, its subject, holds_gil, how
@@ -164,6 +166,19 @@ class Process:
     step_key: str | None = None  # of the thread that steps, which Kineto's traces tell and ours do not
     coarse: Coarse | None = None
     left_out: list[LeftOut] = field(default_factory=list)
+    whole: "Process | None" = None  # in a stretch: what it was clipped from
+
+    @property
+    def recorded(self) -> Interval:
+        """When its recording began and ended, which may be outside the stretch that is reported on."""
+        whole = self.whole or self
+        return whole.start_ns, whole.end_ns
+
+    @property
+    def count(self) -> int:
+        """How many workers it stands for. Folded ones ran one after another, with gaps between."""
+        folded = self.facts.get("folded")
+        return folded if type(folded) is int and 1 < folded < 10**12 else 1
 
     def key_of(self, tid: str) -> str:
         """Identifies a tid's thread. In our traces a thread has many tids, so the key is its name."""
@@ -322,6 +337,7 @@ class Device:
     shared: Rows | None = None  # when it works for anyone, if other processes use it too
     # From then on, some of its work may not be in the trace, so a gap may not be idle time.
     known_until_ns: int = 2**80
+    active: Interval | None = None  # in a stretch: its part of the time from the first work to the last
 
     @cached_property
     def busy_ns(self) -> int:
@@ -341,6 +357,8 @@ class Job:
     start_ns: int
     end_ns: int
     store: Store
+    whole: "Job | None" = None  # in a stretch: what it was clipped from
+    steps: tuple[int, int] | None = None  # the first and the last, if the stretch was chosen by steps
 
     @property
     def duration_ns(self) -> int:
