@@ -10,7 +10,7 @@ from tests.support import ROOT
 PACKAGE = ROOT / "src/forksafe_prof"
 # A part imports only from rows above its own.
 IN_THE_JOB = ["_native", "_base", "_spool", "_notebook", "_worker", "__init__", "auto", "_boot"]
-OUTSIDE_THE_JOB = ["_formats", "_export", "_report", "_control", "_cli", "__main__"]
+OUTSIDE_THE_JOB = ["_thinning", "_formats", "_export", "_report", "_control", "_cli", "__main__"]
 ROWS = IN_THE_JOB + OUTSIDE_THE_JOB
 MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 

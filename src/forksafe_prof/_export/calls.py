@@ -12,7 +12,7 @@ from forksafe_prof._spool import bodies, layout
 
 _TABLE = Struct("<II")  # thread, depth
 _OPEN_CALL = Struct("<QII")  # start, function, flags
-_UNKNOWN = ("(its name was lost)", "", 0)
+_UNKNOWN = (bodies.LOST_FUNCTION, "", 0)
 _MOST_LOST_NAMES = 1_000_000
 
 

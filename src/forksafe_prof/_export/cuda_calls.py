@@ -1,18 +1,14 @@
 """The times of a process's CUDA calls, read ahead of the operators and spans that they were made in."""
 
-import re
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
-from struct import Struct
 
 from forksafe_prof._formats.sink import Track
 from forksafe_prof._spool import bodies, layout
+from forksafe_prof._spool.gpu_records import CALL, LAUNCHES
 from forksafe_prof._spool.segments import Record
 
-# start, end, name, correlation, callback id, kind
-CALL = Struct("<QQQIHH")
-LAUNCHES = re.compile("Launch|Memcpy|Memset")
 _NONE = range(0)
 
 

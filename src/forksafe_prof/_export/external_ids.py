@@ -26,8 +26,12 @@ def _records(segments: list[str], writer: int) -> Iterator[Record]:
 
 
 def _operator_batches(segments: list[str]) -> Iterator[list[Operator]]:
+    """But for thinned ones, since a launch that is in none of those may still have been in an operator."""
+    is_thinned = any(record[0] == layout.LEFT_OUT for record in _records(segments, layout.OPERATOR_WRITER))
     for kind, _, _, body in _records(segments, layout.OPERATOR_WRITER):
-        if kind == layout.OPERATORS and body:
+        if is_thinned:
+            is_thinned = kind != layout.LEFT_OUT
+        elif kind == layout.OPERATORS and body:
             end = 8 + bodies.U64.unpack_from(body)[0] * layout.OPERATOR.size
             if end <= len(body):
                 yield list(layout.OPERATOR.iter_unpack(body[8:end]))

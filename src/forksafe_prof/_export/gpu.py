@@ -1,45 +1,27 @@
 """Writes one process's GPU records with Kineto's categories, names and arguments."""
 
 import math
-import re
 from collections import OrderedDict
-from functools import lru_cache
-from struct import Struct
 
 from forksafe_prof._base.fields import Fields
-from forksafe_prof._export.cuda_calls import CALL, LAUNCHES
 from forksafe_prof._export.external_ids import ExternalIds
 from forksafe_prof._export.gpu_rows import GpuRows
 from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.conventions import EXTERNAL_ID
 from forksafe_prof._formats.sink import Sink, Track
-from forksafe_prof._native import core
-from forksafe_prof._spool import bodies
+from forksafe_prof._spool.gpu_records import (
+    CALL,
+    KERNEL,
+    PEER_COPY,
+    TRANSFER,
+    WORK,
+    GpuNames,
+    name_of_transfer,
+)
 
-# start, end, graph node, device, context, stream, correlation, graph
-_WORK = Struct("<QQQIIIII4x")
-# after the work: name, registers, shared memory, grid, block
-_KERNEL = Struct("<QII3I3I")
-# after the work: bytes, kind, direction, the memories, and for a peer copy each end's device and context
-_TRANSFER = Struct("<QHHHHIIII")
-
-_SET, _DRIVER, _PEER_COPY = 2, 4, 22
-_DIRECTIONS = ("Unknown", "HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP")
-_MEMORIES = ("Unknown", "Pageable", "Pinned", "Device", "Array", "Managed", "Device Static", "Managed Static")
-_VERSION_SUFFIX = re.compile(r"(_ptsz|_ptds|_v\d+)+$")
 _REMEMBERED = 200_000  # launches; far more than a GPU can have queued
 
 _End = tuple[Track, int]
-
-
-def _one_of(names: tuple[str, ...], index: int) -> str:
-    return names[index if index < len(names) else 0]
-
-
-@lru_cache(maxsize=1024)
-def _about_call(name: str) -> tuple[str, bool]:
-    """Kineto's name for it, and whether it launches work."""
-    return _VERSION_SUFFIX.sub("", name), bool(LAUNCHES.search(name))
 
 
 class _Arrows:
@@ -58,8 +40,9 @@ class _Arrows:
             self._sink.arrow("ac2g", *source, *target)
 
     def launched_ns(self, correlation: int) -> int:
-        """0 if that is not known."""
-        return self._launches[correlation][1] if correlation in self._launches else 0
+        """If that launch is missing, the time of the latest before it, or 0."""
+        before = max((known for known in self._launches if known <= correlation), default=None)
+        return 0 if before is None else self._launches[before][1]
 
     def work(self, correlation: int, target: _End) -> None:
         if source := self._launches.get(correlation):
@@ -78,7 +61,7 @@ class GpuExporter:
         self._fields = fields
         self._ids = ids
         self._arrows = _Arrows(sink)
-        self._names: dict[int, str] = {}
+        self._names = GpuNames()
         self.rows = GpuRows(tracks.made_up_id)
         # Readers match a call to its GPU work by the correlation id alone, but CUPTI counts from 1 in every
         # process. So each process's ids are shifted past those of the processes written before it.
@@ -87,14 +70,11 @@ class GpuExporter:
         self.has_unmatched_graphs = False
 
     def on_name(self, thread: int, time_ns: int, body: bytes) -> None:
-        name = bodies.text_at(body, 8)[0]
-        is_mangled = name.startswith("_Z") and "\0" not in name
-        self._names[bodies.U64.unpack_from(body)[0]] = core.demangle(name) if is_mangled else name
+        self._names.define(body)
 
     def on_call(self, thread: int, time_ns: int, body: bytes) -> None:
         start_ns, end_ns, key, correlation, callback_id, kind = CALL.unpack_from(body)
-        name, is_launch = _about_call(self._names.get(key) or f"CUDA call {callback_id}")
-        category = "cuda_driver" if kind == _DRIVER else "cuda_runtime"
+        category, name, is_launch = self._names.of_call(key, callback_id, kind)
         link = self._link(correlation, name.endswith("GraphLaunch"))
         args = {"cbid": callback_id, **link}
         external_id, operator_track = self._ids.calls[thread].place(start_ns)
@@ -110,33 +90,29 @@ class GpuExporter:
             self._arrows.launch(link["correlation"], (track, start_ns))
 
     def on_kernel(self, thread: int, time_ns: int, body: bytes) -> None:
-        work = _WORK.unpack_from(body)
-        key, registers, shared_bytes, *shape = _KERNEL.unpack_from(body, _WORK.size)
+        work = WORK.unpack_from(body)
+        key, registers, shared_bytes, *shape = KERNEL.unpack_from(body, WORK.size)
         args: dict[str, object] = {"queued": 0, "device": work[3], "context": work[4]}
         args |= {"registers per thread": registers, "shared memory": shared_bytes}
         if count := int(self._fields.get(f"gpu.device.{work[3]}.numSms", 0)):
             args["blocks per SM"] = round(math.prod(shape[:3]) / count, 6)
             args["warps per SM"] = round(math.prod(shape) / 32 / count, 6)
         args |= {"grid": shape[:3], "block": shape[3:]}
-        self._write("kernel", self._names.get(key, "unnamed kernel"), work, args)
+        self._write(*self._names.of_kernel(key), work, args)
 
     def on_transfer(self, thread: int, time_ns: int, body: bytes) -> None:
-        work = _WORK.unpack_from(body)
-        size, kind, direction, source, target, *peers = _TRANSFER.unpack_from(body, _WORK.size)
+        work = WORK.unpack_from(body)
+        size, kind, direction, source, target, *peers = TRANSFER.unpack_from(body, WORK.size)
         args: dict[str, object] = {"device": work[3], "context": work[4]}
-        if kind == _PEER_COPY:
+        if kind == PEER_COPY:
             args = {"fromDevice": peers[0], "inDevice": work[3], "toDevice": peers[2]}
             args |= {"fromContext": peers[1], "inContext": work[4], "toContext": peers[3]}
         duration_ns = work[1] - work[0]
         args |= {"bytes": size, "memory bandwidth (GB/s)": size / duration_ns if duration_ns > 0 else "N/A"}
-        if kind == _SET:
-            self._write("gpu_memset", f"Memset ({_one_of(_MEMORIES, target)})", work, args)
-        else:
-            ends = f"{_one_of(_MEMORIES, source)} -> {_one_of(_MEMORIES, target)}"
-            self._write("gpu_memcpy", f"Memcpy {_one_of(_DIRECTIONS, direction)} ({ends})", work, args)
+        self._write(*name_of_transfer(kind, direction, source, target), work, args)
 
     def first_unfinished_ns(self) -> int | None:
-        """Once all is read: when the first work that has no end was launched, or 0 if that is not known."""
+        """Once all is read: when the first work that has no end was launched, or an earlier time."""
         text = self._fields.get("gpu.first_unfinished", "")
         return self._arrows.launched_ns(self.correlation_base + int(text)) if text.isdecimal() else None
 

@@ -10,6 +10,7 @@ from forksafe_prof._base.fields import Fields, unpack_fields
 from forksafe_prof._export.calls import CallExporter
 from forksafe_prof._export.external_ids import ExternalIds
 from forksafe_prof._export.gpu import GpuExporter
+from forksafe_prof._export.left_out import LeftOutExporter
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.operators import OperatorExporter
 from forksafe_prof._export.samples import SampleExporter
@@ -38,12 +39,14 @@ class Timeline:
         self._sink = sink
         self._tracks = tracks
         self._wanted_steps = steps
+        self._links = links
+        self.left_out = LeftOutExporter(sink, tracks)
         self._spans = SpanExporter(sink, tracks, links, ids)
         self._operators = OperatorExporter(sink, tracks, ids)
         self._calls = CallExporter(sink, tracks, samples.cells)
         self.samples = samples
         self.decoder = SampleDecoder(samples.add, tracks.thread_names)
-        self._step: tuple[int, int, bool] | None = None  # number, start, whether it began earlier
+        self._step: tuple[int, int, int] | None = None  # number, start, flags
         self.fields: Fields = {}
         self._named_by_python: set[int] = set()
         self._field_times_ns: dict[str, int] = {}
@@ -72,6 +75,7 @@ class Timeline:
             layout.GPU_KERNEL: self.gpu.on_kernel,
             layout.GPU_TRANSFER: self.gpu.on_transfer,
             layout.GPU_CALL: self.gpu.on_call,
+            layout.LEFT_OUT: self.left_out.on_record,
             layout.LINK: self._on_link,
             layout.OPERATORS: lambda thread, time_ns, body: self._operators.write(body),
         }
@@ -116,6 +120,7 @@ class Timeline:
         self.samples.close()
         if self._step:
             self._write_step(self._step, end_ns, {UNFINISHED: True})
+        self.left_out.write()
         track = self._tracks.of_thread(0, "capture")
         self._sink.slice(track, "fsprof", "recording", self.first_ns, max(end_ns, self.first_ns))
         self._tracks.write_names(self._sink)
@@ -157,7 +162,11 @@ class Timeline:
 
     def _on_link(self, thread: int, time_ns: int, body: bytes) -> None:
         task, side = bodies.LINK.unpack_from(body)
-        self._spans.link(thread, task, side & 1, bodies.text_at(body, bodies.LINK.size)[0])
+        key = bodies.text_at(body, bodies.LINK.size)[0]
+        if side == layout.GIVER_LEFT_OUT:
+            self._links.note_left_out(key, time_ns)
+        else:
+            self._spans.link(thread, task, side & 1, key)
 
     def _on_counter(self, thread: int, time_ns: int, body: bytes) -> None:
         name, offset = bodies.text_at(body, 0)
@@ -169,15 +178,19 @@ class Timeline:
 
     def _on_step(self, thread: int, time_ns: int, body: bytes) -> None:
         number, flags = bodies.STEP.unpack_from(body)
-        if not flags & layout.BEGAN_EARLIER:
-            self._write_step(self._step or (number - 1, self.first_ns, True), time_ns, {})
-        self._step = (number, time_ns, bool(flags & layout.BEGAN_EARLIER))
+        before = self._step or (number - 1, self.first_ns, layout.BEGAN_EARLIER)
+        # If records were dropped in between, it is not known when the step before ended.
+        if not flags & layout.BEGAN_EARLIER and before[0] == number - 1:
+            self._write_step(before, time_ns, {})
+        self._step = (number, time_ns, flags)
 
-    def _write_step(self, step: tuple[int, int, bool], end_ns: int, args: dict[str, bool]) -> None:
-        number, start_ns, earlier = step
-        if self._wanted_steps is not None and number not in self._wanted_steps:
+    def _write_step(self, step: tuple[int, int, int], end_ns: int, args: dict[str, bool]) -> None:
+        number, start_ns, flags = step
+        if flags & layout.STEP_LEFT_OUT or (
+            self._wanted_steps is not None and number not in self._wanted_steps
+        ):
             return
-        args |= {BEGAN_EARLIER: True} if earlier else {}
+        args |= {BEGAN_EARLIER: True} if flags & layout.BEGAN_EARLIER else {}
         track = self._tracks.of_thread(0, "steps")
         self._sink.slice(track, CATEGORY, f"ProfilerStep#{number}", start_ns, max(end_ns, start_ns), args)
 

@@ -1,3 +1,4 @@
+from array import array
 from collections.abc import Callable
 from typing import Any, Self, TypeVar, final, overload
 
@@ -56,6 +57,14 @@ def set_marker(name: bytes = ..., /) -> None:
 
 def sift_calls(rows: memoryview, functions: int, start_ns: int, end_ns: int, /) -> tuple[bytes, bytes]:
     """The plain rows, and those that are flagged, damaged or touch either time. The rest lie outside."""
+
+# encode/short_calls.c
+
+def drop_short_calls(rows: bytes, least_ns: int, sums: array[int], /) -> bytes:
+    """The rows that are at least so long, or damaged. The rest are added to `sums`.
+
+    That has five u64 for each function: count, length, the longest, the first start and the last end.
+    """
 
 # encode/json.c
 

@@ -23,6 +23,8 @@ COARSE = Struct("<QQQQQ4Q")
 LINK = Struct("<QI")  # task, side; then the key
 GC = Struct("<QII")  # began, generation, objects collected
 
+LOST_FUNCTION = "(its name was lost)"
+
 _CONSTANTS = {layout.VALUE_NONE: None, layout.VALUE_FALSE: False, layout.VALUE_TRUE: True}
 _NUMBERS = {layout.VALUE_INT: Struct("<q"), layout.VALUE_FLOAT: Struct("<d")}
 _TAG = Struct("B")

@@ -46,7 +46,8 @@ HOLDS_GIL, IS_NATIVE, IS_TORN, HAS_ENDED, HAS_WOKEN = 1, 2, 4, 8, 16
 SLOWED_BY_LOAD, SLOWED_BY_COST, SLOWED_BY_RING = 1, 2, 3
 LACKS_WAITS, LACKS_QUEUE_TIMES, LACKS_NATIVE_THREADS, LACKS_SOME_THREADS, LACKS_FAIR_LOOKS = 1, 2, 4, 8, 16
 WHOLE_SHARE = 10_000
-GIVES, TAKES = 0, 1
+GIVES, TAKES, GIVER_LEFT_OUT = 0, 1, 2
+STEP_LEFT_OUT = 4  # a flag: the record only ends the step before
 IS_ANNOTATION, IS_ASYNC, IS_UNFINISHED = 1, 2, 4
 
 # The flight recorder: its folder in FSPROF_DIR, its kind of segment, and its own type of record.

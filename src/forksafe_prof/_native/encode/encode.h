@@ -22,6 +22,7 @@ typedef char *(*PutCall)(char *out, int64_t start_ns, int64_t end_ns, PyObject *
 #define ROW_ROOM 128
 
 PyObject *encode_calls(PyObject *args, PutCall put_call);
+int short_calls_setup(PyObject *module);
 int encode_setup(PyObject *module);
 int encode_json_setup(PyObject *module);
 int encode_proto_setup(PyObject *module);

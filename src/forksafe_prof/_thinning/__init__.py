@@ -1,0 +1,1 @@
+"""Makes the old part of a spool smaller."""
