@@ -7,18 +7,10 @@ from forksafe_prof._base.units import format_duration
 from forksafe_prof._export.results import LATE_NS, ProcessResult
 from forksafe_prof._spool import layout
 from forksafe_prof._spool.capture import Capture
-from forksafe_prof._spool.segments import SegmentFile, segment_files
+from forksafe_prof._spool.segments import SegmentFile
+from forksafe_prof._spool.thinned import Listing
 
 _DELETED = "files in FSPROF_DIR were deleted"
-
-
-def _readable(files: list[SegmentFile]) -> list[str]:
-    """Of one writer. Its records use what earlier segments defined, so they end at the first that is missing.
-
-    Spans need no definitions, so their writer may lack its first segments.
-    """
-    first = files[0].sequence if files[0].writer == 0 else 0
-    return [file.path for number, file in enumerate(files, first) if file.sequence == number]
 
 
 def _has_bytes(file: SegmentFile) -> bool:
@@ -34,13 +26,12 @@ class Survivors:
         # For each worker, the segments of each generation that it recorded in; nearly always there is one.
         self.recordings: dict[str, list[list[str]]] = {}
         made = capture.segments_made()  # before the listing, since a worker may still add one
-        found = segment_files(capture.path)
-        for worker, files in found.items():
-            for _, of_generation in groupby(files, key=lambda file: file.generation):
-                writers = groupby(of_generation, key=lambda file: file.writer)
-                if paths := [path for _, of_writer in writers for path in _readable(list(of_writer))]:
-                    self.recordings.setdefault(worker, []).append(paths)
-        generations = [file.generation for files in found.values() for file in files if _has_bytes(file)]
+        listing = Listing(capture.path)
+        made -= capture.segments_removed()
+        for (worker, _), writers in groupby(listing.writers, key=lambda each: (each.worker, each.generation)):
+            paths = [file.path for writer in writers for file in writer.files]
+            self.recordings.setdefault(worker, []).append(paths)
+        generations = [f.generation for files in listing.found.values() for f in files if _has_bytes(f)]
         latest = capture.control.generation()
         self._has_earlier = any(generation < latest for generation in generations)
         self._lacking = made - generations.count(latest)  # deleted too late for the owner to notice

@@ -44,6 +44,8 @@ class DescendantScan:
         joined = {layout.split_worker_id(worker)[0] for worker in self._segments}
         joined |= {loss.pid for loss in self._capture.losses()[0]} | {os.getpid()}
         self._silent = {}
+        for pid in joined & self._unarmed.keys():  # it was seen before it armed
+            del self._unarmed[pid]
         self._tree.look()
         for root, _ in self._capture.selection.roots:
             for process in self._tree.descendants(root):

@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
 Record = tuple[int, int, int, bytes]  # type, thread, time, body
-_KINDS = (layout.SEGMENT_APPEND, layout.SEGMENT_OPEN_CALLS)
+_KINDS = (layout.SEGMENT_APPEND, layout.SEGMENT_OPEN_CALLS, layout.SEGMENT_THINNED)
 
 
 class SegmentFile:
     def __init__(self, path: str, writer: int, sequence: int, generation: int = 0) -> None:
         self.path, self.writer, self.sequence, self.generation = path, writer, sequence, generation
+        self.is_thinned = sequence == layout.THINNED_SEQUENCE
 
 
 def segment_files(spool: str) -> dict[str, list[SegmentFile]]:
@@ -31,7 +32,7 @@ def segment_files(spool: str) -> dict[str, list[SegmentFile]]:
                 SegmentFile(f"{spool}/{name}", *place)
             )
     for files in found.values():
-        files.sort(key=lambda file: (file.generation, file.writer, file.sequence))
+        files.sort(key=lambda file: (file.generation, file.writer, not file.is_thinned, file.sequence))
     return found
 
 
@@ -75,16 +76,17 @@ class Segment:
 
     def records(self) -> Iterator[Record]:
         """Every whole record; then a FormatError if the file was cut or damaged there."""
-        data, offset, header = self._data, self._first, layout.RECORD
+        data, offset, unpack, least = self._data, self._first, layout.RECORD.unpack_from, layout.RECORD.size
         end = min(len(data), self._size)
-        while offset + header.size <= end:
-            word, thread, time_ns = header.unpack_from(data, offset)
-            size = word >> 8
-            if not word or offset + size > end >= len(data) < self._size:
-                break
-            if size < header.size or size % 8 or offset + size > end:
+        last = end - least
+        while offset <= last:
+            word, thread, time_ns = unpack(data, offset)
+            following = offset + (size := word >> 8)
+            if size < least or size & 7 or following > end:
+                if not word or following > end >= len(data) < self._size:
+                    break
                 raise FormatError(f"is damaged at byte {offset}")
-            yield word & 0xFF, thread, time_ns, data[offset + header.size : offset + size]
-            offset += size
+            yield word & 0xFF, thread, time_ns, data[offset + least : following]
+            offset = following
         if len(data) < self._size:
             raise FormatError(f"is cut short at byte {len(data)}")
