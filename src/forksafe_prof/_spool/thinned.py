@@ -23,7 +23,7 @@ class Thinned(NamedTuple):
     """What the header of a thinned segment says. Its records are the thinned ones, then some as they were."""
 
     next_sequence: int = 0  # it replaces the writer's segments before this one
-    count: int = 0  # of the thinned records
+    records: int = 0  # how many thinned ones it has
     size: int = 0  # of those, in bytes
     whole_from_ns: int = 0  # nothing from then on was thinned
     period_ns: int = 0  # of coarse samples

@@ -29,7 +29,7 @@ def _first_ns(start: bytes) -> int | None:
 
 
 def _packed(records: Iterable[Record]) -> bytes:
-    parts = []
+    parts: list[bytes] = []
     for kind, thread, time_ns, body in records:
         padding = -len(body) % 8
         size = layout.RECORD.size + len(body) + padding
@@ -117,7 +117,7 @@ class History:
             if end_ns < cut_ns:
                 yield records
             else:
-                thinned = islice(records, self.thinned.count if file.is_thinned else 0)
+                thinned = islice(records, self.thinned.records if file.is_thinned else 0)
                 yield chain(thinned, self._until(records, cut_ns))
 
     def _until(self, records: Iterator[Record], cut_ns: int) -> Iterator[Record]:
@@ -134,7 +134,7 @@ class History:
         body = _packed(records)
         facts = facts._replace(
             next_sequence=done[-1].sequence + 1 if done else self.thinned.next_sequence,
-            count=len(records),
+            records=len(records),
             size=len(body),
             folded=tuple(other.worker for other in folded),
         )

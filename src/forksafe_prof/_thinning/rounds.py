@@ -171,8 +171,8 @@ class _Round:
             return False
         kept, until_ns = thinner.finish(self._most_totals)
         self._period_ns = thinner.cells.period_ns
-        counts = {"states": thinner.state_count, "totals": thinner.total_count}
-        history.replace(kept, Thinned(whole_from_ns=until_ns, period_ns=self._period_ns, **counts), folded)
+        facts = Thinned(whole_from_ns=until_ns, period_ns=self._period_ns, states=thinner.state_count)
+        history.replace(kept, facts._replace(totals=thinner.total_count), folded)
         return True
 
     def _thin_details(self) -> None:

@@ -65,7 +65,8 @@ class Definitions:
 
     def number_of(self, key: int) -> int:
         """The tree's number for one of the sampler's nodes."""
-        known, unknown = self.in_tree, []
+        known = self.in_tree
+        unknown: list[tuple[int, int, int, int]] = []
         while (number := known.get(key)) is None:
             if len(unknown) == _MOST_DEPTH:
                 raise ValueError("a stack has no outermost frame")
