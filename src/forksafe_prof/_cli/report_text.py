@@ -29,6 +29,8 @@ def show_report(report: Report, file: IO[str]) -> None:
     where = f" on {len(hosts)} hosts" if len(hosts) > 1 else ""
     processes = counted(report["processes"], "process", "processes")
     terminal.write_line(f"{name}: {seconds(report['duration_s'])}, {processes}{where}", file)
+    if report["stretch"]:
+        terminal.paragraph(report["stretch"]["text"], "Stretch: ", file)
     for number, finding in enumerate(report["findings"], 1):
         verb = "takes" if finding["kind"] == "hot-spot" else "costs"  # a hot spot's time is no loss
         cost = f" [{verb} {seconds(finding['cost_s'])}]" if finding["cost_s"] else ""
@@ -63,7 +65,7 @@ def show_report(report: Report, file: IO[str]) -> None:
 
 
 def _name_and_size(role: dict[str, Any]) -> str:
-    processes = counted(len(role["pids"]), "process", "processes")
+    processes = counted(role["processes"], "process", "processes")
     return f"{terminal.shorten(role['role'], 60)}: {processes}, {seconds(role['time_s'])} in all"
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from forksafe_prof._base.units import format_duration
 from forksafe_prof._export.results import cut_stack_notes
-from forksafe_prof._report import intervals, model, tables
+from forksafe_prof._report import intervals, model, stretch, tables
 from forksafe_prof._report.diff import two_runs
 from forksafe_prof._report.findings import cores, missing
 from forksafe_prof._report.findings.describing import describe_findings
@@ -24,7 +24,8 @@ def make_report(job: Job, rows: int = 10, with_source: bool = True) -> Report:
     return {
         "files": job.files,
         "duration_s": job.duration_ns / 1e9,
-        "processes": sum(process.is_python for process in job.processes),
+        "stretch": stretch.describe(job),
+        "processes": sum(process.count for process in job.processes if process.is_python),
         "hosts": sorted({process.host for process in job.processes} - {""}),
         "findings": describe_findings(path, with_source),
         "roles": [tables.describe_role(job, role, rows, with_source) for role in roles_of(job)],

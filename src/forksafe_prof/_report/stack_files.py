@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 
 from forksafe_prof._formats import collapsed, speedscope
-from forksafe_prof._report import intervals
+from forksafe_prof._report import intervals, stretch
 from forksafe_prof._report.model import Job, Process, Thread
 from forksafe_prof._report.roles import roles_of
 from forksafe_prof._report.stacks import Stack, combined
@@ -26,7 +26,8 @@ def write_collapsed(job: Job, write: Write) -> None:
 def write_speedscope(job: Job, write: Write) -> None:
     """A profile for each thread."""
     profiles = (_profile_of(job, process, thread) for process in job.processes for thread in process.threads)
-    speedscope.write_profiles(write, os.path.basename(job.files[0]), profiles)
+    name = os.path.basename(job.files[0]) + (f", {stretch.in_words(job)}" if job.whole else "")
+    speedscope.write_profiles(write, name, profiles)
 
 
 def _profile_of(job: Job, process: Process, thread: Thread) -> speedscope.SpeedscopeProfile:

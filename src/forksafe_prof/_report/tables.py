@@ -40,6 +40,7 @@ def describe_role(job: Job, role: Role, count: int, with_source: bool) -> dict[s
     return {
         "role": role.name,
         "pids": [process.pid for process in role.processes],
+        "processes": sum(process.count for process in role.processes),
         "idle": role.is_idle(profile),
         "time_s": role.life_ns / 1e9,
         "threads": len(role.threads),

@@ -13,6 +13,7 @@ from forksafe_prof._base.units import format_size
 from forksafe_prof._cli import options, terminal
 from forksafe_prof._cli.progress import analysis_progress
 from forksafe_prof._cli.report_text import show_report
+from forksafe_prof._cli.stretch_options import stretch_options
 from forksafe_prof._formats import collapsed, speedscope, temporaries
 from forksafe_prof._formats.free_space import Margin
 from forksafe_prof._formats.writing import replacing
@@ -21,6 +22,7 @@ from forksafe_prof._report.model import Job
 from forksafe_prof._report.page import is_page, make_page
 from forksafe_prof._report.report import make_report
 from forksafe_prof._report.stack_files import Write, write_collapsed, write_speedscope
+from forksafe_prof._report.stretch import Wanted, select
 
 # How each option knows, from the start of a file, one that it may replace.
 _IS_OF_KIND = {"html": is_page, "speedscope": speedscope.recognises, "collapsed": collapsed.recognises}
@@ -36,9 +38,12 @@ _IS_OF_KIND = {"html": is_page, "speedscope": speedscope.recognises, "collapsed"
 @click.option(
     "--collapsed", metavar="OUT", type=options.FILE, help="Also write the stacks as lines for flamegraph.pl."
 )
+@stretch_options
 @options.no_source_option
 @options.json_option
-def command(files: tuple[str, ...], top: int, no_source: bool, as_json: bool, **outputs: str | None) -> None:
+def command(
+    files: tuple[str, ...], top: int, stretch: Wanted, no_source: bool, as_json: bool, **outputs: str | None
+) -> None:
     """Say where the time went: findings first, then tables by role.
 
     Reads our traces and Kineto's. Several files are taken as parts of one job.
@@ -52,7 +57,8 @@ def command(files: tuple[str, ...], top: int, no_source: bool, as_json: bool, **
         "speedscope": write_speedscope,
         "collapsed": write_collapsed,
     }
-    with analysis_progress() as progress, open_job(files, progress) as job:
+    with analysis_progress() as progress, open_job(files, progress) as whole:
+        job = select(whole, stretch)
         report = make_report(job, top, with_source=not no_source)
         for kind, path in wanted.items():
             try:

@@ -14,9 +14,11 @@ import click
 from forksafe_prof._base.errors import FsprofError, describe
 from forksafe_prof._cli import options, terminal
 from forksafe_prof._cli.progress import analysis_progress
+from forksafe_prof._cli.stretch_options import stretch_options
 from forksafe_prof._report.loading import open_job
 from forksafe_prof._report.page import make_page
 from forksafe_prof._report.server import ADDRESS, PageServer
+from forksafe_prof._report.stretch import Wanted, select
 
 
 def _check_url(ctx: click.Context, parameter: click.Parameter, value: str) -> str:
@@ -39,15 +41,19 @@ def _check_url(ctx: click.Context, parameter: click.Parameter, value: str) -> st
     callback=_check_url,
     help="Where your browser finds Perfetto's UI.",
 )
+@stretch_options
 @options.no_source_option
 @options.json_option
-def command(files: tuple[str, ...], port: int, perfetto: str, no_source: bool, as_json: bool) -> None:
+def command(
+    files: tuple[str, ...], port: int, perfetto: str, stretch: Wanted, no_source: bool, as_json: bool
+) -> None:
     """Serve the report's page on loopback until Ctrl-C, with a link that opens the trace in Perfetto."""
     with contextlib.ExitStack() as stack:
         traces = [stack.enter_context(_open(file)) for file in files]
         server = stack.enter_context(PageServer(port, traces))
         names = dict(zip(server.traces, map(os.path.basename, files), strict=True))
-        with analysis_progress() as progress, open_job(files, progress) as job:
+        with analysis_progress() as progress, open_job(files, progress) as whole:
+            job = select(whole, stretch)
             server.page = make_page(job, {"perfetto": perfetto, "traces": names}, with_source=not no_source)
         forward = _forward_line(server.server_port)
         with contextlib.suppress(KeyboardInterrupt):

@@ -3,6 +3,7 @@
 
 const byId = (id) => document.getElementById(id);
 const { report, flames, functions, processes, left_out, served } = JSON.parse(byId("data").textContent);
+const offset_s = report.stretch?.from_s ?? 0; // times are shown from the start of the trace
 const LEAST_NATIVE_S = 0.005; // of CPU time, for a column
 const STRETCHES = {
   before_s: "before the first whole step",
@@ -41,6 +42,13 @@ function duration(seconds) {
   return seconds >= 1e-3 ? `${rounded(seconds * 1e3)} ms` : `${rounded(seconds * 1e6)} µs`;
 }
 
+// Far into a trace, three digits would not tell the moments of a short stretch apart.
+function moment(seconds) {
+  if (!offset_s) return duration(seconds);
+  const places = Math.min(Math.max(2 - Math.floor(Math.log10(report.duration_s)), 0), 9);
+  return `${Number((offset_s + seconds).toFixed(places))} s`;
+}
+
 function labelOf(name, file, line) {
   return file ? `${name} (${file.split("/").pop()}${line ? `:${line}` : ""})` : name;
 }
@@ -58,6 +66,7 @@ const hideTip = () => (byId("tip").hidden = true);
 
 function showHeader() {
   const parts = [duration(report.duration_s), counted(report.processes, "process", "processes")];
+  if (report.stretch) parts.unshift(report.stretch.text);
   if (report.files.length > 1) parts.unshift(`and ${counted(report.files.length - 1, "more file")}`);
   parts.push(report.hosts.length > 1 ? counted(report.hosts.length, "host") : report.hosts[0]);
   byId("about").textContent = parts.filter(Boolean).join(" · ");
@@ -135,7 +144,7 @@ function showTicks() {
   const step = [1, 2, 5, 10].find((factor) => factor * power >= rough) * power;
   byId("ticks").replaceChildren();
   for (let count = 0; count * step < report.duration_s * 0.95; count++) {
-    const tick = make("span", {}, duration(count * step));
+    const tick = make("span", {}, moment(count * step));
     tick.style.left = `${(100 * count * step) / report.duration_s}%`;
     byId("ticks").append(tick);
   }
@@ -163,8 +172,8 @@ function plotOf(process, mostCpu, mostMemory) {
     const at = (values) => values[Math.floor(((seconds - process.start_s) / process.life_s) * values.length)];
     const [cpu, memory] = [at(process.cpu), at(process.memory)];
     const now = [cpu !== undefined && `CPU ${ofACore(cpu)}`, memory !== undefined && megabytes(memory)].filter(Boolean);
-    const life = `recorded from ${duration(process.start_s)} for ${duration(process.life_s)}`;
-    const lines = [process.name, life, now.length && `at ${duration(seconds)}: ${now.join(", ")}`, process.reason];
+    const life = `recorded from ${moment(process.start_s)} for ${duration(process.life_s)}`;
+    const lines = [process.name, life, now.length && `at ${moment(seconds)}: ${now.join(", ")}`, process.reason];
     showTip(event, lines.filter(Boolean).join("\n"));
   };
   return plot;

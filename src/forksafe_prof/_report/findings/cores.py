@@ -42,8 +42,13 @@ def notes(path: CriticalPath) -> list[str]:
         return []
     return [
         f"the machine was busy: other work took {percent(share)} of the time of the cores that this job may "
-        "use, so its times may be longer than on a quiet one"
+        f"use{_on_average(process)}, so its times may be longer than on a quiet one"
     ]
+
+
+def _on_average(process: Process) -> str:
+    """The trace has only a sum, of which a stretch is given its share."""
+    return ", on average over its whole recording" * (process.life_ns < (process.whole or process).life_ns)
 
 
 def _wants_a_core(charge: Charge) -> bool:
@@ -91,7 +96,11 @@ def _cores(path: CriticalPath, process: Process) -> float:
 
 def _was_busy(path: CriticalPath, process: Process) -> bool:
     """If the trace does not say, that is the likeliest cause of queueing that the job does not explain."""
-    return "other_cpu_us" not in process.facts or _others_share(path, process) >= _BUSY_SHARE / 2
+    if "other_cpu_us" not in process.facts:
+        return True
+    # All the other work may have come in this stretch.
+    share = _others_share(path, process) * (process.whole or process).life_ns / max(process.life_ns, 1)
+    return share >= _BUSY_SHARE / 2
 
 
 def _count_of_cores(cores: float) -> str:
@@ -143,13 +152,15 @@ def _throttled(path: CriticalPath, process: Process, working: list[Charge], cost
     advice = "Raise the container's CPU limit, or make {function} cheaper. More workers would not help."
     finding = _finding(path, why, working, cost_ns, advice)
     throttled_ns = _share_of_life(process, "throttled_us") * process.life_ns
-    finding.evidence.append(f"the quota stopped {process.role} for {duration(throttled_ns)}")
+    finding.evidence.append(
+        f"the quota stopped {process.role} for {duration(throttled_ns)}{_on_average(process)}"
+    )
     return finding
 
 
 def _busy_machine(path: CriticalPath, process: Process, working: list[Charge], cost_ns: float) -> Finding:
     advice = "Run it on a quieter machine, or on cores of its own, and trace it again."
-    was = "was" if "other_cpu_us" in process.facts else "seems to have been"
+    was = "was" if "other_cpu_us" in process.facts and not _on_average(process) else "seems to have been"
     finding = _finding(path, f"the machine {was} busy with other work", working, cost_ns, advice)
     finding.is_outside = True
     return finding

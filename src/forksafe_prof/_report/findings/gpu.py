@@ -39,7 +39,7 @@ def window(device: Device) -> Iterator[Interval]:
 
     Kineto records the GPU for all of its steps. The window is empty if work was lost.
     """
-    start_ns, end_ns = intervals.extent(device.work) or (0, 0)
+    start_ns, end_ns = device.active or intervals.extent(device.work) or (0, 0)
     if device.owner and device.owner.step_key and device.owner.step_ns:
         start_ns, end_ns = device.owner.start_ns, device.owner.end_ns
     end_ns = min(end_ns, device.known_until_ns)
@@ -69,12 +69,13 @@ def _judge(job: Job, device: Device) -> Finding | None:
     short_ns = intervals.length(gap for gap in _unexplained(device) if gap[1] - gap[0] < _SHORT_GAP_NS)
     whose = f" of {job.name_of(owner)}" if owner else ""
     title = f"{device.name}{whose} is idle {percent(idle_ns / whole_ns)} of the time"
-    mean_ns = intervals.length(device.work) / len(device.work)
     evidence = [
         f"it ran nothing for {duration(idle_ns)} of {duration(whole_ns)}, "
         f"at most {duration(max(end - start for start, end in gaps(device)))} at a time",
-        f"its {len(device.work):,} kernels and copies took {duration(mean_ns)} on average",
     ]
+    if device.work:
+        mean_ns = intervals.length(device.work) / len(device.work)
+        evidence.append(f"its {len(device.work):,} kernels and copies took {duration(mean_ns)} on average")
     if device.shared:
         evidence.append("it takes turns with other processes, whose work does not count as idle time")
     if idle_ns > cost_ns:

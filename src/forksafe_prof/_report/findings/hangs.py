@@ -34,7 +34,8 @@ def find(path: CriticalPath) -> Iterator[Finding]:
     still: _Still = {}
     for moment in path.moments:
         for state in moment.all_states():
-            if state.length_ns >= least_ns and state.running < _MOST_RUNNING and state.member.thread.states:
+            is_long = min(state.shown_ns, state.length_ns - state.blurred_ns) >= least_ns
+            if is_long and state.running < _MOST_RUNNING and state.member.thread.states:
                 still.setdefault(state, []).append(moment)
     among_threads = _locks(path, still) or _peers(path, still) or _nobody_works(path, still)
     if finding := among_threads or _tasks(path, least_ns):
@@ -120,7 +121,7 @@ def _peers(path: CriticalPath, still: _Still) -> Finding | None:
 def _nobody_works(path: CriticalPath, still: _Still) -> Finding | None:
     ends = split(path.charges, lambda charge: end if (end := _last_waiter(path, charge)) in still else None)
     for end, charges in list(ends.items())[:_MOST_JUDGED]:
-        if total_ns(charges) >= _MOSTLY * end.length_ns and (stuck := _left_waiting(path, still, end)):
+        if total_ns(charges) >= _MOSTLY * end.shown_ns and (stuck := _left_waiting(path, still, end)):
             shown = dict.fromkeys(f"{s.function} {_doing(s, still[end][0])}" for s in (stuck[0], end))
             why = f"{', '.join(shown)}, and no thread has work"
             beats = (s for s in _middle(still, end).all_states() if waking.is_heartbeat(path, s))
@@ -171,6 +172,12 @@ def _tasks(path: CriticalPath, least_ns: float) -> Finding | None:
     stuck = list({s.lines: s for s in states if any(map(_needs_a_task, s.stack.functions()))}.values())
     if not stuck or end_ns < stuck[0].member.process.end_ns - (end_ns - start_ns) // 20:
         return None
+    if (process := stuck[0].member.process).end_ns < process.recorded[1] and not any(
+        s.is_last for s in states
+    ):
+        return None
+    if any(state.blurred_ns == state.length_ns for state in stuck) and not any(s.is_last for s in stuck):
+        return None
     # The task that is needed may await a callback, unless it too waits at a lock.
     at_locks = sum(state.stack.function.name == "Lock.acquire" for state in stuck)
     if at_locks < 2 and not waking.was_cut_short(stuck[0].member.process):
@@ -190,6 +197,7 @@ def _sees_all(path: CriticalPath, waiter: Process) -> bool:
     processes = (process for process in path.job.processes if process.is_python and not process.threads)
     if any(process.facts.get("outcome") not in ("traced", "exited") for process in processes):
         return False
+    waiter = waiter.whole or waiter
     if waiter.parent or any(not child.is_helper for child in waiter.children):
         return True
     return not any(
@@ -219,8 +227,11 @@ def _finding(path: CriticalPath, why: str, stuck: list[State], moments: list[Mom
         f"{'each of ' * (len(names) > 1)}{listed(names, 3)} {place}"
         for place, names in list(places.items())[:_MOST_PLACES]
     ]
-    left_ns = first.member.process.end_ns - max(moment.time_ns for moment in moments)
-    ending = ", up to the end of the recording" if left_ns <= path.moment_ns + cost_ns // 20 else ""
+    process, ending = first.member.process, ""
+    if process.end_ns - max(moment.time_ns for moment in moments) <= path.moment_ns + cost_ns // 20:
+        ending = (
+            f", up to the end of the {'stretch' if process.end_ns < process.recorded[1] else 'recording'}"
+        )
     title = f"It looks hung for {duration(cost_ns)}{ending}: {why}"
     processes = list(dict.fromkeys(state.member.process for state in stuck))
     advice = f"{advice} {_ADVICE}"

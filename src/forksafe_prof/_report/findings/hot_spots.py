@@ -11,6 +11,7 @@ from forksafe_prof._report.model import Device
 from forksafe_prof._report.path.activity import Activity
 from forksafe_prof._report.path.following import Charge, CriticalPath, largest, split, total_ns
 from forksafe_prof._report.phases import over_time
+from forksafe_prof._report.stretch import STEP_NAME
 
 KIND = "hot-spot"
 _MOST = 3
@@ -188,6 +189,10 @@ def _outside_steps(path: CriticalPath, charges: list[Charge]) -> list[str]:
         "after the last whole step": total_ns(c for c in charges if c.moment.time_ns > last_ns),
     }
     whole_ns = total_ns(charges)
+    # Steps outside the stretch, or left out, may be the first and the last.
+    is_cut = process.life_ns < (process.whole or process).life_ns
+    if is_cut or any(lost.name == STEP_NAME for lost in process.left_out):
+        return []
     return [
         f"{percent(ns / whole_ns)} of its {duration(whole_ns)} comes {when}"
         for when, ns in parts.items()

@@ -36,7 +36,7 @@ def is_heartbeat(path: CriticalPath, state: State) -> bool:
 
 def was_cut_short(process: Process) -> bool:
     """So a wait that lasts to the end of the recording is not known to have ended."""
-    return top_of(process).facts.get("returned") is False
+    return top_of(process.whole or process).facts.get("returned") is False
 
 
 def timers_at(path: CriticalPath, moment: Moment) -> list[State]:
@@ -89,7 +89,7 @@ def _says(path: CriticalPath, state: State, pattern: re.Pattern[str], count: int
 def _is_usual(path: CriticalPath, end: State, stuck: list[State]) -> bool:
     """It was waiting there when the recording began, or long waits there have ended before."""
     latest = {state.site: state for state in stuck}
-    process = end.member.process
+    process = end.member.process.whole or end.member.process
     first_ns = next((row[0] for row in process.threads[0].segments), end.start_ns)
     # A new process can reach its wait before the first sample, but cannot have been there for long.
     is_new = process.facts.get("new") is True
@@ -97,7 +97,7 @@ def _is_usual(path: CriticalPath, end: State, stuck: list[State]) -> bool:
         if state.site == end.site and state.start_ns <= first_ns and not is_new:
             return True
         last = latest.get(state.site)
-        if last and state.end_ns <= last.start_ns and state.length_ns > last.length_ns / 3:
+        if last and state.end_ns <= last.start_ns and state.length_ns - state.blurred_ns > last.length_ns / 3:
             return True
     return False
 

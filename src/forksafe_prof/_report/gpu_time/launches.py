@@ -44,7 +44,7 @@ _NO_CALL = ("", 0, 0, False, NONE, "", NONE, 0)
 
 def launches_of(job: Job, device: Device) -> Iterator[Row]:
     """The fields of a `Launch` for each piece of work, in no useful order."""
-    owner = device.owner
+    owner = device.owner and (device.owner.whole or device.owner)  # a launch may come before the stretch
     calls = iter(owner.remember("GPU calls", lambda: _calls(job, owner)) if owner else ())
     call = next(calls, None)
     by_id = ((row[4], row[2], row[1] - row[0], row[5]) for row in device.work)

@@ -64,7 +64,8 @@ def _add_up(job: Job, device: Device) -> dict[str, dict[Function, _Work]]:
     found: dict[str, dict[Function, _Work]] = {table: defaultdict(_Work) for table in _REST}
     functions, places_in = job.stacks.functions, cache(_places_in)
     launches = Rows(job.store, launches_of(job, device))
-    for launch, stack, share, is_near in callers_of(job, device.owner, launches):
+    owner = device.owner and (device.owner.whole or device.owner)
+    for launch, stack, share, is_near in callers_of(job, owner, launches):
         names = (None if number == NONE else functions[number] for number in (launch.operator, launch.span))
         module, line = places_in(stack) if stack else (None, None)
         module = None if is_near else module  # its table has no mark for a guess

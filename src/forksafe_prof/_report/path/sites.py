@@ -51,7 +51,7 @@ def _find_idle_clients(states: list[State]) -> None:
     spare: dict[Function | None, float] = {}
     for state in states:
         if state.stack.marks & frames.MANAGER_CALL:
-            cpu_ns = (state.running - _LEAST_ROUND_TRIP_CPU) * state.length_ns
+            cpu_ns = (state.running - _LEAST_ROUND_TRIP_CPU) * state.shown_ns
             spare[state.line] = spare.get(state.line, 0) + cpu_ns
     for state in states:
         if state.activity is Activity.MANAGER and spare[state.line] < 0:
