@@ -64,6 +64,9 @@ def test_a_stored_spool_of_version_2_gives_its_lines_and_states(lab, just_booted
     lab.fsprof("recover", "spool", "-o", "t.json", env=just_booted)
     now, then = lab.trace("t.json"), Trace(SAMPLES / "trace-v2.json.gz")
     assert {state["args"]["wait"] for state in states_of(then)} >= {"core", "lock", "pipe", "sleep"}
+    assert all(
+        state["args"].pop("stack") for state in now.find(cat="python_state")
+    )  # the stored one has none
     assert [event for event in then.samples() + states_of(then) if event not in now.events] == []
     for pid, process in then.processes.items():
         assert process.items() <= now.processes[pid].items()

@@ -5,12 +5,13 @@ from itertools import count
 
 from forksafe_prof._export.results import ProcessResult
 from forksafe_prof._export.samples import SampleExporter
+from forksafe_prof._export.shown_stacks import ShownStacks
 from forksafe_prof._export.sources import SourceExporter
 from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.conventions import FIRST_MADE_UP_ID, TRACE_VERSION
 from forksafe_prof._formats.writing import open_writer
 from forksafe_prof._report.top_functions import TopFunctions
-from forksafe_prof._spool.sample import Sample, SampledFrame
+from forksafe_prof._spool.sample import Sample, StackTree
 from tests.report.made_up import FILES, report_of
 
 MS = 1_000_000
@@ -26,15 +27,18 @@ class Sampled:
         self.samples, self.names = [], {}
         self.top = TopFunctions()
         self._clocks = {}
+        self._tree = StackTree()
 
-    def add(self, stack, length, running=0, tid=PID, native=0, **more):
+    def add(self, stack, length, running=0, tid=PID, native=0, cut_at=0, cut=0, **more):
         """`stack` is as `outer:12;inner:3`, with the current lines. It follows the thread's last sample."""
         places = (frame.split(":") for frame in stack.split(";") if frame)
-        frames = tuple(SampledFrame(n, _FILES.get(n, self.file), FIRST_LINE, int(line)) for n, line in places)
+        frames = [((name, _FILES.get(name, self.file), FIRST_LINE), int(line)) for name, line in places]
+        frames[cut_at:cut_at] = [(None, cut)] if cut else []
+        sampled = self._tree.stack_of(frames)
         since = self._clocks.get(tid, 0)
         self._clocks[tid] = since + length
         times = since * MS, (since + length) * MS
-        self.samples.append(Sample(tid, *times, frames, running * MS, native_ns=native * MS, **more))
+        self.samples.append(Sample(tid, *times, sampled, running * MS, native_ns=native * MS, **more))
         return self
 
     def add_native(self, tid, name, length, running, **more):
@@ -46,8 +50,10 @@ class Sampled:
         with open_writer(str(path), {"baseTimeNanoseconds": 10**18, "host_name": "h"}, 0) as writer:
             tracks = Tracks(PID, PID, count(FIRST_MADE_UP_ID))
             tracks.thread_names |= self.names
-            exporter = SampleExporter(writer, tracks, (window[0] * MS, window[1] * MS), self.top)
-            exporter.own_folder = OWN_FOLDER
+            exporter = SampleExporter(
+                writer, tracks, (window[0] * MS, window[1] * MS), self.top, ShownStacks()
+            )
+            exporter.stacks.hide(OWN_FOLDER)
             for sample in self.samples:
                 exporter.add(sample)
             exporter.close()

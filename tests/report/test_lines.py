@@ -49,6 +49,7 @@ def test_a_function_is_one_slice_and_its_lines_and_states_lie_under_it(tmp_path)
         ("line 6: running", 20, 10),
         ("line 6: waiting for the GIL", 30, 30),
     ]
+    assert states[2]["args"].pop("stack") > 0
     assert states[2]["args"] == {"lines": "3 6", "cpu_us": 3000, "wait": "gil", "subject": "Thread-1"}
     assert {trace.track_name(event) for event in states + trace.samples()} == {"MainThread samples"}
 

@@ -17,6 +17,7 @@ class ClippingSink:
         self._start_ns = start_ns
         self._end_ns = end_ns
         self._covering_window: list[tuple[int, int, Track, str, str, Args | None]] = []
+        self.frames = sink.frames
         self.name_process = sink.name_process
         self.name_track = sink.name_track
 

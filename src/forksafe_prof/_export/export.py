@@ -22,6 +22,7 @@ from forksafe_prof._export.resources import describe_load, write_resources
 from forksafe_prof._export.results import ProcessResult, Result
 from forksafe_prof._export.samples import SampleExporter, SampleListener
 from forksafe_prof._export.scope import Scope
+from forksafe_prof._export.shown_stacks import ShownStacks
 from forksafe_prof._export.sources import SourceExporter
 from forksafe_prof._export.timeline import Timeline
 from forksafe_prof._export.tracks import Tracks
@@ -112,6 +113,7 @@ class _Exporter:
         self._latest_with_pid: dict[int, ProcessResult] = {}
         self._forks: dict[tuple[str, str], Track] = {}
         self._links = Links()
+        self._stacks = ShownStacks()
         self._sources = SourceExporter()
         self._correlations = 0
         self._external_ids = count(1)
@@ -232,7 +234,7 @@ class _Exporter:
 
     def _replay(self, sink: Sink, tracks: Tracks, worker: str, segments: list[str]) -> Timeline:
         window_ns = max(self._scope.start_ns, self._observed.ready_ns), self._scope.end_ns
-        samples = SampleExporter(sink, tracks, window_ns, self._listener)
+        samples = SampleExporter(sink, tracks, window_ns, self._listener, self._stacks)
         ids = ExternalIds(segments, tracks.os_pid, self._external_ids)
         timeline = Timeline(sink, tracks, self._links, samples, self._scope.steps_of(worker), ids)
         timeline.gpu.correlation_base = self._correlations

@@ -11,6 +11,7 @@ _NOTABLE_NS = 250 * MS_NS
 _SLOWED_BY = {
     layout.SLOWED_BY_LOAD: "the machine was short of cores",
     layout.SLOWED_BY_COST: "its threads took too long to sample",
+    layout.SLOWED_BY_BUDGET: "the recording was near its size limit; raise --max-size",
 }
 _LACKS = {
     layout.LACKS_WAITS: "/proc did not tell what some of its waits were for",

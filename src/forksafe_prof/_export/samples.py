@@ -1,19 +1,17 @@
 """Turns samples into slices: one for each run of a function, and under those, one for each line and state."""
 
-import os
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from forksafe_prof._export import shell
-from forksafe_prof._export.cells import CellNames
+from forksafe_prof._export.shown_stacks import ShownStack, ShownStacks
+from forksafe_prof._export.stack_table import StackTable
 from forksafe_prof._export.tracks import Tracks
-from forksafe_prof._formats.conventions import NATIVE_STATE, PYTHON_SAMPLE, PYTHON_STATE, TORN_STACK
-from forksafe_prof._formats.sink import Sink, Track
-from forksafe_prof._spool.sample import RUNNING, Sample, SampledFrame
+from forksafe_prof._formats.conventions import COARSE_SAMPLES, NATIVE_STATE, PYTHON_STATE, SAMPLE_TOTALS
+from forksafe_prof._formats.sink import Edge, EndedFrames, Sink, Track
+from forksafe_prof._native.core import common_length
+from forksafe_prof._spool.layout import IS_NATIVE, IS_TORN
+from forksafe_prof._spool.sample import RUNNING, WAITS, Coarse, Function, Sample, Total
 
-_IMPORTLIB = "<frozen importlib."
-_TORN = SampledFrame(TORN_STACK, "", 0)
 _WAIT_NAMES = {
     "core": "waiting for a core",
     "gil": "waiting for the GIL",
@@ -24,203 +22,229 @@ _WAIT_NAMES = {
     "child": "waiting for a child",
     "sleep": "sleeping",
 }
-_MOST_CACHED_FRAMES = 200_000
+_OTHER_WAIT = WAITS.index("other")
+_NO_STACK = ShownStack()
+_STATES_IN_A_BATCH = 500
+_TOTALS_IN_AN_EVENT = 5000
 
-_Function = tuple[str, str, int]  # name, file and first line
+# Samples in a row that agree in all of this become one slice: the stack, whether the thread ran for most of
+# the sample, its wait and subject, whether it held the GIL, and its tasks.
+_State = tuple[ShownStack, bool, str, str, bool, int]
 
 
 class SampleListener(Protocol):
-    """Hears of each sample that goes into the trace, one process after another."""
+    """Hears of all sampled time that goes into the trace, one process after another."""
 
-    def add_sample(self, sample: Sample, is_main_thread: bool) -> None:
-        """Its frames and times are as the trace has them."""
+    def add_time(self, stack: ShownStack, wall_ns: int, cpu_ns: int, native_ns: int, is_main: bool) -> None:
+        """A native thread's stack is empty."""
 
     def end_process(self, pid: int) -> None:
-        """The samples since the last call were those of the process with this pid in the trace."""
-
-
-class _ShownStack(NamedTuple):
-    frames: tuple[SampledFrame, ...] = ()
-    functions: tuple[_Function, ...] = ()
-    lines: str = ""  # of the frames, as the trace has them; empty if none is known
-    kernel_tasks: int = 0  # these two are as in `shell.UsersPart`
-    is_service: bool = False
-
-
-class _State(NamedTuple):
-    """Samples in a row that agree in all of this become one slice."""
-
-    stack: _ShownStack
-    is_running: bool  # for most of the sample
-    wait: str
-    subject: str
-    holds_gil: bool
-    tasks: int
+        """The time since the last call was that of the process with this pid in the trace."""
 
 
 @dataclass(slots=True)
 class _SampledThread:
     track: Track
     category: str  # of its states
-    functions: tuple[_Function, ...] = ()
-    starts: list[tuple[int, int]] = field(default_factory=list)  # of each frame: the time, and `ran_ns` then
+    is_main: bool
+    functions: tuple[Function, ...] = ()
+    starts: list[Edge] = field(default_factory=list)  # of each frame
     state: _State | None = None
-    state_start: tuple[int, int, int] = (0, 0, 0)  # the time, and `ran_ns` and `native_ns` then
+    state_start: Edge = (0, 0)
+    native_start_ns: int = 0  # `native_ns` when the state began
     woke_ns: int | None = None  # the latest wake in this state
     until_ns: int = 0
     ran_ns: int = 0  # these two are sums over its samples so far
     native_ns: int = 0
 
 
-def _with_cut(sample: Sample) -> list[SampledFrame]:
-    frames = list(sample.frames)
-    if sample.cut:
-        frames.insert(sample.cut_at, SampledFrame(f"({sample.cut:,} frames cut)", "", 0))
-    return frames
-
-
 class SampleExporter:
     """Of one process."""
 
     def __init__(
-        self, sink: Sink, tracks: Tracks, window_ns: tuple[int, int], listener: SampleListener | None
+        self,
+        sink: Sink,
+        tracks: Tracks,
+        window_ns: tuple[int, int],
+        listener: SampleListener | None,
+        stacks: ShownStacks,
     ) -> None:
         self._sink = sink
         self._tracks = tracks
         self._start_ns, self._end_ns = window_ns
         self._listener = listener
-        self._stacks: dict[object, _ShownStack] = {}
-        self._cached_frames = 0
+        self._table = StackTable(sink, tracks.pid, self._start_ns)
         self._threads: dict[tuple[int, bool], _SampledThread] = {}
-        self.own_folder = ""  # time in our own frames goes to their caller
+        # Slices wait here, so that the table can be written before them in few events.
+        self._ended_frames: list[EndedFrames] = []
+        self._ended_states: list[tuple[Track, str, str, int, int, dict[str, object]]] = []
+        self._totals_until_ns = 0  # totals count in place of the samples before this
+        self.stacks = stacks
         self.cut_ns = self.torn_ns = 0
-        self.cells = CellNames()
-        self.files: dict[str, str] = {}  # those with a line in the trace, and for a cell its hash
+
+    @property
+    def files(self) -> dict[str, str]:
+        """Those with a line in the trace, and for a cell its hash."""
+        return {file: self.stacks.cells.hashes.get(file, "") for file in self._table.files}
 
     def add(self, sample: Sample) -> None:
-        thread = self._threads.get((sample.tid, sample.is_native))
+        (
+            tid,
+            since_ns,
+            until_ns,
+            sampled,
+            running_ns,
+            wait,
+            subject,
+            holds_gil,
+            is_native,
+            native_ns,
+            is_torn,
+            tasks,
+            has_woken,
+        ) = sample
+        stack = _NO_STACK if is_native else self.stacks.of(sampled, is_torn)
+        if not (stack.number or is_native) or (stack.is_service and not running_ns and not holds_gil):
+            return
+        thread = self._threads.get((tid, is_native))
+        earliest_ns = thread.until_ns if thread else self._start_ns
+        wall_ns = until_ns - since_ns
         # Cut here, and not by the sink: CPU time is cut in proportion, and equal slices keep their order.
-        since_ns = max(sample.since_ns, self._start_ns, thread.until_ns if thread else 0)
-        until_ns = min(sample.until_ns, self._end_ns)
-        if until_ns <= since_ns:
-            return
-        stack = _ShownStack() if sample.is_native else self._stack_of(sample)
-        if not stack.frames and not sample.is_native:
-            return
-        if stack.is_service and not sample.running_ns and not sample.holds_gil:
-            return
-        thread = thread or self._add_thread(sample)
-        wall_ns, whole_ns = until_ns - since_ns, sample.until_ns - sample.since_ns
-        running_ns = min(max(sample.running_ns, 0), whole_ns) * wall_ns // whole_ns
-        native_ns = max(sample.native_ns, 0) * wall_ns // whole_ns
+        if since_ns < earliest_ns or until_ns > self._end_ns or wall_ns <= 0:
+            has_woken = has_woken and since_ns >= earliest_ns
+            since_ns, until_ns = max(since_ns, earliest_ns), min(until_ns, self._end_ns)
+            if until_ns <= since_ns:
+                return
+            whole_ns, wall_ns = wall_ns, until_ns - since_ns
+            running_ns, native_ns = running_ns * wall_ns // whole_ns, native_ns * wall_ns // whole_ns
+        thread = thread or self._add_thread(tid, is_native)
 
         if since_ns != thread.until_ns:
             self._switch(thread, None, thread.until_ns)
-        tasks = sample.tasks and max(sample.tasks - stack.kernel_tasks, 1)
-        state = _State(stack, 2 * running_ns >= wall_ns, sample.wait, sample.subject, sample.holds_gil, tasks)
+        tasks = tasks and max(tasks - stack.kernel_tasks, 1)
+        state = stack, 2 * running_ns >= wall_ns, wait, subject, holds_gil, tasks
         if state != thread.state:
             self._switch(thread, state, since_ns)
-        if sample.has_woken and since_ns == sample.since_ns:
+        if has_woken:
             thread.woke_ns = since_ns
         thread.until_ns = until_ns
         thread.ran_ns += running_ns
         thread.native_ns += native_ns
-        self.cut_ns += wall_ns if sample.cut else 0
-        self.torn_ns += wall_ns if sample.is_torn else 0
-        if self._listener:
-            shown = sample._replace(
-                since_ns=since_ns,
-                until_ns=until_ns,
-                frames=stack.frames,
-                running_ns=running_ns,
-                native_ns=native_ns,
-            )
-            self._listener.add_sample(shown, sample.tid == self._tracks.os_pid)
+        if since_ns >= self._totals_until_ns:
+            self._count(thread, stack, is_torn, wall_ns, running_ns, native_ns)
+
+    def begin_coarse(self, coarse: Coarse) -> None:
+        since_ns, until_ns = max(coarse.since_ns, self._start_ns), min(coarse.until_ns, self._end_ns)
+        if since_ns < until_ns:
+            track, args = self._tracks.of_thread(0, COARSE_SAMPLES), {"period_us": coarse.period_ns // 1000}
+            self._sink.slice(track, "fsprof", COARSE_SAMPLES, since_ns, until_ns, args)
+        # Totals cannot be cut to the window. If that would matter, the coarse samples count after all.
+        if 100 * (until_ns - since_ns) >= 99 * (coarse.until_ns - coarse.since_ns):
+            self._totals_until_ns = coarse.until_ns
+
+    def add_totals(self, tid: int, totals: list[Total]) -> None:
+        if not self._totals_until_ns:
+            return
+        for start in range(0, len(totals), _TOTALS_IN_AN_EVENT):
+            part = totals[start : start + _TOTALS_IN_AN_EVENT]
+            self._write_totals(tid, True, [total for total in part if total[2] & IS_NATIVE])
+            self._write_totals(tid, False, [total for total in part if not total[2] & IS_NATIVE])
 
     def close(self) -> None:
         for thread in self._threads.values():
             self._switch(thread, None, thread.until_ns)
+        self._flush()
         if self._listener:
             self._listener.end_process(self._tracks.pid)
 
-    def _add_thread(self, sample: Sample) -> _SampledThread:
+    def _add_thread(self, tid: int, is_native: bool) -> _SampledThread:
         """A C library's thread gets both rows if it calls back into Python."""
-        purpose, category = ("native", NATIVE_STATE) if sample.is_native else ("samples", PYTHON_STATE)
-        thread = _SampledThread(self._tracks.of_thread(sample.tid, purpose), category)
-        self._threads[sample.tid, sample.is_native] = thread
+        purpose, category = ("native", NATIVE_STATE) if is_native else ("samples", PYTHON_STATE)
+        track, is_main = self._tracks.of_thread(tid, purpose), tid == self._tracks.os_pid
+        thread = self._threads[tid, is_native] = _SampledThread(track, category, is_main)
+        thread.until_ns = self._start_ns
         return thread
 
-    def _stack_of(self, sample: Sample) -> _ShownStack:
-        key = sample.frames, sample.cut_at, sample.cut, sample.is_torn
-        if (stack := self._stacks.get(key)) is None:
-            if self._cached_frames > _MOST_CACHED_FRAMES:
-                self._stacks, self._cached_frames = {}, 0
-            self._cached_frames += len(sample.frames) + 1
-            part = shell.users_part(_with_cut(sample))
-            frames = self._shown_frames(part.frames, sample.is_torn)
-            self.files.update((f.file, self.cells.hashes.get(f.file, "")) for f in frames if f.line)
-            lines = " ".join(str(frame.line) for frame in frames) if any(f.line for f in frames) else ""
-            functions = tuple(frame[:3] for frame in frames)
-            stack = _ShownStack(frames, functions, lines, part.kernel_tasks, part.is_service)
-            self._stacks[key] = stack
-        return stack
+    def _count(
+        self,
+        thread: _SampledThread,
+        stack: ShownStack,
+        is_torn: bool,
+        wall_ns: int,
+        cpu_ns: int,
+        native_ns: int,
+    ) -> None:
+        if stack.has_cut:
+            self.cut_ns += wall_ns
+        if is_torn:
+            self.torn_ns += wall_ns
+        if self._listener:
+            self._listener.add_time(stack, wall_ns, cpu_ns, native_ns, thread.is_main)
 
-    def _shown_frames(self, frames: Sequence[SampledFrame], is_torn: bool) -> tuple[SampledFrame, ...]:
-        shown = [_TORN] if is_torn else []
-        own_prefix = self.own_folder + os.sep
-        for frame in frames:
-            is_own = self.own_folder and frame.file.startswith(own_prefix)
-            # Each import goes through half a dozen frames of importlib. The first stands for them all.
-            is_machinery = (
-                shown and frame.file.startswith(_IMPORTLIB) and shown[-1].file.startswith(_IMPORTLIB)
-            )
-            if not is_own and not is_machinery:
-                file = self.cells.name_of(frame.file)
-                shown.append(frame if file is frame.file else frame._replace(file=file))
-        return tuple(shown)
+    def _write_totals(self, tid: int, is_native: bool, totals: list[Total]) -> None:
+        rows, thread = [], self._threads.get((tid, is_native))
+        for sampled, wait, flags, wall_ns, cpu_ns, native_ns in totals:
+            is_torn = flags & IS_TORN != 0
+            stack = _NO_STACK if is_native else self.stacks.of(sampled, is_torn)
+            if stack.is_service:  # its idle samples are left out, and a total does not tell which those were
+                wall_ns = cpu_ns
+            if wall_ns and (stack.number or is_native):
+                thread = thread or self._add_thread(tid, is_native)
+                self._table.add(stack)
+                self._count(thread, stack, is_torn, wall_ns, cpu_ns, native_ns)
+                wait = min(wait, _OTHER_WAIT)
+                rows.append(f"{stack.number} {wait} {wall_ns // 1000} {cpu_ns // 1000} {native_ns // 1000}")
+        if thread and rows:
+            self._table.flush()
+            fields = {"ph": "M", "name": SAMPLE_TOTALS, "args": {"rows": " ".join(rows)}}
+            self._sink.event(thread.track, self._start_ns, fields)
 
     def _switch(self, thread: _SampledThread, state: _State | None, time_ns: int) -> None:
-        functions = state.stack.functions if state else ()
-        if functions != thread.functions:
-            self._switch_functions(thread, functions, time_ns)
-        if thread.state:  # after the functions: of slices with equal times, the first written is the outer
-            self._write_state(thread, thread.state, time_ns)
-        thread.state, thread.state_start = state, (time_ns, thread.ran_ns, thread.native_ns)
-        thread.woke_ns = None
+        # With the clock at each edge, a reader can tell running from waiting in any stretch between two.
+        edge = time_ns, thread.ran_ns // 1000
+        old, new, starts = thread.functions, state[0].functions if state else (), thread.starts
+        kept = common_length(old, new)
+        if kept < len(old):
+            self._ended_frames.append((thread.track, old[kept:], starts[kept:], edge))
+        starts[kept:] = (edge,) * (len(new) - kept)
+        if thread.state:
+            self._end_state(thread, thread.state, edge)
+        thread.functions, thread.state, thread.state_start = new, state, edge
+        thread.native_start_ns, thread.woke_ns = thread.native_ns, None
+        if state:
+            self._table.add(state[0])
 
-    def _switch_functions(
-        self, thread: _SampledThread, functions: tuple[_Function, ...], time_ns: int
-    ) -> None:
-        kept = 0
-        for old, new in zip(thread.functions, functions, strict=False):
-            if old != new:
-                break
-            kept += 1
-        ended = zip(thread.functions[kept:], thread.starts[kept:], strict=True)
-        for (name, file, line), (start_ns, ran_ns) in ended:
-            # With the clock at each edge, a reader can tell running from waiting in any stretch between two.
-            clock = {"cpu_start_us": ran_ns // 1000, "cpu_us": thread.ran_ns // 1000 - ran_ns // 1000}
-            args = {"file": file, "line": line, **clock}
-            self._sink.slice(thread.track, PYTHON_SAMPLE, name, start_ns, time_ns, args)
-        thread.starts[kept:] = [(time_ns, thread.ran_ns)] * (len(functions) - kept)
-        thread.functions = functions
-
-    def _write_state(self, thread: _SampledThread, state: _State, time_ns: int) -> None:
-        start_ns, ran_ns, native_ns = thread.state_start
-        args: dict[str, object] = {"cpu_us": thread.ran_ns // 1000 - ran_ns // 1000, "wait": state.wait}
-        if state.stack.lines:
-            args["lines"] = state.stack.lines
-        if state.subject:
-            args["subject"] = state.subject
-        if state.holds_gil:
+    def _end_state(self, thread: _SampledThread, state: _State, end: Edge) -> None:
+        stack, is_running, wait, subject, holds_gil, tasks = state
+        start_ns, cpu_start_us = thread.state_start
+        args: dict[str, object] = {"cpu_us": end[1] - cpu_start_us, "wait": wait}
+        if stack.number:
+            args["stack"] = stack.number
+        if stack.has_lines:
+            args["lines"] = stack.lines
+        if subject:
+            args["subject"] = subject
+        if holds_gil:
             args["holds_gil"] = True
-        if state.tasks:
-            args["tasks"] = state.tasks
+        if tasks:
+            args["tasks"] = tasks
         if thread.woke_ns is not None:
             args["woke_us"] = max((thread.woke_ns - start_ns) // 1000, 1)
-        if native_us := thread.native_ns // 1000 - native_ns // 1000:
+        if thread.native_ns and (native_us := thread.native_ns // 1000 - thread.native_start_ns // 1000):
             args["native_us"] = native_us
-        name = RUNNING if state.is_running else _WAIT_NAMES.get(state.wait, "waiting")
-        if state.stack.frames and (line := state.stack.frames[-1].line):
-            name = f"line {line}: {name}"
-        self._sink.slice(thread.track, thread.category, name, start_ns, time_ns, args)
+        name = RUNNING if is_running else _WAIT_NAMES.get(wait, "waiting")
+        if stack.line:
+            name = f"line {stack.line}: {name}"
+        self._ended_states.append((thread.track, thread.category, name, start_ns, end[0], args))
+        if len(self._ended_states) >= _STATES_IN_A_BATCH:
+            self._flush()
+
+    def _flush(self) -> None:
+        self._table.flush()
+        self._sink.frames(self._ended_frames)
+        write = self._sink.slice
+        for (
+            state
+        ) in self._ended_states:  # after the frames: of slices with equal times, the first is the outer
+            write(*state)
+        self._ended_frames, self._ended_states = [], []

@@ -43,9 +43,9 @@ class Timeline:
         self.left_out = LeftOutExporter(sink, tracks)
         self._spans = SpanExporter(sink, tracks, links, ids)
         self._operators = OperatorExporter(sink, tracks, ids)
-        self._calls = CallExporter(sink, tracks, samples.cells)
+        self._calls = CallExporter(sink, tracks, samples.stacks.cells)
         self.samples = samples
-        self.decoder = SampleDecoder(samples.add, tracks.thread_names)
+        self.decoder = SampleDecoder(samples.add, tracks.thread_names, samples.stacks.tree, samples)
         self._step: tuple[int, int, int] | None = None  # number, start, flags
         self.fields: Fields = {}
         self._named_by_python: set[int] = set()
@@ -84,7 +84,7 @@ class Timeline:
         """Damage costs the rest of one segment at most, and is noted. A failure to read or write raises."""
         with open(path, "rb") as file:
             data = file.read()
-        self.samples.cells.read_beside(path)
+        self.samples.stacks.cells.read_beside(path)
         try:
             segment = Segment(data)
             self.ppid = self.ppid or segment.ppid
@@ -131,7 +131,7 @@ class Timeline:
             # The sampler's segments are read after Python's, which may have later news.
             if self._writer != layout.SAMPLE_WRITER or time_ns >= self._field_times_ns.get(name, 0):
                 self.fields[name], self._field_times_ns[name] = text, time_ns
-        self.samples.own_folder = self.fields.get("package", "")
+        self.samples.stacks.hide(self.fields.get("package", ""))
 
     def _on_thread(self, thread: int, time_ns: int, body: bytes) -> None:
         """A thread of Python's that is seen as it starts or ends has only the kernel's name."""

@@ -28,7 +28,12 @@ WORK_CATEGORIES = frozenset(
 
 TORN_STACK = "(torn stack)"  # the outermost frame of a sample whose outer frames may be missing
 
-SOURCE_FILE = "source_file"  # the name of a metadata event
+COARSE_SAMPLES = "coarse samples"  # the name of a slice, and of its row
+
+# Names of metadata events.
+SOURCE_FILE = "source_file"
+STACKS = "stacks"
+SAMPLE_TOTALS = "sample_totals"
 
 COLLECTOR_OK = collector_states.OK  # in a process's `collectors`; any other text says what is missing
 

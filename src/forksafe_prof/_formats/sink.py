@@ -17,6 +17,11 @@ class Track(NamedTuple):
     tid: int
 
 
+Edge = tuple[int, int]  # of a sampled frame: the time, and its thread's CPU time so far in microseconds
+# Frames of a stack that end together: the function and start of each, from the outermost, and their end.
+EndedFrames = tuple[Track, tuple[tuple[str, str, int], ...], list[Edge], Edge]
+
+
 class Sink(Protocol):
     def slice(
         self, track: Track, category: str, name: str, start_ns: int, end_ns: int, args: Args | None = None
@@ -29,6 +34,9 @@ class Sink(Protocol):
         Pass the same `functions` each time, and only append to it. A C function has an empty file.
         Damaged rows raise FormatError once the others are written.
         """
+
+    def frames(self, ended: list[EndedFrames]) -> None:
+        """As `slice` for each sampled frame, in order. They must lie within the window."""
 
     def instant(self, track: Track, name: str, time_ns: int) -> None: ...
 

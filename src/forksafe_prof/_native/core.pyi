@@ -58,6 +58,9 @@ def set_marker(name: bytes = ..., /) -> None:
 def sift_calls(rows: memoryview, functions: int, start_ns: int, end_ns: int, /) -> tuple[bytes, bytes]:
     """The plain rows, and those that are flagged, damaged or touch either time. The rest lie outside."""
 
+def common_length(first: tuple[object, ...], second: tuple[object, ...], /) -> int:
+    """How many items at their starts are equal."""
+
 # encode/short_calls.c
 
 def drop_short_calls(rows: bytes, least_ns: int, sums: array[int], /) -> bytes:
@@ -72,6 +75,11 @@ def slice_as_json(
     pid: int, tid: int, category: str, name: str, start_ns: int, end_ns: int, args: object, /
 ) -> bytes | None:
     """After a comma and a line feed. None if it is long, or holds an unusual text or value."""
+
+def frames_as_json(
+    ended: list[Any], done: int, encode: Callable[[Any], tuple[bytes, bytes]], zero_ns: int, /
+) -> tuple[bytes, int]:
+    """A block of the `EndedFrames` after the first `done`, and how many are then done."""
 
 def calls_as_json(
     rows: bytes, offset: int, functions: list[bytes], track: bytes, zero_ns: int, /

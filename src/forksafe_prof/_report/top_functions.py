@@ -9,15 +9,17 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from forksafe_prof._export.shown_stacks import ShownStack
 from forksafe_prof._report import imports
 from forksafe_prof._report.frames import NATIVE_THREADS, Function, at_lines
 from forksafe_prof._report.stacks import Stacks, Time, native_left_over
-from forksafe_prof._spool.sample import Sample, SampledFrame
 
 _MOST_FUNCTIONS = 3
 _INLINE_FRAMES = 4  # the most comprehensions that are looked for inside one another
-_MOST_CACHED_FRAMES = 200_000
+_MOST_CACHED_FRAMES = 2_000_000
 _MOST_STACKS = 50_000  # so few that `Stacks` never fills up
+
+_Frame = tuple[tuple[str, str, int], int]  # a function, and its current line
 
 
 class TopFunction(NamedTuple):
@@ -43,18 +45,18 @@ class TopFunctions:
         self._native_ns = 0
         self._places = _Places()
 
-    def add_sample(self, sample: Sample, is_main_thread: bool) -> None:
-        if sample.is_native:
-            self._native_ns += sample.running_ns
+    def add_time(self, stack: ShownStack, wall_ns: int, cpu_ns: int, native_ns: int, is_main: bool) -> None:
+        if not stack.number:
+            self._native_ns += cpu_ns
             return
-        function, line = self._places.of(sample.frames)
-        time, wall_ns = self._times[function], sample.until_ns - sample.since_ns
+        function, line = self._places.of(stack)
+        time = self._times[function]
         time.wall_ns += wall_ns
-        time.cpu_ns += sample.running_ns
-        time.native_ns += sample.native_ns
+        time.cpu_ns += cpu_ns
+        time.native_ns += native_ns
         if line.line:
-            self._lines[function][line] += sample.running_ns + sample.native_ns
-        if is_main_thread:
+            self._lines[function][line] += cpu_ns + native_ns
+        if is_main:
             self._main_thread[function] += wall_ns
 
     def end_process(self, pid: int) -> None:
@@ -82,30 +84,29 @@ class _Places:
     def __init__(self) -> None:
         self._cached_frames = 0
         self._stacks = Stacks()
-        # By id, since the export passes one tuple for equal stacks. It is kept, so that its id is not reused.
-        self._known: dict[int, tuple[Function, Function, object]] = {}
+        self._known: dict[ShownStack, tuple[Function, Function]] = {}
 
-    def of(self, frames: tuple[SampledFrame, ...]) -> tuple[Function, Function]:
+    def of(self, shown: ShownStack) -> tuple[Function, Function]:
         """The innermost function, and the innermost of the user's lines or else of any."""
-        if id(frames) not in self._known:
+        if not (place := self._known.get(shown)):
             if self._cached_frames > _MOST_CACHED_FRAMES:
                 self._known, self._cached_frames = {}, 0
             if len(self._stacks.all) > _MOST_STACKS:
                 self._stacks = Stacks()
-            self._cached_frames += len(frames)
-            kept = _deciding(frames)
-            stack = self._stacks.stack_of(frame[:3] for frame in kept)
-            lines = self._stacks.stack_of(at_lines((Function(*frame[:3]), frame.line) for frame in kept))
-            self._known[id(frames)] = stack.function, lines.users_frame() or lines.function, frames
-        return self._known[id(frames)][:2]
+            self._cached_frames += len(shown.functions)
+            kept = _deciding(list(zip(shown.functions, map(int, shown.lines.split()), strict=True)))
+            stack = self._stacks.stack_of(function for function, _ in kept)
+            lines = self._stacks.stack_of(at_lines((Function(*function), line) for function, line in kept))
+            place = self._known[shown] = stack.function, lines.users_frame() or lines.function
+        return place
 
 
-def _deciding(frames: tuple[SampledFrame, ...]) -> tuple[SampledFrame, ...]:
+def _deciding(frames: list[_Frame]) -> list[_Frame]:
     """Those that a sample's place depends on. To read all of each stack would double the export's time."""
-    if any(frame.file.startswith(imports.MACHINERY) for frame in frames):
+    if any(function[1].startswith(imports.MACHINERY) for function, _ in frames):
         return frames
     end = len(frames)
-    while end and not _ends_search(frames[end - 1][:3]):
+    while end and not _ends_search(frames[end - 1][0]):
         end -= 1
     return frames[:end][-_INLINE_FRAMES - 1 :] + frames[end:][-_INLINE_FRAMES - 1 :]
 

@@ -3,33 +3,29 @@
 import struct
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Protocol
 
 from forksafe_prof._spool import bodies, layout
-from forksafe_prof._spool.sample import WAITS, Sample, SampledFrame
+from forksafe_prof._spool.layout import HAS_ENDED, HAS_WOKEN, HOLDS_GIL, IS_NATIVE, IS_TORN, WHOLE_SHARE
+from forksafe_prof._spool.sample import (
+    NO_STACK,
+    WAITS,
+    Coarse,
+    Function,
+    Sample,
+    SampledStack,
+    StackTree,
+    Total,
+)
 
-_MOST_KEPT_STACKS = 4096
-_MOST_DEPTH = 4096
+_WAIT_WORDS = WAITS + ("other",) * (256 - len(WAITS))  # a later release may know more
+_new = tuple.__new__  # three times as quick as a NamedTuple's constructor
 
 
-class _Stack(NamedTuple):
-    frames: tuple[SampledFrame, ...]
-    cut_at: int = 0
-    cut: int = 0
+class CoarseListener(Protocol):
+    def begin_coarse(self, coarse: Coarse) -> None: ...
 
-
-class _State(NamedTuple):
-    """What a thread has been doing since `since_ns`."""
-
-    since_ns: int
-    subject: int
-    stack: _Stack
-    native_share: int
-    running_share: int
-    wait: str
-    subject_kind: int
-    flags: int
-    tasks: int
+    def add_totals(self, tid: int, totals: list[Total]) -> None: ...
 
 
 class SampleDecoder:
@@ -38,13 +34,21 @@ class SampleDecoder:
     A damaged record raises KeyError, ValueError, struct.error or FormatError, and costs only itself.
     """
 
-    def __init__(self, add: Callable[[Sample], None], thread_names: Mapping[int, str]) -> None:
+    def __init__(
+        self,
+        add: Callable[[Sample], None],
+        thread_names: Mapping[int, str],
+        tree: StackTree | None = None,
+        listener: CoarseListener | None = None,
+    ) -> None:
         self._add = add
         self._thread_names = thread_names
-        self._functions: dict[int, SampledFrame] = {}
-        self._nodes: dict[int, tuple[int, SampledFrame | int]] = {}  # parent, and a frame or a count of them
-        self._stacks: dict[int, _Stack] = {}
-        self._states: dict[int, _State] = {}
+        self._tree = StackTree() if tree is None else tree
+        self._listener = listener
+        self._functions: dict[int, Function | None] = {0: None}
+        self._stacks: dict[int, SampledStack] = {0: NO_STACK}
+        self._states: dict[int, tuple[SampledStack, tuple[int, ...]]] = {}  # with the row of `bodies.STATE`
+        self._coarse_until_ns = 0
         self._until_ns: dict[int, int] = {}  # of each thread's latest sample
         self._cpu_ns: dict[int, int] = {}  # version 1: each thread's CPU clock then
         self._slowed: tuple[int, int] | None = None  # by what, and since when
@@ -66,6 +70,8 @@ class SampleDecoder:
             layout.STATE: self._on_state,
             layout.TICK: self._on_tick,
             layout.SAMPLING: self._on_sampling,
+            layout.COARSE: self._on_coarse,
+            layout.TOTALS: self._on_totals,
         }
 
     def finish(self, until_ns: int = 0) -> None:
@@ -75,60 +81,53 @@ class SampleDecoder:
     def _on_function(self, thread: int, time_ns: int, body: bytes) -> None:
         key, first_line = bodies.FRAME.unpack_from(body)
         name, offset = bodies.text_at(body, bodies.FRAME.size)
-        self._functions[key] = SampledFrame(name, bodies.text_at(body, offset)[0], first_line)
+        self._functions[key] = (name, bodies.text_at(body, offset)[0], first_line)
 
     def _on_version_1_stack(self, thread: int, time_ns: int, body: bytes) -> None:
         key, depth = bodies.STACK.unpack_from(body)
         function_keys = struct.unpack_from(f"<{depth}I", body, bodies.STACK.size)
-        self._stacks[key] = _Stack(tuple(map(self._functions.__getitem__, function_keys)))
+        self._stacks[key] = self._tree.stack_of((self._functions[function], 0) for function in function_keys)
 
     def _on_version_1_sample(self, thread: int, time_ns: int, body: bytes) -> None:
         since_ns, until_ns, cpu_ns, key, _ = bodies.SAMPLE.unpack_from(body)
         self.latest_ns = max(self.latest_ns, until_ns)
-        frames = self._stacks[key].frames
+        stack = self._stacks[key]
         ran_ns, self._cpu_ns[thread] = cpu_ns - self._cpu_ns.get(thread, cpu_ns), cpu_ns
         since_ns = max(since_ns, self._until_ns.get(thread, 0))
         if until_ns > since_ns:
             self._until_ns[thread] = until_ns
-            self._add(Sample(thread, since_ns, until_ns, frames, min(max(ran_ns, 0), until_ns - since_ns)))
+            self._add(Sample(thread, since_ns, until_ns, stack, min(max(ran_ns, 0), until_ns - since_ns)))
 
     def _on_nodes(self, thread: int, time_ns: int, body: bytes) -> None:
-        for key, parent, function_key, line in bodies.NODE.iter_unpack(body):
-            frame = SampledFrame(*self._functions[function_key][:3], line) if function_key else line
-            self._nodes[key] = (parent, frame)
-
-    def _stack_of(self, key: int) -> _Stack:
-        if stack := self._stacks.get(key):
-            return stack
-        inner_first: list[SampledFrame] = []
-        inside_cut = cut = 0
-        node = key
-        for _ in range(_MOST_DEPTH):
-            if not node:
-                break
-            node, frame = self._nodes[node]
-            if isinstance(frame, int):
-                inside_cut, cut = len(inner_first), cut + frame
-            else:
-                inner_first.append(frame)
-        else:
-            raise ValueError("a stack has no outermost frame")
-        if len(self._stacks) >= _MOST_KEPT_STACKS:
-            self._stacks.clear()
-        cut_at = len(inner_first) - inside_cut if cut else 0
-        stack = self._stacks[key] = _Stack(tuple(reversed(inner_first)), cut_at, cut)
-        return stack
+        tree, stacks, functions = self._tree, self._stacks, self._functions
+        for key, parent, function, line in bodies.NODE.iter_unpack(body):
+            stacks[key] = tree[stacks[parent], functions[function], line]
 
     def _on_state(self, thread: int, time_ns: int, body: bytes) -> None:
-        since_ns, subject, node, native, running, wait, kind, flags, tasks = bodies.STATE.unpack_from(body)
+        since_ns, _, node, _, _, _, _, flags, _ = state = bodies.STATE.unpack_from(body)
         self._end(thread, since_ns)
-        if not flags & layout.HAS_ENDED:
-            words = WAITS[wait] if wait < len(WAITS) else "other"
-            running = min(running, layout.WHOLE_SHARE)
-            stack = self._stack_of(node)
-            self._states[thread] = _State(
-                since_ns, subject, stack, native, running, words, kind, flags, tasks
-            )
+        if not flags & HAS_ENDED:
+            self._states[thread] = self._stacks[node], state
+
+    def _on_coarse(self, thread: int, time_ns: int, body: bytes) -> None:
+        since_ns, until_ns, period_ns, gaps_ns, longest_ns, *slowed_ns = bodies.COARSE.unpack_from(body)
+        self._coarse_until_ns = until_ns
+        self.gaps_ns += gaps_ns
+        self.longest_period_ns = max(self.longest_period_ns, longest_ns)
+        self.slowed_ns.update(dict(enumerate(slowed_ns, layout.SLOWED_BY_LOAD)))
+        if self._listener:
+            self._listener.begin_coarse(Coarse(since_ns, until_ns, period_ns))
+
+    def _on_totals(self, thread: int, time_ns: int, body: bytes) -> None:
+        stacks, totals = self._stacks, []
+        for node, wait, flags, wall_ns, running_ns, native_ns in bodies.TOTAL.iter_unpack(body):
+            totals.append((stacks[node], wait, flags, wall_ns, running_ns, native_ns))
+            if flags & IS_TORN:
+                self.torn_ns += running_ns
+            if node or flags & IS_TORN:
+                self.running_ns += running_ns
+        if self._listener:
+            self._listener.add_totals(thread, totals)
 
     def _on_tick(self, thread: int, time_ns: int, body: bytes) -> None:
         self.latest_ns, self.due_ns = bodies.TICK.unpack_from(body)
@@ -139,8 +138,7 @@ class SampleDecoder:
             self._end_all(self.latest_ns)
             if self.latest_ns and since_ns > self.due_ns:
                 self.gaps_ns += since_ns - self.latest_ns
-            for definitions in (self._functions, self._nodes, self._stacks):
-                definitions.clear()
+            self._functions, self._stacks = {0: None}, {0: NO_STACK}
         self._end_slowing(since_ns)
         if slowed_by:
             self._slowed = (slowed_by, since_ns)
@@ -163,45 +161,46 @@ class SampleDecoder:
         state = self._states.pop(thread, None)
         if state is None:
             return
-        since_ns = max(state.since_ns, self._until_ns.get(thread, 0))
+        stack, (since_ns, subject, _, native, running, wait, kind, flags, tasks) = state
+        if since_ns < (earliest_ns := self._until_ns.get(thread, 0)):
+            since_ns = earliest_ns
         if until_ns <= since_ns:
             return
         self._until_ns[thread] = until_ns
-        running_ns = (until_ns - since_ns) * state.running_share // layout.WHOLE_SHARE
-        is_torn = bool(state.flags & layout.IS_TORN)
-        if state.stack.frames or is_torn:
+        wall_ns = until_ns - since_ns
+        running_ns = wall_ns if running >= WHOLE_SHARE else wall_ns * running // WHOLE_SHARE
+        is_torn = flags & IS_TORN != 0
+        if (stack.depth or is_torn) and since_ns >= self._coarse_until_ns:
             self.running_ns += running_ns
-            self.torn_ns += running_ns * is_torn
-        self._add(
-            Sample(
-                thread,
-                since_ns,
-                until_ns,
-                state.stack.frames,
-                running_ns,
-                state.wait,
-                self._subject(state),
-                holds_gil=bool(state.flags & layout.HOLDS_GIL),
-                is_native=bool(state.flags & layout.IS_NATIVE),
-                native_ns=(until_ns - since_ns) * state.native_share // layout.WHOLE_SHARE,
-                cut_at=state.stack.cut_at,
-                cut=state.stack.cut,
-                is_torn=is_torn,
-                tasks=state.tasks,
-                has_woken=bool(state.flags & layout.HAS_WOKEN),
-            )
+            if is_torn:
+                self.torn_ns += running_ns
+        fields = (
+            thread,
+            since_ns,
+            until_ns,
+            stack,
+            running_ns,
+            _WAIT_WORDS[wait],
+            self._subject(kind, subject, _WAIT_WORDS[wait]) if kind else "",
+            flags & HOLDS_GIL != 0,
+            flags & IS_NATIVE != 0,
+            native and wall_ns * native // WHOLE_SHARE,
+            is_torn,
+            tasks,
+            flags & HAS_WOKEN != 0,
         )
+        self._add(_new(Sample, fields))
 
-    def _subject(self, state: _State) -> str:
-        match state.subject_kind:
+    def _subject(self, kind: int, subject: int, wait: str) -> str:
+        match kind:
             case layout.SUBJECT_THREAD:
-                return self._thread_names.get(state.subject) or f"thread {state.subject}"
+                return self._thread_names.get(subject) or f"thread {subject}"
             case layout.SUBJECT_ADDRESS:
-                return f"lock {state.subject:#x}"
+                return f"lock {subject:#x}"
             case layout.SUBJECT_SEMAPHORE:
-                return f"semaphore {state.subject}"
+                return f"semaphore {subject}"
             case layout.SUBJECT_INODE:
-                return f"{state.wait} {state.subject}"
+                return f"{wait} {subject}"
             case layout.SUBJECT_PROCESS:
-                return f"pid {state.subject}"
+                return f"pid {subject}"
         return ""

@@ -10,7 +10,8 @@ from functools import lru_cache
 from itertools import count
 
 from forksafe_prof._formats import call_rows
-from forksafe_prof._formats.sink import Args, CallRows, Event, Functions, Track
+from forksafe_prof._formats.conventions import PYTHON_SAMPLE
+from forksafe_prof._formats.sink import Args, CallRows, EndedFrames, Event, Functions, Track
 from forksafe_prof._native import core
 
 _BLOCK_BYTES = 200_000
@@ -63,6 +64,13 @@ def _call(name: str, args: Args) -> bytes:
     return as_utf8(f',\n{{"ph":"X","cat":"{call_rows.CATEGORY}","name":{_text(name)},"args":{_value(args)},')
 
 
+def _frame(function: tuple[str, str, int]) -> tuple[bytes, bytes]:
+    """What all of a function's sampled frames have before their place and times, and after them."""
+    name, file, line = function
+    before = f',\n{{"ph":"X","cat":"{PYTHON_SAMPLE}","name":{_quote(name)},"pid":'
+    return as_utf8(before), as_utf8(f',"args":{{"file":{_quote(file)},"line":{line},"cpu_start_us":')
+
+
 class ChromeWriter:
     def __init__(self, write: Callable[[bytes], object], header: Args, zero_ns: int) -> None:
         self._write = write
@@ -71,6 +79,7 @@ class ChromeWriter:
         self._has_events = False
         self._arrow_ids = count(1)
         self._calls = call_rows.CallEncoder(_call, core.calls_as_json, zero_ns)
+        self._frame = lru_cache(maxsize=8192)(_frame)
         self._put(_value(dict(header))[:-1] + ', "traceEvents": [')
 
     def close(self, footer: Args) -> None:
@@ -100,6 +109,13 @@ class ChromeWriter:
         for plain in call_rows.plain_rows(self, track, functions, rows):
             for block in self._calls.blocks(place, functions, plain):
                 self._write_events(block)
+
+    def frames(self, ended: list[EndedFrames]) -> None:
+        done = 0
+        while done < len(ended):
+            block, done = core.frames_as_json(ended, done, self._frame, self._zero_ns)
+            self._flush()
+            self._write_events(block)
 
     def event(self, track: Track, time_ns: int, fields: Event) -> None:
         self._add(f"{as_json(fields)[:-1]},{self._place(track, time_ns)}}}")

@@ -14,6 +14,7 @@ from struct import Struct
 
 from forksafe_prof._formats import call_rows
 from forksafe_prof._formats.chrome.writer import as_json, as_utf8
+from forksafe_prof._formats.conventions import PYTHON_SAMPLE
 from forksafe_prof._formats.perfetto import schema
 from forksafe_prof._formats.perfetto.schema import (
     Annotation,
@@ -24,7 +25,7 @@ from forksafe_prof._formats.perfetto.schema import (
     TrackEvent,
     Type,
 )
-from forksafe_prof._formats.sink import Args, CallRows, Event, Functions, Track
+from forksafe_prof._formats.sink import Args, CallRows, EndedFrames, Event, Functions, Track
 from forksafe_prof._formats.sorting import SortBuffer, SortedItems
 from forksafe_prof._native import core
 from forksafe_prof._native.core import encode_field as field
@@ -32,6 +33,7 @@ from forksafe_prof._native.core import event_packet
 
 _BLOCK_BYTES = 200_000
 _TABLE_BYTES = 8_000_000
+_LONGEST_VALUE = 2000  # that is interned; tables of stacks and totals never repeat, and would use up the room
 _ENTRY_BYTES = 150  # the memory that an interned text takes, besides its characters
 _ITEM_BYTES = 48  # likewise for a queued event
 _CLEARS_INTERNED = 1
@@ -47,14 +49,17 @@ _POINT, _EMPTY_SLICE_END = 2**64 - 2, 2**64 - 1
 class _Texts(dict[str, bytes]):
     """The field for each text. Past a limit texts go in full, so that unique ones cannot fill memory."""
 
-    def __init__(self, kind: schema.Interned, put: Callable[[bytes], None]) -> None:
+    def __init__(
+        self, kind: schema.Interned, put: Callable[[bytes], None], longest: float = math.inf
+    ) -> None:
         self._kind = kind
+        self._longest = longest
         self._put = put
         self._room = _TABLE_BYTES
 
     def __missing__(self, text: str) -> bytes:
         data = as_utf8(text)
-        if len(data) + _ENTRY_BYTES > self._room:
+        if len(data) + _ENTRY_BYTES > self._room or len(data) > self._longest:
             return field(self._kind.in_full, data)
         self._room -= len(data) + _ENTRY_BYTES
         id = len(self) + 1
@@ -83,7 +88,7 @@ class PftraceWriter:
         self._categories = _Texts(schema.CATEGORIES, self._put)
         self._names = _Texts(schema.NAMES, self._put)
         self._keys = _Texts(schema.KEYS, self._put)
-        self._values = _Texts(schema.VALUES, self._put)
+        self._values = _Texts(schema.VALUES, self._put, _LONGEST_VALUE)
         self._calls = call_rows.CallEncoder(self._call_details, core.calls_as_packets, zero_ns)
         write(schema.OPENING)
         self._put(_packet(field(Packet.FLAGS, _CLEARS_INTERNED)))
@@ -118,6 +123,12 @@ class PftraceWriter:
             for block in self._calls.blocks(self._thread(track), functions, plain):
                 self._put(block)
 
+    def frames(self, ended: list[EndedFrames]) -> None:
+        for track, functions, starts, (end_ns, cpu_end_us) in ended:
+            for (name, file, line), (start_ns, cpu_us) in zip(functions, starts, strict=True):
+                args = {"file": file, "line": line, "cpu_start_us": cpu_us, "cpu_us": cpu_end_us - cpu_us}
+                self.slice(track, PYTHON_SAMPLE, name, start_ns, end_ns, args)
+
     def instant(self, track: Track, name: str, time_ns: int) -> None:
         self._point(time_ns, Type.INSTANT, self._thread(track), self._details("cpu_instant_event", name))
 
@@ -147,7 +158,11 @@ class PftraceWriter:
         if fields.get("s") in schema.SCOPES:
             legacy += field(Legacy.SCOPE, schema.SCOPES.index(fields["s"]) + 1)
         details = self._details(fields.get("cat", ""), fields["name"], fields.get("args"))
-        self._point(time_ns, Type.LEGACY, self._thread(track), details + field(TrackEvent.LEGACY, legacy))
+        details += field(TrackEvent.LEGACY, legacy)
+        if fields["ph"] == "M":  # slices of any time may refer to it
+            self._put(event_packet(time_ns - self._zero_ns, Type.LEGACY, self._thread(track), details))
+        else:
+            self._point(time_ns, Type.LEGACY, self._thread(track), details)
 
     def name_process(self, pid: int, name: str) -> None:
         self._describe_process(pid, field(Task.PROCESS_NAME, as_utf8(name)))

@@ -2,7 +2,6 @@
 #include "encode/encode.h"
 
 #define ROW_SIZE ((Py_ssize_t)sizeof(CallRow))
-#define BLOCK_SIZE (256 * 1024)
 
 static PyObject *sift_calls(PyObject *module, PyObject *args) {
     Py_buffer rows;
@@ -64,7 +63,21 @@ PyObject *encode_calls(PyObject *args, PutCall put_call) {
     return Py_BuildValue("Nn", block, stop);
 }
 
+static PyObject *common_length(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2 || !PyTuple_Check(args[0]) || !PyTuple_Check(args[1]))
+        return PyErr_Format(PyExc_TypeError, "expected two tuples");
+    Py_ssize_t length = 0;
+    for (; length < PyTuple_GET_SIZE(args[0]) && length < PyTuple_GET_SIZE(args[1]); length++) {
+        int is_equal =
+            PyObject_RichCompareBool(PyTuple_GET_ITEM(args[0], length), PyTuple_GET_ITEM(args[1], length), Py_EQ);
+        if (is_equal < 0) return NULL;
+        if (!is_equal) break;
+    }
+    return PyLong_FromSsize_t(length);
+}
+
 static PyMethodDef functions[] = {
+    {"common_length", METHOD(common_length), METH_FASTCALL, NULL},
     {"sift_calls", sift_calls, METH_VARARGS, NULL},
     {NULL},
 };

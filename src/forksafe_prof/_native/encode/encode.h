@@ -20,6 +20,7 @@ static inline char *put(char *out, const char *data, size_t size) { return (char
 /* What a format writes for each row. It adds at most ROW_ROOM bytes to its two texts. */
 typedef char *(*PutCall)(char *out, int64_t start_ns, int64_t end_ns, PyObject *function, PyObject *track);
 #define ROW_ROOM 128
+#define BLOCK_SIZE (256 * 1024)
 
 PyObject *encode_calls(PyObject *args, PutCall put_call);
 int short_calls_setup(PyObject *module);

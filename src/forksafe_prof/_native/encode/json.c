@@ -17,9 +17,11 @@ static char *put_decimal(char *out, int64_t value, int decimals) {
     return put(out, at, (size_t)(end - at));
 }
 
+static int64_t minus(int64_t a, int64_t b) { return (int64_t)((uint64_t)a - (uint64_t)b); }
+
 static char *put_times(char *out, int64_t start_ns, int64_t end_ns) {
     out = PUT(put_decimal(out, start_ns, 3), ",\"dur\":");
-    return put_decimal(out, (int64_t)((uint64_t)end_ns - (uint64_t)start_ns), 3);
+    return put_decimal(out, minus(end_ns, start_ns), 3);
 }
 
 static char *put_call(char *out, int64_t start_ns, int64_t end_ns, PyObject *function, PyObject *track) {
@@ -87,7 +89,69 @@ static PyObject *slice_as_json(PyObject *module, PyObject *args) {
     return PyBytes_FromStringAndSize(event, PUT(out, "}") - event);
 }
 
+static bool take_pair(PyObject *pair, int64_t numbers[2]) {
+    if (!pair || !PyTuple_GetItem(pair, 1)) return false;
+    for (int at = 0; at < 2; at++) {
+        numbers[at] = PyLong_AsLongLong(PyTuple_GET_ITEM(pair, at));
+        if (numbers[at] == -1 && PyErr_Occurred()) return false;
+    }
+    return true;
+}
+
+/* Appends one slice to `block`, of which `*used` bytes are in use. `encode` gives the two texts of its function. */
+static bool add_frame(PyObject *block, Py_ssize_t *used, PyObject *encode, PyObject *function, const int64_t track[2],
+                      const int64_t start[2], const int64_t end[2]) {
+    PyObject *texts = PyObject_CallOneArg(encode, function);
+    if (!texts) return false;
+    PyObject *before = PyTuple_GetItem(texts, 0), *after = before ? PyTuple_GetItem(texts, 1) : NULL;
+    Py_ssize_t before_size = after ? PyBytes_Size(before) : -1, after_size = before_size < 0 ? -1 : PyBytes_Size(after);
+    Py_ssize_t needed = *used + before_size + after_size + 8 * LONGEST_NUMBER;
+    bool has_room =
+        after_size >= 0 && (needed <= PyByteArray_GET_SIZE(block) || !PyByteArray_Resize(block, 2 * needed));
+    if (has_room) {
+        char *out = put(PyByteArray_AS_STRING(block) + *used, PyBytes_AS_STRING(before), (size_t)before_size);
+        out = put_decimal(PUT(put_decimal(out, track[0], 0), ",\"tid\":"), track[1], 0);
+        out = put(put_times(PUT(out, ",\"ts\":"), start[0], end[0]), PyBytes_AS_STRING(after), (size_t)after_size);
+        out = put_decimal(PUT(put_decimal(out, start[1], 0), ",\"cpu_us\":"), minus(end[1], start[1]), 0);
+        *used = PUT(out, "}}") - PyByteArray_AS_STRING(block);
+    }
+    Py_DECREF(texts);
+    return has_room;
+}
+
+/* `ended` is an EndedFrames. */
+static bool add_frames(PyObject *block, Py_ssize_t *used, PyObject *encode, PyObject *ended, int64_t zero_ns) {
+    int64_t track[2], start[2], end[2];
+    if (!take_pair(PyTuple_GetItem(ended, 3), end) || !take_pair(PyTuple_GetItem(ended, 0), track)) return false;
+    PyObject *functions = PyTuple_GetItem(ended, 1), *starts = PyTuple_GetItem(ended, 2);
+    end[0] = minus(end[0], zero_ns);
+    Py_ssize_t count = PyTuple_Size(functions);
+    for (Py_ssize_t at = 0; at < count; at++) {
+        if (!take_pair(PyList_GetItem(starts, at), start)) return false;
+        start[0] = minus(start[0], zero_ns);
+        if (!add_frame(block, used, encode, PyTuple_GET_ITEM(functions, at), track, start, end)) return false;
+    }
+    return count >= 0;
+}
+
+static PyObject *frames_as_json(PyObject *module, PyObject *args) {
+    PyObject *ended, *encode;
+    Py_ssize_t done, used = 0;
+    long long zero_ns;
+    if (!PyArg_ParseTuple(args, "O!nOL", &PyList_Type, &ended, &done, &encode, &zero_ns)) return NULL;
+    PyObject *block = PyByteArray_FromStringAndSize(NULL, 2 * BLOCK_SIZE);
+    for (; block && done < PyList_GET_SIZE(ended) && used < BLOCK_SIZE; done++) {
+        PyObject *frames = Py_XNewRef(PyList_GetItem(ended, done)); /* `encode` can run Python code */
+        if (!frames || !add_frames(block, &used, encode, frames, zero_ns)) Py_CLEAR(block);
+        Py_XDECREF(frames);
+    }
+    PyObject *result = block ? Py_BuildValue("y#n", PyByteArray_AS_STRING(block), used, done) : NULL;
+    Py_XDECREF(block);
+    return result;
+}
+
 static PyMethodDef functions[] = {
+    {"frames_as_json", frames_as_json, METH_VARARGS, NULL},
     {"calls_as_json", calls_as_json, METH_VARARGS, NULL},
     {"slice_as_json", slice_as_json, METH_VARARGS, NULL},
     {NULL},
