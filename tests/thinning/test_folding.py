@@ -37,7 +37,8 @@ def test_short_lived_workers_of_a_role_fold_together(tmp_path):
     assert sum("folded" in process for process in processes) == 6
     assert times_by_role(trace) == {("PoolWorker", "task"): 150 * 200, ("Checker", "check"): 100 * 200}
     assert {process["reason"] for process in processes if "folded" not in process} == {""}
-    assert "missing" not in trace.data["fsprof"]["hosts"][0]["reason"]
+    (note,) = trace.data["fsprof"]["hosts"][0]["reason"].split("; ")
+    assert note.endswith("workers that came and went are shown as 6")
     assert "no samples" not in "".join(process["reason"] for process in processes)
 
 

@@ -24,6 +24,7 @@ from forksafe_prof._export.samples import SampleExporter, SampleListener
 from forksafe_prof._export.scope import Scope
 from forksafe_prof._export.shown_stacks import ShownStacks
 from forksafe_prof._export.sources import SourceExporter
+from forksafe_prof._export.thinning_notes import thinning_notes
 from forksafe_prof._export.timeline import Timeline
 from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.conventions import FIRST_MADE_UP_ID, TRACE_VERSION
@@ -34,6 +35,7 @@ from forksafe_prof._spool import layout, owner
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.observed import Observed
 from forksafe_prof._spool.segments import namespace_of
+from forksafe_prof._thinning import rounds
 
 ExportProgress = Callable[[int, int], None]  # segments done, and in all
 
@@ -64,6 +66,13 @@ def finish(
     if not keeps_spool:
         owner.remove(capture.path)
     return result
+
+
+def thin_at_end(capture: Capture) -> None:
+    """The last round, which keeps the trace of a long capture small. If it fails, the trace is only larger."""
+    with contextlib.suppress(OSError):
+        if rounds.is_due(capture):
+            rounds.thin(capture, capture.control.end_ns())
 
 
 def _margin_for(capture: Capture, observed: Observed, segments: dict[str, list[str]]) -> Margin:
@@ -128,7 +137,7 @@ class _Exporter:
             result.spared = path
             return result
         listed: list[ProcessResult] = []
-        with self._trace_file(path, listed) as sink:
+        with self._trace_file(path, listed, is_only=True) as sink:
             for worker in self._segments:
                 self._write_worker(sink, worker, path)
             self._links.write(sink)
@@ -154,7 +163,7 @@ class _Exporter:
 
     def _result(self, processes: list[ProcessResult], files: list[str]) -> Result:
         programs = describe_programs(self._observed.programs, self._capture.start_ns)
-        notes = self._notes + results.why_no_operators(processes)
+        notes = self._notes + thinning_notes(processes) + results.why_no_operators(processes)
         notes += gpu_results.gpu_notes((process.gpu for process in processes), self._capture.options)
         notes += results.cut_stack_notes(sum(process.cut_ns for process in processes))
         return Result(processes, files, self._duration_ns(), notes, programs)
@@ -165,7 +174,7 @@ class _Exporter:
         return self._scope.end_ns - self._scope.start_ns
 
     @contextlib.contextmanager
-    def _trace_file(self, path: str, listed: list[ProcessResult]) -> Iterator[Sink]:
+    def _trace_file(self, path: str, listed: list[ProcessResult], is_only: bool = False) -> Iterator[Sink]:
         header = {
             "schemaVersion": 1,
             "trace_id": self._capture.id,
@@ -177,10 +186,11 @@ class _Exporter:
         with open_writer(path, header, self._capture.start_ns, self._margin) as writer:
             sink = ClippingSink(writer, self._scope.start_ns, self._scope.end_ns)
             yield sink
-            programs = write_programs(sink, self._observed.programs, listed, self._made_up_ids)
+            programs = write_programs(sink, self._observed.programs, listed, self._made_up_ids, is_only)
             sink.close()
             outcome = "traced" if self._segments else "failed"
             reasons = self._notes or ([] if self._segments else ["no process recorded anything"])
+            reasons = reasons + thinning_notes(listed)
             summary = {
                 "version": TRACE_VERSION,
                 "duration_us": self._duration_ns() / 1000,
@@ -216,7 +226,7 @@ class _Exporter:
         process = ProcessResult(pid, os_pid, parent.pid if parent else timeline.ppid, self._host, file=path)
         end_ns = results.describe_recording(process, worker, timeline, self._scope, seen_ns)
         process.reasons += self._scope.shortfall(worker)
-        process.collectors["resources"] = "ok" if seen_ns else self._why_no_resources()
+        process.collectors["resources"] = "ok" if seen_ns else self._why_no_resources(process)
         if loss := self._losses.get(worker):
             results.apply_loss(process, loss)
         if (why := results.why_cut_short(capture)) and end_ns == capture.control.end_ns() and not loss:
@@ -264,7 +274,9 @@ class _Exporter:
         started_ns = fields.get("started_ns", "")
         return int(started_ns) if started_ns.isdecimal() and self._host == os.uname().nodename else 0
 
-    def _why_no_resources(self) -> str:
+    def _why_no_resources(self, process: ProcessResult) -> str:
+        if process.folded:
+            return "they are not kept for workers that are folded together"
         return (
             "it had ended before it was measured"
             if self._observed.resources == "ok"

@@ -9,14 +9,15 @@ from forksafe_prof._formats.sink import Sink, Track
 
 
 def write_programs(
-    sink: Sink, programs: list[Fields], listed: list[ProcessResult], made_up_ids: Iterator[int]
+    sink: Sink, programs: list[Fields], listed: list[ProcessResult], made_up_ids: Iterator[int], is_only_file: bool
 ) -> list[Fields]:
     """Writes those that belong to the listed processes, and returns them with their pids as in the events."""
     taken = {process.pid for process in listed}
     workers = {str(process.os_pid) for process in listed if process.recorded_ns}
+    takes_all = is_only_file and any(process.folded for process in listed)  # their pids are no longer known
     written = []
     for program in programs:
-        if program["under"] in workers:
+        if takes_all or program["under"] in workers:
             pid = next(made_up_ids) if int(program["pid"]) in taken else int(program["pid"])
             taken.add(pid)
             args = {"command": program["command"], "ppid": int(program["ppid"])}

@@ -42,6 +42,10 @@ class ProcessResult:
     load: dict[str, float] = field(default_factory=dict)  # see `describe_load`
     cut_ns: int = 0  # the sampled time with a stack that was cut
     torn_ns: int = 0  # likewise
+    # What thinning did. Times are from the capture's start.
+    coarse: tuple[int, int] | None = None  # until when its samples are coarse, and their period
+    left_out: tuple[int, int] | None = None  # until when events were left out, and how many
+    folded: int = 0  # how many workers it stands for, if it is more than one
 
     def as_data(self) -> dict[str, Any]:
         start_us, end_us = (ns / 1000 for ns in self.recorded_ns) if self.recorded_ns else (None, None)
@@ -63,6 +67,7 @@ class ProcessResult:
             **self.load,
             **({"forked": True} if self.is_forked else {}),
             **({"new": True} if self.is_new else {}),
+            **({"folded": self.folded} if self.folded else {}),
             "returned": self.has_returned,
             "cut_us": self.cut_ns / 1000,
             "torn_us": self.torn_ns / 1000,
@@ -177,6 +182,7 @@ def describe_recording(
             fields.setdefault(f"collector.{name}", NO_PYTHON)
     process.collectors = {k.partition(".")[2]: v for k, v in fields.items() if k.startswith("collector.")}
     process.dropped = timeline.unreadable
+    _describe_thinning(process, timeline, capture.start_ns)
     process.reasons += timeline.damage + ([fields["remark"]] if "remark" in fields else [])
     if timeline.unreadable:
         process.reasons.append(f"{timeline.unreadable} records could not be read")
@@ -223,6 +229,16 @@ def describe_recording(
     if timeline.overruns:
         process.reasons.append(f"{timeline.overruns} of its forks went ahead past the fork deadline")
     return end_ns
+
+
+def _describe_thinning(process: ProcessResult, timeline: Timeline, start_ns: int) -> None:
+    if coarse := timeline.decoder.coarse:
+        process.coarse = coarse.until_ns - start_ns, coarse.period_ns
+    if events := timeline.left_out.events:
+        process.left_out = timeline.left_out.until_ns - start_ns, events
+    if (folded := timeline.fields.get("folded", "")).isdecimal():
+        process.folded = int(folded)
+        process.reasons.append(f"it stands for {process.folded:,} workers that ran one after another")
 
 
 def _check_samples(process: ProcessResult, timeline: Timeline, end_ns: int) -> None:

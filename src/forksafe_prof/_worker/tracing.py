@@ -107,7 +107,7 @@ class trace(TraceRequest):
     def _export(self, capture: Capture, descendants: DescendantScan, observed: Observed) -> None:
         handled = sys.exception()
         try:
-            from forksafe_prof._export.export import finish
+            from forksafe_prof._export.export import finish, thin_at_end
 
             try:
                 os.stat(capture.path)
@@ -117,6 +117,7 @@ class trace(TraceRequest):
             observed.processes = descendants.missing()
             observed.note_survivors(capture)
             owner.wait_for_saves(capture)
+            thin_at_end(capture)
             result = finish(capture, observed, self.path)
             self.processes = [process.as_data() for process in result.processes]
             if result.spared:
