@@ -99,7 +99,10 @@ class Worker:
                 self.append(3, layout.THREAD, self._tids[name], text(name))
             self.truth[name, doing.stack, doing.wait] += LOOK_MS
             if doing.has_woken or doing != self._states.get(name):
-                running, flags = layout.WHOLE_SHARE * (doing.wait == "core"), layout.HAS_WOKEN * doing.has_woken
+                running, flags = (
+                    layout.WHOLE_SHARE * (doing.wait == "core"),
+                    layout.HAS_WOKEN * doing.has_woken,
+                )
                 node, wait = self._node(doing.stack), WAITS.index(doing.wait)
                 state = bodies.STATE.pack(since, 0, node, 0, running, wait, 0, flags, 0)
                 self.append(3, layout.STATE, self._tids[name], state)
@@ -183,6 +186,7 @@ class Trace:
                 for node, wait, wall_us, _, _ in zip(*[numbers] * 5, strict=True):
                     found[stacks[node], WAITS[wait]] += wall_us / 1000
         for state in self.slices("python_state", pid):
-            if not coarse or state["ts"] >= coarse["ts"] + coarse["dur"]:
-                found[stacks[state["args"]["stack"]], state["args"]["wait"]] += state["dur"] / 1000
+            start_us = max(state["ts"], coarse["ts"] + coarse["dur"] if coarse else 0)
+            if (after_us := state["ts"] + state["dur"] - start_us) > 0:
+                found[stacks[state["args"]["stack"]], state["args"]["wait"]] += after_us / 1000
         return found

@@ -132,13 +132,18 @@ def test_the_report_has_the_shares_of_every_sample(tmp_path):
     truth = Counter()
     for (stack, _), ms in truth_of(worker).items():
         truth[stack[-1]] += ms / 1000
-    assert {row["name"]: row["self"]["time_s"] for row in role["by_self"]} == pytest.approx(truth, abs=0.001)
+    assert {
+        row["name"]: row["self"]["running_s"] + row["self"]["waiting_s"] for row in role["by_self"]
+    } == pytest.approx(truth, abs=0.001)
 
 
 def test_threads_that_came_and_went_share_rows(tmp_path):
     def threads(ms):
         requests = {f"Thread-{ms // 30 + n} (request)": Doing(("request",)) for n in range(2)}
-        return {"MainThread": Doing(("serve",), "socket"), "Thread-0 (beat)": Doing(("beat",), "sleep")} | requests
+        return {
+            "MainThread": Doing(("serve",), "socket"),
+            "Thread-0 (beat)": Doing(("beat",), "sleep"),
+        } | requests
 
     job = Job(tmp_path)
     worker = job.add(threads)

@@ -69,7 +69,7 @@ def finish(
 
 
 def thin_at_end(capture: Capture) -> None:
-    """The last round, which keeps the trace of a long capture small. If it fails, the trace is only larger."""
+    """The last round, which keeps a long capture's trace small. If it fails, the trace is only larger."""
     with contextlib.suppress(OSError):
         if rounds.is_due(capture):
             rounds.thin(capture, capture.control.end_ns())

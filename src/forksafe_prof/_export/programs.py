@@ -9,7 +9,11 @@ from forksafe_prof._formats.sink import Sink, Track
 
 
 def write_programs(
-    sink: Sink, programs: list[Fields], listed: list[ProcessResult], made_up_ids: Iterator[int], is_only_file: bool
+    sink: Sink,
+    programs: list[Fields],
+    listed: list[ProcessResult],
+    made_up_ids: Iterator[int],
+    is_only_file: bool,
 ) -> list[Fields]:
     """Writes those that belong to the listed processes, and returns them with their pids as in the events."""
     taken = {process.pid for process in listed}

@@ -232,7 +232,7 @@ def describe_recording(
 
 
 def _describe_thinning(process: ProcessResult, timeline: Timeline, start_ns: int) -> None:
-    if coarse := timeline.decoder.coarse:
+    if coarse := timeline.samples.coarse:
         process.coarse = coarse.until_ns - start_ns, coarse.period_ns
     if events := timeline.left_out.events:
         process.left_out = timeline.left_out.until_ns - start_ns, events

@@ -78,6 +78,7 @@ class SampleExporter:
         # Slices wait here, so that the table can be written before them in few events.
         self._ended_frames: list[EndedFrames] = []
         self._ended_states: list[tuple[Track, str, str, int, int, dict[str, object]]] = []
+        self.coarse: Coarse | None = None
         self._totals_until_ns = 0  # totals count in place of the samples before this
         self.stacks = stacks
         self.cut_ns = self.torn_ns = 0
@@ -134,6 +135,7 @@ class SampleExporter:
             self._count(thread, stack, is_torn, wall_ns, running_ns, native_ns)
 
     def begin_coarse(self, coarse: Coarse) -> None:
+        self.coarse = coarse
         since_ns, until_ns = max(coarse.since_ns, self._start_ns), min(coarse.until_ns, self._end_ns)
         if since_ns < until_ns:
             track, args = self._tracks.of_thread(0, COARSE_SAMPLES), {"period_us": coarse.period_ns // 1000}
