@@ -109,16 +109,16 @@ def test_when_nothing_matches_it_says_why(lab):
     assert not list(lab.folder.glob("*.json")) and lab.spools() == []
 
 
-def test_a_capture_stops_at_max_size_and_says_so(lab):
+def test_spans_past_max_size_are_dropped_and_counted_and_the_capture_goes_on(lab):
     puppet = Puppet(lab)
     command = capture(lab, "--max-size", "100KB")
     puppet("recording(), mark('s', 10_000)")
-    assert "--max-size (100 KB)" in command.finish().stdout
-    trace = lab.trace("out.json")
-    numbers = [span["args"]["number"] for span in trace.spans()]
-    assert numbers == list(range(len(numbers))) and 500 < len(numbers) < 100_000 / 72
-    assert "--max-size" in trace.processes[puppet.pid]["reason"]
-    assert "--max-size" in trace.data["fsprof"]["hosts"][0]["reason"]
+    assert puppet("fp.status()['state']") == "recording"
+    trace = end_capture(lab, command)
+    process = trace.processes[puppet.pid]
+    left_out = sum(event["args"]["count"] for event in trace.find(name="left out: s"))
+    assert len(trace.spans()) + left_out > 300 and "--max-size" in process["reason"]
+    assert 10_000 <= len(trace.spans()) + left_out + process["dropped"] < 10_100  # with collections
 
 
 def test_a_spool_outlives_a_trace_that_cannot_be_written(lab):

@@ -35,6 +35,9 @@ IMPORTS = """
         while fp.status()["state"] == "recording":
             for _ in range(100):
                 fp.instant("x" * 2000)
+    def flood():
+        for _ in range(10_000):
+            fp.instant("x" * 2000)
 """
 
 
@@ -54,27 +57,39 @@ def on_own_disk(lab, options, program, *command, env=None, kind="tmpfs"):
 
 
 @pytest.mark.parametrize("mode", ["sample", "calls"])
-def test_a_capture_stops_at_the_margin_and_says_why_and_the_jobs_own_write_succeeds(lab, mode):
-    """The sampler must need no segment meanwhile. Beside a large one that is being made, it finds no room."""
+def test_a_flood_keeps_within_the_disks_room_and_the_capture_goes_on(lab, mode):
     program = f"""
-    if {mode == "sample"}: await_samples()
+    with fp.trace("t.json", python="{mode}"):
+        flood()
+        tell(json.dumps([free(), fp.status()["state"]]))
+    """
+    free, state = json.loads(on_own_disk(lab, "size=16m", program).stdout)
+    assert MARGIN + 1_000_000 < free < MARGIN + 4_000_000 and state == "recording"
+    (process,) = lab.trace("t.json").processes.values()
+    assert NEARLY_FULL in process["reason"] and process["dropped"] > 5000
+
+
+def test_a_capture_stops_at_the_margin_and_says_why_and_the_jobs_own_write_succeeds(lab):
+    program = """
+    fp.instant("before")
+    fill(free() - 8_000_000)
     record_until_stopped()
     tell(json.dumps([free(), problems()]))
-    fill(5_000_000)
+    fill(os.path.getsize(home + "/the job's own") + 5_000_000)
     """
-    done = on_own_disk(lab, "size=16m", program, "run", "--python", mode, "--rate", "1", "-o", "t.json")
+    done = on_own_disk(lab, "size=16m", program, "run", "-o", "t.json")
     free, problems = json.loads(done.stdout)
     assert MARGIN - SMALL_FILES < free < MARGIN + 2_000_000
     trace = lab.trace("t.json")
     (process,) = trace.processes.values()
     for said in (problems, done.stderr, trace.data["fsprof"]["hosts"][0]["reason"], process["reason"]):
         assert NEARLY_FULL in said
-    assert len(trace.find(cat="cpu_instant_event")) > 1000
+    assert trace.find(name="before")
 
 
 def test_workers_that_reserve_at_the_same_time_keep_the_margin_together(lab):
     program = """
-    in_children(8, record_until_stopped)
+    in_children(8, flood)
     tell(free())
     """
     done = on_own_disk(lab, "size=24m", program, "run", "-o", "t.json")
@@ -120,7 +135,7 @@ def test_on_a_disk_that_is_past_the_margin_already_a_tenth_of_what_is_free_is_us
     program = """
     fill(free() - 14_000_000)  # the margin is 15.7 MB
     with fp.trace("t.json"):
-        record_until_stopped()
+        flood()
         tell(free())
     """
     assert 12_600_000 - SMALL_FILES < int(on_own_disk(lab, "size=150m", program).stdout) < 14_000_000

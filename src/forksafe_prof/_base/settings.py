@@ -122,7 +122,7 @@ OPTIONS = {option.name: option for option in (
            help="With calls: drop shorter ones; 0 keeps all.  [default: {default}]"),
     Option("max_size", "max_bytes", _parse_max_size, "1GB", per_capture=True,
            flag="--max-size", metavar="SIZE",
-           help="Stop when the whole spool is this large.  [default: {default}]"),
+           help="Keep the spool under this size, by keeping less detail.  [default: {default}]"),
     Option("ops", "ops", _parse_switch, "false", per_capture=True,
            flag="--ops/--no-ops",
            help="Record PyTorch's operators."),

@@ -101,7 +101,7 @@ def spared_note(path: str) -> str:
 
 def explain_cause(cause: int) -> str:
     if cause == layout.CAUSE_SIZE:
-        return "the spool reached --max-size"
+        return "--max-size left no room"
     if cause == layout.CAUSE_DISK:
         return disk.NEARLY_FULL
     if cause == errno.ENOENT:

@@ -254,7 +254,7 @@ class Control:
         """Ends the window at `at_ns`, by default now, unless it has ended by then."""
 
     def spend(self, size: int, /) -> bool:
-        """Takes bytes from the budget, or ends the capture."""
+        """Takes bytes from the budget, if it has them."""
 
     def adjust(self, size: int, made: int, removed: int) -> None:
         """Adds `size`, which may be negative, to the bytes used, and the others to the counts of segments.

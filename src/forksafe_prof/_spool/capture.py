@@ -111,7 +111,7 @@ class Capture:
     def is_orphaned(self, own_namespace: int) -> bool:
         """True if its owner has gone.
 
-        That cannot be checked from another pid namespace. There, the deadline or the size budget ends it.
+        That cannot be checked from another pid namespace. There, only its deadline ends it.
         """
         if not self.is_this_boot:
             return True
@@ -129,6 +129,14 @@ class Capture:
 
     def used_bytes(self) -> int:
         return int(layout.CONTROL.unpack_from(self.control.read())[7])
+
+    def budget_bytes(self) -> int:
+        """What the spool may hold: `max_bytes`, or less if its disk cannot spare that much."""
+        return min(self.max_bytes, self.used_bytes() + self.control.disk_room(os.fsencode(self.path)))
+
+    def shortages(self) -> int:
+        """What a lack of room has cost in this generation: bits of `layout.SHORTAGE_*`."""
+        return int(layout.CONTROL_END.unpack_from(self.control.read())[1])
 
     def segments_made(self) -> int:
         """In its present generation. Version 1 did not count them, and gives 0."""

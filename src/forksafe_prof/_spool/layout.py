@@ -9,8 +9,8 @@ SEGMENT_MAGIC = b"FSPRSEG\0"
 # magic, version, stop reason, start, end, wall clock at start, budget, used, slots used, slots, text size,
 # generation, segments made
 CONTROL = Struct("<8sIIQQQQQIIIII20x")
-# The end of that header, which a new control file has as zeros: segments that thinning removed
-CONTROL_END = Struct("<88xI4x")
+# The end of that header, which a new control file has as zeros: segments that thinning removed, shortages
+CONTROL_END = Struct("<88xI2xH")
 # pid, ppid, birth, dropped, cause. One shared slot follows the header, and then the numbered ones.
 LOSS_SLOT = Struct("<IIQQi4x")
 # magic, version, kind, header size, pid, ppid, birth, namespace, size, writer, sequence, clock, generation
@@ -27,6 +27,7 @@ MEMORY = Struct("<QQQQQQ")
 STOP_NONE, STOP_OWNER, STOP_SIZE, STOP_ORPHANED, STOP_DISK, STOP_RENEWED = range(6)
 DAMAGE_NONE, DAMAGE_TO_ANNOUNCEMENT, DAMAGE_TO_SPOOL = range(3)
 CAUSE_BUSY, CAUSE_SIZE, CAUSE_DISK, CAUSE_DELETED = -1, -2, -3, -4  # other causes are errno values
+SHORTAGE_OF_DETAILS, SHORTAGE_OF_SAMPLES = 1, 2
 SEGMENT_APPEND = 1
 SEGMENT_OPEN_CALLS = 3
 SEGMENT_THINNED = 4

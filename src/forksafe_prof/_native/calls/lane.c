@@ -9,6 +9,7 @@ static SegmentWriter writer_like(const SegmentWriter *model, uint32_t number, ui
     writer.next.writer = number;
     writer.next.kind = kind;
     writer.next.sequence = 0;
+    writer.next.size = 0;
     return writer;
 }
 

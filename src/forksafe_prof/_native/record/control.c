@@ -11,25 +11,30 @@ void control_stop(Control *control, uint32_t reason, uint64_t at_ns) {
     if (at_ns < LOAD(header->end_ns) && SWAP_IF(header->stop_reason, STOP_NONE, reason)) STORE(header->end_ns, at_ns);
 }
 
-/* Takes up to `wanted` bytes from the budget. If not even `least` is left, ends the capture for everyone. */
-size_t control_reserve(Control *control, size_t least, size_t wanted) {
+/* Takes up to `wanted` bytes from the budget, if at least `least` fit under `limit`. */
+size_t control_reserve(Control *control, uint64_t limit, size_t least, size_t wanted) {
     ControlHeader *header = control->header;
     for (;;) {
         uint64_t used = LOAD(header->used_bytes);
-        uint64_t left = header->max_bytes > used ? header->max_bytes - used : 0;
-        if (left < least) {
-            control_stop(control, STOP_SIZE, now_ns());
-            return 0;
-        }
+        uint64_t left = limit > used ? limit - used : 0;
+        if (left < least) return 0;
         size_t granted = left < wanted ? left : wanted;
         if (SWAP_IF(header->used_bytes, used, used + granted)) return granted;
     }
 }
 
+uint32_t control_file_count(const Control *control) {
+    uint32_t removed = LOAD(control->header->removed_count), made = LOAD(control->header->segment_count);
+    return made - Py_MIN(removed, made);
+}
+
+void control_note_shortage(Control *control, uint16_t shortage) {
+    if (!(LOAD(control->header->shortages) & shortage))
+        __atomic_or_fetch(&control->header->shortages, shortage, __ATOMIC_SEQ_CST);
+}
+
 uint64_t control_disk_room(const Control *control, const char *spool, uint64_t pending_bytes) {
-    const ControlHeader *header = control->header;
-    uint32_t removed = LOAD(header->removed_count), made = LOAD(header->segment_count);
-    return disk_room(spool, LOAD(header->used_bytes), made - Py_MIN(removed, made), pending_bytes);
+    return disk_room(spool, LOAD(control->header->used_bytes), control_file_count(control), pending_bytes);
 }
 
 LossSlot *control_claim_slot(Control *control, uint32_t pid, uint32_t ppid, uint64_t birth_ns, int32_t cause) {
@@ -170,7 +175,7 @@ static PyObject *control_end(ControlObject *self, PyObject *args) {
 static PyObject *control_spend(ControlObject *self, PyObject *args) {
     unsigned int size;
     if (!PyArg_ParseTuple(args, "I", &size)) return NULL;
-    return PyBool_FromLong(control_reserve(self->control, size, size) == size);
+    return PyBool_FromLong(control_reserve(self->control, self->control->header->max_bytes, size, size) == size);
 }
 
 static PyObject *control_adjust(ControlObject *self, PyObject *args, PyObject *keywords) {

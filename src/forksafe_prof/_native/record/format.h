@@ -11,6 +11,7 @@
 
 enum { STOP_NONE, STOP_OWNER, STOP_SIZE, STOP_ORPHANED, STOP_DISK, STOP_RENEWED };
 enum { DAMAGE_NONE, DAMAGE_TO_ANNOUNCEMENT, DAMAGE_TO_SPOOL };
+enum { SHORTAGE_OF_DETAILS = 1, SHORTAGE_OF_SAMPLES = 2 };
 enum { SAMPLE_WRITER = 3 };
 enum { CAUSE_BUSY = -1, CAUSE_SIZE = -2, CAUSE_DISK = -3 }; /* other causes are errno values */
 enum { SEGMENT_APPEND = 1 };
@@ -52,7 +53,7 @@ enum {
 };
 enum { SUBJECT_NONE, SUBJECT_THREAD, SUBJECT_ADDRESS, SUBJECT_SEMAPHORE, SUBJECT_INODE, SUBJECT_PROCESS };
 enum { STATE_HOLDS_GIL = 1, STATE_IS_NATIVE = 2, STATE_IS_TORN = 4, STATE_HAS_ENDED = 8, STATE_HAS_WOKEN = 16 };
-enum { SLOWED_BY_NOTHING, SLOWED_BY_LOAD, SLOWED_BY_COST, SLOWED_BY_RING };
+enum { SLOWED_BY_NOTHING, SLOWED_BY_LOAD, SLOWED_BY_COST, SLOWED_BY_RING, SLOWED_BY_BUDGET };
 enum {
     LACKS_WAITS = 1,
     LACKS_QUEUE_TIMES = 2,
@@ -64,6 +65,7 @@ enum {
 
 enum { VALUE_NONE, VALUE_FALSE, VALUE_TRUE, VALUE_INT, VALUE_FLOAT, VALUE_TEXT };
 enum { BEGAN_EARLIER = 1, UNFINISHED = 2 };
+enum { STEP_LEFT_OUT = 4 }; /* the boundary ends the step before, and the one that it begins is not shown */
 
 /* Where a worker says what it could not record. It needs no file and no disk space of its own. */
 typedef struct {
@@ -83,7 +85,8 @@ typedef struct {
     uint32_t segment_count, damage;
     uint64_t pending_bytes; /* of the segments that are being made */
     uint32_t removed_count; /* of `segment_count`, by thinning */
-    uint32_t reserved;
+    uint16_t writer_count; /* that have made a segment; it stops short of overflowing */
+    uint16_t shortages; /* what a lack of room has cost so far */
     LossSlot overflow; /* shared by all who find no slot */
     LossSlot slots[];
 } ControlHeader;
@@ -101,6 +104,11 @@ typedef struct {
     uint32_t thread;
     uint64_t time_ns;
 } RecordHeader;
+
+typedef struct {
+    uint64_t number;
+    uint32_t flags, reserved;
+} StepBody;
 
 typedef struct {
     uint64_t start_ns, end_ns;

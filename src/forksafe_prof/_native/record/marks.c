@@ -88,12 +88,19 @@ static PyObject *counter(PyObject *module, PyObject *args, PyObject *keywords) {
     return finish(RECORD_COUNTER, &payload, status);
 }
 
-static void append_step(Recorder *recorder, uint64_t number, uint32_t flags) {
+static bool append_step(Recorder *recorder, uint64_t number, uint32_t flags) {
     Payload payload;
     payload_init(&payload);
     payload_put_u64(&payload, number);
     payload_put_u32(&payload, flags);
-    recorder_append(recorder, RECORD_STEP, thread_id(), &payload);
+    return recorder_append(recorder, RECORD_STEP, thread_id(), &payload);
+}
+
+/* The first boundary that is dropped must still end the step before it. */
+static void record_boundary(Recorder *recorder, uint64_t number) {
+    if (!recorder) return;
+    if (append_step(recorder, number, 0)) recorder->is_dropping_steps = false;
+    else if (!recorder->is_dropping_steps) recorder->is_dropping_steps = append_step(recorder, number, STEP_LEFT_OUT);
 }
 
 static void tell_observer(PyObject *has_passed) {
@@ -109,7 +116,7 @@ static PyObject *pass_boundary(void) {
     tell_observer(Py_False);
     LOCK_STATE();
     /* The count follows, so that a ring which turns here replays the step that is ending. */
-    if (wanted) append_step(*active_recorder, steps_done + 1, 0);
+    if (wanted) record_boundary(*active_recorder, steps_done + 1);
     if (wanted) append_step(*active_ring, steps_done + 1, 0);
     STORE(step_began_ns, now_ns());
     steps_done++;
@@ -170,7 +177,7 @@ static PyObject *py_marks_were_missed(PyObject *module, PyObject *unused) {
 }
 
 void marks_replay(Recorder *recorder) {
-    if (steps_done) append_step(recorder, steps_done, BEGAN_EARLIER);
+    if (steps_done && !recorder->has_had_gap) append_step(recorder, steps_done, BEGAN_EARLIER);
 }
 
 void marks_reset_in_child(ForkFacts fork) {

@@ -39,7 +39,9 @@ Control *control_keep(Control *control);
 void control_release(Control *control);
 const char *control_fields(const Control *control, size_t *size);
 void control_stop(Control *control, uint32_t reason, uint64_t at_ns);
-size_t control_reserve(Control *control, size_t least, size_t wanted);
+size_t control_reserve(Control *control, uint64_t limit, size_t least, size_t wanted);
+uint32_t control_file_count(const Control *control);
+void control_note_shortage(Control *control, uint16_t shortage);
 uint64_t control_disk_room(const Control *control, const char *spool, uint64_t pending_bytes);
 LossSlot *control_claim_slot(Control *control, uint32_t pid, uint32_t ppid, uint64_t birth_ns, int32_t cause);
 PyObject *control_wrap(Control *control); /* takes over the reference */
@@ -51,12 +53,16 @@ uint32_t spool_check(Control *control, const char *home, const char *id);
 
 /* segment.c. A writer needs no GIL, but only one thread may use it at a time. */
 typedef struct {
-    char *base, *cursor, *limit;
+    char *base, *cursor, *limit; /* in a gap the limit is the cursor, so that every record takes the slow path */
     Control *control;
     const char *path_prefix;
-    SegmentHeader next;
+    SegmentHeader next; /* its size is still the present segment's */
     LossSlot *loss;
-    uint64_t retry_ns;
+    uint64_t retry_ns, opened_ns;
+    uint64_t budget_bytes; /* as of its last look at the disk */
+    int32_t gap_cause; /* not 0 in a *gap*, while its details are dropped for lack of room */
+    uint64_t check_ns; /* when to look for room again */
+    uint64_t landmarks_due_ns;
 } SegmentWriter;
 /* `owner` has the process's ids and the writer's number. The writer borrows the other two. */
 void writer_init(SegmentWriter *writer, Control *control, const char *path_prefix, SegmentHeader owner);
@@ -64,7 +70,23 @@ void writer_init(SegmentWriter *writer, Control *control, const char *path_prefi
 void *writer_append(SegmentWriter *writer, uint8_t type, uint32_t thread, uint64_t time_ns, const void *data,
                     size_t size);
 void writer_count_drop(SegmentWriter *writer, int32_t cause);
+bool writer_ends_gap(SegmentWriter *writer, uint64_t time_ns); /* in a gap: ends it if there is room again */
+uint32_t writer_slowdown(SegmentWriter *writer, uint64_t time_ns); /* `budget_slowdown`, kept up to date */
 void writer_close(SegmentWriter *writer);
+
+/* budget.c */
+#define LEAST_SEGMENT_BYTES 2048u
+typedef enum {
+    NEED_DETAIL,
+    NEED_LANDMARK, /* steps, forks and names. They go on in a gap, at a bounded rate. */
+    NEED_ESSENTIAL, /* samples, and what is known of a process */
+    NEED_ENDING, /* without it, what has begun would seem to last for ever */
+} Need;
+Need budget_need(const SegmentWriter *writer, uint8_t type, const void *body);
+uint64_t budget_limit(const SegmentWriter *writer, Need need, uint64_t time_ns); /* on the spool's bytes */
+bool budget_has_room_for_details(const SegmentWriter *writer); /* enough to end a gap */
+size_t budget_segment_bytes(const SegmentWriter *writer, uint64_t time_ns); /* for its next */
+uint32_t budget_slowdown(const SegmentWriter *writer); /* by how many times to lengthen the sampler's period */
 
 /* payload.c: builds a record's body. A failure sets `failed`, never a Python error. */
 typedef struct {
@@ -108,6 +130,7 @@ typedef struct Recorder {
     uint64_t epoch; /* differs for every recorder of a process and its ancestors */
     uint64_t process; /* the key of the one that made it */
     uint64_t gc_began_ns;
+    bool has_had_gap, is_dropping_steps;
 } Recorder;
 
 /* Points into a page that every kind of fork wipes, so a child is mute even if no handler ran. */

@@ -9,6 +9,14 @@ static __thread struct {
     uint32_t thread; /* a child has a new epoch before it records */
 } named;
 
+/* Spans that began in the gap and are still open are recorded from here, as at a capture's start. */
+static __attribute__((noinline)) uint64_t try_to_end_gap(Recorder *recorder, uint64_t now) {
+    if (!writer_ends_gap(&recorder->writer, now)) return now;
+    recorder->has_had_gap = true;
+    CALL_PARTS(replay, recorder);
+    return now_ns();
+}
+
 bool recorder_append(Recorder *recorder, uint8_t type, uint32_t thread, const Payload *payload) {
     if (!recorder) return false;
     if (recorder != *active_recorder) return recorder == *active_ring && ring_append(recorder, type, thread, payload);
@@ -16,6 +24,7 @@ bool recorder_append(Recorder *recorder, uint8_t type, uint32_t thread, const Pa
     uint64_t now = now_ns();
     /* The window's end is enforced here, so that it holds even if nobody tells this process. */
     if (now >= __atomic_load_n(&writer->control->header->end_ns, __ATOMIC_RELAXED)) return false;
+    if (writer->gap_cause) now = try_to_end_gap(recorder, now);
     if (!payload->failed) return writer_append(writer, type, thread, now, payload->data, payload->size);
     writer_count_drop(writer, ENOMEM);
     return false;

@@ -82,6 +82,7 @@ bool spans_are_open(void) { return LOAD(openings.newer) != &openings; }
 
 void spans_replay(Recorder *recorder) {
     for (Opening *opening = openings.newer; opening != &openings; opening = opening->newer) {
+        if (recorder->epoch && opening->epoch == recorder->epoch) continue; /* it began before a gap */
         if (!replay(recorder, opening) && recorder == *active_ring) break; /* it has no room for more */
     }
 }
@@ -111,12 +112,12 @@ static PyObject *span_enter(Span *self, PyObject *unused) {
                              .task = task,
                              .thread = thread,
                              .generation = generation};
-        /* Before it is listed, or a ring that turns here would replay it first. */
+        /* Before it is listed, or a ring that turns or a gap that ends here would replay it first. */
         if (payload.size) append_beginning(*active_ring, opening, &payload);
         else if (has_ring()) replay(*active_ring, opening);
-        openings.older = opening->older->newer = self->innermost = opening;
         if (payload.size) append_beginning(*active_recorder, opening, &payload);
         else if (is_recording()) replay(*active_recorder, opening); /* it began a moment ago, on another thread */
+        openings.older = opening->older->newer = self->innermost = opening;
     }
     UNLOCK_STATE();
     payload_free(&payload);

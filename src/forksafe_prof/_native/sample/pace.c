@@ -1,5 +1,5 @@
-/* Samples come at the rate that was asked, except while the process is idle, the machine is short of cores, or a ring
- * would turn too soon. */
+/* Samples come at the rate that was asked, except while the process is idle, the machine is short of cores, a ring
+ * would turn too soon, or a capture's budget is running out. */
 #include "sample/pace.h"
 
 #include "record/format.h"
@@ -11,6 +11,8 @@
 #define UNWATCHED_GAP_NS (250 * MS_NS)
 #define CROWD_GAP_NS (250 * MS_NS)
 #define LONGEST_PERIOD_NS (1000 * MS_NS)
+#define LONGEST_BUDGET_PERIOD_NS (600000 * MS_NS)
+#define BUDGET_CHECK_NS (250 * MS_NS)
 #define CROWD_NS (20 * MS_NS) /* of CPU time; each return from idleness counts as a quarter */
 #define LOOKS_TO_JUDGE 8
 #define MOST_STRETCH 32
@@ -68,6 +70,15 @@ static void choose_period(Pace *pace, const Look *look) {
         pace->period_ns = Py_MIN(pace->period_ns * 3 / 2 + 1, longest_ns);
         pace->slowed_by = SLOWED_BY_RING;
     }
+    pace->slowdown = look->slowdown;
+    uint64_t frugal_ns = Py_MIN(pace->asked_ns * look->slowdown, LONGEST_BUDGET_PERIOD_NS);
+    if (frugal_ns > pace->period_ns) pace->period_ns = frugal_ns, pace->slowed_by = SLOWED_BY_BUDGET;
+}
+
+uint64_t pace_follow_budget(Pace *pace, uint32_t slowdown, uint64_t now) {
+    if (pace->slowed_by != SLOWED_BY_BUDGET) return pace->due_ns;
+    if (slowdown < pace->slowdown) pace->due_ns = Py_MIN(pace->due_ns, now + pace->asked_ns * slowdown);
+    return Py_MIN(pace->due_ns, now + BUDGET_CHECK_NS);
 }
 
 void pace_after_look(Pace *pace, const Look *look) {

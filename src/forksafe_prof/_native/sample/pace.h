@@ -12,6 +12,7 @@ typedef struct {
     uint64_t own_ns; /* the sampler thread's CPU time in it */
     uint64_t written_bytes;
     bool is_runnable, has_changed; /* of any thread */
+    uint32_t slowdown; /* what the capture's budget asks for */
 } Look;
 
 typedef struct {
@@ -24,12 +25,14 @@ typedef struct {
 
     int64_t crowd_ns; /* a new worker of a large pool is taken to be unused until this is spent */
     uint64_t active_ns, noise, bytes_per_look;
-    uint32_t stretch, looks;
+    uint32_t stretch, looks, slowdown;
     uint8_t stretched_by;
     Look recent; /* the sum of the last `looks` */
 } Pace;
 
 void pace_begin(Pace *pace, uint64_t period_ns, uint64_t keep_ns, bool is_in_crowd, uint64_t now);
 void pace_after_look(Pace *pace, const Look *look);
+/* Between looks. Returns when to call it again, which is no later than the next look. */
+uint64_t pace_follow_budget(Pace *pace, uint32_t slowdown, uint64_t now);
 
 #endif

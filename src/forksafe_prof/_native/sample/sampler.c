@@ -196,11 +196,11 @@ static bool enter_thread(Sampler *self) {
     return true;
 }
 
-static void look_now(Sampler *self, uint64_t now, bool is_woken) {
+static void look_now(Sampler *self, uint64_t now, bool is_woken, uint32_t slowdown) {
     Observer *observer = &self->observer;
     SampleLog *log = &observer->log;
     uint64_t late_ns = now - Py_MIN(self->pace.due_ns, now);
-    Look look = {.at_ns = now, .late_ns = late_ns};
+    Look look = {.at_ns = now, .late_ns = late_ns, .slowdown = slowdown};
     if (enter_thread(self)) look.late_ns = 0;
     if (now >= self->cores_due_ns && !self->pace.is_idle) {
         self->millicores = usable_millicores();
@@ -249,9 +249,11 @@ uint64_t sampler_run(Sampler *self) {
     uint64_t now = now_ns();
     bool is_woken = self->pace.is_idle && self->wakeups_seen != wakeups_count();
     self->wakeups_seen = wakeups_count();
-    if (is_woken || now >= self->pace.due_ns) look_now(self, now, is_woken);
+    const SampleSink *sink = &self->observer.log.sink;
+    uint32_t slowdown = sink->slowdown ? sink->slowdown(sink->context) : 1;
+    if (is_woken || now >= self->pace.due_ns) look_now(self, now, is_woken, slowdown);
     self->observer.forker = 0;
-    return self->pace.due_ns;
+    return pace_follow_budget(&self->pace, slowdown, now);
 }
 
 void sampler_note_fork(Sampler *self, uint32_t forker) {

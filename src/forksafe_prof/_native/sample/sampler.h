@@ -11,6 +11,8 @@ typedef struct {
     /* For a ring, when an append has failed: begins a chunk, in which nothing is defined yet. NULL for a capture. */
     void (*begin_chunk)(void *context);
     void *context;
+    /* For a capture: by how many times to lengthen the period, for lack of room. NULL for a ring. */
+    uint32_t (*slowdown)(void *context);
 } SampleSink;
 
 typedef struct Sampler Sampler;

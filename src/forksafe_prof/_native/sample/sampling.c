@@ -62,6 +62,13 @@ static void *append_to_capture(void *context, uint8_t type, uint32_t thread, con
     return writer_append(&feed->writer, type, thread, Py_MIN(now, end_ns), body, size);
 }
 
+static uint32_t capture_slowdown(void *context) {
+    Feed *feed = context;
+    uint32_t slowdown = writer_slowdown(&feed->writer, now_ns());
+    if (slowdown > 1) control_note_shortage(feed->writer.control, SHORTAGE_OF_SAMPLES);
+    return slowdown;
+}
+
 /* On this thread, because a descriptor in the program's table could be closed and reused before we had written to it.
  */
 static void write_facts(Feed *feed) {
@@ -72,7 +79,7 @@ static void write_facts(Feed *feed) {
 
 static void begin_feed(Feed *feed) {
     feed->has_begun = true;
-    SampleSink sink = {append_to_capture, NULL, feed};
+    SampleSink sink = {append_to_capture, NULL, feed, capture_slowdown};
     if (feed->ring) sink = (SampleSink){ring_file_append, ring_file_begin_chunk, feed->ring};
     else write_facts(feed);
     if (feed->period_ns) feed->sampler = sampler_new(sink, feed->period_ns, feed->since_ns, feed->keep_ns);

@@ -234,7 +234,7 @@ def test_a_program_that_keeps_making_functions_keeps_their_names_and_frees_their
     assert names == [f'f"{number}é' for number in range(70_000)]
 
 
-def test_a_full_spool_stops_the_capture_and_says_so(lab):
+def test_calls_past_the_budget_are_dropped_and_counted(lab):
     trace = lab.record(
         """
         def leaf(): pass
@@ -244,8 +244,10 @@ def test_a_full_spool_stops_the_capture_and_says_so(lab):
         """,
         *(*EVERY_CALL, "--max-size", "2MB"),
     )
-    assert "--max-size" in trace.data["fsprof"]["hosts"][0]["reason"]
-    assert 1000 < len(tree_of(trace, "spin").split()) < 90_000
+    (process,) = trace.processes.values()
+    kept = len(trace.find(name="leaf")) + sum(e["args"]["count"] for e in trace.find(name="left out: leaf"))
+    assert kept > 1000 and kept + process["dropped"] >= 100_000
+    assert kept == 100_000 or "--max-size" in process["reason"]  # thinning may keep up on a busy machine
 
 
 def test_a_process_that_dies_while_the_tracer_starts_says_so(lab):

@@ -150,13 +150,13 @@ def test_dropped_and_unfinished_records_are_counted(gpu):
     assert "dropped 4 records" in process["reason"] and "2 operations had not finished" in process["reason"]
 
 
-def test_a_full_spool_ends_the_capture_and_not_the_job(gpu):
+def test_records_past_the_budget_are_dropped_and_the_job_goes_on(gpu):
     program = """
     Device().run(3000)
-    wait_for(lambda: not cupti().standInEnabledKinds())
     """
     trace = gpu.record(program, "--max-size", "100KB")
-    assert 0 < sum(kernels(trace).values()) < 3000 and "--max-size" in only_process(trace)["reason"]
+    assert sum(kernels(trace).values()) < 3000 and "--max-size" in only_process(trace)["reason"]
+    assert kernels(trace) or any(event["name"].startswith("left out: ") for event in trace.events)
 
 
 def test_holistic_trace_analysis_computes_a_temporal_breakdown(gpu):
