@@ -38,10 +38,11 @@ def thin(earlier: list[Record], records: list[Record], left_out: LeftOut, room: 
 
     # A launch and its work are saved apart, in either order, and a graph's work may still be coming.
     launched, done = set(map(FACT, activity.launches)), set(map(FACT, work))
-    waiting = [event for event in activity.launches if event[4] not in done]
+    waiting = [event for event in activity.launches if event[4] not in done and not keep[event[3]]]
     waiting += (event for event in kept_work if event[4] not in launched)
     most = min(room // _ROOM_FOR_AN_UNSETTLED + 1, _MOST_UNSETTLED)
-    unsettled = set(map(PLACE, nlargest(most, waiting, FACT) + activity.latest()))
+    latest = [event for event in activity.latest() if not keep[event[3]]]
+    unsettled = set(map(PLACE, nlargest(most, waiting, FACT) + latest))
     for place in unsettled:
         keep[place] = True
     choice.count()
