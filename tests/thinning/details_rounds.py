@@ -114,7 +114,11 @@ def _details(trace):
     found = Counter()
     for event in trace.events:
         if event["ph"] in "XiC" and event.get("cat") not in _NOT_DETAILS:
-            pid = event["pid"] if event["pid"] in trace.processes else by_role[names[event["pid"]].split(" / ")[0]]
+            pid = (
+                event["pid"]
+                if event["pid"] in trace.processes
+                else by_role[names[event["pid"]].split(" / ")[0]]
+            )
             args = {key: value for key, value in event.get("args", {}).items() if key not in _OF_THE_EXPORT}
             times = _ns(event["ts"]), _ns(event.get("dur", 0))
             found[pid, event["cat"], event["name"], *times, repr(args)] += 1

@@ -8,7 +8,9 @@ from itertools import count
 import pytest
 
 from forksafe_prof._base.fields import pack_fields
+from forksafe_prof._formats.sink import CALL
 from forksafe_prof._spool import bodies, layout
+from forksafe_prof._spool.gpu_records import TRANSFER, WORK
 from forksafe_prof._thinning import details
 from tests.support import require
 from tests.thinning.details_rounds import Comparison, in_rounds, rewrite, size_of
@@ -30,7 +32,9 @@ class Marks:
         self.add(layout.PROCESS, 0, pack_fields({"role": f"made up {pid}"}))
 
     def add(self, kind, time, body, thread=0):
-        self._records.append((kind, thread or self.pid, START_NS + round(1000 * time), body + bytes(-len(body) % 8)))
+        self._records.append(
+            (kind, thread or self.pid, START_NS + round(1000 * time), body + bytes(-len(body) % 8))
+        )
 
     def span(self, name, start, length, thread=0, link=None):
         key = next(self._keys)
@@ -125,7 +129,9 @@ def test_a_step_does_not_last_through_a_gap_in_the_records(tmp_path):
 def test_counters_and_instants_stay_spread_over_time(tmp_path):
     marks, draw = Marks(), random.Random(1)
     for number in range(4000):
-        marks.counter("loss", 1 + 100 * number, {777: 9.0, 2345: -9.0, 3000: float("nan")}.get(number, draw.random()))
+        marks.counter(
+            "loss", 1 + 100 * number, {777: 9.0, 2345: -9.0, 3000: float("nan")}.get(number, draw.random())
+        )
         marks.add(layout.INSTANT, 2 + 100 * number, bytes(8) + text("tick"))
     found = Comparison(spool_of(tmp_path, marks), 10_000, 25).check()
     values, whole = found.thinned.find(name="loss"), found.whole.find(name="loss")
@@ -193,7 +199,12 @@ def test_no_bytes_make_it_fail(writer):
     kinds = [*range(1, 19), layout.CALLS, layout.FUNCTION]
     words = [bytes(8), b"\xff" * 8, b"\1" + bytes(7), bytes(4) + b"\2" + bytes(3)]
     records = [
-        (draw.choice(kinds), 1, draw.choice([0, 5, 2**64 - 1]), b"".join(draw.choices(words, k=draw.randrange(13))))
+        (
+            draw.choice(kinds),
+            1,
+            draw.choice([0, 5, 2**64 - 1]),
+            b"".join(draw.choices(words, k=draw.randrange(13))),
+        )
         for _ in range(3000)
     ]
     assert size_of(in_rounds(writer, records, 2000, 5)) < size_of(records) + 2000
@@ -204,7 +215,9 @@ def training(steps):
     process, draw = Process(PID), random.Random(1)
     for number in range(steps):
         for start, thread, torch_thread in ((10 + 200 * number, 0, 0), (110 + 200 * number, 501, 2)):
-            process.operator("aten::mm", start, start + draw.uniform(20, 80), torch_thread, batch=number // 20)
+            process.operator(
+                "aten::mm", start, start + draw.uniform(20, 80), torch_thread, batch=number // 20
+            )
             process.launch("rare" if number % 100 == 0 else "gemm", start + 5, draw.uniform(4, 9), thread)
             kernel = bytearray(process.gpu.pop())
             start_ns = bodies.U64.unpack_from(kernel, 16)[0]
@@ -218,7 +231,9 @@ def training(steps):
 def test_a_kept_kernel_keeps_its_call(tmp_path, perfetto, kernels_first):
     process = training(600)
     buffers = (process.gpu[at : at + 60] for at in range(0, len(process.gpu), 60))
-    process.gpu = [r for buffer in buffers for r in sorted(buffer, key=lambda r: r[0], reverse=not kernels_first)]
+    process.gpu = [
+        r for buffer in buffers for r in sorted(buffer, key=lambda r: r[0], reverse=not kernels_first)
+    ]
     make_spool(tmp_path / "spool", [process], end=200_000)
     found = Comparison(tmp_path / "spool", 24_000, 40, spared=0.1).check()
     kernels = found.thinned.find(cat="kernel")
@@ -228,6 +243,37 @@ def test_a_kept_kernel_keeps_its_call(tmp_path, perfetto, kernels_first):
     # Thinned operators would make autograd's launches seem to lie outside its own.
     assert ("cpu_op", "aten::mm") in found.left_out and "External id" in kernels[-1]["args"]
     assert perfetto.errors(found.thinned.path) == []
+
+
+def test_copies_and_graphs_keep_their_calls(tmp_path):
+    process, draw = Process(PID), random.Random(1)
+    for number in range(500):
+        for offset, call in enumerate(["cudaMemcpyAsync_v3020", "cudaGraphLaunch_v10000"]):
+            start, correlation = 10 + 200 * number + 100 * offset, 2 * number + offset + 1
+            process.launch(None, start, draw.uniform(1, 9), call=call)
+            for node in range(1 + 2 * offset):
+                start_ns = START_NS + 1000 * (start + 10 + 30 * node)
+                work = WORK.pack(
+                    start_ns, start_ns + draw.randrange(1, 29_000), node, 0, 1, 7, correlation, offset
+                )
+                copy = TRANSFER.pack(number, 1, 1 + number % 2, 2, 3, 0, 0, 0, 0)
+                size = layout.RECORD.size + len(work + copy)
+                process.gpu.append(
+                    layout.RECORD.pack(size << 8 | layout.GPU_TRANSFER, 0, START_NS) + work + copy
+                )
+    make_spool(tmp_path / "spool", [process], end=200_000)
+    found = Comparison(tmp_path / "spool", 30_000, 100).check()
+    assert len(found.thinned.find(ph="f")) == len(found.thinned.find(cat="gpu_memcpy")) < 200
+    assert ("gpu_memcpy", "Memcpy DtoH (Pinned -> Device)") in found.left_out
+
+
+def test_a_call_that_returned_as_its_process_died_is_not_shown_as_open():
+    """The export tells by the last row, however short that is."""
+    function = layout.FUNCTION, 1, 1, bodies.FRAME.pack(1, 1) + text("leaf") + text("a.py")
+    rows = [CALL.pack(100 * number, 100 * number + 1 + -number % 90, 1, 0) for number in range(901)]
+    blocks = [(layout.CALLS, 1, 1, b"".join(rows[at : at + 50])) for at in range(0, len(rows), 50)]
+    kept = in_rounds(17, [function, *blocks], 2000, 5)
+    assert kept[0] == function and kept[-1][3].endswith(rows[-1]) and size_of(kept) <= 2000
 
 
 def test_work_that_never_finished_is_dated_by_its_launch(tmp_path):
@@ -285,7 +331,8 @@ def test_a_real_loader_with_operators(lab, torch, perfetto):
         import torch
         def main():
             model = torch.nn.Linear(8, 8)
-            loader = torch.utils.data.DataLoader(torch.ones(160, 8), 4, num_workers=1, persistent_workers=True)
+            data = torch.ones(160, 8)
+            loader = torch.utils.data.DataLoader(data, 4, num_workers=1, persistent_workers=True)
             for _ in range(3):
                 for batch in loader:
                     model(batch).sum().backward()

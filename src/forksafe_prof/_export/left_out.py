@@ -4,6 +4,8 @@ from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.sink import Sink
 from forksafe_prof._spool import left_out
 
+_MOST_NAMES = 200
+
 
 class LeftOutExporter:
     def __init__(self, sink: Sink, tracks: Tracks) -> None:
@@ -12,8 +14,7 @@ class LeftOutExporter:
         self._writers: list[left_out.LeftOut] = []
 
     def on_record(self, thread: int, time_ns: int, body: bytes) -> None:
-        if (found := left_out.unpack(body)).entries:
-            self._writers.append(found)
+        self._writers.append(left_out.unpack(body))
 
     @property
     def events(self) -> int:
@@ -34,9 +35,9 @@ class LeftOutExporter:
                 whole.entry(key)
             for key, entry in writer.entries.items():
                 whole.entries[key].add(entry)
-        for (category, name), entry in sorted(
-            whole.entries.items(), key=lambda item: (-item[1].total_ns, item[0])
-        ):
+            whole.fold(_MOST_NAMES)
+        for category, name in sorted(whole.entries, key=lambda key: (-whole.entries[key].total_ns, key)):
+            entry = whole.entries[category, name]
             args = {"cat": category, "name": name, "count": entry.events, "total_us": entry.total_ns / 1000}
             args["shorter_than_us"] = entry.shorter_than_ns / 1000
             track = self._tracks.of_thread(0, "left out")

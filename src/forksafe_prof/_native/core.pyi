@@ -61,12 +61,21 @@ def sift_calls(rows: memoryview, functions: int, start_ns: int, end_ns: int, /) 
 def common_length(first: tuple[object, ...], second: tuple[object, ...], /) -> int:
     """How many items at their starts are equal."""
 
-# encode/short_calls.c
+# encode/short_events.c
 
 def drop_short_calls(rows: bytes, least_ns: int, sums: array[int], /) -> bytes:
     """The rows that are at least so long, or damaged. The rest are added to `sums`.
 
     That has five u64 for each function: count, length, the longest, the first start and the last end.
+    """
+
+def drop_short_gpu_records(
+    records: tuple[tuple[int, int, int, bytes], ...], names: dict[bytes, bytearray], /
+) -> bytes:
+    """For each record, whether it stays. A launch goes only with all its work, and the latest call stays.
+
+    A key of `names` is a u8 type, the u64 that names the record, and a call's u16 callback id and kind. Its
+    value is seven u64: the sums as above, the least length that stays, and whether it is a launch.
     """
 
 # encode/json.c

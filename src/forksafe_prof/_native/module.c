@@ -63,7 +63,7 @@ static const Part table[] = {
      .reset_in_child = session_reset_in_child,
      .forget_interpreter = gpu_forget_interpreter},
 
-    {.setup = short_calls_setup},
+    {.setup = short_events_setup},
     {.setup = encode_setup},
     {.setup = encode_json_setup},
     {.setup = encode_proto_setup},

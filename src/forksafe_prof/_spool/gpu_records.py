@@ -15,6 +15,7 @@ WORK = Struct("<QQQIIIII4x")
 KERNEL = Struct("<QII3I3I")
 # after the work: bytes, kind, direction, the memories, and for a peer copy each end's device and context
 TRANSFER = Struct("<QHHHHIIII")
+TRANSFER_KINDS = Struct("<HHHH")  # the part of that which makes its name
 
 LAUNCHES = re.compile("Launch|Memcpy|Memset")
 PEER_COPY = 22

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from struct import Struct
 
+from forksafe_prof._base.errors import FormatError
 from forksafe_prof._spool import bodies
 
 Name = tuple[str, str]  # the category and the name, as in the trace
@@ -12,6 +13,8 @@ STEPS = ("user_annotation", "ProfilerStep")
 
 _HEAD = Struct("<QQI")  # since, until, entries
 _ENTRY = Struct("<QQQI")  # events, their length, shorter than, level; then the category and the name
+_LEAST_ENTRIES = 4
+_HIGHEST_LEVEL = 4096
 _LARGEST = 2**64 - 1  # only damaged times add up to more
 
 
@@ -48,6 +51,26 @@ class LeftOut:
             self.entries[name] = Entry(shorter_than_ns=self.bound_of_others_ns(name[0]))
         return self.entries[name]
 
+    def count(
+        self, name: Name, events: int, total_ns: int, longest_ns: int, since_ns: int, until_ns: int
+    ) -> None:
+        self.entry(name).add(Entry(events, total_ns, longest_ns + 1))
+        self.cover(since_ns, until_ns)
+
+    def fold(self, most_entries: int, room: int = _LARGEST) -> None:
+        """Keeps the entries that matter most, by events and by time. The rest are added to their `OTHER`."""
+        entries = self.entries
+        events = sum(entry.events for entry in entries.values()) or 1
+        total_ns = sum(entry.total_ns for entry in entries.values()) or 1
+        named = [name for name in entries if name[1] != OTHER and name != STEPS]
+        named.sort(
+            key=lambda name: (-entries[name].events / events - entries[name].total_ns / total_ns, name)
+        )
+        for index, name in enumerate(named):
+            room -= _ENTRY.size + sum(bodies.U32.size + len(text) for text in name)
+            if index >= most_entries or (room < 0 and index >= _LEAST_ENTRIES):
+                self.entry((name[0], OTHER)).add(entries.pop(name))
+
     def pack(self) -> bytes:
         parts = [_HEAD.pack(self.since_ns, self.until_ns, len(self.entries))]
         for name, entry in self.entries.items():
@@ -59,16 +82,14 @@ class LeftOut:
         return b"".join(parts)
 
 
-def packed_size(name: Name) -> int:
-    return _ENTRY.size + sum(bodies.U32.size + len(text.encode("utf-8", "replace")) for text in name)
-
-
 def unpack(body: bytes) -> LeftOut:
     """Damage raises struct.error or FormatError."""
     since_ns, until_ns, count = _HEAD.unpack_from(body)
     found, offset = LeftOut(since_ns, until_ns), _HEAD.size
     for _ in range(count):
         entry = Entry(*_ENTRY.unpack_from(body, offset))
+        if entry.level > _HIGHEST_LEVEL:
+            raise FormatError(f"{entry.level} is no level of thinning")
         category, offset = bodies.text_at(body, offset + _ENTRY.size)
         name, offset = bodies.text_at(body, offset)
         found.entries.setdefault((category, name), Entry(level=entry.level)).add(entry)

@@ -23,7 +23,7 @@ typedef char *(*PutCall)(char *out, int64_t start_ns, int64_t end_ns, PyObject *
 #define BLOCK_SIZE (256 * 1024)
 
 PyObject *encode_calls(PyObject *args, PutCall put_call);
-int short_calls_setup(PyObject *module);
+int short_events_setup(PyObject *module);
 int encode_setup(PyObject *module);
 int encode_json_setup(PyObject *module);
 int encode_proto_setup(PyObject *module);

@@ -5,7 +5,7 @@ from array import array
 
 from forksafe_prof._native import core
 from forksafe_prof._spool import bodies, layout
-from forksafe_prof._spool.left_out import Entry, LeftOut
+from forksafe_prof._spool.left_out import LeftOut
 from forksafe_prof._spool.segments import Record
 from forksafe_prof._thinning.details.records import DAMAGE, Thinned, size_of
 from forksafe_prof._thinning.details.rules import LEVELS_TO_DOUBLE, least_length_ns
@@ -31,10 +31,8 @@ def thin(earlier: list[Record], records: list[Record], left_out: LeftOut, room: 
         level = max(level + _LEVEL_STEP, _FIRST_LEVEL)
     for function, events in enumerate(sums[::_SUMS]):
         if events:
-            _, total_ns, longest_ns, since_ns, until_ns = sums[_SUMS * function : _SUMS * (function + 1)]
-            entry = left_out.entry((_CATEGORY, names.get(function, bodies.LOST_FUNCTION)))
-            entry.add(Entry(events, total_ns, longest_ns + 1))
-            left_out.cover(since_ns, until_ns)
+            name = _CATEGORY, names.get(function, bodies.LOST_FUNCTION)
+            left_out.count(name, *sums[_SUMS * function : _SUMS * (function + 1)])
     for entry in left_out.entries.values():
         entry.level = level
     return Thinned(records, unsettled)

@@ -1,5 +1,6 @@
 """Thins writer 2: GPU work and CUDA calls. Work that stays keeps the call that launched it."""
 
+import contextlib
 from collections import defaultdict
 from heapq import nlargest
 from itertools import chain, compress
@@ -7,9 +8,10 @@ from operator import add
 from struct import Struct
 
 from forksafe_prof._spool import layout
-from forksafe_prof._spool.gpu_records import CALL, GpuNames, name_of_transfer
+from forksafe_prof._spool.gpu_records import CALL, TRANSFER_KINDS, GpuNames, name_of_transfer
 from forksafe_prof._spool.left_out import LeftOut
 from forksafe_prof._spool.segments import Record
+from forksafe_prof._thinning.details.gpu_sieve import drop_short
 from forksafe_prof._thinning.details.records import DAMAGE, HEADER_SIZE, Thinned, needed_fields
 from forksafe_prof._thinning.details.rules import FACT, LENGTH, PLACE, START, Event
 from forksafe_prof._thinning.details.sharing import Choice, Groups
@@ -17,7 +19,6 @@ from forksafe_prof._thinning.details.sharing import Choice, Groups
 # Of the layouts in `gpu_records`: start, end, correlation, and what makes the name.
 _KERNEL = Struct("<QQ20xI8xQ32x")
 _TRANSFER = Struct("<QQ20xI16x8s16x")
-_TRANSFER_KINDS = Struct("<HHHH")
 _CALL_SIZE = HEADER_SIZE + CALL.size
 _WORK_SIZE = HEADER_SIZE + _KERNEL.size + _CALL_SIZE  # with its launch
 _ROOM_FOR_AN_UNSETTLED = 512  # which takes about a tenth of that
@@ -26,7 +27,9 @@ _LATEST_GRAPHS = 4
 
 
 def thin(earlier: list[Record], records: list[Record], left_out: LeftOut, room: int) -> Thinned:
-    activity = _Activity(earlier, records)
+    names, records = _read_names(earlier, records)
+    activity = _Activity(names, drop_short(records, names, left_out))
+    records = activity.records
     keep = activity.keep
     choice = Choice(activity.calls | activity.work, left_out, room, keep)
     work = list(chain.from_iterable(activity.work.values()))
@@ -51,30 +54,34 @@ def thin(earlier: list[Record], records: list[Record], left_out: LeftOut, room: 
     return Thinned(list(compress(records, keep)), [records[place] for place in sorted(unsettled)])
 
 
+def _read_names(earlier: list[Record], records: list[Record]) -> tuple[GpuNames, list[Record]]:
+    """Also returns the records less repeated names, which the writer's small table of them can cause."""
+    names, defined, name = GpuNames(), set(), layout.GPU_NAME
+
+    def is_new(body: bytes) -> bool:
+        if body in defined:
+            return False
+        with contextlib.suppress(*DAMAGE):
+            names.define(body)
+            defined.add(body)
+        return True
+
+    for body in [record[3] for record in earlier if record[0] == name]:
+        is_new(body)
+    return names, [record for record in records if record[0] != name or is_new(record[3])]
+
+
 class _Activity:
     """An event's fact is its correlation id."""
 
-    def __init__(self, earlier: list[Record], records: list[Record]) -> None:
+    def __init__(self, names: GpuNames, records: list[Record]) -> None:
+        self.records = records
         self.keep = bytearray(len(records))
         self.calls: Groups = defaultdict(list)
         self.work: Groups = defaultdict(list)
         self.launches: list[Event] = []
-        self._names = GpuNames()
-        self._defined: set[bytes] = set()
-        for body in [record[3] for record in earlier if record[0] == layout.GPU_NAME]:
-            self._define(body)
+        self._names = names
         self._read(records)
-
-    def _define(self, body: bytes) -> bool:
-        """False if it only repeats a name, as happens when two share a slot in the writer's table."""
-        if body in self._defined:
-            return False
-        try:
-            self._names.define(body)
-        except DAMAGE:
-            return True
-        self._defined.add(body)
-        return True
 
     def _read(self, records: list[Record]) -> None:
         calls: dict[tuple[int, int, int], list[Event]] = defaultdict(list)
@@ -96,7 +103,7 @@ class _Activity:
                     fields.append(place)
                     continue
                 else:
-                    self.keep[place] = kind != layout.GPU_NAME or self._define(body)
+                    self.keep[place] = True
                     continue
                 group.append(
                     (end_ns - start_ns if end_ns > start_ns else 0, start_ns, size, place, correlation)
@@ -112,7 +119,7 @@ class _Activity:
         for key, events in kernels.items():
             self.work[self._names.of_kernel(key)] += events
         for kinds, events in transfers.items():
-            self.work[name_of_transfer(*_TRANSFER_KINDS.unpack(kinds))] += events
+            self.work[name_of_transfer(*TRANSFER_KINDS.unpack(kinds))] += events
 
     def latest(self) -> list[Event]:
         """The call that ended last, which may date the end of the recording; and the last graph launches."""

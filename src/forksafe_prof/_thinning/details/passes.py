@@ -9,7 +9,7 @@ from forksafe_prof._spool.left_out import LeftOut, unpack
 from forksafe_prof._spool.segments import Record
 from forksafe_prof._thinning.details import calls, gpu, marks, operators
 from forksafe_prof._thinning.details.records import DAMAGE, Thinned, padded, size_of
-from forksafe_prof._thinning.details.sharing import fold_entries
+from forksafe_prof._thinning.details.sharing import MOST_SHARES
 
 # (the settled records before, those to thin, what is left out so far, bytes for their events)
 _Pass = Callable[[list[Record], list[Record], LeftOut, int], Thinned]
@@ -33,7 +33,7 @@ def thin(writer: int, records: Iterable[Record], most_bytes: int) -> list[Record
     """
     records = list(records)
     earlier, left_out, later = _split(records)
-    if not records or (not earlier and not left_out.entries and size_of(records) <= most_bytes):
+    if not records or (not left_out.entries and size_of(records) <= most_bytes):
         return records
     thin_once = _PASSES.get(writer, calls.thin)
     time_ns = records[-1][2]
@@ -42,9 +42,10 @@ def thin(writer: int, records: Iterable[Record], most_bytes: int) -> list[Record
     limit, least_room = most_bytes, most_bytes // 8
     while True:
         settled, unsettled = thin_once(earlier, later, left_out, room)
-        fold_entries(left_out, most_bytes // 4)
+        left_out.fold(MOST_SHARES, most_bytes // 4)
         settled = earlier + settled
-        result = [*settled, (layout.LEFT_OUT, 0, time_ns, padded(left_out.pack())), *unsettled]
+        counts = [(layout.LEFT_OUT, 0, time_ns, padded(left_out.pack()))] if left_out.entries else []
+        result = settled + counts + unsettled
         size = size_of(result)
         if size <= limit or room <= least_room:
             return result

@@ -4,14 +4,13 @@ import re
 from collections.abc import Iterable
 from operator import add
 
-from forksafe_prof._spool.left_out import OTHER, STEPS, Entry, LeftOut, Name, packed_size
+from forksafe_prof._spool.left_out import OTHER, STEPS, Entry, LeftOut, Name
 from forksafe_prof._thinning.details.rules import LENGTH, PLACE, SIZE, START, Event, rule_of
 
 Groups = dict[Name, list[Event]]  # each in the order written
 
-_LEAST_SHARES, _MOST_SHARES = 8, 1000
+_LEAST_SHARES, MOST_SHARES = 8, 1000
 _SMALLEST_SHARE = 1024  # bytes
-_LEAST_ENTRIES, _MOST_ENTRIES = 4, 200
 _NUMBERED = re.compile(r"\d")
 
 
@@ -39,10 +38,9 @@ class Choice:
         for name, events in self._groups.items():
             if lost := [event for event in events if not keep[event[3]]]:
                 starts_ns, lengths_ns = list(map(START, lost)), list(map(LENGTH, lost))
-                left_out.cover(min(starts_ns), max(map(add, starts_ns, lengths_ns)))
-                entry = left_out.entry(name)
-                entry.add(Entry(len(lost), sum(lengths_ns), max(lengths_ns) + 1))
-                entry.level = self._levels[name]
+                stretch_ns = min(starts_ns), max(map(add, starts_ns, lengths_ns))
+                left_out.count(name, len(lost), sum(lengths_ns), max(lengths_ns), *stretch_ns)
+                left_out.entries[name].level = self._levels[name]
 
 
 def _size(events: Iterable[Event]) -> int:
@@ -54,7 +52,7 @@ def _pooled(groups: Groups, left_out: LeftOut, room: int) -> Groups:
 
     A name with an entry is never among those, or it could lose events that are longer than its entry says.
     """
-    most = min(max(room // _SMALLEST_SHARE, _LEAST_SHARES), _MOST_SHARES)
+    most = min(max(room // _SMALLEST_SHARE, _LEAST_SHARES), MOST_SHARES)
     if len(groups) <= most:
         return groups
     unlisted = [name for name in groups if name not in left_out.entries and name != STEPS]
@@ -90,16 +88,3 @@ def _raise_level(name: Name, events: list[Event], level: int, share: int) -> tup
         else:
             enough = middle
     return enough, keep(events, enough)
-
-
-def fold_entries(left_out: LeftOut, room: int) -> None:
-    """Keeps the entries that matter most, by events and by time. The rest are added to their `OTHER`."""
-    entries = left_out.entries
-    events = sum(entry.events for entry in entries.values()) or 1
-    total_ns = sum(entry.total_ns for entry in entries.values()) or 1
-    named = [name for name in entries if name[1] != OTHER and name != STEPS]
-    named.sort(key=lambda name: -entries[name].events / events - entries[name].total_ns / total_ns)
-    for index, name in enumerate(named):
-        room -= packed_size(name)
-        if index >= _MOST_ENTRIES or (room < 0 and index >= _LEAST_ENTRIES):
-            left_out.entry((name[0], OTHER)).add(entries.pop(name))
