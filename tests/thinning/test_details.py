@@ -230,6 +230,7 @@ def training(steps):
 @pytest.mark.parametrize("kernels_first", [False, True])
 def test_a_kept_kernel_keeps_its_call(tmp_path, perfetto, kernels_first):
     process = training(600)
+    process.operator("epoch", 5, 120_020, flags=layout.IS_ANNOTATION, batch=29)
     buffers = (process.gpu[at : at + 60] for at in range(0, len(process.gpu), 60))
     process.gpu = [
         r for buffer in buffers for r in sorted(buffer, key=lambda r: r[0], reverse=not kernels_first)

@@ -42,6 +42,11 @@ class _Fit:
         return self._operators >= _LEAST_OPERATORS and misfits <= _MOST_MISFITS * launches
 
 
+def _without_main_ranges(batch: list[Operator]) -> list[Operator]:
+    """One of those can have begun long before its batch, in a stretch whose other operators are missing."""
+    return [row for row in batch if row[4] or not row[5] & layout.IS_ANNOTATION]
+
+
 def match_threads(batches: Iterable[list[Operator]], threads: dict[int, ThreadCalls]) -> dict[int, int]:
     """OS threads by torch's numbers. A thread that fits two is left out, and so are two that fit one."""
     threads = {tid: calls for tid, calls in threads.items() if calls.is_launch.count(1) >= _LEAST_OPERATORS}
@@ -50,7 +55,7 @@ def match_threads(batches: Iterable[list[Operator]], threads: dict[int, ThreadCa
     fits: dict[tuple[int, int], _Fit] = {}
     # Only the launches within a batch's time count, since torch's profiler may have been off between batches.
     judged = {tid: bytearray(len(calls.starts)) for tid, calls in threads.items()}
-    for batch in filter(None, batches):
+    for batch in filter(None, map(_without_main_ranges, batches)):
         from_ns, to_ns = min(row[0] for row in batch), max(row[1] for row in batch)
         active = []
         for tid, calls in threads.items():
