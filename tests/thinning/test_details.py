@@ -27,9 +27,9 @@ def text(value):
 class Marks:
     """Writer 0 of one process. Times are microseconds."""
 
-    def __init__(self, pid=PID):
+    def __init__(self, pid=PID, named_at=0):
         self.pid, self._records, self._keys = pid, [], count(1)
-        self.add(layout.PROCESS, 0, pack_fields({"role": f"made up {pid}"}))
+        self.add(layout.PROCESS, named_at, pack_fields({"role": f"made up {pid}"}))
 
     def add(self, kind, time, body, thread=0):
         self._records.append(
@@ -169,6 +169,24 @@ def test_a_thread_for_each_request_and_repeated_fields_take_bounded_room(tmp_pat
         assert found.thinned.track_name(span) == found.whole.track_name(span) != f"thread {span['tid']}"
 
 
+def test_a_recording_is_dated_by_its_first_and_last_records_though_they_are_left_out(tmp_path):
+    marks = Marks(named_at=20)
+    marks.span("tick", 10, 1)
+    for number in range(500):
+        marks.span("tick", 30 + 100 * number, 1 + -(number + 1) % 50)
+    process = Comparison(spool_of(tmp_path, marks), 2000).check().thinned.processes[PID]
+    assert (process["start_us"], process["end_us"]) == (10, 49_931)
+
+
+def test_a_name_that_lost_events_among_the_others_does_not_claim_to_have_them(tmp_path):
+    marks = Marks()
+    for number in range(3000):
+        marks.span(f"job {number}", 10 + 100 * number, 40 + number % 50)
+    for number in range(3000, 6000):
+        marks.span("job 100", 10 + 100 * number, 1 + number % 9)
+    assert (SPAN, "job 100") in Comparison(spool_of(tmp_path, marks), 4000, 30).check().left_out
+
+
 def test_a_fork_that_overran_stays(tmp_path):
     marks = Marks()
     for number in range(1000):
@@ -286,6 +304,22 @@ def test_work_that_never_finished_is_dated_by_its_launch(tmp_path):
     make_spool(tmp_path / "spool", [process], end=100_000)
     found = Comparison(tmp_path / "spool", 4000).check()
     assert found.thinned.processes[PID]["gpu_unknown_us"] == 30_000
+
+
+def test_work_that_never_finished_and_has_no_launch_is_dated_by_the_launch_before(tmp_path):
+    process = training(1)
+    process.note("gpu.first_unfinished", "9")
+    make_spool(tmp_path / "spool", [process], end=1000)
+    assert Comparison(tmp_path / "spool", 4000).whole.processes[PID]["gpu_unknown_us"] == 1000 - 115
+
+
+def test_the_last_cuda_call_still_dates_the_end_of_a_process(tmp_path):
+    process = Process(PID)
+    for number in range(500):
+        process.launch(None, 10 + 100 * number, 1 + -(number + 1) % 50, call="cudaEventQuery")
+    make_spool(tmp_path / "spool", [process], end=10**6)
+    rewrite(tmp_path / "spool", lambda writer, records: records[:1] if writer == 0 else records)
+    assert Comparison(tmp_path / "spool", 2000).check().thinned.processes[PID]["end_us"] == 49_911
 
 
 def test_real_spans_tasks_and_calls(lab, perfetto):
