@@ -98,7 +98,7 @@ def test_trace_block_shows_a_pool_that_already_existed(lab, method):
                 for name in ("first", "second"):
                     with fp.trace(name + ".json"):
                         pool.map(work, [name] * 3, 1)
-            assert not {"zmq", "psutil", "click", "rich"} & set(sys.modules)
+            assert not {"zmq", "psutil", "click", "rich", "msgspec"} & set(sys.modules)
     """
     lab.wait_long_for_work()
     workers = sorted(map(int, lab.run(program, method).split()))

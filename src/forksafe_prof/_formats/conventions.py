@@ -37,6 +37,8 @@ SAMPLE_TOTALS = "sample_totals"
 
 COLLECTOR_OK = collector_states.OK  # in a process's `collectors`; any other text says what is missing
 
+LATEST_US = 2**63 // 1000  # a reader refuses times and lengths from here
+
 # The most that a reader takes as one value. Parsed, a value can need forty times its size in memory.
 LARGEST_VALUE = 16_000_000  # an event, or a top-level key
 LARGEST_SUMMARY = 64_000_000  # the `fsprof` object, which lists every process of every host

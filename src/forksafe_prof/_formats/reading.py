@@ -7,9 +7,11 @@ import os
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain
+from typing import Any
 
 from forksafe_prof._base.errors import FormatError, FsprofError, describe
 from forksafe_prof._formats.chrome import reader as chrome_reader
+from forksafe_prof._formats.chrome.reader import Parse
 from forksafe_prof._formats.perfetto import reader as pftrace_reader
 from forksafe_prof._formats.sink import Event
 
@@ -23,11 +25,14 @@ _ARCHIVES = {b"PK\3\4": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b
 class TraceFile:
     """`top` has the keys that precede the events from the start, and all once the events are exhausted."""
 
-    def __init__(self, path: str, file: io.BufferedReader, progress: ReadProgress | None) -> None:
+    def __init__(
+        self, path: str, file: io.BufferedReader, progress: ReadProgress | None, parse: Parse | None
+    ) -> None:
         self.path = path
         self.top: Event = {}
         self._file = file
         self._progress = progress
+        self._parse = parse
         self._unread: Iterator[list[Event]] | None = self._begin()
 
     def events(self) -> Iterator[Event]:
@@ -36,13 +41,17 @@ class TraceFile:
         Every event has `ph` and `name` (texts), `ts` (a number), and `pid` and `tid` (integers, or texts that
         are not numbers). An `X` has `dur`. Where present, `cat` is a text and `args` a dict.
         """
+        return chain.from_iterable(self.batches())
+
+    def batches(self) -> Iterator[list[Any]]:
+        """Each is a list of such events, or else of what `parse` made of them."""
         batches, self._unread = self._unread, None
         if batches is None:
             if not self._file.seekable():
                 raise FsprofError(f"cannot read {self.path} twice: it is a pipe. Save it to a file first")
             self._file.seek(0)
             batches = self._begin()
-        return chain.from_iterable(batches)
+        return batches
 
     def _begin(self) -> Iterator[list[Event]]:
         batches = self._batches()
@@ -55,8 +64,10 @@ class TraceFile:
             for magic, kind in _ARCHIVES.items():
                 if first.startswith(magic):
                     raise FormatError(f"it is a {kind} file. Unpack it first: only gzip is read directly")
-            reader = pftrace_reader.read if pftrace_reader.recognises(first) else chrome_reader.read
-            yield from reader(first, blocks, self.top)
+            if pftrace_reader.recognises(first):
+                yield from pftrace_reader.read(first, blocks, self.top)
+            else:
+                yield from chrome_reader.read(first, blocks, self.top, self._parse)
         except EOFError:
             raise FormatError(f"cannot read {self.path}: it is cut off: its gzip data ends early") from None
         except (gzip.BadGzipFile, zlib.error) as error:
@@ -75,11 +86,13 @@ class TraceFile:
 
 
 @contextlib.contextmanager
-def open_trace(path: str | os.PathLike[str], progress: ReadProgress | None = None) -> Iterator[TraceFile]:
+def open_trace(
+    path: str | os.PathLike[str], progress: ReadProgress | None = None, parse: Parse | None = None
+) -> Iterator[TraceFile]:
     """A bad file raises FsprofError with the cause: here, or when its events reach the damage."""
     try:
         file = open(path, "rb")  # noqa: SIM115 - the caller's own OSErrors must pass
     except OSError as error:
         raise FsprofError(f"cannot read {path}: {describe(error)}") from None
     with file:
-        yield TraceFile(os.fspath(path), file, progress)
+        yield TraceFile(os.fspath(path), file, progress, parse)

@@ -9,9 +9,11 @@ import heapq
 import marshal
 import os
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from typing import IO, Any, Generic, NamedTuple, TypeVar
 
 _Sortable = TypeVar("_Sortable", bytes, tuple[Any, ...])  # what `marshal` can store, and `<` can order
+_MOST_AT_ONCE = 256
 
 
 class SpilledChunk(NamedTuple):
@@ -51,10 +53,12 @@ class SortBuffer:
         return place
 
     def read(self, run: list[SpilledChunk]) -> Iterator[Any]:
-        for offset, size, _ in run:
-            assert self._file
-            self.on_work()
-            yield from marshal.loads(os.pread(self._file.fileno(), size, offset))
+        return chain.from_iterable(map(self._load, run))
+
+    def _load(self, chunk: SpilledChunk) -> Any:
+        assert self._file
+        self.on_work()
+        return marshal.loads(os.pread(self._file.fileno(), chunk.size, chunk.offset))
 
     def close(self) -> None:
         if self._file:
@@ -74,8 +78,8 @@ class SortedItems(Generic[_Sortable]):
         self._last_spilled: _Sortable | None = None
         self._spilled_count = 0
         self._sorted_count = 0  # the length at which `held` was last sorted
-        for item in items:
-            self.add(item)
+        if items != ():
+            self.extend(items)
 
     def add(self, item: _Sortable, size: int = 1) -> None:
         buffer = self._buffer
@@ -85,6 +89,18 @@ class SortedItems(Generic[_Sortable]):
         buffer.room -= size
         if buffer.room <= 0:
             buffer.spill()
+
+    def extend(self, items: Iterable[_Sortable]) -> None:
+        """Each has the size 1."""
+        buffer, remaining = self._buffer, iter(items)
+        # They are gathered first, since making them may add to others, and so cause a spill.
+        while some := list(islice(remaining, min(buffer.room, _MOST_AT_ONCE))):
+            if not self.held:
+                buffer.holders.append(self)
+            self.held += some
+            buffer.room -= len(some)
+            if buffer.room <= 0:
+                buffer.spill()
 
     def index_key(self, item: _Sortable) -> Any:
         """What stays in memory of each chunk's last item, so that a subclass can skip chunks unread."""
@@ -117,4 +133,7 @@ class SortedItems(Generic[_Sortable]):
         if not self._runs:
             return iter(held)
         # The runs are copied. A spill during this pass appends `held` to one, which would yield it twice.
-        return heapq.merge(*(self._buffer.read(run.copy()) for run in self._runs), held)
+        runs = [self._buffer.read(run.copy()) for run in self._runs]
+        if len(runs) == 1 and not (held and self._last_spilled is not None and held[0] < self._last_spilled):
+            return chain(runs[0], held)
+        return heapq.merge(*runs, held)

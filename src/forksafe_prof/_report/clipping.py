@@ -153,12 +153,14 @@ def _thread(thread: Thread, process: Process, start: int, end: int, has_all_coar
     store = process.store
     segments = Rows(store, thread.within([(start, end)]))
     states = Rows(store, _states(thread, start, end)) if thread.states else ()
-    if not (segments or states or thread in process.threads[:1]):
+    totals = thread.totals if has_all_coarse else None
+    if not (segments or states or totals or thread in process.threads[:1]):
         return None
     marks = 0
-    for number in {row[2] for row in segments}:
+    for number in {row[2] for row in segments}.union(row[0] for row in (totals.rows if totals else ())):
         marks |= thread.stacks.all[number].marks
-    return replace(thread, segments=segments, states=states, marks=marks, whole=thread.whole or thread)
+    whole = thread.whole or thread
+    return replace(thread, segments=segments, states=states, totals=totals, marks=marks, whole=whole)
 
 
 def _states(thread: Thread, start: int, end: int) -> Iterator[Row]:

@@ -1,33 +1,39 @@
 """Sorts the events of one file into the rows of its processes and devices, in one pass."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 from forksafe_prof._base.errors import FormatError
 from forksafe_prof._formats.conventions import (
     BEGAN_EARLIER,
     CALL_CATEGORIES,
+    COARSE_SAMPLES,
     EXTERNAL_ID,
     MEMORY_COUNTERS,
     NATIVE_STATE,
     OPERATOR_CATEGORIES,
     PYTHON_SAMPLE,
     PYTHON_STATE,
+    SAMPLE_TOTALS,
     SOURCE_FILE,
+    STACKS,
     UNFINISHED,
     WORK_CATEGORIES,
 )
+from forksafe_prof._formats.records import Record
 from forksafe_prof._formats.sink import Event
-from forksafe_prof._report import frames, model
+from forksafe_prof._report import contents, frames, model
+from forksafe_prof._report.contents import Id, PidContents, Tracks
 from forksafe_prof._report.model import Process
 from forksafe_prof._report.rows import Row, Rows, Store
+from forksafe_prof._report.spans import Spans
+from forksafe_prof._report.stack_table import Nodes, StackTable, UnusableTableError
 from forksafe_prof._report.stacks import NO_CLOCK, Stacks
 from forksafe_prof._spool.sample import WAITS
 
-Id = int | str
-MOST_TRACKS = 100_000
+_SPAN = "user_annotation"
 _MOST_OPEN = 100_000
 _MOST_LAUNCHES = 10_000
 _LONGEST_TEXT = 20_000  # of a path, or of a stack's lines
@@ -50,87 +56,93 @@ _BY_MARK = {
 }
 
 
-@dataclass(eq=False)
-class PidContents:
-    """What the events of one pid hold."""
-
-    process: Process
-    start_ns: int | None = None
-    end_ns: int = 0
-    name: str = ""
-    label: str = ""
-    step_tid: Id | None = None
-    thread_names: dict[Id, str] = field(default_factory=dict)
-    slices: dict[tuple[str, Id], Rows] = field(default_factory=dict)  # by source and thread
-    states: dict[Id, Rows] = field(default_factory=dict)  # by thread, as `StatePlacer.place` takes them
-    native_states: dict[Id, Rows] = field(default_factory=dict)  # by thread, as `Thread.states`
-    gpu_work: dict[str, Rows] = field(default_factory=dict)  # by device
-    # Kineto's device rows do not say whose work they hold. A few correlation ids are enough to tell.
-    launched: set[int] = field(default_factory=set)
-    executed: set[int] = field(default_factory=set)
-
-
 class EventReader:
-    def __init__(self, store: Store, stacks: Stacks, line_stacks: Stacks, shift_ns: int) -> None:
+    def __init__(
+        self,
+        store: Store,
+        stacks: Stacks,
+        line_stacks: Stacks,
+        tracks: Tracks,
+        shift_ns: int,
+        uses_tables: bool,
+    ) -> None:
         self.seen: dict[Id, PidContents] = {}
         self._store = store
         self._stacks = stacks
         self._line_stacks = line_stacks
+        self._tracks = tracks
         self._shift_ns = shift_ns
-        self._tracks = 0
+        self._nodes = Nodes(stacks, line_stacks) if uses_tables else None
+        self._tables: dict[Id, StackTable] = {}
         self._kinds: dict[int, str | None] = {}
-        self._open: dict[tuple[Id, Id], list[tuple[int, Event]]] = {}
+        self._open: dict[tuple[Id, Id], list[tuple[int, Record]]] = {}
         self._open_count = 0
 
-    def take(self, events: Iterable[Event]) -> None:
-        for order, event in enumerate(events):
-            phase = event["ph"]
-            if phase == "X":
-                self._on_slice(event, order)
-            elif phase == "C" and (event["name"] == model.CPU or event["name"] in MEMORY_COUNTERS):
-                if (value := _as_reading(event.get("args", {}).get("value"))) is not None:
-                    self._of(event).process.add(event["name"], (self._start_of(event), value))
-            elif phase == "i" and event["name"].startswith("submit compile job "):
-                self._of(event).process.add(model.COMPILE_SUBMITS, (self._start_of(event),) * 2)
-            elif phase == "M":
-                self._on_metadata(event)
-            elif phase in ("B", "E"):
-                self._on_begin_or_end(event, order)
+    def take(self, batches: Iterable[list[Record]]) -> None:
+        first, tables = 0, self._tables
+        for batch in batches:
+            spans: defaultdict[tuple[Id, str], list[int]] = defaultdict(list)
+            for order, event in enumerate(batch, first):
+                if event.ph != "X":
+                    self._on_other_event(event, order)
+                elif event.cat == _SPAN:
+                    spans[event.pid, event.name].append(order)
+                elif event.cat != PYTHON_SAMPLE or event.pid not in tables:
+                    self._on_slice(event, order)
+            for orders in spans.values():
+                self._on_spans([batch[order - first] for order in orders], orders)
+            first += len(batch)
 
-    def _start_of(self, event: Event) -> int:
-        return int(round(event["ts"] * 1000) + self._shift_ns)
+    def _on_other_event(self, event: Record, order: int) -> None:
+        phase, name = event.ph, event.name
+        if phase == "C" and (name == model.CPU or name in MEMORY_COUNTERS):
+            if (value := _as_reading(event.args.get("value"))) is not None:
+                self._of(event).process.add(name, (self._start_of(event), value))
+        elif phase == "i" and name.startswith("submit compile job "):
+            self._of(event).process.add(model.COMPILE_SUBMITS, (self._start_of(event),) * 2)
+        elif phase == "M":
+            self._on_metadata(event)
+        elif phase in ("B", "E"):
+            self._on_begin_or_end(event, order)
 
-    def _of(self, event: Event) -> PidContents:
-        seen = self.seen.get(event["pid"])
+    def _start_of(self, event: Record) -> int:
+        return round(event.ts * 1000) + self._shift_ns
+
+    def _times_of(self, event: Record) -> tuple[int, int]:
+        start = self._start_of(event)
+        return start, start + round(event.dur * 1000)
+
+    def _of(self, event: Record) -> PidContents:
+        seen = self.seen.get(event.pid)
         if seen is None:
-            self._count_track()
-            seen = self.seen[event["pid"]] = PidContents(Process(event["pid"], self._store))
+            self._tracks.count()
+            seen = self.seen[event.pid] = PidContents(Process(event.pid, self._store))
         return seen
 
-    def _count_track(self) -> None:
-        self._tracks += 1
-        if self._tracks > MOST_TRACKS:
-            raise FormatError(
-                f"it has over {MOST_TRACKS:,} processes and threads, which is the limit. "
-                "Capture fewer, with --role or --pid, or for less time"
-            )
-
-    def _on_metadata(self, event: Event) -> None:
-        seen, args = self._of(event), event.get("args", {})
+    def _on_metadata(self, event: Record) -> None:
+        seen, args = self._of(event), event.args
         name = str(args.get("name", ""))[:1024].strip()
-        if event["name"] == "process_name":
+        if event.name == "process_name":
             seen.name = name
-        elif event["name"] == "process_labels":
+        elif event.name == "process_labels":
             seen.label = str(args.get("labels", ""))[:64]
-        elif event["name"] == "thread_name" and len(seen.thread_names) < MOST_TRACKS:
-            seen.thread_names[event["tid"]] = name
-        elif event["name"] == SOURCE_FILE:
+        elif event.name == "thread_name":
+            self._tracks.add(seen, contents.NAME, event.tid, (name,))
+        elif event.name == SOURCE_FILE:
             file, sha256 = str(args.get("file"))[:_LONGEST_TEXT], str(args.get("sha256"))[:64]
             seen.process.add(model.SOURCES, (file, sha256), 1 + len(file) // _ROW_CHARACTERS)
+        elif event.name == STACKS and self._nodes:
+            if event.pid not in self._tables and seen.has_frames:
+                raise UnusableTableError
+            self._tables.setdefault(event.pid, StackTable(self._nodes)).define(args)
+        elif event.name == SAMPLE_TOTALS and self._nodes:
+            for row in (self._tables.get(event.pid) or StackTable(self._nodes)).totals(args):
+                self._tracks.add(seen, contents.TOTALS if row[0] else contents.NATIVE_TOTALS, event.tid, row)
+                seen.process.has_cpu_clock = True
 
-    def _on_begin_or_end(self, event: Event, order: int) -> None:
-        track = event["pid"], event["tid"]
-        if event["ph"] == "B":
+    def _on_begin_or_end(self, event: Record, order: int) -> None:
+        track = event.pid, event.tid
+        if event.ph == "B":
             if self._open_count >= _MOST_OPEN:
                 raise FormatError(f"over {_MOST_OPEN:,} of its 'B' events have no 'E'")
             self._open.setdefault(track, []).append((order, event))
@@ -140,81 +152,88 @@ class EventReader:
             self._open_count -= 1
             if not begun:
                 del self._open[track]
-            self._on_slice(first | {"dur": event["ts"] - first["ts"]}, order)
+            first.dur = max(event.ts - first.ts, 0)
+            if first.cat == _SPAN:
+                self._on_spans([first], [order])
+            else:
+                self._on_slice(first, order)
 
-    def _on_slice(self, event: Event, order: int) -> None:
-        seen = self.seen.get(event["pid"]) or self._of(event)
-        category, name, args = event.get("cat", ""), event["name"], event.get("args") or {}
-        start = round(event["ts"] * 1000) + self._shift_ns
-        end = start + max(round(event["dur"] * 1000), 0)
-        if seen.start_ns is None:
-            seen.start_ns, seen.end_ns = start, end
-        if start < seen.start_ns:
-            seen.start_ns = start
-        if end > seen.end_ns:
-            seen.end_ns = end
+    def _on_spans(self, spans: list[Record], orders: list[int]) -> None:
+        """They have one pid and one name."""
+        seen, name = self._of(spans[0]), spans[0].name
+        if name.startswith("ProfilerStep#"):
+            for span, order in zip(spans, orders, strict=True):
+                self._on_slice(span, order)
+            return
+        if seen.spans is None:
+            seen.spans = seen.process.kinds[model.SPANS] = Spans(self._store, self._shift_ns)
+        number = self._stacks.number_of(name)
+        seen.cover(*seen.spans.add_block(number, orders, spans))
+        if self._kind_of(number, name) or name.startswith("run "):
+            for span in spans:
+                self._on_known_span(seen.process, span, self._times_of(span))
 
-        clocks = NO_CLOCK, NO_CLOCK
-        details: Row = ()
-        if category == PYTHON_SAMPLE or category == "python_function":
+    def _on_slice(self, event: Record, order: int) -> None:
+        seen = self.seen.get(event.pid) or self._of(event)
+        category, args = event.cat, event.args
+        start = round(event.ts * 1000) + self._shift_ns
+        end = start + round(event.dur * 1000)
+        seen.cover(start, end)
+        if category in (PYTHON_STATE, NATIVE_STATE):
+            if end > start:
+                self._on_state(seen, event, start, end)
+        elif category == PYTHON_SAMPLE or category == "python_function":
             source = model.SAMPLES if category == PYTHON_SAMPLE else model.CALLS
-            function = self._stacks.number_of(name, args.get("file"), _as_int(args.get("line")) or 0)
+            function = self._stacks.number_of(event.name, args.get("file"), _as_int(args.get("line")) or 0)
             clock, used = _as_int(args.get("cpu_start_us")), _as_int(args.get("cpu_us"))
+            clocks = NO_CLOCK, NO_CLOCK
             if clock is not None and used is not None:
                 clocks = clock * 1000, (clock + used) * 1000
                 seen.process.has_cpu_clock = True
-        elif category in (PYTHON_STATE, NATIVE_STATE):
-            self._on_state(seen, event["tid"], category == NATIVE_STATE, args, start, end)
-            return
-        elif details := self._on_other_slice(seen, event, category, args, start, end):
-            source, function = model.OPERATORS, self._stacks.number_of(name)
-        else:
-            return
-        rows = seen.slices.get((source, event["tid"]))
-        if rows is None:
-            self._count_track()
-            rows = seen.slices[source, event["tid"]] = Rows(self._store)
-        rows.add((start, -end, order, function, *clocks, *details), 1 + ("Input Dims" in args))
+            seen.has_frames |= source == model.SAMPLES
+            self._tracks.add(seen, source, event.tid, (start, -end, order, function, *clocks))
+        elif details := self._on_other_slice(seen, event, start, end):
+            row = start, -end, order, self._stacks.number_of(event.name), NO_CLOCK, NO_CLOCK, *details
+            self._tracks.add(seen, model.OPERATORS, event.tid, row, 1 + ("Input Dims" in args))
 
-    def _on_state(
-        self, seen: PidContents, tid: Id, is_native: bool, args: Event, start: int, end: int
-    ) -> None:
-        if end == start:
-            return
-        by_thread = seen.native_states if is_native else seen.states
-        if (rows := by_thread.get(tid)) is None:
-            if is_native or (model.SAMPLES, tid) not in seen.slices:
-                self._count_track()
-                if not is_native:
-                    seen.slices[model.SAMPLES, tid] = Rows(self._store)
-            rows = by_thread[tid] = Rows(self._store)
+    def _on_state(self, seen: PidContents, event: Record, start: int, end: int) -> None:
+        args = event.args
         cpu_ns = _as_ns(args.get("cpu_us"))
         if cpu_ns and cpu_ns > end - start - 1000:  # the rest is only the rounding to microseconds
             cpu_ns = end - start
-        lines = str(args.get("lines", ""))[:_LONGEST_TEXT]
-        wait = _WAITS.get(str(args.get("wait")), "other")
-        subject = str(args.get("subject", ""))[:_LONGEST_SUBJECT]
-        tasks = min(max(_as_int(args.get("tasks")) or 0, 0), _MOST_TASKS)
-        woke_ns = min(start + _as_ns(args.get("woke_us")), end)
-        rest = _as_ns(args.get("native_us")), wait, subject, _is_true(args.get("holds_gil")), tasks, woke_ns
-        row = (start, end, 0, cpu_ns, 0, *rest) if is_native else (start, end, cpu_ns, lines, *rest)
-        rows.add(row, 1 + len(lines) // _ROW_CHARACTERS)
+        rest = (
+            _as_ns(args["native_us"]) if "native_us" in args else 0,
+            _WAITS.get(str(args.get("wait")), "other"),
+            str(args["subject"])[:_LONGEST_SUBJECT] if "subject" in args else "",
+            "holds_gil" in args and _is_true(args["holds_gil"]),
+            min(max(_as_int(args["tasks"]) or 0, 0), _MOST_TASKS) if "tasks" in args else 0,
+            min(start + _as_ns(args["woke_us"]), end) if "woke_us" in args else start,
+        )
+        if event.cat == NATIVE_STATE:
+            self._tracks.add(seen, contents.NATIVE_STATES, event.tid, (start, end, 0, cpu_ns, 0, *rest))
+        elif table := self._tables.get(event.pid):
+            if not (node := table.nodes.get(_as_int(args.get("stack")) or -1)):
+                raise UnusableTableError
+            seen.process.has_cpu_clock = True
+            self._tracks.add(seen, contents.STATES, event.tid, (start, end, node[0], cpu_ns, node[1], *rest))
+        else:
+            seen.has_frames, lines = True, str(args.get("lines", ""))[:_LONGEST_TEXT]
+            row = start, end, cpu_ns, lines, *rest
+            self._tracks.add(seen, contents.UNPLACED, event.tid, row, 1 + len(lines) // _ROW_CHARACTERS)
 
-    def _on_other_slice(
-        self, seen: PidContents, event: Event, category: str, args: Event, *times: int
-    ) -> Row:
+    def _on_other_slice(self, seen: PidContents, event: Record, *times: int) -> Row:
         """Records a slice that is no Python frame.
 
         If it can serve as one where there are none, returns its last columns in `Process.activity`.
         """
-        process, name = seen.process, event["name"]
+        process, category, name, args = seen.process, event.cat, event.name, event.args
         if category in OPERATOR_CATEGORIES and not _RANGE.match(name):
             shapes = str(args["Input Dims"])[:_LONGEST_SHAPES] if "Input Dims" in args else ""
             return model.OPERATOR, _id_in(args, EXTERNAL_ID), shapes, self._caller_in(args)
         if category in WORK_CATEGORIES:
             device = str(args.get("device", args.get("inDevice", "")))[:20]
             if device not in seen.gpu_work:
-                self._count_track()
+                self._tracks.count()
                 seen.gpu_work[device] = Rows(self._store)
             is_collective = name[:4].lower() in ("nccl", "rccl") or "Collective name" in args
             is_copy = "mem" in category.lower() or name == "dma_request"
@@ -240,9 +259,9 @@ class EventReader:
                 process.add(model.UNFINISHED_STEPS, times)
             elif not _is_true(args.get(BEGAN_EARLIER)):
                 process.add(model.STEPS, times)
-                seen.step_tid = event["tid"]
+                seen.step_tid = event.tid
         else:
-            self._on_span(process, event, args, times)
+            self._on_known_span(process, event, times)
             return (model.SPAN,)
         return ()
 
@@ -253,25 +272,27 @@ class EventReader:
         callers = str(args["Call stack"])[:_LONGEST_TEXT].split(";")
         return self._line_stacks.stack_of(map(frames.from_kineto, filter(None, reversed(callers)))).number
 
-    def _on_span(self, process: Process, event: Event, args: Event, times: tuple[int, ...]) -> None:
-        name = event["name"]
-        number = self._stacks.number_of(name)
+    def _kind_of(self, number: int, name: str) -> str | None:
         if number not in self._kinds:
             self._kinds[number] = _BY_NAME.get(name) or _BY_MARK.get(self._stacks.functions[number].marks())
-        if kind := self._kinds[number]:
+        return self._kinds[number]
+
+    def _on_known_span(self, process: Process, event: Record, times: tuple[int, ...]) -> None:
+        """Adds the rows that its name calls for, if any."""
+        name, args = event.name, event.args
+        number = self._stacks.number_of(name)
+        if kind := self._kind_of(number, name):
             is_wait = kind == model.BATCH_WAITS
             loader = str(args.get("loader", ""))[:_LONGEST_SUBJECT]
-            process.add(kind, (*times, str(event["tid"]), loader) if is_wait else times)
+            process.add(kind, (*times, str(event.tid), loader) if is_wait else times)
             if "#_SingleProcessDataLoaderIter" in name:  # Kineto has no range for the making of a batch
                 process.add(model.BATCHES, times)
         elif name.startswith("run ") and "command" in args:
             process.add(model.COMPILERS, (*times, number))
-        if event.get("cat") == "user_annotation":
-            process.add(model.SPANS, (*times, number, str(event["tid"])))
 
 
 def _note_thinning(process: Process, name: str, args: Event, start: int, end: int) -> None:
-    if name == "coarse samples":
+    if name == COARSE_SAMPLES:
         # A process has one for each generation of its spool.
         known = process.coarse or model.Coarse(start, end, 0)
         period_ns = max(known.period_ns, _as_ns(args.get("period_us")), 1000)
@@ -307,6 +328,8 @@ def _is_true(value: Any) -> bool:
 
 
 def _as_ns(microseconds: Any) -> int:
+    if type(microseconds) is int and 0 <= microseconds < _LONGEST_US:
+        return 1000 * microseconds
     return 1000 * min(max(_as_int(microseconds) or 0, 0), _LONGEST_US)
 
 

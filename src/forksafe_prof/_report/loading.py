@@ -1,26 +1,29 @@
 """Reads trace files into a Job, in bounded memory."""
 
 import contextlib
+import gc
 import math
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from forksafe_prof._base.errors import FormatError
-from forksafe_prof._formats.conventions import FIRST_MADE_UP_ID, TRACE_VERSION
+from forksafe_prof._formats import records
+from forksafe_prof._formats.conventions import TRACE_VERSION
 from forksafe_prof._formats.reading import TraceFile, open_trace
 from forksafe_prof._formats.sink import Event
-from forksafe_prof._report import intervals, kineto_steps, model
-from forksafe_prof._report.events import EventReader, Id, PidContents
-from forksafe_prof._report.model import Device, Job, Process, Thread
+from forksafe_prof._report import intervals
+from forksafe_prof._report.contents import Id, PidContents, Tracks, id_of
+from forksafe_prof._report.events import EventReader
+from forksafe_prof._report.model import Device, Job, Process
 from forksafe_prof._report.rows import HELD_ROWS, Rows, Store
+from forksafe_prof._report.stack_table import UnusableTableError
 from forksafe_prof._report.stacks import Stacks
-from forksafe_prof._report.states import StatePlacer, segments_of
+from forksafe_prof._report.threads import ThreadMaker
 
 LoadProgress = Callable[[str, float], object]  # a stage, and how much of it is done; it may raise to give up
-# What the export adds to a thread's name, for each of the extra rows that it gives that thread.
-_ROW_SUFFIX = re.compile(r" (samples|native|calls|task \d+|overlap \d+|operators( \d+)?)$")
+_OBJECTS_A_COLLECTION = 200_000
 
 
 @contextlib.contextmanager
@@ -28,7 +31,7 @@ def open_job(
     paths: Sequence[str], progress: LoadProgress = lambda stage, done: None, held_rows: int = HELD_ROWS
 ) -> Iterator[Job]:
     """Several files are taken as parts of one job, on one clock."""
-    with contextlib.closing(Store(held_rows)) as store:
+    with contextlib.closing(Store(held_rows)) as store, _few_collections():
         loader = _Loader(store, progress)
         for index, path in enumerate(paths):
             loader.read(path, index, len(paths))
@@ -37,13 +40,19 @@ def open_job(
         yield job
 
 
+@contextlib.contextmanager
+def _few_collections() -> Iterator[None]:
+    """We make millions of rows and next to no garbage, so at its usual pace the collector wastes time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_A_COLLECTION, *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
 def _objects(value: object) -> list[dict[str, Any]]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
-
-
-def _id(value: object) -> Id:
-    text = str(value)
-    return int(text) if text.isascii() and text.isdecimal() and len(text) < 20 else text
 
 
 def _base_ns(top: Event, default: int) -> int:
@@ -56,6 +65,7 @@ class _Loader:
         self._store = store
         self._progress = progress
         self._stacks, self._line_stacks = Stacks(), Stacks()
+        self._tracks = Tracks()
         self._base_ns: int | None = None
         self._seen: list[PidContents] = []
         self._absent: dict[tuple[str, Id], Process] = {}
@@ -65,7 +75,7 @@ class _Loader:
 
     def read(self, path: str, index: int, count: int) -> None:
         stage = f"reading {os.path.basename(path)}"
-        with open_trace(path, lambda done, size: self._show(stage, index, count, done, size)) as trace:
+        with open_trace(path, partial(self._show, stage, index, count), records.parse) as trace:
             try:
                 self._describe(self._read_events(trace), trace.top)
             except FormatError as error:
@@ -79,9 +89,14 @@ class _Loader:
         theirs, so a file is read again only if it turns out to have another.
         """
 
-        def take(shift_ns: int) -> dict[Id, PidContents]:
-            reader = EventReader(self._store, self._stacks, self._line_stacks, shift_ns)
-            reader.take(trace.events())
+        def take(shift_ns: int, uses_tables: bool = True) -> dict[Id, PidContents]:
+            reader = EventReader(
+                self._store, self._stacks, self._line_stacks, self._tracks, shift_ns, uses_tables
+            )
+            try:
+                reader.take(map(records.of, trace.batches()))
+            except UnusableTableError:
+                return take(shift_ns, uses_tables=False)
             return reader.seen
 
         if self._base_ns is None:
@@ -106,17 +121,17 @@ class _Loader:
         for seen in by_pid.values():
             seen.process.host, seen.process.role = str(top.get("host_name", "")), seen.name
         for facts in _objects(ours.get("processes")) + _objects(ours.get("programs")):
-            pid = _id(facts.get("pid"))
+            pid = id_of(facts.get("pid"))
             found = by_pid.get(pid)
             process = found.process if found else Process(pid, self._store)
             process.facts, process.host = facts, str(facts.get("host") or top.get("host_name", ""))
             process.role = str(facts.get("role") or facts.get("name") or facts.get("command") or pid)[:1024]
             if not found or found.start_ns is None:
                 process = self._absent.setdefault((process.host, pid), process)
-            self._parents[process] = by_pid, _id(facts.get("ppid"))
+            self._parents[process] = by_pid, id_of(facts.get("ppid"))
 
         timed = [seen for seen in by_pid.values() if seen.start_ns is not None]
-        working = [s for s in timed if s.process.facts or s.slices or s.process.kinds]
+        working = [s for s in timed if s.process.facts or s.has_stacks or s.process.kinds]
         rank = info.get("rank") if isinstance(info := top.get("distributedInfo"), dict) else None
         for seen in working:
             if not ours and len(working) == 1 and type(rank) is int:
@@ -147,41 +162,14 @@ class _Loader:
                 _note_losses(self._devices[-1], candidate)
 
     def finish(self, files: list[str]) -> Job:
-        total, done = sum(len(rows) for seen in self._seen for rows in seen.slices.values()), 0.0
-        self._store.on_work = lambda: self._progress("sorting", min(done / max(total, 1), 1))
-        placer = StatePlacer(self._stacks, self._line_stacks)
+        done, maker = 0, ThreadMaker(self._stacks, self._line_stacks, self._tracks)
+        self._store.on_work = lambda: self._progress("sorting", done / max(len(self._seen), 1))
+        gpu_work: dict[Process | None, list[Rows]] = {}
+        for device in self._devices:
+            gpu_work.setdefault(device.owner, []).append(device.work)
         for seen in self._seen:
-            process = seen.process
-            process.start_ns, process.end_ns = seen.start_ns or 0, seen.end_ns
-            sources = {source for source, _ in seen.slices}
-            process.source = next(
-                (s for s in (model.CALLS, model.SAMPLES, model.OPERATORS) if s in sources), ""
-            )
-            process.has_cpu_clock &= process.source == model.SAMPLES
-            process.activity = {
-                str(tid): rows for (source, tid), rows in seen.slices.items() if source == model.OPERATORS
-            }
-            threads = _threads(seen)
-            process.thread_keys = _thread_keys(seen, threads[0][0] if threads else None)
-            if seen.step_tid is not None and not _is_made_up(process, seen.step_tid):
-                process.step_key = process.key_of(str(seen.step_tid))
-                kineto_steps.mend(process, [d.work for d in self._devices if d.owner is process])
-            for tid, name, slices in threads:
-                key = process.key_of(str(tid))
-                thread = Thread(name, self._stacks, Rows(self._store), process.has_cpu_clock, key)
-                process.threads.append(thread)
-                if process.source == model.SAMPLES and tid in seen.states:
-                    thread.states = Rows(self._store, placer.place(slices, seen.states[tid]))
-                for segment in segments_of(thread.states) if thread.states else self._stacks.flatten(slices):
-                    thread.segments.add(segment)
-                    thread.marks |= self._stacks.all[segment[2]].marks
-                    done += 0.5  # a slice makes up to two segments
-            for tid, states in seen.native_states.items():
-                name = seen.thread_names.get(tid, f"thread {tid}").removesuffix(" native")
-                key = process.key_of(str(tid))
-                process.native_threads.append(
-                    Thread(name, self._stacks, Rows(self._store), True, key, 0, states)
-                )
+            maker.complete(seen, gpu_work.get(seen.process, []))
+            done += 1
         timed = sorted((seen.process for seen in self._seen), key=lambda process: process.start_ns)
         processes = timed + list(self._absent.values())
         self._link(processes)
@@ -260,33 +248,3 @@ def _guess_shared(devices: list[Device], store: Store) -> None:
         by_chance_ns = whole_ns * (1 - math.prod(1 - device.busy_ns / whole_ns for device in group))
         if sum_ns - intervals.length(busy) < (sum_ns - by_chance_ns) / 2:
             _share(group, busy)
-
-
-def _is_made_up(process: Process, tid: Id) -> bool:
-    return bool(process.facts) and isinstance(tid, int) and tid >= FIRST_MADE_UP_ID
-
-
-def _thread_keys(seen: PidContents, first: Id | None) -> dict[str, str]:
-    process = seen.process
-    if not process.facts:  # another tool gives a thread one row, and need not give the main one the pid
-        return {str(process.pid if first is None else first): model.MAIN_THREAD}
-    names = {str(tid): _ROW_SUFFIX.sub("", name) for tid, name in seen.thread_names.items()}
-    main = [str(process.facts.get("os_pid", process.pid))]
-    if first is not None and process.source != model.OPERATORS and _is_made_up(process, first):
-        main.append(str(first))
-    aliases = {names[tid] for tid in main if tid in names}
-    keys = {tid: model.MAIN_THREAD if name in aliases else name for tid, name in names.items()}
-    return keys | dict.fromkeys(main, model.MAIN_THREAD)
-
-
-def _threads(seen: PidContents) -> list[tuple[Id, str, Rows]]:
-    """The main one first. Its row of samples has the lowest made-up id, whatever its name."""
-    process = seen.process
-    found = []
-    for (source, tid), rows in seen.slices.items():
-        if source == process.source:
-            name = seen.thread_names.get(tid, f"thread {tid}").removesuffix(f" {source}")
-            is_main = name == model.MAIN_THREAD or tid in (process.pid, process.facts.get("os_pid"))
-            order = (not is_main, -len(rows) if source == model.OPERATORS else 0, len(str(tid)), str(tid))
-            found.append((order, tid, name, rows))
-    return [(tid, name, rows) for _, tid, name, rows in sorted(found, key=lambda item: item[0])]

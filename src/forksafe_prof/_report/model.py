@@ -74,6 +74,13 @@ class LeftOut(NamedTuple):
     shorter_than_ns: int
 
 
+class Totals(NamedTuple):
+    """All of a thread's time in the coarse stretch, which its states there only give a sample of."""
+
+    until_ns: int
+    rows: Rows  # the stack, the stack by lines and the wait, as in a state; wall, CPU and native time
+
+
 def _pieces(rows: Iterable[Row], windows: Iterable[Interval] | None) -> Iterator[tuple[int, int, Row]]:
     if windows is None:
         return ((row[0], row[1], row) for row in rows)
@@ -96,9 +103,23 @@ class Thread:
     # in `Job.line_stacks` (0 if it has no lines), native CPU time, the wait, its subject, holds_gil, how
     # many tasks its event loop had (0 if that is unknown), and when it last woke (else the start).
     states: Rows | tuple[()] = ()
+    totals: Totals | None = None  # they cannot be clipped, so a part of the thread must have None
+    count: int = 1  # how many threads are folded into it
+    _whole_profile: Profile | None = field(default=None, init=False)
 
     def profile(self, windows: Iterable[Interval] | None = None) -> Profile:
-        if self.states:
+        """Without windows, it may be shared: do not add to it."""
+        if windows is not None:
+            return self._profile(windows)
+        if (found := self._whole_profile) is None:
+            found, store = self._profile(None), self.segments.store
+            if len(found.times) < store.room_for_profiles:
+                store.room_for_profiles -= len(found.times) + 1
+                self._whole_profile = found
+        return found
+
+    def _profile(self, windows: Iterable[Interval] | None) -> Profile:
+        if self.states or self.totals:
             return self._profile_of_states(windows, self.stacks, _STACK)
         found, stacks = Profile(self.has_cpu_clock), self.stacks.all
         for start, end, stack, cpu_ns in self.within(windows):
@@ -113,16 +134,31 @@ class Thread:
         return self._profile_of_states(windows, line_stacks, LINE_STACK).where(lambda stack: stack.parent)
 
     def _profile_of_states(self, windows: Iterable[Interval] | None, stacks: Stacks, column: int) -> Profile:
-        found, before = Profile(), None
-        for start, end, row in _pieces(self.states, windows):
-            time, wall_ns, whole_ns = found.times[stacks.all[row[column]]], end - start, row[1] - row[0]
-            cpu_ns = row[3] * wall_ns // whole_ns
+        found = Profile()
+        states: Iterable[Row] = self.states
+        times, numbered = found.times, stacks.all
+        if self.totals and windows is None:
+            until_ns = self.totals.until_ns
+            states = (row for row in states if row[0] >= until_ns)
+            for stack, lines, wait, wall_ns, cpu_ns, native_ns in self.totals.rows:
+                time = times[numbered[stack if column == _STACK else lines]]
+                time.wall_ns += wall_ns
+                time.cpu_ns += cpu_ns
+                time.native_ns += native_ns
+                time.add_wait(wait, wall_ns - cpu_ns)
+        last_end = last_number = None
+        for start, end, row in _pieces(states, windows):
+            number, cpu_ns, native_ns, wall_ns = row[column], row[3], row[_NATIVE], end - start
+            if wall_ns != (whole_ns := row[1] - row[0]):
+                cpu_ns, native_ns = cpu_ns * wall_ns // whole_ns, native_ns * wall_ns // whole_ns
+            time = times[numbered[number]]
             time.wall_ns += wall_ns
             time.cpu_ns += cpu_ns
-            time.native_ns += row[_NATIVE] * wall_ns // whole_ns
+            time.native_ns += native_ns
             time.add_wait(row[WAIT], wall_ns - cpu_ns)
-            time.visits += before != (start, row[column])
-            before = end, row[column]
+            if start != last_end or number != last_number:
+                time.visits += 1
+            last_end, last_number = end, number
         return found
 
     def within(self, windows: Iterable[Interval] | None) -> Iterator[Row]:

@@ -21,6 +21,7 @@ class Store(SortBuffer):
 
     def __init__(self, held_rows: int = HELD_ROWS) -> None:
         super().__init__(tempfile.TemporaryFile, held_rows, _CHUNK_ROWS)
+        self.room_for_profiles = held_rows  # how many more stacks the threads' own profiles may keep
 
     def spill(self) -> None:
         try:
@@ -34,6 +35,11 @@ class Store(SortBuffer):
 
 class Rows(SortedItems[Row]):
     __slots__ = ()
+
+    @property
+    def store(self) -> Store:
+        assert isinstance(self._buffer, Store)
+        return self._buffer
 
     def index_key(self, item: Row) -> Any:
         return item[1]

@@ -209,7 +209,8 @@ class Stacks:
                 return now, until, stack, 0 if self.all[stack].waits else until - now
             return now, until, stack, min(max(clock_then - clock, 0), until - now)
 
-        for start, minus_end, _, function, start_clock, end_clock, *_ in slices:
+        for row in slices:
+            start, minus_end, _, function, start_clock, end_clock = row[:6]
             end = -minus_end
             while nest and (nest[-1][0] <= start or nest[-1][0] < min(start + _ROUNDING_NS, end)):
                 until, stack, clock_then = nest.pop()

@@ -1,9 +1,10 @@
 """What each thread did, stretch by stretch, from a trace that has lines and states."""
 
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
 from forksafe_prof._report.frames import at_lines
-from forksafe_prof._report.rows import Row
+from forksafe_prof._report.rows import Row, Rows
 from forksafe_prof._report.stacks import Stacks
 
 _DEEPEST = 4096  # more than any stack that we write
@@ -29,7 +30,6 @@ class StatePlacer:
         nest: list[tuple[int, int, int]] = []  # end, stack and function
         remaining, call = iter(slices), self._stacks.call
         following = next(remaining, None)
-        now = None
         for start, end, cpu_ns, lines, *rest in states:
             while following and following[0] <= start:
                 while nest and nest[-1][0] <= following[0]:
@@ -39,10 +39,8 @@ class StatePlacer:
                 following = next(remaining, None)
             while nest and nest[-1][0] <= start:
                 nest.pop()
-            start = start if now is None else max(start, now)  # ours never overlap, but an edited file's may
-            if nest and start < end:
-                now = end
-                yield start, end, nest[-1][1], min(cpu_ns, end - start), self._line_stack(nest, lines), *rest
+            if nest:
+                yield start, end, nest[-1][1], cpu_ns, self._line_stack(nest, lines), *rest
 
     def _line_stack(self, nest: list[tuple[int, int, int]], lines: str) -> int:
         if not lines:
@@ -63,16 +61,30 @@ class StatePlacer:
         return found
 
 
+def apart(states: Rows) -> Rows:
+    """Ours never overlap, but an edited file's may. Each is then cut to begin where the one before ends."""
+
+    def cut() -> Iterator[Row]:
+        now = None
+        for start, end, stack, cpu_ns, *rest in states:
+            if (start := start if now is None else max(start, now)) < end:
+                now = end
+                yield start, end, stack, min(cpu_ns, end - start), *rest
+
+    overlap = any(one[1] > following[0] for one, following in pairwise(states))
+    return Rows(states.store, cut()) if overlap else states
+
+
 def segments_of(states: Iterable[Row]) -> Iterator[Row]:
     """Rows of `Thread.segments`: each is a run of states with one stack."""
-    run: list[int] = []
+    start = end = stack = cpu_ns = None
     for row in states:
-        if run and run[1] == row[0] and run[2] == row[2]:
-            run[1] = row[1]
-            run[3] += row[3]
+        if end == row[0] and stack == row[2]:
+            end = row[1]
+            cpu_ns += row[3]
             continue
-        if run:
-            yield tuple(run)
-        run = list(row[:4])
-    if run:
-        yield tuple(run)
+        if end is not None:
+            yield start, end, stack, cpu_ns
+        start, end, stack, cpu_ns = row[:4]
+    if end is not None:
+        yield start, end, stack, cpu_ns

@@ -16,6 +16,7 @@ from forksafe_prof._report.modules import describe_modules
 from forksafe_prof._report.operators import describe_operators
 from forksafe_prof._report.roles import Role
 from forksafe_prof._report.sources import source_of
+from forksafe_prof._report.spans import times_by_name
 from forksafe_prof._report.stacks import Profile, Time, native_left_over
 from forksafe_prof._report.step_table import describe_phases, describe_steps
 from forksafe_prof._spool.sample import WAITS
@@ -43,7 +44,7 @@ def describe_role(job: Job, role: Role, count: int, with_source: bool) -> dict[s
         "processes": sum(process.count for process in role.processes),
         "idle": role.is_idle(profile),
         "time_s": role.life_ns / 1e9,
-        "threads": len(role.threads),
+        "threads": sum(thread.count for _, thread in role.threads),
         "thread_time_s": max(role.life_ns, whole.wall_ns) / 1e9,
         "running_s": whole.cpu_ns / 1e9,
         "sources": sources,
@@ -119,14 +120,14 @@ def _describe_lines(
 
 def _native_threads(role: Role) -> dict[str, Time]:
     """By name, the busiest first. `visits` counts the threads."""
-    found: defaultdict[str, list[tuple[str, int]]] = defaultdict(list)
+    found: defaultdict[str, list[tuple[str, int, int]]] = defaultdict(list)
     for process in role.processes:
         for thread in process.native_threads:
             cpu_ns = thread.profile().total().cpu_ns
-            found[_THREAD_NUMBER.sub("*", thread.name)].append((thread.name, cpu_ns))
+            found[_THREAD_NUMBER.sub("*", thread.name)].append((thread.name, cpu_ns, thread.count))
     times = {
-        family if len(dict(threads)) > 1 else threads[0][0]: Time(
-            0, sum(ns for _, ns in threads), len(threads)
+        family if len({row[0] for row in threads}) > 1 else threads[0][0]: Time(
+            0, sum(row[1] for row in threads), sum(row[2] for row in threads)
         )
         for family, threads in found.items()
     }
@@ -134,13 +135,7 @@ def _native_threads(role: Role) -> dict[str, Time]:
 
 
 def _describe_spans(job: Job, role: Role, count: int) -> list[dict[str, Any]]:
-    found: defaultdict[int, Time] = defaultdict(Time)
-    for process in role.processes:
-        for start, end, number, _ in process.rows(model.SPANS):
-            time = found[number]
-            time.wall_ns += end - start
-            time.visits += 1
-    return _longest(job, found, count)
+    return _longest(job, times_by_name(process.rows(model.SPANS) for process in role.processes), count)
 
 
 def _longest(job: Job, found: dict[int, Time], count: int) -> list[dict[str, Any]]:

@@ -1,22 +1,24 @@
 """Streams the events of Chrome trace JSON.
 
-The standard decoder does all the parsing, a block of events to a call. Only the outermost object and the list
-of events are walked here.
+A decoder does all the parsing, a block of events to a call. Only the outermost object and the list of events
+are walked here.
 """
 
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
 from forksafe_prof._base.errors import FormatError
 from forksafe_prof._formats.chrome.top_keys import restore_types
-from forksafe_prof._formats.conventions import LARGEST_SUMMARY, LARGEST_VALUE
+from forksafe_prof._formats.conventions import LARGEST_SUMMARY, LARGEST_VALUE, LATEST_US
 from forksafe_prof._formats.sink import Event
 
-_LATEST_US = 2**63 // 1000
+# From the text of a list to its items, in a form of the caller's. None leaves them to the standard decoder.
+Parse = Callable[[str], list[Any] | None]
+
 # A value or an error this near the end of the text may be a token that goes on in the next block.
 _LONGEST_TOKEN = 32
 
@@ -104,8 +106,8 @@ class _Text:
                     return value
                 del value  # it is about to be parsed again
 
-    def values(self) -> list[Any]:
-        """One or more items of a list.
+    def values(self, parse: Parse | None) -> tuple[list[Any], bool]:
+        """One or more items of a list, and whether `parse` made them.
 
         For speed, all the text up to the last `},{` is tried as one list. That fails if those characters
         are inside a string or a nested value, and the items are then parsed one at a time.
@@ -114,33 +116,36 @@ class _Text:
             self._may_hold_many = False
             if gap := _LAST_GAP.match(self._text, self._at):
                 guess = f"[{gap[0]}]"
+                if parse and (parsed := parse(guess)) is not None:
+                    self._at = gap.end()
+                    return parsed, True
                 try:
                     values, end = _decode(guess)
                 except (RecursionError, ValueError):
                     end = 0
                 if end == len(guess):
                     self._at = gap.end()
-                    return list(values)
-        return [self.value(LARGEST_VALUE)]
+                    return list(values), False
+        return [self.value(LARGEST_VALUE)], False
 
 
-def read(first: bytes, rest: Iterator[bytes], top: Event) -> Iterator[list[Event]]:
+def read(first: bytes, rest: Iterator[bytes], top: Event, parse: Parse | None) -> Iterator[list[Any]]:
     """Yields the events in batches, and puts the other top-level keys in `top` as it passes them."""
     text = _Text(codecs.iterdecode(chain([first], rest), json.detect_encoding(first), "replace"))
     opening = text.peek()
     if not opening:
         raise FormatError("it is empty")
     if opening == "[":
-        yield from _events(text)
+        yield from _events(text, parse)
     elif opening == "{":
-        yield from _object(text, top)
+        yield from _object(text, top, parse)
     else:
         raise FormatError(f"it is not a trace: it begins with {first.lstrip()[:20]!r}")
     if text.peek():
         raise text.damage("more follows the end of the trace")
 
 
-def _object(text: _Text, top: Event) -> Iterator[list[Event]]:
+def _object(text: _Text, top: Event, parse: Parse | None) -> Iterator[list[Any]]:
     text.take("{")
     has_events = False
     while text.peek() != "}":
@@ -152,7 +157,7 @@ def _object(text: _Text, top: Event) -> Iterator[list[Event]]:
             top[key] = restore_types(key, text.value(LARGEST_SUMMARY if key == "fsprof" else LARGEST_VALUE))
         else:
             has_events = True
-            yield from _events(text)
+            yield from _events(text, parse)
         if text.peek() != "}":
             text.take(",")
     text.take("}")
@@ -161,30 +166,34 @@ def _object(text: _Text, top: Event) -> Iterator[list[Event]]:
         raise FormatError(f"it is JSON but not a trace: it has {keys}, and no 'traceEvents'")
 
 
-def _events(text: _Text) -> Iterator[list[Event]]:
+def _events(text: _Text, parse: Parse | None) -> Iterator[list[Any]]:
     text.take("[")
     count = 0
     while text.peek() != "]":
-        batch = text.values()
-        for event in batch:
-            count += 1
-            try:
-                if (
-                    type(event["pid"]) is type(event["tid"]) is int
-                    and type(event["ph"]) is type(event["name"]) is type(event.get("cat", "")) is str
-                    and -_LATEST_US < event["ts"] < _LATEST_US
-                    and (event["ph"] != "X" or -_LATEST_US < event["dur"] < _LATEST_US)
-                    and ("args" not in event or type(event["args"]) is dict)
-                ):
-                    continue
-            except (KeyError, TypeError):
-                pass
-            if event != {}:  # some writers end the list with {}, so that every event can end in a comma
-                _normalise(event, count)
-        yield list(filter(None, batch))
+        batch, is_parsed = text.values(parse)
+        yield batch if is_parsed else _checked(batch, count)
+        count += len(batch)
         if text.peek() != "]":
             text.take(",")
     text.take("]")
+
+
+def _checked(batch: list[Any], before: int) -> list[Event]:
+    for number, event in enumerate(batch, before + 1):
+        try:
+            if (
+                type(event["pid"]) is type(event["tid"]) is int
+                and type(event["ph"]) is type(event["name"]) is type(event.get("cat", "")) is str
+                and -LATEST_US < event["ts"] < LATEST_US
+                and (event["ph"] != "X" or -LATEST_US < event["dur"] < LATEST_US)
+                and ("args" not in event or type(event["args"]) is dict)
+            ):
+                continue
+        except (KeyError, TypeError):
+            pass
+        if event != {}:  # some writers end the list with {}, so that every event can end in a comma
+            _normalise(event, number)
+    return list(filter(None, batch))
 
 
 def _normalise(event: Any, number: int) -> None:
@@ -208,7 +217,7 @@ def _normalise(event: Any, number: int) -> None:
         value = event.get(key, 0)
         try:
             event[key] = float(value) if isinstance(value, str) else value
-            is_time = -_LATEST_US < event[key] < _LATEST_US
+            is_time = -LATEST_US < event[key] < LATEST_US
         except (TypeError, ValueError):
             is_time = False
         if not is_time:

@@ -1,0 +1,73 @@
+"""The spans of a process. A trace can have millions, and many reports need only their totals by name.
+
+So they are kept in blocks, as they were read. They become rows, and are sorted, only if those are asked for.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from operator import add
+
+from forksafe_prof._formats.records import Record
+from forksafe_prof._report.intervals import Interval
+from forksafe_prof._report.rows import Row, Rows, Store
+from forksafe_prof._report.stacks import Time
+
+_SPANS_A_ROW = 2  # in a block, this many take the memory of a row
+
+
+class Spans(Rows):
+    """Rows of `model.SPANS`."""
+
+    __slots__ = ("_blocks", "_shift_ns", "_totals", "_unmade")
+
+    def __init__(self, store: Store, shift_ns: int) -> None:
+        super().__init__(store)
+        self._blocks = Rows(store)
+        self._shift_ns = shift_ns
+        self._totals: dict[int, tuple[float, int, int]] = {}  # by name: first start, count and length
+        self._unmade = 0
+
+    def add_block(self, number: int, orders: list[int], spans: list[Record]) -> Interval:
+        """Takes spans of one name, with their places in the file. Returns their extent."""
+        starts, lengths = [span.ts for span in spans], [span.dur for span in spans]
+        tids = [span.tid for span in spans]
+        self._blocks.add((orders, number, tids, starts, lengths), 2 + len(spans) // _SPANS_A_ROW)
+        self._unmade += len(spans)
+        first, ends = min(starts), list(map(add, starts, lengths))
+        before, count, total_ns = self._totals.get(number, (first, 0, 0))
+        self._totals[number] = min(before, first), count + len(spans), total_ns + round(1000 * sum(lengths))
+        last = spans[ends.index(max(ends))]
+        end_ns = round(1000 * last.ts) + round(1000 * last.dur)
+        return round(1000 * first) + self._shift_ns, end_ns + self._shift_ns
+
+    def each(self) -> Iterator[Row]:
+        """In no order: the start, the end, the number of the name, the tid, and the place in the file."""
+        for orders, number, tids, starts, lengths in self._blocks:
+            for order, tid, ts, dur in zip(orders, tids, starts, lengths, strict=True):
+                start = round(1000 * ts) + self._shift_ns
+                yield start, start + round(1000 * dur), number, tid, order
+
+    def totals(self) -> Iterator[tuple[int, int, int]]:
+        for number, (_, count, total_ns) in sorted(self._totals.items(), key=lambda item: item[1][0]):
+            yield number, count, total_ns
+
+    def __len__(self) -> int:
+        return super().__len__() + self._unmade
+
+    def _sorted_held(self) -> list[Row]:
+        if self._unmade:
+            self._unmade = 0
+            self.extend((start, end, number, str(tid)) for start, end, number, tid, _ in self.each())
+        return super()._sorted_held()
+
+
+def times_by_name(tables: Iterable[Iterable[Row]]) -> dict[int, Time]:
+    """From the spans of some processes. `visits` counts them."""
+    found: defaultdict[int, Time] = defaultdict(Time)
+    for rows in tables:
+        totals = rows.totals() if isinstance(rows, Spans) else ((row[2], 1, row[1] - row[0]) for row in rows)
+        for number, count, total_ns in totals:
+            time = found[number]
+            time.wall_ns += total_ns
+            time.visits += count
+    return found
