@@ -31,6 +31,7 @@ from forksafe_prof._formats.conventions import FIRST_MADE_UP_ID, TRACE_VERSION
 from forksafe_prof._formats.free_space import Margin
 from forksafe_prof._formats.sink import Sink, Track
 from forksafe_prof._formats.writing import open_writer
+from forksafe_prof._native import core
 from forksafe_prof._spool import layout, owner
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.observed import Observed
@@ -68,11 +69,17 @@ def finish(
     return result
 
 
+def export_so_far(capture: Capture, observed: Observed, path: str, per_process: bool) -> Result:
+    """Unlike `finish`, it leaves the spool as it is, whatever happens."""
+    exporter = _Exporter(capture, observed, None, None)
+    return exporter.write_each(path) if per_process else exporter.write_all(path)
+
+
 def thin_at_end(capture: Capture) -> None:
     """The last round, which keeps a long capture's trace small. If it fails, the trace is only larger."""
     with contextlib.suppress(OSError):
         if rounds.is_due(capture):
-            rounds.thin(capture, capture.control.end_ns())
+            rounds.thin(capture, core.now_ns())
 
 
 def _margin_for(capture: Capture, observed: Observed, segments: dict[str, list[str]]) -> Margin:
