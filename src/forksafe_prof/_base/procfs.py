@@ -177,7 +177,7 @@ class ProcessInfo:
     @property
     def is_fsprof(self) -> bool:
         """Whether it is one of our own commands, daemons or helpers."""
-        names = set(map(os.path.basename, self.argv[:4]))
+        names = {os.path.basename(word).partition("._")[0] for word in self.argv[:4]}  # or a private module
         return self.directory is None and not names.isdisjoint(("fsprof", "forksafe_prof", WITNESS_LABEL))
 
     def is_armed_for(self, directory: str) -> bool:

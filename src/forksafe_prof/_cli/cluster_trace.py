@@ -4,6 +4,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 from forksafe_prof._base.errors import FsprofError
 from forksafe_prof._cli import hosts, signals, terminal, top_finding
@@ -26,7 +27,7 @@ def take(cluster: Cluster, record: Callable[[Fleet], list[str]], path: str, per_
     with Fleet(cluster) as fleet, destination.scratch_folder() as folder:
         with signals.interruptions() as count_signals, hosts.progress_by_host() as show_hosts:
             interrupts = _Interrupts(count_signals)
-            fleet.watchers = [interrupts.act, show_hosts]
+            fleet.watchers = [interrupts.act, show_hosts, partial(_tell_news, set())]
             notes = record(fleet)
             recordings = agent_requests.fetch(fleet, folder, per_process)
         fleet.watchers = []
@@ -34,6 +35,15 @@ def take(cluster: Cluster, record: Callable[[Fleet], list[str]], path: str, per_
             gathered = write_out(fleet, recordings, destination, lambda done: show_bar("merging", done))
     gathered.notes += notes + ["the capture was ended early by a signal"] * interrupts.ended_early
     return gathered
+
+
+def _tell_news(told: set[str], fleet: Fleet) -> None:
+    """Many hosts may have the same, which is told for the first."""
+    for host in fleet.hosts:
+        while host.news:
+            if (news := host.news.pop(0)) not in told:
+                told.add(news)
+                terminal.say(f"{host.name}: {news}")
 
 
 def exit_code(gathered: Gathered) -> int:

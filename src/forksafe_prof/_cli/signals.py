@@ -10,9 +10,9 @@ from forksafe_prof._native import core
 
 
 @contextlib.contextmanager
-def interruptions() -> Iterator[Callable[[], int]]:
-    """Yields a function that counts the signals that have asked this command to end."""
-    received: list[int] = []
+def interruptions(into: list[int] | None = None) -> Iterator[Callable[[], int]]:
+    """Yields a function that counts the signals that have asked this command to end, kept in `into`."""
+    received = [] if into is None else into
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not under nohup
         numbers.append(signal.SIGHUP)

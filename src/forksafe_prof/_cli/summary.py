@@ -9,7 +9,7 @@ from typing import IO
 from forksafe_prof._base.errors import FsprofError
 from forksafe_prof._base.units import format_duration, format_size
 from forksafe_prof._cli import terminal, top_finding
-from forksafe_prof._export.export import finish
+from forksafe_prof._export.export import finish, thin_at_end
 from forksafe_prof._export.results import ProcessResult, Result, spared_note
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.top_functions import ProcessTop, TopFunctions
@@ -34,12 +34,24 @@ class CaptureSummary:
     def __init__(self) -> None:
         self.top_functions = TopFunctions()
 
-    def export(self, capture: Capture, observed: Observed, path: str, per_process: bool) -> Result:
+    def export(
+        self,
+        capture: Capture,
+        observed: Observed,
+        path: str,
+        per_process: bool,
+        thins: bool = False,
+        is_hurried: bool = False,
+    ) -> Result:
+        """Only the capture's owner `thins`. After a TERM it `is_hurried`, since a KILL may follow."""
         try:
             with terminal.progress_bar() as show:
                 show("waiting for workers to save", 0)
                 with contextlib.suppress(FileNotFoundError):  # the export says that the spool has gone
-                    owner.wait_for_saves(capture)
+                    owner.wait_for_saves(capture, is_hurried)
+                if thins:
+                    show("thinning", 0)
+                    thin_at_end(capture)
                 return finish(
                     capture,
                     observed,

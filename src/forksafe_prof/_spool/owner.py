@@ -119,14 +119,14 @@ def end_left_behind(capture: Capture) -> None:
     _withdraw(capture.path)
 
 
-def wait_for_saves(capture: Capture) -> None:
+def wait_for_saves(capture: Capture, is_hurried: bool = False) -> None:
     """Once the window has ended, waits for the workers that still hold events in memory.
 
     Operators, for one, stay in torch's memory until a worker's main thread reaches a safe point.
     """
     if not capture.is_this_boot:
         return
-    deadline_ns, pause = core.now_ns() + _SAVE_DEADLINE_NS, core.FutexEvent()
+    deadline_ns, pause = core.now_ns() + _SAVE_DEADLINE_NS // (3 if is_hurried else 1), core.FutexEvent()
     segments = segments_by_worker(capture.path)
 
     def may_still_save(worker: str) -> bool:

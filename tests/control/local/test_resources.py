@@ -35,7 +35,7 @@ def test_no_reading_is_written_once_the_disks_margin_is_reached(tmp_path, monkey
     monkeypatch.setattr(resources, "_ROUND_BYTES", 2**64)
     monitor = resources.ResourceMonitor(capture)
     monitor.watch()
-    monitor.finish()
+    monitor.settle()
     assert (monitor.worker_count, capture.control.stop_reason()) == (1, layout.STOP_DISK)
     assert os.listdir(capture.path) == ["control"]
 
@@ -43,14 +43,14 @@ def test_no_reading_is_written_once_the_disks_margin_is_reached(tmp_path, monkey
 def test_a_write_that_is_cut_short_leaves_no_part_of_a_row(lab):
     out = lab.run("""
         import os, resource
-        from forksafe_prof._control.local.resources import ResourceMonitor
+        from forksafe_prof._control.local.readings import MEMORY, Readings
         from forksafe_prof._spool import owner
         from forksafe_prof._spool.selection import Selection
         capture = owner.begin(os.environ["FSPROF_DIR"], Selection(), {}, "")
-        monitor = ResourceMonitor(capture)
+        readings = Readings(capture)
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
         for _ in range(3):
-            monitor._append("worker.mem", bytes(48))
+            readings.append("worker", MEMORY, bytes(48))
         tell(os.path.getsize(f"{capture.path}/worker.mem"))
     """)
     assert out == "96\n"

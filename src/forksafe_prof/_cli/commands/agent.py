@@ -25,7 +25,7 @@ from forksafe_prof._control.local.listing import list_workers
 from forksafe_prof._control.local.snapshot import NoRingError, take_snapshot
 from forksafe_prof._control.local.stacks import take_stacks
 from forksafe_prof._control.local.stepping import first_steps, watch_pace
-from forksafe_prof._export.export import finish
+from forksafe_prof._export.export import finish, thin_at_end
 from forksafe_prof._native import core
 from forksafe_prof._spool import owner
 from forksafe_prof._spool.capture import Capture, StepPlan
@@ -65,6 +65,7 @@ class _Agent:
         self._channel = channel
         self._directory = fsprof_dir.locate()
         self.was_asked = False
+        self._is_owner = False  # of a capture, and not of a snapshot
 
     def serve(self) -> None:
         handlers: dict[str, Callable[[Message], None]] = {
@@ -143,9 +144,12 @@ class _Agent:
 
         try:
             with signals.interruptions() as count_signals:
-                capture, observed = take_capture(self._directory, request, is_cancelled, on_progress)
+                capture, observed = take_capture(
+                    self._directory, request, is_cancelled, on_progress, channel.tell
+                )
         except NoMatchError as found:
             raise _NoMatchOnHost(filters.why_no_match(self._directory, request.selection, found)) from None
+        self._is_owner = True
         self._keep(capture, observed, capture.start_ns)
         channel.send(
             "recorded", late_ns=capture.start_ns - request.start_ns, first_steps=first_steps(capture)
@@ -178,6 +182,8 @@ class _Agent:
         capture, observed, zero_ns = self._recording
         with contextlib.suppress(FileNotFoundError):  # if the spool was deleted, the export reports that
             owner.wait_for_saves(capture)
+        if self._is_owner:
+            thin_at_end(capture)
         with tempfile.TemporaryDirectory(
             prefix=owner.outgoing_prefix(capture.path), dir=self._directory
         ) as folder:

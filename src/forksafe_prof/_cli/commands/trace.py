@@ -1,6 +1,7 @@
 """fsprof trace"""
 
 import importlib
+import signal
 import sys
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -129,18 +130,26 @@ def _take_here(request: Request, kineto_config: "Config | None", as_json: bool) 
 
         with_kineto = CaptureWithKineto(directory, request, kineto_config, terminal.say)
     take = with_kineto.take if with_kineto else partial(take_capture, directory, request, warn=terminal.say)
+    # From here on a TERM asks only for the trace, however often it comes: a KILL may follow.
+    received: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, frame: received.append(number))
     try:
-        with signals.interruptions() as count_signals, terminal.progress_bar() as show:
+        with signals.interruptions(received) as count_signals, terminal.progress_bar() as show:
             taken = take(lambda: count_signals() > 0, on_progress)
     except NoMatchError as found:
         terminal.say(message := filters.why_no_match(directory, request.selection, found))
         if as_json:
             summary.show(Result([], [], 0, [message]), as_json, sys.stdout)
         return 1
-    result = summary.export(*taken, request.output, request.per_process) if taken else Result([], [], 0, [])
+    result, was_ended_early = Result([], [], 0, []), bool(received)
+    if taken:
+        is_hurried = signal.SIGTERM in received
+        result = summary.export(
+            *taken, request.output, request.per_process, thins=True, is_hurried=is_hurried
+        )
     if with_kineto:
         with_kineto.complete(result, has_workers=bool(taken))
-    if count_signals():
+    if was_ended_early:
         result.notes.append("the capture was ended early by a signal")
     summary.show(result, as_json, sys.stdout)
     return exit_code(result)

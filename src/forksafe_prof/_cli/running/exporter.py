@@ -8,6 +8,7 @@ from types import FrameType
 from forksafe_prof._base.errors import FsprofError
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._cli.running.front import WaitForEnd
+from forksafe_prof._cli.running.term import TermWatch
 from forksafe_prof._cli.summary import CaptureSummary
 from forksafe_prof._cli.terminal import say
 from forksafe_prof._control.local.resources import ResourceMonitor
@@ -24,18 +25,15 @@ def measure_and_export(
     directory: str, capture: Capture, path: str, per_process: bool, as_json: bool, wait_for_end: WaitForEnd
 ) -> None:
     descendants, monitor = DescendantScan(directory, capture, python_only=True), ResourceMonitor(capture, say)
-    _watch(wait_for_end, capture, descendants, monitor)
+    term = TermWatch()
+    while not _watch(wait_for_end, capture, descendants, monitor, term):
+        term.write_trace(capture, _observe(capture, descendants, monitor), path, per_process)
     owner.end(capture)
-    monitor.finish()
-    observed = Observed()
-    observed.programs = monitor.programs.all()
-    with contextlib.suppress(FileNotFoundError):
-        observed.processes = descendants.missing()
-        observed.note_survivors(capture)
-    summary = CaptureSummary()
+    observed, summary = _observe(capture, descendants, monitor), CaptureSummary()
+    term.wants_trace()  # it may have come just before the end
     _obey_the_keyboard()
     try:
-        result = summary.export(capture, observed, path, per_process)
+        result = summary.export(capture, observed, path, per_process, thins=True, is_hurried=term.has_come)
     except FsprofError as error:
         return say(str(error))
     if not result.has_recording() and not any(process.outcome == "busy" for process in result.processes):
@@ -48,11 +46,28 @@ def measure_and_export(
     return None
 
 
+def _observe(capture: Capture, descendants: DescendantScan, monitor: ResourceMonitor) -> Observed:
+    monitor.settle()
+    observed = Observed()
+    observed.programs = monitor.programs.all()
+    with contextlib.suppress(FileNotFoundError):
+        observed.processes = descendants.missing()
+        observed.note_survivors(capture)
+    return observed
+
+
 def _watch(
-    wait_for_end: WaitForEnd, capture: Capture, descendants: DescendantScan, monitor: ResourceMonitor
-) -> None:
+    wait_for_end: WaitForEnd,
+    capture: Capture,
+    descendants: DescendantScan,
+    monitor: ResourceMonitor,
+    term: TermWatch,
+) -> bool:
+    """True once the command has ended; false if a trace is wanted before that."""
     wake_ns, scan_ns = 0, core.now_ns() + _SCAN_PERIOD_NS // 5
     while not wait_for_end(wake_ns - core.now_ns()):
+        if term.wants_trace():
+            return False
         wake_ns = core.now_ns() + SECOND_NS
         if not capture.has_ended():
             wake_ns = monitor.watch()
@@ -60,6 +75,7 @@ def _watch(
                 with contextlib.suppress(OSError):
                     descendants.scan()
                 scan_ns = began_ns + max(_SCAN_PERIOD_NS, 20 * (core.now_ns() - began_ns))
+    return True
 
 
 def _obey_the_keyboard() -> None:

@@ -66,7 +66,7 @@ class Front:
             on_error.pop_all()
         self._witnesses = (inside, outside)
         self._foreground = Foreground(self._command, command.argv)
-        self._relay = Relay(self._queue, self._command, inside.pid, outside.pid, self._foreground.handles)
+        self._relay = Relay(self._queue, self._command, inside.pid, outside.pid, self._handles)
         self._stopped_by = 0  # the signal that has stopped the command, until we have stopped too
 
     def run(self) -> int:
@@ -108,6 +108,11 @@ class Front:
             hint = ", perhaps for lack of memory" if exit_code == -signal.SIGKILL else ""
             return f"was ended by signal {-exit_code} ({signal.strsignal(-exit_code)}){hint}"
         return f"failed ({self._exporter.error or f'exit status {exit_code}'})" if exit_code else ""
+
+    def _handles(self, received: linux.Signal) -> bool:
+        if received.number == signal.SIGTERM:  # it may have been for us alone, and a KILL may follow
+            self._exporter.send(signal.SIGTERM)
+        return self._foreground.handles(received)
 
     def _reap(self) -> None:
         """Any child at all: as pid 1 of a container, we inherit every orphan."""

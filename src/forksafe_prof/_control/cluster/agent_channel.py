@@ -56,6 +56,11 @@ class AgentChannel:
             with contextlib.suppress(ChannelClosed):  # let the work end cleanly; the next `send` raises
                 self.send("progress", label=label, fraction=fraction, spool=self.spool)
 
+    def tell(self, news: str) -> None:
+        """Has the command say it to its user."""
+        with contextlib.suppress(ChannelClosed):
+            self.send("news", text=news)
+
     def send_file(self, path: str) -> None:
         checksum = 0
         with open(path, "rb") as file:

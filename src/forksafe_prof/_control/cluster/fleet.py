@@ -51,6 +51,7 @@ class Host:
         self.outcome = ""  # set when it drops out
         self.reason = ""
         self.activity = ("waiting to connect", 0.0)  # for the progress display
+        self.news: list[str] = []  # of its capture, until the user has been told
         self.spool = ""  # on the host, once there is one
         self.clock: list[Offset] = []
         self.wall_less_monotonic_ns = 0
@@ -233,7 +234,10 @@ class Fleet:
                 if message["kind"] == "failed":
                     host.spool = message["spool"]
                     raise HostError(message["reason"], message["outcome"])
-                self._conversations[host].send(message)
+                if message["kind"] == "news":
+                    host.news.append(str(message["text"]))
+                else:
+                    self._conversations[host].send(message)
 
     @contextlib.contextmanager
     def _dropping_on_error(self, host: Host) -> Generator[None, None, None]:

@@ -4,14 +4,17 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
+from itertools import chain
 
 import psutil
 
 from forksafe_prof._base import procfs
 from forksafe_prof._base.units import MS_NS, SECOND_NS
+from forksafe_prof._control.local import readings
 from forksafe_prof._control.local.load import Load
 from forksafe_prof._control.local.memory import MemoryWatch
 from forksafe_prof._control.local.programs import Programs
+from forksafe_prof._control.local.thinning import Thinning
 from forksafe_prof._native import core
 from forksafe_prof._spool import disk, layout
 from forksafe_prof._spool.capture import Capture
@@ -34,12 +37,16 @@ def _period_ns(cost_ns: int, age_ns: int) -> int:
 
 
 class ResourceMonitor:
-    """It also has the spool repaired if somebody deletes its files, and calls `warn` with a line on that."""
+    """It also has the spool thinned, and repaired if somebody deletes its files. `warn` is told of both."""
 
     def __init__(self, capture: Capture, warn: Callable[[str], None] = lambda message: None) -> None:
         self._capture = capture
         self._keeper = SpoolKeeper(capture, warn)
-        self._processes: dict[str, psutil.Process | None] = {}
+        self._thinning = Thinning(capture, warn)
+        self._readings = readings.Readings(capture)
+        self._processes: dict[str, psutil.Process] = {}
+        self._ended: set[str] = set()  # for as long as they have segments
+        self.worker_count = 0
         self._due_ns = 0
         self._rings_are_swept = False  # `owner.begin` may have had no time for all of them
         self._load = Load()
@@ -50,12 +57,8 @@ class ResourceMonitor:
         # For workers in other pid namespaces: their pids as we see them, which the daemon tells us.
         self.visible_pids: dict[str, int] = {}
 
-    @property
-    def worker_count(self) -> int:
-        return len(self._processes)
-
     def has_ended(self, worker: str) -> bool:
-        return worker in self._processes and self._processes[worker] is None
+        return worker in self._ended
 
     def watch(self) -> int:
         """Takes the readings that are due. Returns when to call it again."""
@@ -64,10 +67,13 @@ class ResourceMonitor:
             self._search_for_workers(now_ns)
         return min(due_ns, self._memory.read(now_ns))
 
-    def finish(self) -> None:
-        """Saves the readings that are still held."""
+    def settle(self) -> None:
+        """Before an export: ends any round of thinning, and saves the readings that are still held."""
+        self._thinning.stop()
         with contextlib.suppress(OSError):
             self._save_memory()
+            now_ns = min(core.now_ns(), self._capture.control.end_ns())
+            self._readings.thin(now_ns, may_touch_ended=True, is_last=True)
 
     def _has_room_for(self, workers: int) -> bool:
         return self._capture.control.disk_room(os.fsencode(self._capture.path)) >= workers * _ROUND_BYTES
@@ -86,12 +92,14 @@ class ResourceMonitor:
         began_ns = core.now_ns()
         if began_ns >= self._due_ns:
             began_cpu_ns = time.thread_time_ns()
-            if not self._keeper.check(self._processes):
+            if not self._keeper.check(chain(self._processes, self._ended)):
                 self._due_ns = began_ns + _PERIOD_NS
                 return self._due_ns
             self._rings_are_swept = self._rings_are_swept or disk.sweep_rings(self._keeper.directory)
             try:
                 self._measure_all()
+                self._readings.thin(began_ns, may_touch_ended=not self._thinning.pids)
+                self._thinning.advance(began_ns)
             except OSError:
                 pass  # the disk is full or the spool has gone, which the next call finds
             cost_ns = time.thread_time_ns() - began_cpu_ns
@@ -103,28 +111,35 @@ class ResourceMonitor:
         if not self._has_room_for(sum(not self.has_ended(worker) for worker in segments)):
             self._capture.control.stop(layout.STOP_DISK)
             return
+        if not self._capture.steps:  # a `StepWatch` asks about those whose files were deleted, too
+            self._ended &= set(segments)
         self._adopt_new(segments)
-        for worker in segments:
-            if process := self._processes.get(worker):
-                try:
-                    self._measure(worker, process)
-                except psutil.Error:
-                    self._processes[worker] = None
-                    self._memory.remove(worker)
+        for worker, process in list(self._processes.items()):
+            try:
+                self._measure(worker, process)
+            except psutil.Error:
+                self._note_end(worker)
         self._save_memory()
-        pids = {worker: process.pid for worker, process in self._processes.items() if process}
+        pids = {worker: process.pid for worker, process in self._processes.items()}
         roots = (pid for pid, seen_ns in self._capture.selection.roots if procfs.is_alive(pid, seen_ns))
-        for worker, row in self._load.look(pids, self.programs.look(set(pids.values()), roots)).items():
-            self._append(f"{worker}.load", row)
+        others = self.programs.look(set(pids.values()), roots) + self._thinning.pids
+        for worker, row in self._load.look(pids, others).items():
+            self._readings.append(worker, readings.LOAD, row)
+
+    def _note_end(self, worker: str) -> None:
+        del self._processes[worker]
+        self._ended.add(worker)
+        self._memory.remove(worker)
+        self._readings.note_end(worker, core.now_ns())
 
     def _save_memory(self) -> None:
         if self._has_room_for(len(held := self._memory.take_rows())):
             for worker, rows in held.items():
-                self._append(f"{worker}.mem", rows)
+                self._readings.append(worker, readings.MEMORY, rows)
 
     def _adopt_new(self, segments: dict[str, list[str]]) -> None:
         for worker, paths in segments.items():
-            if worker not in self._processes:
+            if worker not in self._processes and worker not in self._ended:
                 self._adopt(worker, paths[0])
                 if process := self._processes.get(worker):
                     self._memory.add(worker, process.pid)
@@ -134,17 +149,18 @@ class ResourceMonitor:
         if namespace_of(segment) != self._capture.namespace and not (pid := self.visible_pids.get(worker, 0)):
             return
         # After an exec, the pid's figures belong to the new program.
-        for earlier, process in self._processes.items():
-            if process and process.pid == pid:
+        for earlier, process in list(self._processes.items()):
+            if process.pid == pid:
                 if layout.split_worker_id(earlier)[1] > birth_ns:
                     pid = 0
                 else:
-                    self._processes[earlier] = None
-                    self._memory.remove(earlier)
-        try:
-            self._processes[worker] = psutil.Process(pid) if pid and procfs.is_alive(pid, birth_ns) else None
-        except psutil.Error:
-            self._processes[worker] = None
+                    self._note_end(earlier)
+        self.worker_count += 1
+        with contextlib.suppress(psutil.Error):
+            if pid and procfs.is_alive(pid, birth_ns):
+                self._processes[worker] = psutil.Process(pid)
+                return
+        self._ended.add(worker)
 
     def _measure(self, worker: str, process: psutil.Process) -> None:
         with process.oneshot():
@@ -158,10 +174,4 @@ class ResourceMonitor:
             raise psutil.NoSuchProcess(process.pid)
         reading = (core.now_ns(), round((cpu.user + cpu.system) * SECOND_NS), resident, read, written)
         if not self._capture.has_ended():
-            self._append(f"{worker}.res", layout.RESOURCES.pack(*reading))
-
-    def _append(self, name: str, rows: bytes) -> None:
-        if self._capture.control.spend(len(rows)):
-            with open(f"{self._capture.path}/{name}", "ab", buffering=0) as file:
-                if (written := file.write(rows)) < len(rows):  # the disk is full
-                    file.truncate(file.tell() - written)  # part of a row would garble all later ones
+            self._readings.append(worker, readings.RESOURCES, layout.RESOURCES.pack(*reading))

@@ -77,7 +77,7 @@ class Window:
 
     def close(self) -> Observed:
         self._capture.control.stop(layout.STOP_OWNER)
-        self.monitor.finish()
+        self.monitor.settle()
         observed = Observed()
         observed.names_exits = True
         observed.programs = self.monitor.programs.all()

@@ -16,7 +16,7 @@ from forksafe_prof._control.dynolog.capture.staging import staging
 from forksafe_prof._control.dynolog.protocol import config, paths, translation
 from forksafe_prof._control.dynolog.server.tasks import CaptureTask
 from forksafe_prof._control.local.capturing import Request, take_capture
-from forksafe_prof._export.export import finish
+from forksafe_prof._export.export import finish, thin_at_end
 from forksafe_prof._export.rank_files import ranks_among
 from forksafe_prof._spool import owner
 from forksafe_prof._spool.selection import Selection
@@ -104,9 +104,10 @@ class TaskRunner:
 
     def _record(self, request: Request, folder: str) -> list[_ProcessFile]:
         try:
-            capture, observed = take_capture(self._directory, request, self._is_cancelled)
+            capture, observed = take_capture(self._directory, request, self._is_cancelled, warn=self._log)
             with contextlib.suppress(FileNotFoundError):  # if the spool was deleted, the export reports that
                 owner.wait_for_saves(capture)
+            thin_at_end(capture)
             # The capture is over, so its id is used only as the trace's `trace_id`.
             capture.id = self._config.values.get("REQUEST_TRACE_ID") or capture.id
             result = finish(capture, observed, f"{folder}/trace.json", per_process=True)
