@@ -73,6 +73,7 @@ class SampleExporter:
         self._tracks = tracks
         self._start_ns, self._end_ns = window_ns
         self._listener = listener
+        self._count = listener.add_time if listener else lambda *times: None
         self._table = StackTable(sink, tracks.pid, self._start_ns)
         self._threads: dict[tuple[int, bool], _SampledThread] = {}
         # Slices wait here, so that the table can be written before them in few events.
@@ -132,7 +133,9 @@ class SampleExporter:
         thread.ran_ns += running_ns
         thread.native_ns += native_ns
         if since_ns >= self._totals_until_ns:
-            self._count(thread, stack, is_torn, wall_ns, running_ns, native_ns)
+            self._count(stack, wall_ns, running_ns, native_ns, thread.is_main)
+            if is_torn or stack.has_cut:
+                self._count_unsure(stack, is_torn, wall_ns)
 
     def begin_coarse(self, coarse: Coarse) -> None:
         self.coarse = coarse
@@ -167,21 +170,9 @@ class SampleExporter:
         thread.until_ns = self._start_ns
         return thread
 
-    def _count(
-        self,
-        thread: _SampledThread,
-        stack: ShownStack,
-        is_torn: bool,
-        wall_ns: int,
-        cpu_ns: int,
-        native_ns: int,
-    ) -> None:
-        if stack.has_cut:
-            self.cut_ns += wall_ns
-        if is_torn:
-            self.torn_ns += wall_ns
-        if self._listener:
-            self._listener.add_time(stack, wall_ns, cpu_ns, native_ns, thread.is_main)
+    def _count_unsure(self, stack: ShownStack, is_torn: bool, wall_ns: int) -> None:
+        self.cut_ns += wall_ns * stack.has_cut
+        self.torn_ns += wall_ns * is_torn
 
     def _write_totals(self, tid: int, is_native: bool, totals: list[Total]) -> None:
         rows, thread = [], self._threads.get((tid, is_native))
@@ -193,8 +184,10 @@ class SampleExporter:
             if wall_ns and (stack.number or is_native):
                 thread = thread or self._add_thread(tid, is_native)
                 self._table.add(stack)
-                self._count(thread, stack, is_torn, wall_ns, cpu_ns, native_ns)
-                wait = min(wait, _OTHER_WAIT)
+                self._count(stack, wall_ns, cpu_ns, native_ns, thread.is_main)
+                if is_torn or stack.has_cut:
+                    self._count_unsure(stack, is_torn, wall_ns)
+                wait = wait if wait < _OTHER_WAIT else _OTHER_WAIT
                 rows.append(f"{stack.number} {wait} {wall_ns // 1000} {cpu_ns // 1000} {native_ns // 1000}")
         if thread and rows:
             self._table.flush()

@@ -23,6 +23,7 @@ class ShownStack:
         "functions",
         "has_cut",
         "has_lines",
+        "is_importing",
         "is_service",
         "kernel_tasks",
         "line",
@@ -42,6 +43,7 @@ class ShownStack:
         self.lines = ""  # of all
         self.has_lines: bool = bool(caller and caller.has_lines)  # any is known
         self.has_cut: bool = bool(caller and caller.has_cut)
+        self.is_importing: bool = bool(caller and caller.is_importing)
         # These two are as in `shell.UsersPart`.
         self.kernel_tasks: int = caller.kernel_tasks if caller else 0
         self.is_service: bool = bool(caller and caller.is_service)
@@ -128,17 +130,15 @@ class ShownStacks:
         if not (shown := self._functions[function]):
             return caller
         # Each import goes through half a dozen frames of importlib. The first stands for them all.
-        if (
-            function[1].startswith(_IMPORTLIB)
-            and caller.number
-            and caller.functions[-1][1].startswith(_IMPORTLIB)
-        ):
+        is_importlib = function[1].startswith(_IMPORTLIB)
+        if is_importlib and caller.number and caller.functions[-1][1].startswith(_IMPORTLIB):
             return caller
         stack = self._callees[caller, function, line] = ShownStack(caller)
         stack.number, stack.function_number = next(self._numbers), shown[1]
         stack.row = f"{stack.number} {caller.number} {shown[1]} {line}"
         stack.functions = (*caller.functions, shown[0])
         stack.line, stack.lines = line, f"{caller.lines} {line}" if caller.number else str(line)
+        stack.is_importing |= is_importlib
         stack.has_lines |= line != 0
         self._room -= _STACK_BYTES + _FRAME_BYTES * len(stack.functions)
         return stack

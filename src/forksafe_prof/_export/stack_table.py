@@ -23,12 +23,12 @@ class StackTable:
 
     def add(self, stack: ShownStack) -> None:
         """Call `flush` before anything that refers to it is written."""
-        mark, new = self._mark, []
+        mark, unwritten = self._mark, self._unwritten
+        at = len(unwritten)
         while stack.table is not mark and stack.caller:
             stack.table = mark
-            new.append(stack)
+            unwritten.insert(at, stack)
             stack = stack.caller
-        self._unwritten += new[::-1]
 
     def flush(self) -> None:
         for start in range(0, len(self._unwritten), _NODES_IN_AN_EVENT):

@@ -85,6 +85,9 @@ def slice_as_json(
 ) -> bytes | None:
     """After a comma and a line feed. None if it is long, or holds an unusual text or value."""
 
+def counter_as_json(start: bytes, time_ns: int, value: float, /) -> bytes:
+    """`start` is the event up to its time."""
+
 def frames_as_json(
     ended: list[Any], done: int, encode: Callable[[Any], tuple[bytes, bytes]], zero_ns: int, /
 ) -> tuple[bytes, int]:

@@ -71,6 +71,10 @@ def _frame(function: tuple[str, str, int]) -> tuple[bytes, bytes]:
     return as_utf8(before), as_utf8(f',"args":{{"file":{_quote(file)},"line":{line},"cpu_start_us":')
 
 
+def _counter(name: str, pid: int) -> bytes:
+    return as_utf8(f',\n{{"ph":"C","cat":"counter","name":{_quote(name)},"pid":{pid},"tid":{pid},"ts":')
+
+
 class ChromeWriter:
     def __init__(self, write: Callable[[bytes], object], header: Args, zero_ns: int) -> None:
         self._write = write
@@ -79,6 +83,7 @@ class ChromeWriter:
         self._has_events = False
         self._arrow_ids = count(1)
         self._calls = call_rows.CallEncoder(_call, core.calls_as_json, zero_ns)
+        self._counter = lru_cache(maxsize=256)(_counter)
         self._frame = lru_cache(maxsize=8192)(_frame)
         self._put(_value(dict(header))[:-1] + ', "traceEvents": [')
 
@@ -125,8 +130,9 @@ class ChromeWriter:
         self._add(f'{{"ph":"i","s":"t","cat":"cpu_instant_event","name":{_text(name)},{place}}}')
 
     def counter(self, pid: int, name: str, time_ns: int, value: float) -> None:
-        place = self._place(Track(pid, pid), time_ns)
-        self._add(f'{{"ph":"C","cat":"counter","name":{_text(name)},{place},"args":{{"value":{value!r}}}}}')
+        self._block += core.counter_as_json(self._counter(name, pid), time_ns - self._zero_ns, value)
+        if len(self._block) >= _BLOCK_BYTES:
+            self._flush()
 
     def arrow(self, name: str, source: Track, source_ns: int, target: Track, target_ns: int) -> None:
         common = f'"id":{next(self._arrow_ids)},"cat":{_text(name)},"name":{_text(name)}'

@@ -150,7 +150,25 @@ static PyObject *frames_as_json(PyObject *module, PyObject *args) {
     return result;
 }
 
+static PyObject *counter_as_json(PyObject *module, PyObject *args) {
+    PyObject *start, *value;
+    long long time_ns;
+    if (!PyArg_ParseTuple(args, "SLO", &start, &time_ns, &value)) return NULL;
+    PyObject *text = PyObject_Repr(value);
+    Py_ssize_t size;
+    const char *number = text ? PyUnicode_AsUTF8AndSize(text, &size) : NULL;
+    PyObject *event = number ? PyBytes_FromStringAndSize(NULL, PyBytes_GET_SIZE(start) + size + ROW_ROOM) : NULL;
+    if (event) {
+        char *out = put(PyBytes_AS_STRING(event), PyBytes_AS_STRING(start), (size_t)PyBytes_GET_SIZE(start));
+        out = put(PUT(put_decimal(out, time_ns, 3), ",\"args\":{\"value\":"), number, (size_t)size);
+        _PyBytes_Resize(&event, PUT(out, "}}") - PyBytes_AS_STRING(event));
+    }
+    Py_XDECREF(text);
+    return event;
+}
+
 static PyMethodDef functions[] = {
+    {"counter_as_json", counter_as_json, METH_VARARGS, NULL},
     {"frames_as_json", frames_as_json, METH_VARARGS, NULL},
     {"calls_as_json", calls_as_json, METH_VARARGS, NULL},
     {"slice_as_json", slice_as_json, METH_VARARGS, NULL},
