@@ -112,6 +112,7 @@ class SpanExporter:
                 self._write(row.track, span, time_ns)
 
     def _write(self, track: Track, span: _OpenSpan, end_ns: int) -> None:
-        self._sink.slice(track, CATEGORY, span.name, span.start_ns, max(end_ns, span.start_ns), span.args)
+        end_ns = end_ns if end_ns > span.start_ns else span.start_ns
+        self._sink.slice(track, CATEGORY, span.name, span.start_ns, end_ns, span.args)
         if span.link:  # at its very end, when the thing is ready or received
             self._links.add(*span.link, track, max(end_ns - 1, span.start_ns))

@@ -94,16 +94,17 @@ class Timeline:
             self._writer = segment.writer
             # Other writers save their records later than the events happened.
             is_prompt = segment.writer in (0, layout.SAMPLE_WRITER)
+            handlers = self._handlers
             for kind, thread, time_ns, body in segment.records():
                 # If spans went by before Python followed the monitor, the recording is whole only from then.
                 if not self.first_ns or (
-                    is_prompt and time_ns < self.first_ns and "missed_marks" not in self.fields
+                    time_ns < self.first_ns and is_prompt and "missed_marks" not in self.fields
                 ):
                     self.first_ns = time_ns
                 if is_prompt and time_ns > self.last_ns:
                     self.last_ns = time_ns
                 try:
-                    self._handlers[kind](thread, time_ns, body)
+                    handlers[kind](thread, time_ns, body)
                 except (KeyError, ValueError, struct.error, FormatError):
                     self.unreadable += 1
         except FormatError as error:
@@ -146,7 +147,8 @@ class Timeline:
         key, task, flags, count = bodies.SPAN_BEGIN.unpack_from(body)
         name, offset = bodies.text_at(body, bodies.SPAN_BEGIN.size)
         args: dict[str, object] = {}
-        for _ in range(count):
+        while count:
+            count -= 1
             arg_name, offset = bodies.text_at(body, offset)
             args[arg_name], offset = bodies.value_at(body, offset)
         if flags & layout.BEGAN_EARLIER:

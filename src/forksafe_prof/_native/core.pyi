@@ -58,6 +58,9 @@ def set_marker(name: bytes = ..., /) -> None:
 def sift_calls(rows: memoryview, functions: int, start_ns: int, end_ns: int, /) -> tuple[bytes, bytes]:
     """The plain rows, and those that are flagged, damaged or touch either time. The rest lie outside."""
 
+def split_records(data: bytes, offset: int, end: int, /) -> tuple[list[tuple[int, int, int, bytes]], int]:
+    """The next few records, and the offset after them. There are none if no whole and sound one is there."""
+
 def common_length(first: tuple[object, ...], second: tuple[object, ...], /) -> int:
     """How many items at their starts are equal."""
 

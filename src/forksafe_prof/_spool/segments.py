@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from forksafe_prof._base.errors import FormatError
+from forksafe_prof._native import core
 from forksafe_prof._spool import layout
 
 TYPE_CHECKING = False
@@ -76,17 +77,14 @@ class Segment:
 
     def records(self) -> Iterator[Record]:
         """Every whole record; then a FormatError if the file was cut or damaged there."""
-        data, offset, unpack, least = self._data, self._first, layout.RECORD.unpack_from, layout.RECORD.size
-        end = min(len(data), self._size)
-        last = end - least
-        while offset <= last:
-            word, thread, time_ns = unpack(data, offset)
-            following = offset + (size := word >> 8)
-            if size < least or size & 7 or following > end:
-                if not word or following > end >= len(data) < self._size:
+        data, offset, end = self._data, self._first, min(len(self._data), self._size)
+        while offset + layout.RECORD.size <= end:
+            records, offset = core.split_records(data, offset, end)
+            if not records:
+                word = layout.RECORD.unpack_from(data, offset)[0]
+                if not word or offset + (word >> 8) > end >= len(data) < self._size:
                     break
                 raise FormatError(f"is damaged at byte {offset}")
-            yield word & 0xFF, thread, time_ns, data[offset + least : following]
-            offset = following
+            yield from records
         if len(data) < self._size:
             raise FormatError(f"is cut short at byte {len(data)}")

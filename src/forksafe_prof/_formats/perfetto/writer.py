@@ -36,6 +36,7 @@ _TABLE_BYTES = 8_000_000
 _LONGEST_VALUE = 2000  # that is interned; tables of stacks and totals never repeat, and would use up the room
 _ENTRY_BYTES = 150  # the memory that an interned text takes, besides its characters
 _ITEM_BYTES = 48  # likewise for a queued event
+_MOST_FRAMES = 8192  # functions whose encoding is kept
 _CLEARS_INTERNED = 1
 _BOOT_CLOCK, _WALL_CLOCK = 6, 1
 
@@ -85,6 +86,7 @@ class PftraceWriter:
         self._arrow_ids = count(1)
         self._uuids: dict[tuple[int, int | str | None], int] = {}  # by pid, and tid, counter's name or None
         self._threads: dict[Track, bytes] = {}
+        self._frames: dict[tuple[str, str, int], bytes] = {}
         self._categories = _Texts(schema.CATEGORIES, self._put)
         self._names = _Texts(schema.NAMES, self._put)
         self._keys = _Texts(schema.KEYS, self._put)
@@ -110,8 +112,11 @@ class PftraceWriter:
     def slice(
         self, track: Track, category: str, name: str, start_ns: int, end_ns: int, args: Args | None = None
     ) -> None:
-        start_ns, end_ns, thread = start_ns - self._zero_ns, end_ns - self._zero_ns, self._thread(track)
-        packets = event_packet(start_ns, Type.BEGIN, thread, self._details(category, name, args))
+        self._slice(self._thread(track), self._details(category, name, args), start_ns, end_ns)
+
+    def _slice(self, thread: bytes, details: bytes, start_ns: int, end_ns: int) -> None:
+        start_ns, end_ns = start_ns - self._zero_ns, end_ns - self._zero_ns
+        packets = event_packet(start_ns, Type.BEGIN, thread, details)
         if end_ns > start_ns:
             packets += event_packet(end_ns, Type.END, thread, b"")
         else:
@@ -125,9 +130,15 @@ class PftraceWriter:
 
     def frames(self, ended: list[EndedFrames]) -> None:
         for track, functions, starts, (end_ns, cpu_end_us) in ended:
-            for (name, file, line), (start_ns, cpu_us) in zip(functions, starts, strict=True):
-                args = {"file": file, "line": line, "cpu_start_us": cpu_us, "cpu_us": cpu_end_us - cpu_us}
-                self.slice(track, PYTHON_SAMPLE, name, start_ns, end_ns, args)
+            thread, last_start, clock = self._thread(track), None, b""
+            for function, start in zip(functions, starts, strict=True):
+                if start is not last_start:  # most began with their caller
+                    last_start = start
+                    clock = self._annotation("cpu_start_us", start[1])
+                    clock += self._annotation("cpu_us", cpu_end_us - start[1])
+                if not (details := self._frames.get(function)):
+                    details = self._frame_details(function)
+                self._slice(thread, details + clock, start[0], end_ns)
 
     def instant(self, track: Track, name: str, time_ns: int) -> None:
         self._point(time_ns, Type.INSTANT, self._thread(track), self._details("cpu_instant_event", name))
@@ -176,6 +187,17 @@ class PftraceWriter:
             for key, value in args.items():
                 details += field(TrackEvent.ANNOTATION, self._keys[key] + self._value(value))
         return details
+
+    def _annotation(self, key: str, number: int) -> bytes:
+        return field(TrackEvent.ANNOTATION, self._keys[key] + field(Annotation.INTEGER, number))
+
+    def _frame_details(self, function: tuple[str, str, int]) -> bytes:
+        if len(self._frames) >= _MOST_FRAMES:
+            self._frames.clear()
+        name, file, line = function
+        return self._frames.setdefault(
+            function, self._details(PYTHON_SAMPLE, name, {"file": file, "line": line})
+        )
 
     def _call_details(self, name: str, args: Args) -> bytes:
         return self._details(call_rows.CATEGORY, name, args)

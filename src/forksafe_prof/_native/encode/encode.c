@@ -1,6 +1,8 @@
-/* Formats exact calls in bulk, for the export. Python encodes each function once; only times are added here. */
+/* The export's inner loops that no one format owns. For exact calls, Python encodes each function once, and only
+ * times are added here. */
 #include "encode/encode.h"
 
+#define SPLIT_BYTES 8192
 #define ROW_SIZE ((Py_ssize_t)sizeof(CallRow))
 
 static PyObject *sift_calls(PyObject *module, PyObject *args) {
@@ -63,6 +65,37 @@ PyObject *encode_calls(PyObject *args, PutCall put_call) {
     return Py_BuildValue("Nn", block, stop);
 }
 
+static PyObject *record_tuple(RecordHeader header, const char *body, Py_ssize_t body_size) {
+    PyObject *items[] = {PyLong_FromLong(header.size_and_type & 0xFF), PyLong_FromUnsignedLong(header.thread),
+                         PyLong_FromUnsignedLongLong(header.time_ns), PyBytes_FromStringAndSize(body, body_size)};
+    PyObject *record = items[0] && items[1] && items[2] && items[3] ? PyTuple_New(4) : NULL;
+    for (int at = 0; at < 4; at++) {
+        if (record) PyTuple_SET_ITEM(record, at, items[at]);
+        else Py_XDECREF(items[at]);
+    }
+    return record;
+}
+
+static PyObject *split_records(PyObject *module, PyObject *args) {
+    const char *data;
+    Py_ssize_t length, offset, end;
+    if (!PyArg_ParseTuple(args, "y#nn", &data, &length, &offset, &end)) return NULL;
+    if (offset < 0 || offset > end || end > length) return PyErr_Format(PyExc_ValueError, "not within the data");
+    PyObject *records = PyList_New(0);
+    RecordHeader header;
+    const Py_ssize_t least = sizeof header;
+    for (Py_ssize_t first = offset; records && offset - first < SPLIT_BYTES && end - offset >= least;) {
+        memcpy(&header, data + offset, sizeof header);
+        Py_ssize_t size = header.size_and_type >> 8;
+        if (size < least || size % 8 || size > end - offset) break;
+        PyObject *record = record_tuple(header, data + offset + least, size - least);
+        if (!record || PyList_Append(records, record) < 0) Py_CLEAR(records);
+        Py_XDECREF(record);
+        offset += size;
+    }
+    return records ? Py_BuildValue("Nn", records, offset) : NULL;
+}
+
 static PyObject *common_length(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     if (count != 2 || !PyTuple_Check(args[0]) || !PyTuple_Check(args[1]))
         return PyErr_Format(PyExc_TypeError, "expected two tuples");
@@ -77,6 +110,7 @@ static PyObject *common_length(PyObject *module, PyObject *const *args, Py_ssize
 }
 
 static PyMethodDef functions[] = {
+    {"split_records", split_records, METH_VARARGS, NULL},
     {"common_length", METHOD(common_length), METH_FASTCALL, NULL},
     {"sift_calls", sift_calls, METH_VARARGS, NULL},
     {NULL},
