@@ -70,7 +70,13 @@ def trace_running_jobs(lab):
 def test_what_every_install_needs_has_no_upper_bound_and_nothing_of_nvidias():
     """Either would make pip replace a package of the job's."""
     needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert [re.sub(r">=[\d.]+$", "", need) for need in needs] == ["click", "msgspec", "psutil", "pyzmq", "rich"]
+    assert [re.sub(r">=[\d.]+$", "", need) for need in needs] == [
+        "click",
+        "msgspec",
+        "psutil",
+        "pyzmq",
+        "rich",
+    ]
 
 
 def test_a_build_that_lacks_the_compiler_or_the_headers_says_so(lab):

@@ -4,7 +4,7 @@ from typing import IO, Any
 
 from forksafe_prof._base.units import format_size
 from forksafe_prof._cli import terminal, torch_tables
-from forksafe_prof._cli.cells import place, seconds
+from forksafe_prof._cli.cells import place, seconds, time_of
 from forksafe_prof._report.findings.finding import counted, percent
 from forksafe_prof._report.report import Report
 
@@ -41,7 +41,8 @@ def show_report(report: Report, file: IO[str]) -> None:
         terminal.paragraph(finding["advice"], "   Try: ", file)
     if not report["findings"]:
         terminal.write_line("", file)
-        terminal.paragraph("No findings: no time went by in this trace.", "", file)
+        why = "too much was left out here" if report["thinned"] else "no time went by in this trace"
+        terminal.paragraph(f"No findings: {why}.", "", file)
     for role in report["roles"]:
         if not role["idle"]:
             _show_role(role, file)
@@ -55,7 +56,8 @@ def show_report(report: Report, file: IO[str]) -> None:
         if gpu["idle_s"] is not None:
             idle = f"idle {percent(gpu['idle_s'] / (gpu['time_s'] or 1))} of {seconds(gpu['time_s'])}"
         terminal.write_line("", file)
-        terminal.write_line(f"== {gpu['device']}{whose}: {idle}", file)
+        when = f", in {gpu['recent']['text']}" if gpu["recent"] else ""
+        terminal.write_line(f"== {gpu['device']}{whose}{when}: {idle}", file)
         _show_totals(gpu["kernels"], "KERNEL OR COPY", file)
         torch_tables.show_gpu_causes(gpu, file)
     more = len(report["gpus"]) - _MOST_GPUS
@@ -82,10 +84,11 @@ def _show_role(role: dict[str, Any], file: IO[str]) -> None:
     terminal.write_line("", file)
     terminal.write_line(f"== {_name_and_size(role)}", file)
     if role["steps"]:
-        _show_steps(role["steps"], role["time_s"], file)
-    if role["phases"] and (not role["steps"] or role["steps"]["whole_s"] < _MOST_IN_STEPS * role["time_s"]):
+        _show_steps(role["steps"], *time_of(role, "steps"), file)
+    time_s, when = time_of(role, "phases")
+    if role["phases"] and (not role["steps"] or role["steps"]["whole_s"] < _MOST_IN_STEPS * time_s):
         terminal.paragraph(
-            f"{_shares(role['phases'], role['time_s'])} (of all {seconds(role['time_s'])})", "Phases: ", file
+            f"{_shares(role['phases'], time_s)} (of all {seconds(time_s)})", f"Phases{when}: ", file
         )
     if busy := [thread for thread in role["native_threads"] if thread["running_s"] >= _LEAST_NATIVE_S]:
         parts = (
@@ -106,10 +109,12 @@ def _show_role(role: dict[str, Any], file: IO[str]) -> None:
     _show_totals(role["spans"], "SPAN", file)
 
 
-def _show_steps(steps: dict[str, Any], time_s: float, file: IO[str]) -> None:
+def _show_steps(steps: dict[str, Any], time_s: float, when: str, file: IO[str]) -> None:
     mean = f" of {seconds(steps['mean_s'])}" if steps["count"] else ""
     longest = seconds(steps["longest_s"]) + (", unfinished" if steps["longest_is_unfinished"] else "")
-    terminal.paragraph(f"{counted(steps['count'], 'whole step')}{mean} (longest {longest})", "Steps: ", file)
+    terminal.paragraph(
+        f"{counted(steps['count'], 'whole step')}{mean} (longest {longest})", f"Steps{when}: ", file
+    )
     stretches = (
         f"{seconds(steps[key])} ({percent(steps[key] / time_s)}) {words}"
         for key, words in _STRETCHES.items()
@@ -140,9 +145,11 @@ def _has_cpu_column(role: dict[str, Any]) -> bool:
 
 
 def _what_shares_are_of(role: dict[str, Any]) -> str:
+    time_s, when = time_of(role, "by_self")
     text = f"SELF and TOTAL are of the {seconds(role['thread_time_s'])}"
-    if role["thread_time_s"] > role["time_s"]:
+    if role["thread_time_s"] > time_s:
         text += f" of {counted(role['threads'], 'thread')} together"
+    text += when
     return text + (f"; CPU is of the {seconds(_cpu_s(role))} of CPU time" if _has_cpu_column(role) else "")
 
 
@@ -156,7 +163,7 @@ def _show_memory(role: dict[str, Any], file: IO[str]) -> None:
             parts.append(f"{kind} {about}{change}" + f" (peak {peak})" * (peak not in (start, end)))
     if parts:
         terminal.paragraph(
-            ", ".join(parts), "Memory of the largest: " if len(role["pids"]) > 1 else "Memory: ", file
+            ", ".join(parts), "Memory of the largest: " if role["processes"] > 1 else "Memory: ", file
         )
 
 

@@ -39,9 +39,10 @@ def find(files: list[str]) -> TopFinding:
         from forksafe_prof._report.findings.describing import describe_findings
         from forksafe_prof._report.loading import open_job
         from forksafe_prof._report.path.following import CriticalPath
+        from forksafe_prof._report.thinned import recent
 
         with open_job(files, check) as job:
-            found = describe_findings(CriticalPath(job), with_source=True)
+            found = describe_findings(CriticalPath(job), recent(job), with_source=True)
         # The table has already told of missing data.
         return TopFinding(next((finding for finding in found if finding["kind"] != "missing-data"), None))
     except _OverBudgetError:

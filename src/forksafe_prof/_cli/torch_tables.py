@@ -3,7 +3,7 @@
 from typing import IO, Any
 
 from forksafe_prof._cli import terminal
-from forksafe_prof._cli.cells import place, seconds
+from forksafe_prof._cli.cells import place, seconds, time_of
 from forksafe_prof._report.findings.finding import percent
 
 _LONGEST = 100
@@ -33,7 +33,9 @@ def show_operators(role: dict[str, Any], file: IO[str]) -> None:
             for row in role[table]
         ]
         if rows:
-            terminal.print_table(("COUNT", "SELF TIME", "    MEAN", heading), rows, file)
+            terminal.print_table(
+                ("COUNT", "SELF TIME", "    MEAN", heading + time_of(role, table)[1].upper()), rows, file
+            )
 
 
 def show_gpu_causes(gpu: dict[str, Any], file: IO[str]) -> None:

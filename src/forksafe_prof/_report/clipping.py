@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any
 
 from forksafe_prof._formats.conventions import MEMORY_COUNTERS, PROPORTIONAL
 from forksafe_prof._report import intervals, model
 from forksafe_prof._report.intervals import Interval
-from forksafe_prof._report.model import Coarse, Device, Job, LeftOut, Process, Thread
+from forksafe_prof._report.model import Coarse, Device, Job, LeftOut, Process, Thread, Totals
 from forksafe_prof._report.rows import Row, Rows
 
 _TIMED = (
@@ -82,7 +82,7 @@ def _process(process: Process, start: int, end: int) -> Process:
         coarse = Coarse(max(coarse.start_ns, start), min(coarse.end_ns, end), coarse.period_ns)
 
     def threads(found: list[Thread]) -> list[Thread]:
-        parts = (_thread(thread, process, start, end, coarse == process.coarse) for thread in found)
+        parts = (_thread(thread, process, start, end) for thread in found)
         return [part for part in parts if part]
 
     return replace(
@@ -111,6 +111,8 @@ def _facts(process: Process, start: int, end: int) -> dict[str, Any]:
     for key in _SCALED:
         if isinstance(us := facts.get(key), int | float) and 0 <= us < 1e15:
             facts[key] = us * (end - start) / process.life_ns
+    if process.count > 1:
+        facts["folded"] = max(round(process.count * (end - start) / process.life_ns), 2)
     if start > process.start_ns:
         facts.pop("new", None)
     if end < process.end_ns:
@@ -148,19 +150,36 @@ def _slices(rows: Rows, start: int, end: int) -> Iterator[Row]:
             yield max(row[0], start), max(row[1], -end), order, *row[3:]
 
 
-def _thread(thread: Thread, process: Process, start: int, end: int, has_all_coarse: bool) -> Thread | None:
+def _thread(thread: Thread, process: Process, start: int, end: int) -> Thread | None:
     """The first thread stays even with no stack, or another would be taken for it."""
     store = process.store
     segments = Rows(store, thread.within([(start, end)]))
     states = Rows(store, _states(thread, start, end)) if thread.states else ()
-    totals = thread.totals if has_all_coarse else None
+    totals = _totals(thread, process, start, end)
     if not (segments or states or totals or thread in process.threads[:1]):
         return None
     marks = 0
     for number in {row[2] for row in segments}.union(row[0] for row in (totals.rows if totals else ())):
         marks |= thread.stacks.all[number].marks
-    whole = thread.whole or thread
-    return replace(thread, segments=segments, states=states, totals=totals, marks=marks, whole=whole)
+    share = intervals.length(segments) / max(intervals.length(thread.segments), 1) if thread.count > 1 else 1
+    count, whole = max(round(thread.count * share), min(thread.count, 2)), thread.whole or thread
+    return replace(
+        thread, segments=segments, states=states, totals=totals, marks=marks, count=count, whole=whole
+    )
+
+
+def _totals(thread: Thread, process: Process, start: int, end: int) -> Totals | None:
+    """They cannot be divided. But after the blurred stretch its state is known, and can be taken off."""
+    totals, blurred = thread.totals, process.blurred
+    if not (totals and blurred and start <= blurred.start_ns and blurred.end_ns <= end):
+        return None
+    if totals.until_ns <= end:
+        return totals
+    later = (
+        (row[2], row[model.LINE_STACK], row[model.WAIT], row[0] - row[1], -row[3], -row[5])
+        for row in _states(thread, end, totals.until_ns)
+    )
+    return Totals(end, Rows(process.store, chain(totals.rows, later)))
 
 
 def _states(thread: Thread, start: int, end: int) -> Iterator[Row]:

@@ -10,6 +10,7 @@ import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 from itertools import groupby
 from operator import itemgetter
@@ -39,6 +40,7 @@ class GrowthCause(NamedTuple):
 
 
 def cause_of(growths: list[Growth], job: Job) -> GrowthCause:
+    growths = [part for part in map(_finely_sampled, growths) if part]
     users_frames = cache(lambda stack: [each for each in stack.functions() if each.is_own_code()])
     stacks: set[Stack] = set()
 
@@ -61,6 +63,14 @@ def cause_of(growths: list[Growth], job: Job) -> GrowthCause:
         return line if line and line.line and function_at(place) == suspects[0] else None
 
     return GrowthCause(suspects[0], next(iter(_suspects(steps(), line_at, least_ns)), None), [])
+
+
+def _finely_sampled(growth: Growth) -> Growth | None:
+    coarse = growth.process.blurred
+    if not coarse or coarse.end_ns <= growth.start_ns:
+        return growth
+    size = growth.course.at(growth.end_ns) - growth.course.at(coarse.end_ns)
+    return replace(growth, start_ns=coarse.end_ns, size=size) if size > 0 else None
 
 
 def _suspects(

@@ -47,6 +47,7 @@ MAIN_THREAD = "MainThread"
 _MOST_PROGRAMS = 16
 
 _STACK, LINE_STACK, _NATIVE, WAIT = 2, 4, 5, 6  # columns of Thread.states
+TASKS, WOKE = 9, 10
 
 _RANK = re.compile(r"rank (\d{1,9})")
 _NUMBER = re.compile(r"(?<![A-Za-z\d.])\d+(:\d+)*(?![\w.])")
@@ -242,6 +243,27 @@ class Process:
     @property
     def life_ns(self) -> int:
         return self.end_ns - self.start_ns
+
+    @cached_property
+    def blurred(self) -> Coarse | None:
+        """The coarse stretch, less an end in which no thread changed or woke: that is known as well as ever.
+
+        An idle process writes nothing, so its coarse stretch can reach the very end of the recording.
+        """
+        if self.whole:
+            found = self.whole.blurred
+            start_ns, end_ns = (max(found[0], self.start_ns), min(found[1], self.end_ns)) if found else (0, 0)
+        elif found := self.coarse:
+            rows = (row for thread in self.threads for row in thread.states if row[0] < found.end_ns)
+            last_ns = max((row[WOKE] for row in rows), default=found.end_ns)
+            start_ns, end_ns = found.start_ns, min(found.end_ns, last_ns + found.period_ns)
+        return Coarse(start_ns, end_ns, found.period_ns) if found and start_ns < end_ns else None
+
+    def alive(self) -> Iterable[Interval]:
+        """Between folded workers, none was."""
+        if self.count > 1 and self.threads:
+            return intervals.union(self.threads[0].segments)
+        return [(self.start_ns, self.end_ns)]
 
     @cached_property
     def step_ns(self) -> int:

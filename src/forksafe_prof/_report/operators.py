@@ -1,10 +1,12 @@
 """The time of torch's operators. An operator's self time leaves out the operators that it calls."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
+from forksafe_prof._formats.conventions import OPERATOR_CATEGORIES
 from forksafe_prof._report import model
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.model import KIND, NAME, SHAPES, Job, Process
@@ -50,6 +52,8 @@ def describe_operators(job: Job, processes: list[Process], count: int) -> dict[s
                 for calls in totals_of(row):
                     calls.self_ns += end - start
 
+    _add_left_out(job, processes, by_name)
+
     def described(number: int, calls: _Calls) -> dict[str, Any]:
         return {
             "name": job.stacks.functions[number].name,
@@ -67,6 +71,31 @@ def describe_operators(job: Job, processes: list[Process], count: int) -> dict[s
             for (number, shapes), calls in sorted(by_shape.items(), key=longest)[:count]
         ],
     }
+
+
+def _add_left_out(job: Job, processes: list[Process], by_name: defaultdict[int, _Calls]) -> None:
+    """Their counts and lengths are known, but not what called them.
+
+    So each name's self time is the share of its whole time that it is later on, where none is left out.
+    """
+    lost = [it for process in processes for it in process.left_out if it.category in OPERATOR_CATEGORIES]
+    if not lost:
+        return
+    until_ns = max(it.end_ns for it in lost)
+    whole_ns, later_ns, later_self_ns = Counter[int](), Counter[int](), Counter[int]()
+    for rows in (rows for process in processes for rows in process.activity.values()):
+        for row in _operators(rows):
+            whole_ns[row[NAME]] += -row[1] - row[0]
+            later_ns[row[NAME]] += (-row[1] - row[0]) * (row[0] >= until_ns)
+        for start, end, row in _innermost(row for row in _operators(rows) if row[0] >= until_ns):
+            later_self_ns[row[NAME]] += end - start
+    for it in filter(attrgetter("events"), lost):
+        number = job.stacks.number_of(it.name)
+        whole_ns[number] += it.total_ns
+        by_name[number].count += it.events
+        by_name[number].self_ns += it.total_ns
+    for number in +later_ns:
+        by_name[number].self_ns = whole_ns[number] * later_self_ns[number] // later_ns[number]
 
 
 def _operators(rows: Iterable[Row]) -> Iterator[Row]:

@@ -11,7 +11,7 @@ from string import Template
 from typing import Any
 
 from forksafe_prof._formats.conventions import RESIDENT
-from forksafe_prof._report import model
+from forksafe_prof._report import model, thinned
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.model import Job, Process
 from forksafe_prof._report.report import make_report
@@ -31,7 +31,7 @@ def make_page(job: Job, served: dict[str, Any] | None = None, with_source: bool 
         {
             "all": _flame(role.profile(), functions),
             "steps": _flame(role.profile(steps_only=True), functions)
-            if any(p.step_ns for p in role.processes)
+            if any(p.step_ns for p in role.processes) and not any(map(thinned.lost_steps, role.processes))
             else None,
         }
         for role in roles

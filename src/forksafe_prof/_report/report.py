@@ -4,7 +4,7 @@ from typing import Any
 
 from forksafe_prof._base.units import format_duration
 from forksafe_prof._export.results import cut_stack_notes
-from forksafe_prof._report import intervals, model, stretch, tables
+from forksafe_prof._report import intervals, model, stretch, tables, thinned, thinned_notes
 from forksafe_prof._report.diff import two_runs
 from forksafe_prof._report.findings import cores, missing
 from forksafe_prof._report.findings.describing import describe_findings
@@ -20,6 +20,7 @@ _LEAST_SAVING_SHARE = 0.05
 
 def make_report(job: Job, rows: int = 10, with_source: bool = True) -> Report:
     path = CriticalPath(job)
+    recent = thinned.recent(job)
     apart = two_runs.remarks(job.files, two_runs.entries_of(job))
     return {
         "files": job.files,
@@ -27,17 +28,18 @@ def make_report(job: Job, rows: int = 10, with_source: bool = True) -> Report:
         "stretch": stretch.describe(job),
         "processes": sum(process.count for process in job.processes if process.is_python),
         "hosts": sorted({process.host for process in job.processes} - {""}),
-        "findings": describe_findings(path, with_source),
-        "roles": [tables.describe_role(job, role, rows, with_source) for role in roles_of(job)],
-        "gpus": [tables.describe_device(job, device, rows, with_source) for device in job.devices],
+        "findings": describe_findings(path, recent, with_source),
+        "roles": [tables.describe_role(job, recent, role, rows, with_source) for role in roles_of(job)],
+        "gpus": [tables.describe_device(job, recent, device, rows, with_source) for device in job.devices],
         "are_separate_runs": bool(apart),
-        "notes": _notes(job, apart, cores.notes(path)),
+        "thinned": thinned_notes.describe(job, recent),
+        "notes": _notes(job, apart + thinned_notes.notes(job, recent), cores.notes(path)),
     }
 
 
 def _notes(job: Job, first: list[str], more: list[str]) -> list[str]:
-    remarks = (host["reason"] for host in job.hosts if host.get("reason") and not missing.is_in_trouble(host))
-    phrases = first + list(dict.fromkeys(map(str, remarks)))[:_MOST_REMARKS] + more
+    remarks = (missing.reason_of(host) for host in job.hosts if not missing.is_in_trouble(host))
+    phrases = first + list(dict.fromkeys(filter(None, remarks)))[:_MOST_REMARKS] + more
     phrases += cut_stack_notes(_sum_ns(job, "cut_us"))
     if torn_ns := _sum_ns(job, "torn_us"):
         phrases.append(

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from forksafe_prof._base.errors import UsageError
-from forksafe_prof._report import intervals, model
+from forksafe_prof._report import intervals, model, thinned
 from forksafe_prof._report.clipping import clip
 from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Job, Process
-
-STEP_NAME = "ProfilerStep"  # under which all steps that were left out are counted
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ def _by_steps(job: Job, first: int | None, stop: int | None) -> Job:
 
 def _steps_known_from(process: Process) -> float:
     """The number from which none of its steps was left out."""
-    ends_ns = [lost.end_ns for lost in process.left_out if lost.name == STEP_NAME]
+    ends_ns = [lost.end_ns for lost in thinned.lost_steps(process)]
     if not ends_ns:
         return 0
     return min(
@@ -123,6 +121,10 @@ def in_words(job: Job) -> str:
         return text
     first, last = job.steps
     return f"step {first}, {text}" if first == last else f"steps {first} to {last}, {text}"
+
+
+def last_in_words(recent: Job) -> str:
+    return f"the last {_seconds(recent.duration_ns)}"
 
 
 def describe(job: Job) -> dict[str, Any] | None:

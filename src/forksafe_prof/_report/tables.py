@@ -3,10 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from forksafe_prof._report import intervals, model, totals
+from forksafe_prof._report import intervals, model, stretch, thinned, totals
 from forksafe_prof._report.findings import gpu
 from forksafe_prof._report.frames import NATIVE_THREADS, Function
 from forksafe_prof._report.gpu_time.tables import describe_causes
@@ -15,18 +16,44 @@ from forksafe_prof._report.model import Device, Job
 from forksafe_prof._report.modules import describe_modules
 from forksafe_prof._report.operators import describe_operators
 from forksafe_prof._report.roles import Role
+from forksafe_prof._report.rows import Rows
 from forksafe_prof._report.sources import source_of
 from forksafe_prof._report.spans import times_by_name
 from forksafe_prof._report.stacks import Profile, Time, native_left_over
 from forksafe_prof._report.step_table import describe_phases, describe_steps
+from forksafe_prof._report.thinned import Need
 from forksafe_prof._spool.sample import WAITS
 
 _THREAD_NUMBER = re.compile(r"\d+$")
 
+# In a thinned trace, these are of the recent stretch if the role has lost details that they need.
+_NEEDS = {
+    "steps": Need.LOOP | Need.SPANS | Need.STACKS,
+    "phases": Need.LOOP | Need.STACKS,
+    "operators_by_shape": Need.OPERATORS,
+} | dict.fromkeys(
+    ("threads", "thread_time_s", "running_s", "by_self", "by_total", "by_line", "modules"), Need.STACKS
+)
+_OF_GPU_TABLES = Need.GPU | Need.LOOP | Need.SPANS | Need.OPERATORS | Need.STACKS
+
 _Weight = Callable[[Time], int]
 
 
-def describe_role(job: Job, role: Role, count: int, with_source: bool) -> dict[str, Any]:
+def describe_role(job: Job, recent: Job | None, role: Role, count: int, with_source: bool) -> dict[str, Any]:
+    found = _describe_role(job, role, count, with_source) | {"recent": None}
+    keys = [key for key, needs in _NEEDS.items() if thinned.lacks(role.processes, needs)]
+    if not keys:
+        return found
+    part = Role(role.name, thinned.unthinned(recent, role.processes) if recent else [])
+    if not (recent and part.processes):
+        # A call that was left out counts as its caller's time, which is still true.
+        return found | {key: None if key == "steps" else [] for key in keys if _NEEDS[key] != Need.STACKS}
+    later = _describe_role(recent, part, count, with_source)
+    about = {"keys": keys, "time_s": later["time_s"], "text": stretch.last_in_words(recent)}
+    return found | {key: later[key] for key in keys} | {"recent": about}
+
+
+def _describe_role(job: Job, role: Role, count: int, with_source: bool) -> dict[str, Any]:
     """Over all its recorded time, whether or not that lies in steps."""
     profile = role.profile()
     own, total, whole = profile.by_self(), profile.by_total(), profile.total()
@@ -135,7 +162,13 @@ def _native_threads(role: Role) -> dict[str, Time]:
 
 
 def _describe_spans(job: Job, role: Role, count: int) -> list[dict[str, Any]]:
-    return _longest(job, times_by_name(process.rows(model.SPANS) for process in role.processes), count)
+    found = times_by_name(process.rows(model.SPANS) for process in role.processes)
+    for lost in (lost for process in role.processes for lost in process.left_out):
+        if lost.category == thinned.SPAN_CATEGORY and lost.name != thinned.STEP_NAME and lost.events:
+            found.setdefault(job.stacks.number_of(lost.name), Time()).add(
+                Time(lost.total_ns, visits=lost.events)
+            )
+    return _longest(job, found, count)
 
 
 def _longest(job: Job, found: dict[int, Time], count: int) -> list[dict[str, Any]]:
@@ -145,7 +178,22 @@ def _longest(job: Job, found: dict[int, Time], count: int) -> list[dict[str, Any
     ]
 
 
-def describe_device(job: Job, device: Device, count: int, with_source: bool) -> dict[str, Any]:
+def describe_device(
+    job: Job, recent: Job | None, device: Device, count: int, with_source: bool
+) -> dict[str, Any]:
+    sharing = (it for it in job.devices if it is device or (it.shared and it.shared is device.shared))
+    if not thinned.lacks((it.owner for it in sharing if it.owner), _OF_GPU_TABLES):
+        return _describe_device(job, device, count, with_source) | {"recent": None}
+    owners = thinned.unthinned(recent, filter(None, [device.owner])) if recent else []
+    for part in recent.devices if recent else ():
+        if recent and part.name == device.name and part.owner in owners:
+            about = {"text": stretch.last_in_words(recent)}
+            return _describe_device(recent, part, count, with_source) | {"recent": about}
+    unknown = replace(device, work=Rows(job.store), known_until_ns=-(2**80))
+    return _describe_device(job, unknown, count, with_source) | {"recent": None}
+
+
+def _describe_device(job: Job, device: Device, count: int, with_source: bool) -> dict[str, Any]:
     found: defaultdict[int, Time] = defaultdict(Time)
     for start, end, number, *_ in device.work:
         time = found[number]

@@ -132,7 +132,8 @@ function showFindings() {
       advice,
     );
   });
-  const none = make("p", { className: "finding none" }, make("b", {}, "No findings: "), "no time went by in this trace.");
+  const why = report.thinned ? "too much was left out here." : "no time went by in this trace.";
+  const none = make("p", { className: "finding none" }, make("b", {}, "No findings: "), why);
   byId("findings").append(...(cards.length ? cards : [none]));
 }
 
@@ -239,7 +240,7 @@ function showRole(index) {
     tableOf("Native threads", ["name", "count", "running"], natives),
     modulesOf(role),
     operatorsOf("Operators", role.operators),
-    operatorsOf("Operators by shape", role.operators_by_shape),
+    operatorsOf(`Operators by shape${timeOf(role, "operators_by_shape")[1]}`, role.operators_by_shape),
     totalsOf("Spans", "name", role.spans),
     memoryOf(role),
   );
@@ -286,9 +287,10 @@ function hasCpuColumn(role) {
 }
 
 function whatSharesAreOf(role) {
-  const whose = role.thread_time_s > role.time_s ? `of ${counted(role.threads, "thread")} together` : "that were recorded";
+  const [time_s, when] = timeOf(role, "by_self");
+  const whose = role.thread_time_s > time_s ? `of ${counted(role.threads, "thread")} together` : "that were recorded";
   const cpu = hasCpuColumn(role) ? ` CPU is of the ${duration(cpuOf(role))} of CPU time.` : "";
-  return `Shares in the tables are of the ${duration(role.thread_time_s)} ${whose}.${cpu}`;
+  return `Shares in the tables are of the ${duration(role.thread_time_s)} ${whose}${when}.${cpu}`;
 }
 
 // Each of `kinds` gets a column for its share. The other columns are of the last.
@@ -318,21 +320,26 @@ function colourOfPart(name) {
   return PART_COLOURS[partNames.indexOf(name) % PART_COLOURS.length];
 }
 
-function showSplit({ steps, phases, time_s }) {
+// The time that one of a role's tables covers, and words for that if it is only the end of a thinned trace.
+const timeOf = ({ recent, time_s }, key) => (recent?.keys.includes(key) ? [recent.time_s, ` in ${recent.text}`] : [time_s, ""]);
+
+function showSplit(role) {
+  const { steps, phases } = role;
+  const [time_s, when] = timeOf(role, "phases");
   byId("split").replaceChildren();
   partNames = [];
-  if (steps) showSteps(steps, time_s);
-  if (!steps || steps.whole_s < MOST_IN_STEPS * time_s) showParts(`Of all ${duration(time_s)}:`, phases, time_s);
+  if (steps) showSteps(steps, ...timeOf(role, "steps"));
+  if (!steps || steps.whole_s < MOST_IN_STEPS * time_s) showParts(`Of all ${duration(time_s)}${when}:`, phases, time_s);
 }
 
-function showSteps(steps, time_s) {
+function showSteps(steps, time_s, when) {
   const each = steps.count ? ` of ${duration(steps.mean_s)}` : "";
   const longest = ` (longest ${duration(steps.longest_s)}${steps.longest_is_unfinished ? ", unfinished" : ""}).`;
   const stretches = Object.entries(STRETCHES)
     .filter(([key]) => steps[key] >= time_s / 200)
     .map(([key, words]) => `${duration(steps[key])} (${percent(steps[key] / time_s)}) ${words}`);
   const division = ` Of the ${duration(time_s)}: ${stretches.join(", ")}.`;
-  byId("split").replaceChildren(make("p", {}, make("b", {}, counted(steps.count, "whole step")), each, longest, division));
+  byId("split").replaceChildren(make("p", {}, make("b", {}, counted(steps.count, "whole step")), each, when, longest, division));
   showParts("Of the time in whole steps:", steps.split, steps.whole_s);
 }
 
@@ -436,7 +443,7 @@ function whatAnIdleRoleDid(role) {
 function showDetail() {
   if (!report.roles.length) return (byId("detail").hidden = true);
   report.roles.forEach((role, index) => {
-    const label = role.pids.length > 1 ? `${role.role} (${role.pids.length})` : role.role;
+    const label = role.processes > 1 ? `${role.role} (${role.processes})` : role.role;
     byId("roles").append(make("button", { title: role.role, hidden: role.idle, onclick: () => showRole(index) }, label));
     if (role.idle) byId("idle").append(make("p", {}, `Idle: ${label}: ${whatAnIdleRoleDid(role)}`));
   });
@@ -456,7 +463,7 @@ function showGpus() {
       idle_s === null
         ? "idle time unknown, since some of its work was lost"
         : `idle ${percent(idle_s / (time_s || 1))} of ${duration(time_s)}`;
-    const caption = `${device}${role ? ` of ${role}` : ""}: ${idle}`;
+    const caption = `${device}${role ? ` of ${role}` : ""}${gpu.recent ? `, in ${gpu.recent.text}` : ""}: ${idle}`;
     byId("gpus").lastChild.append(totalsOf(caption, "kernel or copy", kernels), ...causesOf(gpu));
   }
 }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from forksafe_prof._report import model, operators
+from forksafe_prof._report import model, operators, thinned
 from forksafe_prof._report.diff import noise, work
 from forksafe_prof._report.diff.amounts import Amount, Tally, per_unit
 from forksafe_prof._report.diff.matching import RolePair
@@ -18,6 +18,7 @@ from forksafe_prof._report.model import Job, Process
 from forksafe_prof._report.phases import of_steps, over_time
 from forksafe_prof._report.rows import Rows
 from forksafe_prof._report.stacks import Stack
+from forksafe_prof._report.thinned import Need
 
 FUNCTION, OPERATOR, KERNEL, PHASE, WAIT = "function", "operator", "kernel", "phase", "wait"
 
@@ -128,6 +129,7 @@ class RoleChanges:
         sources = {process.source for process in processes}
         self._kind = OPERATOR if sources == {model.OPERATORS} else FUNCTION
         self.has_like_stacks = self._kind == OPERATOR or model.OPERATORS not in sources
+        self.has_like_stacks &= not self._lacks(Need.STACKS)
         self.unsure: list[Change] = []  # a longer trace could tell
         self.alike_share: float | None = None  # by which all its functions changed, if none stands out
 
@@ -146,8 +148,10 @@ class RoleChanges:
 
     def work(self) -> list[Change]:
         found = list(self._functions()) if self.has_like_stacks else []
-        if self._kind == FUNCTION:
+        if self._kind == FUNCTION and not self._lacks(Need.OPERATORS):
             found += self._operators()
+        if self._lacks(Need.GPU):
+            return found
         kernels, level = self._tallied(_kernels), Noise(noise.KERNEL, noise.KERNEL, self._wall_noise.least_ns)
         return found + [Change(KERNEL, self.role, f, it) for f, it in kernels.items() if it.stands_out(level)]
 
@@ -171,6 +175,9 @@ class RoleChanges:
             pairs = split
         least_ns = self._wall_noise.least_ns
         return [Change(PHASE, self.role, f, it) for f, it in pairs.items() if abs(it.change_ns) > least_ns]
+
+    def _lacks(self, needs: Need) -> bool:
+        return thinned.lacks(self.role.before + self.role.after, needs)
 
     def _of_kind(self, kind: str) -> dict[Part, Pair]:
         return {part: pair for part, pair in self._pairs.items() if part.kind == kind}

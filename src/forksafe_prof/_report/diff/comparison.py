@@ -5,6 +5,7 @@ from statistics import variance
 from typing import Any
 
 from forksafe_prof._base.errors import FsprofError
+from forksafe_prof._report import stretch, thinned
 from forksafe_prof._report.diff import noise, work
 from forksafe_prof._report.diff.changes import Change, RoleChanges, Side
 from forksafe_prof._report.diff.matching import Functions, match_roles
@@ -12,6 +13,7 @@ from forksafe_prof._report.diff.runs import OUTSIDE, RUN, SECOND, STEP, Run
 from forksafe_prof._report.findings import missing
 from forksafe_prof._report.findings.finding import counted, percent
 from forksafe_prof._report.model import Job
+from forksafe_prof._report.thinned import Need
 
 Comparison = dict[str, Any]
 SLOWER, FASTER, SAME, UNKNOWN = "slower", "faster", "same", "unknown"
@@ -23,12 +25,16 @@ _EXIT_NS = 50_000_000  # by which starting and ending processes can differ
 
 
 def compare(before_job: Job, after_job: Job) -> Comparison:
-    before, after = runs = Run(before_job), Run(after_job)
-    for run in runs:
+    wholes = Run(before_job), Run(after_job)
+    for run in wholes:
         if not run.processes:
             raise FsprofError(f"cannot compare {run.job.files[0]}: no process recorded anything in it")
-    are_whole = before.is_whole and after.is_whole
+    has_steps = all(run.step_count for run in wholes)
+    before, after = runs = _compared(wholes[0], has_steps), _compared(wholes[1], has_steps)
+    are_whole = all(run.is_whole for run in wholes)
     per = STEP if before.steps and after.steps else RUN if are_whole else SECOND
+    if per != STEP:
+        before, after = runs = wholes
     functions, waiters = Functions(before, after), work.outside_waiters(before) | work.outside_waiters(after)
     old = Side(before, work.Meter(before, functions.before, waiters))
     new = Side(after, work.Meter(after, functions.after, waiters))
@@ -37,8 +43,9 @@ def compare(before_job: Job, after_job: Job) -> Comparison:
     changes = _largest_first(_fold_moves([change for role in roles for change in role.work()], *runs))
     verdict = _verdict(before, after, per, roles, changes)
     # Kineto's profiler is started around some steps, so what lies outside them is not the rest of a run.
-    has_outside = per == STEP and are_whole and all(p.facts.get("new") for run in runs for p in run.roots)
-    outside = [it for pair in pairs if has_outside for it in RoleChanges(pair, old, new, OUTSIDE).work()]
+    has_outside = per == STEP and are_whole and all(p.facts.get("new") for run in wholes for p in run.roots)
+    sees_outside = has_outside and runs == wholes
+    outside = [it for pair in pairs if sees_outside for it in RoleChanges(pair, old, new, OUTSIDE).work()]
     has_changed = bool(changes) or verdict in (SLOWER, FASTER)
     return {
         "per": per,
@@ -50,11 +57,28 @@ def compare(before_job: Job, after_job: Job) -> Comparison:
         "phases": _as_data([it for role in roles if has_changed for it in role.phases()]),
         "waits": _as_data([it for role in roles if has_changed for it in role.waits()]),
         "outside_steps": _as_data(outside),
-        "runs_are_comparable": per == RUN or (has_outside and before.step_count == after.step_count),
-        "before": _describe(before),
-        "after": _describe(after),
+        "runs_are_comparable": per == RUN or (has_outside and wholes[0].step_count == wholes[1].step_count),
+        "before": _describe(wholes[0]),
+        "after": _describe(wholes[1]),
         "notes": _notes(before, after, per, roles),
     }
+
+
+def _compared(run: Run, has_steps: bool) -> Run:
+    """A thinned trace's steps are compared where all their details are, and samples show what each ran."""
+    is_blurred = any(
+        end - start < thinned.shortest_ns(process, start)
+        for process in (run.processes if run.steps else ())
+        if process.blurred
+        for start, end in run.windows(process, STEP).stretches
+    )
+    needs_recent = has_steps and (is_blurred or thinned.lacks(run.processes, ~Need.FORKS))
+    recent = thinned.recent(run.job) if needs_recent else None
+    if recent and (part := Run(recent)).steps:
+        return part
+    if thinned.lacks(run.processes, Need.LOOP):
+        run.steps = {}
+    return run
 
 
 def _largest_first(changes: list[Change]) -> list[Change]:
@@ -70,7 +94,7 @@ def _describe(run: Run) -> dict[str, Any]:
         "file": run.job.files[0],
         "duration_s": run.job.duration_ns / 1e9,
         "steps": run.step_count,
-        "processes": len(run.processes),
+        "processes": sum(process.count for process in run.processes),
         "other_work_share": run.others_share,
     }
 
@@ -97,7 +121,9 @@ def _verdict(before: Run, after: Run, per: str, roles: list[RoleChanges], change
         error_ns = math.sqrt(sum(variance(map(float, it)) / len(it) for it in lengths if len(it) > 1))
         chance_ns = math.hypot(chance_ns, noise.DEVIATIONS * error_ns)
     else:
-        starts_ns = (it.before.sum_ns(work.START_UP) / max(len(it.role.before), 1) for it in roles)
+        starts_ns = (
+            it.before.sum_ns(work.START_UP) / max(sum(p.count for p in it.role.before), 1) for it in roles
+        )
         chance_ns += _EXIT_NS + noise.DEVIATIONS * noise.START_UP * sum(starts_ns)
     # Other work explains as much of the longer run as it took of the cores, if the job queued for them.
     longer = after if change_ns > 0 else before
@@ -123,6 +149,12 @@ def _notes(before: Run, after: Run, per: str, roles: list[RoleChanges]) -> list[
     if per != STEP:
         notes += [f"Only {name} has steps, so they are not compared." for name in named if named[name].steps]
     for name, run in named.items():
+        if run.job.whole:
+            notes.append(f"{name} was thinned, so its steps are those of {stretch.last_in_words(run.job)}.")
+        elif thinned.lacks(run.processes, Need.LOOP | Need.OPERATORS | Need.GPU | Need.STACKS):
+            notes.append(f"{name} was thinned, and kinds of event that it has only some of are not compared.")
+        elif per == STEP and any(process.blurred for process in run.processes):
+            notes.append(f"{name} has coarse samples, so a change must be larger to stand out.")
         if per == STEP and run.warm_up_count:
             notes.append(
                 f"{name} begins with {counted(run.warm_up_count, 'slow step')}, left out as warm-up."
@@ -151,13 +183,19 @@ def _notes(before: Run, after: Run, per: str, roles: list[RoleChanges]) -> list[
 
 
 def _role_notes(role: RoleChanges, per: str) -> list[str]:
-    notes, name, counts = [], role.role.name, (len(role.role.before), len(role.role.after))
+    notes, name, counts = (
+        [],
+        role.role.name,
+        [sum(p.count for p in it) for it in (role.role.before, role.role.after)],
+    )
     if counts[0] != counts[1] and not any(p.is_helper for p in role.role.before + role.role.after):
         notes.append(
             f"{name}: {counted(counts[0], 'process', 'processes')} in BEFORE, and {counts[1]:,} in AFTER."
         )
     if not role.has_like_stacks:
-        notes.append(f"{name}: only one trace has Python stacks, so its functions are not compared.")
+        is_thinned = thinned.lacks(role.role.before + role.role.after, Need.STACKS)
+        why = "short calls were left out" if is_thinned else "only one trace has Python stacks"
+        notes.append(f"{name}: {why}, so its functions are not compared.")
     elif all(counts) and {p.source for p in role.role.before} - {""} != {
         p.source for p in role.role.after
     } - {""}:

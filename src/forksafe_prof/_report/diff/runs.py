@@ -10,7 +10,7 @@ from operator import itemgetter
 from statistics import median
 
 from forksafe_prof._base.units import MS_NS
-from forksafe_prof._report import intervals, model
+from forksafe_prof._report import intervals, model, thinned
 from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Job, Process
 
@@ -30,6 +30,10 @@ class Windows:
     owner: object = None  # whose units they are; several processes can share them
     repeats: bool = False  # the stretches are alike, so the spread among them shows the noise
 
+    @property
+    def is_all(self) -> bool:
+        return self.stretches == _ALWAYS
+
     def clip(self, start_ns: int, end_ns: int) -> Iterator[tuple[int, int]]:
         """The index of each stretch that this touches, and for how long."""
         index = bisect_right(self.stretches, start_ns, key=itemgetter(1))
@@ -40,7 +44,7 @@ class Windows:
 
 @dataclass(eq=False)
 class Run:
-    job: Job
+    job: Job  # of a thinned trace, this may be only the recent stretch
     steps: dict[Process, list[Interval]] = field(init=False)  # whole ones, after any warm-up
 
     def __post_init__(self) -> None:
@@ -61,7 +65,10 @@ class Run:
     @property
     def step_count(self) -> int:
         """Of the process that has most, with its warm-up."""
-        return max((len(process.rows(model.STEPS)) for process in self.steps), default=0)
+        counts = (
+            len(p.rows(model.STEPS)) + sum(it.events for it in thinned.lost_steps(p)) for p in self.processes
+        )
+        return max(counts, default=0)
 
     @property
     def warm_up_count(self) -> int:
@@ -70,7 +77,7 @@ class Run:
     @cached_property
     def is_whole(self) -> bool:
         """Whether the program decided the trace's length, and not a timer, a count of steps or the user."""
-        return all(_is_whole(process) for process in self.roots)
+        return not self.job.whole and all(_is_whole(process) for process in self.roots)
 
     @cached_property
     def others_share(self) -> float | None:
@@ -138,6 +145,8 @@ def _number(process: Process, key: str) -> float | None:
 def _warm_steps(process: Process) -> list[Interval]:
     """Slow first steps would weigh more in the run that has fewer steps."""
     steps = [(row[0], row[1]) for row in process.rows(model.STEPS) if row[1] > row[0]]
+    if process.start_ns > process.recorded[0]:
+        return steps
     longest_ns = _WARM_UP * median(end - start for start, end in steps)
     return list(dropwhile(lambda step: step[1] - step[0] > longest_ns, steps))
 

@@ -16,9 +16,10 @@ from forksafe_prof._report.diff.runs import Run, Windows
 from forksafe_prof._report.diff.sampling import Visits, sample_period_ns
 from forksafe_prof._report.findings.finding import mostly_waits
 from forksafe_prof._report.frames import Function
-from forksafe_prof._report.model import Process, Thread
+from forksafe_prof._report.model import Coarse, Process, Thread, Totals
 from forksafe_prof._report.path.activity import Activity, activity_of
 from forksafe_prof._report.path.following import RUNNING, CriticalPath
+from forksafe_prof._report.rows import Row
 from forksafe_prof._report.stacks import Stack
 
 # The kinds of time. A function's work is told twice: under the user's function, and under the innermost one.
@@ -57,6 +58,13 @@ def outside_waiters(run: Run) -> set[str]:
     return {name for name, ns in ends.items() if ns > _LEAST_HELD_UP * run.job.duration_ns}
 
 
+def _with_totals(thread: Thread, totals: Totals) -> Iterator[Row]:
+    """Its states, but that those of the coarse stretch give way to the totals, which all end with it."""
+    for stack, lines, wait, wall_ns, cpu_ns, native_ns in totals.rows:
+        yield totals.until_ns - wall_ns, totals.until_ns, stack, cpu_ns, lines, native_ns, wait
+    yield from (row for row in thread.states if row[0] >= totals.until_ns)
+
+
 class Meter:
     """Measures the processes of one run."""
 
@@ -72,10 +80,14 @@ class Meter:
         """Its time by part, and its work by stack."""
         tally, by_stack = Tally[Part](windows), defaultdict[Stack, float](float)
         variances: defaultdict[Part, float] = defaultdict(float)
+        coarse = process.blurred or Coarse(0, -(2**80), 0)
         for thread in process.threads:
-            visits = Visits[Part]()
-            for start_ns, end_ns, stack, cpu_ns, own_ns, kind in self._divide(thread):
-                if not (parts := self._parts_of(stack)):
+            visits, coarse_ns = Visits[Part](), defaultdict[Part, float](float)
+            totals = thread.totals if windows.is_all else None
+            until_ns = totals.until_ns if totals else coarse.end_ns
+            period_ns = self._longest_period_ns if totals else coarse.period_ns
+            for start_ns, end_ns, stack, cpu_ns, own_ns, kind in self._divide(thread, totals):
+                if start_ns >= end_ns or not (parts := self._parts_of(stack)):
                     continue
                 for index, ns in windows.clip(start_ns, end_ns):
                     share = ns / (end_ns - start_ns)
@@ -86,7 +98,15 @@ class Meter:
                     rest_ns = ns - own_ns * share
                     if rest_ns and thread is process.main:
                         tally.add(Part(kind, parts[0].function), index, rest_ns, 0)
-                    visits.add(parts if kind != WAIT else (), own_ns * share)
+                    if start_ns >= until_ns:
+                        visits.add(parts if kind != WAIT else (), own_ns * share)
+                    else:
+                        for part in parts:
+                            coarse_ns[part] += own_ns * share
+            # Coarse samples and totals have no visits. At worst, each look finds a function by chance.
+            for part, seen_ns in coarse_ns.items():
+                elsewhere = max(1 - seen_ns / max(until_ns - process.start_ns, 1), 0)
+                variances[part] += seen_ns * elsewhere * period_ns
             if process.source == model.SAMPLES:
                 for part, variance in visits.variances(self.period_ns, self._longest_period_ns):
                     variances[part] += variance
@@ -106,11 +126,14 @@ class Meter:
             return (Part(START_UP, owner),)
         return (Part(WORK, owner), Part(INNERMOST, owner, inner)) if inner != owner else (Part(WORK, owner),)
 
-    def _divide(self, thread: Thread) -> Iterator[tuple[int, int, Stack, int, int, str]]:
+    def _divide(
+        self, thread: Thread, totals: Totals | None
+    ) -> Iterator[tuple[int, int, Stack, int, int, str]]:
         """Start, end, stack, CPU time, own time, and whether the rest is a WAIT or QUEUEING."""
         # With no states, only a stack that hardly ever runs is known not to be queueing for a core.
-        times = {} if thread.states else thread.profile().times
-        for start_ns, end_ns, number, cpu_ns, *more in thread.states or thread.segments:
+        times = {} if thread.states or totals else thread.profile().times
+        rows = _with_totals(thread, totals) if totals else thread.states or thread.segments
+        for start_ns, end_ns, number, cpu_ns, *more in rows:
             stack, wall_ns = thread.stacks.all[number], end_ns - start_ns
             native_ns, wait = more[1:3] or (0, "other" if mostly_waits(times[stack]) else "core")
             activity = activity_of(stack, wait)

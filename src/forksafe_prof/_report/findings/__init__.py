@@ -1,5 +1,7 @@
 """One module for each kind of finding. docs/report.md lists the thresholds past which each is reported."""
 
+from types import ModuleType
+
 from forksafe_prof._report.findings import (
     compiling,
     contention,
@@ -22,7 +24,10 @@ from forksafe_prof._report.findings import (
     straggler,
 )
 from forksafe_prof._report.findings.finding import Finding
+from forksafe_prof._report.findings.recent import Finder, Judge
+from forksafe_prof._report.model import Job
 from forksafe_prof._report.path.following import CriticalPath
+from forksafe_prof._report.thinned import Need, lacks
 
 # These find the end of a chain: why the work that others wait for is slow.
 _ROOT_CAUSES = (hangs, contention, cores, event_loop, passing)
@@ -31,29 +36,54 @@ _SHAPES = (straggler, compiling, startup, garbage_collection, gpu)
 # These would tell of the same function again, in more general words.
 _GENERAL = (pools, late_peers, stages, slow_steps)
 
+# For a thinned trace: the details that each needs besides stacks, and those that go by lengths or order.
+_NEEDS = dict.fromkeys((starvation, garbage_collection, pauses, slow_steps), Need.LOOP)
+_NEEDS |= {straggler: Need.LOOP | Need.GPU, gpu: Need.LOOP | Need.GPU, startup: Need.FORKS}
+_NEED_TIMING = (event_loop, straggler, startup, pauses, pools, slow_steps)
 
-def find_all(path: CriticalPath) -> list[Finding]:
+
+def find_all(path: CriticalPath, recent: Job | None) -> list[Finding]:
     """Losses, the most costly first; then what takes time and is no loss; then what the trace lacks."""
-    causes = [finding for kind in _ROOT_CAUSES for finding in kind.find(path)]
-    found = [*causes, *starvation.find(path), *(it for kind in _SHAPES for it in kind.find(path.job))]
-    paused = list(pauses.find(path))
+    judge = Judge(path, recent)
+
+    def find(*kinds: ModuleType) -> list[Finding]:
+        return [
+            finding
+            for kind in kinds
+            for finding in judge.find(_finder(kind), _NEEDS.get(kind, Need.STACKS), kind in _NEED_TIMING)
+        ]
+
+    causes = find(*_ROOT_CAUSES)
+    found = [*causes, *find(starvation, *_SHAPES)]
+    paused = find(pauses)
     pauses.advise_late_ranks(paused, found)
     found += paused
-    for finding in (finding for kind in _GENERAL for finding in kind.find(path)):
+    for finding in find(*_GENERAL):
         if not any(_explains(other, finding) and other.function == finding.function for other in found):
             found.append(finding)
 
     def order(finding: Finding) -> tuple[bool, int, bool]:
         """A root cause goes before the waits that it brings about, though those are longer."""
         is_cause = finding in causes
-        effects = (other.cost_ns for other in found if other not in causes and _explains(finding, other))
-        return finding.is_outside, -max([finding.cost_ns, *(effects if is_cause else ())]), not is_cause
+        effects = (other.weight_ns for other in found if other not in causes and _explains(finding, other))
+        return finding.is_outside, -max([finding.weight_ns, *(effects if is_cause else ())]), not is_cause
 
     found += memory.find(path.job)
     found = sorted(found, key=order)
-    return [*found, *hot_spots.find(path, found), *missing.find(path.job)]
+    return [*found, *_hot_spots(judge, path, found), *missing.find(path.job)]
+
+
+def _finder(kind: ModuleType) -> Finder:
+    return lambda path: kind.find(path.job if kind in _SHAPES else path)
+
+
+def _hot_spots(judge: Judge, path: CriticalPath, losses: list[Finding]) -> list[Finding]:
+    lost = max((finding.weight_ns for finding in losses), default=0) / max(path.job.duration_ns, 1)
+    if lacks(path.job.processes, Need.STACKS):
+        return judge.find(lambda recent: hot_spots.find(recent, losses, lost, hot_spots.busy_gpu(recent)))
+    return list(hot_spots.find(path, losses, lost, judge.find(hot_spots.busy_gpu, Need.GPU)))
 
 
 def _explains(cause: Finding, effect: Finding) -> bool:
     is_related = cause.function == effect.function or set(cause.processes) & set(effect.processes)
-    return bool(is_related) and not cause.is_outside and cause.cost_ns >= effect.cost_ns / 2
+    return bool(is_related) and not cause.is_outside and cause.weight_ns >= effect.weight_ns / 2

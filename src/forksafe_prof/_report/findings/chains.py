@@ -32,7 +32,8 @@ def is_costly(path: CriticalPath, cost_ns: float, least_share: float = _LEAST_SH
 
 
 def share_of_time(path: CriticalPath, ns: float) -> str:
-    return f"{percent(min(ns / max(path.job.duration_ns, 1), 1))} of the job's time"
+    whose = "the stretch's" if path.job.whole else "the job's"
+    return f"{percent(min(ns / max(path.job.duration_ns, 1), 1))} of {whose} time"
 
 
 def doing(charge: Charge) -> str:

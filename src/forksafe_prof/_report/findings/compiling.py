@@ -46,6 +46,10 @@ def _explain(job: Job, process: Process, lost_ns: int) -> Finding:
     evidence = [f"it compiled, or waited for compile jobs, for {duration(lost_ns)}"]
     advice = "Keep TORCHINDUCTOR_CACHE_DIR between runs, so that only the first one compiles."
     parts = []
+    # Submits are paired with starts by their order, so none of either may have been left out.
+    lost = (it for member in everyone for it in member.left_out)
+    if any(it.category == "cpu_instant_event" or it.name.startswith(("compile job", "run ")) for it in lost):
+        tasks, spent = 0, Counter()
     if tasks:
         parts.append(
             f"a job is queued for {duration(queued_ns / tasks)} and runs for {duration(running_ns / tasks)}"

@@ -13,11 +13,11 @@ from forksafe_prof._report.roles import roles_of
 from forksafe_prof._report.sources import source_of
 
 
-def describe_findings(path: CriticalPath, with_source: bool) -> list[dict[str, Any]]:
+def describe_findings(path: CriticalPath, recent: Job | None, with_source: bool) -> list[dict[str, Any]]:
     described = []
-    for finding in find_all(path):
+    for finding in find_all(path, recent):
         source = None
-        if finding.function and finding.cost_ns:
+        if finding.function and finding.cost_ns and not finding.stretch:
             finding.evidence += _figure_in_tables(path.job, finding, finding.function)
         line = finding.hot_line or _hot_line(path, finding)
         finding.hot_line = line = line if line and line.line else None  # an import has no lines

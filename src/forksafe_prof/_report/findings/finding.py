@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from forksafe_prof._report import frames
+from forksafe_prof._report import frames, stretch
 from forksafe_prof._report.frames import Function
-from forksafe_prof._report.model import Process
+from forksafe_prof._report.model import Job, Process
 from forksafe_prof._report.stacks import Profile, Time
 
 
@@ -20,12 +20,21 @@ class Finding:
     function: Function | None = None
     hot_line: Function | None = None  # its `line` is the one that ran
     is_outside: bool = False  # the cause is not the job's own
+    # If it was found in the recent stretch of a thinned trace: that, and the least that it costs in all.
+    stretch: Job | None = None
+    whole_cost_ns: int = 0
+
+    @property
+    def weight_ns(self) -> int:
+        """What it is ranked by."""
+        return self.whole_cost_ns or self.cost_ns
 
     def as_data(self, source: str | None) -> dict[str, Any]:
         return {
             "kind": self.kind,
             "title": self.title,
             "cost_s": self.cost_ns / 1e9,
+            "stretch": stretch.describe(self.stretch) if self.stretch else None,
             "evidence": self.evidence,
             "advice": self.advice,
             "processes": [{"pid": p.pid, "host": p.host, "role": p.role} for p in self.processes],
@@ -68,6 +77,13 @@ def detail_of(profile: Profile, function: Function) -> str:
             text += f"; {percent(time.wall_ns / whole.wall_ns)} was in {leaf}"
         break
     return text
+
+
+def rests_on(seen_ns: int, whole_ns: int) -> list[str]:
+    """Evidence for a cause that was looked for in only a part of the time."""
+    if seen_ns in (0, whole_ns):
+        return []
+    return [f"the cause is told from the {duration(seen_ns)} of that time whose samples are fine enough"]
 
 
 def task_of(work: Profile) -> Function | None:

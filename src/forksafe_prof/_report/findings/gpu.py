@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from forksafe_prof._base.units import MS_NS
-from forksafe_prof._report import intervals, model
+from forksafe_prof._report import intervals, model, thinned
 from forksafe_prof._report.findings import compiling
-from forksafe_prof._report.findings.finding import Finding, cause_in, counted, duration, percent
+from forksafe_prof._report.findings.finding import Finding, cause_in, counted, duration, percent, rests_on
 from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Device, Job, Process
 from forksafe_prof._report.phases import data_waits
@@ -85,9 +85,11 @@ def _judge(job: Job, device: Device) -> Finding | None:
     if short_ns > cost_ns / 2:
         finding.title += "; its kernels end sooner than the CPU can launch the next"
         finding.advice = "Launch fewer, larger kernels: a larger batch, torch.compile, or CUDA graphs."
-    elif owner and (cause := cause_in(owner.profile(_unexplained(device)), cost_ns)) and cause.share >= 0.2:
+        return finding
+    seen = thinned.sharp(owner, _unexplained(device)) if owner else ()
+    if owner and (cause := cause_in(owner.profile(seen), intervals.length(seen))) and cause.share >= 0.2:
         finding.title += f"; meanwhile the CPU spends {cause}"
-        finding.evidence.append(cause.detail)
+        finding.evidence += [*rests_on(intervals.length(seen), cost_ns), cause.detail]
         finding.function = cause.function
         finding.advice = f"Speed up {cause.function.name}, or take it off the thread that launches kernels."
     return finding

@@ -1,9 +1,9 @@
 """Where the time goes when none is lost."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from forksafe_prof._report import frames, intervals, model
+from forksafe_prof._report import frames, intervals, model, thinned
 from forksafe_prof._report.findings import chains
 from forksafe_prof._report.findings.finding import Finding, duration, listed, percent
 from forksafe_prof._report.frames import Function
@@ -11,7 +11,6 @@ from forksafe_prof._report.model import Device
 from forksafe_prof._report.path.activity import Activity
 from forksafe_prof._report.path.following import Charge, CriticalPath, largest, split, total_ns
 from forksafe_prof._report.phases import over_time
-from forksafe_prof._report.stretch import STEP_NAME
 
 KIND = "hot-spot"
 _MOST = 3
@@ -32,19 +31,20 @@ _ADVICE = {
 }
 
 
-def find(path: CriticalPath, losses: list[Finding]) -> Iterator[Finding]:
-    """Beside losses, only what takes much time and is named by none of them."""
+def find(
+    path: CriticalPath, losses: list[Finding], lost: float, of_gpus: Iterable[Finding]
+) -> Iterator[Finding]:
+    """Beside losses, only what takes much time and is named by none. `lost` is the top one's share."""
     whole_ns = path.job.duration_ns
-    lost_ns = max((finding.cost_ns for finding in losses), default=0)
-    if lost_ns > whole_ns / 2 or not whole_ns:
+    if lost > 1 / 2 or not whole_ns:
         return
     named = " ".join(finding.title for finding in losses if finding.cost_ns)
-    on_gpu = list(_busy_gpu(path))
-    found = sorted([*_functions(path, losses), *on_gpu], key=lambda finding: -finding.cost_ns)
-    if not (lost_ns or on_gpu) and (not found or total_ns(path.charges) < whole_ns / 2):
+    on_gpu = list(of_gpus)
+    found = sorted([*_functions(path, losses), *on_gpu], key=lambda finding: -finding.weight_ns)
+    if not (lost or on_gpu) and (not found or total_ns(path.charges) < whole_ns / 2):
         found.insert(0, _unrecorded(path))
     for index, finding in enumerate(found[:_MOST]):
-        is_large = finding.cost_ns >= _LEAST_SHARE * whole_ns or not (index or lost_ns)
+        is_large = finding.weight_ns >= _LEAST_SHARE * whole_ns or not (index or lost)
         if is_large and not (finding.function and str(finding.function) in named):
             yield finding
 
@@ -98,7 +98,7 @@ def _unrecorded(path: CriticalPath) -> Finding:
     return Finding(KIND, title, ns, [], f"{advice}, to name the function.")
 
 
-def _busy_gpu(path: CriticalPath) -> Iterator[Finding]:
+def busy_gpu(path: CriticalPath) -> Iterator[Finding]:
     """While a GPU always has work, what the CPU does says little. A collective kernel only waits."""
 
     def busy_ns(device: Device) -> int:
@@ -190,8 +190,7 @@ def _outside_steps(path: CriticalPath, charges: list[Charge]) -> list[str]:
     }
     whole_ns = total_ns(charges)
     # Steps outside the stretch, or left out, may be the first and the last.
-    is_cut = process.life_ns < (process.whole or process).life_ns
-    if is_cut or any(lost.name == STEP_NAME for lost in process.left_out):
+    if process.life_ns < (process.whole or process).life_ns or thinned.lost_steps(process):
         return []
     return [
         f"{percent(ns / whole_ns)} of its {duration(whole_ns)} comes {when}"

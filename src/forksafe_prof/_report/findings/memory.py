@@ -18,7 +18,8 @@ _MOST_SEARCHED = 16  # processes, for the cause
 
 
 def find(job: Job) -> Iterator[Finding]:
-    for family in model.by_work(p for p in job.processes if p.rows(RESIDENT) or p.rows(ANONYMOUS)):
+    single = (process for process in job.processes if process.count == 1)  # else the readings are of many
+    for family in model.by_work(p for p in single if p.rows(RESIDENT) or p.rows(ANONYMOUS)):
         yield from _finding(job, [g for g in map(new_memory, family) if g], _explain_new)
         yield from _finding(job, [g for g in map(copied_memory, family) if g], _explain_copies)
 

@@ -10,6 +10,7 @@ from forksafe_prof._report.model import Job, Process
 _MOST_LINES = 8
 _LONGEST_LINE = 2000
 _LOSS = re.compile(r"stopped|dropped|missing|no ring|did not finish")
+_THINNING = re.compile(r"to keep the capture small[^;]*(; )?")
 _ADVICE = {
     "skipped": "Arm the job before it starts its workers; `fsprof doctor` checks the set-up.",
     "busy": "Capture again once the other capture has ended.",
@@ -27,7 +28,7 @@ def find(job: Job) -> Iterator[Finding]:
     hosts = [host for host in job.hosts if is_in_trouble(host)]
     if not processes and not hosts:
         return
-    evidence = [f"host {host.get('host')}: {host.get('reason') or host.get('outcome')}" for host in hosts]
+    evidence = [f"host {host.get('host')}: {reason_of(host) or host.get('outcome')}" for host in hosts]
     for reason, found in by_reason.items():
         evidence.append(f"{listed([f'{job.name_of(p)} (pid {p.pid})' for p in found], 3)}: {reason}")
     if len(evidence) > _MOST_LINES:
@@ -42,7 +43,12 @@ def find(job: Job) -> Iterator[Finding]:
 
 def is_in_trouble(host: dict[str, object]) -> bool:
     """A host's reason can also be a remark, such as when a snapshot ends. The report's notes have those."""
-    return host.get("outcome", "traced") != "traced" or bool(_LOSS.search(str(host.get("reason"))))
+    return host.get("outcome", "traced") != "traced" or bool(_LOSS.search(reason_of(host)))
+
+
+def reason_of(host: dict[str, object]) -> str:
+    """Less what it says of thinning, which is no loss, and which the report tells in its own note."""
+    return _THINNING.sub("", str(host.get("reason") or "")).strip("; ")
 
 
 def _reason(process: Process) -> str:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import product
 
-from forksafe_prof._report import intervals, model
+from forksafe_prof._report import intervals, model, thinned
 from forksafe_prof._report.findings import chains
 from forksafe_prof._report.findings.finding import Finding, counted, detail_of, duration, percent
 from forksafe_prof._report.frames import Function
@@ -60,15 +60,9 @@ def _judge(path: CriticalPath, process: Process, phase: str, paused: Rows) -> Fi
     function: Function | None = next(iter(entries), None)
     title = f"{percent(cost_ns / process.step_ns)} of step time goes to {phase}"
     title += f", in {function}" if function else ""
-    steps = process.rows(model.STEPS)
-    by_step: Counter[Row] = Counter()
-    for start, end, step in intervals.pieces(intervals.outermost(steps), paused):
-        by_step[step] += end - start
-    least_ns = max(by_step.values()) / 10  # less is a sample that reaches into the step before
-    slow = sum(ns >= least_ns for ns in by_step.values())
+    usual_ns = over_time.usual_step_ns(process)
     evidence = [
-        f"it takes {duration(cost_ns / slow)} at a time, in {slow:,} of {counted(len(steps), 'step')}, "
-        f"and a usual step of {path.job.name_of(process)} takes {duration(over_time.usual_step_ns(process))}"
+        f"{_how_often(process, paused)}a usual step of {path.job.name_of(process)} takes {duration(usual_ns)}"
     ]
     if waited_ns > cost_ns / 10:
         evidence.append(f"{percent(waited_ns / cost_ns)} of it waits for data")
@@ -85,9 +79,26 @@ def _judge(path: CriticalPath, process: Process, phase: str, paused: Rows) -> Fi
     return Finding("slow-steps", title, cost_ns, evidence, _ADVICE[phase], [process], function, line)
 
 
+def _how_often(process: Process, paused: Rows) -> str:
+    """Empty if the samples are too coarse to tell one pause from another."""
+    steps, cost_ns = process.rows(model.STEPS), intervals.length(paused)
+    if intervals.length(thinned.sharp(process, paused)) < cost_ns:
+        return ""
+    by_step: Counter[Row] = Counter()
+    for start, end, step in intervals.pieces(intervals.outermost(steps), paused):
+        by_step[step] += end - start
+    longest_ns = max(by_step.values())
+    # Less is a sample that reaches into the step before.
+    least_ns = min(max(longest_ns / 10, process.blurred.period_ns if process.blurred else 0), longest_ns)
+    slow = sum(ns >= least_ns for ns in by_step.values())
+    return (
+        f"it takes {duration(cost_ns / slow)} at a time, in {slow:,} of {counted(len(steps), 'step')}, and "
+    )
+
+
 def advise_late_ranks(pauses: list[Finding], others: list[Finding]) -> None:
     """A rank that is late because it alone evaluates or saves has no fault of its host."""
     for pause, other in product(pauses, others):
-        is_same = pause.processes[0] in other.processes and pause.cost_ns >= other.cost_ns / 2
+        is_same = pause.processes[0] in other.processes and pause.weight_ns >= other.weight_ns / 2
         if other.kind == "straggler" and is_same and other.function == pause.function:
             other.advice = f"Share it among the ranks. {pause.advice}"

@@ -2,10 +2,11 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
 from forksafe_prof._base.units import MS_NS
-from forksafe_prof._report import frames, intervals, model
+from forksafe_prof._report import frames, intervals, model, thinned
 from forksafe_prof._report.findings import chains, startup
 from forksafe_prof._report.findings.finding import (
     Cause,
@@ -65,12 +66,25 @@ def _is_pool(group: Group) -> bool:
     return any(stack.own or stack.marks & _TASKS for profile in profiles for stack in profile.times)
 
 
+def _seen_alive(worker: Member) -> Iterable[Interval]:
+    """A coarse sample is of one moment. A worker that was not alive at it has no state, and was not idle."""
+    life, blurred = (worker.start_ns, worker.end_ns), worker.process.blurred
+    if worker.process.count > 1 or worker.thread.count > 1:
+        return intervals.union(worker.thread.segments)
+    if blurred:
+        return intervals.union(worker.thread.segments, intervals.without([life], [blurred[:2]]))
+    return [life]
+
+
 class _Pool:
     def __init__(self, path: CriticalPath, parent: Process, group: Group) -> None:
         self._path, self._job, self._parent, self._group = path, path.job, parent, group
         self._workers, self._size = group.members, group.size
         self._start_ns, self._whole_ns = group.life[0], group.life[1] - group.life[0]
         self._busy = {worker: Rows(parent.store, self._working(worker)) for worker in self._workers}
+        self._most_blurred = max(
+            group.processes, key=lambda it: it.blurred.end_ns if it.blurred else -(2**80)
+        )
         self._awaited = Rows(parent.store, path.intervals_of(path.through(group)))
 
     def _working(self, worker: Member) -> Iterator[Interval]:
@@ -103,7 +117,8 @@ class _Pool:
             return heapq.merge(*(self._edges(index, ready_ns) for index, ready_ns in enumerate(ready)))
 
         working = Rows(store, (level for level in intervals.levels(edges()) if level[2]))
-        tails = Rows(store, self._tails(edges()))
+        unsure = intervals.union(*map(self._may_have_worked, self._workers))
+        tails = Rows(store, filter(self._is_plain, intervals.without(self._tails(edges()), unsure)))
         few = Rows(store, ((start, end, row[2]) for start, end, row in intervals.pieces(working, tails)))
         waiting = intervals.pieces(few, self._awaited)
         idle_ns = round(sum((end - start) * (1 - row[2] / self._size) for start, end, row in waiting))
@@ -141,6 +156,19 @@ class _Pool:
         if not self._share_the_work(done):
             yield since_ns, time
 
+    def _may_have_worked(self, worker: Member) -> Iterator[Interval]:
+        """When coarse samples found it idle and it woke between them; and the gaps between folded workers."""
+        gaps = intervals.without([(worker.start_ns, worker.end_ns)], _seen_alive(worker))
+        if not (blurred := worker.process.blurred):
+            return gaps
+        coarse = takewhile(lambda row: row[0] < blurred.end_ns, worker.thread.states)
+        woke = ((row[0], row[model.WOKE]) for row in coarse if row[0] < row[model.WOKE])
+        return intervals.union(gaps, intervals.without(woke, self._busy[worker]))
+
+    def _is_plain(self, tail: Interval) -> bool:
+        """A few coarse samples do not show who was busy throughout."""
+        return tail[1] - tail[0] >= thinned.shortest_ns(self._most_blurred, tail[0])
+
     def _share_the_work(self, done: Counter[int]) -> bool:
         """Whether more than half of the workers do. One that did next to nothing does not count."""
         least_ns = _LEAST_PART * max(done.values(), default=0)
@@ -175,7 +203,7 @@ class _Pool:
 
     def _serial(self, working: Rows) -> Finding | None:
         def none_busy() -> Iterator[Interval]:
-            alive = intervals.union(sorted((worker.start_ns, worker.end_ns) for worker in self._workers))
+            alive = intervals.union(*map(_seen_alive, self._workers))
             return intervals.without(alive, intervals.union(working))
 
         # If the pool's input is a generator, it runs on the thread that feeds the pool.
@@ -217,7 +245,11 @@ class _Pool:
 
     def _uneven(self, few: Rows, cost_ns: int) -> Finding | None:
         def long_tasks(worker: Member) -> Iterator[Interval]:
-            long = (task for task in self._busy[worker] if task[1] - task[0] >= _LONG_TASK_NS)
+            long = (
+                (start, end)
+                for start, end in self._busy[worker]
+                if end - start >= max(_LONG_TASK_NS, thinned.shortest_ns(worker.process, start))
+            )
             return intervals.common(long, intervals.union(few.since(worker.start_ns)))
 
         if not self._is_costly(cost_ns, _LEAST_UNEVEN_SHARE):

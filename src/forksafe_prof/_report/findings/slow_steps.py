@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from forksafe_prof._report import frames, intervals, model
+from forksafe_prof._report import frames, intervals, model, thinned
 from forksafe_prof._report.findings import chains, pauses
 from forksafe_prof._report.findings.finding import Finding, counted, duration
 from forksafe_prof._report.frames import Function
@@ -39,6 +39,8 @@ def _judge(path: CriticalPath, process: Process) -> Iterator[Finding]:
     slow = [(start, end) for start, end in islice(steps, 1, None) if end - start > _FACTOR * usual_ns]
     cost_ns = intervals.length(slow) - len(slow) * usual_ns
     if len(slow) > _RARE * len(steps) or not chains.is_costly(path, cost_ns, _LEAST_SHARE):
+        return
+    if intervals.length(thinned.sharp(process, slow, process.descendants())) < intervals.length(slow):
         return
     during, stepping = path.moments_in(slow), path.moments_in(process.during(model.STEPS))
     ordinary = (c for c in path.charges if c.moment in stepping and c.moment not in during)

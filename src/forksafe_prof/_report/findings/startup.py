@@ -8,7 +8,7 @@ from functools import cache
 from itertools import islice, pairwise
 
 from forksafe_prof._base.units import MS_NS, SECOND_NS
-from forksafe_prof._report import frames, intervals, model
+from forksafe_prof._report import frames, intervals, model, thinned
 from forksafe_prof._report.findings.finding import (
     Finding,
     cause_in,
@@ -40,7 +40,13 @@ def find(job: Job) -> Iterator[Finding]:
         # A loader's start matters only if the trainer waits for it, which is input starvation.
         children = (p for p in parent.children if p.threads and p.rank is None and not p.is_helper)
         for family in model.by_family(child for child in children if not child.is_loader):
-            if len(family) > 1 and (finding := _judge(job, parent, family)):
+            # The edge of a stretch is no start. Folded workers' starts cannot be told apart.
+            workers = [worker for worker in family if worker.start_ns == worker.recorded[0]]
+            if (
+                len(workers) > 1
+                and all(it.count == 1 for it in family)
+                and (finding := _judge(job, parent, workers))
+            ):
                 yield finding
 
 
@@ -102,6 +108,8 @@ def _initializer(job: Job, calls: dict[Process, _LoopCalls]) -> Function | None:
     before = _called_before_the_loop(job, calls)
     if found := next((one.first for one in calls.values() if one.first and one.first[:2] in before), None):
         return found
+    # The rest goes by the order of calls from the very first, which a stretch or coarse samples can miss.
+    calls = {it: one for it, one in calls.items() if it.start_ns == it.recorded[0] and not it.blurred}
     firsts = [one.first for one in calls.values() if one.first and one.tasks]
     tasks = {task for one in calls.values() for task in one.tasks}
     usual = max(firsts, key=Counter(firsts).__getitem__, default=None)
@@ -168,8 +176,10 @@ def _certain_ns(worker: Process, start: Interval) -> int:
 
 def _judge(job: Job, parent: Process, workers: list[Process]) -> Finding | None:
     began = starts(job, workers)
-    spent_ns, life_ns = intervals.length(began.values()), sum(worker.life_ns for worker in workers)
-    forking_ns = intervals.length(parent.rows(model.FORKS)) * len(workers) // len(parent.children)
+    spent_ns, life_ns = intervals.length(began.values()), intervals.length(it.recorded for it in workers)
+    forking_ns = (
+        intervals.length(parent.rows(model.FORKS)) * len(workers) // sum(it.count for it in parent.children)
+    )
     certain_ns = sum(_certain_ns(worker, start) for worker, start in began.items())
     cost_ns = intervals.length(intervals.union(sorted(began.values())))
     name, advice = model.name_of_family(workers), "Start workers once and keep them"
@@ -186,6 +196,8 @@ def _judge(job: Job, parent: Process, workers: list[Process]) -> Finding | None:
         return Finding("worker-start-up", title, forking_ns, evidence, advice, [parent])
     least_ns = _LEAST_EACH_NS * min(len(workers), _MANY / 4)
     is_slow = certain_ns >= least_ns or spent_ns >= _SLOW_ANYHOW_NS * len(workers)
+    if spent_ns < sum(thinned.shortest_ns(worker, worker.start_ns) for worker in workers):
+        return None
     if not is_slow or spent_ns < _LEAST_SHARE * life_ns or cost_ns < 0.1 * job.duration_ns:
         return None
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from forksafe_prof._base.units import MS_NS
-from forksafe_prof._report import frames, intervals, model
+from forksafe_prof._report import frames, intervals, model, thinned
 from forksafe_prof._report.findings.finding import (
     Finding,
     cause_in,
@@ -11,6 +11,7 @@ from forksafe_prof._report.findings.finding import (
     duration,
     mostly_waits,
     percent,
+    rests_on,
 )
 from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Job, Process
@@ -52,8 +53,8 @@ def _is_held_up_by_a_prefetcher(process: Process) -> bool:
     """True if the loop mostly waits for a prefetching thread's own work, not for the loader behind it."""
     if process.batch_waits or not process.rows(model.BATCH_WAITS):
         return False
-    fetching = intervals.common(waits(process), process.during(model.BATCH_WAITS))
-    return intervals.length(fetching) < _waited_ns(process) / 2
+    waiting = thinned.sharp(process, waits(process))
+    return _within_ns(waiting, process.during(model.BATCH_WAITS)) < intervals.length(waiting) / 2
 
 
 def _waited_ns(process: Process) -> int:
@@ -73,14 +74,20 @@ def _explain(path: CriticalPath, process: Process, loader: str, waiting: Rows, h
     if steps and not is_evaluation:
         evidence[0] += f": {duration(waited_ns / steps)} a step"
     finding = Finding("input-starvation", title, waited_ns, evidence, "", [process])
-    _say_which(job, finding, loader, waiting, is_evaluation)
-    own = process.profile(waiting).marked(frames.PRODUCE_BATCH)
+    seen = thinned.sharp(process, waiting, _workers_of(process, loader))
+    if process.blurred and not process.batch_waits:
+        seen = waiting  # waits that samples found line up with the others' samples, however coarse
+    _say_which(job, finding, loader, seen, is_evaluation)
+    finding.evidence += rests_on(intervals.length(seen), waited_ns)
+    own = process.profile(seen).marked(frames.PRODUCE_BATCH)
     makes_its_own = _within_ns(waiting, process.during(model.BATCHES)) > waited_ns / 2 and process.batch_waits
     workers = [] if makes_its_own else _workers_of(process, loader)
-    if workers and not _is_held_up_by_a_prefetcher(process):
-        _blame_loaders(finding, process, waiting, workers)
+    if not seen:
+        finding.advice = "The samples are too coarse to show what the waits were for. Capture for less time."
+    elif workers and not _is_held_up_by_a_prefetcher(process):
+        _blame_loaders(finding, process, seen, workers)
     elif own.times or makes_its_own:
-        _blame(finding, own, waited_ns, "it has no loader workers and spends")
+        _blame(finding, own, intervals.length(seen), "it has no loader workers and spends")
         finding.advice = "Give the DataLoader num_workers, so that batches are made while the model runs."
     elif not _blame_producers(path, finding, process):
         finding.advice = (
@@ -147,7 +154,7 @@ def _blame_loaders(finding: Finding, process: Process, waiting: Rows, loaders: l
     alive_ns = making_ns = collecting_ns = 0
     profile = Profile()
     for loader in loaders:
-        alive_ns += _shared_ns(waiting, loader, [(loader.start_ns, loader.end_ns)])
+        alive_ns += _shared_ns(waiting, loader, loader.alive())
         making_ns += _shared_ns(waiting, loader, loader.during(model.BATCHES))
         collecting_ns += _shared_ns(waiting, loader, loader.during(model.COLLECTIONS))
         profile.add(loader.profile(waiting))
@@ -164,10 +171,11 @@ def _blame_loaders(finding: Finding, process: Process, waiting: Rows, loaders: l
     first_batches = (intervals.extent(loader.rows(model.BATCHES)) for loader in loaders)
     serving = intervals.union(sorted(filter(None, first_batches)))
     between_ns = intervals.length(intervals.without(waiting, serving))
-    if len(loaders) > loader_count and between_ns > finding.cost_ns / 2:
+    started = sum(loader.count for loader in loaders)
+    if started > loader_count and between_ns > intervals.length(waiting) / 2:
         finding.title += "; loader workers are started anew for each epoch"
         finding.evidence.append(
-            f"{duration(between_ns)} of the wait passed while {len(loaders)} workers started or ended"
+            f"{duration(between_ns)} of the wait passed while {started:,} workers started or ended"
         )
         if cause := cause_in(profile.unmarked(frames.PRODUCE_BATCH | frames.RECEIVE).where(lambda s: s.own)):
             finding.evidence.append(cause.detail)

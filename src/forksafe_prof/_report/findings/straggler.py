@@ -182,6 +182,7 @@ def _advice(function: Function, time: Time) -> str:
 def _excess(late: _Rank, on_time: list[_Rank], cost_ns: int) -> tuple[Function, Time, Time] | None:
     """The function in which the late rank differs most, by more than noise or a busy machine explains."""
     grain_ns = _GRAIN_NS.get(late.process.source, _LEAST_GRAIN_NS)
+    grain_ns = max(grain_ns, late.process.blurred.period_ns if late.process.blurred else 0)
 
     def stands_out(ns: int, usual_ns: int, factor: float) -> bool:
         return ns >= factor * usual_ns and ns - usual_ns > 3 * math.sqrt((ns + usual_ns) * grain_ns)

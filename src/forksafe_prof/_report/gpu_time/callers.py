@@ -59,6 +59,8 @@ def _with_stacks(
     threads = {thread.key: thread for thread in process.threads} if process and has_stacks else {}
     for key, launches in groupby(map(Launch._make, rows), key=attrgetter("thread")):
         stretches = iter(_stretches(job, threads[key]) if key in threads else ())
+        if process and (coarse := process.blurred):  # such a sample says nothing of a launch
+            stretches = (stretch for stretch in stretches if stretch[1] > coarse.end_ns)
         stretch = next(stretches, None)
         for launch in launches:
             while stretch and stretch[1] <= launch.start_ns:

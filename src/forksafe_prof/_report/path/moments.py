@@ -8,7 +8,7 @@ from itertools import chain
 from forksafe_prof._base.units import MS_NS
 from forksafe_prof._report import model
 from forksafe_prof._report.frames import Function
-from forksafe_prof._report.model import Coarse, Job, Process, Thread
+from forksafe_prof._report.model import WOKE, Coarse, Job, Process, Thread
 from forksafe_prof._report.path.activity import Activity, activity_of
 from forksafe_prof._report.path.groups import Group, Member
 from forksafe_prof._report.rows import Row
@@ -20,7 +20,6 @@ _MOST_STATES = 100_000
 _LEAST_STEP_NS = 2 * MS_NS
 _GOLDEN_RATIO = 0.6180339887498949
 _BUSY_SHARE = 0.3
-_WOKE = 10  # a column of Thread.states
 
 
 @dataclass(slots=True, eq=False)
@@ -157,14 +156,14 @@ def _across_coarse(states: Iterable[Row], coarse: Coarse) -> Iterator[Row]:
     for row in chain(states, [()]):
         if before and before[0] < coarse.end_ns:
             goes_on = bool(row) and _continues(before, row, coarse)
-            woke_ns = min(before[_WOKE], before[1] - 1)
-            if before[0] < woke_ns and not (goes_on and row[_WOKE] > row[0]):
+            woke_ns = min(before[WOKE], before[1] - 1)
+            if before[0] < woke_ns and not (goes_on and row[WOKE] > row[0]):
                 yield _part(before, before[0], woke_ns, woke_ns)
                 before = _part(before, woke_ns, before[1], woke_ns)
             if goes_on:
-                woke_ns = row[_WOKE] if row[_WOKE] > row[0] else before[0]
+                woke_ns = row[WOKE] if row[WOKE] > row[0] else before[0]
                 cpu_ns, native_ns = before[3] + row[3], before[5] + row[5]
-                yield before[0], row[1], row[2], cpu_ns, row[4], native_ns, *row[6:_WOKE], woke_ns
+                yield before[0], row[1], row[2], cpu_ns, row[4], native_ns, *row[6:WOKE], woke_ns
                 before = ()
                 continue
         if before:
@@ -179,7 +178,7 @@ def _continues(before: Row, row: Row, coarse: Coarse) -> bool:
 
 def _part(row: Row, start_ns: int, end_ns: int, woke_ns: int) -> Row:
     cpu_ns, native_ns = (ns * (end_ns - start_ns) // (row[1] - row[0]) for ns in (row[3], row[5]))
-    return start_ns, end_ns, row[2], cpu_ns, row[4], native_ns, *row[6:_WOKE], woke_ns
+    return start_ns, end_ns, row[2], cpu_ns, row[4], native_ns, *row[6:WOKE], woke_ns
 
 
 def _blurred_ns(process: Process, start_ns: int, end_ns: int, woke_ns: int) -> int:

@@ -10,7 +10,7 @@ from functools import cache
 from itertools import chain, islice
 from statistics import median
 
-from forksafe_prof._report import frames, intervals, model
+from forksafe_prof._report import frames, intervals, model, thinned
 from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Job, Process, Thread
 from forksafe_prof._report.phases import data_waits, of_operators
@@ -44,6 +44,8 @@ def usual_step_ns(process: Process) -> float:
 
 def stack_phases(process: Process) -> StackPhases:
     def in_usual_steps() -> Profile:
+        if thinned.lost_steps(process):  # then any time may be that of a usual step
+            return process.profile()
         longest_ns = _USUAL_STEP * usual_step_ns(process)
         return process.profile(
             (start, end) for start, end in process.rows(model.STEPS) if end - start <= longest_ns
