@@ -3,6 +3,7 @@
 So they are kept in blocks, as they were read. They become rows, and are sorted, only if those are asked for.
 """
 
+import marshal
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from operator import add
@@ -12,7 +13,8 @@ from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.rows import Row, Rows, Store
 from forksafe_prof._report.stacks import Time
 
-_SPANS_A_ROW = 2  # in a block, this many take the memory of a row
+_ROW_BYTES = 200  # this much of a block takes the memory of a row
+_PLAIN = 2  # the version of `marshal` that does not look for repeated objects
 
 
 class Spans(Rows):
@@ -31,7 +33,8 @@ class Spans(Rows):
         """Takes spans of one name, with their places in the file. Returns their extent."""
         starts, lengths = [span.ts for span in spans], [span.dur for span in spans]
         tids = [span.tid for span in spans]
-        self._blocks.add((orders, number, tids, starts, lengths), 2 + len(spans) // _SPANS_A_ROW)
+        block = marshal.dumps((orders, tids, starts, lengths), _PLAIN)
+        self._blocks.add((orders[0], number, block), 1 + len(block) // _ROW_BYTES)
         self._unmade += len(spans)
         first, ends = min(starts), list(map(add, starts, lengths))
         before, count, total_ns = self._totals.get(number, (first, 0, 0))
@@ -42,8 +45,8 @@ class Spans(Rows):
 
     def each(self) -> Iterator[Row]:
         """In no order: the start, the end, the number of the name, the tid, and the place in the file."""
-        for orders, number, tids, starts, lengths in self._blocks:
-            for order, tid, ts, dur in zip(orders, tids, starts, lengths, strict=True):
+        for _, number, block in self._blocks:
+            for order, tid, ts, dur in zip(*marshal.loads(block), strict=True):
                 start = round(1000 * ts) + self._shift_ns
                 yield start, start + round(1000 * dur), number, tid, order
 
