@@ -1,70 +1,110 @@
-"""Time and memory of `fsprof report` on a large trace: python -m benchmarks.report [--megabytes 20]
+"""`fsprof report` on a million spans, beside an earlier commit's: python -m benchmarks.report
 
-The trace is made up: 64 ranks with steps, sampled stacks and operators, one of them late.
+That commit is built from git, for this Python. Each release traces the same program with its default settings,
+and they take turns to report on their own traces.
 """
 
 import argparse
-import json
-import os
+import statistics
 import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 
-RANKS, LATE_RANK, STEP_US = 64, 41, 40_000
-SLICE = '{{"ph":"X","cat":"{}","name":"{}","pid":{},"tid":{},"ts":{}.000,"dur":{}.000,"args":{{{}}}}},\n'
+from benchmarks import harness
+
+_PROGRAM = """
+import os, sys
+from forksafe_prof import span
+
+def serve(requests):
+    for _ in range(requests):
+        with span("request"):
+            with span("parse"):
+                sum(range(20))
+            with span("handle"), span("query"):
+                sum(range(50))
+
+spans, processes = map(int, sys.argv[1:])
+if processes == 1:
+    serve(spans // 4)
+else:
+    for _ in range(processes):
+        if not os.fork():
+            serve(spans // 4 // processes)
+            os._exit(0)
+    for _ in range(processes):
+        os.wait()
+"""
+# A child's peak memory starts from that of the process that began it, so a small one does that.
+_MEASURE = """
+import json, resource, subprocess, time
+began = time.monotonic()
+printed = subprocess.check_output({command}, text=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(json.dumps([printed, time.monotonic() - began, sum(usage[:2]), usage.ru_maxrss * 1024 / 1e6]))
+"""
 
 
-def step(rank: int, number: int) -> str:
-    pid, start = 1000 + rank, number * STEP_US
-    read = 20_000 if rank == LATE_RANK else 2_000
-
-    def sample(name: str, file: str, at: int, length: int) -> str:
-        args = f'"file":"{file}","line":1,"cpu_start_us":0,"cpu_us":0'
-        return SLICE.format("python_sample", name, pid, 1, start + at, length, args)
-
-    events = [SLICE.format("user_annotation", f"ProfilerStep#{number}", pid, 2, start, STEP_US, "")]
-    events.append(sample("read_shard", "/job/train.py", 0, read))
-    events += (
-        sample(f"layer{depth}", "/job/model.py", read + depth, 5000 - 2 * depth) for depth in range(20)
-    )
-    events.append(sample("all_reduce", "torch/distributed/distributed_c10d.py", read + 5000, 35_000 - read))
-    events += (
-        SLICE.format("cpu_op", f"aten::op{n}", pid, 3, start + read + 100 * n, 90, "") for n in range(20)
-    )
-    return "".join(events)
+def _build(commit: str, folder: Path) -> str:
+    """Returns its Python."""
+    source, venv = folder / "source", folder / "venv"
+    source.mkdir()
+    archive = subprocess.check_output(["git", "archive", commit], cwd=harness.ROOT)
+    subprocess.run(["tar", "x", "-C", source], input=archive, check=True)
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    subprocess.run([venv / "bin/pip", "install", "--quiet", source], check=True)
+    return str(venv / "bin/python")
 
 
-def write_trace(path: Path, size: int) -> int:
-    steps = max(size // len(step(RANKS, 1000)) // RANKS, 10)
-    with open(path, "w") as file:
-        file.write("[\n")
-        for rank in range(RANKS):
-            file.writelines(step(rank, number) for number in range(steps))
-        names = ({"ph": "M", "name": "process_name", "pid": 1000 + rank} for rank in range(RANKS))
-        file.write(json.dumps([e | {"args": {"name": f"rank {e['pid'] - 1000}"}} for e in names])[1:])
-    return steps * RANKS * step(0, 0).count("\n")
+def _trace(python: str, path: Path, spans: int, processes: int) -> None:
+    fsprof = ["env", f"FSPROF_DIR={path}.home", python, "-m", "forksafe_prof"]
+    program = path.with_name("serve.py")
+    program.write_text(_PROGRAM)
+    try:
+        command = [*fsprof, "run", "-o", path, "--", python, program, str(spans), str(processes)]
+        subprocess.run(command, check=True, capture_output=True)
+    finally:
+        subprocess.run([*fsprof, "daemon", "--stop"], capture_output=True)
+
+
+def _report(python: str, path: Path, spans: int) -> list[float]:
+    """Its time, CPU time and peak memory."""
+    command = [python, "-m", "forksafe_prof", "report", str(path)]
+    printed, *cost = harness.fresh(_MEASURE.format(command=command))
+    counted = sum(int(line.split()[0]) for line in printed.splitlines() if line.endswith("  request"))
+    if counted != spans // 4:
+        raise harness.CommandError(f"the report counts {counted} requests, not {spans // 4}:\n{printed}")
+    return cost
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
-    print("| Trace | Events | Time | CPU time | Peak memory | First finding |\n|---|---|---|---|---|---|")
-    for megabytes in parser.parse_args().megabytes:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "trace.json")
-            events = write_trace(path, megabytes * 10**6)
-            began = time.monotonic()
-            argv = [sys.executable, "-m", "forksafe_prof", "report", "--json", path]
-            with subprocess.Popen(argv, stdout=subprocess.PIPE) as child:
-                report = json.load(child.stdout)
-                usage = os.wait4(child.pid, 0)[2]
-            print(
-                f"| {path.stat().st_size / 1e6:.0f} MB | {events:,} | {time.monotonic() - began:.1f} s "
-                f"| {usage.ru_utime + usage.ru_stime:.1f} s | {usage.ru_maxrss * 1024 / 1e6:.0f} MB "
-                f"| {report['findings'][0]['title']} |"
-            )
+    parser.add_argument("--against", default="df818d0", metavar="COMMIT")
+    parser.add_argument("--spans", type=int, default=1_000_000)
+    parser.add_argument("--processes", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--turns", type=int, default=5)
+    options = parser.parse_args()
+    with harness.home() as home:
+        pythons = {options.against: _build(options.against, Path(home)), "this checkout": sys.executable}
+        for processes in options.processes:
+            spans = options.spans - options.spans % (4 * processes)
+            paths = {name: Path(home, f"{processes}-{index}.json") for index, name in enumerate(pythons)}
+            costs: dict[str, list[list[float]]] = {name: [] for name in pythons}
+            for name, python in pythons.items():
+                _trace(python, paths[name], spans, processes)
+            for _ in range(max(options.turns, 2)):
+                for name, python in pythons.items():
+                    costs[name].append(_report(python, paths[name], spans))
+            columns = {name: list(zip(*turns, strict=True)) for name, turns in costs.items()}
+            rows = [
+                [name, f"{paths[name].stat().st_size / 1e6:.0f}", *map(harness.spread, times), f"{max(mb):.0f}"]
+                for name, (*times, mb) in columns.items()
+            ]
+            before, now = columns.values()
+            ratios = (statistics.median(harness.ratios(before[column], now[column])) for column in (0, 1))
+            rows.append(["times as fast", "", *(f"{ratio:.1f}" for ratio in ratios), ""])
+            heads = ["release", "trace (MB)", "time (s)", "CPU time (s)", "peak memory (MB)"]
+            harness.table(f"{spans:,} spans in {processes} process{'es' * (processes > 1)}", heads, rows)
 
 
 if __name__ == "__main__":
