@@ -126,8 +126,7 @@ def test_a_tail_at_the_very_end_does_not_stand_for_the_whole_run(tmp_path):
 def test_starvation_is_not_missed_where_its_waits_were_left_out(tmp_path):
     report = leave_out(starved(), 1500, lambda name: name == "wait for batch").report(tmp_path)
     (finding,) = losses(report)
-    assert finding["title"].startswith("90% of step time waits for data; loader workers spend")
-    assert finding["title"].endswith("(in the last 0.5 s)")
+    assert finding["title"].startswith("In the last 0.5 s: 90% of step time waits for data; loader workers")
     assert (finding["cost_s"], finding["stretch"]["from_s"]) == (0.45, 1.5)
     spans = {row["name"]: (row["count"], row["time_s"]) for row in report["roles"][0]["spans"]}
     assert spans == {"wait for batch": (20, 1.8)}
@@ -204,6 +203,9 @@ def test_exact_calls_that_were_left_out_are_not_their_callers_time(tmp_path):
     (role,) = report["roles"]
     assert report["findings"][0]["function"]["name"] == role["by_self"][0]["name"] == "parse"
     assert (role["time_s"], role["thread_time_s"]) == (2, 0.5)
+    (finding,) = report_on(trace, tmp_path, end=1000)["findings"]
+    assert finding["function"]["name"] == "main"
+    assert "that includes the short calls in it that were left out" in finding["evidence"]
 
 
 def test_a_stretch_of_coarse_samples_says_how_few_it_has(tmp_path):

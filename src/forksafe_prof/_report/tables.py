@@ -30,6 +30,7 @@ _THREAD_NUMBER = re.compile(r"\d+$")
 _NEEDS = {
     "steps": Need.LOOP | Need.SPANS | Need.STACKS,
     "phases": Need.LOOP | Need.STACKS,
+    "operators": Need.OPERATOR_NAMES,
     "operators_by_shape": Need.OPERATORS,
 } | dict.fromkeys(
     ("threads", "thread_time_s", "running_s", "by_self", "by_total", "by_line", "modules"), Need.STACKS

@@ -4,8 +4,10 @@ Shares of time hold everywhere. Whatever needs every event or a fine sample is t
 stretch, which follows all that was thinned.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from enum import Flag, auto
+from weakref import WeakKeyDictionary
 
 from forksafe_prof._base.units import MS_NS
 from forksafe_prof._formats.conventions import CALL_CATEGORIES, OPERATOR_CATEGORIES, WORK_CATEGORIES
@@ -17,9 +19,9 @@ from forksafe_prof._report.model import Job, LeftOut, Process
 from forksafe_prof._report.rows import Rows
 
 STEP_NAME = "ProfilerStep"  # under which all steps that were left out are counted
+OTHER_NAMES = "(other)"  # and those of a category whose names were too many to keep
 SPAN_CATEGORY = "user_annotation"
 
-_OTHER_NAMES = "(other)"
 _OF_A_LOOP = frames.WAIT_FOR_BATCH | frames.PRODUCE_BATCH | frames.COLLECTIVE
 _LEAST_SHARE = 0.01  # of a process's time, for what it lost to matter
 _LEAST_RECENT_NS = 200 * MS_NS
@@ -33,24 +35,35 @@ class Need(Flag):
     LOOP = auto()  # steps, batches, the waits for those, and collectives
     SPANS = auto()
     OPERATORS = auto()
+    OPERATOR_NAMES = auto()  # or at least the count and time of each name
     GPU = auto()  # work, and the calls that launched it
     FORKS = auto()
     STACKS = auto()  # exact calls, or the spans and operators that stand in for stacks
 
 
+_lacking: WeakKeyDictionary[Process, Need] = WeakKeyDictionary()  # a cache
+
+
 def lacks(processes: Iterable[Process], needs: Need) -> bool:
-    return any(_lacking(process) & needs for process in processes if process.left_out)
+    return any(_lacks(process) & needs for process in processes if process.left_out)
 
 
-def _lacking(process: Process) -> Need:
-    found = Need(0)
-    for need in Need:
-        lost = [it for it in process.left_out if _needs_of(process, it) & need]
-        # Steps and kernels are counted and averaged, so even short ones are missed.
-        is_counted = any(it.name == STEP_NAME or it.category in WORK_CATEGORIES for it in lost)
-        if is_counted or (lost and sum(it.total_ns for it in lost) >= _LEAST_SHARE * process.life_ns):
-            found |= need
-    return found
+def _lacks(process: Process) -> Need:
+    if process not in _lacking:
+        found, lost_ns = Need(0), Counter[Need]()
+        for lost in process.left_out:
+            needs = _needs_of(process, lost)
+            lost_ns.update(dict.fromkeys(needs, lost.total_ns))
+            # Steps and kernels are counted and averaged, so even short ones are missed.
+            if lost.name == STEP_NAME or lost.category in WORK_CATEGORIES:
+                found |= needs
+            if lost.name == OTHER_NAMES and lost.category in OPERATOR_CATEGORIES:
+                found |= Need.OPERATOR_NAMES
+        for need, ns in lost_ns.items():
+            if ns >= _LEAST_SHARE * process.life_ns:
+                found |= need
+        _lacking[process] = found
+    return _lacking[process]
 
 
 def _needs_of(process: Process, lost: LeftOut) -> Need:
@@ -58,7 +71,7 @@ def _needs_of(process: Process, lost: LeftOut) -> Need:
     if lost.category == SPAN_CATEGORY:
         if lost.name == STEP_NAME:
             return Need.LOOP
-        is_of_loop = lost.name == _OTHER_NAMES or Function(lost.name).marks() & _OF_A_LOOP
+        is_of_loop = lost.name == OTHER_NAMES or Function(lost.name).marks() & _OF_A_LOOP
         return Need.SPANS | as_stacks | (Need.LOOP if is_of_loop else Need(0))
     if lost.category in OPERATOR_CATEGORIES:
         return Need.OPERATORS | as_stacks
@@ -71,15 +84,12 @@ def lost_steps(process: Process) -> list[LeftOut]:
     return [it for it in process.left_out if (it.category, it.name) == (SPAN_CATEGORY, STEP_NAME)]
 
 
-def until_ns(job: Job) -> int | None:
-    """When the last of what was thinned ends. None if nothing was."""
-    ends_ns = [it.end_ns for p in job.processes for it in (p.blurred, *p.left_out) if it]
-    return max(ends_ns + [process.end_ns for process in job.processes if process.count > 1], default=None)
-
-
 def recent(job: Job) -> Job | None:
-    """None if nothing was thinned, or nothing follows."""
-    start_ns = until_ns(job)
+    """None if nothing that matters was thinned, or nothing follows it."""
+    ends_ns = [process.blurred.end_ns for process in job.processes if process.blurred]
+    ends_ns += (process.end_ns for process in job.processes if process.count > 1)
+    ends_ns += (lost.end_ns for process in job.processes if _lacks(process) for lost in process.left_out)
+    start_ns = max(ends_ns, default=None)
     if start_ns is None or job.end_ns - start_ns < _LEAST_RECENT_NS:
         return None
     return clip(job, (start_ns, job.end_ns))

@@ -15,13 +15,14 @@ _ON_RECENT = {
     Need.LOOP: ["steps", "phases"],
     Need.SPANS: ["steps"],
     Need.OPERATORS: ["operators' shapes"],
+    Need.OPERATOR_NAMES: ["operators"],
     Need.GPU: ["GPUs"],
 }
 
 
 def describe(job: Job, recent: Job | None) -> dict[str, Any] | None:
     """Times are from the start of the trace."""
-    if thinned.until_ns(job) is None:
+    if not any(process.blurred or process.left_out or process.count > 1 for process in job.processes):
         return None
     zero_ns = (job.whole or job).start_ns
     coarse = [process.blurred for process in job.processes if process.blurred]
@@ -90,8 +91,8 @@ def _lost(job: Job, recent: Job | None) -> str:
     *first, last = dict.fromkeys(topics)
     what = f"{', '.join(first)} and {last}" if first else last
     if recent:
-        return f"{text}. What is said of {what} is of {stretch.last_in_words(recent)}, if it needs those"
-    return f"{text}. What would need those, of {what}, is not shown"
+        return f"{text}. Where that matters, {what} are told from {stretch.last_in_words(recent)}"
+    return f"{text}. Where that matters, {what} are incomplete or not shown"
 
 
 def _folded(job: Job) -> str:

@@ -239,7 +239,7 @@ function showRole(index) {
     lines,
     tableOf("Native threads", ["name", "count", "running"], natives),
     modulesOf(role),
-    operatorsOf("Operators", role.operators),
+    operatorsOf(`Operators${timeOf(role, "operators")[1]}`, role.operators),
     operatorsOf(`Operators by shape${timeOf(role, "operators_by_shape")[1]}`, role.operators_by_shape),
     totalsOf("Spans", "name", role.spans),
     memoryOf(role),

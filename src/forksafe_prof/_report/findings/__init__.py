@@ -79,9 +79,15 @@ def _finder(kind: ModuleType) -> Finder:
 
 def _hot_spots(judge: Judge, path: CriticalPath, losses: list[Finding]) -> list[Finding]:
     lost = max((finding.weight_ns for finding in losses), default=0) / max(path.job.duration_ns, 1)
-    if lacks(path.job.processes, Need.STACKS):
+    if not lacks(path.job.processes, Need.STACKS):
+        return list(hot_spots.find(path, losses, lost, judge.find(hot_spots.busy_gpu, Need.GPU)))
+    if judge.recent_path:
         return judge.find(lambda recent: hot_spots.find(recent, losses, lost, hot_spots.busy_gpu(recent)))
-    return list(hot_spots.find(path, losses, lost, judge.find(hot_spots.busy_gpu, Need.GPU)))
+    # The calls that were kept have their true times, but the gaps between them say nothing.
+    found = [finding for finding in hot_spots.find(path, losses, lost, ()) if finding.function]
+    for finding in found:
+        finding.evidence.append("that includes the short calls in it that were left out")
+    return found
 
 
 def _explains(cause: Finding, effect: Finding) -> bool:

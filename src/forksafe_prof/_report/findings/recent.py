@@ -44,8 +44,8 @@ class Judge:
             finding.whole_cost_ns = max(finding.cost_ns, round(least_share * job.duration_ns))
             if finding.whole_cost_ns >= share * job.duration_ns / 2:
                 finding.stretch = self._recent
-                finding.title = finding.title.replace("the stretch's time", "the time")
-                finding.title += f" (in {stretch.last_in_words(self._recent)})"
+                title = finding.title.replace("the stretch's time", "the time")
+                finding.title = f"In {stretch.last_in_words(self._recent)}: {title}"
                 finding.processes = [same[process.whole or process] for process in finding.processes]
                 yield finding
 
