@@ -97,7 +97,12 @@ def main() -> None:
                     costs[name].append(_report(python, paths[name], spans))
             columns = {name: list(zip(*turns, strict=True)) for name, turns in costs.items()}
             rows = [
-                [name, f"{paths[name].stat().st_size / 1e6:.0f}", *map(harness.spread, times), f"{max(mb):.0f}"]
+                [
+                    name,
+                    f"{paths[name].stat().st_size / 1e6:.0f}",
+                    *map(harness.spread, times),
+                    f"{max(mb):.0f}",
+                ]
                 for name, (*times, mb) in columns.items()
             ]
             before, now = columns.values()

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterable, Iterator
+from operator import itemgetter
 
 from forksafe_prof._report.rows import Row
 
@@ -10,16 +11,17 @@ Interval = tuple[int, int]
 
 def union(*sources: Iterable[Row]) -> Iterator[Interval]:
     """Each source is sorted by start, and its rows begin with a start and an end. They may overlap."""
-    current: list[int] = []
-    for row in heapq.merge(*sources) if len(sources) != 1 else sources[0]:
-        if current and row[0] <= current[1]:
-            current[1] = max(current[1], row[1])
-            continue
-        if current:
-            yield current[0], current[1]
-        current = [row[0], row[1]]
-    if current:
-        yield current[0], current[1]
+    rows = iter(heapq.merge(*sources) if len(sources) != 1 else sources[0])
+    if (first := next(rows, None)) is None:
+        return
+    start, end = first[0], first[1]
+    for row in rows:
+        if row[0] > end:
+            yield start, end
+            start, end = row[0], row[1]
+        elif row[1] > end:
+            end = row[1]
+    yield start, end
 
 
 def pieces(rows: Iterable[Row], windows: Iterable[Interval]) -> Iterator[tuple[int, int, Row]]:
@@ -28,7 +30,8 @@ def pieces(rows: Iterable[Row], windows: Iterable[Interval]) -> Iterator[tuple[i
     window = next(remaining, None)
     for row in rows:
         while window and window[0] < row[1]:
-            start, end = max(row[0], window[0]), min(row[1], window[1])
+            start = row[0] if row[0] > window[0] else window[0]  # max() and min() take four times as long
+            end = row[1] if row[1] < window[1] else window[1]
             if start < end:
                 yield start, end, row
             if window[1] > row[1]:
@@ -72,10 +75,10 @@ def length(rows: Iterable[Row]) -> int:
 
 
 def extent(rows: Iterable[Row]) -> Interval | None:
-    found = None
-    for row in rows:
-        found = (found[0], max(found[1], row[1])) if found else (row[0], row[1])
-    return found
+    remaining = iter(rows)
+    if (first := next(remaining, None)) is None:
+        return None
+    return first[0], max(first[1], max(map(itemgetter(1), remaining), default=first[1]))
 
 
 def levels(edges: Iterable[Row]) -> Iterator[tuple[int, int, int]]:

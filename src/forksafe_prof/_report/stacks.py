@@ -29,8 +29,11 @@ class Time:
         self.cpu_ns += other.cpu_ns
         self.visits += other.visits
         if other.waits_ns:
-            for wait, ns in other.waits_ns.items():
-                self.add_wait(wait, ns)
+            if (waits_ns := self.waits_ns) is None:
+                self.waits_ns = other.waits_ns.copy()
+            else:
+                for wait, ns in other.waits_ns.items():
+                    waits_ns[wait] = waits_ns.get(wait, 0) + ns
         self.native_ns += other.native_ns
 
     def add_wait(self, wait: str, ns: int) -> None:
@@ -76,6 +79,8 @@ class Stack:
     task: Function | None = None  # what a pool's worker loop has called
     target: Function | None = None  # what a multiprocessing child was started to run
     importing: Function | None = None  # the outermost import, such as "import sklearn"
+    _users_frame: Function | None = None
+    _is_recursive: bool | None = None
 
     def functions(self) -> list[Function]:
         """From the outermost."""
@@ -87,10 +92,13 @@ class Stack:
 
     def users_frame(self) -> Function | None:
         """The innermost. `own` differs from it in a wait for a batch, where that is the loader's frame."""
-        stack = self
-        while stack.parent and stack.own and not stack.own.is_own_code():
-            stack = stack.parent
-        return stack.own
+        return self._users_frame
+
+    def is_recursive(self) -> bool:
+        """Whether its function is also one of its callers."""
+        if self._is_recursive is None:
+            self._is_recursive = self.parent is not None and self.function in self.parent.functions()
+        return self._is_recursive
 
     def taker(self) -> Function | None:
         """In a wait for a batch: the user's function that asked for it."""
@@ -185,6 +193,7 @@ class Stacks:
         target = parent.target or (function if _is_target(function, parent.function) else None)
         stack = Stack(len(self.all), parent, function, parent.marks | marks, own, waits, task, target)
         stack.importing = parent.importing
+        stack._users_frame = function if is_own else parent._users_frame
         self.all.append(stack)
         return stack
 
@@ -309,7 +318,9 @@ class Profile:
         return self.by(lambda stack: [stack.function])
 
     def by_total(self) -> dict[Function, Time]:
-        return self.by(lambda stack: set(stack.functions()))
+        callers = Profile()
+        callers.times.update(self.with_callees())
+        return callers.by(lambda stack: [stack.function] if stack.parent and not stack.is_recursive() else ())
 
     def by_owner(self) -> dict[Function, Time]:
         """A library's time goes to the user's function that called it, which is the one they can change."""

@@ -1,5 +1,7 @@
 """Puts a part of the critical path into words, and makes a finding of it."""
 
+from functools import cache, lru_cache, partial
+
 from forksafe_prof._base.units import MS_NS
 from forksafe_prof._report import frames, totals
 from forksafe_prof._report.findings.finding import Finding, duration, percent
@@ -8,6 +10,7 @@ from forksafe_prof._report.model import Process
 from forksafe_prof._report.path.activity import Activity
 from forksafe_prof._report.path.following import RUNNING, Charge, CriticalPath, largest, split, total_ns
 from forksafe_prof._report.path.moments import State
+from forksafe_prof._report.stacks import Stack
 
 _LEAST_SHARE = 0.2
 _LEAST_OF_ALL = 0.05
@@ -88,8 +91,11 @@ def _cpu_and_life(program: Process) -> tuple[float, int]:
     return cpu_us if isinstance(cpu_us, int | float) else 0, program.life_ns
 
 
+_words_for = lru_cache(maxsize=4096)(Function.__str__)
+
+
 def _place(state: State) -> str:
-    return str(state.line or state.function)
+    return _words_for(state.line or state.function)
 
 
 def chain_of(charges: list[Charge]) -> str:
@@ -132,7 +138,8 @@ def finding_of(kind: str, title: str, cost_ns: float, charges: list[Charge], adv
     detail = f"{function.name} is on the critical path for {duration(whole_ns)}"
     if len(shares) > 1:
         detail += f"; of that time it {', '.join(shares)}"
-    for callee, found in list(split(inside, _library_call).items())[:1]:
+    call_in = cache(partial(_library_call, function))
+    for callee, found in list(split(inside, lambda charge: call_in(charge.end.stack)).items())[:1]:
         if total_ns(found) > whole_ns / 2:
             detail += f"; {percent(total_ns(found) / max(whole_ns, 1))} of its time is in {callee}"
     processes = list(split(inside, lambda charge: charge.end.member.process))
@@ -140,9 +147,9 @@ def finding_of(kind: str, title: str, cost_ns: float, charges: list[Charge], adv
     return Finding(kind, title, round(cost_ns), [*evidence, detail], advice, processes, function, hot_line)
 
 
-def _library_call(charge: Charge) -> Function | None:
+def _library_call(function: Function, stack: Stack) -> Function | None:
     """What the user's function has called, past any decorators."""
-    stack, function, callee = charge.end.stack, charge.end.function, None
+    callee = None
     while stack.parent and stack.function != function:
         callee = callee if callee and totals.is_wrapper(stack.function) else stack.function
         stack = stack.parent

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from functools import cache
 from typing import Any
 
 from forksafe_prof._report.findings import find_all
@@ -42,8 +43,9 @@ def _hot_line(path: CriticalPath, finding: Finding) -> Function | None:
 def _figure_in_tables(job: Job, finding: Finding, function: Function) -> list[str]:
     """A finding counts only the time that matters to it. Where the tables' figure differs, says why."""
     role = next((role for role in roles_of(job) if set(role.processes) & set(finding.processes[:1])), None)
-    times = [thread.profile().by_total().get(function) for _, thread in role.threads] if role else []
-    found = [time.wall_ns for time in times if time]
+    is_inside = cache(lambda stack: function in stack.functions())
+    inside = [thread.profile().where(is_inside) for _, thread in role.threads] if role else []
+    found = [sum(time.wall_ns for time in profile.times.values()) for profile in inside if profile.times]
     is_said = any(f" {duration(sum(found))}" in line for line in finding.evidence)
     if not role or not found or is_said or math.isclose(sum(found), finding.cost_ns, rel_tol=0.02):
         return []

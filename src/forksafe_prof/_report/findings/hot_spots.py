@@ -76,9 +76,11 @@ def _spread(path: CriticalPath, working: list[Charge], top: Finding) -> Finding 
     """Where no function takes much by itself: the innermost own one that takes half with its callees."""
     times: dict[Function, float] = {}
     for stack, charges in split(working, lambda charge: charge.end.stack).items():
+        ns = total_ns(charges)
         for function in dict.fromkeys(filter(Function.is_own_code, stack.functions())):
-            times[function] = times.get(function, 0) + total_ns(charges)
-    large = [function for function in reversed(times) if times[function] > total_ns(working) / 2]
+            times[function] = times.get(function, 0) + ns
+    half_ns = total_ns(working) / 2
+    large = [function for function in reversed(times) if times[function] > half_ns]
     if not (caller := min(large, key=times.__getitem__, default=None)) or not top.function:
         return None
     ns = round(times[caller])

@@ -3,6 +3,7 @@
 import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import takewhile
 
 from forksafe_prof._base.units import MS_NS
@@ -22,8 +23,8 @@ from forksafe_prof._report.model import Process
 from forksafe_prof._report.path.activity import Activity, activity_of
 from forksafe_prof._report.path.following import CriticalPath, total_ns
 from forksafe_prof._report.path.groups import Group, Member, parent_of
-from forksafe_prof._report.rows import Row, Rows
-from forksafe_prof._report.stacks import combined
+from forksafe_prof._report.rows import Rows
+from forksafe_prof._report.stacks import Stack, combined
 
 _LEAST_SHARE = 0.35
 _LEAST_UNEVEN_SHARE = 0.28  # with two workers, at most half can be lost
@@ -76,11 +77,19 @@ def _seen_alive(worker: Member) -> Iterable[Interval]:
     return [life]
 
 
+def _is_working(stack: Stack, wait: str) -> bool:
+    # A task that waits for something still keeps its worker from the next.
+    if stack.marks & frames.SEMAPHORE or (stack.own and stack.marks & _TASKS):
+        return True
+    return not stack.marks & frames.TRANSFER and activity_of(stack, wait) is not Activity.IDLE
+
+
 class _Pool:
     def __init__(self, path: CriticalPath, parent: Process, group: Group) -> None:
         self._path, self._job, self._parent, self._group = path, path.job, parent, group
         self._workers, self._size = group.members, group.size
         self._start_ns, self._whole_ns = group.life[0], group.life[1] - group.life[0]
+        self._is_working = cache(lambda number, wait: _is_working(path.job.stacks.all[number], wait))
         self._busy = {worker: Rows(parent.store, self._working(worker)) for worker in self._workers}
         self._most_blurred = max(
             group.processes, key=lambda it: it.blurred.end_ns if it.blurred else -(2**80)
@@ -88,15 +97,10 @@ class _Pool:
         self._awaited = Rows(parent.store, path.intervals_of(path.through(group)))
 
     def _working(self, worker: Member) -> Iterator[Interval]:
-        def is_working(row: Row) -> bool:
-            stack = self._job.stacks.all[row[2]]
-            # A task that waits for something still keeps its worker from the next.
-            if stack.marks & frames.SEMAPHORE or (stack.own and stack.marks & _TASKS):
-                return True
-            wait = row[model.WAIT] if worker.thread.states else "other"
-            return not stack.marks & frames.TRANSFER and activity_of(stack, wait) is not Activity.IDLE
-
-        return intervals.union(filter(is_working, worker.thread.states or worker.thread.segments))
+        is_working, thread = self._is_working, worker.thread
+        if thread.states:
+            return intervals.union(row for row in thread.states if is_working(row[2], row[model.WAIT]))
+        return intervals.union(row for row in thread.segments if is_working(row[2], "other"))
 
     def _edges(self, index: int, ready_ns: int) -> Iterator[tuple[int, int, int]]:
         """When a worker becomes busy (+1) or idle (-1). Starting counts as busy, even before any sample."""

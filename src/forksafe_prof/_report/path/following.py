@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 from forksafe_prof._report import intervals
@@ -19,6 +20,7 @@ from forksafe_prof._report.path.suppliers import Suppliers, busy_share
 RUNNING = "running"
 _LONGEST_CHAIN = 8
 _LEAST_SHARE = 0.02  # of a thread's own time; smaller parts go with the larger, which bounds the charges
+_WAITER = attrgetter("waiter")
 _Key = TypeVar("_Key", bound=Hashable)
 
 
@@ -44,7 +46,7 @@ class Charge:
         return self.doing != RUNNING and self.end.activity in waits
 
     def states(self) -> list[State]:
-        return [*(link.waiter for link in self.chain), self.end]
+        return [*map(_WAITER, self.chain), self.end]
 
     def link(self, activity: Activity) -> tuple[Link, State] | None:
         """The first wait of this kind, and the thread that it was for."""
@@ -55,7 +57,7 @@ class Charge:
 
 
 def total_ns(charges: Iterable[Charge]) -> int:
-    return round(sum(charge.ns for charge in charges))
+    return round(sum(map(attrgetter("ns"), charges)))
 
 
 def split(charges: Iterable[Charge], key: Callable[[Charge], _Key | None]) -> dict[_Key, list[Charge]]:

@@ -2,9 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from forksafe_prof._report import frames, intervals, model
 from forksafe_prof._report.frames import Function
@@ -133,24 +133,21 @@ def _entry_of(thread: Thread) -> Function | None:
 
 def _by_stage(members: list[Member], entry: Function | None) -> Iterator[Group]:
     """Splits stages that share one loop, as in `Thread(target=stage, args=(resize, inbox, outbox))`."""
-    if len(members) > 1 and entry and entry.is_own_code():
-        called = {member: _called_by(entry, member.thread.profile().times) for member in members}
+    uses_queues = any(member.thread.marks & frames.TRANSFER for member in members)
+    if len(members) > 1 and entry and entry.is_own_code() and uses_queues:
+        callee = cache(partial(_called_by, entry))
+        called = {m: Counter(filter(None, map(callee, m.thread.profile().times))) for m in members}
         usual = {
             member: max(counts, key=counts.__getitem__, default=None) for member, counts in called.items()
         }
         stages = set(usual.values()) - {None}
-        uses_queues = any(member.thread.marks & frames.TRANSFER for member in members)
-        if uses_queues and len(stages) > 1 and all(len(stages & set(one)) <= 1 for one in called.values()):
+        if len(stages) > 1 and all(len(stages & set(one)) <= 1 for one in called.values()):
             for stage in dict.fromkeys(usual.values()):
                 yield Group([member for member in members if usual[member] == stage], stage or entry)
             return
     yield Group(members, entry)
 
 
-def _called_by(entry: Function, stacks: Iterable[Stack]) -> Counter[Function]:
-    found: Counter[Function] = Counter()
-    for stack in stacks:
-        own = [function for function in stack.functions() if function.is_own_code()]
-        if entry in own[:-1] and not stack.marks & frames.TRANSFER:
-            found[own[own.index(entry) + 1]] += 1
-    return found
+def _called_by(entry: Function, stack: Stack) -> Function | None:
+    own = [function for function in stack.functions() if function.is_own_code()]
+    return own[own.index(entry) + 1] if entry in own[:-1] and not stack.marks & frames.TRANSFER else None
