@@ -121,7 +121,7 @@ class Thread:
 
     def _profile(self, windows: Iterable[Interval] | None) -> Profile:
         if self.states or self.totals:
-            return self._profile_of_states(windows, self.stacks, _STACK)
+            return self._add_states(Profile(), windows, self.stacks, _STACK)
         found, stacks = Profile(self.has_cpu_clock), self.stacks.all
         for start, end, stack, cpu_ns in self.within(windows):
             time = found.times[stacks[stack]]
@@ -132,10 +132,11 @@ class Thread:
 
     def line_profile(self, line_stacks: Stacks, windows: Iterable[Interval] | None = None) -> Profile:
         """Its functions' `line` is the one that was running."""
-        return self._profile_of_states(windows, line_stacks, LINE_STACK).where(lambda stack: stack.parent)
+        return line_profile([self], line_stacks, windows)
 
-    def _profile_of_states(self, windows: Iterable[Interval] | None, stacks: Stacks, column: int) -> Profile:
-        found = Profile()
+    def _add_states(
+        self, found: Profile, windows: Iterable[Interval] | None, stacks: Stacks, column: int
+    ) -> Profile:
         states: Iterable[Row] = self.states
         times, numbered = found.times, stacks.all
         if self.totals and windows is None:
@@ -156,7 +157,8 @@ class Thread:
             time.wall_ns += wall_ns
             time.cpu_ns += cpu_ns
             time.native_ns += native_ns
-            time.add_wait(row[WAIT], wall_ns - cpu_ns)
+            if wall_ns > cpu_ns or not time.waits_ns:
+                time.add_wait(row[WAIT], wall_ns - cpu_ns)
             if start != last_end or number != last_number:
                 time.visits += 1
             last_end, last_number = end, number
@@ -179,6 +181,15 @@ class Thread:
         """A dataset's transforms can be modules too, and do not count."""
         marks = frames.FORWARD | frames.BACKWARD | frames.OPTIMIZER
         return any(intervals.without(self.marked(marks), self.marked(frames.WAIT_FOR_BATCH)))
+
+
+def line_profile(
+    threads: Iterable[Thread], line_stacks: Stacks, windows: Iterable[Interval] | None = None
+) -> Profile:
+    found = Profile()
+    for thread in threads:
+        thread._add_states(found, windows, line_stacks, LINE_STACK)
+    return found.where(lambda stack: stack.parent)
 
 
 @dataclass(eq=False)

@@ -46,7 +46,7 @@ class Role:
         return combined(t.profile(p.during(model.STEPS) if steps_only else None) for p, t in self.threads)
 
     def line_profile(self, job: Job) -> Profile:
-        return combined(thread.line_profile(job.line_stacks) for _, thread in self.threads)
+        return model.line_profile((thread for _, thread in self.threads), job.line_stacks)
 
     def is_idle(self, profile: Profile) -> bool:
         """Whether it only waited, in library code, once it had started. `profile` is its own."""

@@ -67,6 +67,8 @@ def _calls_of(worker: Process) -> _LoopCalls:
         task = thread.stacks.all[number].task
         if not task:
             calls.saw_start |= not calls.first
+        elif task in calls.tasks:
+            continue
         elif marks_of(task) & (frames.RECEIVE | frames.SEND):  # the loop's own, not one in an initializer
             is_serving = True
         elif _is_housekeeping(task):
@@ -144,9 +146,9 @@ def starts(job: Job, workers: list[Process]) -> dict[Process, Interval]:
     for worker, one in calls.items():
         thread, ready_ns = worker.threads[0], worker.start_ns
         for start, end, number, _ in thread.segments:
+            if start - ready_ns > max(_SLEEP_NS, (ready_ns - worker.start_ns) // 4):
+                break
             if thread.stacks.all[number].marks & (frames.SPAWN | frames.IMPORT):
-                if start - ready_ns > max(_SLEEP_NS, (ready_ns - worker.start_ns) // 4):
-                    break
                 ready_ns = end
         if initializer and one.first == initializer:
             ready_ns = max(ready_ns, one.first_run[1])

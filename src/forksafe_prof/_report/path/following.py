@@ -20,6 +20,7 @@ from forksafe_prof._report.path.suppliers import Suppliers, busy_share
 RUNNING = "running"
 _LONGEST_CHAIN = 8
 _LEAST_SHARE = 0.02  # of a thread's own time; smaller parts go with the larger, which bounds the charges
+_FOR_OTHERS = (Activity.IDLE, Activity.WORKERS, Activity.LOCK)
 _WAITER = attrgetter("waiter")
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -42,22 +43,21 @@ class Charge:
     @property
     def is_idle(self) -> bool:
         """It ends in a wait for others, and none of them was doing anything."""
-        waits = Activity.IDLE, Activity.WORKERS, Activity.LOCK
-        return self.doing != RUNNING and self.end.activity in waits
+        return self.doing != RUNNING and self.end.activity in _FOR_OTHERS
 
     def states(self) -> list[State]:
         return [*map(_WAITER, self.chain), self.end]
 
     def link(self, activity: Activity) -> tuple[Link, State] | None:
         """The first wait of this kind, and the thread that it was for."""
-        for link, following in zip(self.chain, self.states()[1:], strict=True):
+        for index, link in enumerate(self.chain):
             if link.waiter.activity is activity:
-                return link, following
+                return link, self.states()[index + 1]
         return None
 
 
 def total_ns(charges: Iterable[Charge]) -> int:
-    return round(sum(map(attrgetter("ns"), charges)))
+    return round(sum([charge.ns for charge in charges]))
 
 
 def split(charges: Iterable[Charge], key: Callable[[Charge], _Key | None]) -> dict[_Key, list[Charge]]:
@@ -203,11 +203,12 @@ class CriticalPath:
         self, moment: Moment, states: list[State], ns: float, chain: tuple[Link, ...]
     ) -> Iterator[Charge]:
         """The members of a group share its time, as far as each has work."""
-        each_ns = ns / sum(map(busy_share, states))
-        for state in states:
-            if 0 < (share := busy_share(state)) < 1:
+        shares = {state: busy_share(state) for state in states}
+        each_ns = ns / sum(shares.values())
+        for state, share in shares.items():
+            if 0 < share < 1:
                 yield Charge(moment, each_ns * share, chain, state, RUNNING)
-        yield from self._charge(moment, [(s, each_ns) for s in states if busy_share(s) == 1], chain)
+        yield from self._charge(moment, [(s, each_ns) for s in states if shares[s] == 1], chain)
 
     def _gil_holder(self, moment: Moment, waiter: State) -> State | None:
         if self._gil_holders[0] is not moment:
