@@ -44,9 +44,11 @@ def _grow(spool: GrowingSpool, seconds: int, round_s: int) -> dict[str, str]:
         if done:
             began = time.process_time()
             rounds.thin(spool.capture, spool.now_ns)
+            spool.readings.thin(spool.now_ns, may_touch_ended=True)
             thinning_s += time.process_time() - began
         spool.grow(min(round_s, seconds - done))
         peak_bytes = max(peak_bytes, spool.capture.used_bytes())
+    spool.readings.thin(spool.now_ns, may_touch_ended=True, is_last=True)
     spool.end()
     return {
         "samples": f"{sum(int(role.counts.sum()) for role in spool.roles.values()):,}",

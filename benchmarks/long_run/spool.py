@@ -11,6 +11,7 @@ from benchmarks.long_run.truth import Shares, true_shares
 from forksafe_prof._base import procfs
 from forksafe_prof._base.fields import pack_fields
 from forksafe_prof._base.units import MS_NS, SECOND_NS
+from forksafe_prof._control.local import readings
 from forksafe_prof._spool import bodies, layout, owner
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.sample import WAITS
@@ -121,14 +122,14 @@ class _Process:
         sampling = bodies.SAMPLING.pack(start_ns, PERIOD_NS, 64_000, True, 0, 0)
         self._sampler.record(layout.SAMPLING, 0, start_ns, sampling + _text(""))
 
-    def run(self, since_ns: int, looks: int) -> None:
+    def run(self, since_ns: int, looks: int, kept: readings.Readings) -> None:
         times_ns = since_ns + PERIOD_NS * np.arange(looks)
         states = self._choose(since_ns, looks)
         self._replay.counts += np.bincount(states, minlength=len(self._replay.counts))
         self._write_samples(times_ns, states)
         for time_ns in times_ns[_LOOKS_A_COLLECTION // 2 :: _LOOKS_A_COLLECTION].tolist():
             self._python.record(layout.GC, self._pid, time_ns, bodies.GC.pack(time_ns - MS_NS, 1, 100))
-        self._write_readings(times_ns, states)
+        self._write_readings(times_ns, states, kept)
         self._python.save()
         self._sampler.save()
 
@@ -182,7 +183,7 @@ class _Process:
         self._node_of_state[state] = node
         return records + ([(layout.NODES, b"".join(rows))] if rows else [])
 
-    def _write_readings(self, times_ns: np.ndarray, states: np.ndarray) -> None:
+    def _write_readings(self, times_ns: np.ndarray, states: np.ndarray, kept: readings.Readings) -> None:
         cpu_ns = self._cpu_ns + (self._replay.running[states] * (PERIOD_NS // layout.WHOLE_SHARE)).cumsum()
         self._cpu_ns = int(cpu_ns[-1])
         last = slice(_LOOKS_A_READING - 1, None, _LOOKS_A_READING)
@@ -190,30 +191,28 @@ class _Process:
         resident = 60 * 10**6 + 4096 * self._chance.integers(0, 200, len(times_ns))
         walked = resident * (np.arange(len(times_ns)) % 50 == 0)
         zeros = np.zeros_like(times_ns)
-        for ending, columns in {
-            "res": (cpu_ns, resident, cpu_ns // 10**4, cpu_ns // 10**5),
-            "mem": (resident - 20 * 10**6, cpu_ns // 10**4, walked, walked // 2, walked * 2 // 3),
-            "load": (zeros, zeros, zeros, zeros + 1),
+        for kind, columns in {
+            readings.RESOURCES: (cpu_ns, resident, cpu_ns // 10**4, cpu_ns // 10**5),
+            readings.MEMORY: (resident - 20 * 10**6, cpu_ns // 10**4, walked, walked // 2, walked * 2 // 3),
+            readings.LOAD: (zeros, zeros, zeros, zeros + 1),
         }.items():
-            data = np.column_stack((times_ns, *columns)).astype("u8").tobytes()
-            with open(f"{self._capture.path}/{self.id}.{ending}", "ab") as file:
-                file.write(data)
-            self._capture.control.adjust(len(data), 0, 0)
+            kept.append(self.id, kind, np.column_stack((times_ns, *columns)).astype("u8").tobytes())
 
 
 class GrowingSpool:
-    """Its clock is made up, and runs ahead of the real one. Nothing holds it to its size budget."""
+    """Its clock is made up, and runs ahead of the real one. Its samples ignore the size budget."""
 
     def __init__(self, folder: str, parent: Recording, worker: Recording, workers: int) -> None:
         self.capture = owner.begin(folder, Selection(run="long-run"), {}, "")
         self.now_ns = self.capture.start_ns + PERIOD_NS
+        self.readings = readings.Readings(self.capture)
         self.roles = {"parent": _Replay(parent), "worker": _Replay(worker)}
         roles = enumerate(["parent", *["worker"] * workers])
         self.processes = [_Process(self.capture, index, self.roles[role], role) for index, role in roles]
 
     def grow(self, seconds: int) -> None:
         for process in self.processes:
-            process.run(self.now_ns, seconds * SECOND_NS // PERIOD_NS)
+            process.run(self.now_ns, seconds * SECOND_NS // PERIOD_NS, self.readings)
         self.now_ns += seconds * SECOND_NS
 
     def end(self) -> None:
