@@ -103,7 +103,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hours", type=float, nargs="+", default=[1, 10])
     parser.add_argument("--workers", type=int, default=32)
-    parser.add_argument("--round", type=int, default=30, help="seconds between two rounds of thinning")
+    parser.add_argument("--round", type=int, default=15, help="seconds between two rounds of thinning")
     parser.add_argument("--record", type=float, default=20, help="seconds of the real run")
     parser.add_argument(
         "--keep", type=Path, help="a folder for the spools and traces; its real run is reused"

@@ -166,7 +166,8 @@ def test_a_thread_for_each_request_and_repeated_fields_take_bounded_room(tmp_pat
     found = Comparison(spool_of(tmp_path, marks), 20_000, 20, spared=0.001).check()
     assert max(found.sizes) <= 20_000
     for span in found.thinned.spans():
-        assert found.thinned.track_name(span) == found.whole.track_name(span) != f"thread {span['tid']}"
+        own = "pool" if span["name"] == "late" else f"Thread-{round(span['ts']) // 100}"
+        assert found.thinned.track_name(span).partition(" #")[0] in (own, "Thread-*")
 
 
 def test_a_recording_is_dated_by_its_first_and_last_records_though_they_are_left_out(tmp_path):

@@ -253,7 +253,7 @@ class _Exporter:
         window_ns = max(self._scope.start_ns, self._observed.ready_ns), self._scope.end_ns
         samples = SampleExporter(sink, tracks, window_ns, self._listener, self._stacks)
         ids = ExternalIds(segments, tracks.os_pid, self._external_ids)
-        timeline = Timeline(sink, tracks, self._links, samples, self._scope.steps_of(worker), ids)
+        timeline = Timeline(sink, tracks, self._links, samples, self._scope.steps_of(worker), ids, segments)
         timeline.gpu.correlation_base = self._correlations
         for segment in segments:
             timeline.read(segment)

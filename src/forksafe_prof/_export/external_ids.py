@@ -18,7 +18,7 @@ from forksafe_prof._spool import bodies, layout
 from forksafe_prof._spool.segments import Record, Segment, writer_of
 
 
-def _records(segments: list[str], writer: int) -> Iterator[Record]:
+def records_of(segments: list[str], writer: int) -> Iterator[Record]:
     for path in segments:
         if writer_of(path) == writer:
             with open(path, "rb") as file, contextlib.suppress(FormatError):  # the timeline reports damage
@@ -27,8 +27,8 @@ def _records(segments: list[str], writer: int) -> Iterator[Record]:
 
 def _operator_batches(segments: list[str]) -> Iterator[list[Operator]]:
     """But for thinned ones, since a launch that is in none of those may still have been in an operator."""
-    is_thinned = any(record[0] == layout.LEFT_OUT for record in _records(segments, layout.OPERATOR_WRITER))
-    for kind, _, _, body in _records(segments, layout.OPERATOR_WRITER):
+    is_thinned = any(record[0] == layout.LEFT_OUT for record in records_of(segments, layout.OPERATOR_WRITER))
+    for kind, _, _, body in records_of(segments, layout.OPERATOR_WRITER):
         if is_thinned:
             is_thinned = kind != layout.LEFT_OUT
         elif kind == layout.OPERATORS and body:
@@ -42,7 +42,7 @@ class ExternalIds:
 
     def __init__(self, segments: list[str], os_pid: int, unused: Iterator[int]) -> None:
         self.unused = unused  # shared by the processes of a trace
-        self.calls = read_calls(_records(segments, layout.GPU_WRITER))
+        self.calls = read_calls(records_of(segments, layout.GPU_WRITER))
         others = {tid: calls for tid, calls in self.calls.items() if tid != os_pid}
         self.torch_threads = match_threads(_operator_batches(segments), others)
 

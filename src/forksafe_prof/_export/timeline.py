@@ -14,6 +14,7 @@ from forksafe_prof._export.left_out import LeftOutExporter
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.operators import OperatorExporter
 from forksafe_prof._export.samples import SampleExporter
+from forksafe_prof._export.shared_rows import MANY_THREADS, SharedRows
 from forksafe_prof._export.spans import CATEGORY, SpanExporter
 from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.conventions import BEGAN_EARLIER, UNFINISHED
@@ -34,8 +35,9 @@ class Timeline:
         samples: SampleExporter,
         steps: range | None,
         ids: ExternalIds,
+        segments: list[str],
     ) -> None:
-        """With `steps`, only the steps with those numbers are written."""
+        """With `steps`, only the steps with those numbers are written. Give each of `segments` to `read`."""
         self._sink = sink
         self._tracks = tracks
         self._wanted_steps = steps
@@ -51,6 +53,8 @@ class Timeline:
         self._named_by_python: set[int] = set()
         self._field_times_ns: dict[str, int] = {}
         self._writer = 0
+        self._segments = segments
+        self._shared: SharedRows | None = None
         self.gpu = GpuExporter(sink, tracks, self.fields, ids)
         self.ppid = 0
         self.first_ns = 0
@@ -103,6 +107,8 @@ class Timeline:
                     self.first_ns = time_ns
                 if is_prompt and time_ns > self.last_ns:
                     self.last_ns = time_ns
+                if self._shared:
+                    thread = self._shared.thread_for(kind, thread, time_ns)
                 try:
                     handlers[kind](thread, time_ns, body)
                 except (KeyError, ValueError, struct.error, FormatError):
@@ -124,6 +130,8 @@ class Timeline:
         self.left_out.write()
         track = self._tracks.of_thread(0, "capture")
         self._sink.slice(track, "fsprof", "recording", self.first_ns, max(end_ns, self.first_ns))
+        if self._shared:
+            self._shared.write_counts(self._sink, self.first_ns)
         self._tracks.write_names(self._sink)
         return track
 
@@ -137,6 +145,8 @@ class Timeline:
     def _on_thread(self, thread: int, time_ns: int, body: bytes) -> None:
         """A thread of Python's that is seen as it starts or ends has only the kernel's name."""
         name, end = bodies.text_at(body, 0)
+        if not self._shared and len(self._tracks.thread_names) >= MANY_THREADS:
+            self._shared = SharedRows(self._segments, self._tracks)
         if not any(body[end : end + 1]):
             self._named_by_python.add(thread)
         elif thread in self._named_by_python:

@@ -26,6 +26,12 @@ class Tracks:
             track = self._tracks[thread, purpose] = Track(self.pid, tid)
         return track
 
+    def existing(self, thread: int, purpose: str) -> Track | None:
+        return self._tracks.get((thread, purpose))
+
+    def known_threads(self) -> set[int]:
+        return self.thread_names.keys() | {thread for thread, _ in self._tracks}
+
     def made_up_id(self) -> int:
         return next(self._made_up_ids)
 

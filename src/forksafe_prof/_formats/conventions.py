@@ -34,6 +34,7 @@ COARSE_SAMPLES = "coarse samples"  # the name of a slice, and of its row
 SOURCE_FILE = "source_file"
 STACKS = "stacks"
 SAMPLE_TOTALS = "sample_totals"
+SHARED_ROW = "shared_row"
 
 COLLECTOR_OK = collector_states.OK  # in a process's `collectors`; any other text says what is missing
 

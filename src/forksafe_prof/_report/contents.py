@@ -41,6 +41,7 @@ class PidContents:
     crowd: Rows | None = None
     kinds_in_crowd: frozenset[str] = frozenset()
     lanes: dict[Id, tuple[str, int]] = field(default_factory=dict)  # by tid: `Thread.name` and `count`
+    shared_rows: dict[Id, int] = field(default_factory=dict)  # how many threads the export put on each
     gpu_work: dict[str, Rows] = field(default_factory=dict)  # by device
     # Kineto's device rows do not say whose work they hold. A few correlation ids are enough to tell.
     launched: set[int] = field(default_factory=set)

@@ -17,6 +17,7 @@ from forksafe_prof._formats.conventions import (
     PYTHON_SAMPLE,
     PYTHON_STATE,
     SAMPLE_TOTALS,
+    SHARED_ROW,
     SOURCE_FILE,
     STACKS,
     UNFINISHED,
@@ -131,6 +132,9 @@ class EventReader:
         elif event.name == SOURCE_FILE:
             file, sha256 = str(args.get("file"))[:_LONGEST_TEXT], str(args.get("sha256"))[:64]
             seen.process.add(model.SOURCES, (file, sha256), 1 + len(file) // _ROW_CHARACTERS)
+        elif event.name == SHARED_ROW and type(threads := args.get("threads")) is int:
+            if len(seen.shared_rows) < contents.MOST_TRACKS:
+                seen.shared_rows[event.tid] = max(threads, 1)
         elif event.name == STACKS and self._nodes:
             if event.pid not in self._tables and seen.has_frames:
                 raise UnusableTableError

@@ -42,7 +42,8 @@ def fold(seen: PidContents, crowd: Rows, count_track: Callable[[], None]) -> Non
                 tid = f"{family} #{lane}{suffix}"
                 seen.thread_names[tid] = tid
                 # A thread counts in the first lane that it is in.
-                seen.lanes[tid] = family, seen.lanes.get(tid, ("", 0))[1] + (index == 0)
+                count = 0 if index else seen.shared_rows.get(id_of(text), 1)
+                seen.lanes[tid] = family, seen.lanes.get(tid, ("", 0))[1] + count
                 following = next(places, None)
             if (track := seen.tracks.get((kind, tid))) is None:
                 count_track()

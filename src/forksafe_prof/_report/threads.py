@@ -75,7 +75,7 @@ class ThreadMaker:
         return thread
 
     def _thread(self, seen: PidContents, tid: Id, name: str, has_cpu_clock: bool) -> Thread:
-        name, count = seen.lanes.get(tid, (name, 1))
+        name, count = seen.lanes.get(tid, (name, seen.shared_rows.get(tid, 1)))
         key = seen.process.key_of(str(tid))
         return Thread(name, self._stacks, Rows(seen.process.store), has_cpu_clock, key, count=count)
 
