@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 
-from tests.programs import capture
+from tests.programs import capture, end_capture
 from tests.support import shipped, wait_for
 from tests.windows import await_records, run_out
 
@@ -124,6 +124,22 @@ def test_a_signal_leaves_no_launcher_that_is_still_connecting(lab, hosts, number
     command.finish(None)
     with pytest.raises(ProcessLookupError):
         os.kill(int((lab.folder / "pid").read_text()), signal.SIGKILL)
+
+
+def test_an_agent_thins_its_capture_and_the_command_says_so_at_once(lab, hosts):
+    flood = """
+    import forksafe_prof.auto, forksafe_prof as fp
+    from forksafe_prof._worker import lifecycle
+    tell()
+    capture = wait_for(lambda: lifecycle.current_worker().recording).capture
+    wait_for(lambda: lifecycle.core.now_ns() > capture.start_ns)
+    while True:
+        with fp.span("short"): _time.sleep(0)
+    """
+    hosts.start("a", code=flood)
+    command = capture(lab, *hosts.flags("a"), "--max-size", "200KB", output="t.json")
+    wait_for(lambda: "fsprof: a: the shortest of the older spans" in command.stderr, 100)
+    assert end_capture(lab, command, output="t.json").find(name="left out: short")
 
 
 def test_ctrl_c_stops_every_host_and_keeps_what_they_recorded(lab, hosts):

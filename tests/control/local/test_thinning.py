@@ -29,10 +29,11 @@ def test_rounds_come_every_15_s_or_less_often_if_they_are_costly_and_sooner_if_r
 
 def test_only_a_round_that_is_starved_and_needed_is_given_up():
     pace = Pace()
-    assert not pace.gives_up_on(14 * SECOND_NS, 0, 0.4)
-    assert not pace.gives_up_on(20 * SECOND_NS, 15 * SECOND_NS, 0.9) and pace.may_yield(0.9)
-    assert pace.gives_up_on(15 * SECOND_NS, SECOND_NS, 0.4) and pace.gives_up_on(SECOND_NS, 0, 0.7)
-    assert not pace.may_yield(0.7) and pace.may_yield(0.4)
+    assert not pace.gives_up_on(0, 14 * SECOND_NS, 0, 0.4)
+    assert not pace.gives_up_on(0, 20 * SECOND_NS, 15 * SECOND_NS, 0.9) and pace.may_yield(SECOND_NS, 0.9)
+    assert pace.gives_up_on(0, 15 * SECOND_NS, SECOND_NS, 0.4) and pace.gives_up_on(0, SECOND_NS, 0, 0.7)
+    assert not pace.may_yield(SECOND_NS, 0.7) and pace.may_yield(SECOND_NS, 0.4)
+    assert pace.may_yield(61 * SECOND_NS, 0.7)
 
 
 # Its rounds wait for the spool's lock, which it holds.

@@ -21,6 +21,7 @@ _SHARE, _URGENT_SHARE = 0.03, 0.25  # of one core
 # Parts of the budget. _native/record/budget.c drops details from 0.7.
 _URGENT_FROM, _RUNNING_OUT_FROM, _NOTABLE_GROWTH = 0.5, 0.6, 0.03
 _STARVED_BELOW, _SHORTEST_TRIAL_NS = 0.33, 500 * MS_NS  # of one core, over at least this long
+_RETRIAL_NS = 60 * SECOND_NS
 
 
 class Pace:
@@ -29,21 +30,22 @@ class Pace:
     def __init__(self) -> None:
         self._due_ns = self._urgent_due_ns = 0
         self._urgent_from = _URGENT_FROM
-        self._was_starved = False
+        self._yields_from_ns = 0
 
     def is_due(self, now_ns: int, fullness: float) -> bool:
         return now_ns >= self._due_ns or (fullness > self._urgent_from and now_ns >= self._urgent_due_ns)
 
-    def may_yield(self, fullness: float) -> bool:
-        """Whether the next round can have low priority: not if it is urgent, and the last was starved."""
-        self._was_starved &= fullness > _URGENT_FROM
-        return not self._was_starved
+    def may_yield(self, now_ns: int, fullness: float) -> bool:
+        """Whether the next round can have low priority: not if it is urgent, and one was starved lately."""
+        return fullness <= _URGENT_FROM or now_ns >= self._yields_from_ns
 
-    def gives_up_on(self, age_ns: int, cpu_ns: int, fullness: float) -> bool:
+    def gives_up_on(self, began_ns: int, now_ns: int, cpu_ns: int, fullness: float) -> bool:
         """Whether a round of low priority must be replaced."""
+        age_ns = now_ns - began_ns
         is_needed = age_ns >= (_SHORTEST_TRIAL_NS if fullness > _RUNNING_OUT_FROM else _PERIOD_NS)
-        self._was_starved = is_needed and cpu_ns < _STARVED_BELOW * age_ns
-        return self._was_starved
+        if is_lost := is_needed and cpu_ns < _STARVED_BELOW * age_ns:
+            self._yields_from_ns = now_ns + _RETRIAL_NS
+        return is_lost
 
     def note_round(self, began_ns: int, cpu_ns: int, fullness: float, has_removed: bool) -> None:
         self._due_ns = began_ns + max(_PERIOD_NS, round(cpu_ns / _SHARE))
@@ -102,11 +104,11 @@ class Thinning:
         self._tell_of_shortages(budget_bytes)
         if not self._round:
             if self._pace.is_due(now_ns, fullness) and rounds.is_due(capture):
-                self._begin(now_ns, fullness, self._pace.may_yield(fullness))
+                self._begin(now_ns, fullness, self._pace.may_yield(now_ns, fullness))
         elif self._round.process.poll() is not None:
             self._collect(self._round, fullness)
         elif self._round.yields and (stat := procfs.stat(self._round.process.pid)):
-            if self._pace.gives_up_on(now_ns - self._round.began_ns, stat.cpu_ns, fullness):
+            if self._pace.gives_up_on(self._round.began_ns, now_ns, stat.cpu_ns, fullness):
                 self.stop()
                 self._begin(now_ns, fullness, yields=False)
         else:  # whoever stopped the job's whole group may have continued only part of it
