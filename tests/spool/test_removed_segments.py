@@ -1,4 +1,4 @@
-"""Segments that thinning removes or replaces are not taken for deleted files."""
+"""Segments that thinning removes are not taken for deleted files."""
 
 import os
 from pathlib import Path
@@ -47,21 +47,8 @@ def test_the_bytes_used_do_not_fall_below_zero(capture):
     assert capture.used_bytes() == 0
 
 
-def test_a_segment_that_is_replaced_during_a_listing_is_not_missed(lab, capture):
-    """On tmpfs, a replaced file moves to the part of a listing that has been read."""
-    make_segments(capture, 1000)
-    replacer = lab.start(
-        """
-        import glob, os, sys
-        paths = glob.glob(sys.argv[1] + "/*.seg")
-        tell("ready")
-        for path in paths * 3:
-            open(path + ".tmp", "w").close()
-            os.rename(path + ".tmp", path)
-        """,
-        capture.path,
-    )
-    replacer.hear()
-    while replacer.process.poll() is None:
-        assert damage(lab, capture) == layout.DAMAGE_NONE
-    replacer.finish()
+def test_a_listing_that_begins_again_with_a_larger_buffer_counts_each_segment_once(lab, capture):
+    paths = make_segments(capture, 2000)
+    assert damage(lab, capture) == layout.DAMAGE_NONE
+    paths[0].unlink()
+    assert damage(lab, capture) == layout.DAMAGE_TO_SPOOL

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -66,6 +67,8 @@ def test_a_round_keeps_out_of_the_jobs_way_is_replaced_if_starved_and_dies_with_
     assert not {os.readlink(f"/proc/{running.pid}/fd/{number}") for number in range(3)}.intersection(links)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
         first.send_signal(number)
+    blocked = int(Path(f"/proc/{first.pid}/status").read_text().partition("SigBlk:")[2].split()[0], 16)
+    assert blocked & 1 << signal.SIGTERM - 1
     running.tell()
     second = psutil.Process(int(running.hear()))  # and not a line on a failure
     assert second.nice() == os.nice(0) and state(first.pid) is None
