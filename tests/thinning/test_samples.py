@@ -54,6 +54,7 @@ def test_totals_are_exact_after_many_rounds_and_the_end_is_whole(tmp_path, anew_
         assert sum(state["ts"] >= 55e6 for state in states) > 450
     assert 300 <= sum(state["ts"] < 55e6 for state in trace.slices("python_state")) <= 900
     assert [process["reason"] for process in trace.data["fsprof"]["processes"]] == [""] * 3
+    assert all(("args" in frame) == (frame["dur"] >= 640_000) for frame in trace.slices("python_sample"))
     assert "one sample in 320 ms" in trace.data["fsprof"]["hosts"][0]["reason"]
 
 

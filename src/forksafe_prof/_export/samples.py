@@ -236,10 +236,10 @@ class SampleExporter:
 
     def _flush(self) -> None:
         self._table.flush()
-        self._sink.frames(self._ended_frames)
+        # Arguments would be half of a long capture's JSON, and the table and the states say the same.
+        self._sink.frames(self._ended_frames, 2 * self.coarse.period_ns if self.coarse else 0)
         write = self._sink.slice
-        for (
-            state
-        ) in self._ended_states:  # after the frames: of slices with equal times, the first is the outer
+        # After the frames: of slices with equal times, the first is the outer.
+        for state in self._ended_states:
             write(*state)
         self._ended_frames, self._ended_states = [], []

@@ -35,8 +35,11 @@ class Sink(Protocol):
         Damaged rows raise FormatError once the others are written.
         """
 
-    def frames(self, ended: list[EndedFrames]) -> None:
-        """As `slice` for each sampled frame, in order. They must lie within the window."""
+    def frames(self, ended: list[EndedFrames], brief_ns: int) -> None:
+        """As `slice` for each sampled frame, in order. They must lie within the window.
+
+        A format in which arguments take much room leaves out those of frames shorter than `brief_ns`.
+        """
 
     def instant(self, track: Track, name: str, time_ns: int) -> None: ...
 

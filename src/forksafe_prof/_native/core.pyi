@@ -92,7 +92,7 @@ def counter_as_json(start: bytes, time_ns: int, value: float, /) -> bytes:
     """`start` is the event up to its time."""
 
 def frames_as_json(
-    ended: list[Any], done: int, encode: Callable[[Any], tuple[bytes, bytes]], zero_ns: int, /
+    ended: list[Any], done: int, encode: Callable[[Any], tuple[bytes, bytes]], zero_ns: int, brief_ns: int, /
 ) -> tuple[bytes, int]:
     """A block of the `EndedFrames` after the first `done`, and how many are then done."""
 

@@ -115,10 +115,10 @@ class ChromeWriter:
             for block in self._calls.blocks(place, functions, plain):
                 self._write_events(block)
 
-    def frames(self, ended: list[EndedFrames]) -> None:
+    def frames(self, ended: list[EndedFrames], brief_ns: int) -> None:
         done = 0
         while done < len(ended):
-            block, done = core.frames_as_json(ended, done, self._frame, self._zero_ns)
+            block, done = core.frames_as_json(ended, done, self._frame, self._zero_ns, brief_ns)
             self._flush()
             self._write_events(block)
 

@@ -128,7 +128,7 @@ class PftraceWriter:
             for block in self._calls.blocks(self._thread(track), functions, plain):
                 self._put(block)
 
-    def frames(self, ended: list[EndedFrames]) -> None:
+    def frames(self, ended: list[EndedFrames], brief_ns: int) -> None:
         for track, functions, starts, (end_ns, cpu_end_us) in ended:
             thread, last_start, clock = self._thread(track), None, b""
             for function, start in zip(functions, starts, strict=True):

@@ -98,10 +98,15 @@ static bool take_pair(PyObject *pair, int64_t numbers[2]) {
     return true;
 }
 
-/* Appends one slice to `block`, of which `*used` bytes are in use. `encode` gives the two texts of its function. */
-static bool add_frame(PyObject *block, Py_ssize_t *used, PyObject *encode, PyObject *function, const int64_t track[2],
-                      const int64_t start[2], const int64_t end[2]) {
-    PyObject *texts = PyObject_CallOneArg(encode, function);
+typedef struct {
+    PyObject *encode; /* gives the two texts of a function */
+    long long zero_ns, brief_ns;
+} FrameFormat;
+
+/* Appends one slice to `block`, of which `*used` bytes are in use. */
+static bool add_frame(PyObject *block, Py_ssize_t *used, const FrameFormat *format, PyObject *function,
+                      const int64_t track[2], const int64_t start[2], const int64_t end[2]) {
+    PyObject *texts = PyObject_CallOneArg(format->encode, function);
     if (!texts) return false;
     PyObject *before = PyTuple_GetItem(texts, 0), *after = before ? PyTuple_GetItem(texts, 1) : NULL;
     Py_ssize_t before_size = after ? PyBytes_Size(before) : -1, after_size = before_size < 0 ? -1 : PyBytes_Size(after);
@@ -111,38 +116,43 @@ static bool add_frame(PyObject *block, Py_ssize_t *used, PyObject *encode, PyObj
     if (has_room) {
         char *out = put(PyByteArray_AS_STRING(block) + *used, PyBytes_AS_STRING(before), (size_t)before_size);
         out = put_decimal(PUT(put_decimal(out, track[0], 0), ",\"tid\":"), track[1], 0);
-        out = put(put_times(PUT(out, ",\"ts\":"), start[0], end[0]), PyBytes_AS_STRING(after), (size_t)after_size);
-        out = put_decimal(PUT(put_decimal(out, start[1], 0), ",\"cpu_us\":"), minus(end[1], start[1]), 0);
-        *used = PUT(out, "}}") - PyByteArray_AS_STRING(block);
+        out = put_times(PUT(out, ",\"ts\":"), start[0], end[0]);
+        if (minus(end[0], start[0]) >= format->brief_ns) {
+            out = put_decimal(put(out, PyBytes_AS_STRING(after), (size_t)after_size), start[1], 0);
+            out = PUT(put_decimal(PUT(out, ",\"cpu_us\":"), minus(end[1], start[1]), 0), "}");
+        }
+        *used = PUT(out, "}") - PyByteArray_AS_STRING(block);
     }
     Py_DECREF(texts);
     return has_room;
 }
 
 /* `ended` is an EndedFrames. */
-static bool add_frames(PyObject *block, Py_ssize_t *used, PyObject *encode, PyObject *ended, int64_t zero_ns) {
+static bool add_frames(PyObject *block, Py_ssize_t *used, const FrameFormat *format, PyObject *ended) {
     int64_t track[2], start[2], end[2];
     if (!take_pair(PyTuple_GetItem(ended, 3), end) || !take_pair(PyTuple_GetItem(ended, 0), track)) return false;
     PyObject *functions = PyTuple_GetItem(ended, 1), *starts = PyTuple_GetItem(ended, 2);
-    end[0] = minus(end[0], zero_ns);
+    end[0] = minus(end[0], format->zero_ns);
     Py_ssize_t count = PyTuple_Size(functions);
     for (Py_ssize_t at = 0; at < count; at++) {
         if (!take_pair(PyList_GetItem(starts, at), start)) return false;
-        start[0] = minus(start[0], zero_ns);
-        if (!add_frame(block, used, encode, PyTuple_GET_ITEM(functions, at), track, start, end)) return false;
+        start[0] = minus(start[0], format->zero_ns);
+        if (!add_frame(block, used, format, PyTuple_GET_ITEM(functions, at), track, start, end)) return false;
     }
     return count >= 0;
 }
 
 static PyObject *frames_as_json(PyObject *module, PyObject *args) {
-    PyObject *ended, *encode;
+    PyObject *ended;
     Py_ssize_t done, used = 0;
-    long long zero_ns;
-    if (!PyArg_ParseTuple(args, "O!nOL", &PyList_Type, &ended, &done, &encode, &zero_ns)) return NULL;
+    FrameFormat format;
+    if (!PyArg_ParseTuple(args, "O!nOLL", &PyList_Type, &ended, &done, &format.encode, &format.zero_ns,
+                          &format.brief_ns))
+        return NULL;
     PyObject *block = PyByteArray_FromStringAndSize(NULL, 2 * BLOCK_SIZE);
     for (; block && done < PyList_GET_SIZE(ended) && used < BLOCK_SIZE; done++) {
         PyObject *frames = Py_XNewRef(PyList_GetItem(ended, done)); /* `encode` can run Python code */
-        if (!frames || !add_frames(block, &used, encode, frames, zero_ns)) Py_CLEAR(block);
+        if (!frames || !add_frames(block, &used, &format, frames)) Py_CLEAR(block);
         Py_XDECREF(frames);
     }
     PyObject *result = block ? Py_BuildValue("y#n", PyByteArray_AS_STRING(block), used, done) : NULL;
