@@ -1,6 +1,6 @@
 """`fsprof report` on a million spans, beside an earlier commit's: python -m benchmarks.report
 
-That commit is built from git, for this Python. Each release traces the same program with its default settings,
+That commit is built from git, for this Python. Each release traces the same program with default settings,
 and they take turns to report on their own traces.
 """
 

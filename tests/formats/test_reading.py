@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 
 from forksafe_prof import FsprofError
-from forksafe_prof._formats import reading
+from forksafe_prof._formats import reading, records
 from forksafe_prof._formats.chrome import reader as chrome_reader
 from forksafe_prof._formats.reading import open_trace
 from tests.support import ROOT
@@ -48,6 +48,33 @@ SAVED = {
 @pytest.mark.parametrize("how", SAVED)
 def test_a_trace_reads_the_same_however_it_was_saved_or_named(read, how, name):
     assert read(SAVED[how], name) == (EVENTS, TOP)
+
+
+ODD = [
+    {"ts": 1_700_000_000_000_001, "dur": 2**53 + 1},
+    {"dur": -1},
+    {"pid": "7", "tid": "stream 7"},
+    {"pid": True, "tid": 7.0},
+    {"name": None, "cat": None, "args": None},
+    {"name": "a\tb\udc80", "args": {"a": float("inf"), "b": 10**30}},
+    {"ph": "i", "dur": "long"},
+    {"ts": "1.5", "args": [1]},
+]
+
+
+@pytest.mark.parametrize("odd", ODD, ids=map(ascii, ODD))
+def test_records_hold_what_the_events_hold(tmp_path, odd):
+    text = json.dumps([EVENT, EVENT | odd, {"ph": "M"}, EVENT]).replace("\\t", "\t")
+    (tmp_path / "t.json").write_text(text)
+    with open_trace(tmp_path / "t.json") as plain, open_trace(plain.path, parse=records.parse) as parsed:
+        found = [record for batch in parsed.batches() for record in records.of(batch)]
+        for record, event in zip(found, plain.events(), strict=True):
+            wanted = (
+                {"cat": "", "args": {}} | event | {"dur": max(event["dur"], 0) if event["ph"] == "X" else 0}
+            )
+            assert {key: repr(getattr(record, key)) for key in wanted} == {
+                k: repr(v) for k, v in wanted.items()
+            }
 
 
 def test_a_bare_list_of_events(read):
@@ -101,6 +128,22 @@ BAD = [
 def test_a_bad_file_is_refused_with_its_name_and_the_cause(read, data, cause):
     with pytest.raises(FsprofError, match=rf"cannot read \S+t.json: .*{cause}"):
         read(data)
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [('{"ph": "X", "ts": 1e300}', "'ts' of event 3001 "), ('{"ph": X}', "damaged at line 3002,")],
+)
+def test_damage_after_blocks_of_records_is_placed_rightly(tmp_path, bad, cause):
+    clean = json.dumps(EVENT | {"name": "é" * 30}, ensure_ascii=False) + ",\n"
+    (tmp_path / "t.json").write_text(f"[\n{clean * 3000}{bad},\n{clean * 9}{{}}]", encoding="utf-8")
+    with (
+        pytest.raises(FsprofError, match=cause),
+        open_trace(tmp_path / "t.json", parse=records.parse) as trace,
+    ):
+        batches = trace.batches()
+        assert isinstance(next(batches)[0], records.Record)
+        list(batches)
 
 
 def test_a_file_cut_at_any_byte_is_called_cut_off(read):

@@ -30,6 +30,8 @@ class TraceFile:
     ) -> None:
         self.path = path
         self.top: Event = {}
+        # The caller may add a category and a pid. Those slices are then left out, where that saves time.
+        self.unwanted: set[tuple[str, int | str]] = set()
         self._file = file
         self._progress = progress
         self._parse = parse
@@ -65,7 +67,7 @@ class TraceFile:
                 if first.startswith(magic):
                     raise FormatError(f"it is a {kind} file. Unpack it first: only gzip is read directly")
             if pftrace_reader.recognises(first):
-                yield from pftrace_reader.read(first, blocks, self.top)
+                yield from pftrace_reader.read(first, blocks, self.top, self.unwanted)
             else:
                 yield from chrome_reader.read(first, blocks, self.top, self._parse)
         except EOFError:

@@ -36,6 +36,7 @@ class SortBuffer:
         self._open_file = open_file
         self._chunk_size = chunk_size
         self._file: IO[bytes] | None = None
+        self._written = 0
 
     def spill(self) -> None:
         """Moves every item that is in memory to the file."""
@@ -44,13 +45,15 @@ class SortBuffer:
         items_per_chunk = max(sum(len(holder.held) for holder in holders) * self._chunk_size // used, 1)
         for holder in holders:
             holder.spill(items_per_chunk)
+        if self._file:
+            self._file.flush()
 
     def write(self, items: list[Any]) -> tuple[int, int]:
         """Returns their offset and size in the file."""
         self._file = self._file or self._open_file()
-        place = self._file.tell(), self._file.write(marshal.dumps(items))
-        self._file.flush()
-        return place
+        offset, size = self._written, self._file.write(marshal.dumps(items))
+        self._written += size
+        return offset, size
 
     def read(self, run: list[SpilledChunk]) -> Iterator[Any]:
         return chain.from_iterable(map(self._load, run))
@@ -62,7 +65,7 @@ class SortBuffer:
 
     def close(self) -> None:
         if self._file:
-            with contextlib.suppress(OSError):  # on a full disk; `write` has raised that error already
+            with contextlib.suppress(OSError):  # on a full disk; `spill` has raised that error already
                 self._file.close()
 
 

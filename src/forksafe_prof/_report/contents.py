@@ -10,7 +10,7 @@ from forksafe_prof._report.spans import Spans
 
 Id = int | str
 MOST_TRACKS = 2_000_000  # once they are folded. A process counts as one.
-_CROWD = 2000  # a process with more names and tracks than this has its threads folded
+_CROWD = 10_000  # a process with more names and tracks than this has its threads folded
 _MANY_TRACKS = 200_000
 _CROWD_AMONG_MANY = 100
 

@@ -2,10 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 from forksafe_prof._base.errors import FormatError
+from forksafe_prof._formats import records
 from forksafe_prof._formats.conventions import (
     BEGAN_EARLIER,
     CALL_CATEGORIES,
@@ -23,6 +23,7 @@ from forksafe_prof._formats.conventions import (
     UNFINISHED,
     WORK_CATEGORIES,
 )
+from forksafe_prof._formats.reading import TraceFile
 from forksafe_prof._formats.records import Record
 from forksafe_prof._formats.sink import Event
 from forksafe_prof._report import contents, frames, model
@@ -75,13 +76,15 @@ class EventReader:
         self._shift_ns = shift_ns
         self._nodes = Nodes(stacks, line_stacks) if uses_tables else None
         self._tables: dict[Id, StackTable] = {}
+        self._unwanted: set[tuple[str, Id]] = set()
         self._kinds: dict[int, str | None] = {}
         self._open: dict[tuple[Id, Id], list[tuple[int, Record]]] = {}
         self._open_count = 0
 
-    def take(self, batches: Iterable[list[Record]]) -> None:
-        first, tables = 0, self._tables
-        for batch in batches:
+    def take(self, trace: TraceFile) -> None:
+        first, tables, self._unwanted = 0, self._tables, trace.unwanted
+        trace.unwanted.clear()
+        for batch in map(records.of, trace.batches()):
             spans: defaultdict[tuple[Id, str], list[int]] = defaultdict(list)
             for order, event in enumerate(batch, first):
                 if event.ph != "X":
@@ -139,6 +142,7 @@ class EventReader:
             if event.pid not in self._tables and seen.has_frames:
                 raise UnusableTableError
             self._tables.setdefault(event.pid, StackTable(self._nodes)).define(args)
+            self._unwanted.add((PYTHON_SAMPLE, event.pid))
         elif event.name == SAMPLE_TOTALS and self._nodes:
             for row in (self._tables.get(event.pid) or StackTable(self._nodes)).totals(args):
                 self._tracks.add(seen, contents.TOTALS if row[0] else contents.NATIVE_TOTALS, event.tid, row)

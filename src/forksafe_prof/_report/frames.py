@@ -156,11 +156,7 @@ class Function(NamedTuple):
         return self.name.rpartition(".")[2]
 
     def marks(self) -> int:
-        if not self.file:
-            return next((mark for pattern, mark in _BY_NAME if pattern.match(self.name)), 0)
-        if self.name in _BARRIERS:
-            return COLLECTIVE
-        return self.look_up(_BY_FILE) or 0
+        return _marks(self)
 
     def look_up(self, table: Iterable[tuple[str, str, _Value]]) -> _Value | None:
         """A row has the end of a library file's path, the functions in it (empty for all), and a value."""
@@ -199,6 +195,15 @@ class Function(NamedTuple):
 
     def is_known_to_wait(self) -> bool:
         return bool(_BLOCKING.search(self.name)) and not self.is_own_code()
+
+
+@lru_cache(maxsize=4096)
+def _marks(function: Function) -> int:
+    if not function.file:
+        return next((mark for pattern, mark in _BY_NAME if pattern.match(function.name)), 0)
+    if function.name in _BARRIERS:
+        return COLLECTIVE
+    return function.look_up(_BY_FILE) or 0
 
 
 @lru_cache(maxsize=4096)

@@ -94,7 +94,7 @@ class _Loader:
                 self._store, self._stacks, self._line_stacks, self._tracks, shift_ns, uses_tables
             )
             try:
-                reader.take(map(records.of, trace.batches()))
+                reader.take(trace)
             except UnusableTableError:
                 return take(shift_ns, uses_tables=False)
             return reader.seen

@@ -157,7 +157,7 @@ class Thread:
             time.wall_ns += wall_ns
             time.cpu_ns += cpu_ns
             time.native_ns += native_ns
-            if wall_ns > cpu_ns or not time.waits_ns:
+            if wall_ns > cpu_ns:
                 time.add_wait(row[WAIT], wall_ns - cpu_ns)
             if start != last_end or number != last_number:
                 time.visits += 1

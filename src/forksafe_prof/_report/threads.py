@@ -49,7 +49,7 @@ class ThreadMaker:
             kineto_steps.mend(process, gpu_work)
         process.threads = [self._python_thread(seen, tid, name) for tid, name in named]
         process.native_threads = [self._native_thread(seen, tid) for tid in seen.tids(*_OF_NATIVE)]
-        seen.tracks, seen.thread_names, seen.crowd = {}, {}, None
+        seen.tracks, seen.thread_names, seen.crowd = {}, {}, None  # so that their memory is freed
 
     def _python_thread(self, seen: PidContents, tid: Id, name: str) -> Thread:
         process = seen.process

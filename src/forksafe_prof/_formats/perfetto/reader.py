@@ -3,7 +3,7 @@
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import chain
 from typing import Any
 
@@ -27,6 +27,10 @@ _SUMMARY_NAME = encode_field(schema.Metadata.NAME, b"fsprof") + encode_field(sch
 _BEFORE_SUMMARY = 1_000_000  # a block is closed once it has far less than this
 _REMEMBERED_BYTES = 16_000_000
 _EVENT_BYTES = 600
+_MOST_ARGUMENTS = 50_000
+_LONGEST_ARGUMENT = 100
+_Unwanted = Container[tuple[str, int | str]]  # the category and pid of slices to leave out
+_SKIPPED: Event = {}
 
 _NOT_TEXT = re.compile(rb"[\x01-\x08\x0e-\x1f]")
 _PACKET_START = re.compile(rb"\x0a([\x80-\xff]{0,8}[\x00-\x7f])")
@@ -41,7 +45,7 @@ def recognises(first: bytes) -> bool:
     return first.startswith(b"\n") and not is_json and bool(_NOT_TEXT.search(first, 0, 256))
 
 
-def read(first: bytes, rest: Iterator[bytes], top: Event) -> Iterator[list[Event]]:
+def read(first: bytes, rest: Iterator[bytes], top: Event, unwanted: _Unwanted) -> Iterator[list[Event]]:
     """Yields the events in batches, and puts the top-level keys in `top` as it passes them."""
     if not schema.OPENING[:-1].startswith(first[: len(schema.OPENING) - 1]):
         raise FormatError(
@@ -50,7 +54,7 @@ def read(first: bytes, rest: Iterator[bytes], top: Event) -> Iterator[list[Event
     packets = _packets(chain([first], rest))
     if (opening := next(packets)) != schema.OPENING:
         raise FormatError(f"it is from a newer forksafe-prof (.pftrace format {opening[-1]})")
-    decoder, offset = _PacketDecoder(top), len(opening)
+    decoder, offset = _PacketDecoder(top, unwanted), len(opening)
     while (packet := next(packets)) != schema.CLOSING:
         try:
             batch = decoder.decode(_inflate(packet))
@@ -102,13 +106,15 @@ def _message(data: bytes) -> dict[int, Any]:
 
 
 class _PacketDecoder:
-    def __init__(self, top: Event) -> None:
+    def __init__(self, top: Event, unwanted: _Unwanted) -> None:
         self._top = top
+        self._unwanted = unwanted
         self._texts: dict[tuple[int, int], str] = {}
         self._tracks: dict[int, Event] = {}
         # Decoded events by their bytes: most differ from an earlier one only in time, which is kept apart.
         self._known: dict[bytes, tuple[int, Event]] = {}
         self._known_bytes = 0
+        self._known_arguments: dict[bytes, tuple[str, object]] = {}
         self._batch: list[Event] = []
         self._open: list[tuple[int, Event]] = []
 
@@ -118,16 +124,21 @@ class _PacketDecoder:
         That wait is short. The writer puts an end right after its begin, except in slices of no length.
         """
         batch, open, known = self._batch, self._open, self._known
+        event_field, time_field, end_type = Packet.EVENT, Packet.TIMESTAMP, Type.END
         for _, data in decode_fields(block):
             packet = dict(decode_fields(data))
-            if (encoded := packet.get(Packet.EVENT)) is None:
+            if (encoded := packet.get(event_field)) is None:
                 self._define(packet)
                 continue
-            time_ns = packet[Packet.TIMESTAMP]
+            time_ns = packet[time_field]
             type, event = known.get(encoded) or self._decode_event(encoded)
-            if type == Type.END:
+            if type == end_type:
                 start_ns, event = open.pop()
-                event["dur"] = (time_ns - start_ns) / 1000
+                if event is not _SKIPPED:
+                    event["dur"] = (time_ns - start_ns) / 1000
+                continue
+            if event is _SKIPPED:
+                open.append((time_ns, event))
                 continue
             event = event.copy()
             event["ts"] = time_ns / 1000
@@ -168,8 +179,10 @@ class _PacketDecoder:
         pairs = decode_fields(encoded)
         fields = dict(pairs)
         type = fields.get(TrackEvent.TYPE, Type.LEGACY)
-        event = {"name": self._text(schema.NAMES, fields), **self._tracks[fields[TrackEvent.TRACK]]}
-        category = self._text(schema.CATEGORIES, fields)
+        place, category = self._tracks[fields[TrackEvent.TRACK]], self._text(schema.CATEGORIES, fields)
+        if (category, place["pid"]) in self._unwanted and type == Type.BEGIN:
+            return type, _SKIPPED
+        event = {"name": self._text(schema.NAMES, fields), **place}
         args = self._arguments(pairs, TrackEvent.ANNOTATION)
         if type == Type.BEGIN:
             event.update(ph="X", cat=category, args=args)
@@ -194,8 +207,17 @@ class _PacketDecoder:
         return str(fields.get(kind.in_full, b""), "utf-8")
 
     def _arguments(self, pairs: list[tuple[int, Any]], wanted: int) -> Event:
-        entries = [decode_fields(data) for number, data in pairs if number == wanted]
-        return {self._text(schema.KEYS, dict(entry)): self._value(entry) for entry in entries}
+        known = self._known_arguments
+        return dict([known.get(data) or self._argument(data) for number, data in pairs if number == wanted])
+
+    def _argument(self, data: bytes) -> tuple[str, object]:
+        entry = decode_fields(data)
+        found = self._text(schema.KEYS, dict(entry)), self._value(entry)
+        if len(data) <= _LONGEST_ARGUMENT:
+            if len(self._known_arguments) >= _MOST_ARGUMENTS:
+                self._known_arguments.clear()
+            self._known_arguments[data] = found
+        return found
 
     def _value(self, pairs: list[tuple[int, Any]]) -> object:
         number, value = pairs[-1] if pairs else (0, b"")  # after the key, if it has one

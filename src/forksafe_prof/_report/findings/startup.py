@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import islice, pairwise
 
 from forksafe_prof._base.units import MS_NS, SECOND_NS
@@ -62,14 +61,13 @@ class _LoopCalls:
 
 def _calls_of(worker: Process) -> _LoopCalls:
     calls, thread, is_serving = _LoopCalls(), worker.threads[0], False
-    marks_of = cache(Function.marks)
     for start, end, number, _ in thread.segments:
         task = thread.stacks.all[number].task
         if not task:
             calls.saw_start |= not calls.first
         elif task in calls.tasks:
             continue
-        elif marks_of(task) & (frames.RECEIVE | frames.SEND):  # the loop's own, not one in an initializer
+        elif task.marks() & (frames.RECEIVE | frames.SEND):  # the loop's own, not one in an initializer
             is_serving = True
         elif _is_housekeeping(task):
             continue

@@ -58,7 +58,7 @@ def _is_held_up_by_a_prefetcher(process: Process) -> bool:
 
 
 def _waited_ns(process: Process) -> int:
-    return intervals.length(waits(process))
+    return intervals.length(waits(process)) if process.step_ns or process.rows(model.BATCH_WAITS) else 0
 
 
 def _explain(path: CriticalPath, process: Process, loader: str, waiting: Rows, has_peers: bool) -> Finding:
