@@ -21,7 +21,7 @@ from forksafe_prof._report.sources import source_of
 from forksafe_prof._report.spans import times_by_name
 from forksafe_prof._report.stacks import Profile, Time, native_left_over
 from forksafe_prof._report.step_table import describe_phases, describe_steps
-from forksafe_prof._report.thinned import Need
+from forksafe_prof._report.thinned import Need, Recent
 from forksafe_prof._spool.sample import WAITS
 
 _THREAD_NUMBER = re.compile(r"\d+$")
@@ -40,17 +40,19 @@ _OF_GPU_TABLES = Need.GPU | Need.LOOP | Need.SPANS | Need.OPERATORS | Need.STACK
 _Weight = Callable[[Time], int]
 
 
-def describe_role(job: Job, recent: Job | None, role: Role, count: int, with_source: bool) -> dict[str, Any]:
+def describe_role(
+    job: Job, recent: Recent | None, role: Role, count: int, with_source: bool
+) -> dict[str, Any]:
     found = _describe_role(job, role, count, with_source) | {"recent": None}
     keys = [key for key, needs in _NEEDS.items() if thinned.lacks(role.processes, needs)]
     if not keys:
         return found
-    part = Role(role.name, thinned.unthinned(recent, role.processes) if recent else [])
+    part = Role(role.name, recent.parts_of(role.processes) if recent else [])
     if not (recent and part.processes):
         # A call that was left out counts as its caller's time, which is still true.
         return found | {key: None if key == "steps" else [] for key in keys if _NEEDS[key] != Need.STACKS}
-    later = _describe_role(recent, part, count, with_source)
-    about = {"keys": keys, "time_s": later["time_s"], "text": stretch.last_in_words(recent)}
+    later = _describe_role(recent.job, part, count, with_source)
+    about = {"keys": keys, "time_s": later["time_s"], "text": stretch.last_in_words(recent.job)}
     return found | {key: later[key] for key in keys} | {"recent": about}
 
 
@@ -180,16 +182,16 @@ def _longest(job: Job, found: dict[int, Time], count: int) -> list[dict[str, Any
 
 
 def describe_device(
-    job: Job, recent: Job | None, device: Device, count: int, with_source: bool
+    job: Job, recent: Recent | None, device: Device, count: int, with_source: bool
 ) -> dict[str, Any]:
     sharing = (it for it in job.devices if it is device or (it.shared and it.shared is device.shared))
     if not thinned.lacks((it.owner for it in sharing if it.owner), _OF_GPU_TABLES):
         return _describe_device(job, device, count, with_source) | {"recent": None}
-    owners = thinned.unthinned(recent, filter(None, [device.owner])) if recent else []
-    for part in recent.devices if recent else ():
-        if recent and part.name == device.name and part.owner in owners:
-            about = {"text": stretch.last_in_words(recent)}
-            return _describe_device(recent, part, count, with_source) | {"recent": about}
+    if recent and device.owner:
+        owners = recent.parts_of([device.owner])
+        for part in (it for it in recent.job.devices if it.name == device.name and it.owner in owners):
+            about = {"text": stretch.last_in_words(recent.job)}
+            return _describe_device(recent.job, part, count, with_source) | {"recent": about}
     unknown = replace(device, work=Rows(job.store), known_until_ns=-(2**80))
     return _describe_device(job, unknown, count, with_source) | {"recent": None}
 

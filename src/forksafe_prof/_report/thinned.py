@@ -6,7 +6,9 @@ stretch, which follows all that was thinned.
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import Flag, auto
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from forksafe_prof._base.units import MS_NS
@@ -84,7 +86,22 @@ def lost_steps(process: Process) -> list[LeftOut]:
     return [it for it in process.left_out if (it.category, it.name) == (SPAN_CATEGORY, STEP_NAME)]
 
 
-def recent(job: Job) -> Job | None:
+@dataclass
+class Recent:
+    of: Job
+    start_ns: int
+
+    @cached_property
+    def job(self) -> Job:
+        """Made only if something needs it."""
+        return clip(self.of, (self.start_ns, self.of.end_ns))
+
+    def parts_of(self, processes: Iterable[Process]) -> list[Process]:
+        wanted = {process.whole or process for process in processes}
+        return [process for process in self.job.processes if process.whole in wanted and process.life_ns]
+
+
+def recent(job: Job) -> Recent | None:
     """None if nothing that matters was thinned, or nothing follows it."""
     ends_ns = [process.blurred.end_ns for process in job.processes if process.blurred]
     ends_ns += (process.end_ns for process in job.processes if process.count > 1)
@@ -92,13 +109,7 @@ def recent(job: Job) -> Job | None:
     start_ns = max(ends_ns, default=None)
     if start_ns is None or job.end_ns - start_ns < _LEAST_RECENT_NS:
         return None
-    return clip(job, (start_ns, job.end_ns))
-
-
-def unthinned(job: Job, processes: Iterable[Process]) -> list[Process]:
-    """These processes, as far as they are in the recent stretch `job`."""
-    wanted = {process.whole or process for process in processes}
-    return [process for process in job.processes if process.whole in wanted and process.life_ns]
+    return Recent(job, start_ns)
 
 
 def shortest_ns(process: Process, time_ns: int) -> int:

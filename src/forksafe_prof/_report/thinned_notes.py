@@ -6,7 +6,7 @@ from typing import Any
 from forksafe_prof._report import intervals, stretch, thinned
 from forksafe_prof._report.findings.finding import counted, duration, listed
 from forksafe_prof._report.model import Job
-from forksafe_prof._report.thinned import Need
+from forksafe_prof._report.thinned import Need, Recent
 
 _MOST_NAMED = 3
 _LONGEST_NAME = 60
@@ -20,7 +20,7 @@ _ON_RECENT = {
 }
 
 
-def describe(job: Job, recent: Job | None) -> dict[str, Any] | None:
+def describe(job: Job, recent: Recent | None) -> dict[str, Any] | None:
     """Times are from the start of the trace."""
     if not any(process.blurred or process.left_out or process.count > 1 for process in job.processes):
         return None
@@ -35,7 +35,7 @@ def describe(job: Job, recent: Job | None) -> dict[str, Any] | None:
             {"category": key[0], "name": key[1], "count": count, "time_s": total_ns[key] / 1e9}
             for key, count in events.most_common()
         ],
-        "recent": stretch.describe(recent) if recent else None,
+        "recent_from_s": (recent.start_ns - zero_ns) / 1e9 if recent else None,
     }
 
 
@@ -48,7 +48,7 @@ def _left_out(job: Job) -> tuple[Counter[tuple[str, str]], Counter[tuple[str, st
     return events, total_ns
 
 
-def notes(job: Job, recent: Job | None) -> list[str]:
+def notes(job: Job, recent: Recent | None) -> list[str]:
     """One phrase, or none."""
     parts = [part for part in (_coarse(job), _lost(job, recent), _folded(job)) if part]
     return [f"to keep the capture small, {'. Also, '.join(parts)}"] if parts else []
@@ -66,7 +66,7 @@ def _coarse(job: Job) -> str:
     return f"{text}, so shares in that time rest on about {samples} of each thread"
 
 
-def _lost(job: Job, recent: Job | None) -> str:
+def _lost(job: Job, recent: Recent | None) -> str:
     lost = [it for process in job.processes for it in process.left_out]
     if not (extent := intervals.extent(sorted(lost))):
         return ""
@@ -91,7 +91,7 @@ def _lost(job: Job, recent: Job | None) -> str:
     *first, last = dict.fromkeys(topics)
     what = f"{', '.join(first)} and {last}" if first else last
     if recent:
-        return f"{text}. Where that matters, {what} are told from {stretch.last_in_words(recent)}"
+        return f"{text}. Where that matters, {what} are told from {stretch.last_in_words(recent.job)}"
     return f"{text}. Where that matters, {what} are incomplete or not shown"
 
 

@@ -74,7 +74,7 @@ def _compared(run: Run, has_steps: bool) -> Run:
     )
     needs_recent = has_steps and (is_blurred or thinned.lacks(run.processes, ~Need.FORKS))
     recent = thinned.recent(run.job) if needs_recent else None
-    if recent and (part := Run(recent)).steps:
+    if recent and (part := Run(recent.job)).steps:
         return part
     if thinned.lacks(run.processes, Need.LOOP):
         run.steps = {}

@@ -1,7 +1,9 @@
 """One module for each kind of finding. docs/report.md lists the thresholds past which each is reported."""
 
+from collections.abc import Callable
 from types import ModuleType
 
+from forksafe_prof._report import frames
 from forksafe_prof._report.findings import (
     compiling,
     contention,
@@ -25,9 +27,8 @@ from forksafe_prof._report.findings import (
 )
 from forksafe_prof._report.findings.finding import Finding
 from forksafe_prof._report.findings.recent import Finder, Judge
-from forksafe_prof._report.model import Job
 from forksafe_prof._report.path.following import CriticalPath
-from forksafe_prof._report.thinned import Need, lacks
+from forksafe_prof._report.thinned import Need, Recent, lacks
 
 # These find the end of a chain: why the work that others wait for is slow.
 _ROOT_CAUSES = (hangs, contention, cores, event_loop, passing)
@@ -36,13 +37,21 @@ _SHAPES = (straggler, compiling, startup, garbage_collection, gpu)
 # These would tell of the same function again, in more general words.
 _GENERAL = (pools, late_peers, stages, slow_steps)
 
-# For a thinned trace: the details that each needs besides stacks, and those that go by lengths or order.
+# For a thinned trace: the details that each needs besides stacks.
 _NEEDS = dict.fromkeys((starvation, garbage_collection, pauses, slow_steps), Need.LOOP)
 _NEEDS |= {straggler: Need.LOOP | Need.GPU, gpu: Need.LOOP | Need.GPU, startup: Need.FORKS}
-_NEED_TIMING = (event_loop, straggler, startup, pauses, pools, slow_steps)
+# These go by lengths or order, which coarse samples can hide. Each has a quick test of whether to look.
+_MAY_BE_HIDDEN: dict[ModuleType, Callable[[CriticalPath], bool]] = {
+    pools: pools.has_idle_workers,
+    straggler: lambda path: any(
+        group.size > 1 and group.has_mark(frames.COLLECTIVE) for group in path.groups
+    ),
+    startup: lambda path: any(len(group.processes) > group.size for group in path.groups),
+    **dict.fromkeys((pauses, slow_steps), lambda path: any(p.step_ns for p in path.job.processes)),
+}
 
 
-def find_all(path: CriticalPath, recent: Job | None) -> list[Finding]:
+def find_all(path: CriticalPath, recent: Recent | None) -> list[Finding]:
     """Losses, the most costly first; then what takes time and is no loss; then what the trace lacks."""
     judge = Judge(path, recent)
 
@@ -50,7 +59,7 @@ def find_all(path: CriticalPath, recent: Job | None) -> list[Finding]:
         return [
             finding
             for kind in kinds
-            for finding in judge.find(_finder(kind), _NEEDS.get(kind, Need.STACKS), kind in _NEED_TIMING)
+            for finding in judge.find(_finder(kind), _NEEDS.get(kind, Need.STACKS), _MAY_BE_HIDDEN.get(kind))
         ]
 
     causes = find(*_ROOT_CAUSES)

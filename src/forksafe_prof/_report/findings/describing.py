@@ -12,9 +12,10 @@ from forksafe_prof._report.model import Job
 from forksafe_prof._report.path.following import CriticalPath, largest
 from forksafe_prof._report.roles import roles_of
 from forksafe_prof._report.sources import source_of
+from forksafe_prof._report.thinned import Recent
 
 
-def describe_findings(path: CriticalPath, recent: Job | None, with_source: bool) -> list[dict[str, Any]]:
+def describe_findings(path: CriticalPath, recent: Recent | None, with_source: bool) -> list[dict[str, Any]]:
     described = []
     for finding in find_all(path, recent):
         source = None

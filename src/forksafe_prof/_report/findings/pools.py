@@ -49,6 +49,17 @@ def find(path: CriticalPath) -> Iterator[Finding]:
             yield from _Pool(path, parent, group).judge()
 
 
+def has_idle_workers(path: CriticalPath) -> bool:
+    """Whether any pool is short of work for half as long as a finding takes."""
+    for group in path.groups:
+        if _matters(path, group) and _is_pool(group):
+            states = (state for moment in path.moments for state in moment.states.get(group, ()))
+            busy_ns = path.moment_ns * sum(state.activity is not Activity.IDLE for state in states)
+            if busy_ns < (1 - _LEAST_UNEVEN_SHARE / 2) * group.size * (group.life[1] - group.life[0]):
+                return True
+    return False
+
+
 def _matters(path: CriticalPath, group: Group) -> bool:
     life_ns = group.life[1] - group.life[0]
     return chains.is_costly(path, life_ns, _LEAST_JOB_SHARE) and life_ns >= _LEAST_NS

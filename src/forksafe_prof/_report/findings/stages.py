@@ -43,7 +43,7 @@ def _judge(path: CriticalPath, stage: Group, charges: list[Charge]) -> Iterator[
         if group is not stage
         and top_of(group.processes[0]) is top_of(stage.processes[0])
         and group not in path.suppliers.background
-        and (loads[group] >= _LEAST_WORK or _has_mark(group, frames.TRANSFER))
+        and (loads[group] >= _LEAST_WORK or group.has_mark(frames.TRANSFER))
     ]
     load, next_load = loads.get(stage, 0), max((loads[group] for group in others), default=0)
     if not _is_pipeline(stage, charges, others, loads, waiting) or load < _LEAST_LOAD:
@@ -67,10 +67,6 @@ def _judge(path: CriticalPath, stage: Group, charges: list[Charge]) -> Iterator[
     yield finding
 
 
-def _has_mark(group: Group, marks: int) -> bool:
-    return any(member.thread.marks & marks for member in group.members)
-
-
 def _is_pipeline(
     stage: Group,
     charges: list[Charge],
@@ -88,12 +84,12 @@ def _is_pipeline(
         if len(others) == 1 and others[0].size > 1:
             return False
         # A source that waits in its own loop keeps a pace, as a camera's does.
-        is_source = all(_has_mark(group, frames.RECEIVE) for group in others)
+        is_source = all(group.has_mark(frames.RECEIVE) for group in others)
         if is_source and chains.main_function(charges)[0] == stage.entry:
             return False
     if not others or stage.size > max(group.size for group in others):
         return False
-    if not any(_has_mark(group, frames.TRANSFER) or waiting[group] for group in [stage, *others]):
+    if not any(group.has_mark(frames.TRANSFER) or waiting[group] for group in [stage, *others]):
         return False
     if len(others) > 1:
         return True

@@ -50,6 +50,9 @@ class Group:
     def are_processes(self) -> bool:
         return self.members[0].is_first_thread
 
+    def has_mark(self, marks: int) -> bool:
+        return any(member.thread.marks & marks for member in self.members)
+
     @cached_property
     def life(self) -> Interval:
         return min(member.start_ns for member in self.members), max(member.end_ns for member in self.members)
