@@ -206,7 +206,7 @@ def test_a_bug_in_the_analysis_does_not_change_how_a_run_ends(lab):
         import sys
         from forksafe_prof._report import findings
         from forksafe_prof._cli.main import main
-        findings.find_all = lambda job: 1 / 0
+        findings.find_all = lambda path, recent: 1 / 0
         sys.argv[1:] = ["run", "-o", "t.json", "--", sys.executable, "-c", "raise SystemExit(7)"]
         main()
     """

@@ -9,7 +9,7 @@ from forksafe_prof._base.errors import describe
 from forksafe_prof._cli import terminal
 
 _BUDGET_S = 1.5  # of CPU time, so that a busy machine gives the same answer
-_MOST_BYTES = 20_000_000  # of JSON: more would not be done in that time
+_MOST_BYTES = 100_000_000  # of JSON: even the quickest kind would not be done in that time
 _MOST_NAMED = 4
 _PACKING = 6  # a compressed or binary trace is at least this many times smaller than its JSON
 
