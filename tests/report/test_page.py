@@ -17,6 +17,7 @@ from tests.report.made_up import MadeUp, starved
 from tests.report.sampled import busy_job
 from tests.report.test_launches import gpu_bound
 from tests.report.test_tables import hung_with_a_helper
+from tests.report.test_thinned import leave_out
 
 
 @pytest.fixture(scope="module")
@@ -55,9 +56,9 @@ def page(browser):
     assert errors == []
 
 
-def show(lab, page, trace):
+def show(lab, page, trace, *flags):
     trace.save(lab.folder / "t.json")
-    lab.fsprof("report", "t.json", "--html", "t.html")
+    lab.fsprof("report", "t.json", "--html", "t.html", *flags)
     requests = []
     page.on("request", lambda request: requests.append(request.url))
     page.goto((lab.folder / "t.html").as_uri())
@@ -147,6 +148,14 @@ def test_the_page_tells_of_an_unfinished_step_and_gives_an_idle_helper_a_line(la
     assert page.inner_text("#shares") == "Shares in the tables are of the 10 s that were recorded."
     assert page.locator("#roles button:visible").all_inner_texts() == ["train.py"]
     assert page.inner_text("#idle").startswith("Idle: resource tracker: 10 s in all; waited in socket.accept")
+
+
+def test_the_page_says_which_stretch_it_shows_and_what_was_left_out(lab, page):
+    show(lab, page, leave_out(starved(), 1500, lambda name: name == "ProfilerStep"), "--from", "1s")
+    assert page.inner_text("#about").startswith("from 1 s to 2 s of 2 s")
+    assert page.locator("#ticks span").first.inner_text() == "1 s"
+    assert "about 5 events from 1 s to 1.5 s are left out" in page.inner_text("#notes")
+    assert page.inner_text("#split").startswith("5 whole steps of 100 ms in the last 0.5 s")
 
 
 def test_a_page_of_256_processes_stays_small(lab, page):

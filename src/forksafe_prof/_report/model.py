@@ -277,6 +277,10 @@ class Process:
         return [(self.start_ns, self.end_ns)]
 
     @cached_property
+    def alive_ns(self) -> int:
+        return self.threads[0].profile().total().wall_ns if self.count > 1 and self.threads else self.life_ns
+
+    @cached_property
     def step_ns(self) -> int:
         return intervals.length(self.during(STEPS))
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import pairwise
 
 from forksafe_prof._base.units import MS_NS
-from forksafe_prof._report import frames, intervals, model
+from forksafe_prof._report import frames, model
 from forksafe_prof._report.model import Job, Process, Thread
 from forksafe_prof._report.stacks import Profile, Stack, combined
 
@@ -25,7 +25,7 @@ class Role:
 
     @cached_property
     def life_ns(self) -> int:
-        return sum(intervals.length(process.alive()) for process in self.processes)
+        return sum(process.alive_ns for process in self.processes)
 
     @property
     def has_steps(self) -> bool:

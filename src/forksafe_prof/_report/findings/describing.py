@@ -45,9 +45,9 @@ def _figure_in_tables(job: Job, finding: Finding, function: Function) -> list[st
     """A finding counts only the time that matters to it. Where the tables' figure differs, says why."""
     role = next((role for role in roles_of(job) if set(role.processes) & set(finding.processes[:1])), None)
     is_inside = cache(lambda stack: function in stack.functions())
-    inside = {thread: thread.profile().where(is_inside) for _, thread in role.threads} if role else {}
+    inside = {(p, t): t.profile().where(is_inside) for p, t in role.threads} if role else {}
     found = [profile.total().wall_ns for profile in inside.values() if profile.times]
-    count = sum(thread.count for thread, profile in inside.items() if profile.times)
+    count = sum(max(p.count, t.count) for (p, t), profile in inside.items() if profile.times)
     is_said = any(f" {duration(sum(found))}" in line for line in finding.evidence)
     if not role or not found or is_said or math.isclose(sum(found), finding.cost_ns, rel_tol=0.02):
         return []

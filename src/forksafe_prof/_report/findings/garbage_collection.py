@@ -28,15 +28,15 @@ def find(job: Job) -> Iterator[Finding]:
     for family in model.by_family(p for p in wanted if p.rows(model.COLLECTIONS) or _left_out(p).visits):
         short = {process: _left_out(process) for process in family}
         lost = {process: intervals.length(pauses(process)) + short[process].wall_ns for process in family}
-        whole = {process: process.step_ns or intervals.length(process.alive()) for process in family}
-        troubled = [p for p in family if lost[p] >= _LEAST_SHARE * whole[p] and lost[p]]
+        whole = {process: process.step_ns or process.alive_ns for process in family}
+        troubled = [p for p in family if lost[p] >= _LEAST_SHARE * whole[p] > 0]
         cost_ns = intervals.length(intervals.union(*map(pauses, troubled)))
         cost_ns += max((short[process].wall_ns for process in troubled), default=0)
         count = sum(short[p].visits + sum(1 for _ in pauses(p)) for p in troubled)
         if cost_ns >= _LEAST_NS and count >= _LEAST_COUNT:
             lost_ns, whole_ns = sum(map(lost.__getitem__, troubled)), sum(map(whole.__getitem__, troubled))
             alive = sorted(stretch for process in troubled for stretch in process.alive())
-            cost_ns = lost_ns * intervals.length(intervals.union(alive)) // intervals.length(alive)
+            cost_ns = lost_ns * intervals.length(intervals.union(alive)) // max(intervals.length(alive), 1)
             yield _explain(troubled, lost_ns, whole_ns, cost_ns)
 
 

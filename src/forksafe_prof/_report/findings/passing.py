@@ -97,6 +97,8 @@ def _tasks(path: CriticalPath, parent: Process, group: Group) -> Finding | None:
     during = list(path.intervals_of(charges)) if charges else None
     tasks = combined(member.thread.profile(during) for member in group.members)
     task = task_of(tasks.unmarked(frames.TRANSFER))
+    if not task and any(process.blurred for process in group.processes):
+        task = task_of(work)  # coarse samples can miss all of tiny tasks, and the totals do not
     of_task = f" of {task}" if task else ""
     if arguments_ns > _ONE_WAY * (arguments_ns + results_ns):
         what = f"the time goes to passing the large arguments{of_task}"
