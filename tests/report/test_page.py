@@ -155,6 +155,7 @@ def test_the_page_says_which_stretch_it_shows_and_what_was_left_out(lab, page):
     assert page.inner_text("#about").startswith("from 1 s to 2 s of 2 s")
     assert page.locator("#ticks span").first.inner_text() == "1 s"
     assert "about 5 events from 1 s to 1.5 s are left out" in page.inner_text("#notes")
+    page.locator("#roles button", has_text="train.py").click()
     assert page.inner_text("#split").startswith("5 whole steps of 100 ms in the last 0.5 s")
 
 

@@ -126,13 +126,13 @@ def test_a_wait_that_the_stretch_cuts_is_judged_by_its_real_start_and_end(tmp_pa
     assert kind != "hang" or "up to the end of the stretch" in finding["title"]
 
 
-def test_the_edges_of_a_stretch_are_not_the_start_or_the_end_of_a_worker(tmp_path):
-    trace, importing = job(("main:2;ApplyResult.wait:1", 20_000, "lock")), ("_find_and_load:1", 1000, "run")
+@pytest.mark.parametrize(("length", "start", "end"), [(9000, None, 1500), (500, 500, None)])
+def test_the_edges_of_a_stretch_are_not_the_start_or_the_end_of_a_worker(tmp_path, length, start, end):
+    importing, task = ("_find_and_load:1", 1000, "run"), ("task:5", length, "run")
+    trace = job(("main:2;ApplyResult.wait:1", 1000 + length, "lock"))
     for pid in (2, 3):
-        parts = importing, ("task:5", 9000, "run"), importing, ("task:5", 9000, "run")
-        worker(trace, pid, *parts, under=CHILD_AT)
-    for start, end in ((None, 1500), (10_000, 11_500)):
-        assert not losses(report_on(trace, tmp_path, start, end))
+        worker(trace, pid, *((importing, task) if end else (task, importing)), under=CHILD_AT)
+    assert not losses(report_on(trace, tmp_path, start, end))
 
 
 def test_every_output_of_the_command_is_of_the_stretch(lab):

@@ -8,10 +8,14 @@ import pytest
 from forksafe_prof._base.errors import UsageError
 from forksafe_prof._report.diff.comparison import compare
 from forksafe_prof._report.loading import open_job
+from forksafe_prof._report.model import Totals
+from forksafe_prof._report.report import make_report
+from forksafe_prof._report.rows import Rows
+from forksafe_prof._report.stretch import Wanted, select
 from tests.report.made_up import CHILD, MadeUp, losses, starved
 from tests.report.test_critical_path import LOOP, MAP, WORKER, job, thread
 from tests.report.test_hangs import GET, START
-from tests.report.test_stretch import report_on
+from tests.report.test_stretch import MS, report_on, self_ms
 
 PERIOD = 500
 
@@ -117,10 +121,13 @@ def test_tails_that_are_shorter_than_a_coarse_sample_are_found_in_the_recent_str
     assert (finding["kind"], finding["stretch"]["from_s"]) == ("pool-uneven", 26)
 
 
-def test_a_tail_at_the_very_end_does_not_stand_for_the_whole_run(tmp_path):
-    assert not kinds(
-        pool([busy(60_000)], [busy(2), *[busy(500)] * 112, idle(3998)], until=55_000).report(tmp_path)
-    )
+@pytest.mark.parametrize(("earlier", "found"), [(2, []), (70, ["input-starvation"])])
+def test_the_recent_stretch_stands_for_the_whole_run_only_if_that_is_alike(tmp_path, earlier, found):
+    trace, waits = job(), [earlier] * 90 + [90] * 10
+    for number, wait in enumerate(waits):
+        trace.span(1, f"ProfilerStep#{number}", 100 * number, 100, tid=2 * 10**7)
+        trace.states(1, (GET, wait, "lock"), ("drain:6", 100 - wait, "run"), start=100 * number)
+    assert kinds(leave_out(trace, 9000, bool).report(tmp_path)) == found
 
 
 def test_starvation_is_not_missed_where_its_waits_were_left_out(tmp_path):
@@ -251,3 +258,29 @@ def test_diff_compares_the_steps_that_are_all_there(tmp_path):
         found = compare(old, new)
     assert (found["per"], found["verdict"], found["changes"]) == ("step", "same", [])
     assert (found["after"]["steps"], found["after"]["duration_s"]) == (20, 2)
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "times"),
+    [
+        (0, 5000, {"parse": (700, 0), "score": (300, 0), "rest": (0, 4000)}),
+        (200, 5000, {"parse": (800, 0), "rest": (0, 4000)}),
+        (0, 800, {"parse": (800, 0)}),
+    ],
+)
+def test_only_a_stretch_that_holds_all_that_is_blurred_has_the_totals(tmp_path, start, end, times):
+    trace = mark_coarse(job(("parse:1", 1000, "run"), ("rest:2", 9000, "sleep")), 10_000)
+    with open_job([str(trace.save(tmp_path / "t.json"))]) as whole:
+        rows = (
+            (
+                whole.stacks.stack_of([(name, trace.file, 1)]).number,
+                0,
+                wait,
+                ms * MS,
+                ms * MS * (wait == "core"),
+                0,
+            )
+            for name, wait, ms in (("parse", "core", 700), ("score", "core", 300), ("rest", "sleep", 9000))
+        )
+        whole.processes[0].threads[0].totals = Totals(10_000 * MS, Rows(whole.store, rows))
+        assert self_ms(make_report(select(whole, Wanted(start * MS, end * MS)))["roles"][0]) == times

@@ -49,7 +49,7 @@ def _by_steps(job: Job, first: int | None, stop: int | None) -> Job:
     text = f"--steps {'' if first is None else first}:{'' if stop is None else stop}"
     wanted = range(first or 0, 2**62 if stop is None else stop)
     if not wanted:
-        raise UsageError(f"{text} is empty, since the second number is left out. {_what_it_has(job)}")
+        raise UsageError(f"{text} is empty: B must be more than A, and is not included. {_what_it_has(job)}")
     windows: dict[Process, Interval] = {}
     numbers: set[int] = set()
     for process in job.processes:
