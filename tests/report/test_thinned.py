@@ -130,6 +130,16 @@ def test_the_recent_stretch_stands_for_the_whole_run_only_if_that_is_alike(tmp_p
     assert kinds(leave_out(trace, 9000, bool).report(tmp_path)) == found
 
 
+def test_what_makes_short_steps_slow_is_told_from_fine_samples(tmp_path):
+    parts = ([("main:1;fit:5", 20, "run")] * 9 + [("main:2;report:8", 120, "run")]) * 60
+    trace = job(*coarse(parts, 15_000))
+    for number, end in enumerate(accumulate(part[1] for part in parts)):
+        trace.span(1, f"ProfilerStep#{number}", end - parts[number][1], parts[number][1], tid=2 * 10**7)
+    (finding,) = losses(mark_coarse(trace, 15_000).report(tmp_path))
+    assert finding["title"].startswith("In the last 3 s: 10 slow steps of 100 cost 33% of the time")
+    assert finding["function"]["name"] == "report"
+
+
 def test_starvation_is_not_missed_where_its_waits_were_left_out(tmp_path):
     report = leave_out(starved(), 1500, lambda name: name == "wait for batch").report(tmp_path)
     (finding,) = losses(report)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from types import ModuleType
 
-from forksafe_prof._report import frames
 from forksafe_prof._report.findings import (
     compiling,
     contention,
@@ -43,11 +42,9 @@ _NEEDS |= {straggler: Need.LOOP | Need.GPU, gpu: Need.LOOP | Need.GPU, startup: 
 # These go by lengths or order, which coarse samples can hide. Each has a quick test of whether to look.
 _MAY_BE_HIDDEN: dict[ModuleType, Callable[[CriticalPath], bool]] = {
     pools: pools.has_idle_workers,
-    straggler: lambda path: any(
-        group.size > 1 and group.has_mark(frames.COLLECTIVE) for group in path.groups
-    ),
     startup: lambda path: any(len(group.processes) > group.size for group in path.groups),
-    **dict.fromkeys((pauses, slow_steps), lambda path: any(p.step_ns for p in path.job.processes)),
+    pauses: slow_steps.are_hidden,
+    slow_steps: slow_steps.are_hidden,
 }
 
 

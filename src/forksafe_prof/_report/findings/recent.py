@@ -34,7 +34,11 @@ class Judge:
         found = [] if is_lacking else list(finder(self._path))
         if found or not self._recent:
             return found
-        if not (is_lacking or (may_be_hidden and may_be_hidden(self._path))) or not self.recent_path:
+        is_blurred = any(process.blurred or process.count > 1 for process in processes)
+        if (
+            not (is_lacking or (is_blurred and may_be_hidden and may_be_hidden(self._path)))
+            or not self.recent_path
+        ):
             return []
         return list(self._stand_for_all(finder(self.recent_path)))
 

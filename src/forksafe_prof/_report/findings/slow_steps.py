@@ -7,6 +7,7 @@ from forksafe_prof._report import frames, intervals, model, thinned
 from forksafe_prof._report.findings import chains, pauses
 from forksafe_prof._report.findings.finding import Finding, counted, duration
 from forksafe_prof._report.frames import Function
+from forksafe_prof._report.intervals import Interval
 from forksafe_prof._report.model import Process
 from forksafe_prof._report.path.following import CriticalPath, split, total_ns
 from forksafe_prof._report.phases import over_time
@@ -18,10 +19,31 @@ _RARE = 1 / 3
 
 
 def find(path: CriticalPath) -> Iterator[Finding]:
+    for process, slow in _costly(path):
+        if not _are_blurred(process, slow):
+            yield from _judge(path, process, slow)
+
+
+def are_hidden(path: CriticalPath) -> bool:
+    """Whether there are slow steps in which coarse samples do not show what ran."""
+    return any(_are_blurred(process, slow) for process, slow in _costly(path))
+
+
+def _are_blurred(process: Process, slow: list[Interval]) -> bool:
+    return intervals.length(thinned.sharp(process, slow, process.descendants())) < intervals.length(slow)
+
+
+def _costly(path: CriticalPath) -> Iterator[tuple[Process, list[Interval]]]:
     stepping = (p for p in path.job.processes if len(p.rows(model.STEPS)) >= _LEAST_STEPS)
     for family in model.by_family(stepping):
         # Peers have their slow steps together as a rule, so one of them stands for all.
-        yield from _judge(path, max(family, key=_longest_ns))
+        process = max(family, key=_longest_ns)
+        steps, usual_ns = process.rows(model.STEPS), over_time.usual_step_ns(process)
+        # The first step warms up.
+        slow = [(start, end) for start, end in islice(steps, 1, None) if end - start > _FACTOR * usual_ns]
+        cost_ns = intervals.length(slow) - len(slow) * usual_ns
+        if len(slow) <= _RARE * len(steps) and chains.is_costly(path, cost_ns, _LEAST_SHARE):
+            yield process, slow
 
 
 def _longest_ns(process: Process) -> int:
@@ -32,16 +54,9 @@ def _starts_loader_workers(function: Function) -> bool:
     return function.name == "_MultiProcessingDataLoaderIter.__init__"
 
 
-def _judge(path: CriticalPath, process: Process) -> Iterator[Finding]:
-    steps = process.rows(model.STEPS)
-    usual_ns = over_time.usual_step_ns(process)
-    # The first step warms up.
-    slow = [(start, end) for start, end in islice(steps, 1, None) if end - start > _FACTOR * usual_ns]
+def _judge(path: CriticalPath, process: Process, slow: list[Interval]) -> Iterator[Finding]:
+    steps, usual_ns = process.rows(model.STEPS), over_time.usual_step_ns(process)
     cost_ns = intervals.length(slow) - len(slow) * usual_ns
-    if len(slow) > _RARE * len(steps) or not chains.is_costly(path, cost_ns, _LEAST_SHARE):
-        return
-    if intervals.length(thinned.sharp(process, slow, process.descendants())) < intervals.length(slow):
-        return
     during, stepping = path.moments_in(slow), path.moments_in(process.during(model.STEPS))
     ordinary = (c for c in path.charges if c.moment in stepping and c.moment not in during)
     usual = {
