@@ -234,7 +234,8 @@ def describe_recording(
 def _describe_thinning(process: ProcessResult, timeline: Timeline, start_ns: int) -> None:
     if coarse := timeline.samples.coarse:
         process.coarse = coarse.until_ns - start_ns, coarse.period_ns
-    if events := timeline.left_out.events:
+    # Those from before the window, where workers join early, would not have been in the trace.
+    if (events := timeline.left_out.events) and timeline.left_out.until_ns > start_ns:
         process.left_out = timeline.left_out.until_ns - start_ns, events
     if (folded := timeline.fields.get("folded", "")).isdecimal():
         process.folded = int(folded)
