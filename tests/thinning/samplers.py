@@ -50,6 +50,8 @@ class Worker:
 
     def append(self, writer, kind, tid, body):
         body += bytes(-len(body) % 8)
+        if writer == 3:
+            self._ends_in_tick = kind == layout.TICK
         if len(self._pending[writer]) > _SEGMENT_BYTES:
             self._save(writer)
             self._pending[writer], self._sequences[writer] = b"", self._sequences[writer] + 1
@@ -108,7 +110,11 @@ class Worker:
                 self.append(3, layout.STATE, self._tids[name], state)
         self._states = {name: doing._replace(has_woken=False) for name, doing in doings.items()}
         self.now_ms += LOOK_MS
-        self.append(3, layout.TICK, 0, bodies.TICK.pack(since + LOOK_MS * MS, since + 2 * LOOK_MS * MS))
+        tick = bodies.TICK.pack(since + LOOK_MS * MS, since + 2 * LOOK_MS * MS)
+        if self._ends_in_tick:
+            self._pending[3] = self._pending[3][: -len(tick)] + tick
+        else:
+            self.append(3, layout.TICK, 0, tick)
 
     def run_until(self, until_ms):
         until_ms = min(until_ms, self.end_ms or until_ms)

@@ -58,6 +58,30 @@ def test_totals_are_exact_after_many_rounds_and_the_end_is_whole(tmp_path, anew_
     assert "one sample in 320 ms" in trace.data["fsprof"]["hosts"][0]["reason"]
 
 
+def test_an_idle_worker_that_ended_lately_keeps_its_last_minute(tmp_path):
+    job = Job(tmp_path)
+    idle = job.add(lambda ms: {"MainThread": Doing(("read",), "pipe")}, end_ms=29_000)
+    job.add(busy(0))
+    job.run_until(30_000)
+    job.thin(states=100)
+    trace = job.export()
+    assert not trace.coarse(idle.pid)
+    assert "its first 25.0 s" in trace.data["fsprof"]["hosts"][0]["reason"]
+
+
+def test_a_worker_that_is_thinned_before_its_first_sample_keeps_its_start(tmp_path):
+    job = Job(tmp_path)
+    job.add(busy(0))
+    late = job.add(busy(1), start_ms=10_000)
+    late.append(3, layout.PROCESS, 0, bytes(4))
+    late.now_ms += 20
+    job.run_until(20_000)
+    job.thin(whole_ms=9990, states=100)
+    job.run_and_thin(30_000, states=100)
+    trace = job.export()
+    assert trace.coarse(late.pid)["ts"] == trace.slices("fsprof", late.pid)[0]["ts"] == 10e6
+
+
 def test_a_capture_within_its_allowance_is_left_alone(tmp_path):
     job = Job(tmp_path)
     job.add(busy(0))

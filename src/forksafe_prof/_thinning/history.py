@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 from forksafe_prof._base.errors import FormatError
 from forksafe_prof._base.units import NEVER_NS
-from forksafe_prof._spool import layout
+from forksafe_prof._spool import bodies, layout
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.segments import Record, Segment, SegmentFile
 from forksafe_prof._spool.thinned import Thinned, WriterFiles
@@ -26,6 +26,14 @@ def _first_ns(start: bytes) -> int | None:
         return None
     word, _, time_ns = layout.RECORD.unpack_from(start, layout.SEGMENT.size)
     return time_ns if word else None
+
+
+def _time_ns(record: Record) -> int:
+    """An idle sampler's tick changes in place, so it can tell of a time long after it was written."""
+    kind, _, time_ns, body = record
+    return (
+        bodies.TICK.unpack_from(body)[0] if kind == layout.TICK and len(body) >= bodies.TICK.size else time_ns
+    )
 
 
 def _packed(records: Iterable[Record]) -> bytes:
@@ -83,7 +91,7 @@ class History:
         ):
             return self.thinned.whole_from_ns, 0
         try:
-            return max((record[2] for record in Segment(data).records()), default=0), len(data.rstrip(b"\0"))
+            return max(map(_time_ns, Segment(data).records()), default=0), len(data.rstrip(b"\0"))
         except FormatError:
             return NEVER_NS, 0
 
@@ -122,7 +130,7 @@ class History:
 
     def _until(self, records: Iterator[Record], cut_ns: int) -> Iterator[Record]:
         for record in records:
-            if record[2] >= cut_ns:
+            if _time_ns(record) >= cut_ns:
                 self._rest = [record, *records]
                 return
             yield record

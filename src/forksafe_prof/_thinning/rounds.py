@@ -158,7 +158,7 @@ class _Round:
     def _coarsen(self, history: History, cut_ns: int, folded: Sequence[History] = ()) -> bool:
         """False if its segments are damaged."""
         cells = Cells(self._period_ns, self._capture.wall_ns - self._capture.start_ns)
-        thinner = SampleThinner(cells, layout.split_worker_id(history.worker)[0])
+        thinner = SampleThinner(cells, history.worker)
         try:
             for records in history.older(cut_ns):
                 thinner.take(records)

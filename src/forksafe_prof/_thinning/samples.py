@@ -30,9 +30,9 @@ class SampleThinner:
     Coarse samples are thinned by the same steps as any others, but add nothing to the totals.
     """
 
-    def __init__(self, cells: Cells, main_tid: int) -> None:
+    def __init__(self, cells: Cells, worker: str) -> None:
         self.cells = cells
-        self._main_tid = main_tid
+        self._main_tid, self._born_ns = layout.split_worker_id(worker)
         self._tree = StackTree()
         self._definitions = Definitions(self._tree)
         self._threads: defaultdict[int, CoarseThread] = defaultdict(CoarseThread)
@@ -179,7 +179,8 @@ class SampleThinner:
         threads, sampling = self._threads, self._sampling
         current = {tid: thread.current for tid, thread in threads.items() if thread.current}
         times_ns = [state[0] for state in current.values()] + [thread.since_ns for thread in threads.values()]
-        until_ns = max(self._latest_ns, self._totalled_ns, *times_ns)
+        self._first_ns = self._born_ns if self._first_ns == NEVER_NS else self._first_ns
+        until_ns = max(self._first_ns, self._latest_ns, self._totalled_ns, *times_ns)
         self._end_all(until_ns)
         totals.limit([thread.totals for thread in threads.values()], most_totals, self._tree.nodes)
         coarse = [*self._facts.values(), *self._coarse_records(until_ns)]
@@ -188,7 +189,7 @@ class SampleThinner:
 
     def _coarse_records(self, until_ns: int) -> Iterator[Record]:
         threads, since_ns = self._threads, min(self._since_ns, until_ns)
-        time_ns = min(self._first_ns, until_ns)
+        time_ns = self._first_ns  # the export dates the recording by its records
         facts = self.cells.period_ns, self._gaps_ns, self._longest_period_ns, *self._slowed_ns
         yield layout.COARSE, 0, time_ns, bodies.COARSE.pack(since_ns, until_ns, *facts)
         used = {key[0] for thread in threads.values() for key in thread.totals}
