@@ -123,6 +123,28 @@ def test_one_event_that_is_too_large_costs_only_itself(lab):
     assert (len(trace.find(name="small")), process["dropped"]) == (1000, 1)
 
 
+def test_a_sampler_lets_go_of_definitions_that_would_tie_up_the_budget(lab):
+    code = """
+    from forksafe_prof._spool import bodies, segments
+    def frames_by_epoch():
+        found = []
+        for path in next(iter(segments.segments_by_worker(capture.path).values())):
+            with open(path, "rb") as file:
+                for kind, _, _, body in segments.Segment(file.read()).records():
+                    if kind == layout.SAMPLING and bodies.SAMPLING.unpack_from(body)[3]: found.append(0)
+                    if kind == layout.FRAME and b"new_" in body: found[-1] += 1
+        return found
+    number = 0
+    while sum(frames_by_epoch()) < 100:
+        for number in range(number + 1, number + 30):
+            name = f"new_{number}".ljust(150, "_")
+            exec(f"def {name}(): sum(range(100_000))\\n{name}()")
+    tell(max(frames_by_epoch()))
+    """
+    _, out = record(lab, code, "rate=1000")
+    assert int(out) < 60  # a fifth of the budget, between the fewest writers, holds 25
+
+
 def test_the_sampler_slows_near_the_end_of_the_budget_and_is_back_once_there_is_room(lab):
     code = """
     from forksafe_prof._spool import bodies, segments

@@ -9,6 +9,8 @@
 #define DETAILS_END_AT 70
 #define SLOWING_BEGINS_AT 80 /* slow writers of details go on until here, so that a flood beside them costs less */
 #define NEWCOMERS_END_AT 90
+#define DEFINITIONS_SHARE \
+    20 /* for the frames and nodes of samplers, which thinning cannot free while they are in force */
 
 /* The sampler's period doubles past each of these thousandths, so the last fifth lasts thousands of times as long. */
 static const uint16_t DOUBLINGS[] = {
@@ -58,16 +60,23 @@ bool budget_has_room_for_details(const SegmentWriter *writer) {
     return used_bytes(writer) < share_of(writer, GAP_ENDS_AT);
 }
 
+/* A killed writer cannot say that it has gone, but thinning removes its files. */
+static uint32_t writer_count(const SegmentWriter *writer) {
+    uint32_t made = LOAD(writer->control->header->writer_count);
+    return Py_MAX(Py_MIN(made, control_file_count(writer->control)), FEWEST_WRITERS);
+}
+
+uint64_t budget_definition_bytes(const SegmentWriter *writer) {
+    return share_of(writer, DEFINITIONS_SHARE) / writer_count(writer);
+}
+
 size_t budget_segment_bytes(const SegmentWriter *writer, uint64_t time_ns) {
-    const ControlHeader *header = writer->control->header;
     uint64_t size = writer->next.size;
     if (time_ns < writer->opened_ns + SHORT_LIFE_NS) size *= 2;
     else if (time_ns > writer->opened_ns + LONG_LIFE_NS) size /= 2;
-    /* A killed writer cannot say that it has gone, but thinning removes its files. */
-    uint32_t writers = Py_MAX(Py_MIN(LOAD(header->writer_count), control_file_count(writer->control)), FEWEST_WRITERS);
     uint64_t used = used_bytes(writer), left = writer->budget_bytes - Py_MIN(used, writer->budget_bytes);
     uint64_t most = writer->gap_cause ? BLOCK_BYTES : MOST_BYTES;
-    size = Py_MIN(Py_MAX(size, FIRST_BYTES), Py_MIN(left / PARTS_IN_USE / writers, most));
+    size = Py_MIN(Py_MAX(size, FIRST_BYTES), Py_MIN(left / PARTS_IN_USE / writer_count(writer), most));
     return size < BLOCK_BYTES ? LEAST_SEGMENT_BYTES : size / BLOCK_BYTES * BLOCK_BYTES;
 }
 

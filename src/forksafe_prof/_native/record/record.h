@@ -86,6 +86,7 @@ Need budget_need(const SegmentWriter *writer, uint8_t type, const void *body);
 uint64_t budget_limit(const SegmentWriter *writer, Need need, uint64_t time_ns); /* on the spool's bytes */
 bool budget_has_room_for_details(const SegmentWriter *writer); /* enough to end a gap */
 size_t budget_segment_bytes(const SegmentWriter *writer, uint64_t time_ns); /* for its next */
+uint64_t budget_definition_bytes(const SegmentWriter *writer);
 uint32_t budget_slowdown(const SegmentWriter *writer); /* by how many times to lengthen the sampler's period */
 
 /* payload.c: builds a record's body. A failure sets `failed`, never a Python error. */

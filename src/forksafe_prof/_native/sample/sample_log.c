@@ -10,6 +10,7 @@ static void *append(SampleLog *log, uint8_t type, uint32_t tid, const void *body
     void *stored = log->sink.append(log->sink.context, type, tid, body, size);
     log->has_failed = !stored;
     log->written_bytes += sizeof(RecordHeader) + size;
+    if (type == RECORD_FRAME || type == RECORD_NODES) log->defined_bytes += sizeof(RecordHeader) + size;
     return stored;
 }
 
@@ -24,9 +25,16 @@ void log_begin_anew(SampleLog *log) {
     if (log->has_failed && !log->is_full && log->sink.begin_chunk) log->sink.begin_chunk(log->sink.context);
     log->has_failed = log->is_full = false;
     log->tick = NULL;
+    log->defined_bytes = log->first_defined_bytes = 0;
     log->node_count = log->function_count = 1;
     log->tables->nodes[0].first_child = 0;
     memset(log->buckets, 0, sizeof log->buckets);
+}
+
+/* The stacks of one look would only be defined again, so they alone are never too much. */
+bool log_has_defined_too_much(const SampleLog *log) {
+    return log->sink.most_defined_bytes && log->defined_bytes > 4 * log->first_defined_bytes &&
+           log->defined_bytes > log->sink.most_defined_bytes(log->sink.context);
 }
 
 static uint32_t function_id(SampleLog *log, const ReadFunction *function) {
@@ -127,6 +135,7 @@ void log_sampling(SampleLog *log, const SamplingBody *sampling, const char *faul
 
 void log_tick(SampleLog *log, uint64_t at_ns, uint64_t due_ns) {
     if (log->has_failed) return;
+    if (!log->first_defined_bytes) log->first_defined_bytes = log->defined_bytes;
     if (log->tick) { /* a word at a time, for one who reads meanwhile, and in case we are killed */
         __atomic_store_n(&log->tick->due_ns, due_ns, __ATOMIC_RELEASE);
         __atomic_store_n(&log->tick->at_ns, at_ns, __ATOMIC_RELEASE);

@@ -35,12 +35,14 @@ typedef struct {
     uint16_t buckets[256];
     TickBody *tick; /* the stored tick, while it is the last record */
     uint64_t written_bytes;
+    uint64_t defined_bytes, first_defined_bytes; /* since it began anew: in all, and by the first tick */
     /* A record could not be stored, or the tables are full. Nothing is written until `log_begin_anew`. */
     bool has_failed;
     bool is_full; /* it was the tables */
 } SampleLog;
 
 void log_begin_anew(SampleLog *log);
+bool log_has_defined_too_much(const SampleLog *log); /* then it should begin anew */
 /* The node of this stack, as called from the node `parent`. */
 uint32_t log_stack(SampleLog *log, uint32_t parent, const ReadStack *stack);
 uint32_t log_frame(SampleLog *log, uint32_t parent, const ReadFunction *function); /* one with no line */

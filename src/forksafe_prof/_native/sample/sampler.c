@@ -219,7 +219,7 @@ static void look_now(Sampler *self, uint64_t now, bool is_woken, uint32_t slowdo
         self->new_tick_due_ns = now + Py_MAX(self->pace.keep_ns / 256, 1000 * MS_NS);
     }
     if (!self->has_looked) begin_anew(self);
-    bool starts_again = self->has_looked && (follows_gap || log->has_failed);
+    bool starts_again = self->has_looked && (follows_gap || log->has_failed || log_has_defined_too_much(log));
     observe_threads(observer, now, look.interval_ns);
     if (starts_again) write_all_again(self, now);
     else look.has_changed = write_states(self, now);

@@ -13,6 +13,8 @@ typedef struct {
     void *context;
     /* For a capture: by how many times to lengthen the period, for lack of room. NULL for a ring. */
     uint32_t (*slowdown)(void *context);
+    /* Likewise: how many bytes of frames and nodes may be in force. */
+    uint64_t (*most_defined_bytes)(void *context);
 } SampleSink;
 
 typedef struct Sampler Sampler;

@@ -69,6 +69,10 @@ static uint32_t capture_slowdown(void *context) {
     return slowdown;
 }
 
+static uint64_t capture_most_defined_bytes(void *context) {
+    return budget_definition_bytes(&((Feed *)context)->writer);
+}
+
 /* On this thread, because a descriptor in the program's table could be closed and reused before we had written to it.
  */
 static void write_facts(Feed *feed) {
@@ -79,7 +83,7 @@ static void write_facts(Feed *feed) {
 
 static void begin_feed(Feed *feed) {
     feed->has_begun = true;
-    SampleSink sink = {append_to_capture, NULL, feed, capture_slowdown};
+    SampleSink sink = {append_to_capture, NULL, feed, capture_slowdown, capture_most_defined_bytes};
     if (feed->ring) sink = (SampleSink){ring_file_append, ring_file_begin_chunk, feed->ring};
     else write_facts(feed);
     if (feed->period_ns) feed->sampler = sampler_new(sink, feed->period_ns, feed->since_ns, feed->keep_ns);
