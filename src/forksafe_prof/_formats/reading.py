@@ -17,7 +17,7 @@ from forksafe_prof._formats.sink import Event
 
 ReadProgress = Callable[[int, int], None]  # bytes of the file read, and in all (0 for a pipe)
 
-_BLOCK = 1 << 17
+_BLOCK = 1 << 16  # with larger ones, malloc gives back the memory of each and must fault it in again
 _GZIP = b"\x1f\x8b"
 _ARCHIVES = {b"PK\3\4": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b"BZh": "bzip2"}
 

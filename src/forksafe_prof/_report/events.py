@@ -85,16 +85,17 @@ class EventReader:
         first, tables, self._unwanted = 0, self._tables, trace.unwanted
         trace.unwanted.clear()
         for batch in map(records.of, trace.batches()):
-            spans: defaultdict[tuple[Id, str], list[int]] = defaultdict(list)
-            for order, event in enumerate(batch, first):
+            spans: defaultdict[Id, defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+            for index, event in enumerate(batch):
                 if event.ph != "X":
-                    self._on_other_event(event, order)
+                    self._on_other_event(event, first + index)
                 elif event.cat == _SPAN:
-                    spans[event.pid, event.name].append(order)
+                    spans[event.pid][event.name].append(index)
                 elif event.cat != PYTHON_SAMPLE or event.pid not in tables:
-                    self._on_slice(event, order)
-            for orders in spans.values():
-                self._on_spans([batch[order - first] for order in orders], orders)
+                    self._on_slice(event, first + index)
+            for by_name in spans.values():
+                for indexes in by_name.values():
+                    self._on_spans([batch[index] for index in indexes], first, indexes)
             first += len(batch)
 
     def _on_other_event(self, event: Record, order: int) -> None:
@@ -162,21 +163,21 @@ class EventReader:
                 del self._open[track]
             first.dur = max(event.ts - first.ts, 0)
             if first.cat == _SPAN:
-                self._on_spans([first], [order])
+                self._on_spans([first], order, [0])
             else:
                 self._on_slice(first, order)
 
-    def _on_spans(self, spans: list[Record], orders: list[int]) -> None:
-        """They have one pid and one name."""
+    def _on_spans(self, spans: list[Record], first: int, indexes: list[int]) -> None:
+        """They have one pid and one name. Their places in the file count from `first`."""
         seen, name = self._of(spans[0]), spans[0].name
         if name.startswith("ProfilerStep#"):
-            for span, order in zip(spans, orders, strict=True):
-                self._on_slice(span, order)
+            for span, index in zip(spans, indexes, strict=True):
+                self._on_slice(span, first + index)
             return
         if seen.spans is None:
             seen.spans = seen.process.kinds[model.SPANS] = Spans(self._store, self._shift_ns)
         number = self._stacks.number_of(name)
-        seen.cover(*seen.spans.add_block(number, orders, spans))
+        seen.cover(*seen.spans.add_block(number, spans, first, indexes))
         if self._kind_of(number, name) or name.startswith("run "):
             for span in spans:
                 self._on_known_span(seen.process, span, self._times_of(span))

@@ -29,26 +29,27 @@ class Spans(Rows):
         self._totals: dict[int, tuple[float, int, int]] = {}  # by name: first start, count and length
         self._unmade = 0
 
-    def add_block(self, number: int, orders: list[int], spans: list[Record]) -> Interval:
-        """Takes spans of one name, with their places in the file. Returns their extent."""
+    def add_block(self, number: int, spans: list[Record], order: int, indexes: list[int]) -> Interval:
+        """Takes spans of one name, with their places in the file from `order`. Returns their extent."""
         starts, lengths = [span.ts for span in spans], [span.dur for span in spans]
         tids = [span.tid for span in spans]
-        block = marshal.dumps((orders, tids, starts, lengths), _PLAIN)
-        self._blocks.add((orders[0], number, block), 1 + len(block) // _ROW_BYTES)
+        block = marshal.dumps((indexes, tids, starts, lengths), _PLAIN)
+        self._blocks.add((order, number, block), 1 + len(block) // _ROW_BYTES)
         self._unmade += len(spans)
-        first, ends = min(starts), list(map(add, starts, lengths))
+        # They are nearly in order, and sorting is then quicker than min() and max().
+        first, ends = sorted(starts)[0], list(map(add, starts, lengths))
         before, count, total_ns = self._totals.get(number, (first, 0, 0))
         self._totals[number] = min(before, first), count + len(spans), total_ns + round(1000 * sum(lengths))
-        last = spans[ends.index(max(ends))]
+        last = spans[ends.index(sorted(ends)[-1])]
         end_ns = round(1000 * last.ts) + round(1000 * last.dur)
         return round(1000 * first) + self._shift_ns, end_ns + self._shift_ns
 
     def each(self) -> Iterator[Row]:
         """In no order: the start, the end, the number of the name, the tid, and the place in the file."""
-        for _, number, block in self._blocks:
-            for order, tid, ts, dur in zip(*marshal.loads(block), strict=True):
+        for order, number, block in self._blocks:
+            for index, tid, ts, dur in zip(*marshal.loads(block), strict=True):
                 start = round(1000 * ts) + self._shift_ns
-                yield start, start + round(1000 * dur), number, tid, order
+                yield start, start + round(1000 * dur), number, tid, order + index
 
     def totals(self) -> Iterator[tuple[int, int, int]]:
         for number, (_, count, total_ns) in sorted(self._totals.items(), key=lambda item: item[1][0]):
