@@ -14,9 +14,11 @@ from benchmarks import harness
 from benchmarks.long_run import recording
 from benchmarks.long_run.spool import GrowingSpool
 from benchmarks.long_run.truth import worst_error
+from forksafe_prof._control.local.thinning import Pace
 from forksafe_prof._thinning import rounds
 from tests.perfetto import engine
 
+_SLICE_S, _PACED_S = 15, 300
 # In a process of its own, whose heap is like a command's.
 _FINISH = """
 import json, time
@@ -39,14 +41,21 @@ def _timed(start: list[float], end: list[float]) -> str:
 
 
 def _grow(spool: GrowingSpool, seconds: int, round_s: int) -> dict[str, str]:
-    peak_bytes, thinning_s = 0, 0.0
-    for done in range(0, seconds, round_s):
-        if done:
+    """Rounds are paced as an owner paces them. Until near the end, they are at least `round_s` apart."""
+    peak_bytes, thinning_s, pace = 0, 0.0, Pace()
+    done_s = last_round_s = 0
+    while done_s < seconds:
+        is_near_end = seconds - done_s <= _PACED_S
+        if pace.is_due(done_s * 10**9, 0) and (is_near_end or done_s - last_round_s >= round_s):
             began = time.process_time()
             rounds.thin(spool.capture, spool.now_ns)
+            pace.note_round(done_s * 10**9, round((time.process_time() - began) * 1e9), 0, True)
             spool.readings.thin(spool.now_ns, may_touch_ended=True)
             thinning_s += time.process_time() - began
-        spool.grow(min(round_s, seconds - done))
+            last_round_s = done_s
+        slice_s = _SLICE_S if is_near_end else min(max(round_s, _SLICE_S), seconds - _PACED_S - done_s)
+        spool.grow(slice_s := min(slice_s, seconds - done_s))
+        done_s += slice_s
         peak_bytes = max(peak_bytes, spool.capture.used_bytes())
     spool.readings.thin(spool.now_ns, may_touch_ended=True, is_last=True)
     spool.end()
@@ -103,7 +112,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hours", type=float, nargs="+", default=[1, 10])
     parser.add_argument("--workers", type=int, default=32)
-    parser.add_argument("--round", type=int, default=15, help="seconds between two rounds of thinning")
+    parser.add_argument(
+        "--round", type=int, default=0, help="the least seconds between two rounds, for a quicker run"
+    )
     parser.add_argument("--record", type=float, default=20, help="seconds of the real run")
     parser.add_argument(
         "--keep", type=Path, help="a folder for the spools and traces; its real run is reused"

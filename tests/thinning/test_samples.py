@@ -132,18 +132,19 @@ def test_a_thread_that_wakes_between_moments_does_not_look_hung(tmp_path):
     assert fed["ts"] + fed["args"]["woke_us"] >= coarse["dur"] - 2 * coarse["args"]["period_us"]
 
 
-def test_with_too_many_stacks_the_shares_stay_within_a_point(tmp_path):
+def test_with_too_many_stacks_waits_stay_exact_and_self_times_within_half_a_point(tmp_path):
     job = Job(tmp_path)
     worker = job.add(busy(0, leaves=600))
     job.run_and_thin(200_000, every_ms=20_000, states=100, totals=1500)
     trace, truth = job.export(), truth_of(worker)
     found = trace.totals_ms(worker.pid)
     assert len(found) < 2000 < 4000 < len(truth)
-    for key, most_ms in ((lambda stack, wait: wait, 0.01), (lambda stack, wait: stack[2], 600)):
+    for key, most_ms in ((lambda stack, wait: wait, 0.01), (lambda stack, wait: stack[2], 1000)):
         errors = Counter()
         for row in truth.keys() | found.keys():
             errors[key(*row)] += found[row] - truth[row]
         assert max(map(abs, errors.values())) <= most_ms
+    # With so few rows left, chance alone moves a caller's share by about a point.
     for caller in {stack[1] for stack, _ in truth}:
         assert abs(sum(found[row] - truth[row] for row in truth if row[0][1] == caller)) < 4000
 

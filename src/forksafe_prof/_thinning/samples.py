@@ -10,11 +10,10 @@ from forksafe_prof._spool import bodies, layout
 from forksafe_prof._spool.segments import Record
 from forksafe_prof._thinning import totals
 from forksafe_prof._thinning.moments import Cells
-from forksafe_prof._thinning.stack_tree import Definitions, StackTree
+from forksafe_prof._thinning.stack_tree import Definitions, StackTree, in_records
 from forksafe_prof._thinning.threads import FLAGS, NODE, CoarseThread, State, fold_ended
 
 _TOTALLED_FLAGS = layout.IS_NATIVE | layout.IS_TORN
-_ROWS_IN_A_RECORD = 4096
 _MOST_UNREADABLE = 100
 _UNREADABLE = 0  # no record has this type, so the export counts each one that stands for a damaged record
 
@@ -113,7 +112,7 @@ class SampleThinner:
         if until_ns <= since_ns:
             return
         thread.since_ns = until_ns
-        node = self._definitions.in_tree.get(key) or self._definitions.number_of(key)
+        node = self._definitions.nodes[key]
         if until_ns > self._totalled_ns:
             wall_ns = until_ns - since_ns
             sums = thread.totals.get(row := (node, wait, flags & _TOTALLED_FLAGS))
@@ -167,9 +166,9 @@ class SampleThinner:
         self._slowed_ns = [a + b for a, b in zip(self._slowed_ns, slowed_ns, strict=True)]
 
     def _on_totals(self, tid: int, body: bytes) -> None:
-        number_of, whole = self._definitions.number_of, layout.WHOLE_SHARE
+        nodes, whole = self._definitions.nodes, layout.WHOLE_SHARE
         rows = (
-            ((number_of(key), wait, flags), [wall_ns, cpu_ns * whole, native_ns * whole])
+            ((nodes[key], wait, flags), [wall_ns, cpu_ns * whole, native_ns * whole])
             for key, wait, flags, wall_ns, cpu_ns, native_ns in bodies.TOTAL.iter_unpack(body)
         )
         totals.add(self._threads[tid].totals, rows)
@@ -182,7 +181,7 @@ class SampleThinner:
         self._first_ns = self._born_ns if self._first_ns == NEVER_NS else self._first_ns
         until_ns = max(self._first_ns, self._latest_ns, self._totalled_ns, *times_ns)
         self._end_all(until_ns)
-        totals.limit([thread.totals for thread in threads.values()], most_totals, self._tree.nodes)
+        totals.limit([thread.totals for thread in threads.values()], most_totals, list(self._tree.numbers))
         coarse = [*self._facts.values(), *self._coarse_records(until_ns)]
         coarse += [(_UNREADABLE, 0, until_ns, b"")] * min(self._unreadable, _MOST_UNREADABLE)
         return [*coarse, *self._resuming_records(until_ns, sampling, current)], until_ns
@@ -204,8 +203,7 @@ class SampleThinner:
                 pack(*key, wall_ns, min(cpu // whole, wall_ns), native // whole)
                 for key, (wall_ns, cpu, native) in thread.totals.items()
             ]
-            for start in range(0, len(rows), _ROWS_IN_A_RECORD):
-                yield layout.TOTALS, tid, time_ns, b"".join(rows[start : start + _ROWS_IN_A_RECORD])
+            yield from in_records(layout.TOTALS, tid, time_ns, rows)
             for state in thread.states(since_ns, until_ns, self.cells):
                 yield layout.STATE, tid, time_ns, bodies.STATE.pack(*state)
 
