@@ -214,6 +214,7 @@ class Process:
     step_key: str | None = None  # of the thread that steps, which Kineto's traces tell and ours do not
     coarse: Coarse | None = None
     left_out: list[LeftOut] = field(default_factory=list)
+    memos: dict[str, Any] = field(default_factory=dict, init=False)  # what is derived, and is no rows
     whole: "Process | None" = None  # in a stretch: what it was clipped from
 
     @property

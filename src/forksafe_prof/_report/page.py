@@ -14,17 +14,20 @@ from forksafe_prof._formats.conventions import RESIDENT
 from forksafe_prof._report import model, thinned
 from forksafe_prof._report.frames import Function
 from forksafe_prof._report.model import Job, Process
-from forksafe_prof._report.report import make_report
+from forksafe_prof._report.report import Report, make_report, with_rows
 from forksafe_prof._report.roles import roles_of
 from forksafe_prof._report.stacks import Profile
 
 MOST_PROCESSES = 1000
+_ROWS = 10  # of a table
 _MOST_POINTS = 300  # of a plot as wide as the trace
 _MOST_FRAMES = 3000  # of a flame graph
 
 
-def make_page(job: Job, served: dict[str, Any] | None = None, with_source: bool = True) -> bytes:
-    """`served` tells the page where the full traces and Perfetto are."""
+def make_page(
+    job: Job, served: dict[str, Any] | None = None, with_source: bool = True, report: Report | None = None
+) -> bytes:
+    """`served` tells the page where the full traces and Perfetto are. `report` is one made earlier."""
     functions: dict[Function, int] = {}
     roles = roles_of(job)
     flames = [
@@ -39,7 +42,9 @@ def make_page(job: Job, served: dict[str, Any] | None = None, with_source: bool 
     role_of = {process: index for index, role in enumerate(roles) for process in role.processes}
     shown = _chosen(job)
     data = {
-        "report": make_report(job, with_source=with_source),
+        "report": with_rows(job, report, _ROWS, with_source)
+        if report
+        else make_report(job, _ROWS, with_source),
         "flames": flames,
         "functions": [(*function, function.is_own_code()) for function in functions],
         "processes": [_row(job, process, depth, role_of.get(process)) for depth, process in shown],

@@ -29,11 +29,22 @@ def make_report(job: Job, rows: int = 10, with_source: bool = True) -> Report:
         "processes": sum(process.count for process in job.processes if process.is_python),
         "hosts": sorted({process.host for process in job.processes} - {""}),
         "findings": describe_findings(path, recent, with_source),
-        "roles": [tables.describe_role(job, recent, role, rows, with_source) for role in roles_of(job)],
-        "gpus": [tables.describe_device(job, recent, device, rows, with_source) for device in job.devices],
+        **_tables(job, recent, rows, with_source),
         "are_separate_runs": bool(apart),
         "thinned": thinned_notes.describe(job, recent),
         "notes": _notes(job, apart + thinned_notes.notes(job, recent), cores.notes(path)),
+    }
+
+
+def with_rows(job: Job, report: Report, rows: int, with_source: bool) -> Report:
+    """Makes only its tables again, since the findings take longer."""
+    return report | _tables(job, thinned.recent(job), rows, with_source)
+
+
+def _tables(job: Job, recent: thinned.Recent | None, rows: int, with_source: bool) -> Report:
+    return {
+        "roles": [tables.describe_role(job, recent, role, rows, with_source) for role in roles_of(job)],
+        "gpus": [tables.describe_device(job, recent, device, rows, with_source) for device in job.devices],
     }
 
 

@@ -53,7 +53,7 @@ def command(
     if wanted:
         temporaries.prepare()
     writers: dict[str, Callable[[Job, Write], object]] = {
-        "html": lambda job, write: write(make_page(job, with_source=not no_source)),
+        "html": lambda job, write: write(make_page(job, with_source=not no_source, report=report)),
         "speedscope": write_speedscope,
         "collapsed": write_collapsed,
     }

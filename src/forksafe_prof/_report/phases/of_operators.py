@@ -24,8 +24,8 @@ class _Is(IntEnum):
 
 def passes(job: Job, process: Process) -> dict[str, Iterator[Interval]]:
     """By phase. A later one goes over an earlier one."""
-    found = Rows(job.store, _passes(_events(job, process)))
-    zeroing = (row[:2] for row in _events(job, process) if row[2] == _Is.ZEROING)
+    zeroing = Rows(job.store)
+    found = Rows(job.store, _passes(_events(job, process), zeroing))
     starting = (
         t.marked(frames.COLLECTIVE) for t in process.threads if t is not process.main and t.runs_a_model
     )
@@ -36,12 +36,17 @@ def passes(job: Job, process: Process) -> dict[str, Iterator[Interval]]:
     }
 
 
-def _passes(events: Iterator[Row]) -> Iterator[Row]:
-    """Backward lasts from its first operator to its last. Forward is the operators that lead up to it."""
+def _passes(events: Iterator[Row], zeroing: Rows) -> Iterator[Row]:
+    """Backward lasts from its first operator to its last. Forward is the operators that lead up to it.
+
+    The stretches in zero_grad are added to `zeroing`.
+    """
     forward: Interval | None = None
     backward: Interval | None = None
     has_run_backward = False  # since the last boundary
     for start, end, kind, is_in_optimizer in events:
+        if kind == _Is.ZEROING:
+            zeroing.add((start, end))
         if kind == _Is.BACKWARD:
             if forward:
                 yield forward[0], min(forward[1], start), FORWARD

@@ -51,7 +51,12 @@ def stack_phases(process: Process) -> StackPhases:
             (start, end) for start, end in process.rows(model.STEPS) if end - start <= longest_ns
         )
 
-    return StackPhases(process.profile(), in_usual_steps if process.has_steps else None)
+    if "phases" not in process.memos:
+        process.memos["phases"] = StackPhases(
+            process.profile(), in_usual_steps if process.has_steps else None
+        )
+    found: StackPhases = process.memos["phases"]
+    return found
 
 
 def parts_of(job: Job, process: Process) -> Rows:
