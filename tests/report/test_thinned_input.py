@@ -108,12 +108,12 @@ def test_a_table_of_stacks_gives_the_report_that_the_slices_give_without_reading
     assert len(wanted["roles"][0]["by_line"]) > 5
 
 
-@pytest.mark.parametrize("edit", ["last", "lacks a node", "damaged"])
+@pytest.mark.parametrize("edit", ["after the states", "lacks a node", "damaged"])
 def test_the_slices_are_read_after_all_if_an_edit_has_spoilt_the_table(tmp_path, edit):
     trace = with_parts(Tabled())
     tables = [event for event in trace.events if event["name"] == "stacks"]
-    if edit == "last":
-        trace.events.sort(key=lambda event: event["name"] == "stacks")
+    if edit == "after the states":
+        trace.events.sort(key=lambda event: {"python_state": 0, None: 1}.get(event.get("cat"), 2))
     elif edit == "lacks a node":
         trace.events.remove(tables[2])
     else:
