@@ -1,6 +1,8 @@
 """Where `fsprof recover` writes by default, and what it clears away after a kill."""
 
+import fcntl
 import json
+import os
 import shutil
 import signal
 
@@ -130,3 +132,16 @@ def test_it_leaves_the_file_of_an_export_under_way(lab, out):
     command.tell()
     command.finish()
     assert lab.trace("out/t.json").events
+
+
+def test_it_reads_the_spool_under_the_lock_that_a_round_of_thinning_holds(lab, out):
+    killed_run(lab, "-o", "out/t.json")
+    running = lab.start_fsprof("recover", env={"INTERRUPT_AT": "fsync", "THEN": "wait"})
+    running.hear()
+    (spool,) = (lab.home / "spools").iterdir()
+    descriptor = os.open(spool, os.O_RDONLY)
+    with pytest.raises(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    os.close(descriptor)
+    running.tell()
+    running.finish()

@@ -6,9 +6,13 @@ import signal
 
 import pytest
 
+from forksafe_prof._cli.running.term import TermWatch
+from forksafe_prof._spool.observed import Observed
 from tests.cli.runs import Run, state
 from tests.programs import Puppet, capture
 from tests.support import wait_for
+from tests.thinning.samplers import Job, Trace
+from tests.thinning.test_folding import add_pool
 
 STUBBORN = """
     import os, signal, forksafe_prof as fp
@@ -70,3 +74,13 @@ def test_a_term_during_the_export_of_fsprof_trace_does_not_end_it(lab):
     command.process.terminate()
     command.finish()
     assert lab.trace("out.json").spans(name="s")
+
+
+def test_a_trace_after_a_term_does_not_miss_what_thinning_replaced_nor_keep_a_folded_workers_file(tmp_path):
+    job, term = Job(tmp_path, max_bytes=300_000), TermWatch()
+    add_pool(job, 30)
+    for until_ms, files in ((3300, 5), (16_000, 3)):
+        job.run_until(until_ms)
+        term.write_trace(job.capture, Observed(), f"{tmp_path}/t.json", per_process=True)
+        assert len(paths := list(tmp_path.glob("t_*.json"))) == files
+    assert "missing" not in Trace(paths[0]).data["fsprof"]["hosts"][0]["reason"]

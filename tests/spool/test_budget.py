@@ -212,3 +212,16 @@ def test_segments_in_use_hold_a_small_part_of_the_budget(unthinned):
     assert unthinned(2 * 10**6, 9, 60)[2] < 0.15 * 2 * 10**6
     assert unthinned(10**9, 256, 60, bytes_per_look=10_000)[2] < 0.2 * 10**9
     assert unthinned(10**9, 1, 600)[2] < 20 * 8000  # seconds of its samples, so that they can be thinned soon
+
+
+def test_a_round_of_thinning_frees_the_disk_space_that_ended_writers_had_announced(lab):
+    code = """
+    from forksafe_prof._thinning import rounds
+    with open(f"{capture.path}/control", "r+b") as control:
+        control.seek(80)  # the bytes of the segments that are being made
+        control.write((1 << 60).to_bytes(8, "little"))
+    rounds.thin(capture, lifecycle.core.now_ns())
+    for _ in range(1000): fp.instant("kept")
+    """
+    trace, _ = record(lab, code)
+    assert len(trace.find(name="kept")) == 1000

@@ -134,6 +134,7 @@ class Job:
         header = layout.CONTROL.pack(layout.CONTROL_MAGIC, layout.VERSION, *numbers)
         Path(self.path, "control").write_bytes(header + bytes(layout.LOSS_SLOT.size) + fields)
         self.capture = Capture(self.path)
+        self.capture.control.adjust(os.path.getsize(f"{self.path}/control"), 0, 0)
         self.pids, self.workers, self.now_ms = count(_FIRST_PID), [], 0
 
     def add(self, threads, role="worker", start_ms=0, end_ms=None, anew_every_ms=0):

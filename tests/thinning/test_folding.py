@@ -4,7 +4,10 @@ import os
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from forksafe_prof._spool import bodies, layout
+from forksafe_prof._spool.segments import segment_files
 from forksafe_prof._thinning import history, rounds
 from tests.thinning.samplers import Doing, Job, text
 
@@ -30,7 +33,7 @@ def test_short_lived_workers_of_a_role_fold_together(tmp_path):
     add_pool(job, 100, "Checker-{}", "check")
     job.run_and_thin(16_000, every_ms=1000, whole_ms=3000, ended_workers=20)
     assert len(os.listdir(job.path)) < 100
-    assert job.capture.used_bytes() == sum(f.stat().st_size for f in Path(job.path).glob("*.seg"))
+    assert job.capture.used_bytes() == sum(f.stat().st_size for f in Path(job.path).iterdir())
     trace = job.export()
     processes = trace.data["fsprof"]["processes"]
     assert sum(process.get("folded", 1) for process in processes) == 250
@@ -68,3 +71,56 @@ def test_a_fold_that_is_killed_before_it_deletes_leaves_nothing_twice(tmp_path, 
     job.thin(ended_workers=5)
     assert len(os.listdir(job.path)) > 60
     assert times_by_role(job.export()) == {("PoolWorker", "task"): 30 * 200}
+
+
+@pytest.mark.parametrize("renames", [1, 2])
+def test_the_next_round_finishes_a_fold_that_was_killed(tmp_path, monkeypatch, renames):
+    job, rename, done = Job(tmp_path), os.rename, []
+    for worker in add_pool(job, 9):
+        Path(job.path, f"{worker.id}.res").write_bytes(b"")
+    job.run_until(16_000)
+
+    def rename_and_die(*paths):
+        done.append(rename(*paths))
+        if len(done) == renames:
+            raise SystemExit
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(os, "rename", rename_and_die)
+        job.thin(ended_workers=5)
+    job.thin(ended_workers=5)
+    assert not list(Path(job.path).glob("*.res"))
+    assert job.capture.used_bytes() == sum(f.stat().st_size for f in Path(job.path).iterdir())
+    trace = job.export()
+    processes = trace.data["fsprof"]["processes"]
+    assert [(each.get("folded"), trace.totals_ms(each["pid"]).total()) for each in processes] == [
+        (3, 600)
+    ] * 3
+
+
+def test_a_worker_that_ended_while_it_made_a_segment_stops_no_round_and_keeps_no_budget(tmp_path):
+    job = Job(tmp_path)
+    first, second, third, *_ = add_pool(job, 30)
+    job.run_until(16_000)
+    Path(job.path, f"{first.id}-3-0.seg").write_bytes(b"")  # its bytes are still counted
+    Path(job.path, f"{second.id}-3-1.seg").write_bytes(b"")
+    Path(job.path, f"{third.id}-0-1.seg").write_bytes(bytes(4096))
+    job.capture.control.adjust(4096, 0, 0)  # this one counts as made, in place of the first
+    Path(job.path, f"{first.id}-0-{layout.THINNED_SEQUENCE}.seg.tmp").write_bytes(b"a killed round's")
+    job.thin(ended_workers=5)
+    assert job.capture.used_bytes() == sum(f.stat().st_size for f in Path(job.path).iterdir())
+    segments = list(Path(job.path).glob("*.seg"))
+    assert len(segments) == job.capture.segments_made() - job.capture.segments_removed() == 7
+    trace = job.export()
+    assert len(trace.data["fsprof"]["processes"]) == 4
+    assert times_by_role(trace) == {("PoolWorker", "task"): 29 * 200}
+
+
+def test_workers_that_ended_before_a_first_sample_are_not_said_to_have_been_stopped(tmp_path):
+    job = Job(tmp_path)
+    add_pool(job, 30)
+    job.run_until(16_000)
+    history.remove(job.capture, (f for fs in segment_files(job.path).values() for f in fs if f.writer == 3))
+    job.thin(ended_workers=5)
+    reasons = [process["reason"] for process in job.export().data["fsprof"]["processes"]]
+    assert reasons == ["it stands for 30 workers that ran one after another"]

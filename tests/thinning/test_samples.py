@@ -35,7 +35,7 @@ def truth_of(*workers):
 
 
 def size_of(job):
-    return sum(file.stat().st_size for file in os.scandir(job.path) if file.name != "control")
+    return sum(file.stat().st_size for file in os.scandir(job.path))
 
 
 @pytest.mark.parametrize("anew_every_ms", [0, 3000])

@@ -245,6 +245,8 @@ def _describe_thinning(process: ProcessResult, timeline: Timeline, start_ns: int
 def _check_samples(process: ProcessResult, timeline: Timeline, end_ns: int) -> None:
     decoder, rate_hz = timeline.decoder, float(timeline.fields.get("rate", 1))
     decoder.finish(sampled_until(decoder, end_ns))
+    if "folded" in timeline.fields:  # the last of its workers, or all, may have ended before a first sample
+        end_ns = min(end_ns, max(decoder.latest_ns, timeline.first_ns))
     process.reasons += sample_shortfalls(decoder, timeline.first_ns, end_ns, rate_hz)
     if decoder.fault:
         process.collectors["python"] = decoder.fault

@@ -278,6 +278,9 @@ class Control:
         generation's segments only.
         """
 
+    def clear_pending(self) -> None:
+        """Forgets the disk space that writers have announced, since those that ended never take it back."""
+
     def report(self, pid: int, ppid: int, birth_ns: int, cause: int, /) -> None: ...
 
 # record/disk.c, record/mapped_file.c, record/ring_sweep.c

@@ -1,5 +1,6 @@
 """Folds workers that came and went: those of one role and parent that ran one after another become one."""
 
+import contextlib
 import os
 from bisect import bisect_right, insort
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +15,7 @@ from forksafe_prof._spool.segments import Record, Segment
 from forksafe_prof._thinning.history import History
 from forksafe_prof._thinning.threads import role_of
 
-_READINGS = (".res", ".mem", ".load")
+READINGS = (".res", ".mem", ".load")
 # The owner may have heard of those that were there at the start, and would list them as having left nothing.
 _OPENING_NS = 2 * SECOND_NS
 _FOLDABLE_WRITERS = {0, layout.SAMPLE_WRITER}
@@ -51,9 +52,7 @@ def fold(
     capture: Capture, histories: Iterable[History], cut_ns: int, most_ended: int, thin_samples: ThinSamples
 ) -> bool:
     """Returns whether it folded any. The histories are then out of date."""
-    by_worker: dict[str, dict[int, History]] = {}
-    for history in histories:
-        by_worker.setdefault(history.worker, {})[history.writer] = history
+    by_worker = _by_worker(histories)
     ended = [each for each in by_worker.values() if all(h.has_ended_by(cut_ns) for h in each.values())]
     if len(ended) <= most_ended:
         return False
@@ -81,6 +80,28 @@ def fold(
     return bool(growing)
 
 
+def resume(capture: Capture, histories: Iterable[History]) -> bool:
+    """Finishes each fold that was killed when it had joined only the samples. Returns as `fold` does."""
+    by_worker, has_folded = _by_worker(histories), False
+    for writers in by_worker.values():
+        samples = writers.get(layout.SAMPLE_WRITER)
+        left = [by_worker[each] for each in samples.thinned.folded if each in by_worker] if samples else []
+        if left and all(0 in each and each[0].has_ended_by(NEVER_NS) for each in (writers, *left)):
+            with contextlib.suppress(FormatError, ValueError):
+                first = _Ended(writers)
+                first.joining = [_Ended(each) for each in left]
+                _fold_into(capture, first, None)
+                has_folded = True
+    return has_folded
+
+
+def _by_worker(histories: Iterable[History]) -> dict[str, dict[int, History]]:
+    found: dict[str, dict[int, History]] = {}
+    for history in histories:
+        found.setdefault(history.worker, {})[history.writer] = history
+    return found
+
+
 def _parent_pid(history: History) -> int:
     with open(history.files[0].path, "rb") as file:
         start = file.read(layout.SEGMENT.size)
@@ -102,7 +123,7 @@ def _in_rows(group: list[_Ended]) -> list[_Ended]:
     return [row[2] for row in rows]
 
 
-def _fold_into(capture: Capture, first: _Ended, thin_samples: ThinSamples) -> None:
+def _fold_into(capture: Capture, first: _Ended, thin_samples: ThinSamples | None) -> None:
     marks, others = first.writers[0], first.joining
     records = list(_with_spans_ended(chain.from_iterable(marks.older(NEVER_NS)), first.end_ns))
     records = [r for r in records if r[0] != layout.PROCESS or "folded" not in unpack_fields(r[3])]
@@ -110,19 +131,20 @@ def _fold_into(capture: Capture, first: _Ended, thin_samples: ThinSamples) -> No
         records += _with_spans_ended(as_part_of(first.id, other.writers[0]), other.end_ns)
     count, end_ns = first.count + sum(other.count for other in others), others[-1].end_ns
     records.append((layout.PROCESS, 0, end_ns, pack_fields({"folded": str(count)})))
-    if samples := first.writers.get(layout.SAMPLE_WRITER):
+    if thin_samples and (samples := first.writers.get(layout.SAMPLE_WRITER)):
         thin_samples(samples, [other.writers[layout.SAMPLE_WRITER] for other in others])
-    marks.replace(
-        records, marks.thinned._replace(whole_from_ns=end_ns), [other.writers[0] for other in others]
-    )
     # One worker's readings would be taken for those of the whole row.
-    for path in (f"{capture.path}/{each.id}{ending}" for each in (first, *others) for ending in _READINGS):
+    for path in (f"{capture.path}/{each.id}{ending}" for each in (first, *others) for ending in READINGS):
         try:
             size = os.path.getsize(path)
             os.unlink(path)
         except FileNotFoundError:
             continue
         capture.control.adjust(-size, 0, 0)
+    # Last, since nothing then shows that the fold is unfinished.
+    marks.replace(
+        records, marks.thinned._replace(whole_from_ns=end_ns), [other.writers[0] for other in others]
+    )
 
 
 def _with_spans_ended(records: Iterable[Record], end_ns: int) -> Iterator[Record]:

@@ -52,6 +52,17 @@ def remove(capture: Capture, files: Iterable[SegmentFile]) -> None:
         os.unlink(file.path)
 
 
+def remove_unfinished(capture: Capture, last: SegmentFile) -> None:
+    """A process often ends while one of its writers is making a segment, which then has no header."""
+    is_workers_first = not last.writer and not last.sequence  # that may be all that shows the worker
+    if is_workers_first or last.is_thinned or any(start := _read(last.path, len(layout.SEGMENT_MAGIC))):
+        return
+    if start:
+        remove(capture, [last])
+    else:  # it has not been counted as made
+        os.unlink(last.path)
+
+
 class History:
     """A segment may be touched only once its writer has gone on to the next, or has ended."""
 
@@ -116,6 +127,8 @@ class History:
 
         Damage raises FormatError. The writer is then best left alone, for the export to report.
         """
+        if not any(_read(self.files[0].path, len(layout.SEGMENT_MAGIC))):
+            raise FormatError("has been emptied")
         self._rest, self._read_count = [], 0
         for file, (start_ns, end_ns, _) in zip(self.files, self._touchable(cut_ns), strict=False):
             if self._rest or (start_ns >= cut_ns and not file.is_thinned):

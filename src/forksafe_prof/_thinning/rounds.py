@@ -22,7 +22,7 @@ from forksafe_prof._thinning.allowances import (
     allowances_of,
     fair_share,
 )
-from forksafe_prof._thinning.history import History, remove
+from forksafe_prof._thinning.history import History, remove, remove_unfinished
 from forksafe_prof._thinning.moments import SHORTEST_PERIOD_NS, Cells
 from forksafe_prof._thinning.samples import SampleThinner
 
@@ -52,12 +52,14 @@ def is_due(capture: Capture) -> bool:
 
 def thin(capture: Capture, now_ns: int, allowed: Allowances | None = None) -> None:
     """It may be killed at any moment. A file that has gone, or a full disk, raises OSError."""
-    with _only_one(capture):
+    with locked(capture):
         _Round(capture, min(now_ns, capture.control.end_ns()), allowed or allowances_of(capture)).run()
+        _recount(capture)
 
 
 @contextlib.contextmanager
-def _only_one(capture: Capture) -> Iterator[None]:
+def locked(capture: Capture) -> Iterator[None]:
+    """Waits for the round that is under way, if any, and keeps others from beginning."""
     descriptor = os.open(capture.path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         with contextlib.suppress(OSError):  # NFS does not lock folders. An owner runs one round at a time.
@@ -65,6 +67,23 @@ def _only_one(capture: Capture) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def _recount(capture: Capture) -> None:
+    """Makes the bytes used agree with the files.
+
+    A process that ends while it makes a segment never gives back what it had reserved, and a killed round
+    leaves its last change uncounted. What is under way right now may be miscounted, until the next round.
+    """
+    capture.control.clear_pending()
+    before, found = capture.used_bytes(), 0
+    for name in os.listdir(capture.path):
+        with contextlib.suppress(FileNotFoundError):
+            if name.endswith(".seg.tmp"):  # a killed round's
+                os.unlink(f"{capture.path}/{name}")
+            elif name == "control" or name.endswith((".seg", *folding.READINGS)):
+                found += os.path.getsize(f"{capture.path}/{name}")
+    capture.control.adjust(found - before if found < before else max(found - capture.used_bytes(), 0), 0, 0)
 
 
 class _Round:
@@ -84,6 +103,8 @@ class _Round:
 
     def run(self) -> None:
         self._look()
+        if folding.resume(self._capture, self._all):
+            self._look()
         # Ended workers are old first: under a small --max-size, their mostly empty segments alone fill it.
         ended_ns = self._now_ns if self._is_short_of_room else self._old_ns
         if folding.fold(self._capture, self._all, ended_ns, self._allowed.ended_workers, self._fold_samples):
@@ -100,8 +121,11 @@ class _Round:
             is_visible = namespace_of(listing.found[worker][0].path) == procfs.pid_namespace()
             return is_visible and not procfs.is_alive(*layout.split_worker_id(worker))
 
-        # A worker that is found to have ended may have made another segment since the listing.
         ended = set(filter(has_ended, listing.found))
+        for found in listing.writers:
+            if found.generation == generation and found.worker in ended:
+                remove_unfinished(capture, found.files[-1])
+        # A worker that is found to have ended may have made another segment since the listing.
         self._all = [
             History(capture, found, found.worker in ended)
             for found in Listing(capture.path).writers

@@ -16,6 +16,7 @@ from forksafe_prof._formats import temporaries
 from forksafe_prof._spool import owner
 from forksafe_prof._spool.capture import Capture, spool_path
 from forksafe_prof._spool.observed import Observed
+from forksafe_prof._thinning import rounds
 
 
 @click.command("recover")
@@ -45,7 +46,8 @@ def command(spool: str | None, output: str | None, per_process: bool, as_json: b
     temporaries.prepare()
     owner.end_left_behind(capture)
     summary = CaptureSummary()
-    result = summary.export(capture, Observed.load(capture.path), path, per_process)
+    with rounds.locked(capture):  # a round can outlive its owner, and an owner that we cannot see may live
+        result = summary.export(capture, Observed.load(capture.path), path, per_process)
     result.notes += notes
     summary.show(result, as_json, sys.stdout)
     if left_behind:

@@ -36,6 +36,7 @@ def measure_and_export(
         result = summary.export(capture, observed, path, per_process, thins=True, is_hurried=term.has_come)
     except FsprofError as error:
         return say(str(error))
+    term.remove_outdated(result.files)
     if not result.has_recording() and not any(process.outcome == "busy" for process in result.processes):
         result.notes.append(
             "no process was recorded; is forksafe-prof installed in the Python that the command uses? "

@@ -5,6 +5,7 @@ import os
 import signal
 
 from forksafe_prof._base.errors import FsprofError, describe
+from forksafe_prof._base.output import check_replaceable
 from forksafe_prof._base.units import NEVER_NS, SECOND_NS
 from forksafe_prof._cli.running.command import say_if_possible
 from forksafe_prof._export.export import export_so_far, thin_at_end
@@ -24,6 +25,7 @@ class TermWatch:
         self.has_come = False
         self._due_ns = NEVER_NS
         self._soonest_ns = 0
+        self._files: list[str] = []
 
     def wants_trace(self) -> bool:
         now_ns = core.now_ns()
@@ -37,9 +39,9 @@ class TermWatch:
         """Of the capture until now, which goes on."""
         began_ns = core.now_ns()
         try:
-            so_far = _as_if_ended(capture)
-            thin_at_end(capture)
-            files = export_so_far(so_far, observed, path, per_process).files
+            thin_at_end(capture)  # first, or the copy's count of segments would have those that it removes
+            files = export_so_far(_as_if_ended(capture), observed, path, per_process).files
+            self.remove_outdated(files)
             news = f"the trace until now is in {files[0]}, and will be replaced at its end" if files else ""
         except (OSError, MemoryError, FsprofError) as error:
             news = f"the trace until now cannot be written: {describe(error)}"
@@ -47,6 +49,15 @@ class TermWatch:
             say_if_possible(f"the command runs on after a TERM; {news}")
         # A program may take TERM for an everyday message, and must not be exported all the time for that.
         self._due_ns, self._soonest_ns = NEVER_NS, core.now_ns() + 2 * (core.now_ns() - began_ns)
+
+    def remove_outdated(self, files: list[str]) -> None:
+        """`files` are a later trace's. A worker that was folded since has no file, and must not keep one."""
+        if files:
+            for path in set(self._files).difference(files):
+                with contextlib.suppress(OSError):
+                    check_replaceable(path)
+                    os.unlink(path)
+            self._files = files
 
 
 def _as_if_ended(capture: Capture) -> Capture:

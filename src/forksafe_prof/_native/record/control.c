@@ -192,6 +192,11 @@ static PyObject *control_adjust(ControlObject *self, PyObject *args, PyObject *k
     Py_RETURN_NONE;
 }
 
+static PyObject *control_clear_pending(ControlObject *self, PyObject *unused) {
+    STORE(self->control->header->pending_bytes, 0);
+    Py_RETURN_NONE;
+}
+
 static PyObject *control_report(ControlObject *self, PyObject *args) {
     unsigned int pid, ppid;
     unsigned long long birth_ns;
@@ -207,6 +212,7 @@ static PyMethodDef control_methods[] = {
     {"stop", METHOD(control_end), METH_VARARGS, NULL},
     {"spend", METHOD(control_spend), METH_VARARGS, NULL},
     {"adjust", METHOD(control_adjust), METH_VARARGS | METH_KEYWORDS, NULL},
+    {"clear_pending", METHOD(control_clear_pending), METH_NOARGS, NULL},
     {"report", METHOD(control_report), METH_VARARGS, NULL},
     {"stop_reason", METHOD(control_stop_reason), METH_NOARGS, NULL},
     {"generation", METHOD(control_generation), METH_NOARGS, NULL},

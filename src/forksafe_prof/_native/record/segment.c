@@ -58,7 +58,9 @@ static int32_t create_within_margin(SegmentWriter *writer, const char *path, siz
     uint64_t room = room_on_disk(writer, ADD(control->header->pending_bytes, announced) - announced);
     *size = (size_t)Py_MIN(Py_MAX(room / 2, least), announced); /* half, so that other writers can go on too */
     int code = room < least ? ENOSPC : mapped_file_create(path, O_EXCL, *size, base);
-    ADD(control->header->pending_bytes, -(uint64_t)announced);
+    uint64_t pending; /* a round of thinning may have cleared it meanwhile */
+    do pending = LOAD(control->header->pending_bytes);
+    while (!SWAP_IF(control->header->pending_bytes, pending, pending - Py_MIN(pending, announced)));
     if (code != ENOSPC && code != EDQUOT) return code;
     control_stop(control, STOP_DISK, now_ns());
     return CAUSE_DISK;
