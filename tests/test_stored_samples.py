@@ -72,6 +72,18 @@ def test_a_stored_spool_of_version_2_gives_its_lines_and_states(lab, just_booted
         assert process.items() <= now.processes[pid].items()
 
 
+def test_a_stored_thinned_spool_and_its_trace_give_all_their_time_and_spans(lab, just_booted):
+    shutil.unpack_archive(SAMPLES / "spool-v2-thinned.zip", lab.folder / "spool")
+    lab.fsprof("recover", "spool", "-o", "t.json", env=just_booted)
+    now, then = lab.trace("t.json"), Trace(SAMPLES / "trace-v2-thinned.json.gz")
+    assert [event for event in then.events if event not in now.events] == []
+    worker, pool = json.loads(lab.fsprof("report", SAMPLES / "trace-v2-thinned.json.gz", "--json").stdout)[
+        "roles"
+    ]
+    assert (worker["thread_time_s"], worker["spans"][0]["count"]) == (9, 890)
+    assert (pool["thread_time_s"], pool["processes"]) == (pytest.approx(2.4), 12)
+
+
 def test_a_stored_ring_of_version_2_gives_its_workers_last_moments(lab, just_booted):
     lab.home.mkdir(0o700)
     shutil.unpack_archive(SAMPLES / "flight-v2.zip", lab.home)
