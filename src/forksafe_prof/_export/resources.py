@@ -19,46 +19,18 @@ def readings(path: str, row: Struct) -> Iterator[tuple[Any, ...]]:
         return
 
 
-class Counters:
-    """Of a run of equal values, writes the first and the last, which say it all. Call `close` at the end."""
-
-    def __init__(self, sink: Sink, pid: int) -> None:
-        self._sink, self._pid = sink, pid
-        self._values: dict[str, float] = {}
-        self._unwritten_ns: dict[str, int] = {}
-
-    def add(self, name: str, time_ns: int, value: float) -> None:
-        if value == self._values.get(name):
-            self._unwritten_ns[name] = time_ns
-            return
-        self._end_run(name)
-        self._values[name] = value
-        self._sink.counter(self._pid, name, time_ns, value)
-
-    def close(self) -> None:
-        for name in self._values:
-            self._end_run(name)
-
-    def _end_run(self, name: str) -> None:
-        if name in self._unwritten_ns:
-            self._sink.counter(self._pid, name, self._unwritten_ns.pop(name), self._values[name])
-
-
 def write_resources(sink: Sink, pid: int, path: str) -> int:
     """Returns when the process was last seen alive, or 0."""
     before: tuple[int, ...] | None = None
-    rates = Counters(sink, pid)
     for reading in readings(path, layout.RESOURCES):
         time_ns, cpu_ns, resident, read, written = reading
-        # Every value, since those from `write_memory` come between them.
         sink.counter(pid, RESIDENT, time_ns, round(resident / 1e6, 2))
         if before and (elapsed_ns := time_ns - before[0]) > 0:
             # A counter's value holds from its time onwards, so a rate goes at the start of its interval.
-            rates.add("CPU (%)", before[0], round(100 * (cpu_ns - before[1]) / elapsed_ns, 1))
-            rates.add("read (MB/s)", before[0], round(1e3 * (read - before[3]) / elapsed_ns, 3))
-            rates.add("written (MB/s)", before[0], round(1e3 * (written - before[4]) / elapsed_ns, 3))
+            sink.counter(pid, "CPU (%)", before[0], round(100 * (cpu_ns - before[1]) / elapsed_ns, 1))
+            sink.counter(pid, "read (MB/s)", before[0], round(1e3 * (read - before[3]) / elapsed_ns, 3))
+            sink.counter(pid, "written (MB/s)", before[0], round(1e3 * (written - before[4]) / elapsed_ns, 3))
         before = reading
-    rates.close()
     return before[0] if before else 0
 
 

@@ -9,7 +9,7 @@ import pytest
 from forksafe_prof._base.units import MS_NS, SECOND_NS
 from forksafe_prof._control.local import resources
 from forksafe_prof._control.local.readings import MEMORY, RESOURCES, Readings
-from forksafe_prof._export.resources import Counters, readings
+from forksafe_prof._export.resources import readings
 from forksafe_prof._native import core
 from forksafe_prof._spool import layout, owner
 from forksafe_prof._spool.selection import Selection
@@ -113,12 +113,3 @@ def test_the_owner_forgets_a_worker_whose_files_thinning_has_deleted(tmp_path, m
     while monitor.measure_if_due() == due_ns:
         pass
     assert not monitor.has_ended(worker) and monitor.worker_count == 1
-
-
-def test_of_equal_values_the_first_and_the_last_are_written():
-    written = []
-    counters = Counters(type("Sink", (), {"counter": lambda _, *args: written.append(args[2:])})(), 1)
-    for time_ns, value in enumerate([0, 0, 0, 0, 5, 7, 7, 7]):
-        counters.add("read (MB/s)", time_ns, value)
-    counters.close()
-    assert written == [(0, 0), (3, 0), (4, 5), (5, 7), (7, 7)]
