@@ -46,7 +46,7 @@ class Worker:
         self._tids, self._states = {"MainThread": self.pid}, {}
         self._pending, self._sequences = {0: b"", 3: b""}, {0: 0, 3: 0}
         self._fields = {"role": role, "python": "sample", "collector.python": "ok", "rate": "100"}
-        self._has_begun = False
+        self._has_begun, self.ppid = False, 1
 
     def append(self, writer, kind, tid, body):
         body += bytes(-len(body) % 8)
@@ -64,7 +64,7 @@ class Worker:
         size, birth = layout.SEGMENT.size + len(data), layout.split_worker_id(self.id)[1]
         # Of a worker in another pid namespace, nobody can tell that it has ended.
         namespace = procfs.pid_namespace() + (self.end_ms is None)
-        ids = layout.SEGMENT.size, self.pid, 1, birth, namespace, size, writer, sequence, 0, 0
+        ids = layout.SEGMENT.size, self.pid, self.ppid, birth, namespace, size, writer, sequence, 0, 0
         before = path.stat().st_size if path.exists() else 0
         path.write_bytes(layout.SEGMENT.pack(layout.SEGMENT_MAGIC, layout.VERSION, 1, *ids) + data)
         self.job.capture.control.adjust(size - before, not before, 0)

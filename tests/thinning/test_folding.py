@@ -45,6 +45,30 @@ def test_short_lived_workers_of_a_role_fold_together(tmp_path):
     assert "no samples" not in "".join(process["reason"] for process in processes)
 
 
+def test_workers_that_others_refer_to_or_that_step_stay_apart(tmp_path):
+    job = Job(tmp_path)
+    early = job.add(lambda ms: {"MainThread": Doing(("task",))}, "PoolWorker-0", 100, 300)
+    stepping, parent, child = add_pool(job, 30)[10:13]
+    stepping.append(0, layout.STEP, stepping.pid, bodies.STEP.pack(0, 0))
+    child.ppid = parent.pid
+    job.run_until(16_000)
+    job.thin(ended_workers=5)
+    apart = {
+        process["pid"] for process in job.export().data["fsprof"]["processes"] if "folded" not in process
+    }
+    assert apart == {early.pid, stepping.pid, parent.pid, child.pid}
+
+
+def test_the_time_between_folded_workers_is_no_gap_in_their_samples(tmp_path):
+    job = Job(tmp_path)
+    for ms in range(3000, 9000, 1000):
+        job.add(lambda ms: {"MainThread": Doing(("task",))}, "worker", ms, ms + 100)
+    job.run_until(16_000)
+    job.thin(ended_workers=5)
+    (process,) = job.export().data["fsprof"]["processes"]
+    assert process["reason"] == "it stands for 6 workers that ran one after another"
+
+
 def test_a_few_ended_workers_stay_apart(tmp_path):
     job = Job(tmp_path)
     add_pool(job, 20)

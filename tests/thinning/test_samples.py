@@ -11,9 +11,9 @@ import pytest
 from forksafe_prof._report.loading import open_job
 from forksafe_prof._report.report import make_report
 from forksafe_prof._spool import layout
-from forksafe_prof._thinning import history, rounds
+from forksafe_prof._thinning import history, rounds, totals
 from forksafe_prof._thinning.moments import SHORTEST_PERIOD_NS, Cells
-from tests.thinning.samplers import MS, Doing, Job
+from tests.thinning.samplers import MS, Doing, Job, text
 
 
 def busy(seed, leaves=9):
@@ -132,6 +132,46 @@ def test_a_thread_that_wakes_between_moments_does_not_look_hung(tmp_path):
     assert fed["ts"] + fed["args"]["woke_us"] >= coarse["dur"] - 2 * coarse["args"]["period_us"]
 
 
+@pytest.mark.parametrize("wake_ms", [23_980, 24_980])
+def test_a_wake_after_the_last_moment_is_still_noted(tmp_path, wake_ms):
+    job = Job(tmp_path)
+    worker = job.add(lambda ms: {"MainThread": Doing(("get",), "lock", has_woken=ms == wake_ms)})
+    job.add(lambda ms: {"MainThread": Doing((f"step{ms % 20}",))})
+    for now_ms in range(1000, 30_001, 1000):  # only a segment that its writer has left is thinned
+        job.run_until(now_ms)
+        worker.append(3, layout.THREAD, worker.pid, text("MainThread") + bytes(20_000))
+    job.thin(states=10)
+    (state,) = job.export().slices("python_state", worker.pid)
+    assert 0 <= state["args"]["woke_us"] / 1000 - wake_ms <= 20
+
+
+def test_a_live_worker_that_was_idle_until_lately_is_not_coarse_until_then(tmp_path):
+    job, work = Job(tmp_path), busy(0)
+    worker = job.add(
+        lambda ms: {"MainThread": Doing(("read",), "pipe")} if 20_000 < ms < 27_000 else work(ms)
+    )
+    job.run_until(30_000)
+    job.thin(states=100)
+    assert job.export().coarse(worker.pid)["dur"] <= 25e6
+
+
+def test_a_gap_in_the_samples_is_still_told_after_many_rounds(tmp_path):
+    job = Job(tmp_path)
+    worker = job.add(busy(0), anew_every_ms=4000)
+    job.run_until(1000)
+    worker.now_ms = 4000
+    job.run_and_thin(40_000, states=100)
+    assert job.export().data["fsprof"]["processes"][0]["reason"].startswith("no samples for 3.0 s")
+
+
+def test_of_rare_stacks_none_gains_on_average():
+    nodes = [(0, number // 2, 1) for number in range(2000)]
+    rows = {(number, 0, 0): [1 + 8 * (number % 2), 0, 0] for number in range(2000)}
+    totals.limit([rows], 1000, nodes)
+    assert len(rows) <= 1000
+    assert sum(sums[0] for key, sums in rows.items() if key[0] % 2) == pytest.approx(9000, abs=500)
+
+
 def test_with_too_many_stacks_waits_stay_exact_and_self_times_within_half_a_point(tmp_path):
     job = Job(tmp_path)
     worker = job.add(busy(0, leaves=600))
@@ -156,11 +196,12 @@ def test_the_report_has_the_shares_of_every_sample(tmp_path):
     with open_job([job.export().path]) as loaded:
         (role,) = make_report(loaded)["roles"]
     truth = Counter()
-    for (stack, _), ms in truth_of(worker).items():
-        truth[stack[-1]] += ms / 1000
-    assert {
-        row["name"]: row["self"]["running_s"] + row["self"]["waiting_s"] for row in role["by_self"]
-    } == pytest.approx(truth, abs=0.001)
+    for (stack, wait), ms in truth_of(worker).items():
+        truth[stack[-1], "running_s" if wait == "core" else "waiting_s"] += ms / 1000
+    found = {
+        (row["name"], key): row["self"][key] for row in role["by_self"] for key in ("running_s", "waiting_s")
+    }
+    assert found == pytest.approx(truth, abs=0.001)
 
 
 def test_threads_that_came_and_went_share_rows(tmp_path):
@@ -179,6 +220,8 @@ def test_threads_that_came_and_went_share_rows(tmp_path):
     names = {e["tid"]: e["args"]["name"] for e in trace.events if e["name"] == "thread_name"}
     old = {names[state["tid"]] for state in trace.slices("python_state") if state["ts"] < 50e6}
     assert old == {"MainThread samples", "Thread-0 (beat) samples", "Thread-* (request) samples"}
+    requests = (e for e in trace.slices("python_sample") if e["name"] == "request")
+    assert sum(request["dur"] for request in requests) == pytest.approx(120e6, rel=0.01)
     assert len(names) < 250  # of 2,000 threads
 
 

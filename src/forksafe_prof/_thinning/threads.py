@@ -86,7 +86,8 @@ class CoarseThread:
 
     def resumed(self, state: State, until_ns: int) -> State:
         """Its present state, as the first one after the coarse stretch."""
-        has_woken = self.still_ns != until_ns and _is_blocked(state)
+        has_just_woken = state[0] >= until_ns and state[FLAGS] & layout.HAS_WOKEN != 0
+        has_woken = has_just_woken or (self.still_ns != until_ns and _is_blocked(state))
         flags = state[FLAGS] & ~layout.HAS_WOKEN | layout.HAS_WOKEN * has_woken
         return (until_ns, *with_flags(state, flags)[1:])
 
