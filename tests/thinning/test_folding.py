@@ -1,11 +1,14 @@
 """Workers that came and went become a few, with all their time."""
 
 import os
+import re
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
+from forksafe_prof._report.loading import open_job
+from forksafe_prof._report.report import make_report
 from forksafe_prof._spool import bodies, layout
 from forksafe_prof._spool.segments import segment_files
 from forksafe_prof._thinning import history, rounds
@@ -67,6 +70,19 @@ def test_the_time_between_folded_workers_is_no_gap_in_their_samples(tmp_path):
     job.thin(ended_workers=5)
     (process,) = job.export().data["fsprof"]["processes"]
     assert process["reason"] == "it stands for 6 workers that ran one after another"
+
+
+def test_the_report_counts_folded_workers_and_their_threads_once_each(tmp_path):
+    job = Job(tmp_path)
+    doing = {"MainThread": Doing(("task",)), "Thread-1 (feed)": Doing(("feed",), "lock")}
+    for ms in range(3000, 18_000, 100):
+        job.add(lambda ms: doing, "worker", ms, ms + 50)
+    job.run_and_thin(20_000, every_ms=2000, whole_ms=1000, ended_workers=5)
+    path = Path(job.export().path)
+    path.write_text(re.sub(r'("folded": )(\d+)', r'\1"\2"', path.read_text()))  # as another tool may save it
+    with open_job([str(path)]) as loaded:
+        (role,) = make_report(loaded)["roles"]
+    assert (role["processes"], role["threads"]) == (150, 300)
 
 
 def test_a_few_ended_workers_stay_apart(tmp_path):

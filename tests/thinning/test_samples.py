@@ -222,6 +222,8 @@ def test_threads_that_came_and_went_share_rows(tmp_path):
     assert old == {"MainThread samples", "Thread-0 (beat) samples", "Thread-* (request) samples"}
     requests = (e for e in trace.slices("python_sample") if e["name"] == "request")
     assert sum(request["dur"] for request in requests) == pytest.approx(120e6, rel=0.01)
+    with open_job([trace.path]) as loaded:
+        assert make_report(loaded)["roles"][0]["threads"] == len({name for name, _, _ in worker.truth})
     assert len(names) < 250  # of 2,000 threads
 
 

@@ -9,7 +9,7 @@ import heapq
 import struct
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -171,6 +171,11 @@ class SharedRows:
         return lives[bisect_right(lives, time_ns, key=_start_of) - 1].shared or tid
 
     def write_counts(self, sink: Sink, time_ns: int) -> None:
-        for (thread, purpose), count in self._counts.items():
-            if track := self._tracks.existing(thread, purpose):
-                sink.event(track, time_ns, {"ph": "M", "name": SHARED_ROW, "args": {"threads": count}})
+        write_counts(sink, self._tracks, self._counts, time_ns)
+
+
+def write_counts(sink: Sink, tracks: Tracks, counts: Mapping[tuple[int, str], int], time_ns: int) -> None:
+    """`counts` has how many threads share each row, by its thread and purpose."""
+    for (thread, purpose), count in counts.items():
+        if track := tracks.existing(thread, purpose):
+            sink.event(track, time_ns, {"ph": "M", "name": SHARED_ROW, "args": {"threads": count}})

@@ -14,7 +14,7 @@ from forksafe_prof._export.left_out import LeftOutExporter
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.operators import OperatorExporter
 from forksafe_prof._export.samples import SampleExporter
-from forksafe_prof._export.shared_rows import MANY_THREADS, SharedRows
+from forksafe_prof._export.shared_rows import MANY_THREADS, SharedRows, write_counts
 from forksafe_prof._export.spans import CATEGORY, SpanExporter
 from forksafe_prof._export.tracks import Tracks
 from forksafe_prof._formats.conventions import BEGAN_EARLIER, UNFINISHED
@@ -51,6 +51,7 @@ class Timeline:
         self._step: tuple[int, int, int] | None = None  # number, start, flags
         self.fields: Fields = {}
         self._named_by_python: set[int] = set()
+        self._folded_threads: dict[int, int] = {}  # how many each of thinning's shared rows holds
         self._field_times_ns: dict[str, int] = {}
         self._writer = 0
         self._segments = segments
@@ -128,6 +129,9 @@ class Timeline:
         if self._step:
             self._write_step(self._step, end_ns, {UNFINISHED: True})
         self.left_out.write()
+        for purpose in ("samples", "native"):
+            counts = {(thread, purpose): count for thread, count in self._folded_threads.items()}
+            write_counts(self._sink, self._tracks, counts, end_ns)
         track = self._tracks.of_thread(0, "capture")
         self._sink.slice(track, "fsprof", "recording", self.first_ns, max(end_ns, self.first_ns))
         if self._shared:
@@ -144,10 +148,12 @@ class Timeline:
 
     def _on_thread(self, thread: int, time_ns: int, body: bytes) -> None:
         """A thread of Python's that is seen as it starts or ends has only the kernel's name."""
-        name, end = bodies.text_at(body, 0)
+        name, is_kernels, folded = bodies.thread_at(body)
+        if folded:
+            self._folded_threads[thread] = folded
         if not self._shared and len(self._tracks.thread_names) >= MANY_THREADS:
             self._shared = SharedRows(self._segments, self._tracks)
-        if not any(body[end : end + 1]):
+        if not is_kernels:
             self._named_by_python.add(thread)
         elif thread in self._named_by_python:
             return

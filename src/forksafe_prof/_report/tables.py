@@ -74,7 +74,7 @@ def _describe_role(job: Job, role: Role, count: int, with_source: bool) -> dict[
         "processes": sum(process.count for process in role.processes),
         "idle": role.is_idle(profile),
         "time_s": role.life_ns / 1e9,
-        "threads": sum(max(thread.count, process.count) for process, thread in role.threads),
+        "threads": sum(thread.count for _, thread in role.threads),
         "thread_time_s": max(role.life_ns, whole.wall_ns) / 1e9,
         "running_s": whole.cpu_ns / 1e9,
         "sources": sources,

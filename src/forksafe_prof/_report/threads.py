@@ -48,6 +48,8 @@ class ThreadMaker:
             process.step_key = process.key_of(str(seen.step_tid))
             kineto_steps.mend(process, gpu_work)
         process.threads = [self._python_thread(seen, tid, name) for tid, name in named]
+        for main in process.threads[:1]:  # each of the workers that are folded into it had one
+            main.count = max(main.count, process.count)
         process.native_threads = [self._native_thread(seen, tid) for tid in seen.tids(*_OF_NATIVE)]
         seen.tracks, seen.thread_names, seen.crowd = {}, {}, None  # so that their memory is freed
 

@@ -37,6 +37,12 @@ def text_at(body: bytes, offset: int) -> tuple[str, int]:
     return body[offset + 4 : end].decode("utf-8", "replace"), end
 
 
+def thread_at(body: bytes) -> tuple[str, bool, int]:
+    """Its name; whether that is the kernel's; and how many threads it stands for, or 0 if it is one."""
+    name, end = text_at(body, 0)
+    return name, any(body[end : end + 1]), int.from_bytes(body[end + 1 : end + 5], "little")
+
+
 def value_at(body: bytes, offset: int) -> tuple[object, int]:
     (tag,) = _TAG.unpack_from(body, offset)
     if tag == layout.VALUE_TEXT:

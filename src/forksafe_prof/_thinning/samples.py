@@ -141,8 +141,8 @@ class SampleThinner:
         self._sampling = until_ns, period_ns, millicores, 0
 
     def _on_name(self, tid: int, body: bytes) -> None:
-        name, end = bodies.text_at(body, 0)
-        thread, is_kernels = self._threads[tid], any(body[end : end + 1])
+        (name, is_kernels, folded), thread = bodies.thread_at(body), self._threads[tid]
+        thread.folded += folded
         if thread.is_named_by_kernel or not is_kernels:
             thread.name, thread.is_named_by_kernel = name, is_kernels
 
@@ -195,8 +195,9 @@ class SampleThinner:
         used.update(run[2][NODE] for thread in threads.values() for run in thread.runs)
         yield from self._tree.records(used, time_ns)
         for tid, thread in threads.items():
-            if thread.name:
-                yield layout.THREAD, tid, time_ns, _text(thread.name) + bytes([thread.is_named_by_kernel])
+            if thread.name or thread.folded:
+                facts_of_thread = bytes([thread.is_named_by_kernel]) + bodies.U32.pack(thread.folded)
+                yield layout.THREAD, tid, time_ns, _text(thread.name) + facts_of_thread
         pack, whole = bodies.TOTAL.pack, layout.WHOLE_SHARE
         for tid, thread in threads.items():
             rows = [

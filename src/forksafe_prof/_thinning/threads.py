@@ -39,6 +39,7 @@ def _is_blocked(state: State) -> bool:
 class CoarseThread:
     __slots__ = (
         "current",
+        "folded",
         "is_named_by_kernel",
         "moment_ns",
         "name",
@@ -51,6 +52,7 @@ class CoarseThread:
     def __init__(self) -> None:
         self.name = ""
         self.is_named_by_kernel = True
+        self.folded = 0  # how many threads it stands for, if it is a shared row
         self.totals: totals.Totals = {}
         self.runs: list[tuple[int, int, State]] = []  # of whole cells: the start, the end, and their state
         self.current: State | None = None  # with the sampler's number for its node
@@ -134,7 +136,9 @@ def fold_ended(threads: dict[int, CoarseThread], main_tid: int, latest_ns: int) 
         # A row from an earlier round comes first, since it began earlier.
         for thread in sorted(group, key=lambda thread: thread.runs[0][0] if thread.runs else NEVER_NS):
             start_ns = thread.runs[0][0] if thread.runs else NEVER_NS
+            thread.folded = thread.folded or 1
             if row := next((row for row in rows if not row.runs or row.runs[-1][1] <= start_ns), None):
+                row.folded += thread.folded
                 row.runs += thread.runs
                 row.still_ns = max(row.still_ns, thread.still_ns)
                 totals.add(row.totals, thread.totals.items())

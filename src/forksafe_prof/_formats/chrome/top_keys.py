@@ -7,7 +7,7 @@ import contextlib
 import math
 from typing import Any
 
-_WHOLE = {"version", "pid", "ppid", "os_pid", "dropped", "rank", "world_size"}
+_WHOLE = {"version", "pid", "ppid", "os_pid", "dropped", "folded", "rank", "world_size"}
 _NULLS = ("", "null", "none")
 
 

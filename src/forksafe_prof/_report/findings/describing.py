@@ -47,7 +47,7 @@ def _figure_in_tables(job: Job, finding: Finding, function: Function) -> list[st
     is_inside = cache(lambda stack: function in stack.functions())
     inside = {(p, t): t.profile().where(is_inside) for p, t in role.threads} if role else {}
     found = [profile.total().wall_ns for profile in inside.values() if profile.times]
-    count = sum(max(p.count, t.count) for (p, t), profile in inside.items() if profile.times)
+    count = sum(thread.count for (_, thread), profile in inside.items() if profile.times)
     is_said = any(f" {duration(sum(found))}" in line for line in finding.evidence)
     if not role or not found or is_said or math.isclose(sum(found), finding.cost_ns, rel_tol=0.02):
         return []
