@@ -198,6 +198,38 @@ def test_short_tasks_that_came_one_by_one_do_not_hide_a_long_one_after_them(tmp_
     assert found(trace, tmp_path) == [("pool-uneven", "shard", 2.8)]
 
 
+@pytest.mark.parametrize("last", [[(3900, 20), (3930, 20), (3960, 20)], [(3000, 20), (3030, 20), (3060, 20)]])
+@pytest.mark.parametrize("long_ms", [3850, 4000])
+def test_brief_work_by_the_others_does_not_hide_a_task_that_began_while_all_were_busy(
+    tmp_path, last, long_ms
+):
+    """Such as their exits, one after another. The long task ends before them, or outlasts them."""
+    trace, idle = job((MAP, 4000, "lock")), "SimpleQueue.get:1"
+    worker(trace, 2, ("shard:5", long_ms, "run"), (idle, 4000.001 - long_ms, "pipe"))
+    for pid, (at, length) in enumerate(last, 3):
+        brief = (idle, at - 100, "pipe"), ("tidy:9", length, "run"), (idle, 4000 - at - length, "pipe")
+        worker(trace, pid, ("shard:5", 100, "run"), *brief)
+    assert found(trace, tmp_path)[0][:2] == ("pool-uneven", "shard")
+
+
+def test_a_task_that_outlasts_a_lull_is_found_though_all_are_busy_again_before_it_ends(tmp_path):
+    trace, idle = job((MAP, 4000, "lock")), "SimpleQueue.get:1"
+    worker(trace, 2, ("shard:5", 4000, "run"))
+    for pid, at in enumerate((1000, 2000, 3000), 3):
+        brief = (idle, at - 100, "pipe"), ("tidy:9", 20, "run"), (idle, 3880 - at, "pipe")
+        worker(trace, pid, ("shard:5", 100, "run"), *brief, ("shard:5", 100, "run"))
+    assert found(trace, tmp_path) == [("pool-uneven", "shard", 2.8)]
+
+
+@pytest.mark.parametrize(("task_ms", "wanted"), [(100, []), (2100, [("pool-uneven", "shard", 1)])])
+def test_a_worker_that_is_late_to_start_has_no_long_task(tmp_path, task_ms, wanted):
+    trace, idle = job((MAP, 4000, "lock")), "SimpleQueue.get:1"
+    worker(trace, 2, ("_find_and_load:1", 4000, "core"))
+    for pid, length in enumerate((100, 100, task_ms), 3):
+        worker(trace, pid, ("shard:5", length, "sleep"), (idle, 4000 - length, "pipe"))
+    assert [it for it in found(trace, tmp_path) if it[0].startswith("pool-")] == wanted
+
+
 def test_a_parent_that_polls_is_known_though_it_starts_slowly_and_its_children_end_slowly(tmp_path):
     trace = job(("main:1", 1500, "run"), ("main:5", 4000, "sleep"))
     for pid in (2, 3):

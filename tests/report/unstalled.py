@@ -52,6 +52,10 @@ class Stalls:
             (max(start - base_ns, 0), end - base_ns) for start, end in intervals.union(sorted(self._found))
         ]
 
+        print(
+            "stalls cut, in seconds:", [(round(start / 1e9, 2), round(end / 1e9, 2)) for start, end in stalls]
+        )
+
         def moved_ns(time_us):
             time_ns = round(1000 * time_us)
             return time_ns - sum(max(min(end, time_ns) - start, 0) for start, end in stalls)
@@ -77,4 +81,5 @@ def findings(lab, *paths):
 
 def own_losses(report):
     """Leaves out where the time goes, and that other tests kept the machine busy."""
+    print("all findings:", [finding["title"] for finding in report["findings"]])  # shown if the test fails
     return [finding for finding in losses(report) if "busy with other work" not in finding["title"]]

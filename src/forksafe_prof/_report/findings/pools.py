@@ -3,7 +3,7 @@
 import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, cached_property
 from itertools import takewhile
 
 from forksafe_prof._base.units import MS_NS
@@ -23,7 +23,7 @@ from forksafe_prof._report.model import Process
 from forksafe_prof._report.path.activity import Activity, activity_of
 from forksafe_prof._report.path.following import CriticalPath, total_ns
 from forksafe_prof._report.path.groups import Group, Member, parent_of
-from forksafe_prof._report.rows import Rows
+from forksafe_prof._report.rows import Row, Rows
 from forksafe_prof._report.stacks import Stack, combined
 
 _LEAST_SHARE = 0.35
@@ -95,6 +95,10 @@ def _is_working(stack: Stack, wait: str) -> bool:
     return not stack.marks & frames.TRANSFER and activity_of(stack, wait) is not Activity.IDLE
 
 
+def _within(levels: Iterable[Row], windows: Iterable[Interval]) -> Iterator[Row]:
+    return ((start, end, row[2]) for start, end, row in intervals.pieces(levels, windows))
+
+
 class _Pool:
     def __init__(self, path: CriticalPath, parent: Process, group: Group) -> None:
         self._path, self._job, self._parent, self._group = path, path.job, parent, group
@@ -113,10 +117,19 @@ class _Pool:
             return intervals.union(row for row in thread.states if is_working(row[2], row[model.WAIT]))
         return intervals.union(row for row in thread.segments if is_working(row[2], "other"))
 
-    def _edges(self, index: int, ready_ns: int) -> Iterator[tuple[int, int, int]]:
+    @cached_property
+    def _starts(self) -> dict[Member, Interval]:
+        began = startup.starts(self._job, self._group.processes) if self._group.are_processes else {}
+        return {it: began.get(it.process, (it.start_ns, it.start_ns)) for it in self._workers}
+
+    def _tasks(self, worker: Member) -> Iterator[Interval]:
+        """A worker that is still starting is not idle, but it has no task that the others could wait for."""
+        return intervals.without(self._busy[worker], [self._starts[worker]])
+
+    def _edges(self, index: int) -> Iterator[tuple[int, int, int]]:
         """When a worker becomes busy (+1) or idle (-1). Starting counts as busy, even before any sample."""
         worker = self._workers[index]
-        for start, end in intervals.union([(worker.start_ns, ready_ns)], self._busy[worker]):
+        for start, end in intervals.union([self._starts[worker]], self._busy[worker]):
             if start < end:
                 yield start, 1, index
                 yield end, -1, index
@@ -125,19 +138,18 @@ class _Pool:
         if self._serves_requests():
             return
         store = self._parent.store
-        began = startup.starts(self._job, self._group.processes) if self._group.are_processes else {}
-        ready = [began.get(worker.process, (0, 0))[1] for worker in self._workers]
 
         def edges() -> Iterator[tuple[int, int, int]]:
-            return heapq.merge(*(self._edges(index, ready_ns) for index, ready_ns in enumerate(ready)))
+            return heapq.merge(*map(self._edges, range(len(self._workers))))
 
         working = Rows(store, (level for level in intervals.levels(edges()) if level[2]))
         unsure = intervals.union(*map(self._may_have_worked, self._workers))
         tails = Rows(store, filter(self._is_plain, intervals.without(self._tails(edges()), unsure)))
-        few = Rows(store, ((start, end, row[2]) for start, end, row in intervals.pieces(working, tails)))
+        tasked = Rows(store, _within(working, intervals.union(*map(self._tasks, self._workers))))
+        few = Rows(store, _within(tasked, tails))
         waiting = intervals.pieces(few, self._awaited)
         idle_ns = round(sum((end - start) * (1 - row[2] / self._size) for start, end, row in waiting))
-        if finding := self._serial(working) or self._uneven(few, idle_ns) or self._one_by_one(working):
+        if finding := self._serial(working) or self._uneven(few, idle_ns) or self._one_by_one(tasked):
             yield finding
 
     def _serves_requests(self) -> bool:
@@ -155,20 +167,23 @@ class _Pool:
 
         If most of them begin and finish tasks in a stretch, tasks are only arriving slowly: no tail.
         """
-        count, since_ns, time = 0, self._start_ns, self._start_ns
-        begun, done = dict[int, int](), Counter[int]()  # when each began its task; for how long each worked
+        since_ns = time = self._start_ns
+        begun = dict[int, int]()  # when each of the busy ones began, the earliest first
+        done = Counter[int]()  # for how long each ran tasks that lie wholly in the stretch
+        longest_ns = 0  # the most of the stretch that any one task has taken
         for time, change, index in edges:
-            was_few, count = count <= self._size / 2, count + change
+            was_few = len(begun) <= self._size / 2
+            longest_ns = max(longest_ns, time - max(next(iter(begun.values()), time), since_ns))
             if change > 0:
                 begun[index] = time
-            elif index in begun:
-                done[index] += time - begun[index]
-            if count > self._size / 2:
-                if was_few and not self._share_the_work(done):
+            elif (begun_ns := begun.pop(index)) >= since_ns:
+                done[index] += time - begun_ns
+            if len(begun) > self._size / 2:
+                if was_few and not self._share_the_work(done, longest_ns):
                     yield since_ns, time
             elif not was_few:
-                since_ns, begun, done = time, {}, Counter()
-        if not self._share_the_work(done):
+                since_ns, done, longest_ns = time, Counter(), 0
+        if not self._share_the_work(done, longest_ns):
             yield since_ns, time
 
     def _may_have_worked(self, worker: Member) -> Iterator[Interval]:
@@ -184,9 +199,9 @@ class _Pool:
         """A few coarse samples do not show who was busy throughout."""
         return tail[1] - tail[0] >= thinned.shortest_ns(self._most_blurred, tail[0])
 
-    def _share_the_work(self, done: Counter[int]) -> bool:
+    def _share_the_work(self, done: Counter[int], longest_ns: int) -> bool:
         """Whether more than half of the workers do. One that did next to nothing does not count."""
-        least_ns = _LEAST_PART * max(done.values(), default=0)
+        least_ns = _LEAST_PART * max([longest_ns, *done.values()])
         return sum(ns >= least_ns for ns in done.values()) > self._size / 2
 
     def _one_by_one(self, working: Rows) -> Finding | None:
@@ -262,7 +277,7 @@ class _Pool:
         def long_tasks(worker: Member) -> Iterator[Interval]:
             long = (
                 (start, end)
-                for start, end in self._busy[worker]
+                for start, end in self._tasks(worker)
                 if end - start >= max(_LONG_TASK_NS, thinned.shortest_ns(worker.process, start))
             )
             return intervals.common(long, intervals.union(few.since(worker.start_ns)))
