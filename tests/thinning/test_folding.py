@@ -12,7 +12,7 @@ from forksafe_prof._report.report import make_report
 from forksafe_prof._spool import bodies, layout
 from forksafe_prof._spool.segments import segment_files
 from forksafe_prof._thinning import history, rounds
-from tests.thinning.samplers import Doing, Job, text
+from tests.thinning.samplers import MS, START, Doing, Job, Trace, text
 
 
 def add_pool(job, count, role="PoolWorker-{}", function="task"):
@@ -113,9 +113,9 @@ def test_a_fold_that_is_killed_before_it_deletes_leaves_nothing_twice(tmp_path, 
     assert times_by_role(job.export()) == {("PoolWorker", "task"): 30 * 200}
 
 
-@pytest.mark.parametrize("renames", [1, 2])
-def test_the_next_round_finishes_a_fold_that_was_killed(tmp_path, monkeypatch, renames):
-    job, rename, done = Job(tmp_path), os.rename, []
+def killed_in_a_fold(folder, monkeypatch, renames):
+    """Nine workers, which fold into three. Each of those takes two renames."""
+    job, rename, done = Job(folder), os.rename, []
     for worker in add_pool(job, 9):
         Path(job.path, f"{worker.id}.res").write_bytes(b"")
     job.run_until(16_000)
@@ -128,6 +128,24 @@ def test_the_next_round_finishes_a_fold_that_was_killed(tmp_path, monkeypatch, r
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(os, "rename", rename_and_die)
         job.thin(ended_workers=5)
+    return job
+
+
+@pytest.mark.parametrize("renames", [1, 2, 3])
+def test_recover_shows_no_worker_with_anothers_time_after_a_kill_in_a_fold(lab, monkeypatch, renames):
+    job = killed_in_a_fold(lab.folder, monkeypatch, renames)
+    job.capture.control.stop(layout.STOP_OWNER, START + job.now_ms * MS)
+    lab.fsprof("recover", job.path, "-o", "t.json")
+    trace = Trace(lab.folder / "t.json")
+    processes = trace.data["fsprof"]["processes"]
+    counts = [each.get("folded", 1) for each in processes]
+    assert sum(counts) == 9 and counts.count(3) == (renames + 1) // 2
+    assert [trace.totals_ms(each["pid"]).total() for each in processes] == [200 * count for count in counts]
+
+
+@pytest.mark.parametrize("renames", [1, 2])
+def test_the_next_round_finishes_a_fold_that_was_killed(tmp_path, monkeypatch, renames):
+    job = killed_in_a_fold(tmp_path, monkeypatch, renames)
     job.thin(ended_workers=5)
     assert not list(Path(job.path).glob("*.res"))
     assert job.capture.used_bytes() == sum(f.stat().st_size for f in Path(job.path).iterdir())

@@ -225,8 +225,8 @@ class _Exporter:
             self._close(sink, worker, timeline, timeline.last_ns)
             stretches.append((timeline.first_ns, timeline.last_ns))
         timeline = self._replay(sink, tracks, worker, latest)
-        seen_ns = write_resources(sink, pid, f"{capture.path}/{worker}.res")
-        write_memory(sink, pid, f"{capture.path}/{worker}.mem")
+        seen_ns = write_resources(sink, pid, f"{capture.path}/{worker}{layout.RESOURCES_ENDING}")
+        write_memory(sink, pid, f"{capture.path}/{worker}{layout.MEMORY_ENDING}")
 
         parent_id = timeline.fields.get("parent", "")
         parent = self._recorded.get(parent_id) or self._latest_with_pid.get(timeline.ppid)
@@ -243,7 +243,7 @@ class _Exporter:
         self._close(sink, worker, timeline, end_ns)
         process.cores = _cores(timeline.fields)
         start_ns = max(timeline.first_ns, self._scope.start_ns)
-        process.load = describe_load(f"{capture.path}/{worker}.load", start_ns, end_ns)
+        process.load = describe_load(f"{capture.path}/{worker}{layout.LOAD_ENDING}", start_ns, end_ns)
         process.cut_ns, process.torn_ns = timeline.samples.cut_ns, timeline.samples.torn_ns
         sink.name_process(pid, process.role)
         self._recorded[worker] = self._latest_with_pid[os_pid] = process

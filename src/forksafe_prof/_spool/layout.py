@@ -23,6 +23,8 @@ RESOURCES = Struct("<QQQQQ")
 LOAD = Struct("<QqQd?7x")
 # time, anonymous bytes, bytes of page faults; then resident, private and proportional bytes, or 0 if not read
 MEMORY = Struct("<QQQQQQ")
+# Those three are the owner's readings. Each has a file of rows, named by a worker's id and this ending.
+READING_ENDINGS = RESOURCES_ENDING, LOAD_ENDING, MEMORY_ENDING = ".res", ".load", ".mem"
 
 STOP_NONE, STOP_OWNER, STOP_SIZE, STOP_ORPHANED, STOP_DISK, STOP_RENEWED = range(6)
 DAMAGE_NONE, DAMAGE_TO_ANNOUNCEMENT, DAMAGE_TO_SPOOL = range(3)

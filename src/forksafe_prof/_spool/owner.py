@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _LOSS_SLOTS = 512
 _ABANDONED = "abandoned"
 _REMOVED = ".removed-"
-_OWN_ENDINGS = (".seg", ".res", ".load", ".mem", f".{notices.HOLD}", f".{notices.STEPS}")
+_OWN_ENDINGS = (".seg", *layout.READING_ENDINGS, f".{notices.HOLD}", f".{notices.STEPS}")
 _OWN_NAMES = ("control", "observed", cells.FILE_NAME, _ABANDONED)
 _SAVE_DEADLINE_NS = 5 * SECOND_NS
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 from bisect import bisect_right, insort
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, product
 
 from forksafe_prof._base.errors import FormatError
 from forksafe_prof._base.fields import Fields, pack_fields, unpack_fields
@@ -15,7 +15,6 @@ from forksafe_prof._spool.segments import Record, Segment
 from forksafe_prof._thinning.history import History
 from forksafe_prof._thinning.threads import role_of
 
-READINGS = (".res", ".mem", ".load")
 # The owner may have heard of those that were there at the start, and would list them as having left nothing.
 _OPENING_NS = 2 * SECOND_NS
 _FOLDABLE_WRITERS = {0, layout.SAMPLE_WRITER}
@@ -134,7 +133,8 @@ def _fold_into(capture: Capture, first: _Ended, thin_samples: ThinSamples | None
     if thin_samples and (samples := first.writers.get(layout.SAMPLE_WRITER)):
         thin_samples(samples, [other.writers[layout.SAMPLE_WRITER] for other in others])
     # One worker's readings would be taken for those of the whole row.
-    for path in (f"{capture.path}/{each.id}{ending}" for each in (first, *others) for ending in READINGS):
+    for each, ending in product((first, *others), layout.READING_ENDINGS):
+        path = f"{capture.path}/{each.id}{ending}"
         try:
             size = os.path.getsize(path)
             os.unlink(path)

@@ -13,7 +13,7 @@ from forksafe_prof._native import core
 from forksafe_prof._spool import layout
 from forksafe_prof._spool.capture import Capture
 from forksafe_prof._spool.segments import Record, namespace_of
-from forksafe_prof._spool.thinned import Listing, Thinned
+from forksafe_prof._spool.thinned import Listing, Thinned, WriterFiles
 from forksafe_prof._thinning import details, folding
 from forksafe_prof._thinning.allowances import (
     SAMPLE_BYTES,
@@ -57,6 +57,23 @@ def thin(capture: Capture, now_ns: int, allowed: Allowances | None = None) -> No
         _recount(capture)
 
 
+def finish_folding(capture: Capture) -> None:
+    """For an export that no round comes before. A killed fold leaves one worker with the samples of others.
+
+    The caller holds the lock. Workers that are in a fold have ended, whether or not we can see them.
+    """
+    generation = capture.control.generation()
+    writers = [found for found in Listing(capture.path).writers if _can_be_thinned(found, generation)]
+    folds = ((it.worker, *it.thinned.folded) for it in writers if it.thinned and it.thinned.folded)
+    named = {worker for fold in folds for worker in fold}
+    folding.resume(capture, (History(capture, found, True) for found in writers if found.worker in named))
+
+
+def _can_be_thinned(found: WriterFiles, generation: int) -> bool:
+    """Earlier generations no longer grow, and a damaged header is left for the export to report."""
+    return found.generation == generation and bool(found.thinned or not found.files[0].is_thinned)
+
+
 @contextlib.contextmanager
 def locked(capture: Capture) -> Iterator[None]:
     """Waits for the round that is under way, if any, and keeps others from beginning."""
@@ -81,7 +98,7 @@ def _recount(capture: Capture) -> None:
         with contextlib.suppress(FileNotFoundError):
             if name.endswith(".seg.tmp"):  # a killed round's
                 os.unlink(f"{capture.path}/{name}")
-            elif name == "control" or name.endswith((".seg", *folding.READINGS)):
+            elif name == "control" or name.endswith((".seg", *layout.READING_ENDINGS)):
                 found += os.path.getsize(f"{capture.path}/{name}")
     capture.control.adjust(found - before if found < before else max(found - capture.used_bytes(), 0), 0, 0)
 
@@ -114,7 +131,7 @@ class _Round:
 
     def _look(self) -> None:
         capture, listing = self._capture, Listing(self._capture.path)
-        generation = capture.control.generation()  # earlier ones no longer grow
+        generation = capture.control.generation()
         remove(capture, (file for file in listing.replaced if file.generation == generation))
 
         def has_ended(worker: str) -> bool:
@@ -129,7 +146,7 @@ class _Round:
         self._all = [
             History(capture, found, found.worker in ended)
             for found in Listing(capture.path).writers
-            if found.generation == generation and (found.thinned or not found.files[0].is_thinned)
+            if _can_be_thinned(found, generation)
         ]
         self._samples = [history for history in self._all if history.writer == layout.SAMPLE_WRITER]
         self._details = [

@@ -1,5 +1,6 @@
 """fsprof recover"""
 
+import contextlib
 import os
 import sys
 from functools import partial
@@ -47,6 +48,8 @@ def command(spool: str | None, output: str | None, per_process: bool, as_json: b
     owner.end_left_behind(capture)
     summary = CaptureSummary()
     with rounds.locked(capture):  # a round can outlive its owner, and an owner that we cannot see may live
+        with contextlib.suppress(OSError):  # a spool that cannot be changed is still worth having
+            rounds.finish_folding(capture)
         result = summary.export(capture, Observed.load(capture.path), path, per_process)
     result.notes += notes
     summary.show(result, as_json, sys.stdout)

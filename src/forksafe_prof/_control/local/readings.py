@@ -18,9 +18,9 @@ class Kind(NamedTuple):
     peaks: tuple[int, ...]  # the columns of sizes. The others are totals so far, which any row has right.
 
 
-RESOURCES = Kind(".res", layout.RESOURCES, (2,))
-MEMORY = Kind(".mem", layout.MEMORY, (1, 3, 4, 5))
-LOAD = Kind(".load", layout.LOAD, ())
+RESOURCES = Kind(layout.RESOURCES_ENDING, layout.RESOURCES, (2,))
+MEMORY = Kind(layout.MEMORY_ENDING, layout.MEMORY, (1, 3, 4, 5))
+LOAD = Kind(layout.LOAD_ENDING, layout.LOAD, ())
 _KINDS = RESOURCES, MEMORY, LOAD
 
 _WHOLE_NS, _UNTOUCHED_NS, _PERIOD_NS = 60 * SECOND_NS, 120 * SECOND_NS, 30 * SECOND_NS

@@ -31,7 +31,7 @@ def unroll(ring: RingCopy, spool: str, start_ns: int, end_ns: int) -> None:
     with open(f"{spool}/{ring.worker}-0-0.seg", "wb") as file:
         file.write(segment_header(ring.pid, ring.ppid, ring.birth_ns, ring.namespace, len(data)) + data)
     size = layout.RESOURCES.size - bodies.U64.size
-    with open(f"{spool}/{ring.worker}.res", "wb") as file:
+    with open(f"{spool}/{ring.worker}{layout.RESOURCES_ENDING}", "wb") as file:
         for kind, _, time_ns, body in records:
             if kind == layout.USAGE and len(body) >= size:
                 file.write(bodies.U64.pack(time_ns) + body[:size])
