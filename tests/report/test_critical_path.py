@@ -238,6 +238,19 @@ def test_a_parent_that_polls_is_known_though_it_starts_slowly_and_its_children_e
     assert found(trace, tmp_path)[0] == ("hot-spot", "crunch", 3)
 
 
+@pytest.mark.parametrize("stack", ["<module>:8;_find_and_load:1", "main:2;parse:5"])
+def test_a_finding_quotes_the_tables_of_the_workers_that_it_names(tmp_path, stack):
+    """The parent does the same for longer than any one of them, and for less than all."""
+    trace = job((stack, 1000, "run"), (MAP, 3000, "lock"))
+    for pid in range(2, 6):
+        trace.process(pid, f"Worker-{pid}", 1, **trace.facts)
+        trace.states(pid, ("main:1", 1000, "sleep"), (stack.replace("<module>", "load"), 3000, "run"))
+    finding = first(trace, tmp_path)
+    assert finding["title"].endswith("in 4 workers (Worker-*)")
+    assert [process["role"] for process in finding["processes"]][:4] == [f"Worker-{n}" for n in range(2, 6)]
+    assert any("a total of 12 s in Worker-*" in line for line in finding["evidence"])
+
+
 def test_the_script_of_an_installed_command_is_not_the_users_code(tmp_path):
     trace = job()
     trace.file = "/env/bin/torchrun"

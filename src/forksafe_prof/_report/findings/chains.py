@@ -142,7 +142,9 @@ def finding_of(kind: str, title: str, cost_ns: float, charges: list[Charge], adv
     for callee, found in list(split(inside, lambda charge: call_in(charge.end.stack)).items())[:1]:
         if total_ns(found) > whole_ns / 2:
             detail += f"; {percent(total_ns(found) / max(whole_ns, 1))} of its time is in {callee}"
-    processes = list(split(inside, lambda charge: charge.end.member.process))
+    # The largest group first, since titles name that one, and the tables are quoted for the first process.
+    by_group = split(inside, lambda charge: charge.end.member.group).values()
+    processes = list(dict.fromkeys(p for it in by_group for p in split(it, lambda c: c.end.member.process)))
     hot_line = largest(inside, lambda charge: charge.end.line)
     return Finding(kind, title, round(cost_ns), [*evidence, detail], advice, processes, function, hot_line)
 

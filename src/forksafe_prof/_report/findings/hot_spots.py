@@ -122,7 +122,7 @@ def busy_gpu(path: CriticalPath) -> Iterator[Finding]:
 
 def _explain(path: CriticalPath, function: Function, charges: list[Charge]) -> Finding:
     ns, doing = total_ns(charges), chains.usual_doing(charges)
-    group = largest(charges, lambda charge: charge.end.member.group)
+    group, in_group = next(iter(split(charges, lambda charge: charge.end.member.group).items()))
     is_import = function == charges[0].end.stack.importing
     title = f"{chains.share_of_time(path, ns)} goes to {function}"
     title += f" in {group}" if is_import else f", which {doing} in {group}"
@@ -133,7 +133,8 @@ def _explain(path: CriticalPath, function: Function, charges: list[Charge]) -> F
         (text for start, text in _ADVICE.items() if doing.startswith(start)), "See what {} waits for."
     )
     advice = "Import it only where it is needed." if is_import else advice.replace("{}", function.name)
-    finding = chains.finding_of(KIND, title, ns, charges, advice)
+    # An import has many importers. The line that is shown must be one of the group that the title names.
+    finding = chains.finding_of(KIND, title, ns, in_group if is_import else charges, advice)
     if is_import:
         finding.function = function
         finding.evidence.pop()
