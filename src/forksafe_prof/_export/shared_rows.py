@@ -76,10 +76,10 @@ class _Lives:
 
     def _take(self, kind: int, tid: int, time_ns: int, body: bytes) -> None:
         if kind == layout.THREAD:
-            name, end = bodies.text_at(body, 0)
+            name, is_the_kernels, _ = bodies.thread_at(body)
             role = role_of(name)
             life = self._life(tid, time_ns, may_be_new=True)
-            life.name(self._roles.setdefault(role, role), not any(body[end : end + 1]))
+            life.name(self._roles.setdefault(role, role), not is_the_kernels)
         elif kind == layout.STATE:
             since_ns, *_, flags, _ = bodies.STATE.unpack_from(body)
             self._life(tid, since_ns)

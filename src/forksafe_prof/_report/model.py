@@ -271,6 +271,11 @@ class Process:
             start_ns, end_ns = found.start_ns, min(found.end_ns, last_ns + found.period_ns)
         return Coarse(start_ns, end_ns, found.period_ns) if found and start_ns < end_ns else None
 
+    def fine_rows(self, thread: Thread) -> Iterator[Row]:
+        """The thread's states, or else its segments, from when they have true lengths."""
+        coarse = self.blurred
+        return (row for row in thread.states or thread.segments if not coarse or row[0] >= coarse.end_ns)
+
     def alive(self) -> Iterable[Interval]:
         """Between folded workers, none was."""
         if self.count > 1 and self.threads:

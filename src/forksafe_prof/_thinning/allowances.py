@@ -1,6 +1,5 @@
 """How much of a capture's past is kept, and how that is shared out."""
 
-import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -24,8 +23,7 @@ class Allowances(NamedTuple):
 
 
 def allowances_of(capture: Capture) -> Allowances:
-    on_disk = capture.used_bytes() + capture.control.disk_room(os.fsencode(capture.path))
-    room = min(capture.max_bytes, on_disk)
+    room = capture.budget_bytes()
     # The default size gives the figures in the middle. A larger one gives more in proportion.
     states = min(room // 16, max(3_000_000, room // 333)) // STATE_BYTES
     totals = min(room // 16, max(10_000_000, room // 100)) // STATE_BYTES

@@ -8,8 +8,7 @@ from typing import Generic
 from forksafe_prof._base.units import MS_NS
 from forksafe_prof._report import model
 from forksafe_prof._report.diff.amounts import Key
-from forksafe_prof._report.model import Process, Thread
-from forksafe_prof._report.rows import Row
+from forksafe_prof._report.model import Process
 
 _USUAL_PERIOD_NS = 10 * MS_NS
 _LEAST_ROWS, _MOST_ROWS = 30, 10_000  # to tell the period from
@@ -21,16 +20,11 @@ _LEAST_CYCLES = 8
 def sample_period_ns(processes: list[Process]) -> float:
     """A trace does not give its rate. But its shortest stretches are single looks, of 0.5 to 1.5 periods."""
     threads = ((p, thread) for p in processes if p.source == model.SAMPLES for thread in p.threads)
-    rows = (row for process, thread in threads for row in islice(_fine_rows(process, thread), _MOST_ROWS))
+    rows = (row for process, thread in threads for row in islice(process.fine_rows(thread), _MOST_ROWS))
     lengths: list[int] = sorted(row[1] - row[0] for row in islice(rows, 10 * _MOST_ROWS))
     if len(lengths) < _LEAST_ROWS:
         return _USUAL_PERIOD_NS
     return min(1.6 * lengths[len(lengths) // 10], 4 * lengths[len(lengths) // 100])
-
-
-def _fine_rows(process: Process, thread: Thread) -> Iterator[Row]:
-    coarse = process.blurred
-    return (row for row in thread.states or thread.segments if not coarse or row[0] >= coarse.end_ns)
 
 
 @dataclass(slots=True)

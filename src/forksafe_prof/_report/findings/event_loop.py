@@ -70,8 +70,7 @@ def _computes(charge: Charge, holder: State) -> bool:
 
 def _runs(member: Member) -> Iterator[Interval]:
     """When it kept the loop, as far as its samples are fine."""
-    thread, coarse, holds = member.thread, member.process.blurred, cache(_is_in_a_task)
-    rows = (row for row in thread.states or thread.segments if not coarse or row[0] >= coarse.end_ns)
+    thread, rows, holds = member.thread, member.process.fine_rows(member.thread), cache(_is_in_a_task)
     return intervals.union(
         row for row in rows if holds(thread.stacks.all[row[2]], row[model.TASKS] if thread.states else 0)
     )
