@@ -5,7 +5,6 @@ read ahead for when each thread lived. Its records are then replayed as those of
 """
 
 import contextlib
-import heapq
 import struct
 from bisect import bisect_right
 from collections import Counter, defaultdict
@@ -14,6 +13,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from forksafe_prof._base.errors import FormatError
+from forksafe_prof._base.lanes import Lanes
 from forksafe_prof._base.units import NEVER_NS, SECOND_NS
 from forksafe_prof._export.external_ids import records_of
 from forksafe_prof._export.tracks import Tracks
@@ -153,14 +153,11 @@ class SharedRows:
                 self._share(role, lives)
 
     def _share(self, role: str, lives: list[_Life]) -> None:
-        busy: list[tuple[int, int]] = []  # until when, and the made-up thread
-        free: list[int] = []
+        lanes, threads = Lanes(), defaultdict[int, int](self._tracks.made_up_id)
         for life in sorted(lives, key=_start_of):
-            while busy and busy[0][0] < life.start_ns:
-                heapq.heappush(free, heapq.heappop(busy)[1])
-            life.shared = heapq.heappop(free) if free else self._tracks.made_up_id()
-            self._tracks.thread_names.setdefault(life.shared, f"{role} #{len(busy) + 1}")
-            heapq.heappush(busy, (life.end_ns, life.shared))
+            lane = lanes.take(life.start_ns, life.end_ns + 1)  # it has a record at `end_ns`
+            life.shared = threads[lane]
+            self._tracks.thread_names.setdefault(life.shared, f"{role} #{lane + 1}")
             for row, purpose in _PURPOSES.items():
                 self._counts[life.shared, purpose] += life.rows & row != 0
 

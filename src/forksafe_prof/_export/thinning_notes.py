@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from forksafe_prof._base.units import format_duration
 from forksafe_prof._export.results import ProcessResult
+from forksafe_prof._formats.conventions import THINNING_NOTE
 
 
 def thinning_notes(processes: Sequence[ProcessResult]) -> list[str]:
@@ -16,4 +17,4 @@ def thinning_notes(processes: Sequence[ProcessResult]) -> list[str]:
         parts.append(f"{events:,} short spans and other events of its first {until} are only counted")
     if folded := [process.folded for process in processes if process.folded]:
         parts.append(f"{sum(folded):,} workers that came and went are shown as {len(folded):,}")
-    return [f"to keep the capture small, {', and '.join(parts)}"] if parts else []
+    return [f"{THINNING_NOTE}, {', and '.join(parts)}"] if parts else []

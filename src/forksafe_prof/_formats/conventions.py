@@ -28,6 +28,8 @@ WORK_CATEGORIES = frozenset(
 
 TORN_STACK = "(torn stack)"  # the outermost frame of a sample whose outer frames may be missing
 
+THINNING_NOTE = "to keep the capture small"  # how the part of a host's `reason` that tells of thinning begins
+
 COARSE_SAMPLES = "coarse samples"  # the name of a slice, and of its row
 
 # Names of metadata events.

@@ -5,13 +5,13 @@ of a family's threads one after another, so a family has as many lanes as it had
 tids change: every row keeps its times. All else is sorted through the store, so memory is bounded.
 """
 
-import heapq
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, groupby
 from operator import itemgetter
 
+from forksafe_prof._base.lanes import Lanes
 from forksafe_prof._formats.conventions import FIRST_MADE_UP_ID
 from forksafe_prof._report import contents, intervals, model
 from forksafe_prof._report.contents import Id, PidContents, id_of
@@ -118,12 +118,8 @@ def _visits(stretches: Iterable[Row]) -> Iterator[Row]:
 def _places(visits: Iterable[Row]) -> Iterator[Row]:
     """Each is a tid and a time; then the family, lane and suffix that its rows go to from then on."""
     for family, group in groupby(visits, itemgetter(0)):
-        busy: list[tuple[int, int]] = []  # until when, and the lane
-        free: list[int] = []
+        lanes = Lanes()
         for _, start, end, tracks in group:
-            while busy and busy[0][0] <= start:
-                heapq.heappush(free, heapq.heappop(busy)[1])
-            lane = heapq.heappop(free) if free else len(busy)
-            heapq.heappush(busy, (end, lane))
+            lane = lanes.take(start, end)
             for suffix, tid, since in tracks:
                 yield tid, since, family, lane, suffix

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterator
 
-from forksafe_prof._formats.conventions import COLLECTOR_OK
+from forksafe_prof._formats.conventions import COLLECTOR_OK, THINNING_NOTE
 from forksafe_prof._report.findings.finding import Finding, counted, listed
 from forksafe_prof._report.model import Job, Process
 
 _MOST_LINES = 8
 _LONGEST_LINE = 2000
 _LOSS = re.compile(r"stopped|dropped|missing|no ring|did not finish")
-_THINNING = re.compile(r"to keep the capture small[^;]*(; )?")
+_THINNING = re.compile(rf"{THINNING_NOTE}[^;]*(; )?")
 _ADVICE = {
     "skipped": "Arm the job before it starts its workers; `fsprof doctor` checks the set-up.",
     "busy": "Capture again once the other capture has ended.",
