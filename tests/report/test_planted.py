@@ -108,7 +108,7 @@ def test_a_lightly_loaded_service_has_no_loss(lab):
 def test_uneven_work_is_found_in_another_librarys_pool(lab, package, call):
     """Workers can be ready seconds apart, and none is idle beside a task that ends while they start.
 
-    So the tasks begin once every worker has one, and the long one makes up for the time that it waited.
+    So the tasks begin once every worker has one, and the long one grows by half of the time that it waited.
     """
     require(package)
     program = lab.script(f"""
@@ -119,7 +119,7 @@ def test_uneven_work_is_found_in_another_librarys_pool(lab, package, call):
             while len(glob.glob("*.ready")) < 4:
                 time.sleep(0.1)
                 waits += 1
-            for _ in range(count + count * waits // 40): time.sleep(0.1)
+            for _ in range(count + count * waits // 80): time.sleep(0.1)
         counts = [40, 1, 1, 1]
         {call}
     """)
