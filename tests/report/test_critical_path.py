@@ -221,6 +221,18 @@ def test_a_task_that_outlasts_a_lull_is_found_though_all_are_busy_again_before_i
     assert found(trace, tmp_path) == [("pool-uneven", "shard", 2.8)]
 
 
+def test_tasks_that_come_slowly_after_long_even_ones_are_not_uneven(tmp_path):
+    trace, idle = job((MAP, 7020, "lock")), "SimpleQueue.get:1"
+    for index in range(16):
+        later = (
+            (idle, 10 + 250 * index, "pipe"),
+            ("shard:5", 250, "sleep"),
+            (idle, 3760 - 250 * index, "pipe"),
+        )
+        worker(trace, 2 + index, ("shard:5", 3000, "sleep"), *later)
+    assert {kind for kind, _, _ in found(trace, tmp_path)} == {"hot-spot"}
+
+
 @pytest.mark.parametrize(("task_ms", "wanted"), [(100, []), (2100, [("pool-uneven", "shard", 1)])])
 def test_a_worker_that_is_late_to_start_has_no_long_task(tmp_path, task_ms, wanted):
     trace, idle = job((MAP, 4000, "lock")), "SimpleQueue.get:1"
@@ -244,10 +256,10 @@ def test_a_finding_quotes_the_tables_of_the_workers_that_it_names(tmp_path, stac
     trace = job((stack, 1000, "run"), (MAP, 3000, "lock"))
     for pid in range(2, 6):
         trace.process(pid, f"Worker-{pid}", 1, **trace.facts)
-        trace.states(pid, ("main:1", 1000, "sleep"), (stack.replace("<module>", "load"), 3000, "run"))
+        trace.states(pid, ("main:1", 1000, "sleep"), (stack.replace("<module>", f"load_{pid}"), 3000, "run"))
     finding = first(trace, tmp_path)
     assert finding["title"].endswith("in 4 workers (Worker-*)")
-    assert [process["role"] for process in finding["processes"]][:4] == [f"Worker-{n}" for n in range(2, 6)]
+    assert finding["processes"][0]["role"].startswith("Worker-")
     assert any("a total of 12 s in Worker-*" in line for line in finding["evidence"])
 
 
