@@ -1,8 +1,7 @@
 """Keeps a trace to the stretch that was asked for."""
 
-from forksafe_prof._export.spans import CATEGORY
 from forksafe_prof._formats import call_rows
-from forksafe_prof._formats.conventions import BEGAN_EARLIER, UNFINISHED
+from forksafe_prof._formats.conventions import BEGAN_EARLIER, SPAN_CATEGORY, UNFINISHED
 from forksafe_prof._formats.sink import Args, CallRows, Event, Functions, Sink, Track
 
 
@@ -27,7 +26,7 @@ class ClippingSink:
         if start_ns < self._start_ns or end_ns > self._end_ns:
             if end_ns <= self._start_ns or start_ns >= self._end_ns:
                 return
-            if category in (CATEGORY, "cpu_op", call_rows.CATEGORY):
+            if category in (SPAN_CATEGORY, "cpu_op", call_rows.CATEGORY):
                 cuts = {BEGAN_EARLIER: start_ns < self._start_ns, UNFINISHED: end_ns > self._end_ns}
                 args = {**(args or {}), **{mark: True for mark, is_cut in cuts.items() if is_cut}}
             if start_ns <= self._start_ns and end_ns >= self._end_ns:

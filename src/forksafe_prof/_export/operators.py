@@ -6,9 +6,8 @@ from collections import deque
 from forksafe_prof._base.errors import FormatError
 from forksafe_prof._base.fields import unpack_fields
 from forksafe_prof._export.external_ids import ExternalIds
-from forksafe_prof._export.spans import CATEGORY
 from forksafe_prof._export.tracks import Tracks
-from forksafe_prof._formats.conventions import EXTERNAL_ID, UNFINISHED
+from forksafe_prof._formats.conventions import EXTERNAL_ID, SPAN_CATEGORY, UNFINISHED
 from forksafe_prof._formats.sink import Sink, Track
 from forksafe_prof._spool import bodies, layout
 
@@ -62,7 +61,7 @@ class OperatorExporter:
                 if not is_async and (calls := calls_of.get(thread)):
                     calls.operator_track = calls.operator_track or track
                     calls.claim(external_id, start_ns, end_ns, is_operator=True)
-            category = CATEGORY if flags & layout.IS_ANNOTATION else "cpu_op"
+            category = SPAN_CATEGORY if flags & layout.IS_ANNOTATION else "cpu_op"
             self._sink.slice(track, category, texts[name], start_ns, end_ns, args)
 
     def _place(self, thread: int, is_async: bool, start_ns: int, end_ns: int) -> Track:

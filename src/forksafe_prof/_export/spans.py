@@ -5,10 +5,8 @@ from dataclasses import dataclass, field
 from forksafe_prof._export.external_ids import ExternalIds
 from forksafe_prof._export.links import Links
 from forksafe_prof._export.tracks import Tracks
-from forksafe_prof._formats.conventions import EXTERNAL_ID, UNFINISHED
+from forksafe_prof._formats.conventions import EXTERNAL_ID, SPAN_CATEGORY, UNFINISHED
 from forksafe_prof._formats.sink import Sink, Track
-
-CATEGORY = "user_annotation"
 
 
 @dataclass(slots=True)
@@ -113,6 +111,6 @@ class SpanExporter:
 
     def _write(self, track: Track, span: _OpenSpan, end_ns: int) -> None:
         end_ns = end_ns if end_ns > span.start_ns else span.start_ns
-        self._sink.slice(track, CATEGORY, span.name, span.start_ns, end_ns, span.args)
+        self._sink.slice(track, SPAN_CATEGORY, span.name, span.start_ns, end_ns, span.args)
         if span.link:  # at its very end, when the thing is ready or received
             self._links.add(*span.link, track, max(end_ns - 1, span.start_ns))

@@ -15,9 +15,9 @@ from forksafe_prof._export.links import Links
 from forksafe_prof._export.operators import OperatorExporter
 from forksafe_prof._export.samples import SampleExporter
 from forksafe_prof._export.shared_rows import MANY_THREADS, SharedRows, write_counts
-from forksafe_prof._export.spans import CATEGORY, SpanExporter
+from forksafe_prof._export.spans import SpanExporter
 from forksafe_prof._export.tracks import Tracks
-from forksafe_prof._formats.conventions import BEGAN_EARLIER, UNFINISHED
+from forksafe_prof._formats.conventions import BEGAN_EARLIER, SPAN_CATEGORY, UNFINISHED
 from forksafe_prof._formats.sink import Sink, Track
 from forksafe_prof._spool import bodies, layout
 from forksafe_prof._spool.sample_records import SampleDecoder
@@ -210,7 +210,9 @@ class Timeline:
             return
         args |= {BEGAN_EARLIER: True} if flags & layout.BEGAN_EARLIER else {}
         track = self._tracks.of_thread(0, "steps")
-        self._sink.slice(track, CATEGORY, f"ProfilerStep#{number}", start_ns, max(end_ns, start_ns), args)
+        self._sink.slice(
+            track, SPAN_CATEGORY, f"ProfilerStep#{number}", start_ns, max(end_ns, start_ns), args
+        )
 
     def _on_gc(self, thread: int, time_ns: int, body: bytes) -> None:
         began_ns, generation, collected = bodies.GC.unpack_from(body)

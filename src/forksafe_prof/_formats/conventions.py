@@ -20,6 +20,7 @@ PYTHON_STATE = "python_state"
 NATIVE_STATE = "native_state"
 
 # Kineto's categories, some of which we write too. Those with capitals are of its releases of 2021.
+SPAN_CATEGORY = "user_annotation"
 OPERATOR_CATEGORIES = frozenset(("cpu_op", "Operator"))
 CALL_CATEGORIES = frozenset(("cuda_runtime", "cuda_driver", "mtia_runtime", "Runtime"))
 WORK_CATEGORIES = frozenset(

@@ -158,9 +158,9 @@ def _thread(thread: Thread, process: Process, start: int, end: int) -> Thread | 
     totals = _totals(thread, process, start, end)
     if not (segments or states or totals or thread in process.threads[:1]):
         return None
-    marks = 0
-    for number in {row[2] for row in segments}.union(row[0] for row in (totals.rows if totals else ())):
-        marks |= thread.stacks.all[number].marks
+    marks = thread.stacks.marks_of(row[2] for row in segments)
+    if totals:
+        marks |= thread.stacks.marks_of(row[0] for row in totals.rows)
     share = intervals.length(segments) / max(intervals.length(thread.segments), 1) if thread.count > 1 else 1
     count, whole = max(round(thread.count * share), min(thread.count, 2)), thread.whole or thread
     return replace(

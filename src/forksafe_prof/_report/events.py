@@ -19,6 +19,7 @@ from forksafe_prof._formats.conventions import (
     SAMPLE_TOTALS,
     SHARED_ROW,
     SOURCE_FILE,
+    SPAN_CATEGORY,
     STACKS,
     UNFINISHED,
     WORK_CATEGORIES,
@@ -31,15 +32,13 @@ from forksafe_prof._report.contents import Id, PidContents, Tracks
 from forksafe_prof._report.model import Process
 from forksafe_prof._report.rows import Row, Rows, Store
 from forksafe_prof._report.spans import Spans
-from forksafe_prof._report.stack_table import Nodes, StackTable, UnusableTableError
+from forksafe_prof._report.stack_table import LONGEST_US, Nodes, StackTable, UnusableTableError
 from forksafe_prof._report.stacks import NO_CLOCK, Stacks
 from forksafe_prof._spool.sample import WAITS
 
-_SPAN = "user_annotation"
 _MOST_OPEN = 100_000
 _MOST_LAUNCHES = 10_000
 _LONGEST_TEXT = 20_000  # of a path, or of a stack's lines
-_LONGEST_US = 10**15
 _LONGEST_SUBJECT = 200
 _MOST_TASKS = 10**9
 _ROW_CHARACTERS = 200  # this much text takes the memory of a row
@@ -89,7 +88,7 @@ class EventReader:
             for index, event in enumerate(batch):
                 if event.ph != "X":
                     self._on_other_event(event, first + index)
-                elif event.cat == _SPAN:
+                elif event.cat == SPAN_CATEGORY:
                     spans[event.pid][event.name].append(index)
                 elif event.cat != PYTHON_SAMPLE or event.pid not in tables:
                     self._on_slice(event, first + index)
@@ -162,7 +161,7 @@ class EventReader:
             if not begun:
                 del self._open[track]
             first.dur = max(event.ts - first.ts, 0)
-            if first.cat == _SPAN:
+            if first.cat == SPAN_CATEGORY:
                 self._on_spans([first], order, [0])
             else:
                 self._on_slice(first, order)
@@ -337,9 +336,9 @@ def _is_true(value: Any) -> bool:
 
 
 def _as_ns(microseconds: Any) -> int:
-    if type(microseconds) is int and 0 <= microseconds < _LONGEST_US:
+    if type(microseconds) is int and 0 <= microseconds < LONGEST_US:
         return 1000 * microseconds
-    return 1000 * min(max(_as_int(microseconds) or 0, 0), _LONGEST_US)
+    return 1000 * min(max(_as_int(microseconds) or 0, 0), LONGEST_US)
 
 
 def _id_in(args: Event, key: str) -> int:

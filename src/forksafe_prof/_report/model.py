@@ -104,7 +104,7 @@ class Thread:
     # in `Job.line_stacks` (0 if it has no lines), native CPU time, the wait, its subject, holds_gil, how
     # many tasks its event loop had (0 if that is unknown), and when it last woke (else the start).
     states: Rows | tuple[()] = ()
-    totals: Totals | None = None  # they cannot be clipped, so a part of the thread must have None
+    totals: Totals | None = None  # a stretch has them only if it holds all of the blurred time
     count: int = 1  # how many threads are folded into it
     _whole_profile: Profile | None = field(default=None, init=False)
 

@@ -9,7 +9,7 @@ from forksafe_prof._report.stacks import Stacks
 from forksafe_prof._spool.sample import WAITS
 
 _MOST_SHARED = 500_000
-_LONGEST_US = 10**15
+LONGEST_US = 10**15
 
 
 class UnusableTableError(Exception):
@@ -76,7 +76,7 @@ class StackTable:
         """From the arguments of a `sample_totals` event, to rows of `Totals`."""
         try:
             rows = list(_rows_of(args["rows"], 5))
-            if "-" in args["rows"] or max(map(max, rows), default=0) > _LONGEST_US:
+            if "-" in args["rows"] or max(map(max, rows), default=0) > LONGEST_US:
                 raise ValueError
             return [
                 (*self.nodes[node][:2], WAITS[wait], 1000 * wall, 1000 * min(cpu, wall), 1000 * native)

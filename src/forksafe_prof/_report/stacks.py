@@ -120,6 +120,13 @@ class Stacks:
         self._children: dict[int, int] = {}
         self._imports: dict[tuple[Stack, Function], int] = {}
 
+    def marks_of(self, stacks: Iterable[int]) -> int:
+        """All that any of these has."""
+        marks = 0
+        for number in set(stacks):
+            marks |= self.all[number].marks
+        return marks
+
     def number_of(self, name: str, file: object = "", line: object = 0) -> int:
         """A `file` of None asks for the place to be taken from the name, where Kineto puts it."""
         try:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from forksafe_prof._formats.conventions import SPAN_CATEGORY
 from forksafe_prof._report import intervals, model, stretch, thinned, totals
 from forksafe_prof._report.findings import gpu
 from forksafe_prof._report.frames import NATIVE_THREADS, Function
@@ -167,7 +168,7 @@ def _native_threads(role: Role) -> dict[str, Time]:
 def _describe_spans(job: Job, role: Role, count: int) -> list[dict[str, Any]]:
     found = times_by_name(process.rows(model.SPANS) for process in role.processes)
     for lost in (lost for process in role.processes for lost in process.left_out):
-        if lost.category == thinned.SPAN_CATEGORY and lost.name != thinned.STEP_NAME and lost.events:
+        if lost.category == SPAN_CATEGORY and lost.name != thinned.STEP_NAME and lost.events:
             found.setdefault(job.stacks.number_of(lost.name), Time()).add(
                 Time(lost.total_ns, visits=lost.events)
             )

@@ -12,7 +12,12 @@ from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from forksafe_prof._base.units import MS_NS
-from forksafe_prof._formats.conventions import CALL_CATEGORIES, OPERATOR_CATEGORIES, WORK_CATEGORIES
+from forksafe_prof._formats.conventions import (
+    CALL_CATEGORIES,
+    OPERATOR_CATEGORIES,
+    SPAN_CATEGORY,
+    WORK_CATEGORIES,
+)
 from forksafe_prof._report import frames, intervals, model
 from forksafe_prof._report.clipping import clip
 from forksafe_prof._report.frames import Function
@@ -22,7 +27,6 @@ from forksafe_prof._report.rows import Rows
 
 STEP_NAME = "ProfilerStep"  # under which all steps that were left out are counted
 OTHER_NAMES = "(other)"  # and those of a category whose names were too many to keep
-SPAN_CATEGORY = "user_annotation"
 
 _OF_A_LOOP = frames.WAIT_FOR_BATCH | frames.PRODUCE_BATCH | frames.COLLECTIVE
 _LEAST_SHARE = 0.01  # of a process's time, for what it lost to matter

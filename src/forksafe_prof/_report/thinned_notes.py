@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from forksafe_prof._formats.conventions import SPAN_CATEGORY, THINNING_NOTE
 from forksafe_prof._report import intervals, stretch, thinned
 from forksafe_prof._report.findings.finding import counted, duration, listed
 from forksafe_prof._report.model import Job
@@ -51,7 +52,7 @@ def _left_out(job: Job) -> tuple[Counter[tuple[str, str]], Counter[tuple[str, st
 def notes(job: Job, recent: Recent | None) -> list[str]:
     """One phrase, or none."""
     parts = [part for part in (_coarse(job), _lost(job, recent), _folded(job)) if part]
-    return [f"to keep the capture small, {'. Also, '.join(parts)}"] if parts else []
+    return [f"{THINNING_NOTE}, {'. Also, '.join(parts)}"] if parts else []
 
 
 def _coarse(job: Job) -> str:
@@ -79,11 +80,7 @@ def _lost(job: Job, recent: Recent | None) -> str:
         f"{about}{counted(events.total(), 'event')} {stretch.times_in_words(job, *extent)} "
         f"{'is' if events.total() == 1 else 'are'} left out: {listed(names, _MOST_NAMED)}"
     )
-    if any(
-        category in (thinned.SPAN_CATEGORY, "cpu_op")
-        for category, name in events
-        if name != thinned.STEP_NAME
-    ):
+    if any(category in (SPAN_CATEGORY, "cpu_op") for category, name in events if name != thinned.STEP_NAME):
         text += f"; the tables of spans and operators {'estimate' if about else 'count'} theirs"
     topics = [topic for need, it in _ON_RECENT.items() if thinned.lacks(job.processes, need) for topic in it]
     if not topics:

@@ -1,6 +1,5 @@
 """Makes the tracks of a process into its threads."""
 
-from collections.abc import Iterable
 
 from forksafe_prof._formats.conventions import FIRST_MADE_UP_ID
 from forksafe_prof._report import contents, folding, kineto_steps, model
@@ -64,9 +63,9 @@ class ThreadMaker:
                 thread.states = apart(states)
             thread.totals = _totals(seen, contents.TOTALS, tid)
         thread.segments.extend(segments_of(thread.states) if thread.states else self._stacks.flatten(slices))
-        thread.marks = self._marks(row[2] for row in thread.segments)
+        thread.marks = self._stacks.marks_of(row[2] for row in thread.segments)
         if thread.totals:
-            thread.marks |= self._marks(row[0] for row in thread.totals.rows)
+            thread.marks |= self._stacks.marks_of(row[0] for row in thread.totals.rows)
         return thread
 
     def _native_thread(self, seen: PidContents, tid: Id) -> Thread:
@@ -80,12 +79,6 @@ class ThreadMaker:
         name, count = seen.lanes.get(tid, (name, seen.shared_rows.get(tid, 1)))
         key = seen.process.key_of(str(tid))
         return Thread(name, self._stacks, Rows(seen.process.store), has_cpu_clock, key, count=count)
-
-    def _marks(self, stacks: Iterable[int]) -> int:
-        marks = 0
-        for number in set(stacks):
-            marks |= self._stacks.all[number].marks
-        return marks
 
 
 def _totals(seen: PidContents, kind: str, tid: Id) -> Totals | None:
