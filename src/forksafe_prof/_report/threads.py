@@ -1,6 +1,5 @@
 """Makes the tracks of a process into its threads."""
 
-
 from forksafe_prof._formats.conventions import FIRST_MADE_UP_ID
 from forksafe_prof._report import contents, folding, kineto_steps, model
 from forksafe_prof._report.contents import Id, PidContents, Tracks
